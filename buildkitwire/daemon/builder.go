@@ -1,0 +1,194 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/moby/buildkit/cache/remotecache"
+	"github.com/moby/buildkit/cache/remotecache/azblob"
+	"github.com/moby/buildkit/cache/remotecache/gha"
+	"github.com/moby/buildkit/cache/remotecache/inline"
+	"github.com/moby/buildkit/cache/remotecache/local"
+	"github.com/moby/buildkit/cache/remotecache/s3"
+	"github.com/moby/buildkit/cmd/buildkitd/config"
+	"github.com/moby/buildkit/control"
+	"github.com/moby/buildkit/frontend"
+	dockerfile "github.com/moby/buildkit/frontend/dockerfile/builder"
+	"github.com/moby/buildkit/frontend/gateway"
+	"github.com/moby/buildkit/frontend/gateway/forwarder"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/solver/bboltcachestorage"
+	"github.com/moby/buildkit/util/db/boltutil"
+	"github.com/moby/buildkit/util/db/compaction"
+	"github.com/moby/buildkit/worker"
+	policy "github.com/moby/policy-helpers"
+	bolt "go.etcd.io/bbolt"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/lazyworker"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/registrycache"
+)
+
+// builder is BuildKit's controller, and the parts that it is made from.
+type builder struct {
+	cfg        *config.Config
+	compaction []compaction.Config // none, or the one policy for all databases
+	sessions   *session.Manager
+	registries *blobs.Registries
+	catalog    *blobs.Catalog
+
+	lazy    *lazyworker.Layers // nil if layers cannot be lazy
+	notLazy error              // and then, why
+
+	registryCache *registrycache.Backend
+	controller    *control.Controller
+}
+
+func newBuilder(ctx context.Context, cfg *config.Config, t *telemetry, started *closers) (b *builder, err error) {
+	b = &builder{cfg: cfg}
+	if b.compaction, err = compactionPolicy(cfg, t); err != nil {
+		return nil, err
+	}
+	if b.sessions, err = session.NewManager(); err != nil {
+		return nil, err
+	}
+	concurrency := blobs.DefaultConcurrency
+	if cfg.System != nil && cfg.System.MaxRegistryConcurrency != nil {
+		concurrency = *cfg.System.MaxRegistryConcurrency
+	}
+	b.registries = blobs.NewRegistries(cfg.Registries, b.sessions, concurrency)
+	if b.catalog, err = blobs.NewCatalog(b.registries); err != nil {
+		return nil, err
+	}
+	w, err := b.newWorker(ctx, started)
+	if err != nil {
+		return nil, err
+	}
+	workers := &worker.Controller{}
+	if err := workers.Add(w); err != nil {
+		return nil, err
+	}
+	b.catalog.UseStore(w.ContentStore())
+	b.registryCache = &registrycache.Backend{
+		Sessions: b.sessions, Registries: b.registries, Catalog: b.catalog, Store: w.ContentStore(), NotLazy: b.notLazy,
+	}
+	if b.lazy != nil {
+		b.registryCache.OpenChain = b.lazy.Open
+	}
+
+	options := control.Opt{
+		SessionManager:   b.sessions,
+		WorkerController: workers,
+		LeaseManager:     w.LeaseManager(),
+		ContentStore:     w.ContentStore(),
+		GarbageCollect:   w.GarbageCollect,
+		Entitlements:     cfg.Entitlements,
+		ProxyNetwork:     cfg.ProxyNetwork,
+		HistoryConfig:    cfg.History,
+		TraceCollector:   t.forwarded,
+		MeterProvider:    t.metrics,
+		GracefulStop:     ctx.Done(),
+	}
+	if w.CDIManager() != nil {
+		options.Entitlements = append(options.Entitlements, "device")
+	}
+	b.addCacheBackends(&options)
+	if err := errors.Join(b.addFrontends(&options), b.addProvenanceEnv(&options), b.addDatabases(&options)); err != nil {
+		return nil, err
+	}
+	if b.controller, err = control.NewController(options); err != nil {
+		return nil, err
+	}
+	started.add(b.controller.Close)
+	return b, nil
+}
+
+func compactionPolicy(cfg *config.Config, t *telemetry) ([]compaction.Config, error) {
+	rules, err := cfg.Compaction.Policy()
+	if err != nil {
+		return nil, fmt.Errorf("[compaction]: %w", err)
+	}
+	if !cfg.Compaction.Enabled {
+		return nil, nil
+	}
+	rules.Metrics, err = compaction.NewMetrics(t.metrics, cfg.Root)
+	return []compaction.Config{rules}, err
+}
+
+func (b *builder) addFrontends(options *control.Opt) (err error) {
+	frontends, workers := b.cfg.Frontends, options.WorkerController.Infos()
+	options.Frontends = map[string]frontend.Frontend{}
+	if onByDefault(frontends.Dockerfile.Enabled) {
+		options.Frontends["dockerfile.v0"] = forwarder.NewGatewayForwarder(workers, dockerfile.Build)
+	}
+	if onByDefault(frontends.Gateway.Enabled) {
+		options.Frontends["gateway.v0"], err = gateway.NewGatewayFrontend(workers, frontends.Gateway.AllowedRepositories)
+	}
+	return err
+}
+
+func (b *builder) addCacheBackends(options *control.Opt) {
+	var verifier func() (*policy.Verifier, error)
+	signing := b.cfg.Cache.GHA
+	if signing != nil && (signing.Sign != nil || signing.Verify.Required) {
+		verifier = sync.OnceValues(func() (*policy.Verifier, error) {
+			return policy.NewVerifier(policy.Config{StateDir: filepath.Join(b.cfg.Root, "policy")})
+		})
+	}
+	options.ResolveCacheImporterFuncs = map[string]remotecache.ResolveCacheImporterFunc{
+		"azblob":   azblob.ResolveCacheImporterFunc(),
+		"gha":      gha.ResolveCacheImporterFunc(signing, verifier),
+		"local":    local.ResolveCacheImporterFunc(b.sessions),
+		"registry": b.registryCache.ResolveImporter,
+		"s3":       s3.ResolveCacheImporterFunc(),
+	}
+	options.ResolveCacheExporterFuncs = map[string]remotecache.ResolveCacheExporterFunc{
+		"azblob":   azblob.ResolveCacheExporterFunc(),
+		"gha":      gha.ResolveCacheExporterFunc(signing, verifier),
+		"inline":   inline.ResolveCacheExporterFunc(),
+		"local":    local.ResolveCacheExporterFunc(b.sessions),
+		"registry": b.registryCache.ResolveExporter,
+		"s3":       s3.ResolveCacheExporterFunc(),
+	}
+}
+
+// addProvenanceEnv merges the directory's JSON files, later names winning.
+func (b *builder) addProvenanceEnv(options *control.Opt) error {
+	files, err := os.ReadDir(b.cfg.ProvenanceEnvDir)
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return fmt.Errorf("provenanceEnvDir: %w", err)
+	}
+	for _, file := range files {
+		if file.IsDir() || filepath.Ext(file.Name()) != ".json" {
+			continue
+		}
+		path := filepath.Join(b.cfg.ProvenanceEnvDir, file.Name())
+		text, err := os.ReadFile(path)
+		if err == nil {
+			err = json.Unmarshal(withoutBOM(text), &options.ProvenanceEnv)
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", path, err)
+		}
+	}
+	return nil
+}
+
+func (b *builder) addDatabases(options *control.Opt) (err error) {
+	if options.CacheStore, err = bboltcachestorage.NewStore(filepath.Join(b.cfg.Root, "cache.db"), b.compaction...); err != nil {
+		return err
+	}
+	results := worker.NewCacheResultStorage(options.WorkerController)
+	options.CacheManager = solver.NewCacheManager(context.Background(), "local", options.CacheStore, results)
+	settings := &bolt.Options{FreelistType: bolt.FreelistMapType, NoFreelistSync: true}
+	options.HistoryDB, err = boltutil.SafeOpen(filepath.Join(b.cfg.Root, "history.db"), 0o600, settings, b.compaction...)
+	return err
+}
+
+func onByDefault(setting *bool) bool { return setting == nil || *setting }

@@ -1,0 +1,67 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/containerd/containerd/v2/defaults"
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/moby/buildkit/util/grpcerrors"
+	_ "github.com/moby/buildkit/util/grpcutil/encoding/proto" // BuildKit's faster codec
+	"github.com/moby/buildkit/util/tracing"
+	"go.opentelemetry.io/contrib/instrumentation/google.golang.org/grpc/otelgrpc"
+	"go.opentelemetry.io/otel/propagation"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/health"
+	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/reflection"
+)
+
+func newGRPCServer(b *builder, t *telemetry) *grpc.Server {
+	server := grpc.NewServer(
+		grpc.MaxRecvMsgSize(defaults.DefaultMaxRecvMsgSize),
+		grpc.MaxSendMsgSize(defaults.DefaultMaxSendMsgSize),
+		grpc.ChainUnaryInterceptor(grpcerrors.UnaryServerInterceptor, b.intercept),
+		grpc.StreamInterceptor(grpcerrors.StreamServerInterceptor),
+		grpc.StatsHandler(tracing.ServerStatsHandler(
+			otelgrpc.WithTracerProvider(t.traces),
+			otelgrpc.WithMeterProvider(t.metrics),
+			otelgrpc.WithPropagators(propagation.NewCompositeTextMapPropagator(propagation.TraceContext{}, propagation.Baggage{})),
+		)),
+	)
+	b.controller.Register(server)
+	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
+	reflection.Register(server)
+	return server
+}
+
+func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	start := time.Now()
+	response, err := handler(ctx, request)
+	if err != nil && !strings.HasSuffix(info.FullMethod, ".TraceService/Export") {
+		err = b.explain(err, start)
+		bklog.G(ctx).Errorf("%s returned error: %v", info.FullMethod, err)
+	}
+	return response, err
+}
+
+// explain adds the layer and the cause where BuildKit itself was the reader, as
+// in COPY or an export, and so got nothing but an errno.
+func (b *builder) explain(err error, since time.Time) error {
+	if b.lazy == nil {
+		return err
+	}
+	text, cause := err.Error(), b.lazy.ReadFailureSince(since)
+	if cause == nil || strings.Contains(text, cause.Error()) {
+		return err
+	}
+	for _, errno := range []syscall.Errno{syscall.EIO, syscall.ENOTCONN, syscall.ECONNABORTED} {
+		if strings.Contains(text, errno.Error()) {
+			return fmt.Errorf("%w: reading a lazy layer failed: %w", err, cause)
+		}
+	}
+	return err
+}

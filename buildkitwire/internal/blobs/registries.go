@@ -1,0 +1,132 @@
+package blobs
+
+import (
+	"context"
+	"net/http"
+	"reflect"
+	"slices"
+	"sync"
+
+	"github.com/containerd/containerd/v2/core/remotes/docker"
+	"github.com/distribution/reference"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/resolver"
+	resolverconfig "github.com/moby/buildkit/util/resolver/config"
+	"golang.org/x/sync/semaphore"
+)
+
+// DefaultConcurrency is how many range requests one registry gets at a time.
+const DefaultConcurrency = 16
+
+// Repository is a reference, with the registry.insecure attribute that came with it.
+type Repository struct {
+	Name     reference.Named
+	Insecure bool
+}
+
+func (r Repository) equal(other Repository) bool {
+	return r.Name.Name() == other.Name.Name() && r.Insecure == other.Insecure
+}
+
+// Registries reaches registries as buildkitd.toml says, through BuildKit's resolvers.
+type Registries struct {
+	configured  docker.RegistryHosts
+	sessions    *session.Manager
+	concurrency int
+
+	mu    sync.Mutex
+	slots map[string]*semaphore.Weighted
+}
+
+// NewRegistries allows concurrency range requests per registry.
+func NewRegistries(config map[string]resolverconfig.RegistryConfig, sessions *session.Manager, concurrency int) *Registries {
+	r := &Registries{sessions: sessions, concurrency: concurrency, slots: map[string]*semaphore.Weighted{}}
+	r.configured = r.keepingConnections(resolver.NewRegistryConfig(config))
+	return r
+}
+
+// Hosts is what the rest of BuildKit must use too, so that pulls, ranges and
+// pushes share warm connections.
+func (r *Registries) Hosts() docker.RegistryHosts { return r.configured }
+
+// Resolver returns BuildKit's resolver for a repository, with the group's credentials.
+func (r *Registries) Resolver(repository Repository, push bool, group session.Group) *resolver.Resolver {
+	scope := resolver.ScopeType{Push: push, Insecure: repository.Insecure}
+	return resolver.DefaultPool.GetResolver(r.hostsFor(repository), repository.Name.String(), scope, r.sessions, group)
+}
+
+func (r *Registries) hostsFor(repository Repository) docker.RegistryHosts {
+	if !repository.Insecure {
+		return r.configured
+	}
+	return r.keepingConnections(resolver.NewRegistryConfig(map[string]resolverconfig.RegistryConfig{
+		reference.Domain(repository.Name): {Insecure: new(true), PlainHTTP: new(true)},
+	}))
+}
+
+func (r *Registries) isMirrored(repository Repository) bool {
+	hosts, err := r.Resolver(repository, false, nil).HostsFunc(reference.Domain(repository.Name))
+	return err != nil || len(hosts) != 1
+}
+
+func (r *Registries) acquire(ctx context.Context, repository Repository) (release func(), err error) {
+	domain := reference.Domain(repository.Name)
+	r.mu.Lock()
+	slots := r.slots[domain]
+	if slots == nil {
+		slots = semaphore.NewWeighted(int64(r.concurrency))
+		r.slots[domain] = slots
+	}
+	r.mu.Unlock()
+	return func() { slots.Release(1) }, slots.Acquire(ctx, 1)
+}
+
+// liveSessions leaves out clients that have gone, for each of which BuildKit
+// would wait five seconds. If all have gone, the last one's token may still work.
+func (r *Registries) liveSessions(ctx context.Context, ids []string) session.Group {
+	live := slices.DeleteFunc(slices.Clone(ids), func(id string) bool {
+		caller, err := r.sessions.Get(ctx, id, true)
+		return err != nil || caller == nil
+	})
+	if len(live) == 0 {
+		live = ids[:min(len(ids), 1)]
+	}
+	return session.NewGroup(live...)
+}
+
+// keepingConnections raises BuildKit's limit of four idle connections per host,
+// above which every burst of ranges would pay for handshakes again.
+func (r *Registries) keepingConnections(hosts docker.RegistryHosts) docker.RegistryHosts {
+	return func(domain string) ([]docker.RegistryHost, error) {
+		found, err := hosts(domain)
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		for _, host := range found {
+			if host.Client == nil {
+				continue
+			}
+			// A transport comes through here before its first request.
+			if t := baseTransport(reflect.ValueOf(host.Client.Transport)); t != nil && t.MaxIdleConnsPerHost < DefaultConcurrency {
+				t.MaxIdleConnsPerHost = DefaultConcurrency
+			}
+		}
+		return found, err
+	}
+}
+
+// baseTransport finds the transport inside BuildKit's wrappers, which offer no
+// accessor. If it returns nil, only speed is lost.
+func baseTransport(roundTripper reflect.Value) *http.Transport {
+	if roundTripper.Kind() != reflect.Pointer || roundTripper.Elem().Kind() != reflect.Struct {
+		return nil
+	}
+	if roundTripper.Type() == reflect.TypeFor[*http.Transport]() {
+		return (*http.Transport)(roundTripper.UnsafePointer())
+	}
+	for _, field := range roundTripper.Elem().Fields() {
+		if field.Type() == reflect.TypeFor[http.RoundTripper]() {
+			return baseTransport(field.Elem())
+		}
+	}
+	return nil
+}

@@ -1,0 +1,115 @@
+// Package lazyworker fits lazy layers into BuildKit's OCI worker, by wrapping
+// its snapshotter, its executor and its image source.
+//
+// A lazy layer's diff ID is never checked. Its snapshot is therefore accepted
+// only under a chain ID that also covers the index digest that we verify;
+// otherwise a lying cache could poison other builds' snapshots.
+package lazyworker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/containerd/containerd/v2/plugins/snapshots/overlay/overlayutils"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/worker/base"
+	"github.com/moby/buildkit/worker/runc"
+	"github.com/moby/sys/userns"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
+)
+
+// snapshotterName is the only name under which BuildKit offers a snapshotter
+// layers to mount lazily.
+const snapshotterName = "stargz"
+
+// Layers is the machinery behind one worker's lazy layers.
+type Layers struct {
+	root        string
+	catalog     *blobs.Catalog
+	server      *mountserver.Client
+	snapshotter *snapshotter.Snapshotter
+}
+
+// Supported says why layers cannot be lazy under a state directory that is
+// known to support overlayfs.
+func Supported(stateDir string) error {
+	if userns.RunningInUserNS() {
+		if ok, err := overlayutils.NeedsUserXAttr(stateDir); !ok {
+			return errors.Join(errors.New("rootless overlayfs lacks the userxattr option of Linux 5.11"), err)
+		}
+	}
+	if err := mountserver.Probe(stateDir); err != nil {
+		return fmt.Errorf("FUSE is not available: %w", err)
+	}
+	return nil
+}
+
+// Start starts the FUSE server for BuildKit's state directory.
+func Start(stateDir string, catalog *blobs.Catalog) (*Layers, error) {
+	// A directory of our own keeps us apart from stock's stargz worker.
+	root := filepath.Join(stateDir, "lazylayer-v1")
+	server, err := mountserver.Start(root, catalog.Source)
+	if err != nil {
+		return nil, err
+	}
+	return &Layers{root: root, catalog: catalog, server: server}, nil
+}
+
+// Close unmounts every layer.
+func (l *Layers) Close() error { return l.server.Close() }
+
+// WorkerRoot and SnapshotterFactory are what runc.NewWorkerOpt must be given.
+func (l *Layers) WorkerRoot() string { return l.root }
+
+// SnapshotterFactory goes with WorkerRoot.
+func (l *Layers) SnapshotterFactory() runc.SnapshotterFactory {
+	return runc.SnapshotterFactory{Name: snapshotterName, New: func(root string) (_ snapshots.Snapshotter, err error) {
+		l.snapshotter, err = snapshotter.New(root, l.server)
+		return l.snapshotter, err
+	}}
+}
+
+// NewWorker is base.NewWorker for options that were made with SnapshotterFactory.
+func (l *Layers) NewWorker(ctx context.Context, options base.WorkerOpt) (*base.Worker, error) {
+	options.Snapshotter = workerSnapshotter{options.Snapshotter, l}
+	options.Executor = guardedExecutor{options.Executor, l}
+	worker, err := base.NewWorker(ctx, options)
+	if err != nil {
+		return nil, err
+	}
+	worker.ImageSource.CacheAccessor = imageAccessor{worker.ImageSource.CacheAccessor, l.catalog}
+	return worker, nil
+}
+
+// Open fetches and verifies the indexes of a chain's lowest layers, as far as
+// they have one. An error means that a blob is missing, corrupt or out of reach.
+func (l *Layers) Open(ctx context.Context, chain mountserver.Chain) error {
+	opened, err := l.server.Open(ctx, chain)
+	for i, ref := range opened.Lazy {
+		l.catalog.SetTailSize(chain[i].Blob, ref.TailSize)
+	}
+	return err
+}
+
+// ReadFailureSince returns why a read last failed, if one has since start.
+func (l *Layers) ReadFailureSince(start time.Time) error { return l.server.LatestSince(start) }
+
+// imageAccessor notes the descriptors of pulled images, since BuildKit's
+// snapshot labels give neither a layer's size nor its diff ID.
+type imageAccessor struct {
+	cache.Accessor
+	catalog *blobs.Catalog
+}
+
+func (a imageAccessor) GetByBlob(ctx context.Context, desc ocispec.Descriptor, parent cache.ImmutableRef, opts ...cache.RefOption) (cache.ImmutableRef, error) {
+	a.catalog.Add(desc)
+	return a.Accessor.GetByBlob(ctx, desc, parent, opts...)
+}

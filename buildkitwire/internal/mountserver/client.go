@@ -1,0 +1,185 @@
+package mountserver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+	"github.com/sirupsen/logrus"
+
+	"github.com/lazylayer/lazylayer/fetch"
+)
+
+// Client is the parent's handle on the child, which it starts again when needed.
+type Client struct {
+	Failures
+
+	stateDir *os.File
+	server   *http.Server
+	closed   atomic.Bool
+
+	mu      sync.Mutex
+	current *process
+}
+
+// Start clears the dead mounts under stateDir and starts the child, without
+// waiting for it. The child reads blobs through sources.
+func Start(stateDir string, sources func(digest.Digest) fetch.Source) (*Client, error) {
+	if err := os.MkdirAll(stateDir, 0o700); err != nil {
+		return nil, err
+	}
+	if err := detachAll(stateDir); err != nil {
+		return nil, err
+	}
+	dir, err := os.Open(stateDir)
+	if err != nil {
+		return nil, err
+	}
+	listener, err := listen(dir, parentSocket)
+	if err != nil {
+		return nil, errors.Join(err, dir.Close())
+	}
+	mux := http.NewServeMux()
+	c := &Client{stateDir: dir, server: newServer(mux)}
+	handleRanges(mux, sources)
+	methodReadFailure.handle(mux, func(_ context.Context, failure readFailure) (nothing, error) {
+		logrus.Errorf("a read from a lazy layer failed: %s", failure.Cause)
+		c.report(failure.Dir, errors.New(failure.Cause))
+		return nothing{}, nil
+	})
+	go func() { _ = c.server.Serve(listener) }()
+	if _, err := c.process(); err != nil {
+		return nil, errors.Join(err, c.Close())
+	}
+	return c, nil
+}
+
+// Close unmounts everything and ends the child.
+func (c *Client) Close() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.closed.Store(true)
+	if c.current != nil {
+		c.current.kill()
+	}
+	return errors.Join(detachAll(c.stateDir.Name()), c.server.Close(), os.RemoveAll(socketPath(c.stateDir, childSocket)), c.stateDir.Close())
+}
+
+func (c *Client) process() (*process, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed.Load() {
+		return nil, errors.New("lazylayerd is shutting down")
+	}
+	if c.current == nil || c.current.hasEnded() {
+		p, err := startProcess(c.stateDir, c.reportExit)
+		if err != nil {
+			return nil, fmt.Errorf("starting the FUSE server: %w", err)
+		}
+		c.current = p
+	}
+	return c.current, nil
+}
+
+func (c *Client) reportExit(p *process, how error) {
+	cause := fmt.Errorf("lazylayerd's FUSE server ended: %w", how)
+	if !c.closed.Load() {
+		logrus.Errorf("%v; it is started again when a layer is next needed", cause)
+	}
+	for dir := range p.mounted.Range {
+		c.report(dir.(string), cause)
+	}
+}
+
+// Open fetches and verifies the indexes of a chain, all at once. An error means
+// that a blob is missing, corrupt or out of reach.
+func (c *Client) Open(ctx context.Context, chain Chain) (Opened, error) {
+	p, err := c.process()
+	if err != nil {
+		return Opened{}, err
+	}
+	return methodOpen.call(ctx, p.peer, chain)
+}
+
+// Mount makes sure that each layer of the chain is served at its directory.
+func (c *Client) Mount(ctx context.Context, chain Chain, dirs []string) error {
+	p, err := c.process()
+	if err != nil {
+		return err
+	}
+	if p.unmounted(dirs) == nil {
+		return nil
+	}
+	// Whatever needs the network happens outside the lock.
+	if _, err := methodOpen.call(ctx, p.peer, chain); err != nil {
+		return err
+	}
+	p.mountMu.Lock()
+	defer p.mountMu.Unlock()
+	needed := p.unmounted(dirs)
+	if needed == nil {
+		return nil
+	}
+	// Not cancelled: the child must not still be mounting when the lock is free.
+	if _, err := methodMount.call(context.WithoutCancel(ctx), p.peer, mountRequest{chain, needed}); err != nil {
+		return err
+	}
+	for _, dir := range dirs {
+		p.mounted.Store(dir, nothing{})
+	}
+	if p.unmounted(dirs) != nil {
+		return fmt.Errorf("the layers under %s were unmounted at once", c.stateDir.Name())
+	}
+	return nil
+}
+
+// unmounted blanks the directories that this process serves. It returns nil if
+// that is all of them.
+func (p *process) unmounted(dirs []string) []string {
+	var needed []string
+	for i, dir := range dirs {
+		if _, ok := p.mounted.Load(dir); !ok || !isMountPoint(dir) {
+			if needed == nil {
+				needed = make([]string, len(dirs))
+			}
+			needed[i] = dir
+		}
+	}
+	return needed
+}
+
+// Unmount detaches a layer. The child lets go of it once nothing uses it.
+func (c *Client) Unmount(dir string) error {
+	c.mu.Lock()
+	c.current.mounted.Delete(dir)
+	c.mu.Unlock()
+	return detach(dir)
+}
+
+// Prefetch starts fetching files of a chain's merged view.
+func (c *Client) Prefetch(ctx context.Context, chain Chain, paths []string) error {
+	p, err := c.process()
+	if err == nil {
+		_, err = methodPrefetch.call(ctx, p.peer, prefetchRequest{chain, paths})
+	}
+	return err
+}
+
+// Settle returns once every failure up to now has reached its watchers. Failed
+// reads are reported before they return, so only a death can be outstanding.
+func (c *Client) Settle() {
+	c.mu.Lock()
+	p := c.current
+	c.mu.Unlock()
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	if _, err := methodPing.call(ctx, p.peer, nothing{}); err != nil {
+		p.kill()
+	}
+}

@@ -1,0 +1,166 @@
+// Package mountserver serves FUSE from a supervised child process, because
+// BuildKit reads snapshots itself and a process that reads its own mount can
+// deadlock beyond the reach of SIGKILL.
+//
+// The child holds indexes, trees and the chunk cache. It has no network and no
+// credentials: it asks the parent for ranges of blobs. Both directions are HTTP
+// over unix sockets in the state directory, between two copies of one binary,
+// so the protocol needs no version.
+//
+// An unmounted layer is an empty directory, which would make a build silently
+// wrong. Call [Client.Mount] before every use of one.
+package mountserver
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/index"
+)
+
+// Command is the hidden subcommand under which the binary must call [Serve].
+const Command = "serve-mounts"
+
+// Layer is a blob and the index to read it by.
+type Layer struct {
+	Blob  digest.Digest
+	Index index.Ref
+}
+
+// Chain is a stack of layers, lowest first.
+type Chain []Layer
+
+// Opened says how much of a chain can be served.
+type Opened struct {
+	// Lazy holds the verified index of each layer up to the first that has to
+	// be extracted.
+	Lazy []index.Ref
+	// Declined says why that layer has to be, if there is one.
+	Declined string
+}
+
+type mountRequest struct {
+	Chain Chain
+	Dirs  []string // per layer; empty where nothing is to be mounted
+}
+
+type prefetchRequest struct {
+	Chain Chain
+	Paths []string
+}
+
+type readFailure struct {
+	Dir   string
+	Cause string
+}
+
+type nothing struct{}
+
+// method is a call's path, with its types.
+type method[Request, Response any] string
+
+const (
+	methodOpen        method[Chain, Opened]            = "/open"
+	methodMount       method[mountRequest, nothing]    = "/mount"
+	methodPrefetch    method[prefetchRequest, nothing] = "/prefetch"
+	methodPing        method[nothing, nothing]         = "/ping"
+	methodReadFailure method[readFailure, nothing]     = "/read-failure"
+)
+
+func (m method[Request, Response]) handle(mux *http.ServeMux, serve func(context.Context, Request) (Response, error)) {
+	mux.HandleFunc(string(m), func(w http.ResponseWriter, r *http.Request) {
+		var request Request
+		var response Response
+		err := json.NewDecoder(r.Body).Decode(&request)
+		if err == nil {
+			response, err = serve(r.Context(), request)
+		}
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusInternalServerError)
+			return
+		}
+		_ = json.NewEncoder(w).Encode(response)
+	})
+}
+
+func (m method[Request, Response]) call(ctx context.Context, to peer, request Request) (response Response, err error) {
+	encoded, err := json.Marshal(request)
+	if err != nil {
+		return response, err
+	}
+	reply, err := to.post(ctx, string(m), encoded)
+	if err != nil {
+		return response, err
+	}
+	defer reply.Body.Close()
+	err = json.NewDecoder(reply.Body).Decode(&response)
+	return response, err
+}
+
+const (
+	parentSocket = "parent.sock"
+	childSocket  = "mounts.sock"
+)
+
+// socketPath goes through an open directory, because a state directory's own
+// path can be too long for a socket address.
+func socketPath(dir *os.File, name string) string {
+	return fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), name)
+}
+
+func listen(dir *os.File, name string) (*net.UnixListener, error) {
+	path := socketPath(dir, name)
+	if err := os.Remove(path); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return nil, err
+	}
+	return net.ListenUnix("unix", &net.UnixAddr{Name: path, Net: "unix"})
+}
+
+func newServer(mux *http.ServeMux) *http.Server {
+	return &http.Server{Handler: mux, ReadHeaderTimeout: time.Minute}
+}
+
+// peer is the other process.
+type peer struct{ *http.Client }
+
+func dial(dir *os.File, name string) peer {
+	return peer{&http.Client{Transport: &http.Transport{
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "unix", socketPath(dir, name))
+		},
+		MaxIdleConnsPerHost: 32,
+		DisableCompression:  true,
+	}}}
+}
+
+// post turns the peer's refusal into an error with the peer's own words.
+func (p peer) post(ctx context.Context, path string, body []byte) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://lazylayerd"+path, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	response, err := p.Do(request)
+	if urlErr, ok := errors.AsType[*url.Error](err); ok {
+		return nil, fmt.Errorf("between lazylayerd and its FUSE server: %w", urlErr.Err)
+	} else if err != nil {
+		return nil, err
+	}
+	if response.StatusCode != http.StatusOK {
+		defer response.Body.Close()
+		message, _ := io.ReadAll(response.Body)
+		return nil, errors.New(strings.TrimSpace(string(message)))
+	}
+	return response, nil
+}

@@ -1,0 +1,53 @@
+// Package registrycache is the type=registry cache backend: BuildKit's own,
+// plus compression=zstd:chunked on export and lazy layers on import.
+package registrycache
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/distribution/reference"
+	"github.com/moby/buildkit/session"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
+)
+
+// Backend resolves cache importers and exporters.
+type Backend struct {
+	Sessions   *session.Manager
+	Registries *blobs.Registries
+	Catalog    *blobs.Catalog
+	Store      content.Store
+	// OpenChain verifies a chain's indexes. It is nil if layers cannot be lazy,
+	// and NotLazy then says why.
+	OpenChain func(context.Context, mountserver.Chain) error
+	NotLazy   error
+}
+
+func parseRepository(attrs map[string]string) (blobs.Repository, error) {
+	if attrs["ref"] == "" {
+		return blobs.Repository{}, errors.New("missing ref")
+	}
+	name, err := reference.ParseNormalizedNamed(attrs["ref"])
+	if err != nil {
+		return blobs.Repository{}, fmt.Errorf("ref %q: %w", attrs["ref"], err)
+	}
+	insecure, err := boolAttribute(attrs, "registry.insecure", false)
+	return blobs.Repository{Name: reference.TagNameOnly(name), Insecure: insecure}, err
+}
+
+func boolAttribute(attrs map[string]string, key string, fallback bool) (bool, error) {
+	text, ok := attrs[key]
+	if !ok {
+		return fallback, nil
+	}
+	value, err := strconv.ParseBool(text)
+	if err != nil {
+		return false, fmt.Errorf("%s=%q is neither true nor false", key, text)
+	}
+	return value, nil
+}

@@ -1,0 +1,141 @@
+// Package snapshotter is containerd's overlayfs snapshotter, with snapshots
+// whose directory is a FUSE mount of a layer that was never extracted.
+//
+// Lazy snapshots always form the bottom of a chain. They are mounted on first
+// use, not when they are made.
+package snapshotter
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"sync"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/containerd/containerd/v2/core/snapshots/storage"
+	"github.com/containerd/containerd/v2/plugins/snapshots/overlay"
+	"github.com/containerd/errdefs"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
+)
+
+// Snapshotter implements snapshots.Snapshotter.
+type Snapshotter struct {
+	snapshots.Snapshotter
+	root    string
+	records *storage.MetaStore
+	server  *mountserver.Client
+
+	lowersByDir sync.Map // a lazy snapshot's directory → Lowers, up to and including it
+}
+
+// New opens the snapshots under root.
+func New(root string, server *mountserver.Client) (*Snapshotter, error) {
+	records, err := storage.NewMetaStore(filepath.Join(root, "metadata.db"))
+	if err != nil {
+		return nil, err
+	}
+	plain, err := overlay.NewSnapshotter(root, overlay.WithMetaStore(records), overlay.AsynchronousRemove)
+	if err != nil {
+		return nil, err
+	}
+	return &Snapshotter{Snapshotter: plain, root: root, records: records, server: server}, nil
+}
+
+// Prepare follows containerd's protocol for remote snapshots if it is given
+// [LazyLabels]: it commits the target at once and returns ErrAlreadyExists. Any
+// other error then says why the layer has to be extracted.
+func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...snapshots.Opt) ([]mount.Mount, error) {
+	var info snapshots.Info
+	for _, opt := range opts {
+		if err := opt(&info); err != nil {
+			return nil, err
+		}
+	}
+	if target := info.Labels[snapshots.LabelSnapshotRef]; target != "" && info.Labels[layerLabel] != "" {
+		if err := s.commitLazy(ctx, key, target, parent, info.Labels); err != nil {
+			return nil, err
+		}
+		return nil, fmt.Errorf("lazy snapshot %q: %w", target, errdefs.ErrAlreadyExists)
+	}
+	if err := s.mountLowers(ctx, parent); err != nil {
+		return nil, err
+	}
+	return s.Snapshotter.Prepare(ctx, key, parent, opts...)
+}
+
+func (s *Snapshotter) commitLazy(ctx context.Context, key, target, parent string, labels map[string]string) error {
+	layer, err := parseLayerLabel(labels[layerLabel])
+	if err != nil {
+		return err
+	}
+	lowers, allLazy, err := s.lazyLowers(ctx, parent)
+	if err != nil {
+		return err
+	}
+	if !allLazy {
+		return errors.New("a layer below it was extracted")
+	}
+	opened, err := s.server.Open(ctx, append(lowers.Chain, layer))
+	if err != nil {
+		return err
+	}
+	if opened.Declined != "" {
+		return errors.New(opened.Declined)
+	}
+	return s.records.WithTransaction(ctx, true, func(ctx context.Context) error {
+		if _, err := storage.CreateSnapshot(ctx, snapshots.KindActive, key, parent); err != nil {
+			return err
+		}
+		_, err := storage.CommitActive(ctx, key, target, snapshots.Usage{}, snapshots.WithLabels(map[string]string{
+			snapshots.LabelSnapshotRef: target,
+			layerLabel:                 labels[layerLabel],
+			remoteLabel:                "lazylayer",
+		}))
+		return err
+	})
+}
+
+// View implements snapshots.Snapshotter.
+func (s *Snapshotter) View(ctx context.Context, key, parent string, opts ...snapshots.Opt) ([]mount.Mount, error) {
+	if err := s.mountLowers(ctx, parent); err != nil {
+		return nil, err
+	}
+	return s.Snapshotter.View(ctx, key, parent, opts...)
+}
+
+// Mounts implements snapshots.Snapshotter.
+func (s *Snapshotter) Mounts(ctx context.Context, key string) ([]mount.Mount, error) {
+	if err := s.mountLowers(ctx, key); err != nil {
+		return nil, err
+	}
+	return s.Snapshotter.Mounts(ctx, key)
+}
+
+// Remove implements snapshots.Snapshotter.
+func (s *Snapshotter) Remove(ctx context.Context, key string) error {
+	var id string
+	var info snapshots.Info
+	err := s.records.WithTransaction(ctx, false, func(ctx context.Context) (err error) {
+		id, info, _, err = storage.GetInfo(ctx, key)
+		return err
+	})
+	if err == nil {
+		err = s.Snapshotter.Remove(ctx, key)
+	}
+	if err != nil || info.Labels[layerLabel] == "" {
+		return err
+	}
+	s.lowersByDir.Delete(s.dir(id))
+	return s.server.Unmount(s.dir(id))
+}
+
+// Cleanup deletes the directories of removed snapshots.
+func (s *Snapshotter) Cleanup(ctx context.Context) error {
+	return s.Snapshotter.(snapshots.Cleaner).Cleanup(ctx)
+}
+
+// dir is where the overlayfs snapshotter expects a snapshot's files.
+func (s *Snapshotter) dir(id string) string { return filepath.Join(s.root, "snapshots", id, "fs") }

@@ -1,0 +1,177 @@
+package fs
+
+import (
+	"archive/tar"
+	"errors"
+	"fmt"
+	"path"
+	"strings"
+
+	"github.com/lazylayer/lazylayer/index"
+	"golang.org/x/sys/unix"
+)
+
+// extraction replays containerd's archive.Apply on a tree, entry by entry.
+type extraction struct {
+	tree  *Tree
+	layer *Layer
+	host  host
+	// upperOnly is set where Apply sees the layer's own directory, and not the
+	// merged view that a mounted overlay gives.
+	upperOnly bool
+
+	followed    map[*node]bool // symlinks that entries were placed through
+	emptied     map[*node]bool // directories whose opaque marker was seen
+	directories []listedDirectory
+
+	// Neighbouring entries mostly share their parent.
+	lastParentPath string
+	lastParent     *node
+}
+
+type listedDirectory struct {
+	node  *node
+	entry *index.Entry
+}
+
+func extract(tree *Tree, layer *Layer, host host, upperOnly bool) error {
+	x := extraction{tree: tree, layer: layer, host: host, upperOnly: upperOnly, followed: map[*node]bool{}, emptied: map[*node]bool{}}
+	for i := range layer.index.Entries {
+		entry := &layer.index.Entries[i]
+		if err := x.apply(entry); err != nil {
+			return fmt.Errorf("layer %s: %w: %.200q: %w", layer.name, index.ErrUnsupported, entry.Name, err)
+		}
+	}
+	for _, listed := range x.directories {
+		listed.node.modTime, listed.node.accessTime = listed.entry.ModTime, listed.entry.AccessTime
+	}
+	return nil
+}
+
+func (x *extraction) apply(entry *index.Entry) error {
+	if x.host.rootless && (entry.Type == tar.TypeChar || entry.Type == tar.TypeBlock) {
+		return nil
+	}
+	parentPath, name := path.Split(insideRoot(entry.Name))
+	if name == "" {
+		return nil // the root's own entry
+	}
+	if err := checkName(name); err != nil {
+		return err
+	}
+	if x.lastParent == nil || parentPath != x.lastParentPath {
+		parent, err := x.openDirectory(parentPath)
+		if err != nil {
+			return err
+		}
+		x.lastParentPath, x.lastParent = parentPath, parent
+	}
+	parent := x.lastParent
+	if hidden, ok := strings.CutPrefix(name, whiteoutPrefix); ok {
+		return x.applyWhiteout(parent, hidden)
+	}
+
+	n, err := x.create(parent, name, entry)
+	if err != nil {
+		return err
+	}
+	parent.dir.children[name] = child{node: n, unpackedBy: x.layer}
+	if n.dir != nil {
+		n.dir.changedBy = x.layer
+		x.directories = append(x.directories, listedDirectory{n, entry})
+	}
+	return x.setAttributes(n, entry)
+}
+
+// create returns the node for an entry, having removed what stood in its place.
+func (x *extraction) create(parent *node, name string, entry *index.Entry) (*node, error) {
+	existing := x.visible(parent, name)
+	if existing != nil && existing.dir != nil && entry.Type == tar.TypeDir {
+		return x.copyUp(parent, name, existing), nil
+	}
+	if existing != nil {
+		if err := x.remove(parent, name); err != nil {
+			return nil, err
+		}
+	}
+	parent.modTime = x.tree.created
+
+	n := &node{}
+	switch entry.Type {
+	case tar.TypeDir:
+		return x.makeDirectory(parent, name), nil
+	case tar.TypeLink:
+		return x.linkTarget(entry.LinkName)
+	case tar.TypeReg:
+		n.mode, n.content = unix.S_IFREG, content{x.layer, entry}
+	case tar.TypeSymlink:
+		if entry.LinkName == "" || strings.ContainsRune(entry.LinkName, 0) {
+			return nil, errors.New("its link target is not valid")
+		}
+		n.mode, n.target = unix.S_IFLNK|0o777, entry.LinkName
+	case tar.TypeFifo:
+		n.mode = unix.S_IFIFO
+	case tar.TypeChar, tar.TypeBlock:
+		const maxMajor, maxMinor = 1<<12 - 1, 1<<20 - 1
+		n.mode, n.device = unix.S_IFBLK, uint32(unix.Mkdev(entry.DevMajor, entry.DevMinor))
+		if entry.Type == tar.TypeChar {
+			n.mode = unix.S_IFCHR
+		}
+		if entry.DevMajor > maxMajor || entry.DevMinor > maxMinor || n.isWhiteout() {
+			return nil, fmt.Errorf("device %d:%d cannot be shown", entry.DevMajor, entry.DevMinor)
+		}
+	}
+	return n, nil
+}
+
+// visible is the node that Apply's lstat would find.
+func (x *extraction) visible(dir *node, name string) *node {
+	if x.upperOnly {
+		return dir.dir.children[name].node
+	}
+	return lookup(dir, name)
+}
+
+// copyUp returns this tree's own node for n, the visible node of that name.
+func (x *extraction) copyUp(parent *node, name string, n *node) *node {
+	if parent.dir.children[name].node == n {
+		return n
+	}
+	own := &node{attributes: n.attributes, device: n.device, target: n.target, content: n.content}
+	if n.dir != nil {
+		own = newDirectory(parent, n.attributes)
+		own.dir.lower = n
+		own.removeXattr(x.host.opaqueXattr())
+	}
+	parent.dir.children[name] = child{node: own}
+	return own
+}
+
+func (x *extraction) makeDirectory(parent *node, name string) *node {
+	n := newDirectory(parent, x.tree.impliedDirectory())
+	if parent.mode&unix.S_ISGID != 0 {
+		n.gid = parent.gid
+	}
+	// Through an overlay, a directory that takes a whiteout's place is opaque.
+	_, overWhiteout := parent.dir.children[name]
+	n.dir.opaque = overWhiteout
+	parent.modTime = x.tree.created
+	parent.dir.children[name] = child{node: n}
+	return n
+}
+
+// insideRoot cleans a name so that it cannot leave the root, and drops the
+// leading slash. The root itself is "".
+func insideRoot(name string) string {
+	if name = path.Clean(name); name[0] != '/' && name[0] != '.' {
+		return name
+	}
+	return path.Clean("/" + name)[1:]
+}
+
+func checkName(name string) error {
+	if len(name) > unix.NAME_MAX || strings.ContainsRune(name, 0) {
+		return errors.New("a part of its name is too long or holds a NUL")
+	}
+	return nil
+}

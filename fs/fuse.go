@@ -1,0 +1,163 @@
+package fs
+
+import (
+	"context"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// forever is how long the kernel may cache anything: a tree never changes.
+	forever   = 10 * 365 * 24 * time.Hour
+	blockSize = 4096
+)
+
+// protocol answers the kernel. Node IDs are indexes into the tree, so there is
+// nothing to track and nothing to forget. Open, OpenDir, Flush and Lseek are
+// left at ENOSYS, after which the kernel handles them alone and keeps its caches.
+type protocol struct {
+	fuse.RawFileSystem
+	tree        *Tree
+	onReadError func(error)
+}
+
+func (p *protocol) node(id uint64) *node { return p.tree.nodes[id-1] }
+
+func (p *protocol) Open(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status {
+	return fuse.ENOSYS
+}
+
+func (p *protocol) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
+
+func (p *protocol) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
+	if len(name) > unix.NAME_MAX {
+		return fuse.Status(unix.ENAMETOOLONG)
+	}
+	p.fillEntry(out, p.node(in.NodeId).dir.children[name].node)
+	return fuse.OK
+}
+
+// fillEntry takes nil for a missing name, which the kernel then caches too.
+func (p *protocol) fillEntry(out *fuse.EntryOut, n *node) {
+	out.SetEntryTimeout(forever)
+	if n != nil {
+		out.NodeId = n.id
+		out.SetAttrTimeout(forever)
+		p.fillAttr(&out.Attr, n)
+	}
+}
+
+func (p *protocol) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
+	out.SetTimeout(forever)
+	p.fillAttr(&out.Attr, p.node(in.NodeId))
+	return fuse.OK
+}
+
+func (p *protocol) fillAttr(out *fuse.Attr, n *node) {
+	*out = fuse.Attr{
+		Ino: n.id, Mode: n.mode, Nlink: n.links, Rdev: n.device, Blksize: blockSize,
+		Owner: fuse.Owner{Uid: n.uid, Gid: n.gid},
+	}
+	switch {
+	case n.dir != nil:
+		out.Size = blockSize
+	case n.is(unix.S_IFREG):
+		out.Size = uint64(n.content.entry.Size)
+	}
+	out.Blocks = (out.Size + blockSize - 1) / blockSize * (blockSize / 512)
+	if n.is(unix.S_IFLNK) {
+		out.Size = uint64(len(n.target))
+	}
+	accessed, modified, changed := time.Unix(0, n.accessTime), time.Unix(0, n.modTime), time.Unix(0, p.tree.created)
+	out.SetTimes(&accessed, &modified, &changed)
+}
+
+func (p *protocol) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fuse.Status) {
+	return []byte(p.node(in.NodeId).target), fuse.OK
+}
+
+// Read ignores interrupts: EINTR would reach a process that maps the file as
+// SIGBUS. The source bounds the wait instead.
+func (p *protocol) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
+	n, err := p.node(in.NodeId).content.readAt(context.Background(), buffer[:in.Size], int64(in.Offset))
+	if err != nil {
+		if p.onReadError != nil {
+			p.onReadError(err)
+		}
+		return nil, fuse.EIO
+	}
+	return fuse.ReadResultData(buffer[:n]), fuse.OK
+}
+
+func (p *protocol) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
+	p.list(in, func(entry fuse.DirEntry, _ *node) bool { return out.AddDirEntry(entry) })
+	return fuse.OK
+}
+
+func (p *protocol) ReadDirPlus(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
+	p.list(in, func(entry fuse.DirEntry, n *node) bool {
+		details := out.AddDirLookupEntry(entry)
+		if details != nil && entry.Name != "." && entry.Name != ".." {
+			p.fillEntry(details, n)
+		}
+		return details != nil
+	})
+	return fuse.OK
+}
+
+// list offers a directory's entries from the requested offset until add declines.
+func (p *protocol) list(in *fuse.ReadIn, add func(fuse.DirEntry, *node) bool) {
+	dir := p.node(in.NodeId)
+	names := dir.dir.names()
+	for position := in.Offset; position < uint64(len(names))+2; position++ {
+		name, n := ".", dir
+		switch {
+		case position >= 2:
+			name = names[position-2]
+			n = dir.dir.children[name].node
+		case position == 1:
+			if name = ".."; dir.dir.parent != nil {
+				n = dir.dir.parent
+			}
+		}
+		if !add(fuse.DirEntry{Name: name, Mode: n.mode, Ino: n.id, Off: position + 1}, n) {
+			return
+		}
+	}
+}
+
+func (p *protocol) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
+	for _, xattr := range p.node(in.NodeId).xattrs {
+		if xattr.Name == name {
+			return sizedReply(dest, xattr.Value)
+		}
+	}
+	return 0, fuse.ENODATA
+}
+
+func (p *protocol) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, dest []byte) (uint32, fuse.Status) {
+	var names []byte
+	for _, xattr := range p.node(in.NodeId).xattrs {
+		names = append(append(names, xattr.Name...), 0)
+	}
+	return sizedReply(dest, string(names))
+}
+
+func sizedReply(dest []byte, value string) (uint32, fuse.Status) {
+	if copy(dest, value) < len(value) {
+		return uint32(len(value)), fuse.ERANGE
+	}
+	return uint32(len(value)), fuse.OK
+}
+
+// Ioctl is reached by overlayfs's copy-up, which takes ENOTTY for "no flags".
+func (p *protocol) Ioctl(<-chan struct{}, *fuse.IoctlIn, []byte, *fuse.IoctlOut, []byte) fuse.Status {
+	return fuse.Status(unix.ENOTTY)
+}
+
+func (p *protocol) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
+	*out = fuse.StatfsOut{Bsize: blockSize, Frsize: blockSize, NameLen: unix.NAME_MAX, Files: uint64(len(p.tree.nodes))}
+	return fuse.OK
+}

@@ -1,0 +1,93 @@
+package fs
+
+import (
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/lazylayer/lazylayer/index"
+	"golang.org/x/sys/unix"
+)
+
+// node is an inode. It does not change once its tree is finished.
+type node struct {
+	attributes
+	id      uint64
+	links   uint32
+	device  uint32
+	target  string     // of a symlink
+	content content    // of a regular file
+	dir     *directory // of a directory
+}
+
+type attributes struct {
+	mode, uid, gid      uint32
+	modTime, accessTime int64
+	xattrs              []index.Xattr
+}
+
+type directory struct {
+	parent   *node
+	children map[string]child
+	// lower is the next directory down that overlayfs merges into this one.
+	lower  *node
+	opaque bool
+	// changedBy is the last layer that added anything at or below here.
+	changedBy *Layer
+
+	sortOnce    sync.Once
+	sortedNames []string
+}
+
+type child struct {
+	node *node
+	// unpackedBy is the layer that has an entry for this name. It is nil for a
+	// directory that was only implied, and for a copy of a lower node.
+	unpackedBy *Layer
+}
+
+func (n *node) is(fileType uint32) bool { return n.mode&unix.S_IFMT == fileType }
+
+func (n *node) isWhiteout() bool { return n.is(unix.S_IFCHR) && n.device == 0 }
+
+func newDirectory(parent *node, attrs attributes) *node {
+	return &node{attributes: attrs, dir: &directory{parent: parent, children: map[string]child{}}}
+}
+
+// lookup finds a name as overlayfs would, in dir and the directories below it.
+// dir may be nil.
+func lookup(dir *node, name string) *node {
+	for ; dir != nil; dir = dir.dir.lower {
+		if c, ok := dir.dir.children[name]; ok {
+			if c.node.isWhiteout() {
+				return nil
+			}
+			return c.node
+		}
+	}
+	return nil
+}
+
+// lookupDirectory is lookup, but nil for anything that would not be merged.
+func lookupDirectory(dir *node, name string) *node {
+	if n := lookup(dir, name); n != nil && n.dir != nil {
+		return n
+	}
+	return nil
+}
+
+// mergedNames lists what overlayfs would show in dir.
+func mergedNames(dir *node) []string {
+	var names []string
+	for d := dir; d != nil; d = d.dir.lower {
+		names = slices.AppendSeq(names, maps.Keys(d.dir.children))
+	}
+	slices.Sort(names)
+	return slices.DeleteFunc(slices.Compact(names), func(name string) bool { return lookup(dir, name) == nil })
+}
+
+// names gives a finished directory's children a stable order.
+func (d *directory) names() []string {
+	d.sortOnce.Do(func() { d.sortedNames = slices.Sorted(maps.Keys(d.children)) })
+	return d.sortedNames
+}

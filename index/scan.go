@@ -1,0 +1,136 @@
+package index
+
+import (
+	"archive/tar"
+	"errors"
+	"fmt"
+	"hash/crc64"
+	"io"
+	"slices"
+
+	"github.com/opencontainers/go-digest"
+	"github.com/vbatts/tar-split/tar/storage"
+)
+
+// scanner cuts a tar into frames and hands them on in batches.
+type scanner struct {
+	input    io.Reader
+	tarSplit *tarSplitWriter
+	submit   func(*batch) error
+
+	batch     *batch
+	frameRoom int  // bytes other than content that the last frame can still take
+	inContent bool // what is read now is file content, not headers
+}
+
+// Read lets archive/tar parse the input while every header byte is kept.
+func (s *scanner) Read(p []byte) (int, error) {
+	n, err := s.input.Read(p)
+	if !s.inContent {
+		if err := s.keep(p[:n]); err != nil {
+			return n, err
+		}
+	}
+	return n, err
+}
+
+func (s *scanner) scan() error {
+	archive := tar.NewReader(s)
+	for {
+		header, err := archive.Next()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if err != nil && !errors.Is(err, tar.ErrInsecurePath) {
+			return fmt.Errorf("reading the tar: %w", err)
+		}
+		entry := scannedEntry{header: header}
+		var crc []byte
+		if header.Typeflag == tar.TypeReg && header.Size > 0 && !isSparse(header) {
+			if crc, err = s.cutContent(archive, &entry); err != nil {
+				return fmt.Errorf("reading %.200q from the tar: %w", header.Name, err)
+			}
+		}
+		if err := s.tarSplit.addFile(header, crc); err != nil {
+			return err
+		}
+		s.batch.entries = append(s.batch.entries, entry)
+	}
+	// Whatever follows the end marker counts towards the diff ID too.
+	if err := s.tarSplit.endSegment(); err != nil {
+		return err
+	}
+	if _, err := io.Copy(io.Discard, s); err != nil {
+		return fmt.Errorf("reading the tar: %w", err)
+	}
+	if len(s.batch.frames) == 0 { // an empty input still has to be a zstd stream
+		s.batch.frames = append(s.batch.frames, frame{})
+	}
+	return s.submit(s.batch)
+}
+
+func (s *scanner) cutContent(content io.Reader, entry *scannedEntry) (crc []byte, err error) {
+	s.inContent = true
+	defer func() { s.inContent = false }()
+	size := entry.header.Size
+	checksum := crc64.New(storage.CRCTable)
+	whole := digest.SHA256.Digester()
+	for offset := int64(0); offset < size; offset += chunkSize {
+		chunk := Chunk{FileOffset: offset, Size: int32(min(chunkSize, size-offset))}
+		if err := s.startFrame(chunk, maxFrameTail); err != nil {
+			return nil, err
+		}
+		piece := s.extendFrame(int(chunk.Size))
+		if _, err := io.ReadFull(content, piece); err != nil {
+			return nil, err
+		}
+		checksum.Write(piece)
+		if size > chunkSize {
+			whole.Hash().Write(piece)
+		}
+		entry.chunks++
+	}
+	if size > chunkSize {
+		entry.fileDigest = whole.Digest()
+	}
+	return checksum.Sum(nil), nil
+}
+
+// keep stores headers and padding behind the last chunk, while they fit there.
+func (s *scanner) keep(p []byte) error {
+	if _, err := s.tarSplit.Write(p); err != nil {
+		return err
+	}
+	for len(p) > 0 {
+		if s.frameRoom == 0 {
+			if err := s.startFrame(Chunk{}, chunkSize); err != nil {
+				return err
+			}
+		}
+		n := copy(s.extendFrame(min(len(p), s.frameRoom)), p)
+		s.frameRoom -= n
+		p = p[n:]
+	}
+	return nil
+}
+
+func (s *scanner) startFrame(chunk Chunk, room int) error {
+	if len(s.batch.tar) >= batchSize {
+		if err := s.submit(s.batch); err != nil {
+			return err
+		}
+		s.batch = newBatch()
+	}
+	s.batch.frames = append(s.batch.frames, frame{chunk: chunk})
+	s.frameRoom = room
+	return nil
+}
+
+// extendFrame adds n bytes to the last frame and returns them to be filled.
+func (s *scanner) extendFrame(n int) []byte {
+	b := s.batch
+	start := len(b.tar)
+	b.tar = slices.Grow(b.tar, n)[:start+n]
+	b.frames[len(b.frames)-1].tarEnd = len(b.tar)
+	return b.tar[start:]
+}

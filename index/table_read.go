@@ -1,0 +1,197 @@
+package index
+
+import (
+	"archive/tar"
+	"cmp"
+	"crypto/sha256"
+	"encoding/binary"
+	"fmt"
+	"math"
+	"strings"
+)
+
+// minRowSize bounds the entries that a table of a given size can claim.
+const minRowSize = 9
+
+// parseTable treats the table as hostile: its digest only says who wrote it.
+func parseTable(table []byte, ref Ref) (*Index, error) {
+	head := cursor{rest: table}
+	if version := head.number(math.MaxUint64); head.err == nil && version != tableVersion {
+		return nil, fmt.Errorf("%w: its index has version %d, and this release reads version %d", ErrUnsupported, version, tableVersion)
+	}
+	chunkSize := head.limited("bytes in a chunk", maxChunkSize)
+	entries := head.limited("entries", maxEntries)
+	nameBytes := head.limited("bytes of names", maxSectionSize)
+	rowBytes := head.limited("bytes of entries", maxSectionSize)
+	unsupported := head.bytes()
+	digests := head.bytes()
+	if err := cmp.Or(head.err, checkLimit("chunks", uint64(len(digests)/sha256.Size), maxChunks)); err != nil {
+		return nil, err
+	}
+	if len(unsupported) > 0 {
+		return nil, fmt.Errorf("%w: %s", ErrUnsupported, printable(unsupported))
+	}
+	if chunkSize == 0 || entries*minRowSize > rowBytes || nameBytes > entries*maxNameLength {
+		return nil, malformed("its counts disagree")
+	}
+	rows, err := decompress(head.rest, nil, int(rowBytes))
+	if err != nil {
+		return nil, malformed(err.Error())
+	}
+
+	parser := rowParser{
+		cursor:    cursor{rest: rows},
+		index:     &Index{Ref: ref, Entries: make([]Entry, entries), Chunks: make([]Chunk, 0, len(digests)/sha256.Size)},
+		digests:   digests,
+		chunkSize: int64(chunkSize),
+		nameBytes: int(nameBytes),
+	}
+	parser.names.Grow(int(nameBytes))
+	for i := range parser.index.Entries {
+		if parser.entry(&parser.index.Entries[i]); parser.err != nil {
+			return nil, parser.err
+		}
+	}
+	if len(parser.rest) > 0 || len(parser.digests) > 0 {
+		return nil, malformed("it has bytes left over")
+	}
+	return parser.index, nil
+}
+
+type rowParser struct {
+	cursor
+	index     *Index
+	digests   []byte
+	chunkSize int64
+	names     strings.Builder // one allocation behind every Entry.Name
+	nameBytes int
+
+	lastName    string
+	lastModTime int64
+	lastBlobEnd int64
+}
+
+func (p *rowParser) entry(e *Entry) {
+	e.Type = byte(p.number(math.MaxInt8))
+	shared := p.lastName[:p.number(uint64(len(p.lastName)))]
+	suffix := p.bytes()
+	length := len(shared) + len(suffix)
+	if length > maxNameLength || p.names.Len()+length > p.nameBytes {
+		p.fail(malformed("a name is too long"))
+		return
+	}
+	p.names.WriteString(shared)
+	p.names.Write(suffix)
+	e.Name = p.names.String()[p.names.Len()-length:]
+	p.lastName = e.Name
+
+	e.Mode = uint32(p.number(0o7777))
+	e.UID, e.GID = p.id(), p.id()
+	e.ModTime = p.lastModTime + p.signed()
+	e.AccessTime = e.ModTime + p.signed()
+	p.lastModTime = e.ModTime
+	if e.ModTime < 0 || e.AccessTime < 0 {
+		p.fail(malformed("a time is out of range"))
+	}
+	const maxXattrs = 4096
+	for range p.limited("extended attributes on an entry", maxXattrs) {
+		e.Xattrs = append(e.Xattrs, Xattr{Name: string(p.bytes()), Value: string(p.bytes())})
+	}
+
+	switch e.Type {
+	case tar.TypeLink, tar.TypeSymlink:
+		if e.LinkName = string(p.bytes()); len(e.LinkName) > maxNameLength {
+			p.fail(malformed("a link target is too long"))
+		}
+	case tar.TypeChar, tar.TypeBlock:
+		e.DevMajor, e.DevMinor = p.id(), p.id()
+	case tar.TypeReg:
+		p.content(e)
+	case tar.TypeDir, tar.TypeFifo:
+	default:
+		p.fail(malformed("an entry has an unknown type"))
+	}
+}
+
+func (p *rowParser) content(e *Entry) {
+	e.Size = int64(p.number(uint64(len(p.digests)/sha256.Size) * uint64(p.chunkSize)))
+	e.FirstChunk = int32(len(p.index.Chunks))
+	dataEnd := p.index.Ref.BlobSize - p.index.Ref.TailSize
+	for offset := int64(0); offset < e.Size && p.err == nil; offset += p.chunkSize {
+		chunk := Chunk{FileOffset: offset, Size: int32(min(p.chunkSize, e.Size-offset))}
+		chunk.BlobOffset = p.lastBlobEnd + int64(p.number(uint64(dataEnd-p.lastBlobEnd)))
+		// zstd never doubles its input, so no frame is worth a larger buffer.
+		maxLength := min(dataEnd-chunk.BlobOffset, 2*(int64(chunk.Size)+maxFrameTail))
+		chunk.BlobLength = int32(p.number(uint64(maxLength)))
+		if chunk.BlobLength == 0 {
+			p.fail(malformed("a frame is empty"))
+		}
+		chunk.SHA256, p.digests = [sha256.Size]byte(p.digests), p.digests[sha256.Size:]
+		p.lastBlobEnd = chunk.BlobOffset + int64(chunk.BlobLength)
+		p.index.Chunks = append(p.index.Chunks, chunk)
+	}
+	e.EndChunk = int32(len(p.index.Chunks))
+}
+
+// cursor reads varints and byte strings. After an error it yields zeros.
+type cursor struct {
+	rest []byte
+	err  error
+}
+
+func (c *cursor) fail(err error) {
+	if c.err == nil {
+		c.err = err
+	}
+	c.rest = nil
+}
+
+func (c *cursor) number(largest uint64) uint64 {
+	value, n := binary.Uvarint(c.rest)
+	if n <= 0 || value > largest {
+		c.fail(malformed("a number is missing or out of range"))
+		return 0
+	}
+	c.rest = c.rest[n:]
+	return value
+}
+
+func (c *cursor) limited(what string, limit uint64) uint64 {
+	value := c.number(math.MaxUint64)
+	if err := checkLimit(what, value, limit); err != nil {
+		c.fail(err)
+		return 0
+	}
+	return value
+}
+
+func (c *cursor) id() uint32 { return uint32(c.number(math.MaxUint32 - 1)) }
+
+func (c *cursor) signed() int64 {
+	zigzag := c.number(math.MaxUint64)
+	return int64(zigzag>>1) ^ -int64(zigzag&1)
+}
+
+func (c *cursor) bytes() []byte {
+	length := c.number(math.MaxUint64)
+	if length > uint64(len(c.rest)) {
+		c.fail(malformed("it is cut short"))
+		return nil
+	}
+	b := c.rest[:length]
+	c.rest = c.rest[length:]
+	return b
+}
+
+func malformed(how string) error { return fmt.Errorf("index is %w: %s", ErrCorrupt, how) }
+
+// printable keeps text from a blob from driving a terminal.
+func printable(text []byte) string {
+	const maxLength = 1024
+	return strings.Map(func(r rune) rune {
+		if r < ' ' || r > '~' {
+			return '?'
+		}
+		return r
+	}, string(text[:min(len(text), maxLength)]))
+}

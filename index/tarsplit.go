@@ -1,0 +1,71 @@
+package index
+
+import (
+	"archive/tar"
+	"encoding/json"
+
+	"github.com/vbatts/tar-split/tar/storage"
+)
+
+// tarSplitWriter records the tar's bytes around file contents, from which
+// podman rebuilds the tar. It stands in for the library's packer, which refuses
+// a tar that repeats a name.
+type tarSplitWriter struct {
+	section  *section
+	encoder  *json.Encoder
+	segment  []byte
+	position int
+}
+
+func newTarSplitWriter() (*tarSplitWriter, error) {
+	s, err := newSection()
+	if err != nil {
+		return nil, err
+	}
+	return &tarSplitWriter{section: s, encoder: json.NewEncoder(s)}, nil
+}
+
+// Write takes bytes that are not file content.
+func (t *tarSplitWriter) Write(p []byte) (int, error) {
+	const maxSegment = 4 << 20 // above any one entry's headers, which must stay together
+	t.segment = append(t.segment, p...)
+	if len(t.segment) > maxSegment {
+		return len(p), t.endSegment()
+	}
+	return len(p), nil
+}
+
+func (t *tarSplitWriter) endSegment() error {
+	if len(t.segment) == 0 {
+		return nil
+	}
+	err := t.add(storage.Entry{Type: storage.SegmentType, Payload: t.segment})
+	t.segment = t.segment[:0]
+	return err
+}
+
+// addFile follows an entry's headers. crc is nil if its content was not split off.
+func (t *tarSplitWriter) addFile(header *tar.Header, crc []byte) error {
+	if err := t.endSegment(); err != nil {
+		return err
+	}
+	entry := storage.Entry{Type: storage.FileType, Payload: crc}
+	entry.SetName(header.Name)
+	if crc != nil {
+		entry.Size = header.Size
+	}
+	return t.add(entry)
+}
+
+func (t *tarSplitWriter) add(entry storage.Entry) error {
+	entry.Position = t.position
+	t.position++
+	return t.encoder.Encode(entry)
+}
+
+func (t *tarSplitWriter) finish() ([]byte, error) {
+	if err := t.endSegment(); err != nil {
+		return nil, err
+	}
+	return t.section.finish()
+}

@@ -1,0 +1,161 @@
+package index
+
+import (
+	"archive/tar"
+	"bytes"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"hash"
+	"time"
+
+	"github.com/klauspost/compress/zstd"
+	"github.com/opencontainers/go-digest"
+)
+
+var tocTypes = map[byte]string{
+	tar.TypeReg: "reg", tar.TypeLink: "hardlink", tar.TypeSymlink: "symlink", tar.TypeDir: "dir",
+	tar.TypeChar: "char", tar.TypeBlock: "block", tar.TypeFifo: "fifo",
+}
+
+// tocEntry follows version 1 of containers/storage's schema, which has fields
+// that the estargz package's type lacks.
+type tocEntry struct {
+	Type        string            `json:"type"`
+	Name        string            `json:"name"`
+	LinkName    string            `json:"linkName,omitempty"`
+	Mode        int64             `json:"mode,omitempty"`
+	Size        int64             `json:"size,omitempty"`
+	UID         int               `json:"uid,omitempty"`
+	GID         int               `json:"gid,omitempty"`
+	ModTime     string            `json:"modtime,omitempty"`
+	AccessTime  string            `json:"accesstime,omitempty"`
+	ChangeTime  string            `json:"changetime,omitempty"`
+	DevMajor    int64             `json:"devMajor,omitempty"`
+	DevMinor    int64             `json:"devMinor,omitempty"`
+	Xattrs      map[string][]byte `json:"xattrs,omitempty"`
+	Digest      digest.Digest     `json:"digest,omitempty"`
+	Offset      int64             `json:"offset,omitempty"`
+	EndOffset   int64             `json:"endOffset,omitempty"`
+	ChunkSize   int32             `json:"chunkSize,omitempty"`
+	ChunkOffset int64             `json:"chunkOffset,omitempty"`
+	ChunkDigest digest.Digest     `json:"chunkDigest,omitempty"`
+}
+
+// tocWriter builds the JSON table of contents that other tools read.
+type tocWriter struct {
+	section   *section
+	hash      hash.Hash
+	size      int64
+	separator string
+}
+
+func newTOCWriter() (*tocWriter, error) {
+	s, err := newSection()
+	if err != nil {
+		return nil, err
+	}
+	t := &tocWriter{section: s, hash: sha256.New()}
+	return t, t.write([]byte(`{"version":1,"entries":[`))
+}
+
+func (t *tocWriter) write(p []byte) error {
+	t.hash.Write(p)
+	t.size += int64(len(p))
+	_, err := t.section.Write(p)
+	return err
+}
+
+// add lists one tar entry. fileDigest is needed only for a split file.
+func (t *tocWriter) add(header *tar.Header, chunks []Chunk, fileDigest digest.Digest) error {
+	entry := tocEntry{
+		Type: tocTypes[header.Typeflag], Name: header.Name, LinkName: header.Linkname,
+		Mode: header.Mode, Size: header.Size, UID: header.Uid, GID: header.Gid,
+		ModTime: tocTime(header.ModTime), AccessTime: tocTime(header.AccessTime), ChangeTime: tocTime(header.ChangeTime),
+		DevMajor: header.Devmajor, DevMinor: header.Devminor, Xattrs: xattrsOf(header), Digest: fileDigest,
+	}
+	if entry.Type == "" || isSparse(header) {
+		// A reader that skipped the entry, or took it for a plain file, would
+		// serve a wrong tree. An unknown type makes it stop.
+		entry.Type = "unsupported"
+	}
+	if len(chunks) == 0 {
+		return t.writeEntry(&entry)
+	}
+	last := chunks[len(chunks)-1]
+	for i, chunk := range chunks {
+		if i > 0 {
+			entry = tocEntry{Type: "chunk", Name: header.Name, ChunkOffset: chunk.FileOffset}
+		}
+		entry.Offset = chunk.BlobOffset
+		entry.ChunkDigest = digest.NewDigestFromBytes(digest.SHA256, chunk.SHA256[:])
+		if len(chunks) == 1 {
+			entry.Digest = entry.ChunkDigest
+		} else {
+			entry.ChunkSize = chunk.Size
+		}
+		if i == 0 || i == len(chunks)-1 {
+			entry.EndOffset = last.BlobOffset + int64(last.BlobLength)
+		}
+		if err := t.writeEntry(&entry); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *tocWriter) writeEntry(entry *tocEntry) error {
+	encoded, err := json.Marshal(entry)
+	if err != nil {
+		return err
+	}
+	if err := t.write([]byte(t.separator)); err != nil {
+		return err
+	}
+	t.separator = ","
+	return t.write(encoded)
+}
+
+// finish ends the JSON with the digests of the two other sections.
+func (t *tocWriter) finish(tarSplit, table []byte) (stored []byte, p proof, err error) {
+	text := fmt.Appendf(nil, `],"tarSplitDigest":"sha256:%x",`, sha256.Sum256(tarSplit))
+	for (t.size+int64(len(text)))%sha256.BlockSize != 0 {
+		text = append(text, ' ')
+	}
+	if err := t.write(text); err != nil {
+		return nil, proof{}, err
+	}
+	if p, err = newProof(t.hash, t.size); err != nil {
+		return nil, proof{}, err
+	}
+	if err := t.write(tocEnding(table)); err != nil {
+		return nil, proof{}, err
+	}
+	stored, err = t.section.finish()
+	return stored, p, err
+}
+
+func tocTime(t time.Time) string {
+	if t.IsZero() {
+		return ""
+	}
+	return t.UTC().Format(time.RFC3339Nano)
+}
+
+// section holds metadata, compressed, until the tar has ended.
+type section struct {
+	*zstd.Encoder
+	stored bytes.Buffer
+}
+
+func newSection() (s *section, err error) {
+	s = &section{}
+	s.Encoder, err = zstd.NewWriter(&s.stored,
+		zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(128<<10))
+	return s, err
+}
+
+func (s *section) finish() ([]byte, error) {
+	err := s.Close()
+	return s.stored.Bytes(), err
+}

@@ -1,0 +1,148 @@
+package index
+
+import (
+	"bufio"
+	"context"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"math"
+
+	"github.com/klauspost/compress/zstd"
+	"github.com/opencontainers/go-digest"
+	"golang.org/x/sync/errgroup"
+)
+
+// DefaultLevel is zstd's default compression level.
+const DefaultLevel = 3
+
+// Write compresses a tar into a zstd:chunked blob, on all cores and holding a
+// few megabytes of content per core. The same tar and zstd level always give
+// the same blob, and the blob decompresses to the tar, byte for byte.
+func Write(blob io.Writer, tar io.Reader, level int) (Ref, error) {
+	encoder, err := frameEncoder(zstd.EncoderLevelFromZstd(level))
+	if err != nil {
+		return Ref{}, err
+	}
+	tarSplit, err := newTarSplitWriter()
+	if err != nil {
+		return Ref{}, err
+	}
+	out := blobWriter{dest: blob}
+	if out.toc, err = newTOCWriter(); err != nil {
+		return Ref{}, err
+	}
+
+	group, failed := errgroup.WithContext(context.Background())
+	ownSlot := make(chan struct{}, 1)
+	inOrder := make(chan *batch, cap(sharedSlots)+cap(ownSlot))
+	submit := func(b *batch) error {
+		select {
+		case ownSlot <- struct{}{}:
+			b.slots = ownSlot
+		case sharedSlots <- struct{}{}:
+			b.slots = sharedSlots
+		case <-failed.Done():
+			return context.Cause(failed)
+		}
+		go b.compress(encoder)
+		inOrder <- b
+		return nil
+	}
+	group.Go(func() error {
+		defer close(inOrder)
+		input := scanner{input: bufio.NewReaderSize(tar, 32<<10), tarSplit: tarSplit, submit: submit, batch: newBatch()}
+		return input.scan()
+	})
+	group.Go(func() error {
+		for b := range inOrder {
+			<-b.compressed
+			err := out.writeBatch(b)
+			<-b.slots
+			batchPool.Put(b)
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if err := group.Wait(); err != nil {
+		for b := range inOrder {
+			<-b.slots
+		}
+		return Ref{}, err
+	}
+	return out.writeMetadata(tarSplit)
+}
+
+// blobWriter lays out the blob, and lists each entry once its offsets are known.
+type blobWriter struct {
+	dest     io.Writer
+	size     int64
+	unlisted []Chunk
+	toc      *tocWriter
+	table    tableWriter
+}
+
+func (w *blobWriter) write(p []byte) error {
+	n, err := w.dest.Write(p)
+	w.size += int64(n)
+	return err
+}
+
+func (w *blobWriter) writeBatch(b *batch) error {
+	for _, f := range b.frames {
+		if f.chunk.Size > 0 {
+			f.chunk.BlobOffset += w.size
+			w.unlisted = append(w.unlisted, f.chunk)
+		}
+	}
+	for _, entry := range b.entries {
+		chunks := w.unlisted[:entry.chunks]
+		w.unlisted = w.unlisted[entry.chunks:]
+		w.table.add(entry.header, chunks)
+		if err := w.toc.add(entry.header, chunks, entry.fileDigest); err != nil {
+			return err
+		}
+	}
+	return w.write(b.blob)
+}
+
+func (w *blobWriter) writeMetadata(tarSplit *tarSplitWriter) (Ref, error) {
+	storedTarSplit, err := tarSplit.finish()
+	if err != nil {
+		return Ref{}, err
+	}
+	table, err := w.table.finish()
+	if err != nil {
+		return Ref{}, err
+	}
+	storedTOC, proof, err := w.toc.finish(storedTarSplit, table)
+	if err != nil {
+		return Ref{}, err
+	}
+	end := trailer{tableSize: int64(len(table)), proof: proof}
+	tocOffset := w.size + int64(len(storedTarSplit)) + 2*skippableHeaderSize
+	for _, payload := range [][]byte{
+		storedTarSplit,
+		storedTOC,
+		end.appendLocator(table, w.toc.hash.Sum(nil)),
+		footer(tocOffset, int64(len(storedTOC)), w.toc.size),
+	} {
+		if err := w.writeSkippable(payload); err != nil {
+			return Ref{}, err
+		}
+	}
+	return Ref{TOCDigest: digest.NewDigest(digest.SHA256, w.toc.hash), BlobSize: w.size, TailSize: end.tailSize()}, nil
+}
+
+func (w *blobWriter) writeSkippable(payload []byte) error {
+	if int64(len(payload)) > math.MaxUint32 {
+		return fmt.Errorf("%d bytes of layer metadata exceed the 4 GiB that a zstd frame can skip", len(payload))
+	}
+	header := binary.LittleEndian.AppendUint32(nil, skippableMagic)
+	if err := w.write(binary.LittleEndian.AppendUint32(header, uint32(len(payload)))); err != nil {
+		return err
+	}
+	return w.write(payload)
+}
