@@ -1,0 +1,88 @@
+package main
+
+import (
+	"errors"
+	"log"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/lazylayer/lazylayer/hack/internal/measure"
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// packageLayers gives the stand-in base image the shape of golang:1.25.
+var packageLayers = [][]string{
+	{"?essential", "apt"},
+	{"ca-certificates", "curl", "gnupg", "netbase", "wget"},
+	{"git", "mercurial", "openssh-client", "procps", "subversion"},
+	{"g++", "gcc", "libc6-dev", "make", "pkg-config"},
+}
+
+// pushStandIn stores the stand-in base image. Its tars are kept in dir.
+func pushStandIn(registry *harness.Registry, repository, dir string) error {
+	var layers [][]byte
+	for i := range packageLayers {
+		path := filepath.Join(dir, strconv.Itoa(i)+".tar")
+		layer, err := os.ReadFile(path)
+		if errors.Is(err, os.ErrNotExist) {
+			log.Printf("base image: unpacking %s", strings.Join(packageLayers[i], " "))
+			if layer, err = packageLayer(i, dir); err == nil {
+				err = errors.Join(os.WriteFile(path+".new", layer, 0o644), os.Rename(path+".new", path))
+			}
+		}
+		if err != nil {
+			return err
+		}
+		layers = append(layers, layer)
+	}
+	toolchain, err := measure.ToolchainLayer()
+	if err != nil {
+		return err
+	}
+	gopath := harness.Tar(harness.Dir("go", 0o1777), harness.Dir("go/bin", 0o1777), harness.Dir("go/src", 0o1777))
+	return registry.PushImage(repository, measure.GoSettings, append(layers, toolchain, gopath, harness.Tar())...)
+}
+
+// packageLayer unpacks the packages that layer i adds to those below it.
+func packageLayer(i int, dir string) ([]byte, error) {
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return nil, err
+	}
+	scratch, err := os.MkdirTemp(dir, "unpack")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(scratch)
+	below, belowErr := withDependencies(slices.Concat(packageLayers[:i]...))
+	all, allErr := withDependencies(slices.Concat(packageLayers[:i+1]...))
+	if err := errors.Join(belowErr, allErr); err != nil {
+		return nil, err
+	}
+	added := slices.DeleteFunc(all, func(name string) bool { return slices.Contains(below, name) })
+	script := `apt-get download -qq "$@" && for deb in *.deb; do dpkg-deb -x "$deb" root; done`
+	if i == 0 { // what base-passwd's install script would do
+		script += " && cp root/usr/share/base-passwd/passwd.master root/etc/passwd && cp root/usr/share/base-passwd/group.master root/etc/group"
+	}
+	unpack := exec.Command("sh", append([]string{"-ec", script, "sh"}, added...)...)
+	unpack.Dir = scratch
+	if _, err := harness.Output(unpack); err != nil {
+		return nil, err
+	}
+	return measure.TarDirectory(filepath.Join(scratch, "root"))
+}
+
+// withDependencies asks apt what it would install on an empty system.
+func withDependencies(packages []string) (names []string, err error) {
+	flags := []string{"install", "--simulate", "--no-install-recommends", "-o", "Dir::State::status=/dev/null", "-o", "Dir::Cache::pkgcache="}
+	plan, err := harness.Output(exec.Command("apt-get", append(flags, packages...)...))
+	for line := range strings.Lines(plan) {
+		if fields := strings.Fields(line); len(fields) > 1 && fields[0] == "Inst" {
+			names = append(names, fields[1])
+		}
+	}
+	return names, err
+}

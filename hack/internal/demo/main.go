@@ -1,0 +1,81 @@
+// Command demo shows one cache hit with stock BuildKit and one with lazylayerd.
+package main
+
+import (
+	"errors"
+	"fmt"
+	"log"
+	"os"
+	"text/tabwriter"
+
+	"github.com/lazylayer/lazylayer/hack/internal/measure"
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+const dockerfile = `FROM %s
+RUN printf 'package main\nimport ("fmt"; "os")\nfunc main() { fmt.Println(os.Args[1]) }' > say.go
+RUN go build -o /bin/say say.go
+RUN say '%s'
+`
+
+func main() {
+	log.SetFlags(0)
+	if err := run(); err != nil {
+		log.Fatal("demo: ", err)
+	}
+}
+
+func run() (err error) {
+	host, err := harness.NewHost()
+	if err != nil {
+		return err
+	}
+	dir, err := host.TempDir()
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, host.RemoveAll(dir)) }()
+	lab, err := measure.NewLab(host, dir)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, lab.Close()) }()
+
+	log.Printf("making a base image from busybox and Go, in a registry on %s", lab.Address)
+	busybox, busyboxErr := harness.BusyboxLayer()
+	toolchain, toolchainErr := measure.ToolchainLayer()
+	if err := errors.Join(busyboxErr, toolchainErr); err != nil {
+		return err
+	}
+	if err := lab.Registry.PushImage("base", measure.GoSettings, busybox, toolchain); err != nil {
+		return err
+	}
+	workload := measure.Workload{
+		Dockerfile:    func(line string) string { return fmt.Sprintf(dockerfile, lab.Address+"/base", line) },
+		UnchangedRuns: 2,
+	}
+	var samples [2]measure.Sample
+	for i, contender := range []measure.Contender{measure.Stock, measure.Lazylayer} {
+		if err := lab.Prepare(contender, workload); err != nil {
+			return err
+		}
+		log.Printf("%s: second build, with empty state and a changed last step", contender.Name)
+		if samples[i], err = lab.Time(contender, workload); err != nil {
+			return err
+		}
+	}
+	return report(host.User, samples[0], samples[1])
+}
+
+func report(user string, eager, lazy measure.Sample) error {
+	fmt.Printf("\nThe second build, rootless as %s:\n\n", user)
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 3, ' ', 0)
+	row := func(name string, s measure.Sample) {
+		fmt.Fprintf(table, "%s\t%.2f s\tfetched %.1f MB of a %.1f MB cache\n",
+			name, s.Build.Seconds(), float64(s.Traffic.BytesDown)/1e6, float64(measure.CacheSize(s.Cache))/1e6)
+	}
+	row("eager (stock BuildKit)", eager)
+	row("lazy (lazylayerd)", lazy)
+	fmt.Fprintf(table, "\n%.1f times as fast.\n", eager.Build.Seconds()/lazy.Build.Seconds())
+	return table.Flush()
+}

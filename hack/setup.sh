@@ -1,0 +1,71 @@
+# shellcheck shell=bash
+# Sourced by demo, test and bench. Installs what is missing on Debian or Ubuntu,
+# and leaves the shell in the root of the checkout.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+export LAZYLAYER_WORK=${LAZYLAYER_WORK:-/var/tmp/lazylayer-$EUID}
+export PATH=$LAZYLAYER_WORK/go/bin:$PATH:/usr/local/go/bin:/usr/sbin:/sbin
+export CGO_ENABLED=0
+
+as_root() {
+	if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+install_packages() {
+	local package missing=()
+	for package in "$@"; do
+		[[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+	done
+	((${#missing[@]})) || return 0
+	echo "installing ${missing[*]}" >&2
+	as_root apt-get update -qq >&2
+	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
+}
+
+install_registry() {
+	command -v docker-registry >/dev/null && return
+	install_packages docker-registry
+	# The package starts a registry for the whole network. We run our own, on loopback.
+	if [[ -d /run/systemd/system ]]; then as_root systemctl disable --now docker-registry >&2; fi
+}
+
+# Go 1.21 and later fetch the release that go.mod names. Debian 12 has 1.19.
+install_go() {
+	go list -m >/dev/null 2>&1 && return
+	GOTOOLCHAIN=auto go list -m >/dev/null 2>&1 && export GOTOOLCHAIN=auto && return
+	local url
+	url=https://dl.google.com/go/go$(awk '$1 == "go" {print $2}' go.mod).linux-$(dpkg --print-architecture).tar.gz
+	echo "installing Go into $LAZYLAYER_WORK" >&2
+	install_packages curl ca-certificates
+	curl -fsSL -o "$LAZYLAYER_WORK/go.tar.gz" "$url"
+	echo "$(curl -fsSL "$url.sha256")  $LAZYLAYER_WORK/go.tar.gz" | sha256sum --check --quiet
+	rm -rf "$LAZYLAYER_WORK/go"
+	tar -C "$LAZYLAYER_WORK" -xzf "$LAZYLAYER_WORK/go.tar.gz"
+	rm "$LAZYLAYER_WORK/go.tar.gz"
+	unset GOROOT
+	hash -r
+}
+
+# Daemons run as a non-root user with subordinate IDs: you, or this one if you are root.
+add_user() {
+	local name=lazylayer-test first
+	((EUID == 0)) || name=$(id -un)
+	id "$name" >/dev/null 2>&1 || useradd --no-create-home --shell /usr/sbin/nologin "$name"
+	grep -qs "^$name:" /etc/subuid && grep -qs "^$name:" /etc/subgid && return
+	as_root touch /etc/subuid /etc/subgid
+	first=$(awk -F: 'BEGIN {end = 100000} $2 + $3 > end {end = $2 + $3} END {printf "%.0f", end}' /etc/subuid /etc/subgid)
+	as_root usermod --add-subuids "$first-$((first + 65535))" --add-subgids "$first-$((first + 65535))" "$name"
+}
+
+mkdir -p "$LAZYLAYER_WORK"
+if [[ -L $LAZYLAYER_WORK || ! -O $LAZYLAYER_WORK ]]; then
+	echo "$LAZYLAYER_WORK is not this user's directory: set LAZYLAYER_WORK" >&2
+	exit 1
+fi
+# Docker's packages bring a runc of their own, and conflict with Debian's.
+command -v runc >/dev/null || install_packages runc
+install_packages rootlesskit uidmap fuse3 busybox-static zstd ca-certificates
+install_registry
+install_go
+add_user

@@ -1,0 +1,81 @@
+package harness
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"time"
+)
+
+// Build is the outcome of one buildctl build.
+type Build struct {
+	// Progress is buildctl's plain output.
+	Progress string
+	Wall     time.Duration
+	CPU      time.Duration // of the client
+}
+
+// BuildArguments writes a Dockerfile to dir and returns buildctl's arguments for it.
+func BuildArguments(dir, dockerfile string) ([]string, error) {
+	context := filepath.Join(dir, "context")
+	if err := os.MkdirAll(context, 0o755); err != nil {
+		return nil, err
+	}
+	arguments := []string{"build", "--progress=plain", "--frontend=dockerfile.v0", "--local", "context=" + context, "--local", "dockerfile=" + context}
+	return arguments, os.WriteFile(filepath.Join(context, "Dockerfile"), []byte(dockerfile), 0o644)
+}
+
+// Build runs buildctl build. Progress is set even if the build fails.
+func (d *Daemon) Build(dockerfile string, flags ...string) (Build, error) {
+	arguments, err := BuildArguments(filepath.Dir(d.StateDir), dockerfile)
+	if err != nil {
+		return Build{}, err
+	}
+	command := d.Buildctl(append(arguments, flags...)...)
+	start := time.Now()
+	output, err := command.CombinedOutput()
+	build := Build{Progress: string(output), Wall: time.Since(start)}
+	if err != nil {
+		return build, fmt.Errorf("buildctl: %w\n%s", err, output)
+	}
+	build.CPU = CPUTime(command.ProcessState)
+	return build, nil
+}
+
+// CPUTime covers a process and the children that it waited for.
+func CPUTime(state *os.ProcessState) time.Duration { return state.UserTime() + state.SystemTime() }
+
+// CacheFlags imports and exports one registry cache, with mode=max and the given attributes.
+func CacheFlags(ref, attributes string) []string {
+	return []string{"--import-cache", "type=registry,ref=" + ref, "--export-cache", "type=registry,ref=" + ref + ",mode=max," + attributes}
+}
+
+var runStep = regexp.MustCompile(`(?m)^(#\d+) \[[^\]]*\d+/\d+\] RUN `)
+
+// Runs counts the RUN steps that were taken from a cache, and those that were not.
+func (b Build) Runs() (cached, executed int) {
+	seen := map[string]bool{}
+	for _, match := range runStep.FindAllStringSubmatch(b.Progress, -1) {
+		vertex := match[1]
+		switch {
+		case seen[vertex]:
+		// A hit whose layers are then extracted ends with DONE, and may never say CACHED.
+		case strings.Contains(b.Progress, "\n"+vertex+" CACHED\n") || strings.Contains(b.Progress, "\n"+vertex+" extracting "):
+			cached++
+		default:
+			executed++
+		}
+		seen[vertex] = true
+	}
+	return cached, executed
+}
+
+// Extracted reports whether BuildKit unpacked any layer.
+func (b Build) Extracted() bool { return strings.Contains(b.Progress, " extracting sha256:") }
+
+// Printed reports whether a step wrote this very line.
+func (b Build) Printed(line string) bool {
+	return regexp.MustCompile(`(?m)^#\d+ \d+\.\d+ ` + regexp.QuoteMeta(line) + `$`).MatchString(b.Progress)
+}

@@ -1,0 +1,91 @@
+package harness
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"time"
+)
+
+// DaemonOptions says which daemon to start, and how.
+type DaemonOptions struct {
+	Program Program
+	// Dir, from Host.TempDir, is the daemon's home, and holds its state.
+	Dir    string
+	Flags  []string
+	Config string // the text of buildkitd.toml
+	Env    []string
+	// Wrapper runs inside the namespaces, with the daemon's command line appended.
+	Wrapper []string
+	// Rootful runs the daemon as this process's user, in a mount namespace of its own.
+	Rootful bool
+}
+
+// Daemon is a running buildkitd, ours or stock.
+type Daemon struct {
+	*Process
+	// StateDir is its --root.
+	StateDir string
+	Address  string
+	// Env is the environment of its clients.
+	Env []string
+
+	buildctl string
+}
+
+// StartDaemon returns once the daemon answers.
+func (h *Host) StartDaemon(options DaemonOptions) (*Daemon, error) {
+	program, programErr := h.Path(options.Program)
+	buildctl, buildctlErr := h.Path(Buildctl)
+	configFile := filepath.Join(options.Dir, "buildkitd.toml")
+	if err := errors.Join(programErr, buildctlErr, os.WriteFile(configFile, []byte(options.Config), 0o644)); err != nil {
+		return nil, err
+	}
+	socket := filepath.Join(options.Dir, "sock")
+	d := &Daemon{
+		StateDir: filepath.Join(options.Dir, "state"), Address: "unix://" + socket, buildctl: buildctl,
+		Env: []string{"HOME=" + filepath.Join(options.Dir, "client"), "PATH=" + os.Getenv("PATH")},
+	}
+	line := append(slices.Clone(options.Wrapper), program)
+	if options.Program == Lazylayerd {
+		line = append(line, "buildkitd")
+	}
+	line = append(line, "--root", d.StateDir, "--addr", d.Address, "--config", configFile, "--otel-socket-path", filepath.Join(options.Dir, "otel"))
+	line = append(line, options.Flags...)
+
+	command := h.Command(append([]string{"rootlesskit"}, line...)...)
+	if options.Rootful {
+		command = exec.Command("unshare", append([]string{"--mount"}, line...)...)
+		command.Env = []string{"PATH=" + os.Getenv("PATH") + ":/usr/sbin:/sbin"}
+	}
+	command.Env = slices.Concat(command.Env, []string{"HOME=" + options.Dir, "XDG_RUNTIME_DIR=" + options.Dir}, options.Env)
+	var err error
+	if d.Process, err = StartProcess(command, func(*Process) bool { return speaksGRPC(socket) }); err != nil {
+		return nil, fmt.Errorf("starting %s: %w", options.Program.name, err)
+	}
+	return d, nil
+}
+
+// speaksGRPC waits for the server's first frame. A connection alone proves
+// little, since buildkitd listens before it has started.
+func speaksGRPC(socket string) bool {
+	connection, err := net.Dial("unix", socket)
+	if err != nil {
+		return false
+	}
+	defer connection.Close()
+	_ = connection.SetDeadline(time.Now().Add(time.Second))
+	_, err = connection.Read(make([]byte, 1))
+	return err == nil
+}
+
+// Buildctl returns a command of the stock client, aimed at the daemon.
+func (d *Daemon) Buildctl(arguments ...string) *exec.Cmd {
+	command := exec.Command(d.buildctl, append([]string{"--addr", d.Address}, arguments...)...)
+	command.Env = d.Env
+	return command
+}

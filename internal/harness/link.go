@@ -1,0 +1,141 @@
+package harness
+
+import (
+	"bufio"
+	"io"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+)
+
+// Shape is what a network does to traffic. The zero Shape does nothing.
+type Shape struct {
+	RoundTrip time.Duration
+	// BitsPerSecond is shared by all connections, in each direction.
+	BitsPerSecond int64
+}
+
+// Traffic is what has crossed a link.
+type Traffic struct {
+	BytesDown, BytesUp int64
+	Requests           []Request
+}
+
+// Request is one HTTP request.
+type Request struct {
+	Method, URI, Range string
+	Time               time.Time
+}
+
+// Link relays TCP connections on loopback, shaping and counting them.
+type Link struct {
+	mu        sync.Mutex
+	shape     Shape
+	traffic   Traffic
+	busyUntil [2]time.Time // per direction
+	listeners []net.Listener
+}
+
+type direction int
+
+const (
+	up direction = iota
+	down
+)
+
+// SetShape changes the network for what is sent from now on.
+func (l *Link) SetShape(shape Shape) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.shape = shape
+}
+
+// TakeTraffic returns what has crossed since the last call.
+func (l *Link) TakeTraffic() (traffic Traffic) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	traffic, l.traffic = l.traffic, Traffic{}
+	return traffic
+}
+
+// Relay returns an address that leads, over the link, to an HTTP server.
+func (l *Link) Relay(server string) (string, error) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return "", err
+	}
+	l.listeners = append(l.listeners, listener)
+	go func() {
+		for {
+			client, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			go l.carry(client, server)
+		}
+	}()
+	return listener.Addr().String(), nil
+}
+
+// Close stops accepting connections.
+func (l *Link) Close() {
+	for _, listener := range l.listeners {
+		_ = listener.Close()
+	}
+}
+
+func (l *Link) carry(client net.Conn, address string) {
+	defer client.Close()
+	l.mu.Lock()
+	handshake := l.shape.RoundTrip
+	l.mu.Unlock()
+	time.Sleep(handshake)
+	server, err := net.Dial("tcp", address)
+	if err != nil {
+		return
+	}
+	defer server.Close()
+	go func() {
+		toServer := l.newWire(up, server)
+		defer toServer.close()
+		l.logRequests(io.TeeReader(client, toServer))
+	}()
+	toClient := l.newWire(down, client)
+	defer toClient.close()
+	_, _ = io.CopyBuffer(toClient, struct{ io.Reader }{server}, make([]byte, packetSize))
+}
+
+func (l *Link) logRequests(stream io.Reader) {
+	buffered := bufio.NewReaderSize(stream, packetSize)
+	for {
+		request, err := http.ReadRequest(buffered)
+		if err != nil {
+			return
+		}
+		l.mu.Lock()
+		l.traffic.Requests = append(l.traffic.Requests, Request{request.Method, request.RequestURI, request.Header.Get("Range"), time.Now()})
+		l.mu.Unlock()
+		_, _ = io.Copy(io.Discard, request.Body)
+	}
+}
+
+// send counts bytes and returns when they reach the far end.
+func (l *Link) send(way direction, size int) time.Time {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if way == up {
+		l.traffic.BytesUp += int64(size)
+	} else {
+		l.traffic.BytesDown += int64(size)
+	}
+	sent := time.Now()
+	if l.shape.BitsPerSecond > 0 {
+		if l.busyUntil[way].After(sent) {
+			sent = l.busyUntil[way]
+		}
+		sent = sent.Add(time.Duration(int64(size) * 8 * int64(time.Second) / l.shape.BitsPerSecond))
+		l.busyUntil[way] = sent
+	}
+	return sent.Add(l.shape.RoundTrip / 2)
+}

@@ -1,0 +1,51 @@
+package harness
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+)
+
+// Program is a Go program that the harness builds.
+type Program struct{ name, moduleDir, importPath string }
+
+// Ours, and the unmodified peers that hack/peers pins.
+var (
+	Lazylayerd   = Program{"lazylayerd", ".", "./cmd/lazylayerd"}
+	Buildctl     = Program{"buildctl", "hack/peers/buildkit", "github.com/moby/buildkit/cmd/buildctl"}
+	Buildkitd    = Program{"stock-buildkitd", "hack/peers/buildkit", "github.com/moby/buildkit/cmd/buildkitd"}
+	OldBuildkitd = Program{"stock-buildkitd-0.27", "hack/peers/buildkit-0.27", "github.com/moby/buildkit/cmd/buildkitd"}
+)
+
+// Path brings the program up to date, once per process, and returns where it is.
+func (h *Host) Path(p Program) (string, error) {
+	path := filepath.Join(h.WorkDir, "bin", p.name)
+	once, _ := h.programs.LoadOrStore(p, sync.OnceValue(func() error {
+		if err := makeOwnDirectory(filepath.Dir(path)); err != nil {
+			return err
+		}
+		if _, err := h.goCommand(p, "build", "-o", path, p.importPath); err != nil {
+			return err
+		}
+		return os.Chmod(path, 0o755)
+	}))
+	return path, once.(func() error)()
+}
+
+// DaemonlessScript returns the text of BuildKit's own buildctl-daemonless.sh.
+func (h *Host) DaemonlessScript() ([]byte, error) {
+	dir, err := h.goCommand(Buildctl, "list", "-m", "-f", "{{.Dir}}", "github.com/moby/buildkit")
+	if err != nil {
+		return nil, err
+	}
+	return os.ReadFile(filepath.Join(strings.TrimSpace(dir), "examples/buildctl-daemonless/buildctl-daemonless.sh"))
+}
+
+func (h *Host) goCommand(p Program, arguments ...string) (string, error) {
+	command := exec.Command("go", arguments...)
+	command.Dir = filepath.Join(h.Checkout, p.moduleDir)
+	command.Env = append(os.Environ(), "CGO_ENABLED=0")
+	return Output(command)
+}
