@@ -24,9 +24,10 @@ type extraction struct {
 	emptied     map[*node]bool // directories whose opaque marker was seen
 	directories []listedDirectory
 
-	// Neighbouring entries mostly share their parent.
-	lastParentPath string
-	lastParent     *node
+	// opened spares most entries the walk from the root. It cannot go stale,
+	// because an extraction that removes one of these directories is refused.
+	opened     map[string]*node // by path as the tar spells it, with a final slash
+	spareNodes []node
 }
 
 type listedDirectory struct {
@@ -35,7 +36,10 @@ type listedDirectory struct {
 }
 
 func extract(tree *Tree, layer *Layer, host host, upperOnly bool) error {
-	x := extraction{tree: tree, layer: layer, host: host, upperOnly: upperOnly, followed: map[*node]bool{}, emptied: map[*node]bool{}}
+	x := extraction{
+		tree: tree, layer: layer, host: host, upperOnly: upperOnly,
+		followed: map[*node]bool{}, emptied: map[*node]bool{}, opened: map[string]*node{},
+	}
 	for i := range layer.index.Entries {
 		entry := &layer.index.Entries[i]
 		if err := x.apply(entry); err != nil {
@@ -52,21 +56,10 @@ func (x *extraction) apply(entry *index.Entry) error {
 	if x.host.rootless && (entry.Type == tar.TypeChar || entry.Type == tar.TypeBlock) {
 		return nil
 	}
-	parentPath, name := path.Split(insideRoot(entry.Name))
-	if name == "" {
-		return nil // the root's own entry
-	}
-	if err := checkName(name); err != nil {
+	parent, name, err := x.locate(entry.Name)
+	if err != nil || name == "" { // the root's own entry is skipped
 		return err
 	}
-	if x.lastParent == nil || parentPath != x.lastParentPath {
-		parent, err := x.openDirectory(parentPath)
-		if err != nil {
-			return err
-		}
-		x.lastParentPath, x.lastParent = parentPath, parent
-	}
-	parent := x.lastParent
 	if hidden, ok := strings.CutPrefix(name, whiteoutPrefix); ok {
 		return x.applyWhiteout(parent, hidden)
 	}
@@ -79,8 +72,36 @@ func (x *extraction) apply(entry *index.Entry) error {
 	if n.dir != nil {
 		n.dir.changedBy = x.layer
 		x.directories = append(x.directories, listedDirectory{n, entry})
+		x.opened[strings.TrimSuffix(entry.Name, "/")+"/"] = n
 	}
 	return x.setAttributes(n, entry)
+}
+
+// locate returns the directory that an entry goes into, and its name there.
+func (x *extraction) locate(entryName string) (parent *node, name string, err error) {
+	parentPath, name := path.Split(strings.TrimSuffix(entryName, "/"))
+	if name == "" || name == "." || name == ".." {
+		if parentPath, name = path.Split(insideRoot(entryName)); name == "" {
+			return nil, "", nil
+		}
+	}
+	if parent = x.opened[parentPath]; parent == nil {
+		if parent, err = x.openDirectory(insideRoot(parentPath)); err != nil {
+			return nil, "", err
+		}
+		x.opened[parentPath] = parent
+	}
+	return parent, name, checkName(name)
+}
+
+// newNode allocates in bulk: trees are built while a step waits to start.
+func (x *extraction) newNode() *node {
+	if len(x.spareNodes) == 0 {
+		x.spareNodes = make([]node, min(len(x.layer.index.Entries), 256))
+	}
+	n := &x.spareNodes[0]
+	x.spareNodes = x.spareNodes[1:]
+	return n
 }
 
 // create returns the node for an entry, having removed what stood in its place.
@@ -96,12 +117,14 @@ func (x *extraction) create(parent *node, name string, entry *index.Entry) (*nod
 	}
 	parent.modTime = x.tree.created
 
-	n := &node{}
 	switch entry.Type {
 	case tar.TypeDir:
 		return x.makeDirectory(parent, name), nil
 	case tar.TypeLink:
 		return x.linkTarget(entry.LinkName)
+	}
+	n := x.newNode()
+	switch entry.Type {
 	case tar.TypeReg:
 		n.mode, n.content = unix.S_IFREG, content{x.layer, entry}
 	case tar.TypeSymlink:
@@ -162,12 +185,7 @@ func (x *extraction) makeDirectory(parent *node, name string) *node {
 
 // insideRoot cleans a name so that it cannot leave the root, and drops the
 // leading slash. The root itself is "".
-func insideRoot(name string) string {
-	if name = path.Clean(name); name[0] != '/' && name[0] != '.' {
-		return name
-	}
-	return path.Clean("/" + name)[1:]
-}
+func insideRoot(name string) string { return path.Clean("/" + name)[1:] }
 
 func checkName(name string) error {
 	if len(name) > unix.NAME_MAX || strings.ContainsRune(name, 0) {

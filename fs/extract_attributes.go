@@ -18,7 +18,7 @@ func (x *extraction) setAttributes(n *node, entry *index.Entry) error {
 		return fmt.Errorf("its owner %d:%d is outside the user namespace", entry.UID, entry.GID)
 	}
 	n.uid, n.gid = entry.UID, entry.GID
-	if n.dir == nil {
+	if n.dir == nil && len(n.xattrs) > 0 {
 		n.removeXattr(capabilityXattr) // chown drops it
 	}
 	for _, xattr := range entry.Xattrs {

@@ -31,6 +31,7 @@ import (
 	bolt "go.etcd.io/bbolt"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/lazyworker"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/registrycache"
 )
@@ -71,7 +72,7 @@ func newBuilder(ctx context.Context, cfg *config.Config, t *telemetry, started *
 		return nil, err
 	}
 	workers := &worker.Controller{}
-	if err := workers.Add(w); err != nil {
+	if err := workers.Add(chunked.Worker{Worker: w}); err != nil {
 		return nil, err
 	}
 	b.catalog.UseStore(w.ContentStore())

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/containerd/containerd/v2/defaults"
+	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/moby/buildkit/util/grpcerrors"
 	_ "github.com/moby/buildkit/util/grpcutil/encoding/proto" // BuildKit's faster codec
@@ -40,6 +41,13 @@ func newGRPCServer(b *builder, t *telemetry) *grpc.Server {
 
 func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	start := time.Now()
+	if solve, ok := request.(*controlapi.SolveRequest); ok {
+		for _, cache := range solve.GetCache().GetImports() {
+			if cache.GetType() == "registry" {
+				b.registryCache.Anticipate(ctx, solve.GetSession(), cache.GetAttrs())
+			}
+		}
+	}
 	response, err := handler(ctx, request)
 	if err != nil && !strings.HasSuffix(info.FullMethod, ".TraceService/Export") {
 		err = b.explain(err, start)

@@ -24,6 +24,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/manifests"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
 )
@@ -106,7 +107,7 @@ func (c *conversion) children(ctx context.Context, before []ocispec.Descriptor) 
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.SetLimit(parallelLayers)
 	for i, desc := range before {
-		if !isCacheConfig(desc) {
+		if !manifests.IsCacheConfig(desc) {
 			group.Go(func() (err error) {
 				after[i], err = c.child(groupCtx, desc)
 				return err
@@ -125,7 +126,7 @@ func (c *conversion) children(ctx context.Context, before []ocispec.Descriptor) 
 		if subject, ok := renamed[digest.Digest(desc.Annotations[attestation.DockerAnnotationReferenceDigest])]; ok {
 			desc.Annotations[attestation.DockerAnnotationReferenceDigest] = subject.String()
 		}
-		if isCacheConfig(desc) {
+		if manifests.IsCacheConfig(desc) {
 			var err error
 			if after[i], err = c.cacheConfig(ctx, desc, renamed); err != nil {
 				return nil, err

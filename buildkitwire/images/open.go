@@ -10,11 +10,11 @@ import (
 	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/platforms"
 	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
-	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/manifests"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/index"
@@ -107,35 +107,24 @@ func (*Root) openReference(ctx context.Context, location string, cache *fetch.Ca
 	return layers, group.Wait()
 }
 
-// manifest is an image manifest or an index: a cache comes as either.
-type manifest struct {
-	ocispec.Manifest
-	Manifests []ocispec.Descriptor `json:"manifests"`
-}
-
 func isManifest(desc ocispec.Descriptor) bool {
 	return images.IsManifestType(desc.MediaType) || images.IsIndexType(desc.MediaType)
-}
-
-func isCacheConfig(desc ocispec.Descriptor) bool {
-	return desc.MediaType == cachetypes.CacheConfigMediaTypeV0
 }
 
 func (r *repository) chainOf(ctx context.Context, desc ocispec.Descriptor) ([]ocispec.Descriptor, error) {
 	if !isManifest(desc) {
 		return nil, fmt.Errorf("%s is of type %q, and neither an image nor a cache", r.name, desc.MediaType)
 	}
-	m, err := readJSON[manifest](ctx, r, desc)
+	m, err := readJSON[manifests.Manifest](ctx, r, desc)
 	if err != nil {
 		return nil, err
 	}
-	listed := slices.Concat(m.Layers, m.Manifests, []ocispec.Descriptor{m.Config})
-	if i := slices.IndexFunc(listed, isCacheConfig); i >= 0 {
-		config, err := readJSON[cachetypes.CacheConfig](ctx, r, listed[i])
+	if configDesc, isCache := m.CacheConfig(); isCache {
+		config, err := readJSON[cachetypes.CacheConfig](ctx, r, configDesc)
 		if err != nil {
 			return nil, err
 		}
-		return longestChain(config.Layers, listed)
+		return m.LongestChain(&config)
 	}
 	if !images.IsIndexType(desc.MediaType) {
 		return m.Layers, nil
@@ -154,30 +143,4 @@ func (r *repository) chainOf(ctx context.Context, desc ocispec.Descriptor) ([]oc
 		return nil, fmt.Errorf("%s has no image for %s", r.name, platforms.DefaultString())
 	}
 	return r.chainOf(ctx, *best)
-}
-
-func longestChain(layers []cachetypes.CacheLayer, listed []ocispec.Descriptor) (longest []ocispec.Descriptor, err error) {
-	byDigest := map[digest.Digest]ocispec.Descriptor{}
-	for _, desc := range listed {
-		byDigest[desc.Digest] = desc
-	}
-	const maxDepth = 1000 // also ends a cycle
-	for top := range layers {
-		var chain []ocispec.Descriptor
-		for i := top; i != -1; i = layers[i].ParentIndex {
-			if i < 0 || i >= len(layers) || len(chain) == maxDepth {
-				return nil, fmt.Errorf("the cache's config has a broken chain of layers, or one over the limit of %d", maxDepth)
-			}
-			desc, ok := byDigest[layers[i].Blob]
-			if !ok {
-				return nil, fmt.Errorf("the cache's manifest lacks layer %q", layers[i].Blob)
-			}
-			chain = append(chain, desc)
-		}
-		if len(chain) > len(longest) {
-			longest = chain
-		}
-	}
-	slices.Reverse(longest)
-	return longest, nil
 }

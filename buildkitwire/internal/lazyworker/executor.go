@@ -6,10 +6,11 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/executor"
 	resourcestypes "github.com/moby/buildkit/executor/resources/types"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 )
 
 // startupFiles are what runc and a dynamically linked shell read before any
@@ -53,23 +54,36 @@ type step struct {
 	cancel context.CancelCauseFunc
 
 	mu      sync.Mutex
-	watches []func()
+	watches []watch
 	failure error
 }
 
-func (s *step) watch(ctx context.Context, lowers snapshotter.Lowers, isRoot bool) error {
-	server := s.layers.server
-	stop := server.Watch(lowers.Dirs, s.fail)
-	s.mu.Lock()
-	s.watches = append(s.watches, stop)
-	s.mu.Unlock()
-	if isRoot {
-		if err := server.Prefetch(ctx, lowers.Chain, startupFiles); err != nil {
-			return err
-		}
+type watch struct {
+	server mountserver.Life
+	stop   func()
+}
+
+// watch follows the lazy layers behind one of the container's mounts.
+func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) error {
+	uses, err := s.layers.writable.behind(mounts)
+	if err != nil {
+		return err
 	}
-	// Again, now that no death of the server can go unnoticed.
-	return server.Mount(ctx, lowers.Chain, lowers.Dirs)
+	if direct, err := s.layers.mountLowers(mounts); err != nil {
+		return err
+	} else if direct != nil {
+		uses = append(uses, direct)
+	}
+	for _, u := range uses {
+		stop := s.layers.server.Watch(u.Dirs, s.fail)
+		s.mu.Lock()
+		s.watches = append(s.watches, watch{u.server, stop})
+		s.mu.Unlock()
+	}
+	if isRoot && len(uses) > 0 {
+		return s.layers.server.Prefetch(ctx, uses[0].Chain, startupFiles)
+	}
+	return nil
 }
 
 func (s *step) fail(cause error) {
@@ -85,11 +99,15 @@ func (s *step) end() error {
 	s.mu.Lock()
 	watches := s.watches
 	s.mu.Unlock()
-	if len(watches) > 0 {
-		s.layers.server.Settle()
-	}
-	for _, stop := range watches {
-		stop()
+	var checked mountserver.Life
+	for _, w := range watches {
+		if w.server != checked {
+			if err := w.server.Check(); err != nil {
+				s.fail(err)
+			}
+			checked = w.server
+		}
+		w.stop()
 	}
 	s.cancel(nil)
 	s.mu.Lock()
@@ -109,7 +127,7 @@ func (w watchedSource) Mount(ctx context.Context, readonly bool) (executor.Mount
 	if err != nil {
 		return nil, err
 	}
-	return w.step.layers.beforeMount(mountable, func(lowers snapshotter.Lowers) error {
-		return w.step.watch(ctx, lowers, w.isRoot)
-	}), nil
+	return hookedMountable{mountable, func(mounts []mount.Mount) (func(), error) {
+		return func() {}, w.step.watch(ctx, mounts, w.isRoot)
+	}}, nil
 }

@@ -128,34 +128,11 @@ func (s workerSnapshotter) guard(mountable snapshot.Mountable, err error) (snaps
 		return nil, err
 	}
 	// BuildKit keeps a Mountable for as long as its ref, which can outlive the FUSE server.
-	return s.layers.beforeMount(mountable, func(lowers snapshotter.Lowers) error {
-		return s.layers.server.Mount(context.Background(), lowers.Chain, lowers.Dirs)
-	}), nil
-}
-
-// beforeMount calls hook whenever mountable yields mounts with lazy layers.
-func (l *Layers) beforeMount(mountable snapshot.Mountable, hook func(snapshotter.Lowers) error) snapshot.Mountable {
-	return hookedMountable{mountable, l.snapshotter, hook}
-}
-
-type hookedMountable struct {
-	snapshot.Mountable
-	snapshotter *snapshotter.Snapshotter
-	hook        func(snapshotter.Lowers) error
-}
-
-func (m hookedMountable) Mount() ([]mount.Mount, func() error, error) {
-	mounts, release, err := m.Mountable.Mount()
-	if err != nil {
-		return nil, nil, err
-	}
-	if lowers, ok := m.snapshotter.LowersOf(mounts); ok {
-		if err := m.hook(lowers); err != nil {
-			if release != nil {
-				err = errors.Join(err, release())
-			}
-			return nil, nil, err
+	return hookedMountable{mountable, func(mounts []mount.Mount) (func(), error) {
+		u, err := s.layers.mountLowers(mounts)
+		if u == nil || err != nil {
+			return func() {}, err
 		}
-	}
-	return mounts, release, nil
+		return s.layers.writable.add(mounts, u), nil
+	}}, nil
 }

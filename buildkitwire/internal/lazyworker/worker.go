@@ -36,6 +36,7 @@ type Layers struct {
 	catalog     *blobs.Catalog
 	server      *mountserver.Client
 	snapshotter *snapshotter.Snapshotter
+	writable    *writableOverlays
 }
 
 // Supported says why layers cannot be lazy under a state directory that is
@@ -79,6 +80,7 @@ func (l *Layers) SnapshotterFactory() runc.SnapshotterFactory {
 
 // NewWorker is base.NewWorker for options that were made with SnapshotterFactory.
 func (l *Layers) NewWorker(ctx context.Context, options base.WorkerOpt) (*base.Worker, error) {
+	l.writable = &writableOverlays{poolDir: options.MountPoolRoot, uses: map[string][]*use{}}
 	options.Snapshotter = workerSnapshotter{options.Snapshotter, l}
 	options.Executor = guardedExecutor{options.Executor, l}
 	worker, err := base.NewWorker(ctx, options)

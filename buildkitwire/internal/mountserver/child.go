@@ -7,7 +7,7 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
-	"runtime/debug"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -40,8 +40,10 @@ func Serve(stateDir string) error {
 	if err != nil {
 		return err
 	}
-	// The heap starts small, and nearly all that opening a chain allocates stays.
-	debug.SetGCPercent(150)
+	// Nearly all that opening a chain allocates stays, so collecting a small
+	// heap over and over only delays the step. Untouched, this costs no memory.
+	headroom := make([]byte, 24<<20)
+	defer runtime.KeepAlive(headroom)
 
 	c := &child{parent: dial(dir, parentSocket)}
 	c.stacks = newStacks(c.parent, cache)

@@ -8,7 +8,6 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/opencontainers/go-digest"
 	"github.com/sirupsen/logrus"
@@ -87,8 +86,8 @@ func (c *Client) process() (*process, error) {
 	return c.current, nil
 }
 
-func (c *Client) reportExit(p *process, how error) {
-	cause := fmt.Errorf("lazylayerd's FUSE server ended: %w", how)
+func (c *Client) reportExit(p *process) {
+	cause := p.death
 	if !c.closed.Load() {
 		logrus.Errorf("%v; it is started again when a layer is next needed", cause)
 	}
@@ -108,50 +107,12 @@ func (c *Client) Open(ctx context.Context, chain Chain) (Opened, error) {
 }
 
 // Mount makes sure that each layer of the chain is served at its directory.
-func (c *Client) Mount(ctx context.Context, chain Chain, dirs []string) error {
+func (c *Client) Mount(ctx context.Context, chain Chain, dirs []string) (Life, error) {
 	p, err := c.process()
 	if err != nil {
-		return err
+		return Life{}, err
 	}
-	if p.unmounted(dirs) == nil {
-		return nil
-	}
-	// Whatever needs the network happens outside the lock.
-	if _, err := methodOpen.call(ctx, p.peer, chain); err != nil {
-		return err
-	}
-	p.mountMu.Lock()
-	defer p.mountMu.Unlock()
-	needed := p.unmounted(dirs)
-	if needed == nil {
-		return nil
-	}
-	// Not cancelled: the child must not still be mounting when the lock is free.
-	if _, err := methodMount.call(context.WithoutCancel(ctx), p.peer, mountRequest{chain, needed}); err != nil {
-		return err
-	}
-	for _, dir := range dirs {
-		p.mounted.Store(dir, nothing{})
-	}
-	if p.unmounted(dirs) != nil {
-		return fmt.Errorf("the layers under %s were unmounted at once", c.stateDir.Name())
-	}
-	return nil
-}
-
-// unmounted blanks the directories that this process serves. It returns nil if
-// that is all of them.
-func (p *process) unmounted(dirs []string) []string {
-	var needed []string
-	for i, dir := range dirs {
-		if _, ok := p.mounted.Load(dir); !ok || !isMountPoint(dir) {
-			if needed == nil {
-				needed = make([]string, len(dirs))
-			}
-			needed[i] = dir
-		}
-	}
-	return needed
+	return Life{p}, p.mount(ctx, chain, dirs)
 }
 
 // Unmount detaches a layer. The child lets go of it once nothing uses it.
@@ -169,17 +130,4 @@ func (c *Client) Prefetch(ctx context.Context, chain Chain, paths []string) erro
 		_, err = methodPrefetch.call(ctx, p.peer, prefetchRequest{chain, paths})
 	}
 	return err
-}
-
-// Settle returns once every failure up to now has reached its watchers. Failed
-// reads are reported before they return, so only a death can be outstanding.
-func (c *Client) Settle() {
-	c.mu.Lock()
-	p := c.current
-	c.mu.Unlock()
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
-	defer cancel()
-	if _, err := methodPing.call(ctx, p.peer, nothing{}); err != nil {
-		p.kill()
-	}
 }

@@ -1,11 +1,15 @@
 package mountserver
 
 import (
+	"context"
+	"errors"
+	"fmt"
 	"os"
 	"os/exec"
 	"runtime"
 	"sync"
 	"syscall"
+	"time"
 )
 
 // process is one life of the child.
@@ -14,13 +18,14 @@ type process struct {
 	command *exec.Cmd
 	// ended is closed once the child is gone and its death has been reported.
 	ended chan struct{}
+	death error
 
 	mountMu sync.Mutex // one mount call at a time
 	mounted sync.Map   // directory → nothing
 }
 
-// startProcess calls onExit, with the result of the wait, when the child ends.
-func startProcess(stateDir *os.File, onExit func(*process, error)) (*process, error) {
+// startProcess calls onExit when the child ends.
+func startProcess(stateDir *os.File, onExit func(*process)) (*process, error) {
 	listener, err := listen(stateDir, childSocket)
 	if err != nil {
 		return nil, err
@@ -50,7 +55,8 @@ func startProcess(stateDir *os.File, onExit func(*process, error)) (*process, er
 			return
 		}
 		defer close(p.ended)
-		onExit(p, p.command.Wait())
+		p.death = fmt.Errorf("lazylayerd's FUSE server ended: %w", p.command.Wait())
+		onExit(p)
 		p.CloseIdleConnections()
 	}()
 	return p, <-started
@@ -68,4 +74,63 @@ func (p *process) hasEnded() bool {
 func (p *process) kill() {
 	_ = p.command.Process.Kill()
 	<-p.ended
+}
+
+func (p *process) mount(ctx context.Context, chain Chain, dirs []string) error {
+	if p.unmounted(dirs) == nil {
+		return nil
+	}
+	// Whatever needs the network happens outside the lock.
+	if _, err := methodOpen.call(ctx, p.peer, chain); err != nil {
+		return err
+	}
+	p.mountMu.Lock()
+	defer p.mountMu.Unlock()
+	needed := p.unmounted(dirs)
+	if needed == nil {
+		return nil
+	}
+	// Not cancelled: the child must not still be mounting when the lock is free.
+	if _, err := methodMount.call(context.WithoutCancel(ctx), p.peer, mountRequest{chain, needed}); err != nil {
+		return err
+	}
+	for _, dir := range dirs {
+		p.mounted.Store(dir, nothing{})
+	}
+	if p.unmounted(dirs) != nil {
+		return errors.New("a lazy layer was unmounted as soon as it was mounted")
+	}
+	return nil
+}
+
+// unmounted blanks the directories that this process serves. It returns nil if
+// that is all of them.
+func (p *process) unmounted(dirs []string) []string {
+	var needed []string
+	for i, dir := range dirs {
+		if _, ok := p.mounted.Load(dir); !ok || !isMountPoint(dir) {
+			if needed == nil {
+				needed = make([]string, len(dirs))
+			}
+			needed[i] = dir
+		}
+	}
+	return needed
+}
+
+// Life is one run of the child. An overlay that was mounted during one is
+// useless in the next.
+type Life struct{ process *process }
+
+// Check returns an error if the child has died, even just now. Failed reads
+// need no such call: they are reported before they return.
+func (l Life) Check() error {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	// The ping alone would not do: a successor answers on the same socket.
+	if _, err := methodPing.call(ctx, l.process.peer, nothing{}); err == nil && !l.process.hasEnded() {
+		return nil
+	}
+	l.process.kill()
+	return l.process.death
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"sync"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/distribution/reference"
@@ -26,6 +27,8 @@ type Backend struct {
 	// and NotLazy then says why.
 	OpenChain func(context.Context, mountserver.Chain) error
 	NotLazy   error
+
+	anticipated sync.Map // anticipation → func() (*download, error)
 }
 
 func parseRepository(attrs map[string]string) (blobs.Repository, error) {

@@ -2,85 +2,107 @@ package registrycache
 
 import (
 	"context"
-	"errors"
 	"fmt"
+	"sync"
 
-	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/cache/remotecache/registry"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
-	"github.com/moby/buildkit/util/bklog"
 	"github.com/moby/buildkit/util/progress"
 	"github.com/moby/buildkit/worker"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 )
 
-// ResolveImporter is a remotecache.ResolveCacheImporterFunc.
-func (b *Backend) ResolveImporter(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Importer, ocispec.Descriptor, error) {
+// maxAnticipatedIndexBytes bounds what a build that misses the cache has fetched in vain.
+const maxAnticipatedIndexBytes = 8 << 20
+
+type anticipation struct {
+	session, ref string
+	insecure     bool
+}
+
+// Anticipate starts on a cache as soon as a build names it: its manifest, its
+// config and the indexes of its longest chain. BuildKit would ask only once the
+// frontend has run and the base image is resolved. ctx must end with the build.
+func (b *Backend) Anticipate(ctx context.Context, sessionID string, attrs map[string]string) {
 	repository, err := parseRepository(attrs)
-	if err != nil {
-		return nil, ocispec.Descriptor{}, err
+	if err != nil || b.OpenChain == nil {
+		return // ResolveImporter reports it
 	}
-	stock, manifest, err := registry.ResolveCacheImporterFunc(b.Sessions, b.Store, b.Registries.Hosts())(ctx, group, attrs)
-	if err != nil {
-		return nil, ocispec.Descriptor{}, err
+	key := anticipation{sessionID, repository.Name.String(), repository.Insecure}
+	result := sync.OnceValues(func() (*download, error) { return b.download(ctx, repository, session.NewGroup(sessionID)) })
+	if _, known := b.anticipated.LoadOrStore(key, result); known {
+		return
 	}
-	return &importer{stock, b, repository, group}, manifest, nil
+	context.AfterFunc(ctx, func() { b.anticipated.Delete(key) })
+	go func() {
+		cache, err := result()
+		if err != nil {
+			return
+		}
+		chain := b.register(cache.longestChain, repository, []string{sessionID})
+		var indexBytes int64
+		for i, layer := range chain {
+			if indexBytes += min(layer.Index.TailSize, maxAnticipatedIndexBytes+1); indexBytes > maxAnticipatedIndexBytes {
+				chain = chain[:i]
+				break
+			}
+		}
+		_ = b.OpenChain(ctx, chain) // a hit asks again, and reports it
+	}()
 }
 
-type importer struct {
-	stock      remotecache.Importer
-	backend    *Backend
-	repository blobs.Repository
-	group      session.Group
-}
-
-func (i *importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id string, w worker.Worker) (solver.CacheManager, error) {
-	if reason := i.backend.NotLazy; reason != nil {
-		_ = progress.OneOff(ctx, fmt.Sprintf("lazy layers are off: %v", reason))(nil)
-	}
-	return i.stock.Resolve(ctx, manifest, id, importingWorker{w, i})
-}
-
-// importingWorker sees each chain of layers at the moment of a cache hit.
-type importingWorker struct {
-	worker.Worker
-	*importer
-}
-
-// FromRemote verifies the chain's indexes while BuildKit records its layers.
-// This is the last point at which a missing blob can become a cache miss.
-func (w importingWorker) FromRemote(ctx context.Context, remote *solver.Remote) (cache.ImmutableRef, error) {
-	var chain mountserver.Chain
-	sessions := session.AllSessionIDs(w.group)
-	for i, desc := range remote.Descriptors {
-		ref, indexed := w.backend.Catalog.Add(desc)
+// register notes where the indexed layers are, and returns those that can be
+// lazy: the ones below the first without an index.
+func (b *Backend) register(layers []ocispec.Descriptor, repository blobs.Repository, sessions []string) (chain mountserver.Chain) {
+	for i, desc := range layers {
+		ref, indexed := b.Catalog.Add(desc)
 		if !indexed {
 			continue
 		}
-		w.backend.Catalog.AddOrigin(desc.Digest, w.repository, sessions)
+		b.Catalog.AddOrigin(desc.Digest, repository, sessions)
 		if i == len(chain) {
 			chain = append(chain, mountserver.Layer{Blob: desc.Digest, Index: ref})
 		}
 	}
-	if len(chain) == 0 || w.backend.OpenChain == nil {
-		return w.Worker.FromRemote(ctx, remote)
-	}
+	return chain
+}
 
-	opened := make(chan error, 1)
-	go func() { opened <- w.backend.OpenChain(ctx, chain) }()
-	ref, err := w.Worker.FromRemote(ctx, remote)
+// ResolveImporter is a remotecache.ResolveCacheImporterFunc.
+func (b *Backend) ResolveImporter(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Importer, ocispec.Descriptor, error) {
+	if b.OpenChain == nil {
+		_ = progress.OneOff(ctx, fmt.Sprintf("lazy layers are off: %v", b.NotLazy))(nil)
+		return registry.ResolveCacheImporterFunc(b.Sessions, b.Store, b.Registries.Hosts())(ctx, group, attrs)
+	}
+	repository, err := parseRepository(attrs)
 	if err != nil {
-		return nil, err
+		return nil, ocispec.Descriptor{}, err
 	}
-	if err := <-opened; err != nil {
-		err = fmt.Errorf("the cache cannot be used for this step: %w", err)
-		bklog.G(ctx).Warn(err)
-		return nil, errors.Join(err, ref.Release(context.WithoutCancel(ctx)))
+	sessions := session.AllSessionIDs(group)
+	result := func() (*download, error) { return b.download(ctx, repository, group) }
+	for _, id := range sessions {
+		if started, ok := b.anticipated.LoadAndDelete(anticipation{id, repository.Name.String(), repository.Insecure}); ok {
+			result = started.(func() (*download, error))
+		}
 	}
-	return ref, nil
+	cache, err := result()
+	if err != nil {
+		return nil, ocispec.Descriptor{}, err
+	}
+	return importer{b, cache, sessions}, cache.manifest, nil
+}
+
+type importer struct {
+	backend  *Backend
+	cache    *download
+	sessions []string
+}
+
+func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id string, w worker.Worker) (solver.CacheManager, error) {
+	return remotecache.NewImporter(i.cache).Resolve(ctx, manifest, id, &importingWorker{Worker: chunked.Worker{Worker: w}, importer: i})
 }

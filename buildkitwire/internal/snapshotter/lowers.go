@@ -68,5 +68,6 @@ func (s *Snapshotter) mountLowers(ctx context.Context, key string) error {
 		return err
 	}
 	s.lowersByDir.Store(lowers.Dirs[len(lowers.Dirs)-1], lowers)
-	return s.server.Mount(ctx, lowers.Chain, lowers.Dirs)
+	_, err = s.server.Mount(ctx, lowers.Chain, lowers.Dirs)
+	return err
 }

@@ -1,0 +1,61 @@
+// Package manifests reads the manifests of images and of BuildKit caches.
+package manifests
+
+import (
+	"fmt"
+	"slices"
+
+	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+)
+
+// Manifest is an image manifest or an index: a cache comes as either.
+type Manifest struct {
+	ocispec.Manifest
+	Manifests []ocispec.Descriptor `json:"manifests"`
+}
+
+// IsCacheConfig reports whether desc is the config of a BuildKit cache.
+func IsCacheConfig(desc ocispec.Descriptor) bool {
+	return desc.MediaType == cachetypes.CacheConfigMediaTypeV0
+}
+
+// CacheConfig returns the descriptor of the cache's config, if m is a cache's.
+func (m *Manifest) CacheConfig() (ocispec.Descriptor, bool) {
+	if i := slices.IndexFunc(m.Manifests, IsCacheConfig); i >= 0 {
+		return m.Manifests[i], true
+	}
+	return m.Config, IsCacheConfig(m.Config)
+}
+
+// LongestChain returns the cache's longest stack of layers, lowest first.
+func (m *Manifest) LongestChain(config *cachetypes.CacheConfig) (chain []ocispec.Descriptor, err error) {
+	const maxDepth = 1000 // also ends a cycle
+	layers := config.Layers
+	top, longest := -1, 0
+	for candidate := range layers {
+		depth := 0
+		for i := candidate; i != -1; i = layers[i].ParentIndex {
+			if depth++; i < 0 || i >= len(layers) || depth > maxDepth {
+				return nil, fmt.Errorf("the cache's config has a broken chain of layers, or one over the limit of %d", maxDepth)
+			}
+		}
+		if depth > longest {
+			top, longest = candidate, depth
+		}
+	}
+	byDigest := map[digest.Digest]ocispec.Descriptor{}
+	for _, desc := range slices.Concat(m.Layers, m.Manifests) {
+		byDigest[desc.Digest] = desc
+	}
+	for i := top; i != -1; i = layers[i].ParentIndex {
+		desc, ok := byDigest[layers[i].Blob]
+		if !ok {
+			return nil, fmt.Errorf("the cache's manifest lacks layer %q", layers[i].Blob)
+		}
+		chain = append(chain, desc)
+	}
+	slices.Reverse(chain)
+	return chain, nil
+}

@@ -1,0 +1,78 @@
+package registrycache
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
+)
+
+// importingWorker sees each chain of one cache at the moment of a hit.
+type importingWorker struct {
+	chunked.Worker
+	importer importer
+	// loaded spares BuildKit from recording a chain again, layer by layer, for the export.
+	loaded sync.Map // chain key → loadedChain
+}
+
+type loadedChain struct {
+	id       string
+	handlers cache.DescHandlers
+}
+
+// FromRemote verifies the chain's indexes while BuildKit records its layers.
+// This is the last point at which a missing blob can become a cache miss.
+func (w *importingWorker) FromRemote(ctx context.Context, remote *solver.Remote) (cache.ImmutableRef, error) {
+	backend := w.importer.backend
+	chain := backend.register(remote.Descriptors, w.importer.cache.repository, w.importer.sessions)
+	if len(chain) == 0 {
+		return w.Worker.FromRemote(ctx, remote)
+	}
+	key := chainKey(remote.Descriptors)
+	if known, ok := w.loaded.Load(key); ok {
+		loaded := known.(loadedChain)
+		if ref, err := w.CacheManager().Get(ctx, loaded.id, nil, loaded.handlers); err == nil { // else it was pruned
+			return ref, nil
+		}
+	}
+
+	opened := make(chan error, 1)
+	go func() { opened <- backend.OpenChain(ctx, chain) }()
+	ref, err := w.Worker.FromRemote(ctx, remote)
+	if err != nil {
+		return nil, err
+	}
+	if err := <-opened; err != nil {
+		err = fmt.Errorf("the cache cannot be used for this step: %w", err)
+		bklog.G(ctx).Warn(err)
+		return nil, errors.Join(err, ref.Release(context.WithoutCancel(ctx)))
+	}
+	w.remember(ref, remote.Descriptors, key)
+	return ref, nil
+}
+
+func (w *importingWorker) remember(ref cache.ImmutableRef, descs []ocispec.Descriptor, key digest.Digest) {
+	handlers := cache.DescHandlers{}
+	for _, desc := range descs {
+		handlers[desc.Digest] = ref.DescHandler(desc.Digest)
+	}
+	w.loaded.Store(key, loadedChain{ref.ID(), handlers})
+}
+
+func chainKey(descs []ocispec.Descriptor) digest.Digest {
+	key := digest.SHA256.Digester()
+	for _, desc := range descs {
+		ref, _ := chunked.RefOf(desc)
+		fmt.Fprintf(key.Hash(), "%q %q %q\n", desc.Digest, ref.TOCDigest, desc.Annotations[labels.LabelUncompressed])
+	}
+	return key.Digest()
+}
