@@ -87,7 +87,7 @@ func (t *tableWriter) text(s string) {
 	t.rows = append(t.rows, s...)
 }
 
-func (t *tableWriter) finish() ([]byte, error) {
+func (t *tableWriter) finish(encoder *zstd.Encoder) []byte {
 	var table []byte
 	for _, field := range []int{tableVersion, chunkSize, t.entries, t.nameBytes, len(t.rows), len(t.unsupported)} {
 		table = binary.AppendUvarint(table, uint64(field))
@@ -95,11 +95,7 @@ func (t *tableWriter) finish() ([]byte, error) {
 	table = append(table, t.unsupported...)
 	table = binary.AppendUvarint(table, uint64(len(t.digests)))
 	table = append(table, t.digests...)
-	encoder, err := frameEncoder(zstd.SpeedDefault)
-	if err != nil {
-		return nil, err
-	}
-	return encoder.EncodeAll(t.rows, table), nil
+	return encoder.EncodeAll(t.rows, table)
 }
 
 // unrepresentable says what about an entry the table cannot express, if anything.

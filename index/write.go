@@ -72,7 +72,7 @@ func Write(blob io.Writer, tar io.Reader, level int) (Ref, error) {
 		}
 		return Ref{}, err
 	}
-	return out.writeMetadata(tarSplit)
+	return out.writeMetadata(tarSplit, encoder)
 }
 
 // blobWriter lays out the blob, and lists each entry once its offsets are known.
@@ -108,15 +108,12 @@ func (w *blobWriter) writeBatch(b *batch) error {
 	return w.write(b.blob)
 }
 
-func (w *blobWriter) writeMetadata(tarSplit *tarSplitWriter) (Ref, error) {
+func (w *blobWriter) writeMetadata(tarSplit *tarSplitWriter, encoder *zstd.Encoder) (Ref, error) {
 	storedTarSplit, err := tarSplit.finish()
 	if err != nil {
 		return Ref{}, err
 	}
-	table, err := w.table.finish()
-	if err != nil {
-		return Ref{}, err
-	}
+	table := w.table.finish(encoder)
 	storedTOC, proof, err := w.toc.finish(storedTarSplit, table)
 	if err != nil {
 		return Ref{}, err

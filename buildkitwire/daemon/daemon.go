@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"runtime/debug"
 	"syscall"
 
@@ -99,6 +100,10 @@ func run(ctx context.Context, command *cli.Command) (err error) {
 	// Files in snapshots get exactly the modes that BuildKit asks for.
 	syscall.Umask(0)
 	fscopy.UmaskIsZero = true
+
+	// A short build would otherwise collect its small heap a dozen times.
+	headroom := make([]byte, 16<<20)
+	defer runtime.KeepAlive(headroom)
 
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()

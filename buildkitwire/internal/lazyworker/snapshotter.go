@@ -49,7 +49,12 @@ func (s workerSnapshotter) Prepare(ctx context.Context, key, parent string, opts
 	err := errors.New("it has no zstd:chunked index, or does not come from a registry")
 	if indexed {
 		if err = checkIdentity(target, parent, described); err == nil {
-			err = s.Snapshotter.Prepare(ctx, key, parent, snapshotter.LazyLabels(target, mountserver.Layer{Blob: blob, Index: described.Index}))
+			layer := mountserver.Layer{Blob: blob, Index: described.Index}
+			if parent == "" {
+				// A step nearly always follows, and the layers above take a while to record.
+				go s.layers.server.Prefetch(context.WithoutCancel(ctx), mountserver.Chain{layer}, startupFiles) //nolint:errcheck // a guess
+			}
+			err = s.Snapshotter.Prepare(ctx, key, parent, snapshotter.LazyLabels(target, layer))
 		}
 	}
 	if errdefs.IsAlreadyExists(err) {
