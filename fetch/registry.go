@@ -127,7 +127,10 @@ func keepCredentialsAtHome(next *http.Request, previous []*http.Request) error {
 // withoutURL drops the URL from a transport error: a signed one is a secret.
 func withoutURL(err error) error {
 	if urlErr, ok := errors.AsType[*url.Error](err); ok {
-		return urlErr.Err
+		err = urlErr.Err
+	}
+	if err != nil && strings.Contains(err.Error(), "Location header") { // net/http quotes it
+		return errors.New("redirected to a URL that is not valid")
 	}
 	return err
 }

@@ -102,7 +102,7 @@ func (r *resumingReader) readOnce(dest []byte) (n int, err error) {
 		n, err = r.body.Read(dest)
 	}
 	r.watchdog.Stop()
-	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+	if errors.Is(err, io.EOF) {
 		err = fmt.Errorf("the response was cut short: %s", err.Error()) // not wrapped: this is no clean end
 	}
 	if cause := context.Cause(r.attempt); err != nil && cause != nil && !errors.Is(err, cause) {

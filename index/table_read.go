@@ -34,9 +34,16 @@ func parseTable(table []byte, ref Ref) (*Index, error) {
 	if chunkSize == 0 || entries*minRowSize > rowBytes || nameBytes > entries*maxNameLength {
 		return nil, malformed("its counts disagree")
 	}
+	// A zstd block of 128 KiB takes four bytes at the least.
+	if rowBytes > uint64(len(head.rest))*(32<<10) {
+		return nil, malformed("its entries are not the size claimed")
+	}
 	rows, err := decompress(head.rest, nil, int(rowBytes))
 	if err != nil {
 		return nil, malformed(err.Error())
+	}
+	if uint64(len(rows)) != rowBytes {
+		return nil, malformed("its entries are not the size claimed")
 	}
 
 	parser := rowParser{

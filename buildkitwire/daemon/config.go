@@ -55,7 +55,7 @@ func loadConfig(command *cli.Command) (*config.Config, error) {
 	for _, o := range overrides(cfg) {
 		if name := o.flag.Names()[0]; command.IsSet(name) {
 			if err := o.apply(command); err != nil {
-				return nil, cli.Exit(fmt.Sprintf("--%s: %v", name, err), 2)
+				return nil, cli.Exit(fmt.Sprintf("--%s: %v", name, err), exitUsage)
 			}
 		}
 	}

@@ -31,6 +31,8 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 )
 
+const exitUsage = 2
+
 // Command returns the buildkitd command.
 func Command() *cli.Command {
 	adoptBuildKitVersion()
@@ -43,6 +45,9 @@ func Command() *cli.Command {
 			if command.Bool("version") {
 				_, err := fmt.Fprintln(command.Root().Writer, "buildkitd", version.Package, version.Version, "(lazylayerd)")
 				return err
+			}
+			if command.Args().Present() {
+				return cli.Exit(fmt.Sprintf("buildkitd takes only flags, and not %q", command.Args().First()), exitUsage)
 			}
 			return run(appcontext.Context(), command)
 		},

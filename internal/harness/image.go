@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"runtime"
@@ -109,4 +110,18 @@ func BusyboxLayer() ([]byte, error) {
 	return Tar(append(entries,
 		Dir("etc", 0o755), File("etc/group", 0o644, []byte("root:x:0:\n")), File("etc/passwd", 0o644, []byte("root:x:0:0::/root:/bin/sh\n")),
 		Dir("root", 0o700), Dir("tmp", 0o1777))...), nil
+}
+
+// Content returns bytes that depend only on the seed, and compress to about half.
+func Content(seed uint64, size int) []byte {
+	data := make([]byte, size)
+	random := rand.New(rand.NewPCG(seed, 0))
+	var bits uint64
+	for i := range data {
+		if i%16 == 0 {
+			bits = random.Uint64()
+		}
+		data[i], bits = 'a'+byte(bits&15), bits>>4
+	}
+	return data
 }

@@ -13,10 +13,11 @@ type Program struct{ name, moduleDir, importPath string }
 
 // Ours, and the unmodified peers that hack/peers pins.
 var (
-	Lazylayerd   = Program{"lazylayerd", ".", "./cmd/lazylayerd"}
-	Buildctl     = Program{"buildctl", "hack/peers/buildkit", "github.com/moby/buildkit/cmd/buildctl"}
-	Buildkitd    = Program{"stock-buildkitd", "hack/peers/buildkit", "github.com/moby/buildkit/cmd/buildkitd"}
-	OldBuildkitd = Program{"stock-buildkitd-0.27", "hack/peers/buildkit-0.27", "github.com/moby/buildkit/cmd/buildkitd"}
+	Lazylayerd         = Program{"lazylayerd", ".", "./cmd/lazylayerd"}
+	Buildctl           = Program{"buildctl", "hack/peers/buildkit", "github.com/moby/buildkit/cmd/buildctl"}
+	Buildkitd          = Program{"stock-buildkitd", "hack/peers/buildkit", "github.com/moby/buildkit/cmd/buildkitd"}
+	DockerfileFrontend = Program{"dockerfile-frontend", "hack/peers/buildkit", "github.com/moby/buildkit/frontend/dockerfile/cmd/dockerfile-frontend"}
+	OldBuildkitd       = Program{"stock-buildkitd-0.27", "hack/peers/buildkit-0.27", "github.com/moby/buildkit/cmd/buildkitd"}
 )
 
 // Path brings the program up to date, once per process, and returns where it is.

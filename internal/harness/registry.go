@@ -30,8 +30,8 @@ storage: {filesystem: {rootdirectory: %q}, maintenance: {uploadpurging: {enabled
 http: {addr: %q, secret: loopback, relativeurls: true}
 `
 
-// StartRegistry serves the repositories in dir.
-func StartRegistry(dir string) (*Registry, error) {
+// StartRegistry serves the repositories in dir. env overrides its configuration.
+func StartRegistry(dir string, env ...string) (*Registry, error) {
 	address, err := FreeAddress()
 	if err != nil {
 		return nil, err
@@ -45,10 +45,11 @@ func StartRegistry(dir string) (*Registry, error) {
 	}
 	r := &Registry{Address: address, dir: dir}
 	command := exec.Command("docker-registry", "serve", config)
+	command.Env = env
 	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	r.Process, err = StartProcess(command, func(*Process) bool {
-		_, _, err := r.request(http.MethodGet, "/v2/", "", nil)
-		return err == nil
+		connection, err := net.Dial("tcp", address)
+		return err == nil && connection.Close() == nil
 	})
 	if err != nil {
 		return nil, fmt.Errorf("starting the registry: %w", err)

@@ -1,0 +1,190 @@
+package fs_test
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/moby/sys/userns"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// These tests read their own mounts. They do so with plain system calls or
+// other processes: an os.File could deadlock the runtime.
+func TestMain(m *testing.M) { harness.MainWithMounts(m.Run) }
+
+var started = time.Now().Add(-time.Minute)
+
+func compress(t *testing.T, archive []byte) ([]byte, index.Ref) {
+	t.Helper()
+	var blob bytes.Buffer
+	ref, err := index.Write(&blob, bytes.NewReader(archive), 1)
+	require.NoError(t, err)
+	return blob.Bytes(), ref
+}
+
+func openLayer(t *testing.T, source fetch.Source, ref index.Ref) *fs.Layer {
+	t.Helper()
+	cache, err := fetch.OpenCache(t.TempDir(), 0)
+	require.NoError(t, err)
+	layer, err := fs.OpenLayer(t.Context(), "the-layer", source, ref, cache)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, errors.Join(layer.Close(), cache.Close())) })
+	return layer
+}
+
+func layerOf(t *testing.T, archive []byte) *fs.Layer {
+	t.Helper()
+	blob, ref := compress(t, archive)
+	return openLayer(t, fetch.File(bytes.NewReader(blob)), ref)
+}
+
+func serve(t *testing.T, tree *fs.Tree, options fs.MountOptions) string {
+	t.Helper()
+	dir := t.TempDir()
+	server, err := fs.Mount(dir, tree, options)
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		require.NoError(t, server.Unmount())
+		<-server.Done()
+	})
+	return dir
+}
+
+// overlayOf is the mount that containerd's snapshotter gives for lowers, lowest first.
+func overlayOf(t *testing.T, lowers []string, upper string) []mount.Mount {
+	t.Helper()
+	if len(lowers) == 0 {
+		return []mount.Mount{{Type: "bind", Source: upper, Options: []string{"rbind"}}}
+	}
+	topFirst := slices.Clone(lowers)
+	slices.Reverse(topFirst)
+	options := []string{"lowerdir=" + strings.Join(topFirst, ":"), "upperdir=" + upper, "workdir=" + t.TempDir(), "index=off"}
+	if userns.RunningInUserNS() {
+		options = append(options, "userxattr")
+	}
+	return []mount.Mount{{Type: "overlay", Source: "overlay", Options: options}}
+}
+
+// containerRoot mounts the lowers as a step would see them.
+func containerRoot(t *testing.T, lowers []string) string {
+	t.Helper()
+	root := t.TempDir()
+	require.NoError(t, mount.All(overlayOf(t, lowers, t.TempDir()), root))
+	t.Cleanup(func() { require.NoError(t, unix.Unmount(root, unix.MNT_DETACH)) })
+	return root
+}
+
+func readFile(path string) (content []byte, err error) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(fd)
+	buffer := make([]byte, 100_000)
+	for {
+		n, err := unix.Read(fd, buffer)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		}
+		if n <= 0 {
+			return content, err
+		}
+		content = append(content, buffer[:n]...)
+	}
+}
+
+func list(t *testing.T, dir string) (names []string) {
+	t.Helper()
+	fd, err := unix.Open(dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	require.NoError(t, err)
+	defer unix.Close(fd)
+	buffer := make([]byte, 1024)
+	for {
+		n, err := unix.Getdents(fd, buffer)
+		require.NoError(t, err)
+		if n == 0 {
+			return slices.Sorted(slices.Values(names))
+		}
+		_, _, names = unix.ParseDirent(buffer[:n], -1, names)
+	}
+}
+
+// dump prints a tree as text, so that a difference is readable.
+func dump(t *testing.T, root string) string {
+	t.Helper()
+	var text strings.Builder
+	firstName := map[[2]uint64]string{}
+	var walk func(dir string)
+	walk = func(dir string) {
+		for _, name := range list(t, filepath.Join(root, dir)) {
+			name = filepath.Join(dir, name)
+			path := filepath.Join(root, name)
+			var stat unix.Stat_t
+			if err := unix.Lstat(path, &stat); errors.Is(err, unix.ENOENT) {
+				fmt.Fprintf(&text, "%q is listed but missing\n", name)
+				continue
+			} else {
+				require.NoError(t, err)
+			}
+			modified := fmt.Sprint(stat.Mtim)
+			if stat.Mtim.Sec > started.Unix() {
+				modified = "now"
+			}
+			fmt.Fprintf(&text, "%q %o %d:%d %s%s", name, stat.Mode, stat.Uid, stat.Gid, modified, xattrs(t, path))
+			if stat.Mode&unix.S_IFMT == unix.S_IFDIR {
+				text.WriteString("\n")
+				walk(name)
+				continue
+			}
+			inode := [2]uint64{stat.Dev, stat.Ino}
+			firstName[inode] = cmp.Or(firstName[inode], name)
+			fmt.Fprintf(&text, " size=%d links=%d inode=%q device=%x %s\n", stat.Size, stat.Nlink, firstName[inode], stat.Rdev, contentOf(t, path, stat.Mode))
+		}
+	}
+	walk("")
+	return text.String()
+}
+
+func contentOf(t *testing.T, path string, mode uint32) string {
+	t.Helper()
+	switch mode & unix.S_IFMT {
+	case unix.S_IFREG:
+		content, err := readFile(path)
+		require.NoError(t, err)
+		return fmt.Sprintf("%.6x", sha256.Sum256(content))
+	case unix.S_IFLNK:
+		target, err := os.Readlink(path)
+		require.NoError(t, err)
+		return fmt.Sprintf("-> %q", target)
+	}
+	return ""
+}
+
+func xattrs(t *testing.T, path string) (text string) {
+	t.Helper()
+	buffer := make([]byte, 4096)
+	n, err := unix.Llistxattr(path, buffer)
+	require.NoError(t, err)
+	for _, name := range slices.Sorted(strings.FieldsFuncSeq(string(buffer[:n]), func(r rune) bool { return r == 0 })) {
+		n, err := unix.Lgetxattr(path, name, buffer)
+		require.NoError(t, err)
+		text += fmt.Sprintf(" %s=%q", name, buffer[:n])
+	}
+	return text
+}

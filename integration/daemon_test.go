@@ -1,0 +1,219 @@
+package integration
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/base64"
+	"encoding/pem"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/crypto/bcrypt"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+func TestEveryFlagOfStockIsTakenOrRefusedByName(t *testing.T) {
+	t.Parallel()
+	flagsOf := func(help string) (names []string) {
+		for _, match := range regexp.MustCompile(`(?m)^\s+(--[a-z-]+)`).FindAllStringSubmatch(help, -1) {
+			names = append(names, match[1])
+		}
+		return names
+	}
+	stock := flagsOf(must(harness.Output(exec.Command(must(host.Path(harness.Buildkitd))(t), "--help")))(t))
+	require.Greater(t, len(stock), 40)
+	help, _, _ := lazylayerd(t, "buildkitd", "--help")
+	for _, flag := range stock {
+		if strings.HasPrefix(flag, "--containerd-") && flag != "--containerd-worker" {
+			requireRefusal(t, 2, flag+": lazylayerd has only the OCI worker", "buildkitd", flag+"=1")
+		} else {
+			require.Contains(t, flagsOf(help), flag)
+		}
+	}
+	version, _, _ := lazylayerd(t, "buildkitd", "--version")
+	require.Contains(t, version, "github.com/moby/buildkit v0.35.1")
+}
+
+func TestWhatCannotBeHonouredIsRefusedByName(t *testing.T) {
+	t.Parallel()
+	requireRefusal(t, 2, "no-such-flag", "buildkitd", "--no-such-flag")
+	requireRefusal(t, 2, `--oci-worker-gc-keepstorage: "lots"`, "buildkitd", "--oci-worker-gc-keepstorage=lots")
+	requireRefusal(t, 2, `"stray"`, "buildkitd", "stray")
+	requireRefusal(t, 2, `no command "nothing"`, "nothing")
+	for flag, want := range map[string]string{
+		"--oci-worker=false":               "--oci-worker",
+		"--containerd-worker=true":         "--containerd-worker",
+		"--oci-worker-snapshotter=stargz":  `"stargz"`,
+		"--allow-insecure-entitlement=all": `"all"`,
+		"--tlscacert=ca.pem":               "--tlscert",
+		"--config=/no/such.toml":           "/no/such.toml",
+	} {
+		requireRefusal(t, 1, want, "buildkitd", flag)
+	}
+	for text, want := range map[string]string{
+		"[worker.oci]\nmax-paralelism = 2":                `line 2: BuildKit has no key "worker.oci.max-paralelism"`,
+		"[worker.containerd]\ngc = true":                  "worker.containerd.gc",
+		"[worker.oci.stargzSnapshotter]\nnoprefetch=true": "worker.oci.stargzSnapshotter",
+		"debug = yes":   "line 1",
+		"\xff\xfed\x00": "UTF-16",
+	} {
+		path := filepath.Join(t.TempDir(), "buildkitd.toml")
+		require.NoError(t, os.WriteFile(path, []byte(text), 0o644))
+		requireRefusal(t, 1, want, "buildkitd", "--config", path)
+	}
+}
+
+func TestConfigurationReachesTheWorker(t *testing.T) {
+	s := newScene(t)
+	debugAddress := must(harness.FreeAddress())(t)
+	options := harness.DaemonOptions{
+		Dir:   tempDir(t),
+		Flags: []string{"--oci-worker-labels", "flag=a,b", "--containerd-worker=false", "--debugaddr", debugAddress, "--oci-worker-platform=linux/riscv64"},
+		// As a Windows editor saves it.
+		Config: "\ufeff" + strings.ReplaceAll(`insecure-entitlements = ["network.host"]
+[dns]
+nameservers = ["127.0.0.53"]
+searchDomains = ["search.test"]
+[worker.oci]
+labels = {file = "yes"}
+platforms = ["linux/s390x"]
+[[worker.oci.gcpolicy]]
+keepDuration = "7h"
+reservedSpace = "3GB"
+`, "\n", "\r\n"),
+	}
+	daemon := start(t, options)
+	workers := must(harness.Output(daemon.Buildctl("debug", "workers", "--verbose")))(t)
+	for _, want := range []string{`flag:\s+a,b`, `file:\s+yes`, `linux/riscv64`, `7h0m0s`, `v0\.35\.1`} {
+		require.Regexp(t, want, workers)
+	}
+	require.NotContains(t, workers, "s390x", "a flag wins over the file")
+
+	from := "FROM " + s.ref("base") + "\n"
+	native := []string{"--opt", "platform=linux/" + runtime.GOARCH}
+	build := must(daemon.Build(from+"RUN --network=host cat /etc/resolv.conf", append(native, "--allow", "network.host")...))(t)
+	require.True(t, build.Printed("search search.test"), build.Progress)
+	_, err := daemon.Build(from+"RUN true", append(native, "--allow", "security.insecure")...)
+	require.ErrorContains(t, err, "security.insecure")
+
+	require.Equal(t, 1, strings.Count(must(harness.Output(daemon.Buildctl("debug", "histories", "--format", "{{if .Record.Error}}{{else}}succeeded{{end}}")))(t), "succeeded"))
+	response := must(http.Get("http://" + debugAddress + "/metrics"))(t) //nolint:bodyclose // on the next line
+	defer response.Body.Close()
+	require.Contains(t, string(must(io.ReadAll(response.Body))(t)), "buildkit_build")
+
+	second := host.Command("rootlesskit", must(host.Path(harness.Lazylayerd))(t), "buildkitd", "--root", daemon.StateDir)
+	second.Env = append(second.Env, "XDG_RUNTIME_DIR="+options.Dir)
+	_, err = harness.Output(second)
+	_, pid := fuseServer(t, daemon)
+	require.ErrorContains(t, err, fmt.Sprintf(`in use by "lazylayerd, process %d"`, pid))
+}
+
+func TestGarbageIsCollected(t *testing.T) {
+	s := newScene(t)
+	daemon := start(t, harness.DaemonOptions{Config: "[[worker.oci.gcpolicy]]\nall = true\nmaxUsedSpace = 1"})
+	s.build(daemon, "")
+	require.Eventually(t, func() bool {
+		usage, err := harness.Output(daemon.Buildctl("du"))
+		return err == nil && regexp.MustCompile(`Total:\s+0B`).MatchString(usage)
+	}, 2*time.Minute, 200*time.Millisecond)
+}
+
+// selfSigned writes a certificate that is its own authority, for servers and clients on loopback.
+func selfSigned(t *testing.T) (certificate, key string) {
+	private := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))(t)
+	template := &x509.Certificate{
+		NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
+		IsCA: true, BasicConstraintsValid: true, Subject: pkix.Name{CommonName: "test"},
+	}
+	dir := tempDir(t)
+	write := func(kind string, der []byte) string {
+		path := filepath.Join(dir, strings.Fields(kind)[0])
+		require.NoError(t, os.WriteFile(path, pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}), 0o644))
+		return path
+	}
+	return write("CERTIFICATE", must(x509.CreateCertificate(rand.Reader, template, template, private.Public(), private))(t)),
+		write("PRIVATE KEY", must(x509.MarshalPKCS8PrivateKey(private))(t))
+}
+
+func TestMutualTLS(t *testing.T) {
+	t.Parallel()
+	certificate, key := selfSigned(t)
+	address := "tcp://" + must(harness.FreeAddress())(t)
+	start(t, harness.DaemonOptions{Flags: []string{"--addr", address, "--tlscert", certificate, "--tlskey", key, "--tlscacert", certificate}})
+	connect := func(flags ...string) error {
+		flags = append(flags, "--addr", address, "--tlscacert", certificate, "debug", "workers")
+		_, err := harness.Output(exec.Command(must(host.Path(harness.Buildctl))(t), flags...))
+		return err
+	}
+	require.NoError(t, connect("--tlscert", certificate, "--tlskey", key))
+	require.Error(t, connect())
+	stranger, strangersKey := selfSigned(t)
+	require.Error(t, connect("--tlscert", stranger, "--tlskey", strangersKey))
+}
+
+func TestPrivateRegistryWithTheClientsCredentials(t *testing.T) {
+	s := newScene(t)
+	const password = "s3cr3t-of-the-client"
+	dir := t.TempDir()
+	certificate, key := selfSigned(t)
+	require.NoError(t, os.WriteFile(dir+"/users", append([]byte("ci:"), must(bcrypt.GenerateFromPassword([]byte(password), bcrypt.MinCost))(t)...), 0o600))
+	private := startRegistry(t, dir, "REGISTRY_AUTH=htpasswd", "REGISTRY_AUTH_HTPASSWD_REALM=test", "REGISTRY_AUTH_HTPASSWD_PATH="+dir+"/users",
+		"REGISTRY_HTTP_TLS_CERTIFICATE="+certificate, "REGISTRY_HTTP_TLS_KEY="+key).Address
+	login := base64.StdEncoding.EncodeToString([]byte("ci:" + password))
+	require.NoError(t, os.WriteFile(dir+"/config.json", fmt.Appendf(nil, `{"auths":{%q:{"auth":%q}}}`, private, login), 0o600))
+
+	trusting := fmt.Sprintf("[registry.%q]\nhttp = false\nca = [%q]", private, certificate)
+	build := func(config, attributes, rest string) harness.Build {
+		daemon := start(t, harness.DaemonOptions{Config: config, Flags: []string{"--debug"}})
+		daemon.Env = append(daemon.Env, "DOCKER_CONFIG="+dir)
+		build := s.build(daemon, rest, harness.CacheFlags(private+"/cache"+attributes, chunked)...)
+		require.NotContains(t, daemon.Log(), password)
+		require.NotContains(t, daemon.Log(), login)
+		return build
+	}
+	stamp := stampOf(t, build(trusting, "", ""))
+	requireLazyHit(t, build(trusting, "", printStamp), stamp)
+	requireLazyHit(t, build("", ",registry.insecure=true", "RUN true\n"+printStamp), stamp)
+}
+
+func TestGatewayFrontendRunsFromALazyImage(t *testing.T) {
+	s := newScene(t)
+	program := must(os.ReadFile(must(host.Path(harness.DockerfileFrontend))(t)))(t)
+	require.NoError(t, s.registry.PushImage("frontend", ocispec.ImageConfig{Entrypoint: []string{"/frontend"}}, harness.Tar(harness.File("frontend", 0o755, program))))
+	for _, name := range []string{"frontend", "base"} {
+		_, stderr, status := lazylayerd(t, "convert", s.ref(name), s.ref(name+":lazy"))
+		require.Zero(t, status, stderr)
+	}
+	build := must(s.ours().Build("# syntax=" + s.ref("frontend:lazy") + "\nFROM " + s.ref("base:lazy") + "\nRUN cat /etc/group"))(t)
+	require.Contains(t, build.Progress, "docker-image://"+s.ref("frontend:lazy"))
+	requireLazyHit(t, build, "root:x:0:")
+}
+
+func TestOtherCacheBackendsAndSnapshotters(t *testing.T) {
+	s := newScene(t)
+	dir := t.TempDir()
+	stamp := stampOf(t, s.build(s.ours(), "", "--export-cache", "type=local,mode=max,dest="+dir, "--export-cache", "type=inline",
+		"--output", "type=image,push=true,name="+s.ref("app")))
+	require.True(t, s.build(s.ours(), printStamp, "--import-cache", "type=local,src="+dir).Printed(stamp))
+	inline := []string{"--import-cache", "type=registry,ref=" + s.ref("app")}
+	require.True(t, s.build(s.ours(), printStamp, inline...).Printed(stamp))
+	build := s.build(start(t, harness.DaemonOptions{Flags: []string{"--oci-worker-snapshotter=native"}}), printStamp, inline...)
+	require.True(t, build.Printed(stamp))
+	require.Contains(t, build.Progress, "lazy layers are off: the native snapshotter is configured")
+}

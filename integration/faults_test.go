@@ -1,0 +1,177 @@
+package integration
+
+import (
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// carelessRead ignores its error, so that only the daemon can fail the step.
+const carelessRead = "cat /app/big > /dev/null; wc -c < /app/big; true"
+
+func requireFailure(t *testing.T, build harness.Build, err error, wants ...string) {
+	t.Helper()
+	require.Error(t, err, build.Progress)
+	_, lastWords, found := strings.Cut(build.Progress, "\nerror: ")
+	require.True(t, found, build.Progress)
+	for _, want := range wants {
+		require.Contains(t, lastWords, want)
+	}
+}
+
+func TestCorruptChunkFailsTheBuildAndIsNotCached(t *testing.T) {
+	s := newScene(t)
+	s.fill(s.ours(), chunked)
+	layer := s.bigLayer().Digest
+	s.flipByte(layer, 12_000_000)
+	daemon := s.ours()
+	for _, dockerfile := range []string{
+		s.dockerfile("RUN " + carelessRead),
+		s.dockerfile("FROM " + s.ref("base") + "\nRUN --mount=type=cache,from=0,source=/app,target=/app " + carelessRead),
+		s.dockerfile("FROM scratch\nCOPY --from=0 /app/big /"),
+	} {
+		build, err := daemon.Build(dockerfile, s.importFlags()...)
+		requireFailure(t, build, err, "layer "+layer.String(), `"app/big"`, "does not match its digest")
+	}
+	s.flipByte(layer, 12_000_000)
+	require.True(t, s.build(daemon, "RUN "+carelessRead, s.importFlags()...).Printed("24000000"), "the failed step must run again")
+}
+
+func TestUnusableBlobIsACacheMissWithAWarning(t *testing.T) {
+	for cause, damage := range map[string]func(*scene){
+		"404 Not Found":    func(s *scene) { require.NoError(s, os.Remove(s.registry.BlobPath(s.bigLayer().Digest))) },
+		"index is corrupt": func(s *scene) { s.flipByte(s.bigLayer().Digest, s.bigLayer().Size-500) },
+	} {
+		t.Run(cause, func(t *testing.T) {
+			s := newScene(t)
+			lost := s.fill(s.ours(), chunked)
+			layer := s.bigLayer().Digest
+			damage(s)
+			build := s.build(s.ours(), printStamp, s.cacheFlags(chunked)...)
+			require.Regexp(t, "layer "+layer.String()+": .*"+cause, build.Progress)
+			rebuilt := stampOf(t, build)
+			require.NotEqual(t, lost, rebuilt)
+			requireLazyHit(t, s.build(s.ours(), "RUN true\n"+printStamp, s.importFlags()...), rebuilt)
+		})
+	}
+}
+
+// midStep returns a command that makes the test do something while the step waits.
+func midStep(t *testing.T, action func()) string {
+	server := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { action() }))
+	t.Cleanup(server.Close)
+	return "wget -q -O /dev/null " + server.URL
+}
+
+func TestBlobDeletedUnderARunningStep(t *testing.T) {
+	s := newScene(t)
+	s.fill(s.ours(), chunked)
+	layer, daemon := s.bigLayer().Digest, s.ours()
+	remove := midStep(t, func() { _ = os.Remove(s.registry.BlobPath(layer)) })
+	build, err := daemon.Build(s.dockerfile("RUN "+remove+"; "+carelessRead), s.importFlags()...)
+	requireFailure(t, build, err, "layer "+layer.String(), "404 Not Found")
+	require.True(t, s.build(daemon, "RUN "+carelessRead, s.importFlags()...).Printed("24000000"), "the next build must rebuild the layer")
+}
+
+func TestRegistryGoneUnderARunningStep(t *testing.T) {
+	s := newScene(t)
+	s.fill(s.ours(), chunked)
+	layer := s.bigLayer().Digest
+	stop := midStep(t, func() {
+		s.link.Close()
+		_ = s.registry.Stop()
+	})
+	build, err := s.ours().Build(s.dockerfile("RUN "+stop+"; "+carelessRead+"; sleep 600"), s.importFlags()...)
+	requireFailure(t, build, err, "layer "+layer.String(), s.address, "connection refused")
+}
+
+func TestFUSEServerIsStartedAgain(t *testing.T) {
+	s := newScene(t)
+	stamp := s.fill(s.ours(), chunked)
+	daemon := s.ours()
+	child, _ := fuseServer(t, daemon)
+	kill := midStep(t, func() { _ = syscall.Kill(child, syscall.SIGKILL) })
+	build, err := daemon.Build(s.dockerfile("RUN "+kill+"; "+carelessRead), s.importFlags()...)
+	requireFailure(t, build, err, "FUSE server ended")
+	requireLazyHit(t, s.build(daemon, printStamp, s.importFlags()...), stamp)
+}
+
+func TestRestartOnTheSameState(t *testing.T) {
+	s := newScene(t)
+	stamp := s.fill(s.ours(), chunked)
+	options := harness.DaemonOptions{Dir: tempDir(t)}
+	for round, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM, syscall.SIGTERM} {
+		daemon := start(t, options)
+		requireLazyHit(t, s.build(daemon, fmt.Sprintf("RUN echo %d\n", round)+printStamp, s.importFlags()...), stamp)
+		child, parent := fuseServer(t, daemon)
+		require.NoError(t, syscall.Kill(parent, signal))
+		require.NoError(t, daemon.Stop())
+		require.Eventually(t, func() bool {
+			line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", child))
+			return len(line) == 0
+		}, 10*time.Second, 10*time.Millisecond, "the FUSE server outlived the daemon")
+	}
+	// Without the cache, what was lazy is built again.
+	require.NotEqual(t, stamp, stampOf(t, s.build(start(t, options), printStamp)))
+}
+
+func TestPruneUnmountsLayers(t *testing.T) {
+	s := newScene(t)
+	stamp := s.fill(s.ours(), chunked)
+	daemon := s.ours()
+	s.build(daemon, printStamp, s.importFlags()...)
+	require.Equal(t, 4, lazyMounts(t, daemon))
+	require.Eventually(t, func() bool {
+		_, err := harness.Output(daemon.Buildctl("prune", "--all"))
+		left, _ := filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/snapshots/snapshots/*"))
+		return err == nil && len(left) == 0
+	}, 30*time.Second, 200*time.Millisecond)
+	require.Zero(t, lazyMounts(t, daemon))
+	requireLazyHit(t, s.build(daemon, printStamp, s.importFlags()...), stamp)
+}
+
+func TestImageThatLiesAboutItsDiffIDPoisonsNothing(t *testing.T) {
+	s := newScene(t)
+	require.NoError(t, s.registry.PushImage("other", ocispec.ImageConfig{}, harness.Tar(harness.File("etc/group", 0o644, []byte("poison")))))
+	_, stderr, status := lazylayerd(t, "convert", s.ref("other"), s.ref("other:lazy"))
+	require.Zero(t, status, stderr)
+	lying := must(s.registry.Manifest("other", "lazy"))(t).Manifest
+	honest := must(s.registry.Manifest("base", "latest"))(t)
+	config := must(os.ReadFile(s.registry.BlobPath(honest.Config.Digest)))(t)
+	lying.Config = must(s.registry.PutBlob("other", ocispec.MediaTypeImageConfig, config))(t)
+	indexed, bare := lying.Layers[0], lying.Layers[0]
+	bare.Annotations = nil
+	daemon := s.ours()
+	for tag, layers := range map[string][]ocispec.Descriptor{"indexed": {indexed, indexed}, "described-twice": {bare, indexed}} {
+		lying.Layers = layers
+		require.NoError(t, s.registry.PutManifest("other", tag, lying))
+		// The image may get its own content or an error. It must not decide the base's.
+		_, err := daemon.Build("FROM scratch\nCOPY --from=" + s.ref("other:"+tag) + " /etc/group /")
+		require.Equal(t, tag == "indexed", err == nil, "%v", err)
+	}
+	require.True(t, must(daemon.Build("FROM "+s.ref("base")+"\nRUN cat /etc/group"))(t).Printed("root:x:0:"))
+}
+
+func TestLayerThatCannotBeLazyIsExtractedWithAReason(t *testing.T) {
+	s := newScene(t)
+	odd := harness.Tar(harness.Dir("real", 0o755), harness.Symlink("one", "real"), harness.Symlink("two", "one"), harness.File("two/file", 0o644, []byte("odd\n")))
+	require.NoError(t, s.registry.PushImage("odd", ocispec.ImageConfig{}, must(harness.BusyboxLayer())(t), odd))
+	from := "FROM " + s.ref("odd") + "\nRUN touch /cached\n"
+	must(s.ours().Build(from, s.cacheFlags(chunked)...))(t)
+	daemon := s.ours()
+	build := must(daemon.Build(from+"RUN cat /real/file /cached", s.cacheFlags(chunked)...))(t)
+	require.True(t, build.Printed("odd") && build.Extracted(), build.Progress)
+	require.Contains(t, build.Progress, `"two/file": it lies under more than one symlink`)
+	require.Equal(t, 1, lazyMounts(t, daemon), "the layer below stays lazy")
+}

@@ -1,0 +1,232 @@
+package integration
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+var host *harness.Host
+
+func TestMain(m *testing.M) {
+	var err error
+	if host, err = harness.NewHost(); err != nil {
+		fmt.Println(err)
+		os.Exit(1)
+	}
+	os.Exit(m.Run())
+}
+
+const (
+	chunked       = "compression=zstd:chunked,compression-level=1"
+	tocAnnotation = "containerd.io/snapshot/stargz/toc.digest"
+	diffIDKey     = "containerd.io/uncompressed"
+)
+
+// baseData is a file in the base image's second layer.
+var baseData = harness.Content(1, 1<<20)
+
+// steps make two layers. /stamp differs whenever they run, which tells a hit from a rebuild.
+const steps = `
+RUN mkdir /app && head -c 24000000 /dev/urandom > /app/big && seq 100000 > /app/numbers && rm /base/deleted
+RUN cat /proc/sys/kernel/random/uuid > /stamp && echo "stamp $(cat /stamp)" && ln /stamp /stamp-link
+`
+
+// scene is a registry with a gzip base image, behind a link that counts.
+type scene struct {
+	*testing.T
+	registry    *harness.Registry
+	registryDir string
+	link        *harness.Link
+	address     string
+}
+
+func must[T any](value T, err error) func(*testing.T) T {
+	return func(t *testing.T) T {
+		t.Helper()
+		require.NoError(t, err)
+		return value
+	}
+}
+
+func tempDir(t *testing.T) string {
+	dir := must(host.TempDir())(t)
+	t.Cleanup(func() { require.NoError(t, host.RemoveAll(dir)) })
+	return dir
+}
+
+func startRegistry(t *testing.T, dir string, env ...string) *harness.Registry {
+	registry := must(harness.StartRegistry(dir, env...))(t)
+	t.Cleanup(func() { require.NoError(t, registry.Stop()) })
+	return registry
+}
+
+func newScene(t *testing.T) *scene {
+	t.Parallel()
+	s := &scene{T: t, registryDir: t.TempDir(), link: &harness.Link{}}
+	s.registry = startRegistry(t, s.registryDir)
+	s.address = must(s.link.Relay(s.registry.Address))(t)
+	t.Cleanup(s.link.Close)
+	require.NoError(t, s.registry.PushImage("base", ocispec.ImageConfig{Env: []string{"PATH=/bin"}}, must(harness.BusyboxLayer())(t), harness.Tar(
+		harness.Dir("base", 0o755), harness.File("base/data", 0o644, baseData), harness.File("base/deleted", 0o644, []byte("x")),
+		harness.File("base/unread", 0o644, harness.Content(2, 8<<20)))))
+	return s
+}
+
+func (s *scene) ref(name string) string { return s.address + "/" + name }
+
+func (s *scene) dockerfile(rest string) string { return "FROM " + s.ref("base") + steps + rest }
+
+func (s *scene) cacheFlags(attributes string) []string {
+	return harness.CacheFlags(s.ref("cache"), attributes)
+}
+
+func (s *scene) importFlags() []string {
+	return []string{"--import-cache", "type=registry,ref=" + s.ref("cache")}
+}
+
+// start runs a daemon, ours unless options say otherwise, on empty state unless they give a Dir.
+func start(t *testing.T, options harness.DaemonOptions) *harness.Daemon {
+	t.Helper()
+	if options.Program == (harness.Program{}) {
+		options.Program = harness.Lazylayerd
+	}
+	if options.Dir == "" {
+		options.Dir = tempDir(t)
+	}
+	daemon := must(host.StartDaemon(options))(t)
+	t.Cleanup(func() {
+		require.NoError(t, daemon.Stop())
+		if t.Failed() {
+			t.Log(daemon.Log())
+		}
+	})
+	return daemon
+}
+
+func (s *scene) ours() *harness.Daemon { return start(s.T, harness.DaemonOptions{}) }
+
+func (s *scene) stock() *harness.Daemon {
+	return start(s.T, harness.DaemonOptions{Program: harness.Buildkitd})
+}
+
+func (s *scene) build(daemon *harness.Daemon, rest string, flags ...string) harness.Build {
+	s.Helper()
+	return must(daemon.Build(s.dockerfile(rest), flags...))(s.T)
+}
+
+// fill runs the first build, and returns the line that printStamp prints on top of it.
+func (s *scene) fill(daemon *harness.Daemon, attributes string) (stamp string) {
+	s.Helper()
+	build := s.build(daemon, "", s.cacheFlags(attributes)...)
+	require.NoError(s, daemon.Stop())
+	s.link.TakeTraffic()
+	return stampOf(s.T, build)
+}
+
+const printStamp = `RUN echo "stamp $(cat /stamp-link)"` + "\n"
+
+func stampOf(t *testing.T, build harness.Build) string {
+	t.Helper()
+	stamp := regexp.MustCompile(`stamp [0-9a-f-]{36}`).FindString(build.Progress)
+	require.NotEmpty(t, stamp, build.Progress)
+	return stamp
+}
+
+// requireLazyHit checks a build that ends in printStamp.
+func requireLazyHit(t *testing.T, build harness.Build, stamp string) {
+	t.Helper()
+	require.True(t, build.Printed(stamp), "the step did not see the cached layer:\n%s", build.Progress)
+	require.False(t, build.Extracted(), build.Progress)
+}
+
+func (s *scene) cacheLayers() []ocispec.Descriptor {
+	return must(s.registry.Manifest("cache", "latest"))(s.T).Layers
+}
+
+// bigLayer is the one that holds /app.
+func (s *scene) bigLayer() ocispec.Descriptor {
+	return slices.MaxFunc(s.cacheLayers(), func(a, b ocispec.Descriptor) int { return int(a.Size - b.Size) })
+}
+
+// flipByte damages a blob in the registry, or mends it again.
+func (s *scene) flipByte(blob digest.Digest, offset int64) {
+	path := s.registry.BlobPath(blob)
+	data := must(os.ReadFile(path))(s.T)
+	data[offset] ^= 1
+	require.NoError(s, os.WriteFile(path, data, 0o644))
+}
+
+// requireChunked checks each layer with the zstd program, which knows nothing of the index.
+func (s *scene) requireChunked(layers []ocispec.Descriptor, diffIDs ...digest.Digest) {
+	s.Helper()
+	require.NotEmpty(s, layers)
+	for i, layer := range layers {
+		require.Equal(s, ocispec.MediaTypeImageLayerZstd, layer.MediaType)
+		require.NotEmpty(s, layer.Annotations[tocAnnotation])
+		want := digest.Digest(layer.Annotations[diffIDKey])
+		if diffIDs != nil {
+			want = diffIDs[i]
+		}
+		require.Equal(s, want, unzstd(s.T, s.registry.BlobPath(layer.Digest)))
+	}
+}
+
+func unzstd(t *testing.T, path string) digest.Digest {
+	return digest.FromString(must(harness.Output(exec.Command("zstd", "-d", "--stdout", path)))(t))
+}
+
+// fuseServer returns the process ID of the daemon's child, and the daemon's own.
+func fuseServer(t *testing.T, daemon *harness.Daemon) (child, parent int) {
+	t.Helper()
+	for pid, line := range daemon.Family() {
+		switch {
+		case slices.Contains(line, "serve-mounts"):
+			child = pid
+		case filepath.Base(line[0]) == "lazylayerd":
+			parent = pid
+		}
+	}
+	require.NotZero(t, child)
+	require.NotZero(t, parent)
+	return child, parent
+}
+
+func lazyMounts(t *testing.T, daemon *harness.Daemon) int {
+	_, pid := fuseServer(t, daemon)
+	return strings.Count(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", pid)))(t)), " - fuse.lazylayer ")
+}
+
+// lazylayerd runs a command of ours that ends by itself.
+func lazylayerd(t *testing.T, arguments ...string) (stdout, stderr string, status int) {
+	t.Helper()
+	command := exec.Command(must(host.Path(harness.Lazylayerd))(t), arguments...)
+	var out, errs strings.Builder
+	command.Stdout, command.Stderr = &out, &errs
+	command.Env = []string{"HOME=" + t.TempDir(), "PATH=" + os.Getenv("PATH")}
+	if err := command.Run(); command.ProcessState == nil {
+		require.NoError(t, err)
+	}
+	return out.String(), errs.String(), command.ProcessState.ExitCode()
+}
+
+// requireRefusal expects one line that names the cause.
+func requireRefusal(t *testing.T, wantStatus int, want string, arguments ...string) {
+	t.Helper()
+	stdout, stderr, status := lazylayerd(t, arguments...)
+	require.Contains(t, stderr, want, "%q", arguments)
+	require.Equal(t, 1, strings.Count(stderr, "\n"), stderr)
+	require.Equal(t, wantStatus, status, stderr)
+	require.Empty(t, stdout)
+}
