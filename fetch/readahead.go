@@ -9,7 +9,7 @@ const (
 
 // readAhead decides how much to fetch beyond what was asked for. Reading earns
 // credit and fetching spends it, so a step that uses what arrives soon gets
-// large windows, and one that does not wastes a bounded multiple of what it reads.
+// large windows, and one that does not wastes about as much as it reads.
 type readAhead struct {
 	touched       []bool
 	used, fetched int64 // blob bytes
@@ -24,7 +24,7 @@ func newReadAhead(chunks int) readAhead {
 }
 
 func (a *readAhead) window() int64 {
-	const creditPerByteUsed = 3
+	const creditPerByteUsed = 2
 	return min(max(creditPerByteUsed*a.used-a.fetched, minWindow), maxWindow)
 }
 

@@ -71,6 +71,7 @@ func (s registrySource) readFrom(ctx context.Context, host docker.RegistryHost, 
 		}
 		redirected := response.Request.URL.Host != host.Host
 		refusal := statusError(response, redirected)
+		_ = response.Body.Close()
 		// Only the registry may ask for credentials, not where it sent us.
 		if response.StatusCode != http.StatusUnauthorized || redirected || host.Authorizer == nil || len(challenges) == maxChallenges {
 			return nil, refusal
@@ -164,9 +165,8 @@ func (b *skippingBody) Read(dest []byte) (int, error) {
 	return 0, err
 }
 
-// statusError consumes a failed response.
+// statusError keeps the registry's own message, and says whether to try again.
 func statusError(response *http.Response, redirected bool) error {
-	defer response.Body.Close()
 	code := response.StatusCode
 	err := fmt.Errorf("%d %s", code, http.StatusText(code))
 	var body struct{ Errors []struct{ Message string } }

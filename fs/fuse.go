@@ -35,7 +35,7 @@ func (p *protocol) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out
 	if len(name) > unix.NAME_MAX {
 		return fuse.Status(unix.ENAMETOOLONG)
 	}
-	p.fillEntry(out, p.node(in.NodeId).dir.children[name].node)
+	p.fillEntry(out, p.node(in.NodeId).dir.served(name))
 	return fuse.OK
 }
 
@@ -116,7 +116,7 @@ func (p *protocol) list(in *fuse.ReadIn, add func(fuse.DirEntry, *node) bool) {
 		switch {
 		case position >= 2:
 			name = names[position-2]
-			n = dir.dir.children[name].node
+			n = dir.dir.served(name)
 		case position == 1:
 			if name = ".."; dir.dir.parent != nil {
 				n = dir.dir.parent

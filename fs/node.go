@@ -12,7 +12,7 @@ import (
 // node is an inode. It does not change once its tree is finished.
 type node struct {
 	attributes
-	id      uint64
+	id      uint64 // zero if the kernel is not to see the node
 	links   uint32
 	device  uint32
 	target  string     // of a symlink
@@ -88,6 +88,16 @@ func mergedNames(dir *node) []string {
 
 // names gives a finished directory's children a stable order.
 func (d *directory) names() []string {
-	d.sortOnce.Do(func() { d.sortedNames = slices.Sorted(maps.Keys(d.children)) })
+	d.sortOnce.Do(func() {
+		d.sortedNames = slices.DeleteFunc(slices.Sorted(maps.Keys(d.children)), func(name string) bool { return d.served(name) == nil })
+	})
 	return d.sortedNames
+}
+
+// served returns the child that the kernel is shown under a name, or nil.
+func (d *directory) served(name string) *node {
+	if n := d.children[name].node; n != nil && n.id != 0 {
+		return n
+	}
+	return nil
 }

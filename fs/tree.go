@@ -74,8 +74,7 @@ func (t *Tree) finish(opaqueXattr string) {
 		n.links++ // its "."
 		for name, c := range n.dir.children {
 			if c.node.isWhiteout() && lookup(n.dir.lower, name) == nil {
-				delete(n.dir.children, name) // overlayfs might list it as a broken device
-				continue
+				continue // it hides nothing, and overlayfs might list it as a broken device
 			}
 			if sub := c.node.dir; sub != nil {
 				n.links++ // its ".."

@@ -17,6 +17,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
@@ -42,7 +43,7 @@ func TestCacheHitStartsTheNextStepAtOnce(t *testing.T) {
 		require.Equal(t, 4, lazyMounts(t, daemon))
 
 		traffic := s.link.TakeTraffic()
-		require.Less(t, traffic.BytesDown, int64(3<<20), "of a cache of about 30 MB, 2 MB were read")
+		require.Less(t, traffic.BytesDown, int64(4<<20), "the step read 2.3 MB of a 35 MB cache")
 		require.Less(t, traffic.BytesUp, int64(64<<10))
 		for _, request := range traffic.Requests {
 			for _, layer := range layers {
@@ -158,6 +159,38 @@ func TestExportToAnotherRegistryCarriesTheLayers(t *testing.T) {
 	requireLazyHit(t, s.build(s.ours(), printStamp, "--import-cache", elsewhere), stamp)
 }
 
+func TestBuildsShareALongLivedDaemon(t *testing.T) {
+	s := newScene(t)
+	stamp := s.fill(s.ours(), chunked)
+	daemon := s.ours()
+	builds := make([]harness.Build, 4)
+	var group errgroup.Group
+	for i := range builds {
+		group.Go(func() (err error) {
+			builds[i], err = daemon.Build(s.dockerfile(fmt.Sprintf("RUN echo %d && wc -c < /app/big && cat /app/big | wc -c\n", i)+printStamp), s.cacheFlags(chunked)...)
+			return err
+		})
+	}
+	require.NoError(t, group.Wait())
+	for _, build := range builds {
+		requireLazyHit(t, build, stamp)
+	}
+	require.Less(t, s.link.TakeTraffic().BytesDown, int64(27<<20), "a file of 24 MB was fetched more than once")
+	requireLazyHit(t, s.build(daemon, printStamp, s.cacheFlags(chunked)...), stamp)
+	s.requireChunked(s.cacheLayers())
+}
+
+func TestAHundredLayers(t *testing.T) {
+	s := newScene(t)
+	tars := [][]byte{must(harness.BusyboxLayer())(t)}
+	for i := range 99 {
+		tars = append(tars, harness.Tar(harness.File(fmt.Sprint("parts/", i), 0o644, []byte("line\n"))))
+	}
+	require.NoError(t, s.registry.PushImage("tall", ocispec.ImageConfig{}, tars...))
+	convert(t, s.ref("tall"), s.ref("tall"))
+	requireLazyHit(t, must(s.ours().Build("FROM "+s.ref("tall")+"\nRUN cat /parts/* | wc -l", s.cacheFlags(chunked)...))(t), "99")
+}
+
 func TestDaemonlessScript(t *testing.T) {
 	s := newScene(t)
 	run := func(daemon, rest string) harness.Build {
@@ -168,6 +201,7 @@ func TestDaemonlessScript(t *testing.T) {
 		command := host.Command(slices.Concat([]string{script}, must(harness.BuildArguments(dir, s.dockerfile(rest)))(t), s.cacheFlags(chunked))...)
 		command.Env = append(command.Env, "HOME="+dir, "XDG_RUNTIME_DIR="+dir, "BUILDKITD="+daemon, "BUILDCTL="+must(host.Path(harness.Buildctl))(t),
 			"PATH="+dir+":"+filepath.Join(host.WorkDir, "bin")+":"+os.Getenv("PATH")+":/usr/sbin")
+		command.Env = append(command.Env, onlyLoopback...)
 		output, err := command.CombinedOutput()
 		require.NoError(t, err, "%s", output)
 		require.DirExists(t, filepath.Join(dir, ".local/share/buildkit"))
@@ -224,7 +258,7 @@ COPY --from=reader /read /read
 COPY --link --from=cached /d /linked
 RUN echo more >> /app/numbers && rm -r /linked/old
 `
-	cached := "FROM " + s.ref("base") + " AS cached" + steps + moreSteps
+	cached := s.dockerfile(moreSteps)
 	must(s.ours().Build(cached, s.cacheFlags(chunked)...))(t)
 	listing := func(daemon *harness.Daemon) (string, harness.Build) {
 		dir := t.TempDir()

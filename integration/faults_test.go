@@ -38,8 +38,8 @@ func TestCorruptChunkFailsTheBuildAndIsNotCached(t *testing.T) {
 	daemon := s.ours()
 	for _, dockerfile := range []string{
 		s.dockerfile("RUN " + carelessRead),
-		s.dockerfile("FROM " + s.ref("base") + "\nRUN --mount=type=cache,from=0,source=/app,target=/app " + carelessRead),
-		s.dockerfile("FROM scratch\nCOPY --from=0 /app/big /"),
+		s.dockerfile("FROM " + s.ref("base") + "\nRUN --mount=type=cache,from=cached,source=/app,target=/app " + carelessRead),
+		s.dockerfile("FROM scratch\nCOPY --from=cached /app/big /"),
 	} {
 		build, err := daemon.Build(dockerfile, s.importFlags()...)
 		requireFailure(t, build, err, "layer "+layer.String(), `"app/big"`, "does not match its digest")
@@ -143,7 +143,7 @@ func TestPruneUnmountsLayers(t *testing.T) {
 
 func TestImageThatLiesAboutItsDiffIDPoisonsNothing(t *testing.T) {
 	s := newScene(t)
-	require.NoError(t, s.registry.PushImage("other", ocispec.ImageConfig{}, harness.Tar(harness.File("etc/group", 0o644, []byte("poison")))))
+	require.NoError(t, s.registry.PushImage("other", ocispec.ImageConfig{}, harness.Tar(harness.File("etc/group", 0o644, []byte("poison"))), harness.Tar()))
 	_, stderr, status := lazylayerd(t, "convert", s.ref("other"), s.ref("other:lazy"))
 	require.Zero(t, status, stderr)
 	lying := must(s.registry.Manifest("other", "lazy"))(t).Manifest
@@ -153,7 +153,7 @@ func TestImageThatLiesAboutItsDiffIDPoisonsNothing(t *testing.T) {
 	indexed, bare := lying.Layers[0], lying.Layers[0]
 	bare.Annotations = nil
 	daemon := s.ours()
-	for tag, layers := range map[string][]ocispec.Descriptor{"indexed": {indexed, indexed}, "described-twice": {bare, indexed}} {
+	for tag, layers := range map[string][]ocispec.Descriptor{"indexed": lying.Layers, "described-twice": {bare, indexed}} {
 		lying.Layers = layers
 		require.NoError(t, s.registry.PutManifest("other", tag, lying))
 		// The image may get its own content or an error. It must not decide the base's.

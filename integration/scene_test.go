@@ -34,6 +34,10 @@ const (
 	diffIDKey     = "containerd.io/uncompressed"
 )
 
+// onlyLoopback keeps a mistyped name from being looked up on Docker Hub. Go
+// sends everything but loopback to the proxy, where nothing listens.
+var onlyLoopback = []string{"HTTP_PROXY=127.0.0.1:1", "HTTPS_PROXY=127.0.0.1:1"}
+
 // baseData is a file in the base image's second layer.
 var baseData = harness.Content(1, 1<<20)
 
@@ -86,7 +90,9 @@ func newScene(t *testing.T) *scene {
 
 func (s *scene) ref(name string) string { return s.address + "/" + name }
 
-func (s *scene) dockerfile(rest string) string { return "FROM " + s.ref("base") + steps + rest }
+func (s *scene) dockerfile(rest string) string {
+	return "FROM " + s.ref("base") + " AS cached" + steps + rest
+}
 
 func (s *scene) cacheFlags(attributes string) []string {
 	return harness.CacheFlags(s.ref("cache"), attributes)
@@ -105,6 +111,7 @@ func start(t *testing.T, options harness.DaemonOptions) *harness.Daemon {
 	if options.Dir == "" {
 		options.Dir = tempDir(t)
 	}
+	options.Env = append(slices.Clone(options.Env), onlyLoopback...)
 	daemon := must(host.StartDaemon(options))(t)
 	t.Cleanup(func() {
 		require.NoError(t, daemon.Stop())
@@ -214,7 +221,7 @@ func lazylayerd(t *testing.T, arguments ...string) (stdout, stderr string, statu
 	command := exec.Command(must(host.Path(harness.Lazylayerd))(t), arguments...)
 	var out, errs strings.Builder
 	command.Stdout, command.Stderr = &out, &errs
-	command.Env = []string{"HOME=" + t.TempDir(), "PATH=" + os.Getenv("PATH")}
+	command.Env = append([]string{"HOME=" + t.TempDir(), "PATH=" + os.Getenv("PATH")}, onlyLoopback...)
 	if err := command.Run(); command.ProcessState == nil {
 		require.NoError(t, err)
 	}

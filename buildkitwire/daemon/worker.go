@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"os"
 	"strings"
 
 	"github.com/containerd/platforms"
@@ -126,7 +127,9 @@ func deviceManager(settings config.CDIConfig) (*cdidevices.Manager, error) {
 		return nil, fmt.Errorf("reading CDI specifications: %w", err)
 	}
 	for path, errs := range specs.GetErrors() {
-		logrus.Warnf("CDI specifications in %s: %v", path, errs)
+		if _, err := os.Stat(path); err == nil { // most hosts have none of the directories
+			logrus.Warnf("CDI specifications in %s: %v", path, errs)
+		}
 	}
 	return cdidevices.NewManager(specs, settings.AutoAllowed), nil
 }

@@ -19,8 +19,11 @@ type Build struct {
 
 // BuildArguments writes a Dockerfile to dir and returns buildctl's arguments for it.
 func BuildArguments(dir, dockerfile string) ([]string, error) {
-	context := filepath.Join(dir, "context")
-	if err := os.MkdirAll(context, 0o755); err != nil {
+	context, err := os.MkdirTemp(dir, "context")
+	if err == nil {
+		err = os.Chmod(context, 0o755)
+	}
+	if err != nil {
 		return nil, err
 	}
 	arguments := []string{"build", "--progress=plain", "--frontend=dockerfile.v0", "--local", "context=" + context, "--local", "dockerfile=" + context}

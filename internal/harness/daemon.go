@@ -48,7 +48,7 @@ func (h *Host) StartDaemon(options DaemonOptions) (*Daemon, error) {
 	socket := filepath.Join(options.Dir, "sock")
 	d := &Daemon{
 		StateDir: filepath.Join(options.Dir, "state"), Address: "unix://" + socket, buildctl: buildctl,
-		Env: []string{"HOME=" + filepath.Join(options.Dir, "client"), "PATH=" + os.Getenv("PATH")},
+		Env: []string{"HOME=" + filepath.Join(options.Dir, "client"), searchPath()},
 	}
 	line := append(slices.Clone(options.Wrapper), program)
 	if options.Program == Lazylayerd {
@@ -60,7 +60,7 @@ func (h *Host) StartDaemon(options DaemonOptions) (*Daemon, error) {
 	command := h.Command(append([]string{"rootlesskit"}, line...)...)
 	if options.Rootful {
 		command = exec.Command("unshare", append([]string{"--mount"}, line...)...)
-		command.Env = []string{"PATH=" + os.Getenv("PATH") + ":/usr/sbin:/sbin"}
+		command.Env = []string{searchPath()}
 	}
 	command.Env = slices.Concat(command.Env, []string{"HOME=" + options.Dir, "XDG_RUNTIME_DIR=" + options.Dir}, options.Env)
 	var err error

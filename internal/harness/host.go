@@ -97,10 +97,12 @@ func (h *Host) Command(arguments ...string) *exec.Cmd {
 	}
 	command := exec.Command(arguments[0], arguments[1:]...)
 	command.Dir = "/"
-	command.Env = []string{"PATH=" + os.Getenv("PATH") + ":/usr/sbin:/sbin", "USER=" + h.User, "HOME=/nonexistent"}
+	command.Env = []string{searchPath(), "USER=" + h.User, "HOME=/nonexistent"}
 	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	return command
 }
+
+func searchPath() string { return "PATH=" + os.Getenv("PATH") + ":/usr/sbin:/sbin" }
 
 // TempDir makes a directory that belongs to the non-root user. Its path is
 // short, because sockets go there.

@@ -48,7 +48,7 @@ func runInside() error {
 		commands["as root"] = exec.Command("unshare", append([]string{"--mount", copied}, flags...)...)
 	}
 	for mode, command := range commands {
-		command.Env = append(command.Env, insideVariable+"=1", "TMPDIR="+dir)
+		command.Env = append(command.Env, insideVariable+"=1", searchPath(), "TMPDIR="+dir)
 		command.Stdout, command.Stderr = os.Stdout, os.Stderr
 		if err := command.Run(); err != nil {
 			return fmt.Errorf("tests failed %s: %w", mode, err)
