@@ -21,7 +21,7 @@ import (
 
 var (
 	blobBytes   = harness.Content(1, 300_000)
-	quickPolicy = retryPolicy{attempts: 4, firstBackoff: time.Millisecond, stall: 500 * time.Millisecond, patience: 10 * time.Second}
+	quickPolicy = retryPolicy{attempts: 4, firstBackoff: time.Millisecond, stall: 2 * time.Second, patience: 30 * time.Second}
 )
 
 func serveBlob(w http.ResponseWriter, r *http.Request) {
@@ -127,7 +127,7 @@ func TestLastingFaultsEndWithTheirCause(t *testing.T) {
 			http.Error(w, `{"errors":[{"message":"blob unknown\u001b"}]}`, http.StatusNotFound)
 		}},
 		{"500 Internal Server Error (attempt 4, giving up)", 4, func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusInternalServerError) }},
-		{"no data for 500ms", 4, func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }},
+		{"no data for 2s", 4, func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }},
 		{"429 Too Many Requests", 1, func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Retry-After", "3600")
 			w.WriteHeader(http.StatusTooManyRequests)

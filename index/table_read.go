@@ -15,7 +15,7 @@ const minRowSize = 9
 
 // parseTable treats the table as hostile: its digest only says who wrote it.
 func parseTable(table []byte, ref Ref) (*Index, error) {
-	head := cursor{rest: table}
+	head := cursor{data: table}
 	if version := head.number(math.MaxUint64); head.err == nil && version != tableVersion {
 		return nil, fmt.Errorf("%w: its index has version %d, and this release reads version %d", ErrUnsupported, version, tableVersion)
 	}
@@ -35,10 +35,10 @@ func parseTable(table []byte, ref Ref) (*Index, error) {
 		return nil, malformed("its counts disagree")
 	}
 	// A zstd block of 128 KiB takes four bytes at the least.
-	if rowBytes > uint64(len(head.rest))*(32<<10) {
+	if rowBytes > uint64(len(head.rest()))*(32<<10) {
 		return nil, malformed("its entries are not the size claimed")
 	}
-	rows, err := decompress(head.rest, nil, int(rowBytes))
+	rows, err := decompress(head.rest(), nil, int(rowBytes))
 	if err != nil {
 		return nil, malformed(err.Error())
 	}
@@ -47,7 +47,7 @@ func parseTable(table []byte, ref Ref) (*Index, error) {
 	}
 
 	parser := rowParser{
-		cursor:    cursor{rest: rows},
+		cursor:    cursor{data: rows},
 		index:     &Index{Ref: ref, Entries: make([]Entry, entries), Chunks: make([]Chunk, 0, len(digests)/sha256.Size)},
 		digests:   digests,
 		chunkSize: int64(chunkSize),
@@ -59,7 +59,7 @@ func parseTable(table []byte, ref Ref) (*Index, error) {
 			return nil, parser.err
 		}
 	}
-	if len(parser.rest) > 0 || len(parser.digests) > 0 {
+	if len(parser.rest()) > 0 || len(parser.digests) > 0 {
 		return nil, malformed("it has bytes left over")
 	}
 	return parser.index, nil
@@ -142,24 +142,27 @@ func (p *rowParser) content(e *Entry) {
 
 // cursor reads varints and byte strings. After an error it yields zeros.
 type cursor struct {
-	rest []byte
-	err  error
+	data     []byte
+	position int
+	err      error
 }
+
+func (c *cursor) rest() []byte { return c.data[c.position:] }
 
 func (c *cursor) fail(err error) {
 	if c.err == nil {
 		c.err = err
 	}
-	c.rest = nil
+	c.position = len(c.data)
 }
 
 func (c *cursor) number(largest uint64) uint64 {
-	value, n := binary.Uvarint(c.rest)
+	value, n := binary.Uvarint(c.rest())
 	if n <= 0 || value > largest {
 		c.fail(malformed("a number is missing or out of range"))
 		return 0
 	}
-	c.rest = c.rest[n:]
+	c.position += n
 	return value
 }
 
@@ -181,12 +184,12 @@ func (c *cursor) signed() int64 {
 
 func (c *cursor) bytes() []byte {
 	length := c.number(math.MaxUint64)
-	if length > uint64(len(c.rest)) {
+	if length > uint64(len(c.rest())) {
 		c.fail(malformed("it is cut short"))
 		return nil
 	}
-	b := c.rest[:length]
-	c.rest = c.rest[length:]
+	b := c.rest()[:length]
+	c.position += len(b)
 	return b
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"sync"
 
 	"github.com/containerd/platforms"
 	"github.com/moby/buildkit/client"
@@ -31,6 +32,10 @@ import (
 
 // newWorker makes the OCI worker: with lazy layers if it can, else as stock does.
 func (b *builder) newWorker(ctx context.Context, started *closers) (w *base.Worker, err error) {
+	// Detecting platforms runs a program for each, which is most of the start-up.
+	offered := sync.OnceValues(func() ([]ocispec.Platform, error) { return workerPlatforms(b.cfg.Workers.OCI.Platforms) })
+	go offered() //nolint:errcheck // asked again below
+
 	root, construct := b.cfg.Root, base.NewWorker
 	var snapshotter runc.SnapshotterFactory
 	if snapshotter, b.notLazy = stockSnapshotter(b.cfg); b.notLazy != nil {
@@ -47,20 +52,21 @@ func (b *builder) newWorker(ctx context.Context, started *closers) (w *base.Work
 	if err != nil {
 		return nil, fmt.Errorf("starting the OCI worker: %w", err)
 	}
+	if options.Platforms, err = offered(); err != nil {
+		return nil, err
+	}
 	if w, err = construct(context.WithoutCancel(ctx), options); err != nil {
 		return nil, fmt.Errorf("starting the OCI worker: %w", err)
 	}
 	logrus.Infof("found worker %q, labels=%v", w.ID(), w.Labels())
-	archutil.WarnIfUnsupported(options.Platforms)
+	if len(b.cfg.Workers.OCI.Platforms) > 0 {
+		archutil.WarnIfUnsupported(options.Platforms)
+	}
 	return w, nil
 }
 
 func (b *builder) workerOptions(root string, snapshotter runc.SnapshotterFactory) (options base.WorkerOpt, err error) {
 	settings := b.cfg.Workers.OCI
-	offered, err := workerPlatforms(settings.Platforms)
-	if err != nil {
-		return options, err
-	}
 	devices, err := deviceManager(b.cfg.CDI)
 	if err != nil {
 		return options, err
@@ -90,7 +96,6 @@ func (b *builder) workerOptions(root string, snapshotter runc.SnapshotterFactory
 	options, err = runc.NewWorkerOpt(root, snapshotter, settings.Rootless, processMode, settings.Labels, remapping,
 		network, (*oci.DNSConfig)(b.cfg.DNS), settings.Binary, settings.ApparmorProfile, settings.SELinux, parallelism,
 		b.cfg.OTEL.SocketPath, settings.DefaultCgroupParent, devices, b.compaction...)
-	options.Platforms = offered
 	options.RegistryHosts = b.registries.Hosts()
 	options.GCPolicy = gcPolicy(settings.GCConfig, b.cfg.Root)
 	options.BuildkitVersion = client.BuildkitVersion{

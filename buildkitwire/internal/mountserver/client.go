@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -23,8 +24,9 @@ type Client struct {
 	server   *http.Server
 	closed   atomic.Bool
 
-	mu      sync.Mutex
-	current *process
+	mu       sync.Mutex
+	current  *process
+	accepted []Chain // the most recent first
 }
 
 // Start clears the dead mounts under stateDir and starts the child, without
@@ -103,7 +105,32 @@ func (c *Client) Open(ctx context.Context, chain Chain) (Opened, error) {
 	if err != nil {
 		return Opened{}, err
 	}
-	return methodOpen.call(ctx, p.peer, chain)
+	opened, err := methodOpen.call(ctx, p.peer, chain)
+	if err == nil && len(opened.Lazy) > 0 {
+		const remembered = 16
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.accepted = slices.Insert(c.accepted[:min(len(c.accepted), remembered-1)], 0, slices.Clone(chain[:len(opened.Lazy)]))
+	}
+	return opened, err
+}
+
+// Accepts returns why a chain cannot be lazy, or nil. BuildKit asks layer by
+// layer, just after the whole chain was opened, so the child is rarely called.
+func (c *Client) Accepts(ctx context.Context, chain Chain) error {
+	c.mu.Lock()
+	known := slices.ContainsFunc(c.accepted, func(accepted Chain) bool {
+		return len(accepted) >= len(chain) && slices.EqualFunc(accepted[:len(chain)], chain, func(a, b Layer) bool { return a.key() == b.key() })
+	})
+	c.mu.Unlock()
+	if known {
+		return nil
+	}
+	opened, err := c.Open(ctx, chain)
+	if err == nil && opened.Declined != "" {
+		return errors.New(opened.Declined)
+	}
+	return err
 }
 
 // Mount makes sure that each layer of the chain is served at its directory.

@@ -39,6 +39,12 @@ type Layer struct {
 	Index index.Ref
 }
 
+// key leaves out the hint, which does not change what the layer is.
+func (l Layer) key() Layer {
+	l.Index.TailSize = 0
+	return l
+}
+
 // Chain is a stack of layers, lowest first.
 type Chain []Layer
 

@@ -8,8 +8,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/opencontainers/go-digest"
-
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/index"
@@ -36,9 +34,8 @@ type stack struct {
 }
 
 type stackKey struct {
-	parent          *stack
-	blob, tocDigest digest.Digest
-	blobSize        int64
+	parent *stack
+	layer  Layer
 }
 
 func (s *stack) wait(ctx context.Context) error {
@@ -56,8 +53,8 @@ func (s *stack) recheck(ctx context.Context) error {
 	if !s.failed.Load() {
 		return nil
 	}
-	if _, err := fetch.ReaderAt(ctx, s.source).ReadAt(make([]byte, 1), s.key.blobSize-1); err != nil {
-		return fmt.Errorf("layer %s: %w", s.key.blob, err)
+	if _, err := fetch.ReaderAt(ctx, s.source).ReadAt(make([]byte, 1), s.key.layer.Index.BlobSize-1); err != nil {
+		return fmt.Errorf("layer %s: %w", s.key.layer.Blob, err)
 	}
 	s.failed.Store(false)
 	return nil
@@ -93,7 +90,7 @@ func (all *stacks) get(chain Chain) []*stack {
 	found := make([]*stack, len(chain))
 	var below *stack
 	for i, layer := range chain {
-		key := stackKey{below, layer.Blob, layer.Index.TOCDigest, layer.Index.BlobSize}
+		key := stackKey{below, layer.key()}
 		s := all.byKey[key]
 		if s != nil && s.worthRetrying() {
 			all.drop(s)
@@ -116,7 +113,7 @@ func (all *stacks) get(chain Chain) []*stack {
 func (all *stacks) build(s *stack, ref index.Ref) {
 	defer close(s.ready)
 	ctx := context.Background() // shared by all who wait; the source bounds it
-	if s.layer, s.err = fs.OpenLayer(ctx, s.key.blob.String(), s.source, ref, all.cache); s.err != nil {
+	if s.layer, s.err = fs.OpenLayer(ctx, s.key.layer.Blob.String(), s.source, ref, all.cache); s.err != nil {
 		return
 	}
 	var below *fs.Tree

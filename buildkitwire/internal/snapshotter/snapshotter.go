@@ -78,12 +78,8 @@ func (s *Snapshotter) commitLazy(ctx context.Context, key, target, parent string
 	if !allLazy {
 		return errors.New("a layer below it was extracted")
 	}
-	opened, err := s.server.Open(ctx, append(lowers.Chain, layer))
-	if err != nil {
+	if err := s.server.Accepts(ctx, append(lowers.Chain, layer)); err != nil {
 		return err
-	}
-	if opened.Declined != "" {
-		return errors.New(opened.Declined)
 	}
 	return s.records.WithTransaction(ctx, true, func(ctx context.Context) error {
 		if _, err := storage.CreateSnapshot(ctx, snapshots.KindActive, key, parent); err != nil {
