@@ -12,7 +12,7 @@ import (
 )
 
 // decodeSlots spreads decoding over the cores, and bounds the buffers in use.
-var decodeSlots = make(chan struct{}, 2*runtime.GOMAXPROCS(0))
+var decodeSlots = make(chan struct{}, runtime.GOMAXPROCS(0))
 
 var buffers = sync.Pool{New: func() any { return new([]byte) }}
 

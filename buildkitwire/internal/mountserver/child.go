@@ -45,6 +45,10 @@ func Serve(stateDir string) error {
 	headroom := make([]byte, 24<<20)
 	defer runtime.KeepAlive(headroom)
 
+	// Decoding can fill every core, and a goroutine then waits 10 ms for its
+	// turn. With threads to spare, the kernel lets an answer go first.
+	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 2)
+
 	c := &child{parent: dial(dir, parentSocket)}
 	c.stacks = newStacks(c.parent, cache)
 	go func() {
