@@ -76,7 +76,7 @@ func (s registrySource) readFrom(ctx context.Context, host docker.RegistryHost, 
 		if response.StatusCode != http.StatusUnauthorized || redirected || host.Authorizer == nil || len(challenges) == maxChallenges {
 			return nil, refusal
 		}
-		challenges = append(challenges, response)
+		challenges = append(challenges, response) //nolint:bodyclose // closed above
 		if err := host.Authorizer.AddResponses(ctx, challenges); err != nil {
 			return nil, fmt.Errorf("%w: %w", refusal, withoutURL(err))
 		}
