@@ -107,6 +107,9 @@ func newBuilder(ctx context.Context, cfg *config.Config, t *telemetry, started *
 		return nil, err
 	}
 	started.add(b.controller.Close)
+	if b.lazy != nil {
+		started.add(b.lazy.Grace().End)
+	}
 	return b, nil
 }
 

@@ -42,6 +42,9 @@ func newGRPCServer(b *builder, t *telemetry) *grpc.Server {
 func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	start := time.Now()
 	if solve, ok := request.(*controlapi.SolveRequest); ok {
+		if b.lazy != nil && !solve.GetInternal() { // an internal one is a client's own errand, such as a probe
+			defer b.lazy.Grace().Building()()
+		}
 		for _, cache := range solve.GetCache().GetImports() {
 			if cache.GetType() == "registry" {
 				b.registryCache.Anticipate(ctx, solve.GetSession(), cache.GetAttrs())

@@ -16,12 +16,14 @@ import (
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/containerd/v2/plugins/snapshots/overlay/overlayutils"
 	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/util/db"
 	"github.com/moby/buildkit/worker/base"
 	"github.com/moby/buildkit/worker/runc"
 	"github.com/moby/sys/userns"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/firstbuild"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
 )
@@ -33,6 +35,7 @@ const snapshotterName = "stargz"
 // Layers is the machinery behind one worker's lazy layers.
 type Layers struct {
 	root        string
+	grace       *firstbuild.Grace
 	catalog     *blobs.Catalog
 	server      *mountserver.Client
 	snapshotter *snapshotter.Snapshotter
@@ -57,15 +60,22 @@ func Supported(stateDir string) error {
 func Start(stateDir string, catalog *blobs.Catalog) (*Layers, error) {
 	// A directory of our own keeps us apart from stock's stargz worker.
 	root := filepath.Join(stateDir, "lazylayer-v1")
+	grace, err := firstbuild.Open(root)
+	if err != nil {
+		return nil, err
+	}
 	server, err := mountserver.Start(root, catalog.Source)
 	if err != nil {
 		return nil, err
 	}
-	return &Layers{root: root, catalog: catalog, server: server}, nil
+	return &Layers{root: root, grace: grace, catalog: catalog, server: server}, nil
 }
 
 // Close unmounts every layer.
 func (l *Layers) Close() error { return l.server.Close() }
+
+// Grace says when the worker's databases are synced. End it before the worker is closed.
+func (l *Layers) Grace() *firstbuild.Grace { return l.grace }
 
 // WorkerRoot and SnapshotterFactory are what runc.NewWorkerOpt must be given.
 func (l *Layers) WorkerRoot() string { return l.root }
@@ -80,6 +90,10 @@ func (l *Layers) SnapshotterFactory() runc.SnapshotterFactory {
 
 // NewWorker is base.NewWorker for options that were made with SnapshotterFactory.
 func (l *Layers) NewWorker(ctx context.Context, options base.WorkerOpt) (*base.Worker, error) {
+	err := l.grace.Cover(options.MetadataStore.DB().Update, options.ContentMetadata.(db.Transactor).Update, l.snapshotter.UpdateRecords)
+	if err != nil {
+		return nil, err
+	}
 	l.writable = &writableOverlays{poolDir: options.MountPoolRoot, uses: map[string][]*use{}}
 	options.Snapshotter = workerSnapshotter{options.Snapshotter, l}
 	options.Executor = guardedExecutor{options.Executor, l}

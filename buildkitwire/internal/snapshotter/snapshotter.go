@@ -17,6 +17,7 @@ import (
 	"github.com/containerd/containerd/v2/core/snapshots/storage"
 	"github.com/containerd/containerd/v2/plugins/snapshots/overlay"
 	"github.com/containerd/errdefs"
+	bolt "go.etcd.io/bbolt"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 )
@@ -131,6 +132,18 @@ func (s *Snapshotter) Remove(ctx context.Context, key string) error {
 // Cleanup deletes the directories of removed snapshots.
 func (s *Snapshotter) Cleanup(ctx context.Context) error {
 	return s.Snapshotter.(snapshots.Cleaner).Cleanup(ctx)
+}
+
+// UpdateRecords runs change in a writable transaction on the snapshots' database.
+func (s *Snapshotter) UpdateRecords(change func(*bolt.Tx) error) error {
+	_, transaction, err := s.records.TransactionContext(context.Background(), true)
+	if err != nil {
+		return err
+	}
+	if err := change(transaction.(*bolt.Tx)); err != nil {
+		return errors.Join(err, transaction.Rollback())
+	}
+	return transaction.Commit()
 }
 
 // dir is where the overlayfs snapshotter expects a snapshot's files.
