@@ -171,6 +171,6 @@ func (r *Reader) missing(i int) bool { return r.flights[i] == nil && !r.cache.ha
 
 // near reports whether the bytes between two chunks cost less than a request.
 func (r *Reader) near(earlier, later int) bool {
-	const maxGap = 64 << 10
+	const maxGap = 128 << 10 // a millisecond at 1 Gbit/s
 	return r.layout.Chunk(later).BlobOffset-r.layout.Chunk(earlier).blobEnd() <= maxGap
 }

@@ -126,6 +126,38 @@ func TestRestartOnTheSameState(t *testing.T) {
 	require.NotEqual(t, stamp, stampOf(t, s.build(start(t, options), printStamp)))
 }
 
+func TestMachineGoesDownDuringTheFirstBuild(t *testing.T) {
+	s := newScene(t)
+	stamp := s.fill(s.ours(), chunked)
+	options := harness.DaemonOptions{Dir: tempDir(t)}
+	daemon := start(t, options)
+	marker := filepath.Join(daemon.StateDir, "lazylayer-v1/unsynced")
+	require.FileExists(t, marker)
+	_, parent := fuseServer(t, daemon)
+	require.NoError(t, syscall.Kill(parent, syscall.SIGKILL))
+	require.NoError(t, daemon.Stop())
+
+	daemon = start(t, options)
+	require.FileExists(t, marker, "nothing has been synced yet")
+	requireLazyHit(t, s.build(daemon, printStamp, s.importFlags()...), stamp)
+	require.NoFileExists(t, marker, "a build that has returned is on disk")
+	require.NoError(t, daemon.Stop())
+
+	// What a crash just before that would have left: BuildKit's cache keys and
+	// history, torn databases, and the marker of another boot.
+	databases := must(filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/*.db")))(t)
+	require.Len(t, databases, 2)
+	for _, database := range databases {
+		require.NoError(t, os.WriteFile(database, harness.Content(3, 64<<10), 0o600))
+	}
+	require.NoError(t, os.WriteFile(marker, []byte("3b1f5c0e-7a52-4d0b-9c1e-5f2a8d6e4b70\n"), 0o644))
+	daemon = start(t, options)
+	require.Contains(t, daemon.Log(), "the machine went down")
+	require.NoError(t, daemon.Stop())
+	require.NoFileExists(t, marker, "an orderly exit syncs")
+	requireLazyHit(t, s.build(start(t, options), printStamp, s.importFlags()...), stamp)
+}
+
 func TestPruneUnmountsLayers(t *testing.T) {
 	s := newScene(t)
 	stamp := s.fill(s.ours(), chunked)
