@@ -211,7 +211,7 @@ func TestOtherCacheBackendsAndSnapshotters(t *testing.T) {
 	stamp := stampOf(t, s.build(s.ours(), "", "--export-cache", "type=local,mode=max,dest="+dir, "--export-cache", "type=inline",
 		"--output", "type=image,push=true,name="+s.ref("app")))
 	require.True(t, s.build(s.ours(), printStamp, "--import-cache", "type=local,src="+dir).Printed(stamp))
-	inline := []string{"--import-cache", "type=registry,ref=" + s.ref("app")}
+	inline := harness.ImportFlags(s.ref("app"))
 	require.True(t, s.build(s.ours(), printStamp, inline...).Printed(stamp))
 	build := s.build(start(t, harness.DaemonOptions{Flags: []string{"--oci-worker-snapshotter=native"}}), printStamp, inline...)
 	require.True(t, build.Printed(stamp))

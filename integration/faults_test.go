@@ -176,8 +176,7 @@ func TestPruneUnmountsLayers(t *testing.T) {
 func TestImageThatLiesAboutItsDiffIDPoisonsNothing(t *testing.T) {
 	s := newScene(t)
 	require.NoError(t, s.registry.PushImage("other", ocispec.ImageConfig{}, harness.Tar(harness.File("etc/group", 0o644, []byte("poison"))), harness.Tar()))
-	_, stderr, status := lazylayerd(t, "convert", s.ref("other"), s.ref("other:lazy"))
-	require.Zero(t, status, stderr)
+	convert(t, s.ref("other"), s.ref("other:lazy"))
 	lying := must(s.registry.Manifest("other", "lazy"))(t).Manifest
 	honest := must(s.registry.Manifest("base", "latest"))(t)
 	config := must(os.ReadFile(s.registry.BlobPath(honest.Config.Digest)))(t)

@@ -50,10 +50,9 @@ RUN cat /proc/sys/kernel/random/uuid > /stamp && echo "stamp $(cat /stamp)" && l
 // scene is a registry with a gzip base image, behind a link that counts.
 type scene struct {
 	*testing.T
-	registry    *harness.Registry
-	registryDir string
-	link        *harness.Link
-	address     string
+	registry *harness.Registry
+	link     *harness.Link
+	address  string
 }
 
 func must[T any](value T, err error) func(*testing.T) T {
@@ -78,8 +77,7 @@ func startRegistry(t *testing.T, dir string, env ...string) *harness.Registry {
 
 func newScene(t *testing.T) *scene {
 	t.Parallel()
-	s := &scene{T: t, registryDir: t.TempDir(), link: &harness.Link{}}
-	s.registry = startRegistry(t, s.registryDir)
+	s := &scene{T: t, registry: startRegistry(t, t.TempDir()), link: &harness.Link{}}
 	s.address = must(s.link.Relay(s.registry.Address))(t)
 	t.Cleanup(s.link.Close)
 	require.NoError(t, s.registry.PushImage("base", ocispec.ImageConfig{Env: []string{"PATH=/bin"}}, must(harness.BusyboxLayer())(t), harness.Tar(
@@ -99,7 +97,7 @@ func (s *scene) cacheFlags(attributes string) []string {
 }
 
 func (s *scene) importFlags() []string {
-	return []string{"--import-cache", "type=registry,ref=" + s.ref("cache")}
+	return harness.ImportFlags(s.ref("cache"))
 }
 
 // start runs a daemon, ours unless options say otherwise, on empty state unless they give a Dir.

@@ -50,9 +50,12 @@ func (d *Daemon) Build(dockerfile string, flags ...string) (Build, error) {
 // CPUTime covers a process and the children that it waited for.
 func CPUTime(state *os.ProcessState) time.Duration { return state.UserTime() + state.SystemTime() }
 
+// ImportFlags imports one registry cache.
+func ImportFlags(ref string) []string { return []string{"--import-cache", "type=registry,ref=" + ref} }
+
 // CacheFlags imports and exports one registry cache, with mode=max and the given attributes.
 func CacheFlags(ref, attributes string) []string {
-	return []string{"--import-cache", "type=registry,ref=" + ref, "--export-cache", "type=registry,ref=" + ref + ",mode=max," + attributes}
+	return append(ImportFlags(ref), "--export-cache", "type=registry,ref="+ref+",mode=max,"+attributes)
 }
 
 var runStep = regexp.MustCompile(`(?m)^(#\d+) \[[^\]]*\d+/\d+\] RUN `)

@@ -89,12 +89,11 @@ func (c *Client) process() (*process, error) {
 }
 
 func (c *Client) reportExit(p *process) {
-	cause := p.death
 	if !c.closed.Load() {
-		logrus.Errorf("%v; it is started again when a layer is next needed", cause)
+		logrus.Errorf("%v; it is started again when a layer is next needed", p.death)
 	}
 	for dir := range p.mounted.Range {
-		c.report(dir.(string), cause)
+		c.report(dir.(string), p.death)
 	}
 }
 

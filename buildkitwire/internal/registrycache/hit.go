@@ -18,6 +18,7 @@ import (
 
 // importingWorker sees each chain of one cache at the moment of a hit.
 type importingWorker struct {
+	// Embedding the worker.Worker interface would hide the GetRemotes hook.
 	chunked.Worker
 	importer importer
 	// loaded spares BuildKit from recording a chain again, layer by layer, for the export.

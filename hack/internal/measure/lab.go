@@ -98,7 +98,7 @@ func (l *Lab) Prepare(c Contender, w Workload) (err error) {
 	}
 	if c.Warm {
 		if l.warmDir, err = l.Host.TempDir(); err == nil {
-			_, _, err = l.build(c, w, []string{"--import-cache", "type=registry,ref=" + l.ref(c, firstTag)})
+			_, _, err = l.build(c, w, harness.ImportFlags(l.ref(c, firstTag)))
 		}
 	}
 	return err
