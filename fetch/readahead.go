@@ -1,42 +1,109 @@
 package fetch
 
-const (
-	minWindow = 32 << 10
-	maxWindow = 4 << 20
-	// maxRequestsForReadAhead leaves the link to reads that a process waits for.
-	maxRequestsForReadAhead = 4
+import (
+	"time"
+
+	"golang.org/x/sync/semaphore"
 )
 
-// readAhead decides how much to fetch beyond what was asked for. Reading earns
-// credit and fetching spends it, so a step that uses what arrives soon gets
-// large windows, and one that does not wastes about as much as it reads.
+const (
+	minWindow = 32 << 10
+	// maxWindow is the longest request.
+	maxWindow = 2 << 20
+	// maxLead is how far reading alone lets fetching run ahead.
+	maxLead = 32 << 20
+	// freeMisses earn nothing: any step has a few.
+	freeMisses = 4
+
+	// speculativeBytes fill a gigabit link, and are all that a read which a
+	// process waits for can find ahead of it.
+	speculativeBytes = 8 << 20
+	// maxSpeculativeRequests leaves some of a registry's connections to such reads.
+	maxSpeculativeRequests = 12
+)
+
+// speculation admits requests that nobody waits for yet, from all Readers in turn.
+var speculation = semaphore.NewWeighted(speculativeBytes)
+
+// readAhead decides how much to fetch beyond what was asked for. Fetching spends
+// credit. Reading earns it, so a step that uses what arrives ends up streaming
+// the blob. So does waiting: a miss earns what the link could have carried
+// meanwhile, so many scattered reads cost at most twice the whole blob's time.
 type readAhead struct {
-	touched       []bool
-	used, fetched int64 // blob bytes
-	requests      int   // under way
-	// marks maps a chunk in a window to the chunk after that window. Reaching
-	// it starts the next window, before anyone has to wait.
-	marks map[int]int
+	used, waited, fetched int64 // blob bytes
+	misses                int
+
+	next     int  // the chunk to go on from
+	running  bool // a goroutine is spending the credit
+	finished bool // it found nothing missing
+
+	latency  time.Duration // the shortest wait for a first byte
+	carried  int64
+	carrying time.Duration
 }
 
-func newReadAhead(chunks int) readAhead {
-	return readAhead{touched: make([]bool, chunks), marks: map[int]int{}}
-}
+func (a *readAhead) credit() int64 { return a.used + min(a.used, maxLead) + a.waited - a.fetched }
 
-func (a *readAhead) window() int64 {
-	const creditPerByteUsed = 2
-	return min(max(creditPerByteUsed*a.used-a.fetched, minWindow), maxWindow)
-}
+// window is the length of a request for a missed chunk.
+func (a *readAhead) window() int64 { return min(max(a.credit(), minWindow), maxWindow) }
 
-func (a *readAhead) mark(at, next int) { a.marks[at] = next }
+// stride is the length of a speculative request. It grows, so that requests stay few.
+func (a *readAhead) stride() int64 { return min(max(a.fetched/2, 2*minWindow), maxWindow) }
 
-// touch records a read, and returns where to go on if it reached a mark.
-func (a *readAhead) touch(i int, blobLength int64) (next int, reached bool) {
-	if !a.touched[i] {
-		a.touched[i] = true
-		a.used += blobLength
+func (a *readAhead) due() bool { return !a.finished && a.credit() >= a.stride() }
+
+func (a *readAhead) miss() {
+	// Until requests have measured the link, it is taken for a gigabit.
+	const assumedBytes, assumedTime = 4 << 20, 32 * time.Millisecond
+	if a.misses++; a.misses > freeMisses {
+		a.waited += int64(float64(a.carried+assumedBytes) * a.latency.Seconds() / (a.carrying + assumedTime).Seconds())
 	}
-	next, reached = a.marks[i]
-	delete(a.marks, i)
-	return next, reached
+}
+
+// measure takes in a request that has ended.
+func (a *readAhead) measure(latency, carrying time.Duration, bytes int64) {
+	if a.latency == 0 || latency < a.latency {
+		a.latency = latency
+	}
+	a.carried, a.carrying = a.carried+bytes, a.carrying+carrying
+}
+
+// spendCredit reads ahead for as long as the credit lasts.
+func (r *Reader) spendCredit() {
+	for r.speculate(maxWindow, r.nextStride) {
+	}
+}
+
+// nextStride returns nil, and so ends the read-ahead, if no request is due.
+func (r *Reader) nextStride() []int {
+	a, count := &r.ahead, r.layout.Len()
+	for skipped := 0; a.due(); skipped++ {
+		if i := (a.next + skipped) % count; r.missing(i) {
+			run := r.extend([]int{i}, a.stride(), r.missing)
+			a.next = run[len(run)-1] + 1
+			a.fetched += r.blobBytes(run)
+			return run
+		}
+		a.finished = skipped == count
+	}
+	a.running = false
+	return nil
+}
+
+// speculate waits for room on the link, and only then has choose pick a run of
+// about size bytes, under the lock. It reports whether it started one.
+func (r *Reader) speculate(size int64, choose func() []int) bool {
+	weight := min(max(size, speculativeBytes/maxSpeculativeRequests), maxWindow)
+	if speculation.Acquire(r.ctx, weight) != nil {
+		return false
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	run := choose()
+	if len(run) == 0 {
+		speculation.Release(weight)
+		return false
+	}
+	r.start(run, func() { speculation.Release(weight) })
+	return true
 }

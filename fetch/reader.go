@@ -43,6 +43,10 @@ type Reader struct {
 	mu      sync.Mutex
 	flights map[int]*flight
 	ahead   readAhead
+	// Per chunk: when it was first read, by readClock, and the wave in
+	// which it is prefetched. Zero is never.
+	firstRead []uint32
+	planned   []byte
 }
 
 // flight is a chunk on its way.
@@ -53,9 +57,21 @@ type flight struct {
 	err    error
 }
 
+func (f *flight) wait(ctx context.Context) ([]byte, error) {
+	select {
+	case <-f.landed:
+		return f.data, f.err
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
 // NewReader returns a Reader. It makes no request until it is read.
 func NewReader(source Source, layout Layout, cache *Cache) *Reader {
-	r := &Reader{source: source, layout: layout, cache: cache, flights: map[int]*flight{}, ahead: newReadAhead(layout.Len())}
+	r := &Reader{
+		source: source, layout: layout, cache: cache, flights: map[int]*flight{},
+		firstRead: make([]uint32, layout.Len()), planned: make([]byte, layout.Len()),
+	}
 	r.ctx, r.cancel = context.WithCancelCause(context.Background())
 	return r
 }
@@ -83,15 +99,11 @@ func (r *Reader) ReadChunk(ctx context.Context, i int, dest []byte, offset int) 
 		}
 		f = r.demand(i, false)
 	}
-	select {
-	case <-f.landed:
-	case <-ctx.Done():
-		return 0, context.Cause(ctx)
+	data, err := f.wait(ctx)
+	if err != nil {
+		return 0, err
 	}
-	if f.err != nil {
-		return 0, f.err
-	}
-	return copy(dest, f.data[offset:]), nil
+	return copy(dest, data[offset:]), nil
 }
 
 func (r *Reader) readCached(chunk Chunk, dest []byte, offset int) (int, bool) {
@@ -112,19 +124,26 @@ func (r *Reader) demand(i int, tryCache bool) *flight {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	chunk := r.layout.Chunk(i)
-	next, reached := r.ahead.touch(i, chunk.BlobLength)
-	if r.flights[i] == nil && (!tryCache || !r.cache.has(chunk)) {
-		run := r.extend([]int{i}, i+1, chunk.BlobOffset+r.ahead.window())
-		if len(run) > 1 {
-			r.ahead.mark(run[1], run[len(run)-1]+1)
+	// What was foreseen earns no read-ahead: whoever foresaw it knows better.
+	if r.firstRead[i] == 0 {
+		if r.firstRead[i] = readClock.Add(1); !r.isPlanned(i) {
+			r.ahead.used += chunk.BlobLength
 		}
-		r.start(run)
 	}
-	if reached && next < r.layout.Len() && r.ahead.requests < maxRequestsForReadAhead {
-		if run := r.extend(nil, next, r.layout.Chunk(next).BlobOffset+r.ahead.window()); len(run) > 0 {
-			r.ahead.mark(run[0], run[len(run)-1]+1)
-			r.start(run)
-		}
+	switch {
+	case r.flights[i] != nil || tryCache && r.cache.has(chunk):
+	case r.isPlanned(i):
+		r.start(r.extend([]int{i}, maxWindow, r.plannedAndMissing), nil)
+	default:
+		r.ahead.miss()
+		run := r.extend([]int{i}, r.ahead.window(), r.missing)
+		r.ahead.next, r.ahead.finished = run[len(run)-1]+1, false
+		r.ahead.fetched += r.blobBytes(run)
+		r.start(run, nil)
+	}
+	if r.ahead.misses > 0 && r.ahead.due() && !r.ahead.running && r.ctx.Err() == nil {
+		r.ahead.running = true
+		r.transfers.Go(r.spendCredit)
 	}
 	f := r.flights[i]
 	if f != nil {
@@ -144,27 +163,37 @@ func (r *Reader) Prefetch(chunks []int) {
 			continue
 		}
 		if len(run) > 0 && (!r.near(run[len(run)-1], i) || r.layout.Chunk(i).blobEnd()-r.layout.Chunk(run[0]).BlobOffset > maxWindow) {
-			r.start(run)
+			r.start(run, nil)
 			run = nil
 		}
-		run = append(run, i)
+		run, r.planned[i] = append(run, i), 1
 	}
 	if len(run) > 0 {
-		r.start(run)
+		r.start(run, nil)
 	}
 }
 
-// extend adds to run the missing chunks from next on that end within blobLimit.
-func (r *Reader) extend(run []int, next int, blobLimit int64) []int {
-	for i := next; i < r.layout.Len() && r.layout.Chunk(i).blobEnd() <= blobLimit; i++ {
-		if len(run) > 0 && !r.near(run[len(run)-1], i) {
-			break
-		}
-		if r.missing(i) {
+// extend adds the wanted chunks that follow run, up to a request of length bytes.
+func (r *Reader) extend(run []int, length int64, wanted func(int) bool) []int {
+	blobLimit := r.layout.Chunk(run[0]).BlobOffset + length
+	for i := run[0] + 1; i < r.layout.Len() && r.layout.Chunk(i).blobEnd() <= blobLimit && r.near(run[len(run)-1], i); i++ {
+		if wanted(i) {
 			run = append(run, i)
 		}
 	}
 	return run
+}
+
+// blobSpan is the length of the request for a run, and blobBytes the part without gaps.
+func (r *Reader) blobSpan(run []int) int64 {
+	return r.layout.Chunk(run[len(run)-1]).blobEnd() - r.layout.Chunk(run[0]).BlobOffset
+}
+
+func (r *Reader) blobBytes(run []int) (total int64) {
+	for _, i := range run {
+		total += r.layout.Chunk(i).BlobLength
+	}
+	return total
 }
 
 func (r *Reader) missing(i int) bool { return r.flights[i] == nil && !r.cache.has(r.layout.Chunk(i)) }

@@ -35,3 +35,9 @@ func ReaderAt(ctx context.Context, source Source) io.ReaderAt {
 type readerAtFunc func(dest []byte, offset int64) (int, error)
 
 func (f readerAtFunc) ReadAt(dest []byte, offset int64) (int, error) { return f(dest, offset) }
+
+// Probe makes sure that a source has a blob of the given size, with one request.
+func Probe(ctx context.Context, source Source, size int64) error {
+	_, err := ReaderAt(ctx, source).ReadAt(make([]byte, 1), size-1)
+	return err
+}

@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"time"
 )
 
 // decodeSlots spreads decoding over the cores, and bounds the buffers in use.
@@ -22,21 +23,20 @@ func getBuffer(size int) *[]byte {
 	return buffer
 }
 
-// start fetches a run of chunks in one request. The caller holds r.mu.
-func (r *Reader) start(run []int) {
+// start fetches a run of chunks in one request, and then calls ended unless it
+// is nil. The caller holds r.mu.
+func (r *Reader) start(run []int, ended func()) {
 	for _, i := range run {
 		r.flights[i] = &flight{landed: make(chan struct{})}
-		r.ahead.fetched += r.layout.Chunk(i).BlobLength
 	}
-	r.ahead.requests++
 	transfer := func() {
 		unread, err := r.stream(run)
 		for _, i := range unread {
 			r.land(i, nil, err)
 		}
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.ahead.requests--
+		if ended != nil {
+			ended()
+		}
 	}
 	if r.ctx.Err() != nil {
 		go transfer() // it only fails the flights, and Close is already waiting
@@ -51,34 +51,69 @@ func (r *Reader) stream(run []int) (unread []int, err error) {
 	if err := context.Cause(r.ctx); err != nil {
 		return run, err
 	}
-	position := r.layout.Chunk(run[0]).BlobOffset
-	body, err := r.source.ReadRange(r.ctx, position, r.layout.Chunk(run[len(run)-1]).blobEnd()-position)
+	position, asked := r.layout.Chunk(run[0]).BlobOffset, time.Now()
+	body, err := r.source.ReadRange(r.ctx, position, r.blobSpan(run))
 	if err != nil {
 		return run, err
 	}
 	defer body.Close()
-	buffered := bufio.NewReaderSize(body, 16<<10)
-	for n, i := range run {
-		chunk := r.layout.Chunk(i)
-		encoded := getBuffer(int(chunk.BlobLength))
-		if _, err = buffered.Discard(int(chunk.BlobOffset - position)); err == nil {
+	buffered := bufio.NewReaderSize(body, int(min(r.blobSpan(run), 64<<10)))
+	if _, err := buffered.Peek(1); err != nil {
+		return run, fmt.Errorf("reading blob offset %d: %w", position, err)
+	}
+	answered := time.Now()
+	for unread = run; len(unread) > 0; {
+		batch := unread[:r.batchLength(unread)]
+		start := r.layout.Chunk(batch[0]).BlobOffset
+		encoded := getBuffer(int(r.blobSpan(batch)))
+		if _, err = buffered.Discard(int(start - position)); err == nil {
 			_, err = io.ReadFull(buffered, *encoded)
 		}
 		if err != nil {
-			return run[n:], fmt.Errorf("reading blob offset %d: %w", chunk.BlobOffset, err)
+			return unread, fmt.Errorf("reading blob offset %d: %w", start, err)
 		}
-		position = chunk.blobEnd()
-		decodeSlots <- struct{}{}
-		r.transfers.Go(func() {
-			defer buffers.Put(encoded)
-			err := r.decode(i, *encoded)
-			<-decodeSlots
-			if err != nil {
-				r.refetch(i, *encoded)
-			}
-		})
+		position, unread = start+int64(len(*encoded)), unread[len(batch):]
+		r.decodeBatch(batch, encoded)
 	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.ahead.measure(answered.Sub(asked), time.Since(answered), r.blobSpan(run))
 	return nil, nil
+}
+
+// batchLength lets small neighbours share a goroutine, which costs more than they do.
+func (r *Reader) batchLength(run []int) int {
+	n := 1
+	for n < len(run) && r.blobSpan(run[:n+1]) <= minWindow {
+		n++
+	}
+	return n
+}
+
+// decodeBatch waits for a core, unless a read waits for the batch.
+func (r *Reader) decodeBatch(batch []int, encoded *[]byte) {
+	r.mu.Lock()
+	urgent := slices.ContainsFunc(batch, func(i int) bool { return r.flights[i].wanted })
+	r.mu.Unlock()
+	if !urgent {
+		decodeSlots <- struct{}{}
+	}
+	r.transfers.Go(func() {
+		defer buffers.Put(encoded)
+		var damaged []int
+		for _, i := range batch {
+			chunk := r.layout.Chunk(i)
+			if r.decode(i, (*encoded)[chunk.BlobOffset-r.layout.Chunk(batch[0]).BlobOffset:][:chunk.BlobLength]) != nil {
+				damaged = append(damaged, i)
+			}
+		}
+		if !urgent {
+			<-decodeSlots
+		}
+		for _, i := range damaged {
+			r.refetch(i, (*encoded)[:r.layout.Chunk(i).BlobLength])
+		}
+	})
 }
 
 // decode lands chunk i if encoded is sound.

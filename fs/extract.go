@@ -40,8 +40,8 @@ func extract(tree *Tree, layer *Layer, host host, upperOnly bool) error {
 		tree: tree, layer: layer, host: host, upperOnly: upperOnly,
 		followed: map[*node]bool{}, emptied: map[*node]bool{}, opened: map[string]*node{},
 	}
-	for i := range layer.index.Entries {
-		entry := &layer.index.Entries[i]
+	for i := range layer.entries {
+		entry := &layer.entries[i]
 		if err := x.apply(entry); err != nil {
 			return fmt.Errorf("layer %s: %w: %.200q: %w", layer.name, index.ErrUnsupported, entry.Name, err)
 		}
@@ -97,7 +97,7 @@ func (x *extraction) locate(entryName string) (parent *node, name string, err er
 // newNode allocates in bulk: trees are built while a step waits to start.
 func (x *extraction) newNode() *node {
 	if len(x.spareNodes) == 0 {
-		x.spareNodes = make([]node, min(len(x.layer.index.Entries), 256))
+		x.spareNodes = make([]node, min(len(x.layer.entries), 256))
 	}
 	n := &x.spareNodes[0]
 	x.spareNodes = x.spareNodes[1:]

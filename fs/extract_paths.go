@@ -79,7 +79,7 @@ func (x *extraction) inherit(dir *node, names []string) error {
 	for tree := x.tree.parent; tree != nil; tree = tree.parent {
 		n := tree.root
 		for depth, name := range names {
-			if n = n.dir.children[name].node; n == nil {
+			if n = n.dir.listed()[name].node; n == nil {
 				break
 			}
 			if n.dir == nil {

@@ -3,48 +3,27 @@ package fs
 import (
 	"context"
 	"fmt"
-	"sort"
+	"io"
 
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// Layer is a blob with its verified index.
+// Layer is a tar's entries, with verified access to their contents.
 type Layer struct {
-	name   string
-	index  *index.Index
-	chunks *fetch.Reader
+	name    string
+	entries []index.Entry
+	files   files
 }
 
-// OpenLayer fetches and verifies a blob's index, and nothing else. Errors,
-// those of later reads included, call the layer by name.
-func OpenLayer(ctx context.Context, name string, source fetch.Source, ref index.Ref, cache *fetch.Cache) (*Layer, error) {
-	verified, err := index.Open(fetch.ReaderAt(ctx, source), ref)
-	if err != nil {
-		return nil, fmt.Errorf("layer %s: %w", name, err)
-	}
-	return &Layer{name: name, index: verified, chunks: fetch.NewReader(source, layout(verified.Chunks), cache)}, nil
+// files holds the contents of a layer's regular files.
+type files interface {
+	io.Closer
+	// fill reads all of dest, which lies within the file.
+	fill(ctx context.Context, dest []byte, entry *index.Entry, fileOffset int64) error
 }
 
-// Ref is what the layer was opened with, but with the true size of its tail.
-func (l *Layer) Ref() index.Ref { return l.index.Ref }
-
-// Close stops the layer's requests.
-func (l *Layer) Close() error { return l.chunks.Close() }
-
-// layout shows an index's chunks to fetch, which does not know the format.
-type layout []index.Chunk
-
-func (l layout) Len() int { return len(l) }
-
-func (l layout) Chunk(i int) fetch.Chunk {
-	c := &l[i]
-	return fetch.Chunk{BlobOffset: c.BlobOffset, BlobLength: int64(c.BlobLength), Size: int(c.Size), SHA256: c.SHA256}
-}
-
-func (l layout) Decode(i int, encoded, scratch []byte) ([]byte, error) {
-	return l[i].Decode(encoded, scratch)
-}
+// Close stops the layer's requests, and releases its files.
+func (l *Layer) Close() error { return l.files.Close() }
 
 // content is where a regular file's bytes are.
 type content struct {
@@ -57,17 +36,9 @@ func (c content) readAt(ctx context.Context, dest []byte, fileOffset int64) (int
 	if fileOffset >= c.entry.Size {
 		return 0, nil
 	}
-	first := int(c.entry.FirstChunk)
-	chunks := c.layer.index.Chunks[first:c.entry.EndChunk]
-	filled := 0
-	i := sort.Search(len(chunks), func(i int) bool { return chunks[i].FileOffset > fileOffset }) - 1
-	for ; i < len(chunks) && filled < len(dest); i++ {
-		chunkOffset := fileOffset + int64(filled) - chunks[i].FileOffset
-		n, err := c.layer.chunks.ReadChunk(ctx, first+i, dest[filled:], int(chunkOffset))
-		if err != nil {
-			return 0, fmt.Errorf("layer %s: file %q: %w", c.layer.name, c.entry.Name, err)
-		}
-		filled += n
+	dest = dest[:min(int64(len(dest)), c.entry.Size-fileOffset)]
+	if err := c.layer.files.fill(ctx, dest, c.entry, fileOffset); err != nil {
+		return 0, fmt.Errorf("layer %s: file %q: %w", c.layer.name, c.entry.Name, err)
 	}
-	return filled, nil
+	return len(dest), nil
 }

@@ -29,6 +29,8 @@ type attributes struct {
 type directory struct {
 	parent   *node
 	children map[string]child
+	// list fills children on first use. Only a directory on disk has it.
+	list func()
 	// lower is the next directory down that overlayfs merges into this one.
 	lower  *node
 	opaque bool
@@ -54,11 +56,19 @@ func newDirectory(parent *node, attrs attributes) *node {
 	return &node{attributes: attrs, dir: &directory{parent: parent, children: map[string]child{}}}
 }
 
+// listed is children, for a directory that may belong to a lower tree.
+func (d *directory) listed() map[string]child {
+	if d.list != nil {
+		d.list()
+	}
+	return d.children
+}
+
 // lookup finds a name as overlayfs would, in dir and the directories below it.
 // dir may be nil.
 func lookup(dir *node, name string) *node {
 	for ; dir != nil; dir = dir.dir.lower {
-		if c, ok := dir.dir.children[name]; ok {
+		if c, ok := dir.dir.listed()[name]; ok {
 			if c.node.isWhiteout() {
 				return nil
 			}
@@ -80,7 +90,7 @@ func lookupDirectory(dir *node, name string) *node {
 func mergedNames(dir *node) []string {
 	var names []string
 	for d := dir; d != nil; d = d.dir.lower {
-		names = slices.AppendSeq(names, maps.Keys(d.dir.children))
+		names = slices.AppendSeq(names, maps.Keys(d.dir.listed()))
 	}
 	slices.Sort(names)
 	return slices.DeleteFunc(slices.Compact(names), func(name string) bool { return lookup(dir, name) == nil })

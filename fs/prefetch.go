@@ -24,7 +24,7 @@ func (t *Tree) Prefetch(paths []string) {
 		}
 	}
 	for layer, chunks := range wanted {
-		layer.chunks.Prefetch(chunks)
+		layer.Chunks().Prefetch(chunks)
 	}
 }
 

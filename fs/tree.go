@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"fmt"
 	"time"
 
 	"github.com/lazylayer/lazylayer/index"
@@ -11,8 +12,9 @@ import (
 type Tree struct {
 	root    *node
 	parent  *Tree
-	nodes   []*node // by ID, from 1
-	created int64   // stands for the time of extraction
+	nodes   []*node   // by ID, from 1
+	disk    *diskTree // of an extracted layer
+	created int64     // stands for the time of extraction
 }
 
 // Stack returns the overlayfs directory that containerd, run by this process,
@@ -29,6 +31,9 @@ func Stack(parent *Tree, layer *Layer) (*Tree, error) {
 		return nil, err
 	}
 	tree.finish(host.opaqueXattr())
+	if err := tree.diskError(); err != nil {
+		return nil, fmt.Errorf("layer %s: %w", layer.name, err)
+	}
 	return tree, nil
 }
 

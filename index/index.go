@@ -61,7 +61,9 @@ type Entry struct {
 	DevMajor, DevMinor  uint32
 	// A regular file's content is Chunks[FirstChunk:EndChunk].
 	FirstChunk, EndChunk int32
-	Type                 byte // a type flag of archive/tar
+	// TarOffset is where that content starts in the tar. Only List sets it.
+	TarOffset int64
+	Type      byte // a type flag of archive/tar
 }
 
 // Xattr is an extended attribute.

@@ -167,7 +167,8 @@ func TestBuildsShareALongLivedDaemon(t *testing.T) {
 	var group errgroup.Group
 	for i := range builds {
 		group.Go(func() (err error) {
-			builds[i], err = daemon.Build(s.dockerfile(fmt.Sprintf("RUN echo %d && wc -c < /app/big && cat /app/big | wc -c\n", i)+printStamp), s.cacheFlags(chunked)...)
+			// Each makes a layer of its own: the registry cannot take one blob from two builds at once.
+			builds[i], err = daemon.Build(s.dockerfile(fmt.Sprintf(`RUN echo %d > /own && cat /app/big | wc -c && echo "stamp $(cat /stamp)"`, i)), s.cacheFlags(chunked)...)
 			return err
 		})
 	}

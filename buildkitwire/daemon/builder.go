@@ -80,7 +80,7 @@ func newBuilder(ctx context.Context, cfg *config.Config, t *telemetry, started *
 		Sessions: b.sessions, Registries: b.registries, Catalog: b.catalog, Store: w.ContentStore(), NotLazy: b.notLazy,
 	}
 	if b.lazy != nil {
-		b.registryCache.OpenChain = b.lazy.Open
+		b.registryCache.Layers = b.lazy
 	}
 
 	options := control.Opt{
@@ -109,6 +109,7 @@ func newBuilder(ctx context.Context, cfg *config.Config, t *telemetry, started *
 	started.add(b.controller.Close)
 	if b.lazy != nil {
 		started.add(b.lazy.Grace().End)
+		started.add(b.lazy.Completer().Close)
 	}
 	return b, nil
 }

@@ -26,7 +26,7 @@ func newGRPCServer(b *builder, t *telemetry) *grpc.Server {
 		grpc.MaxRecvMsgSize(defaults.DefaultMaxRecvMsgSize),
 		grpc.MaxSendMsgSize(defaults.DefaultMaxSendMsgSize),
 		grpc.ChainUnaryInterceptor(grpcerrors.UnaryServerInterceptor, b.intercept),
-		grpc.StreamInterceptor(grpcerrors.StreamServerInterceptor),
+		grpc.ChainStreamInterceptor(grpcerrors.StreamServerInterceptor, b.interceptStream),
 		grpc.StatsHandler(tracing.ServerStatsHandler(
 			otelgrpc.WithTracerProvider(t.traces),
 			otelgrpc.WithMeterProvider(t.metrics),
@@ -45,6 +45,10 @@ func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnarySe
 		if b.lazy != nil && !solve.GetInternal() { // an internal one is a client's own errand, such as a probe
 			defer b.lazy.Grace().Building()()
 		}
+		if b.lazy != nil {
+			_, done := b.lazy.Completer().Busy()
+			defer done()
+		}
 		for _, cache := range solve.GetCache().GetImports() {
 			if cache.GetType() == "registry" {
 				b.registryCache.Anticipate(ctx, solve.GetSession(), cache.GetAttrs())
@@ -57,6 +61,16 @@ func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnarySe
 		bklog.G(ctx).Errorf("%s returned error: %v", info.FullMethod, err)
 	}
 	return response, err
+}
+
+// interceptStream keeps a prune from passing over a layer that is being completed.
+func (b *builder) interceptStream(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+	if b.lazy != nil && info.FullMethod == controlapi.Control_Prune_FullMethodName {
+		stopped, done := b.lazy.Completer().Busy()
+		defer done()
+		<-stopped
+	}
+	return handler(server, stream)
 }
 
 // explain adds the layer and the cause where BuildKit itself was the reader, as

@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -9,8 +10,12 @@ import (
 	"time"
 )
 
+// ErrOutOfPatience means that a build was stopped after Daemon.Patience.
+var ErrOutOfPatience = errors.New("the build took too long")
+
 // Build is the outcome of one buildctl build.
 type Build struct {
+	Dockerfile string
 	// Progress is buildctl's plain output.
 	Progress string
 	Wall     time.Duration
@@ -37,11 +42,21 @@ func (d *Daemon) Build(dockerfile string, flags ...string) (Build, error) {
 		return Build{}, err
 	}
 	command := d.Buildctl(append(arguments, flags...)...)
+	var output strings.Builder
+	command.Stdout, command.Stderr = &output, &output
 	start := time.Now()
-	output, err := command.CombinedOutput()
-	build := Build{Progress: string(output), Wall: time.Since(start)}
+	if err = command.Start(); err == nil {
+		if d.Patience > 0 {
+			defer time.AfterFunc(d.Patience, func() { _ = command.Process.Signal(os.Interrupt) }).Stop()
+		}
+		err = command.Wait()
+	}
+	build := Build{Dockerfile: dockerfile, Progress: output.String(), Wall: time.Since(start)}
+	if d.Patience > 0 && build.Wall >= d.Patience {
+		return build, ErrOutOfPatience
+	}
 	if err != nil {
-		return build, fmt.Errorf("buildctl: %w\n%s", err, output)
+		return build, fmt.Errorf("buildctl: %w\n%s", err, build.Progress)
 	}
 	build.CPU = CPUTime(command.ProcessState)
 	return build, nil

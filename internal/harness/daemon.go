@@ -33,6 +33,8 @@ type Daemon struct {
 	Address  string
 	// Env is the environment of its clients.
 	Env []string
+	// Patience, unless it is zero, is how long a build may take.
+	Patience time.Duration
 
 	buildctl string
 }

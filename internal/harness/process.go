@@ -48,6 +48,16 @@ func StartProcess(command *exec.Cmd, ready func(*Process) bool) (*Process, error
 // Log is all that the process has printed.
 func (p *Process) Log() string { return p.output.String() }
 
+// AwaitLog returns once the process has printed text so many times.
+func (p *Process) AwaitLog(text string, times int, patience time.Duration) error {
+	for deadline := time.Now().Add(patience); strings.Count(p.Log(), text) < times; time.Sleep(50 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			return fmt.Errorf("%q was not logged %d times within %s:\n%s", text, times, patience, p.Log())
+		}
+	}
+	return nil
+}
+
 // Stop sends SIGTERM and waits. It may be called again.
 func (p *Process) Stop() error {
 	_ = p.command.Process.Signal(syscall.SIGTERM)
@@ -94,6 +104,21 @@ func (p *Process) PeakMemory() (total int64) {
 		var kibibytes int64
 		if _, err := fmt.Sscan(rest, &kibibytes); err == nil {
 			total += kibibytes << 10
+		}
+	}
+	return total
+}
+
+// CPUSoFar is what the living family has used, with the children that it has waited for.
+func (p *Process) CPUSoFar() (total time.Duration) {
+	const tick, firstTime, times = 10 * time.Millisecond, 11, 4 // see proc_pid_stat(5)
+	for pid := range p.Family() {
+		stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+		if fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:])); len(fields) >= firstTime+times {
+			for _, field := range fields[firstTime:][:times] {
+				ticks, _ := strconv.Atoi(field)
+				total += time.Duration(ticks) * tick
+			}
 		}
 	}
 	return total

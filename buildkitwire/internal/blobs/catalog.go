@@ -1,22 +1,26 @@
-// Package blobs remembers what builds have said about indexed layers and where
+// Package blobs remembers what builds have said about layers and where
 // to get them, and reads their ranges with the builds' own credentials.
 //
 // Descriptors come from caches and images, so nothing in the catalog is
-// verified. Readers check every byte against an index digest.
+// verified. Readers check every byte against a digest.
 package blobs
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
+	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
 )
 
@@ -31,14 +35,33 @@ type Catalog struct {
 	registries *Registries
 
 	mu      sync.Mutex
-	store   content.Provider
+	store   content.Store
 	entries *simplelru.LRU[digest.Digest, *entry]
 }
 
-// Description is what a descriptor claims about an indexed layer.
+// Description is what a descriptor claims about a layer.
 type Description struct {
-	Index  index.Ref
-	DiffID digest.Digest
+	// Index has only its BlobSize if the layer announces none.
+	Index     index.Ref
+	DiffID    digest.Digest
+	MediaType string
+	Profile   fetch.Profile
+
+	stargzAnnotations map[string]string
+}
+
+// Layer says how the FUSE server is to read the blob.
+func (d Description) Layer(blob digest.Digest) mountserver.Layer {
+	if d.Index.TOCDigest == "" {
+		return mountserver.Layer{Blob: blob, Index: d.Index, DiffID: d.DiffID}
+	}
+	return mountserver.Layer{Blob: blob, Index: d.Index, Profile: d.Profile}
+}
+
+// tarTypes leaves out layers that are encrypted, or kept outside the registry.
+var tarTypes = []string{
+	ocispec.MediaTypeImageLayer, ocispec.MediaTypeImageLayerGzip, ocispec.MediaTypeImageLayerZstd,
+	images.MediaTypeDockerSchema2Layer, images.MediaTypeDockerSchema2LayerGzip, images.MediaTypeDockerSchema2LayerZstd,
 }
 
 type entry struct {
@@ -58,8 +81,8 @@ func NewCatalog(registries *Registries) (*Catalog, error) {
 	return &Catalog{registries: registries, entries: entries}, err
 }
 
-// UseStore makes blobs that are already in the worker's store be read from there.
-func (c *Catalog) UseStore(store content.Provider) {
+// UseStore names the worker's store, before the first build. Blobs that it has are read from there.
+func (c *Catalog) UseStore(store content.Store) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.store = store
@@ -78,7 +101,7 @@ func (c *Catalog) update(blob digest.Digest, change func(*entry)) {
 }
 
 // view returns a copy of what is known about a blob.
-func (c *Catalog) view(blob digest.Digest) (entry, content.Provider) {
+func (c *Catalog) view(blob digest.Digest) (entry, content.Store) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if e, ok := c.entries.Get(blob); ok {
@@ -87,18 +110,25 @@ func (c *Catalog) view(blob digest.Digest) (entry, content.Provider) {
 	return entry{}, c.store
 }
 
-// Add records a layer's descriptor, and reports whether it announces an index.
-func (c *Catalog) Add(desc ocispec.Descriptor) (index.Ref, bool) {
-	ref, indexed := chunked.RefOf(desc)
-	if indexed {
-		c.update(desc.Digest, func(e *entry) {
-			if ref.TailSize == 0 && e.description.Index.TOCDigest == ref.TOCDigest {
-				ref.TailSize = e.description.Index.TailSize
-			}
-			e.description = Description{Index: ref, DiffID: digest.Digest(desc.Annotations[labels.LabelUncompressed])}
-		})
+// Add records a layer's descriptor, and reports whether FUSE may be able to serve it.
+func (c *Catalog) Add(desc ocispec.Descriptor) (described Description, ok bool) {
+	described = Description{
+		DiffID: digest.Digest(desc.Annotations[labels.LabelUncompressed]), MediaType: desc.MediaType,
+		Profile: chunked.ProfileOf(desc), stargzAnnotations: stargzAnnotations(desc),
 	}
-	return ref, indexed
+	if !slices.Contains(tarTypes, desc.MediaType) || len(desc.URLs) > 0 || desc.Size <= 0 || desc.Digest.Validate() != nil || described.DiffID.Validate() != nil {
+		return Description{}, false
+	}
+	described.Index, _ = chunked.RefOf(desc)
+	described.Index.BlobSize = desc.Size
+	c.update(desc.Digest, func(e *entry) {
+		if old := e.description; old.Index.TOCDigest == described.Index.TOCDigest {
+			described.Index.TailSize = cmp.Or(described.Index.TailSize, old.Index.TailSize)
+			described.Profile = cmp.Or(described.Profile, old.Profile)
+		}
+		e.description = described
+	})
+	return described, true
 }
 
 // SetTailSize replaces a descriptor's hint by what the blob itself said.
@@ -109,7 +139,7 @@ func (c *Catalog) SetTailSize(blob digest.Digest, size int64) {
 // Describe returns what Add was last told about a blob.
 func (c *Catalog) Describe(blob digest.Digest) (Description, bool) {
 	e, _ := c.view(blob)
-	return e.description, e.description.Index.TOCDigest != ""
+	return e.description, e.description.DiffID != ""
 }
 
 // AddOrigin records that the sessions can fetch a blob from a repository.

@@ -32,10 +32,8 @@ func (r readCloser) Close() error { return r.close() }
 
 func (s source) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 	known, store := s.catalog.view(s.blob)
-	if store != nil {
-		if local, err := store.ReaderAt(ctx, ocispec.Descriptor{Digest: s.blob}); err == nil {
-			return readCloser{io.NewSectionReader(local, offset, length), local.Close}, nil
-		}
+	if local, err := store.ReaderAt(ctx, ocispec.Descriptor{Digest: s.blob}); err == nil {
+		return readCloser{io.NewSectionReader(local, offset, length), local.Close}, nil
 	}
 	var firstErr error
 	for _, from := range known.origins {

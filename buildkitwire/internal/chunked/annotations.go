@@ -10,12 +10,22 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
 )
 
 // tailSizeAnnotation saves a request per layer. Stock BuildKit drops it when it
 // exports the layer again, so nothing may depend on it.
 const tailSizeAnnotation = "io.github.lazylayer.tail-size"
+
+// ProfileAnnotation holds what the last build read of a layer. In the manifest
+// it costs no request, to export or to import.
+const ProfileAnnotation = "io.github.lazylayer.profile"
+
+// ProfileOf returns a descriptor's access profile, which may be empty or nonsense.
+func ProfileOf(desc ocispec.Descriptor) fetch.Profile {
+	return fetch.Profile(desc.Annotations[ProfileAnnotation])
+}
 
 // RefOf returns the index that a descriptor announces, if it announces one.
 func RefOf(desc ocispec.Descriptor) (index.Ref, bool) {

@@ -23,7 +23,7 @@ const Name = "zstd:chunked"
 func ParseAttributes(attrs map[string]string) (compression.Config, error) {
 	if force, err := strconv.ParseBool(attrs["force-compression"]); err == nil && !force {
 		return compression.Config{}, fmt.Errorf("compression=%s cannot be combined with force-compression=false: "+
-			"one layer without an index makes BuildKit extract all above it", Name)
+			"a layer that keeps its compression has no index", Name)
 	}
 	attrs = maps.Clone(attrs)
 	attrs["compression"] = compression.Zstd.String()

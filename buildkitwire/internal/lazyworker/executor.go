@@ -32,7 +32,7 @@ func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount
 	process executor.ProcessInfo, started chan<- struct{},
 ) (resourcestypes.Recorder, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
-	s := &step{layers: e.layers, cancel: cancel}
+	s := &step{layers: e.layers, running: ctx, cancel: cancel}
 	root.Src = watchedSource{root.Src, s, true}
 	mounts = slices.Clone(mounts)
 	for i := range mounts {
@@ -50,8 +50,9 @@ func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount
 
 // step watches the lazy layers of one container.
 type step struct {
-	layers *Layers
-	cancel context.CancelCauseFunc
+	layers  *Layers
+	running context.Context
+	cancel  context.CancelCauseFunc
 
 	mu      sync.Mutex
 	watches []watch
@@ -69,9 +70,12 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) err
 	if err != nil {
 		return err
 	}
-	if direct, err := s.layers.mountLowers(mounts); err != nil {
+	direct, release, err := s.layers.mountLowers(mounts)
+	if err != nil {
 		return err
-	} else if direct != nil {
+	}
+	release() // the snapshotter's own hook holds them
+	if direct != nil {
 		uses = append(uses, direct)
 	}
 	for _, u := range uses {
@@ -79,9 +83,10 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) err
 		s.mu.Lock()
 		s.watches = append(s.watches, watch{u.server, stop})
 		s.mu.Unlock()
+		s.layers.completer.Step(s.running, u.Chain)
 	}
 	if isRoot && len(uses) > 0 {
-		return s.layers.server.Prefetch(ctx, uses[0].Chain, startupFiles)
+		return s.layers.server.Prefetch(ctx, s.layers.withProfiles(uses[0].Chain), startupFiles)
 	}
 	return nil
 }

@@ -23,15 +23,19 @@ type use struct {
 	server mountserver.Life
 }
 
-// mountLowers makes sure that the lazy layers in mounts are served. It returns
-// nil if there are none.
-func (l *Layers) mountLowers(mounts []mount.Mount) (*use, error) {
-	lowers, ok := l.snapshotter.LowersOf(mounts)
-	if !ok {
-		return nil, nil
+// mountLowers makes sure that FUSE serves those layers in mounts that need it,
+// until release. It returns nil if there are none, and on an error.
+func (l *Layers) mountLowers(mounts []mount.Mount) (_ *use, release func(), _ error) {
+	lowers, release := l.snapshotter.Use(mounts)
+	if len(lowers.Chain) == 0 {
+		return nil, release, nil
 	}
 	server, err := l.server.Mount(context.Background(), lowers.Chain, lowers.Dirs)
-	return &use{lowers, server}, err
+	if err != nil {
+		release()
+		return nil, release, err
+	}
+	return &use{lowers, server}, release, nil
 }
 
 // hookedMountable calls hook whenever it yields mounts, and what hook returns

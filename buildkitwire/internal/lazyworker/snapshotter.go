@@ -1,10 +1,8 @@
 package lazyworker
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"strings"
 
 	"github.com/containerd/containerd/v2/core/mount"
@@ -12,14 +10,10 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/distribution/reference"
 	"github.com/moby/buildkit/snapshot"
-	"github.com/moby/buildkit/util/bklog"
-	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
-	"github.com/opencontainers/image-spec/identity"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/completion"
 )
 
 // hintPrefix starts the labels by which BuildKit says where a layer is and
@@ -44,46 +38,24 @@ func (s workerSnapshotter) Prepare(ctx context.Context, key, parent string, opts
 	if target == "" {
 		return s.Snapshotter.Prepare(ctx, key, parent, opts...)
 	}
-	blob := s.noteHints(info.Labels)
-	described, indexed := s.layers.catalog.Describe(blob)
-	err := errors.New("it has no zstd:chunked index, or does not come from a registry")
-	if indexed {
-		if err = checkIdentity(target, parent, described); err == nil {
-			layer := mountserver.Layer{Blob: blob, Index: described.Index}
-			if parent == "" {
-				// A step nearly always follows, and the layers above take a while to record.
-				go s.layers.server.Prefetch(context.WithoutCancel(ctx), mountserver.Chain{layer}, startupFiles) //nolint:errcheck // a guess
-			}
-			err = s.Snapshotter.Prepare(ctx, key, parent, snapshotter.LazyLabels(target, layer))
-		}
+	if completion.Extracting(ctx, target) {
+		return errors.New("the layer is to be extracted")
 	}
-	if errdefs.IsAlreadyExists(err) {
-		bklog.G(ctx).Debugf("layer %s is lazy", blob)
-		return err
-	}
-	// BuildKit takes any other error as a reason to extract, and drops it.
-	notice := fmt.Sprintf("not lazy from layer %s up: %v", blob, err)
-	bklog.G(ctx).Info(notice)
-	if indexed {
-		_ = progress.OneOff(ctx, notice)(nil)
-	}
-	return err
+	return s.accept(ctx, offer{key, target, parent, info.Labels})
 }
 
-// checkIdentity makes sure that the snapshot's name commits to the index digest.
-func checkIdentity(target, parent string, layer blobs.Description) error {
-	chain := []digest.Digest{identity.ChainID([]digest.Digest{layer.DiffID, layer.Index.TOCDigest})}
-	if parent != "" {
-		parentChainID, ok := snapshot.ParseLayerSnapshotID(parent)
-		if !ok {
-			return errors.New("the layer below it was built here")
-		}
-		chain = []digest.Digest{parentChainID, chain[0]}
+func (s workerSnapshotter) Stat(ctx context.Context, name string) (snapshots.Info, error) {
+	if completion.Extracting(ctx, name) {
+		return snapshots.Info{}, errdefs.ErrNotFound
 	}
-	if target != snapshot.LayerSnapshotID(identity.ChainID(chain)) {
-		return errors.New("it was described twice, with different digests")
+	return s.Snapshotter.Stat(ctx, name)
+}
+
+func (s workerSnapshotter) Commit(ctx context.Context, name, key string, opts ...snapshots.Opt) error {
+	if completion.Extracting(ctx, name) {
+		return completion.Commit(ctx, key)
 	}
-	return nil
+	return s.Snapshotter.Commit(ctx, name, key, opts...)
 }
 
 // Update is only ever called by BuildKit to set and to clear hints.
@@ -93,31 +65,34 @@ func (s workerSnapshotter) Update(_ context.Context, info snapshots.Info, _ ...s
 }
 
 // noteHints passes the hints on to the catalog, and returns the blob they name.
-func (s workerSnapshotter) noteHints(labels map[string]string) (blob digest.Digest) {
-	var ref string
-	var sessions []string
+func (s workerSnapshotter) noteHints(labels map[string]string) digest.Digest {
+	if named := hints(labels, "digest"); len(named) > 0 && digest.Digest(named[0]).Validate() == nil {
+		s.noteOrigin(digest.Digest(named[0]), labels)
+		return digest.Digest(named[0])
+	}
+	return "unknown"
+}
+
+func (s workerSnapshotter) noteOrigin(blob digest.Digest, labels map[string]string) {
+	if refs := hints(labels, "reference"); len(refs) > 0 {
+		if name, err := reference.ParseNormalizedNamed(refs[0]); err == nil {
+			s.layers.catalog.RenewOrigin(blob, blobs.Repository{Name: name}, hints(labels, "session"))
+		}
+	}
+}
+
+// hints returns the values of one kind. The exact key is BuildKit's own, and
+// hides those that a manifest's annotations can add.
+func hints(labels map[string]string, kind string) (values []string) {
+	if exact := labels[hintPrefix+kind]; exact != "" && kind != "session" {
+		return []string{exact}
+	}
 	for key, value := range labels {
-		hint, ok := strings.CutPrefix(key, hintPrefix)
-		if !ok || value == "" {
-			continue
-		}
-		// The exact key is BuildKit's own; a manifest's annotations can add others.
-		switch kind, _, _ := strings.Cut(hint, "."); kind {
-		case "reference":
-			ref = cmp.Or(labels[hintPrefix+kind], value)
-		case "digest":
-			blob = digest.Digest(cmp.Or(labels[hintPrefix+kind], value))
-		case "session":
-			sessions = append(sessions, value)
+		if strings.HasPrefix(key, hintPrefix+kind+".") && value != "" {
+			values = append(values, value)
 		}
 	}
-	if blob.Validate() != nil {
-		return "unknown"
-	}
-	if name, err := reference.ParseNormalizedNamed(ref); err == nil {
-		s.layers.catalog.RenewOrigin(blob, blobs.Repository{Name: name}, sessions)
-	}
-	return blob
+	return values
 }
 
 func (s workerSnapshotter) Mounts(ctx context.Context, key string) (snapshot.Mountable, error) {
@@ -134,10 +109,14 @@ func (s workerSnapshotter) guard(mountable snapshot.Mountable, err error) (snaps
 	}
 	// BuildKit keeps a Mountable for as long as its ref, which can outlive the FUSE server.
 	return hookedMountable{mountable, func(mounts []mount.Mount) (func(), error) {
-		u, err := s.layers.mountLowers(mounts)
-		if u == nil || err != nil {
-			return func() {}, err
+		u, release, err := s.layers.mountLowers(mounts)
+		if u == nil {
+			return release, err
 		}
-		return s.layers.writable.add(mounts, u), nil
+		remove := s.layers.writable.add(mounts, u)
+		return func() {
+			remove()
+			release()
+		}, nil
 	}}, nil
 }

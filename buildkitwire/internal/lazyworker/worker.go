@@ -11,21 +11,27 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/containerd/v2/plugins/snapshots/overlay/overlayutils"
 	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/cache/metadata"
 	"github.com/moby/buildkit/util/db"
 	"github.com/moby/buildkit/worker/base"
 	"github.com/moby/buildkit/worker/runc"
 	"github.com/moby/sys/userns"
+	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/completion"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/firstbuild"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
+	"github.com/lazylayer/lazylayer/fetch"
 )
 
 // snapshotterName is the only name under which BuildKit offers a snapshotter
@@ -40,6 +46,9 @@ type Layers struct {
 	server      *mountserver.Client
 	snapshotter *snapshotter.Snapshotter
 	writable    *writableOverlays
+	records     *metadata.Store
+	completer   *completion.Completer
+	anticipated sync.Map // of anticipation
 }
 
 // Supported says why layers cannot be lazy under a state directory that is
@@ -64,7 +73,7 @@ func Start(stateDir string, catalog *blobs.Catalog) (*Layers, error) {
 	if err != nil {
 		return nil, err
 	}
-	server, err := mountserver.Start(root, catalog.Source)
+	server, err := mountserver.Start(root, catalog)
 	if err != nil {
 		return nil, err
 	}
@@ -95,6 +104,8 @@ func (l *Layers) NewWorker(ctx context.Context, options base.WorkerOpt) (*base.W
 		return nil, err
 	}
 	l.writable = &writableOverlays{poolDir: options.MountPoolRoot, uses: map[string][]*use{}}
+	l.records = options.MetadataStore
+	below := options.Snapshotter
 	options.Snapshotter = workerSnapshotter{options.Snapshotter, l}
 	options.Executor = guardedExecutor{options.Executor, l}
 	worker, err := base.NewWorker(ctx, options)
@@ -102,17 +113,51 @@ func (l *Layers) NewWorker(ctx context.Context, options base.WorkerOpt) (*base.W
 		return nil, err
 	}
 	worker.ImageSource.CacheAccessor = imageAccessor{worker.ImageSource.CacheAccessor, l.catalog}
+	l.completer = completion.Start(completion.Worker{
+		Catalog: l.catalog, Server: l.server, Snapshots: below, Backend: l.snapshotter, Records: l.records, Refs: worker.CacheMgr,
+	})
 	return worker, nil
 }
 
-// Open fetches and verifies the indexes of a chain's lowest layers, as far as
-// they have one. An error means that a blob is missing, corrupt or out of reach.
-func (l *Layers) Open(ctx context.Context, chain mountserver.Chain) error {
-	opened, err := l.server.Open(ctx, chain)
-	for i, ref := range opened.Lazy {
-		l.catalog.SetTailSize(chain[i].Blob, ref.TailSize)
+// Completer is there once the worker is. Close it before the worker.
+func (l *Layers) Completer() *completion.Completer { return l.completer }
+
+// OpenIndexes fetches and verifies the indexes in a chain, but for those of blobs
+// that are here. An error means that a blob is missing, corrupt or out of reach.
+func (l *Layers) OpenIndexes(ctx context.Context, chain mountserver.Chain) error {
+	var bottom, loose []mountserver.Layer
+	for i, layer := range chain {
+		switch layer.Profile = ""; {
+		case !layer.IsLazy() || l.catalog.IsKept(ctx, layer.Blob):
+		case i == len(bottom):
+			bottom = append(bottom, layer)
+		default:
+			loose = append(loose, layer)
+		}
+	}
+	if len(bottom)+len(loose) == 0 {
+		return nil
+	}
+	opened, err := l.server.Open(ctx, bottom, loose...)
+	for _, layer := range opened.Served {
+		l.catalog.SetTailSize(layer.Blob, layer.Index.TailSize)
 	}
 	return err
+}
+
+// Profiles returns what builds have read of those layers that they mounted.
+func (l *Layers) Profiles(ctx context.Context, layers []mountserver.Layer) (map[digest.Digest]fetch.Profile, error) {
+	return l.server.Profiles(ctx, layers)
+}
+
+// withProfiles adds the profiles that the layers were last imported with.
+func (l *Layers) withProfiles(chain mountserver.Chain) mountserver.Chain {
+	chain = slices.Clone(chain)
+	for i := range chain {
+		described, _ := l.catalog.Describe(chain[i].Blob)
+		chain[i].Profile = described.Profile
+	}
+	return chain
 }
 
 // ReadFailureSince returns why a read last failed, if one has since start.

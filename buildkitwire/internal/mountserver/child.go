@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"slices"
 	"syscall"
 	"time"
 
@@ -50,54 +51,69 @@ func Serve(stateDir string) error {
 	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 2)
 
 	c := &child{parent: dial(dir, parentSocket)}
-	c.stacks = newStacks(c.parent, cache)
+	c.shelf = newShelf(c.parent, cache, stateDir)
 	go func() {
 		for range time.Tick(idleLifetime) {
-			c.stacks.dropIdle()
+			c.shelf.dropIdle()
 		}
 	}()
 	mux := http.NewServeMux()
 	methodOpen.handle(mux, c.open)
 	methodMount.handle(mux, c.mount)
 	methodPrefetch.handle(mux, c.prefetch)
+	methodAnticipate.handle(mux, c.anticipate)
+	methodProfiles.handle(mux, c.profiles)
+	methodComplete.handle(mux, c.complete)
+	methodCheck.handle(mux, c.check)
+	handleDownload(mux, pathRebuild, c.rebuild)
 	methodPing.handle(mux, func(context.Context, nothing) (nothing, error) { return nothing{}, nil })
 	return newServer(mux).Serve(listener)
 }
 
 type child struct {
 	parent peer
-	stacks *stacks
+	shelf  *shelf
 }
 
-func (c *child) open(ctx context.Context, chain Chain) (opened Opened, err error) {
-	for _, s := range c.stacks.get(chain) {
-		err := s.wait(ctx)
+func (c *child) open(ctx context.Context, request openRequest) (opened Opened, err error) {
+	var layers []*openLayer
+	var steps []*opening
+	for _, s := range c.shelf.chain(ctx, request.Chain) {
+		layers, steps = append(layers, s.layer), append(steps, &s.opening)
+	}
+	for _, loose := range request.Loose {
+		l := c.shelf.layer(ctx, loose)
+		layers, steps = append(layers, l), append(steps, &l.opening)
+	}
+	for i, layer := range slices.Concat(request.Chain, request.Loose) {
+		err := steps[i].wait(ctx)
 		if errors.Is(err, index.ErrUnsupported) {
 			opened.Declined = err.Error()
 			break
 		}
-		if err == nil {
-			err = s.recheck(ctx)
+		if err == nil && layer.IsLazy() {
+			layer.Index, err = layers[i].Chunks().Index.Ref, layers[i].recheck(ctx)
 		}
 		if err != nil {
 			return opened, err
 		}
-		opened.Lazy = append(opened.Lazy, s.layer.Ref())
+		layer.Profile = ""
+		opened.Served = append(opened.Served, layer)
 	}
 	return opened, nil
 }
 
 func (c *child) mount(ctx context.Context, request mountRequest) (nothing, error) {
 	var group errgroup.Group
-	for i, s := range c.stacks.get(request.Chain) {
+	for i, s := range c.shelf.chain(ctx, request.Chain) {
 		if dir := request.Dirs[i]; dir != "" {
-			group.Go(func() error { return c.mountOne(ctx, s, dir) })
+			group.Go(func() error { return c.mountOne(ctx, s, dir, request.Chain[i].Tar) })
 		}
 	}
 	return nothing{}, group.Wait()
 }
 
-func (c *child) mountOne(ctx context.Context, s *stack, dir string) error {
+func (c *child) mountOne(ctx context.Context, s *stack, dir, tar string) error {
 	if err := s.wait(ctx); err != nil {
 		return err
 	}
@@ -107,8 +123,12 @@ func (c *child) mountOne(ctx context.Context, s *stack, dir string) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
+	s.layer.used.Store(true)
+	if s.layer.tar != nil {
+		s.layer.tar.keepAt(tar)
+	}
 	report := func(cause error) {
-		s.failed.Store(true)
+		s.layer.failed.Store(true)
 		// The reader gets its EIO only after the parent knows. If the parent
 		// cannot be told, dying is the one way left to fail the step.
 		if _, err := methodReadFailure.call(context.Background(), c.parent, readFailure{dir, cause.Error()}); err != nil {
@@ -119,12 +139,17 @@ func (c *child) mountOne(ctx context.Context, s *stack, dir string) error {
 	if err != nil {
 		return err
 	}
-	c.stacks.holdUntil(s, server.Done())
+	c.shelf.holdUntil(&s.opening, server.Done())
 	return nil
 }
 
 func (c *child) prefetch(ctx context.Context, request prefetchRequest) (nothing, error) {
-	stacks := c.stacks.get(request.Chain)
+	stacks := c.shelf.chain(ctx, request.Chain)
+	layers := make([]*openLayer, len(stacks))
+	for i, s := range stacks {
+		layers[i] = s.layer
+	}
+	c.replay(ctx, layers, request.Chain)
 	top := stacks[len(stacks)-1]
 	err := top.wait(ctx)
 	if err == nil {

@@ -10,10 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/opencontainers/go-digest"
 	"github.com/sirupsen/logrus"
-
-	"github.com/lazylayer/lazylayer/fetch"
 )
 
 // Client is the parent's handle on the child, which it starts again when needed.
@@ -30,8 +27,8 @@ type Client struct {
 }
 
 // Start clears the dead mounts under stateDir and starts the child, without
-// waiting for it. The child reads blobs through sources.
-func Start(stateDir string, sources func(digest.Digest) fetch.Source) (*Client, error) {
+// waiting for it.
+func Start(stateDir string, blobs Blobs) (*Client, error) {
 	if err := os.MkdirAll(stateDir, 0o700); err != nil {
 		return nil, err
 	}
@@ -48,7 +45,7 @@ func Start(stateDir string, sources func(digest.Digest) fetch.Source) (*Client, 
 	}
 	mux := http.NewServeMux()
 	c := &Client{stateDir: dir, server: newServer(mux)}
-	handleRanges(mux, sources)
+	handleBlobs(mux, blobs)
 	methodReadFailure.handle(mux, func(_ context.Context, failure readFailure) (nothing, error) {
 		logrus.Errorf("a read from a lazy layer failed: %s", failure.Cause)
 		c.report(failure.Dir, errors.New(failure.Cause))
@@ -97,24 +94,30 @@ func (c *Client) reportExit(p *process) {
 	}
 }
 
-// Open fetches and verifies the indexes of a chain, all at once. An error means
-// that a blob is missing, corrupt or out of reach.
-func (c *Client) Open(ctx context.Context, chain Chain) (Opened, error) {
+// ask calls the child.
+func ask[Request, Response any](ctx context.Context, c *Client, m method[Request, Response], request Request) (response Response, err error) {
 	p, err := c.process()
 	if err != nil {
-		return Opened{}, err
+		return response, err
 	}
-	opened, err := methodOpen.call(ctx, p.peer, chain)
-	if err == nil && len(opened.Lazy) > 0 {
+	return m.call(ctx, p.peer, request)
+}
+
+// Open fetches and verifies, all at once, a chain and some loose layers that
+// lie further up. An error means that a blob is missing, corrupt or out of reach.
+func (c *Client) Open(ctx context.Context, chain Chain, loose ...Layer) (Opened, error) {
+	opened, err := ask(ctx, c, methodOpen, openRequest{chain, loose})
+	// A streamed layer is asked about each time: the child may have let go of it.
+	if accepted := chain[:min(len(chain), len(opened.Served))]; err == nil && len(accepted) > 0 && !slices.ContainsFunc(accepted, Layer.IsStreamed) {
 		const remembered = 16
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.accepted = slices.Insert(c.accepted[:min(len(c.accepted), remembered-1)], 0, slices.Clone(chain[:len(opened.Lazy)]))
+		c.accepted = slices.Insert(c.accepted[:min(len(c.accepted), remembered-1)], 0, slices.Clone(accepted))
 	}
 	return opened, err
 }
 
-// Accepts returns why a chain cannot be lazy, or nil. BuildKit asks layer by
+// Accepts returns why a chain cannot be served, or nil. BuildKit asks layer by
 // layer, just after the whole chain was opened, so the child is rarely called.
 func (c *Client) Accepts(ctx context.Context, chain Chain) error {
 	c.mu.Lock()
@@ -149,11 +152,8 @@ func (c *Client) Unmount(dir string) error {
 	return detach(dir)
 }
 
-// Prefetch starts fetching files of a chain's merged view.
+// Prefetch starts fetching a chain's profiles, and files of its merged view.
 func (c *Client) Prefetch(ctx context.Context, chain Chain, paths []string) error {
-	p, err := c.process()
-	if err == nil {
-		_, err = methodPrefetch.call(ctx, p.peer, prefetchRequest{chain, paths})
-	}
+	_, err := ask(ctx, c, methodPrefetch, prefetchRequest{chain, paths})
 	return err
 }

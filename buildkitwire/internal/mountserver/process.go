@@ -81,7 +81,7 @@ func (p *process) mount(ctx context.Context, chain Chain, dirs []string) error {
 		return nil
 	}
 	// Whatever needs the network happens outside the lock.
-	if _, err := methodOpen.call(ctx, p.peer, chain); err != nil {
+	if _, err := methodOpen.call(ctx, p.peer, openRequest{Chain: chain}); err != nil {
 		return err
 	}
 	p.mountMu.Lock()
@@ -95,7 +95,9 @@ func (p *process) mount(ctx context.Context, chain Chain, dirs []string) error {
 		return err
 	}
 	for _, dir := range dirs {
-		p.mounted.Store(dir, nothing{})
+		if dir != "" {
+			p.mounted.Store(dir, nothing{})
+		}
 	}
 	if p.unmounted(dirs) != nil {
 		return errors.New("a lazy layer was unmounted as soon as it was mounted")
@@ -108,7 +110,7 @@ func (p *process) mount(ctx context.Context, chain Chain, dirs []string) error {
 func (p *process) unmounted(dirs []string) []string {
 	var needed []string
 	for i, dir := range dirs {
-		if _, ok := p.mounted.Load(dir); !ok || !isMountPoint(dir) {
+		if _, ok := p.mounted.Load(dir); dir != "" && (!ok || !isMountPoint(dir)) {
 			if needed == nil {
 				needed = make([]string, len(dirs))
 			}

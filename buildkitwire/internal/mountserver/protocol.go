@@ -2,7 +2,8 @@
 // BuildKit reads snapshots itself and a process that reads its own mount can
 // deadlock beyond the reach of SIGKILL.
 //
-// The child holds indexes, trees and the chunk cache. It has no network and no
+// The child holds indexes, trees, streamed tars and the chunk cache.
+// It has no network and no
 // credentials: it asks the parent for ranges of blobs. Both directions are HTTP
 // over unix sockets in the state directory, between two copies of one binary,
 // so the protocol needs no version.
@@ -27,34 +28,25 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/fetch"
 )
 
 // Command is the hidden subcommand under which the binary must call [Serve].
 const Command = "serve-mounts"
 
-// Layer is a blob and the index to read it by.
-type Layer struct {
-	Blob  digest.Digest
-	Index index.Ref
-}
-
-// key leaves out the hint, which does not change what the layer is.
-func (l Layer) key() Layer {
-	l.Index.TailSize = 0
-	return l
-}
-
-// Chain is a stack of layers, lowest first.
-type Chain []Layer
-
 // Opened says how much of a chain can be served.
 type Opened struct {
-	// Lazy holds the verified index of each layer up to the first that has to
-	// be extracted.
-	Lazy []index.Ref
+	// Served holds each layer up to the first that has to be extracted. A lazy
+	// one has the true size of its tail.
+	Served []Layer
 	// Declined says why that layer has to be, if there is one.
 	Declined string
+}
+
+type openRequest struct {
+	Chain Chain
+	// Loose layers are opened after it, without knowing what they stand on.
+	Loose []Layer
 }
 
 type mountRequest struct {
@@ -78,18 +70,28 @@ type nothing struct{}
 type method[Request, Response any] string
 
 const (
-	methodOpen        method[Chain, Opened]            = "/open"
-	methodMount       method[mountRequest, nothing]    = "/mount"
-	methodPrefetch    method[prefetchRequest, nothing] = "/prefetch"
-	methodPing        method[nothing, nothing]         = "/ping"
-	methodReadFailure method[readFailure, nothing]     = "/read-failure"
+	methodOpen        method[openRequest, Opened]                      = "/open"
+	methodMount       method[mountRequest, nothing]                    = "/mount"
+	methodAnticipate  method[[]Layer, nothing]                         = "/anticipate"
+	methodPrefetch    method[prefetchRequest, nothing]                 = "/prefetch"
+	methodProfiles    method[[]Layer, map[digest.Digest]fetch.Profile] = "/profiles"
+	methodComplete    method[Layer, bool]                              = "/complete"
+	methodCheck       method[Layer, nothing]                           = "/check"
+	methodPing        method[nothing, nothing]                         = "/ping"
+	methodReadFailure method[readFailure, nothing]                     = "/read-failure"
+
+	pathRebuild = "/rebuild"
 )
 
 func (m method[Request, Response]) handle(mux *http.ServeMux, serve func(context.Context, Request) (Response, error)) {
 	mux.HandleFunc(string(m), func(w http.ResponseWriter, r *http.Request) {
 		var request Request
 		var response Response
-		err := json.NewDecoder(r.Body).Decode(&request)
+		// Only once the body is read to its end does net/http notice a caller that gives up.
+		encoded, err := io.ReadAll(r.Body)
+		if err == nil {
+			err = json.Unmarshal(encoded, &request)
+		}
 		if err == nil {
 			response, err = serve(r.Context(), request)
 		}

@@ -12,10 +12,20 @@ import (
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/distribution/reference"
 	"github.com/moby/buildkit/session"
+	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
+	"github.com/lazylayer/lazylayer/fetch"
 )
+
+// Layers is the worker's side of a cache.
+type Layers interface {
+	// OpenIndexes fetches and verifies the indexes in a chain.
+	OpenIndexes(context.Context, mountserver.Chain) error
+	// Profiles returns what builds have read of those layers that they mounted.
+	Profiles(context.Context, []mountserver.Layer) (map[digest.Digest]fetch.Profile, error)
+}
 
 // Backend resolves cache importers and exporters.
 type Backend struct {
@@ -23,10 +33,9 @@ type Backend struct {
 	Registries *blobs.Registries
 	Catalog    *blobs.Catalog
 	Store      content.Store
-	// OpenChain verifies a chain's indexes. It is nil if layers cannot be lazy,
-	// and NotLazy then says why.
-	OpenChain func(context.Context, mountserver.Chain) error
-	NotLazy   error
+	// Layers is nil if layers cannot be lazy, and NotLazy then says why.
+	Layers  Layers
+	NotLazy error
 
 	anticipated sync.Map // anticipation → func() (*download, error)
 }

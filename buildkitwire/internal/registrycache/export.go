@@ -73,6 +73,7 @@ func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
 		layer.Descriptor = e.withTailSize(ctx, layer.Descriptor)
 		layers[blob] = layer
 	}
+	e.addProfiles(ctx, config, layers)
 	return e.upload.send(ctx, config, layers)
 }
 
@@ -114,7 +115,7 @@ func (e *exporter) withTailSize(ctx context.Context, desc ocispec.Descriptor) oc
 	if !indexed {
 		return desc
 	}
-	if imported, ok := e.backend.Catalog.Describe(desc.Digest); ok {
+	if imported, ok := e.backend.Catalog.Describe(desc.Digest); ok && imported.Index.TailSize > 0 {
 		ref.TailSize = imported.Index.TailSize
 	} else if blob, err := e.backend.Store.ReaderAt(ctx, desc); err == nil {
 		defer blob.Close()

@@ -12,8 +12,11 @@ import (
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
+	"github.com/lazylayer/lazylayer/fetch"
 )
 
 // importingWorker sees each chain of one cache at the moment of a hit.
@@ -47,7 +50,7 @@ func (w *importingWorker) FromRemote(ctx context.Context, remote *solver.Remote)
 	}
 
 	opened := make(chan error, 1)
-	go func() { opened <- backend.OpenChain(ctx, chain) }()
+	go func() { opened <- backend.verify(ctx, chain) }()
 	ref, err := w.Worker.FromRemote(ctx, remote)
 	if err != nil {
 		return nil, err
@@ -59,6 +62,23 @@ func (w *importingWorker) FromRemote(ctx context.Context, remote *solver.Remote)
 	}
 	w.remember(ref, remote.Descriptors, key)
 	return ref, nil
+}
+
+// verify makes sure that each blob is there, without downloading any.
+func (b *Backend) verify(ctx context.Context, chain mountserver.Chain) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return b.Layers.OpenIndexes(ctx, chain) })
+	for _, layer := range chain {
+		if layer.IsStreamed() {
+			group.Go(func() error {
+				if err := fetch.Probe(ctx, b.Catalog.Source(layer.Blob), layer.Index.BlobSize); err != nil {
+					return fmt.Errorf("layer %s: %w", layer.Blob, err)
+				}
+				return nil
+			})
+		}
+	}
+	return group.Wait()
 }
 
 func (w *importingWorker) remember(ref cache.ImmutableRef, descs []ocispec.Descriptor, key digest.Digest) {

@@ -31,7 +31,7 @@ type anticipation struct {
 // frontend has run and the base image is resolved. ctx must end with the build.
 func (b *Backend) Anticipate(ctx context.Context, sessionID string, attrs map[string]string) {
 	repository, err := parseRepository(attrs)
-	if err != nil || b.OpenChain == nil {
+	if err != nil || b.Layers == nil {
 		return // ResolveImporter reports it
 	}
 	key := anticipation{sessionID, repository.Name.String(), repository.Insecure}
@@ -53,21 +53,21 @@ func (b *Backend) Anticipate(ctx context.Context, sessionID string, attrs map[st
 				break
 			}
 		}
-		_ = b.OpenChain(ctx, chain) // a hit asks again, and reports it
+		_ = b.Layers.OpenIndexes(ctx, chain) // a hit asks again, and reports it
 	}()
 }
 
-// register notes where the indexed layers are, and returns those that can be
-// lazy: the ones below the first without an index.
+// register notes where the layers are, and returns those that may be mounted:
+// the ones below the first that is not a plain tar.
 func (b *Backend) register(layers []ocispec.Descriptor, repository blobs.Repository, sessions []string) (chain mountserver.Chain) {
 	for i, desc := range layers {
-		ref, indexed := b.Catalog.Add(desc)
-		if !indexed {
+		described, ok := b.Catalog.Add(desc)
+		if !ok {
 			continue
 		}
 		b.Catalog.AddOrigin(desc.Digest, repository, sessions)
 		if i == len(chain) {
-			chain = append(chain, mountserver.Layer{Blob: desc.Digest, Index: ref})
+			chain = append(chain, described.Layer(desc.Digest))
 		}
 	}
 	return chain
@@ -75,7 +75,7 @@ func (b *Backend) register(layers []ocispec.Descriptor, repository blobs.Reposit
 
 // ResolveImporter is a remotecache.ResolveCacheImporterFunc.
 func (b *Backend) ResolveImporter(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Importer, ocispec.Descriptor, error) {
-	if b.OpenChain == nil {
+	if b.Layers == nil {
 		_ = progress.OneOff(ctx, fmt.Sprintf("lazy layers are off: %v", b.NotLazy))(nil)
 		return registry.ResolveCacheImporterFunc(b.Sessions, b.Store, b.Registries.Hosts())(ctx, group, attrs)
 	}

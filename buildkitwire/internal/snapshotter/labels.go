@@ -2,32 +2,57 @@ package snapshotter
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/containerd/containerd/v2/core/snapshots"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 )
 
+// These labels are stored in the state directory, so their values have a version.
 const (
-	// layerLabel is stored in the state directory, so its value has a version.
-	layerLabel       = "containerd.io/snapshot/lazylayer.layer"
-	layerLabelFormat = "v1 %s %s %d %d"
-	// remoteLabel tells BuildKit that a snapshot depends on its source.
-	remoteLabel = "containerd.io/snapshot/remote"
+	// layerLabel marks a snapshot whose directory is a FUSE mount.
+	layerLabel     = "containerd.io/snapshot/lazylayer.layer"
+	lazyFormat     = "v1 %s %s %d %d"
+	streamedPrefix = "streamed-v1 "
+	streamedFormat = streamedPrefix + "%s %s %d"
+
+	// usageLabel takes its place once the layer is extracted.
+	usageLabel  = "containerd.io/snapshot/lazylayer.usage"
+	usageFormat = "v1 %d %d"
 )
 
-// LazyLabels asks Prepare to make the snapshot target from a layer.
-func LazyLabels(target string, layer mountserver.Layer) snapshots.Opt {
-	return snapshots.WithLabels(map[string]string{
-		snapshots.LabelSnapshotRef: target,
-		layerLabel:                 fmt.Sprintf(layerLabelFormat, layer.Blob, layer.Index.TOCDigest, layer.Index.BlobSize, layer.Index.TailSize),
-	})
+// remoteLabel tells BuildKit that a snapshot depends on its source.
+const remoteLabel = "containerd.io/snapshot/remote"
+
+// LayerLabels asks Prepare to make the snapshot target from a layer.
+func LayerLabels(target string, layer mountserver.Layer) snapshots.Opt {
+	value := fmt.Sprintf(lazyFormat, layer.Blob, layer.Index.TOCDigest, layer.Index.BlobSize, layer.Index.TailSize)
+	if layer.IsStreamed() {
+		value = fmt.Sprintf(streamedFormat, layer.Blob, layer.DiffID, layer.Index.BlobSize)
+	}
+	return snapshots.WithLabels(map[string]string{snapshots.LabelSnapshotRef: target, layerLabel: value})
+}
+
+// LayerOf returns the layer that a snapshot serves through FUSE, if it does.
+func LayerOf(info snapshots.Info) (mountserver.Layer, bool) {
+	layer, err := parseLayerLabel(info.Labels[layerLabel])
+	return layer, err == nil
 }
 
 func parseLayerLabel(value string) (layer mountserver.Layer, err error) {
-	_, err = fmt.Sscanf(value, layerLabelFormat, &layer.Blob, &layer.Index.TOCDigest, &layer.Index.BlobSize, &layer.Index.TailSize)
+	if strings.HasPrefix(value, streamedPrefix) {
+		_, err = fmt.Sscanf(value, streamedFormat, &layer.Blob, &layer.DiffID, &layer.Index.BlobSize)
+	} else {
+		_, err = fmt.Sscanf(value, lazyFormat, &layer.Blob, &layer.Index.TOCDigest, &layer.Index.BlobSize, &layer.Index.TailSize)
+	}
 	if err != nil {
 		return layer, fmt.Errorf("this release cannot read the snapshot label %s=%q: %w", layerLabel, value, err)
 	}
 	return layer, nil
+}
+
+func parseUsageLabel(value string) (usage snapshots.Usage, err error) {
+	_, err = fmt.Sscanf(value, usageFormat, &usage.Size, &usage.Inodes)
+	return usage, err
 }

@@ -11,17 +11,23 @@ import (
 )
 
 // The text is frozen: state directories hold it.
-func TestVersion1LayerLabel(t *testing.T) {
-	const stored = "v1 sha256:aa sha256:bb 1000 200"
-	want := mountserver.Layer{Blob: "sha256:aa", Index: index.Ref{TOCDigest: "sha256:bb", BlobSize: 1000, TailSize: 200}}
-	layer, err := parseLayerLabel(stored)
-	require.NoError(t, err)
-	require.Equal(t, want, layer)
+func TestVersion1Labels(t *testing.T) {
+	for stored, want := range map[string]mountserver.Layer{
+		"v1 sha256:aa sha256:bb 1000 200":      {Blob: "sha256:aa", Index: index.Ref{TOCDigest: "sha256:bb", BlobSize: 1000, TailSize: 200}},
+		"streamed-v1 sha256:aa sha256:cc 1000": {Blob: "sha256:aa", Index: index.Ref{BlobSize: 1000}, DiffID: "sha256:cc"},
+	} {
+		layer, err := parseLayerLabel(stored)
+		require.NoError(t, err)
+		require.Equal(t, want, layer)
 
-	var info snapshots.Info
-	require.NoError(t, LazyLabels("target", want)(&info))
-	require.Equal(t, stored, info.Labels["containerd.io/snapshot/lazylayer.layer"])
-
-	_, err = parseLayerLabel("v2 something else")
+		var info snapshots.Info
+		require.NoError(t, LayerLabels("target", want)(&info))
+		require.Equal(t, stored, info.Labels["containerd.io/snapshot/lazylayer.layer"])
+	}
+	_, err := parseLayerLabel("v2 something else")
 	require.ErrorContains(t, err, "this release cannot read")
+
+	usage, err := parseUsageLabel(map[string]string{"containerd.io/snapshot/lazylayer.usage": "v1 4096 3"}[usageLabel])
+	require.NoError(t, err)
+	require.Equal(t, snapshots.Usage{Size: 4096, Inodes: 3}, usage)
 }

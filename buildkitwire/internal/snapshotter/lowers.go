@@ -2,8 +2,10 @@ package snapshotter
 
 import (
 	"context"
+	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/core/snapshots/storage"
@@ -11,14 +13,33 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 )
 
-// Lowers are the lazy layers under a snapshot, lowest first, with their directories.
+// Lowers are a snapshot's layers, lowest first, up to the last that FUSE serves.
 type Lowers struct {
 	Chain mountserver.Chain
-	Dirs  []string
+	// Dirs has each layer's mount point, and is empty for an extracted one.
+	Dirs []string
 }
 
-// LowersOf returns the lazy layers in mounts that this snapshotter has handed out.
-func (s *Snapshotter) LowersOf(mounts []mount.Mount) (Lowers, bool) {
+func (l *Lowers) add(layer mountserver.Layer, dir string) {
+	if layer.Extracted != "" {
+		dir = ""
+	}
+	l.Chain, l.Dirs = append(l.Chain, layer), append(l.Dirs, dir)
+}
+
+// trimmed drops the extracted layers on top.
+func (l Lowers) trimmed() Lowers {
+	n := len(l.Dirs)
+	for n > 0 && l.Dirs[n-1] == "" {
+		n--
+	}
+	return Lowers{l.Chain[:n], l.Dirs[:n]}
+}
+
+// Use returns the layers that FUSE has to serve for mounts that this snapshotter
+// has handed out, which may be none. They stay what they are until release.
+func (s *Snapshotter) Use(mounts []mount.Mount) (lowers Lowers, release func()) {
+	s.inUse.RLock()
 	for _, m := range mounts {
 		topFirst := []string{m.Source}
 		for _, option := range m.Options {
@@ -26,48 +47,62 @@ func (s *Snapshotter) LowersOf(mounts []mount.Mount) (Lowers, bool) {
 				topFirst = strings.Split(dirs, ":")
 			}
 		}
-		for _, dir := range topFirst {
-			if lowers, ok := s.lowersByDir.Load(dir); ok {
-				return lowers.(Lowers), true
+		for _, dir := range slices.Backward(topFirst) {
+			layer, _ := s.layersByDir.Load(dir)
+			if layer == nil {
+				layer = mountserver.Layer{Extracted: dir}
 			}
+			lowers.add(layer.(mountserver.Layer), dir)
+		}
+		if lowers = lowers.trimmed(); len(lowers.Chain) > 0 {
+			return lowers, sync.OnceFunc(s.inUse.RUnlock)
 		}
 	}
-	return Lowers{}, false
+	s.inUse.RUnlock()
+	return Lowers{}, func() {}
 }
 
-// lazyLowers lists the lazy snapshots among key and its ancestors.
-func (s *Snapshotter) lazyLowers(ctx context.Context, key string) (lowers Lowers, allLazy bool, err error) {
-	allLazy = true
+// ancestry lists key and all its ancestors.
+func (s *Snapshotter) ancestry(ctx context.Context, key string) (all Lowers, err error) {
 	err = s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
 		for key != "" {
 			id, info, _, err := storage.GetInfo(ctx, key)
 			if err != nil {
 				return err
 			}
+			layer := mountserver.Layer{Extracted: s.dir(id)}
+			if label := info.Labels[layerLabel]; label != "" {
+				if layer, err = parseLayerLabel(label); err != nil {
+					return err
+				}
+				layer.Tar = tarBeside(s.dir(id))
+			}
+			all.add(layer, s.dir(id))
 			key = info.Parent
-			if info.Labels[layerLabel] == "" {
-				allLazy = false
-				continue
-			}
-			layer, err := parseLayerLabel(info.Labels[layerLabel])
-			if err != nil {
-				return err
-			}
-			lowers.Chain, lowers.Dirs = append(lowers.Chain, layer), append(lowers.Dirs, s.dir(id))
 		}
 		return nil
 	})
-	slices.Reverse(lowers.Chain)
-	slices.Reverse(lowers.Dirs)
-	return lowers, allLazy, err
+	slices.Reverse(all.Chain)
+	slices.Reverse(all.Dirs)
+	return all, err
 }
 
+// tarBeside is where a streamed layer is kept, so that it goes with its snapshot.
+func tarBeside(dir string) string { return filepath.Join(filepath.Dir(dir), "layer.tar") }
+
 func (s *Snapshotter) mountLowers(ctx context.Context, key string) error {
-	lowers, _, err := s.lazyLowers(ctx, key)
+	s.inUse.RLock()
+	defer s.inUse.RUnlock()
+	all, err := s.ancestry(ctx, key)
+	lowers := all.trimmed()
 	if err != nil || len(lowers.Chain) == 0 {
 		return err
 	}
-	s.lowersByDir.Store(lowers.Dirs[len(lowers.Dirs)-1], lowers)
+	for i, dir := range lowers.Dirs {
+		if dir != "" {
+			s.layersByDir.Store(dir, lowers.Chain[i])
+		}
+	}
 	_, err = s.server.Mount(ctx, lowers.Chain, lowers.Dirs)
 	return err
 }

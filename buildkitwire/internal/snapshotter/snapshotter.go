@@ -1,8 +1,8 @@
 // Package snapshotter is containerd's overlayfs snapshotter, with snapshots
 // whose directory is a FUSE mount of a layer that was never extracted.
 //
-// Lazy snapshots always form the bottom of a chain. They are mounted on first
-// use, not when they are made.
+// Such a snapshot is mounted on first use, not when it is made, and can later
+// turn into an ordinary one.
 package snapshotter
 
 import (
@@ -29,7 +29,9 @@ type Snapshotter struct {
 	records *storage.MetaStore
 	server  *mountserver.Client
 
-	lowersByDir sync.Map // a lazy snapshot's directory → Lowers, up to and including it
+	layersByDir sync.Map // a mount point that was handed out → its mountserver.Layer
+	// inUse is held for reading by all who rely on a FUSE mount. Nobody waits to write.
+	inUse sync.RWMutex
 }
 
 // New opens the snapshots under root.
@@ -46,7 +48,7 @@ func New(root string, server *mountserver.Client) (*Snapshotter, error) {
 }
 
 // Prepare follows containerd's protocol for remote snapshots if it is given
-// [LazyLabels]: it commits the target at once and returns ErrAlreadyExists. Any
+// [LayerLabels]: it commits the target at once and returns ErrAlreadyExists. Any
 // other error then says why the layer has to be extracted.
 func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...snapshots.Opt) ([]mount.Mount, error) {
 	var info snapshots.Info
@@ -56,7 +58,7 @@ func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...s
 		}
 	}
 	if target := info.Labels[snapshots.LabelSnapshotRef]; target != "" && info.Labels[layerLabel] != "" {
-		if err := s.commitLazy(ctx, key, target, parent, info.Labels); err != nil {
+		if err := s.commitMounted(ctx, key, target, parent, info.Labels); err != nil {
 			return nil, err
 		}
 		return nil, fmt.Errorf("lazy snapshot %q: %w", target, errdefs.ErrAlreadyExists)
@@ -67,30 +69,27 @@ func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...s
 	return s.Snapshotter.Prepare(ctx, key, parent, opts...)
 }
 
-func (s *Snapshotter) commitLazy(ctx context.Context, key, target, parent string, labels map[string]string) error {
+func (s *Snapshotter) commitMounted(ctx context.Context, key, target, parent string, labels map[string]string) error {
 	layer, err := parseLayerLabel(labels[layerLabel])
 	if err != nil {
 		return err
 	}
-	lowers, allLazy, err := s.lazyLowers(ctx, parent)
+	below, err := s.ancestry(ctx, parent)
 	if err != nil {
 		return err
 	}
-	if !allLazy {
-		return errors.New("a layer below it was extracted")
-	}
-	if err := s.server.Accepts(ctx, append(lowers.Chain, layer)); err != nil {
+	if err := s.server.Accepts(ctx, append(below.Chain, layer)); err != nil {
 		return err
+	}
+	stored := map[string]string{snapshots.LabelSnapshotRef: target, layerLabel: labels[layerLabel]}
+	if layer.IsLazy() {
+		stored[remoteLabel] = "lazylayer"
 	}
 	return s.records.WithTransaction(ctx, true, func(ctx context.Context) error {
 		if _, err := storage.CreateSnapshot(ctx, snapshots.KindActive, key, parent); err != nil {
 			return err
 		}
-		_, err := storage.CommitActive(ctx, key, target, snapshots.Usage{}, snapshots.WithLabels(map[string]string{
-			snapshots.LabelSnapshotRef: target,
-			layerLabel:                 labels[layerLabel],
-			remoteLabel:                "lazylayer",
-		}))
+		_, err := storage.CommitActive(ctx, key, target, snapshots.Usage{}, snapshots.WithLabels(stored))
 		return err
 	})
 }
@@ -125,7 +124,7 @@ func (s *Snapshotter) Remove(ctx context.Context, key string) error {
 	if err != nil || info.Labels[layerLabel] == "" {
 		return err
 	}
-	s.lowersByDir.Delete(s.dir(id))
+	s.layersByDir.Delete(s.dir(id))
 	return s.server.Unmount(s.dir(id))
 }
 

@@ -14,18 +14,29 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// packageLayers gives the stand-in base image the shape of golang:1.25.
+// packageLayers gives the stand-in base images the shape of golang:1.25 and of
+// node, which share all but the last.
 var packageLayers = [][]string{
 	{"?essential", "apt"},
 	{"ca-certificates", "curl", "gnupg", "netbase", "wget"},
 	{"git", "mercurial", "openssh-client", "procps", "subversion"},
 	{"g++", "gcc", "libc6-dev", "make", "pkg-config"},
+	{"nodejs", "npm"},
 }
 
-// pushStandIn stores the stand-in base image. Its tars are kept in dir.
-func pushStandIn(registry *harness.Registry, repository, dir string) error {
-	var layers [][]byte
-	for i := range packageLayers {
+// noPackagesInstalled makes apt choose as it would on an empty system.
+var noPackagesInstalled = []string{"-o", "Dir::State::status=/dev/null", "-o", "Dir::Cache::pkgcache="}
+
+func goLayers(dir string) ([][]byte, error) {
+	layers, packagesErr := debianLayers(len(packageLayers)-1, dir)
+	toolchain, toolchainErr := measure.ToolchainLayer()
+	gopath := harness.Tar(harness.Dir("go", 0o1777), harness.Dir("go/bin", 0o1777), harness.Dir("go/src", 0o1777))
+	return append(layers, toolchain, gopath, harness.Tar()), errors.Join(packagesErr, toolchainErr)
+}
+
+// debianLayers returns the first count of packageLayers. Their tars are kept in dir.
+func debianLayers(count int, dir string) (layers [][]byte, err error) {
+	for i := range count {
 		path := filepath.Join(dir, strconv.Itoa(i)+".tar")
 		layer, err := os.ReadFile(path)
 		if errors.Is(err, os.ErrNotExist) {
@@ -35,16 +46,11 @@ func pushStandIn(registry *harness.Registry, repository, dir string) error {
 			}
 		}
 		if err != nil {
-			return err
+			return nil, err
 		}
 		layers = append(layers, layer)
 	}
-	toolchain, err := measure.ToolchainLayer()
-	if err != nil {
-		return err
-	}
-	gopath := harness.Tar(harness.Dir("go", 0o1777), harness.Dir("go/bin", 0o1777), harness.Dir("go/src", 0o1777))
-	return registry.PushImage(repository, measure.GoSettings, append(layers, toolchain, gopath, harness.Tar())...)
+	return layers, nil
 }
 
 // packageLayer unpacks the packages that layer i adds to those below it.
@@ -67,7 +73,7 @@ func packageLayer(i int, dir string) ([]byte, error) {
 	if i == 0 { // what base-passwd's install script would do
 		script += " && cp root/usr/share/base-passwd/passwd.master root/etc/passwd && cp root/usr/share/base-passwd/group.master root/etc/group"
 	}
-	unpack := exec.Command("sh", append([]string{"-ec", script, "sh"}, added...)...)
+	unpack := exec.Command("sh", slices.Concat([]string{"-ec", script, "sh"}, noPackagesInstalled, added)...)
 	unpack.Dir = scratch
 	if _, err := harness.Output(unpack); err != nil {
 		return nil, err
@@ -77,7 +83,7 @@ func packageLayer(i int, dir string) ([]byte, error) {
 
 // withDependencies asks apt what it would install on an empty system.
 func withDependencies(packages []string) (names []string, err error) {
-	flags := []string{"install", "--simulate", "--no-install-recommends", "-o", "Dir::State::status=/dev/null", "-o", "Dir::Cache::pkgcache="}
+	flags := append([]string{"install", "--simulate", "--no-install-recommends"}, noPackagesInstalled...)
 	plan, err := harness.Output(exec.Command("apt-get", append(flags, packages...)...))
 	for line := range strings.Lines(plan) {
 		if fields := strings.Fields(line); len(fields) > 1 && fields[0] == "Inst" {

@@ -10,7 +10,6 @@ import (
 	"log"
 	"os"
 	"path/filepath"
-	"runtime/debug"
 	"slices"
 	"strings"
 	"time"
@@ -25,32 +24,43 @@ type link struct {
 }
 
 var (
-	allLinks      = []link{{name: "loopback"}, {"cloud", harness.Shape{RoundTrip: 20 * time.Millisecond, BitsPerSecond: 1e9}}}
-	allContenders = []measure.Contender{
-		measure.Lazylayer, measure.Stock, measure.OldStock, measure.Stargz, measure.StargzOnDemand, measure.Recompute, measure.Warm,
-	}
+	loopback = link{name: "loopback"}
+	cloud    = link{"cloud", harness.Shape{RoundTrip: 20 * time.Millisecond, BitsPerSecond: 1e9}}
 )
 
 type options struct {
+	scenarios  []scenario
 	links      []link
-	contenders []measure.Contender
+	contenders []string
 	runs       int
 	base       string
+	chart      string
 	reuse      bool
 	requests   bool
 	json       bool
+	trace      bool
 }
 
 func main() {
 	log.SetFlags(0)
-	o := options{links: allLinks, contenders: allContenders}
+	o := options{scenarios: allScenarios, links: []link{loopback, cloud}}
+	for _, s := range allScenarios {
+		for _, c := range s.contenders {
+			if !slices.Contains(o.contenders, c.Name) {
+				o.contenders = append(o.contenders, c.Name)
+			}
+		}
+	}
+	choiceFlag("workloads", &o.scenarios, func(s scenario) string { return s.name })
 	choiceFlag("links", &o.links, func(l link) string { return l.name })
-	choiceFlag("contenders", &o.contenders, func(c measure.Contender) string { return c.Name })
-	flag.IntVar(&o.runs, "runs", 5, "timed builds per contender and link")
-	flag.StringVar(&o.base, "base", "", "start from this `image`, such as golang:1.25, and not from the stand-in")
+	choiceFlag("contenders", &o.contenders, func(name string) string { return name })
+	flag.IntVar(&o.runs, "runs", 5, "timed builds per workload, contender and link")
+	flag.StringVar(&o.base, "base", "", "start the Go workloads from this `image`, such as golang:1.25, and not from the stand-in")
+	flag.StringVar(&o.chart, "chart", "", "draw the results into this SVG `file`")
 	flag.BoolVar(&o.reuse, "reuse", false, "keep the caches of the last run, and skip the first builds")
 	flag.BoolVar(&o.requests, "requests", false, "log every request of every timed build")
 	flag.BoolVar(&o.json, "json", false, "print JSON, and not a table")
+	flag.BoolVar(&o.trace, "trace", false, "compare nothing: show where BuildKit v0.27.0 spends its time on echo")
 	flag.Parse()
 	if flag.NArg() > 0 || o.runs < 1 {
 		flag.Usage()
@@ -98,66 +108,29 @@ func run(o options) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, lab.Close()) }()
-	base := o.base
-	if base == "" {
-		base = lab.Address + "/base"
-		if _, err := lab.Registry.Manifest("base", "latest"); err != nil {
-			if err := pushStandIn(lab.Registry, "base", filepath.Join(dir, "base")); err != nil {
-				return err
-			}
-		}
-	}
-	workload, stop, err := echoWorkload(lab, base, dir)
+	in, err := newInputs(lab, dir, o.base)
 	if err != nil {
 		return err
 	}
-	defer stop()
-	for _, contender := range o.contenders {
-		if err := lab.Prepare(contender, workload); err != nil {
-			return err
-		}
+	defer in.server.Close()
+	if o.trace {
+		return traceOldStock(os.Stdout, in, o.runs)
 	}
-	debug.FreeOSMemory() // the base image's tars; the relay must not collect them during a timed build
 
 	results := newReport(o.runs)
-	for _, link := range o.links {
-		samples, err := takeTurns(lab, link, workload, o)
-		if err != nil {
-			return err
+	for _, s := range o.scenarios {
+		// What was measured before a failure is still printed.
+		if err = runScenario(s, in, o, results); err != nil {
+			break
 		}
-		results.add("echo", link.name, o.contenders, samples)
+	}
+	if o.chart != "" {
+		err = errors.Join(err, os.WriteFile(o.chart, results.chart(), 0o644))
 	}
 	if o.json {
 		encoder := json.NewEncoder(os.Stdout)
 		encoder.SetIndent("", "  ")
-		return encoder.Encode(results)
+		return errors.Join(err, encoder.Encode(results))
 	}
-	return results.print(os.Stdout)
-}
-
-// takeTurns returns each contender's samples. A different one opens each round.
-func takeTurns(lab *measure.Lab, link link, workload measure.Workload, o options) ([][]measure.Sample, error) {
-	lab.Link.SetShape(link.shape)
-	samples := make([][]measure.Sample, len(o.contenders))
-	for round := range o.runs {
-		for turn := range o.contenders {
-			i := (round + turn) % len(o.contenders)
-			sample, err := lab.Time(o.contenders[i], workload)
-			if err != nil {
-				return nil, err
-			}
-			samples[i] = append(samples[i], sample)
-			log.Printf("%s %d/%d: %s %.3f s", link.name, round+1, o.runs, o.contenders[i].Name, sample.Build.Seconds())
-			if o.requests {
-				logRequests(sample.Traffic.Requests)
-			}
-		}
-	}
-	return samples, nil
-}
-
-func logRequests(requests []harness.Request) {
-	for _, r := range requests {
-		log.Printf("  %4d ms  %-4s %.50s %s", r.Time.Sub(requests[0].Time).Milliseconds(), r.Method, r.URI, r.Range)
-	}
+	return errors.Join(err, results.print(os.Stdout))
 }

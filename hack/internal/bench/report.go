@@ -25,15 +25,17 @@ type result struct {
 	Link      string `json:"link"`
 	Contender string `json:"contender"`
 
-	Seconds      float64   `json:"seconds"`
-	AllSeconds   []float64 `json:"allSeconds"` // ascending
-	StartSeconds float64   `json:"daemonStartSeconds"`
-	ExitSeconds  float64   `json:"daemonExitSeconds"`
-	CPUSeconds   float64   `json:"cpuSeconds"`
-	PeakMemory   float64   `json:"peakMemoryBytes"`
-	BytesDown    float64   `json:"bytesDown"`
-	BytesUp      float64   `json:"bytesUp"`
-	Requests     float64   `json:"requests"`
+	Seconds    float64   `json:"seconds"`
+	AllSeconds []float64 `json:"allSeconds"` // ascending
+	// StepsSeconds is, on export, the build before it.
+	StepsSeconds float64 `json:"stepsSeconds,omitempty"`
+	StartSeconds float64 `json:"daemonStartSeconds"`
+	ExitSeconds  float64 `json:"daemonExitSeconds"`
+	CPUSeconds   float64 `json:"cpuSeconds"`
+	PeakMemory   float64 `json:"peakMemoryBytes"`
+	BytesDown    float64 `json:"bytesDown"`
+	BytesUp      float64 `json:"bytesUp"`
+	Requests     float64 `json:"requests"`
 
 	CacheBytes     int64 `json:"cacheBytes"`
 	CacheLayers    int   `json:"cacheLayers"`
@@ -43,14 +45,24 @@ type result struct {
 
 func newReport(runs int) *report { return &report{Cores: runtime.NumCPU(), Runs: runs} }
 
-func (r *report) add(workload, link string, contenders []measure.Contender, samples [][]measure.Sample) {
-	byName := map[string]result{}
-	for i, contender := range contenders {
-		summary := summarize(samples[i])
-		summary.Workload, summary.Link, summary.Contender = workload, link, contender.Name
-		r.Results, byName[contender.Name] = append(r.Results, summary), summary
+func (r *report) add(s scenario, link string, samples map[string][]measure.Sample) {
+	for _, contender := range s.contenders {
+		if own := samples[contender.Name]; len(own) > 0 {
+			summary := summarize(own)
+			summary.Workload, summary.Link, summary.Contender = s.name, link, contender.Name
+			r.Results = append(r.Results, summary)
+		}
 	}
-	r.Targets = append(r.Targets, echoTargets(link, byName)...)
+	s.targets(&judge{r, s.name, link})
+}
+
+func (r *report) find(workload, link, contender string) (result, bool) {
+	for _, x := range r.Results {
+		if x.Workload == workload && x.Link == link && x.Contender == contender {
+			return x, true
+		}
+	}
+	return result{}, false
 }
 
 func summarize(samples []measure.Sample) result {
@@ -69,6 +81,7 @@ func summarize(samples []measure.Sample) result {
 	summary := result{
 		Seconds:      median(wall),
 		AllSeconds:   sorted(wall),
+		StepsSeconds: median(func(s measure.Sample) float64 { return s.Steps.Seconds() }),
 		StartSeconds: median(func(s measure.Sample) float64 { return s.Start.Seconds() }),
 		ExitSeconds:  median(func(s measure.Sample) float64 { return s.Exit.Seconds() }),
 		CPUSeconds:   median(func(s measure.Sample) float64 { return s.CPU.Seconds() }),
@@ -105,13 +118,13 @@ func (r *report) print(out io.Writer) error {
 			x.Workload, x.Link, x.Contender, x.Seconds, x.AllSeconds[0], x.AllSeconds[len(x.AllSeconds)-1], x.StartSeconds, x.ExitSeconds,
 			x.CPUSeconds, x.PeakMemory/(1<<20), x.BytesDown/1e6, x.BytesUp/1e6, x.Requests, float64(x.CacheBytes)/1e6)
 	}
-	fmt.Fprintln(table, "\nlink\tlazylayer\tmeasured\ttarget\t")
+	fmt.Fprintln(table, "\nworkload\tlink\tlazylayer\tmeasured\ttarget\t")
 	for _, t := range r.Targets {
 		verdict := "MISSED"
 		if t.Met {
 			verdict = "met"
 		}
-		fmt.Fprintf(table, "%s\t%s\t%.3g\t%s %g\t%s\n", t.Link, t.Name, t.Measured, t.Relation, t.Limit, verdict)
+		fmt.Fprintf(table, "%s\t%s\t%s\t%.3g\t%s %g\t%s\n", t.Workload, t.Link, t.Name, t.Measured, t.Relation, t.Limit, verdict)
 	}
 	return table.Flush()
 }

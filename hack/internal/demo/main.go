@@ -12,10 +12,10 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-const dockerfile = `FROM %s
+const steps = `
 RUN printf 'package main\nimport ("fmt"; "os")\nfunc main() { fmt.Println(os.Args[1]) }' > say.go
 RUN go build -o /bin/say say.go
-RUN say '%s'
+RUN say '{line}'
 `
 
 func main() {
@@ -51,7 +51,8 @@ func run() (err error) {
 		return err
 	}
 	workload := measure.Workload{
-		Dockerfile:    func(line string) string { return fmt.Sprintf(dockerfile, lab.Address+"/base", line) },
+		Name:          "demo",
+		Dockerfile:    "FROM " + lab.Address + "/base" + steps,
 		UnchangedRuns: 2,
 	}
 	var samples [2]measure.Sample
@@ -60,7 +61,7 @@ func run() (err error) {
 			return err
 		}
 		log.Printf("%s: second build, with empty state and a changed last step", contender.Name)
-		if samples[i], err = lab.Time(contender, workload); err != nil {
+		if samples[i], err = lab.Time(contender, workload, 0); err != nil {
 			return err
 		}
 	}

@@ -7,33 +7,48 @@ type Contender struct {
 	Name    string
 	Program harness.Program
 	Config  string
-	// Cache names the repository of its cache. Empty means that it has none.
+	// Cache names its kind of cache. Empty means that it has none.
 	Cache string
 	// Export holds the attributes of its cache exports, and FirstExport more for the first.
 	Export, FirstExport string
 	// Lazy contenders must not extract, and Warm ones keep their state between builds.
 	Lazy, Warm bool
+	// Profiled ones run the third build: they import what a second build exported.
+	Profiled bool
 }
 
 const (
-	plainExport  = "compression=zstd,compression-level=1"
-	overlayfs    = "[worker.oci]\nsnapshotter = 'overlayfs'\n"
-	stargz       = "[worker.oci]\nsnapshotter = 'stargz'\n"
-	stargzExport = "compression=estargz,oci-mediatypes=true"
-	stargzForce  = ",force-compression=true"
+	plainExport   = "compression=zstd,compression-level=1"
+	chunkedExport = "compression=zstd:chunked,compression-level=1"
+	overlayfs     = "[worker.oci]\nsnapshotter = 'overlayfs'\n"
+	stargz        = "[worker.oci]\nsnapshotter = 'stargz'\n"
+	stargzExport  = "compression=estargz,oci-mediatypes=true"
+	force         = ",force-compression=true"
 )
 
-// The contenders. All but Lazylayer are unmodified BuildKit.
+// Ours.
 var (
-	Lazylayer = Contender{Name: "lazylayer", Program: harness.Lazylayerd, Cache: "chunked", Export: "compression=zstd:chunked,compression-level=1", Lazy: true}
+	Lazylayer         = Contender{Name: "lazylayer", Program: harness.Lazylayerd, Cache: "chunked", Export: chunkedExport, Lazy: true}
+	LazylayerProfiled = Contender{Name: "lazylayer-profiled", Program: harness.Lazylayerd, Cache: "chunked", Export: chunkedExport, Lazy: true, Profiled: true}
+	LazylayerWarm     = Contender{Name: "lazylayer-warm", Program: harness.Lazylayerd, Cache: "chunked", Export: chunkedExport, Lazy: true, Warm: true}
+	// LazylayerOnPlain runs the user's unchanged command on stock's cache.
+	LazylayerOnPlain = Contender{Name: "lazylayer-plain", Program: harness.Lazylayerd, Cache: "plain", Export: plainExport, Lazy: true}
+)
+
+// The peers, which are all unmodified BuildKit.
+var (
 	Stock     = Contender{Name: "stock", Program: harness.Buildkitd, Config: overlayfs, Cache: "plain", Export: plainExport}
 	OldStock  = Contender{Name: "stock-0.27", Program: harness.OldBuildkitd, Config: overlayfs, Cache: "plain-0.27", Export: plainExport}
 	Recompute = Contender{Name: "recompute", Program: harness.Buildkitd, Config: overlayfs}
 	Warm      = Contender{Name: "warm", Program: harness.Buildkitd, Config: overlayfs, Cache: "plain", Export: plainExport, Warm: true}
-	Stargz    = Contender{Name: "stargz", Program: harness.Buildkitd, Config: stargz, Cache: "estargz", Export: stargzExport, FirstExport: stargzForce, Lazy: true}
+	Stargz    = Contender{Name: "stargz", Program: harness.Buildkitd, Config: stargz, Cache: "estargz", Export: stargzExport, FirstExport: force, Lazy: true}
+	// ForcedZstd compresses the base image again, as lazylayer and stargz have to.
+	ForcedZstd = Contender{Name: "forced-zstd", Program: harness.Buildkitd, Config: overlayfs, Cache: "forced", Export: plainExport, FirstExport: force}
+	// StargzOnPlain has to extract.
+	StargzOnPlain = Contender{Name: "stargz-plain", Program: harness.Buildkitd, Config: stargz, Cache: "plain", Export: plainExport}
 	// StargzOnDemand fetches nothing that is not read.
 	StargzOnDemand = Contender{
-		Name: "stargz-on-demand", Program: harness.Buildkitd, Cache: "estargz", Export: stargzExport, FirstExport: stargzForce, Lazy: true,
+		Name: "stargz-on-demand", Program: harness.Buildkitd, Cache: "estargz", Export: stargzExport, FirstExport: force, Lazy: true,
 		Config: stargz + "[worker.oci.stargzSnapshotter]\nno_background_fetch = true\nnoprefetch = true\n",
 	}
 )

@@ -3,10 +3,12 @@
 package measure
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"log"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -18,21 +20,29 @@ import (
 
 // Workload is a Dockerfile whose last step changes with every build.
 type Workload struct {
-	// Dockerfile returns one whose last step prints the line.
-	Dockerfile func(line string) string
+	Name string
+	// SharesCacheWith names another workload that differs only in the last step.
+	SharesCacheWith string
+	// Dockerfile's last step prints a line, for which "{line}" stands.
+	Dockerfile string
 	Flags      []string
 	// UnchangedRuns counts the RUN steps before the last.
 	UnchangedRuns int
+	// Answers is set if the last step also prints "answer …", which must be
+	// the same in every build.
+	Answers bool
 }
 
 // Sample is one timed build.
 type Sample struct {
 	Build, Start, Exit time.Duration
+	// Steps is the build before an export that is timed alone.
+	Steps time.Duration
 	// CPU is that of the client, and of the daemon from start to exit.
 	CPU        time.Duration
 	PeakMemory int64
 	Traffic    harness.Traffic
-	// Cache is the manifest that the build imported.
+	// Cache is the manifest that the build imported, or that a timed export wrote.
 	Cache harness.Manifest
 }
 
@@ -44,11 +54,12 @@ type Lab struct {
 	// Address reaches the registry over the link.
 	Address string
 
-	warmDir string
+	warmDirs map[string]string // by contender
+	answers  map[string]string // by workload
 }
 
 // A cache's repository keeps the first build's export under firstTag, and every
-// timed build starts with workingTag set back to it.
+// timed build starts with workingTag set back to it, or to a second build's.
 const (
 	firstTag   = "first"
 	workingTag = "cache"
@@ -60,112 +71,137 @@ func NewLab(host *harness.Host, registryDir string) (*Lab, error) {
 	if err != nil {
 		return nil, err
 	}
-	lab := &Lab{Host: host, Registry: registry, Link: &harness.Link{}}
+	lab := &Lab{Host: host, Registry: registry, Link: &harness.Link{}, warmDirs: map[string]string{}, answers: map[string]string{}}
 	if lab.Address, err = lab.Link.Relay(registry.Address); err != nil {
 		return nil, errors.Join(err, lab.Close())
 	}
 	return lab, nil
 }
 
-// Close stops the registry and removes the warm contender's state.
+// Close stops the registry and removes the warm contenders' state.
 func (l *Lab) Close() error {
 	l.Link.Close()
-	err := l.Registry.Stop()
-	if l.warmDir != "" {
-		err = errors.Join(err, l.Host.RemoveAll(l.warmDir))
+	return errors.Join(l.Registry.Stop(), l.ForgetWarmStates())
+}
+
+// ForgetWarmStates readies the lab for another workload.
+func (l *Lab) ForgetWarmStates() (err error) {
+	for _, dir := range l.warmDirs {
+		err = errors.Join(err, l.Host.RemoveAll(dir))
 	}
+	clear(l.warmDirs)
 	return err
 }
 
-// Prepare compiles the contender and runs its first build, unless its cache is there.
+func repository(c Contender, w Workload) string {
+	return cmp.Or(w.SharesCacheWith, w.Name) + "-" + c.Cache
+}
+
+// Ref names a tag of the contender's cache, over the link.
+func (l *Lab) Ref(c Contender, w Workload, tag string) string {
+	return l.Address + "/" + repository(c, w) + ":" + tag
+}
+
+// Prepare runs the builds that come before the contender's timed one.
 func (l *Lab) Prepare(c Contender, w Workload) (err error) {
-	log.Printf("%s: compiling (minutes, the first time)", c.Name)
-	for _, program := range []harness.Program{harness.Buildctl, c.Program} {
-		if _, err := l.Host.Path(program); err != nil {
-			return err
-		}
-	}
 	if c.Cache == "" {
 		return nil
 	}
-	if _, err := l.Registry.Manifest(c.Cache, firstTag); err != nil {
-		log.Printf("%s: first build, which fills the cache", c.Name)
-		sample, _, err := l.build(c, w, harness.CacheFlags(l.ref(c, firstTag), c.Export+c.FirstExport))
-		if err != nil {
+	if _, err := l.Registry.Manifest(repository(c, w), firstTag); err != nil {
+		log.Printf("%s: first build of %s, which fills the cache", c.Name, w.Name)
+		if _, err := l.Build(c, w, harness.CacheFlags(l.Ref(c, w, firstTag), c.Export+c.FirstExport)...); err != nil {
 			return err
 		}
-		log.Printf("%s: it took %.1f s", c.Name, sample.Build.Seconds())
 	}
-	if c.Warm {
-		if l.warmDir, err = l.Host.TempDir(); err == nil {
-			_, _, err = l.build(c, w, harness.ImportFlags(l.ref(c, firstTag)))
+	switch {
+	case c.Profiled:
+		if _, err = l.rewind(c, w, firstTag, c.Name); err == nil {
+			_, err = l.Build(c, w, harness.CacheFlags(l.Ref(c, w, c.Name), c.Export)...)
+		}
+	case c.Warm:
+		if l.warmDirs[c.Name], err = l.Host.TempDir(); err == nil {
+			_, err = l.Run(c, func(daemon *harness.Daemon) (harness.Build, error) { return l.warmUp(daemon, c, w) })
 		}
 	}
 	return err
 }
 
-func (l *Lab) ref(c Contender, tag string) string { return l.Address + "/" + c.Cache + ":" + tag }
-
-// Time runs one more build, on a freshly started daemon.
-func (l *Lab) Time(c Contender, w Workload) (Sample, error) {
-	var flags []string
-	var cache harness.Manifest
-	if c.Cache != "" {
-		var err error
-		if cache, err = l.Registry.Manifest(c.Cache, firstTag); err == nil {
-			err = l.Registry.PutManifest(c.Cache, workingTag, cache.Manifest)
-		}
-		if err != nil {
-			return Sample{}, err
-		}
-		flags = harness.CacheFlags(l.ref(c, workingTag), c.Export)
+// warmUp leaves every cached layer extracted.
+func (l *Lab) warmUp(daemon *harness.Daemon, c Contender, w Workload) (harness.Build, error) {
+	build, err := l.Checked(daemon, w, harness.ImportFlags(l.Ref(c, w, firstTag))...)
+	if err == nil && c.Lazy {
+		err = daemon.AwaitLog("every layer is a native directory", 1, 5*time.Minute)
 	}
-	sample, build, err := l.build(c, w, flags)
-	if err != nil {
-		return sample, err
-	}
-	sample.Cache = cache
-	if cached, _ := build.Runs(); c.Cache != "" && cached != w.UnchangedRuns {
-		return sample, fmt.Errorf("%s took %d steps from its cache, and not %d:\n%s", c.Name, cached, w.UnchangedRuns, build.Progress)
-	}
-	if build.Extracted() == (c.Lazy || c.Warm) {
-		return sample, fmt.Errorf("%s: extracting layers is %t, against expectation:\n%s", c.Name, build.Extracted(), build.Progress)
-	}
-	return sample, nil
+	return build, err
 }
 
-func (l *Lab) build(c Contender, w Workload, flags []string) (sample Sample, build harness.Build, err error) {
-	dir := l.warmDir
-	if !c.Warm || dir == "" {
-		if dir, err = l.Host.TempDir(); err != nil {
-			return sample, build, err
+// rewind points one tag at the manifest of another, and returns it.
+func (l *Lab) rewind(c Contender, w Workload, from, to string) (harness.Manifest, error) {
+	cache, err := l.Registry.Manifest(repository(c, w), from)
+	if err == nil {
+		err = l.Registry.PutManifest(repository(c, w), to, cache.Manifest)
+	}
+	return cache, err
+}
+
+// CacheFlags sets the contender's cache back, and returns the flags of a timed build.
+func (l *Lab) CacheFlags(c Contender, w Workload) (flags []string, cache harness.Manifest, err error) {
+	if c.Cache == "" {
+		return nil, cache, nil
+	}
+	from := firstTag
+	if c.Profiled {
+		from = c.Name
+	}
+	cache, err = l.rewind(c, w, from, workingTag)
+	return harness.CacheFlags(l.Ref(c, w, workingTag), c.Export), cache, err
+}
+
+// Time runs one more build, on a freshly started daemon. Zero is unlimited patience.
+func (l *Lab) Time(c Contender, w Workload, patience time.Duration) (Sample, error) {
+	flags, cache, err := l.CacheFlags(c, w)
+	if err != nil {
+		return Sample{}, err
+	}
+	sample, err := l.Run(c, func(daemon *harness.Daemon) (harness.Build, error) {
+		daemon.Patience = patience
+		build, err := l.Checked(daemon, w, flags...)
+		if cached, _ := build.Runs(); err == nil && c.Cache != "" && cached != w.UnchangedRuns {
+			err = fmt.Errorf("it took %d steps from its cache, and not %d:\n%s", cached, w.UnchangedRuns, build.Progress)
 		}
-		defer func() { err = errors.Join(err, l.Host.RemoveAll(dir)) }()
-	}
-	syscall.Sync() // nobody pays for the writes of the contender before
+		if err == nil && build.Extracted() == (c.Lazy || c.Warm) {
+			err = fmt.Errorf("extracting layers is %t, against expectation:\n%s", build.Extracted(), build.Progress)
+		}
+		return build, err
+	})
+	sample.Cache = cache
+	return sample, err
+}
 
-	start := time.Now()
-	daemon, err := l.Host.StartDaemon(harness.DaemonOptions{Program: c.Program, Dir: dir, Config: c.Config})
-	if err != nil {
-		return sample, build, err
+// TimeExport runs a first build, and then times its export to an empty repository.
+func (l *Lab) TimeExport(c Contender, w Workload, _ time.Duration) (Sample, error) {
+	c.Cache += "-" + strings.ToLower(rand.Text())
+	var steps harness.Build
+	var before time.Duration
+	sample, err := l.Run(c, func(daemon *harness.Daemon) (export harness.Build, err error) {
+		if steps, err = l.Checked(daemon, w); err != nil {
+			return steps, err
+		}
+		syscall.Sync()
+		l.Link.TakeTraffic()
+		before = daemon.CPUSoFar()
+		flags := slices.Concat(w.Flags, harness.CacheFlags(l.Ref(c, w, firstTag), c.Export+c.FirstExport)[2:])
+		export, err = daemon.Build(steps.Dockerfile, flags...)
+		if _, executed := export.Runs(); err == nil && executed > 0 {
+			err = fmt.Errorf("the export ran %d steps again:\n%s", executed, export.Progress)
+		}
+		return export, err
+	})
+	if err == nil {
+		sample.Steps, sample.CPU = steps.Wall, sample.CPU-before
+		sample.Cache, err = l.Registry.Manifest(repository(c, w), firstTag)
 	}
-	sample.Start = time.Since(start)
-	l.Link.TakeTraffic()
-	line := "build " + strings.ToLower(rand.Text())
-	build, err = daemon.Build(w.Dockerfile(line), append(flags, w.Flags...)...)
-	sample.Build, sample.PeakMemory = build.Wall, daemon.PeakMemory()
-
-	start = time.Now()
-	err = errors.Join(err, daemon.Stop())
-	sample.Exit, sample.Traffic = time.Since(start), l.Link.TakeTraffic()
-	sample.CPU = build.CPU + harness.CPUTime(daemon.State())
-	if err == nil && !build.Printed(line) {
-		err = fmt.Errorf("the last step did not print %q:\n%s", line, build.Progress)
-	}
-	if err != nil {
-		err = fmt.Errorf("%s: %w\n%s", c.Name, err, daemon.Log())
-	}
-	return sample, build, err
+	return sample, err
 }
 
 // CacheSize is the size of a cache's distinct layers.

@@ -1,0 +1,141 @@
+package completion
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/containerd/errdefs"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/contentutil"
+	"github.com/sirupsen/logrus"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/records"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
+)
+
+// makeNative extracts every mounted layer, parents first.
+func (c *Completer) makeNative(ctx context.Context) {
+	var mounted []snapshots.Info
+	err := c.Snapshots.Walk(ctx, func(_ context.Context, info snapshots.Info) error {
+		if _, ok := snapshotter.LayerOf(info); ok {
+			mounted = append(mounted, info)
+		}
+		return nil
+	})
+	if err != nil || len(mounted) == 0 {
+		return
+	}
+	slices.SortFunc(mounted, func(a, b snapshots.Info) int { return a.Created.Compare(b.Created) })
+	allNative := true
+	for _, info := range mounted {
+		layer, _ := snapshotter.LayerOf(info)
+		if err := c.extract(ctx, info.Name, layer); ctx.Err() != nil {
+			return
+		} else if err != nil {
+			allNative = false
+			logrus.Warnf("layer %s stays on FUSE: %v", layer.Blob, err)
+		}
+	}
+	if allNative {
+		logrus.Info("every layer is a native directory")
+	}
+}
+
+// extract has BuildKit do the extraction, by hiding the snapshot from it. So it
+// verifies the diff ID, and from then on counts the layer as its own.
+func (c *Completer) extract(ctx context.Context, name string, layer mountserver.Layer) error {
+	all, err := records.Of(ctx, c.Records, name)
+	i := slices.IndexFunc(all, func(r records.Record) bool { return r.Blob == layer.Blob })
+	if i < 0 {
+		return errors.Join(errors.New("BuildKit no longer has a record of it"), err)
+	}
+	ref, err := c.ref(ctx, all[i].ID)
+	if err != nil {
+		return err
+	}
+	defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // nothing is left to do about it
+	if layer.IsLazy() {
+		if err := c.keepBlob(ctx, layer); err != nil {
+			return err
+		}
+		if err := c.Server.Check(ctx, layer); err != nil {
+			return err
+		}
+	}
+	return ref.Extract(context.WithValue(ctx, extractionKey{}, extraction{c, name}), nil)
+}
+
+// ref gets a record even if it is lazy, for which BuildKit wants to be told
+// where its blobs are. It reads none but the one that is in its store by then.
+func (c *Completer) ref(ctx context.Context, id string) (cache.ImmutableRef, error) {
+	handlers := cache.DescHandlers{}
+	for {
+		ref, err := c.Refs.Get(ctx, id, nil, cache.NoUpdateLastUsed, handlers)
+		missing, _ := errors.AsType[cache.NeedsRemoteProviderError](err)
+		known := len(handlers)
+		for _, blob := range missing {
+			handlers[blob] = &cache.DescHandler{Provider: func(session.Group) content.Provider { return contentutil.NewBuffer() }}
+		}
+		if len(handlers) == known {
+			return ref, err
+		}
+	}
+}
+
+type extractionKey struct{}
+
+type extraction struct {
+	completer *Completer
+	target    string
+}
+
+// Extracting reports whether ctx belongs to the extraction of a mounted snapshot.
+// The worker's snapshotter must then deny that it exists, refuse to mount it, and
+// pass its Commit on to [Commit].
+func Extracting(ctx context.Context, name string) bool {
+	x, ok := ctx.Value(extractionKey{}).(extraction)
+	return ok && x.target == name
+}
+
+// Commit moves the files of the active snapshot key under the mounted one.
+func Commit(ctx context.Context, key string) error {
+	x := ctx.Value(extractionKey{}).(extraction)
+	c := x.completer
+	usage, err := c.Snapshots.Usage(ctx, key)
+	if err != nil {
+		return err
+	}
+	dir, err := c.upperDir(ctx, key)
+	if err != nil {
+		return err
+	}
+	if err := c.Backend.Adopt(context.WithoutCancel(ctx), c.Snapshots, x.target, dir, usage); err != nil {
+		return err
+	}
+	return fmt.Errorf("snapshot %s: %w", x.target, errdefs.ErrAlreadyExists) // BuildKit then drops key
+}
+
+func (c *Completer) upperDir(ctx context.Context, key string) (string, error) {
+	mountable, err := c.Snapshots.Mounts(ctx, key)
+	if err != nil {
+		return "", err
+	}
+	mounts, release, err := mountable.Mount()
+	if err != nil {
+		return "", err
+	}
+	dir := mounts[0].Source // of a base layer
+	for _, option := range mounts[0].Options {
+		if upper, ok := strings.CutPrefix(option, "upperdir="); ok {
+			dir = upper
+		}
+	}
+	return dir, release()
+}

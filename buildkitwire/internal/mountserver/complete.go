@@ -1,0 +1,98 @@
+package mountserver
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/index"
+)
+
+// Complete fetches the chunks that a lazy layer lacks, if it has most of them.
+// Otherwise it returns false: downloading the whole blob is the cheaper way.
+func (c *Client) Complete(ctx context.Context, layer Layer) (bool, error) {
+	return ask(ctx, c, methodComplete, layer)
+}
+
+func (c *child) complete(ctx context.Context, layer Layer) (bool, error) {
+	chunks, err := c.chunksOf(ctx, layer)
+	if err != nil || chunks.CachedShare() < 0.5 {
+		return false, err
+	}
+	return true, chunks.Complete(ctx)
+}
+
+// Rebuild returns a lazy layer's blob, made from its chunks.
+func (c *Client) Rebuild(ctx context.Context, layer Layer) (io.ReadCloser, error) {
+	p, err := c.process()
+	if err != nil {
+		return nil, err
+	}
+	request, err := json.Marshal(layer)
+	if err != nil {
+		return nil, err
+	}
+	return p.download(ctx, pathRebuild, request)
+}
+
+func (c *child) rebuild(r *http.Request) (io.ReadCloser, error) {
+	var layer Layer
+	encoded, err := io.ReadAll(r.Body)
+	if err := errors.Join(err, json.Unmarshal(encoded, &layer)); err != nil {
+		return nil, err
+	}
+	ctx := r.Context()
+	chunks, err := c.chunksOf(ctx, layer)
+	if err != nil {
+		return nil, err
+	}
+	file, err := unnamedFile(c.shelf.stateDir)
+	if err != nil {
+		return nil, err
+	}
+	blob := fetch.ReaderAt(ctx, parentSource{c.parent, layer.Blob})
+	if err := chunks.Index.Rebuild(file, layer.Blob, blob, func(i int) ([]byte, error) { return chunks.Peek(ctx, i) }); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
+}
+
+// Check reads a lazy layer's whole blob, and makes sure that its index agrees
+// with its tar. The chunks are kept, for later layers that share them.
+func (c *Client) Check(ctx context.Context, layer Layer) error {
+	_, err := ask(ctx, c, methodCheck, layer)
+	return err
+}
+
+func (c *child) check(ctx context.Context, layer Layer) (nothing, error) {
+	chunks, err := c.chunksOf(ctx, layer)
+	if err != nil {
+		return nothing{}, err
+	}
+	blob, err := parentSource{c.parent, layer.Blob}.ReadRange(ctx, 0, layer.Index.BlobSize)
+	if err != nil {
+		return nothing{}, err
+	}
+	defer blob.Close()
+	archive := index.Decompress(blob)
+	defer archive.Close()
+	return nothing{}, chunks.Index.Check(archive, chunks.Keep)
+}
+
+// chunksOf keeps the layer open for as long as ctx lives.
+func (c *child) chunksOf(ctx context.Context, layer Layer) (*fs.Chunks, error) {
+	if !layer.IsLazy() {
+		return nil, fmt.Errorf("layer %s has no index", layer.Blob)
+	}
+	l := c.shelf.layer(ctx, layer)
+	c.shelf.holdUntil(&l.opening, ctx.Done())
+	if err := l.wait(ctx); err != nil {
+		return nil, err
+	}
+	return l.Chunks(), nil
+}

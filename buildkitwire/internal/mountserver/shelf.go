@@ -1,0 +1,176 @@
+package mountserver
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/fs"
+)
+
+// idleLifetime is how long a layer that is not mounted stays in memory.
+const idleLifetime = 2 * time.Minute
+
+// shelf opens each layer and each stack once, however many builds and snapshots want it.
+type shelf struct {
+	parent   peer
+	cache    *fetch.Cache
+	stateDir string
+
+	mu     sync.Mutex
+	layers map[Layer]*openLayer
+	stacks map[stackKey]*stack
+}
+
+// stack is one layer on top of one particular parent: its tree depends on both.
+type stack struct {
+	opening
+	stackKey
+	tree *fs.Tree
+}
+
+type stackKey struct {
+	parent *stack
+	// One of these is set.
+	layer     *openLayer
+	extracted string
+}
+
+func newShelf(parent peer, cache *fetch.Cache, stateDir string) *shelf {
+	return &shelf{parent: parent, cache: cache, stateDir: stateDir, layers: map[Layer]*openLayer{}, stacks: map[stackKey]*stack{}}
+}
+
+// layer starts opening a layer. A download goes on only while the ctx of some
+// caller lives; an index is small, and is fetched regardless.
+func (all *shelf) layer(ctx context.Context, described Layer) *openLayer {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	return all.layerLocked(ctx, described)
+}
+
+func (all *shelf) layerLocked(ctx context.Context, described Layer) *openLayer {
+	l := all.layers[described.key()]
+	if l == nil || l.worthRetrying() {
+		l = &openLayer{opening: opening{ready: make(chan struct{})}, key: described.key(), source: parentSource{all.parent, described.Blob}}
+		all.layers[l.key] = l
+		var shared context.Context
+		shared, l.abandon = context.WithCancel(context.Background())
+		go l.open(shared, described, all)
+	}
+	l.lastUsed = time.Now()
+	if described.IsStreamed() && !l.isReady() {
+		l.callers++
+		context.AfterFunc(ctx, func() {
+			all.mu.Lock()
+			defer all.mu.Unlock()
+			if l.callers--; l.callers == 0 && !l.isReady() {
+				all.dropLayer(l)
+			}
+		})
+	}
+	return l
+}
+
+// find returns a layer only if it is open already.
+func (all *shelf) find(described Layer) *openLayer {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	if l := all.layers[described.key()]; l != nil && l.isReady() && l.err == nil {
+		return l
+	}
+	return nil
+}
+
+// chain returns a chain's stacks, and starts on all missing layers at once.
+func (all *shelf) chain(ctx context.Context, chain Chain) []*stack {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	found := make([]*stack, len(chain))
+	var below *stack
+	for i, described := range chain {
+		key := stackKey{parent: below, extracted: described.Extracted}
+		if described.Extracted == "" {
+			key.layer = all.layerLocked(ctx, described)
+		}
+		s := all.stacks[key]
+		if s == nil {
+			s = &stack{opening: opening{ready: make(chan struct{})}, stackKey: key}
+			all.stacks[key] = s
+			key.hold(+1)
+			go s.build()
+		}
+		s.lastUsed = time.Now()
+		found[i], below = s, s
+	}
+	return found
+}
+
+func (k stackKey) hold(change int) {
+	if k.parent != nil {
+		k.parent.holders += change
+	}
+	if k.layer != nil {
+		k.layer.holders += change
+	}
+}
+
+func (s *stack) build() {
+	defer close(s.ready)
+	var below *fs.Tree
+	if s.parent != nil {
+		if s.err = s.parent.wait(context.Background()); s.err != nil {
+			return
+		}
+		below = s.parent.tree
+	}
+	if s.layer == nil {
+		s.tree, s.err = fs.Extracted(below, s.extracted)
+	} else if s.err = s.layer.wait(context.Background()); s.err == nil {
+		s.tree, s.err = fs.Stack(below, s.layer.Layer)
+	}
+}
+
+func (all *shelf) holdUntil(o *opening, released <-chan struct{}) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	o.holders++
+	go func() {
+		<-released
+		all.mu.Lock()
+		defer all.mu.Unlock()
+		o.holders--
+	}()
+}
+
+func (all *shelf) dropIdle() {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	for again := true; again; { // dropping one can free the one below
+		again = false
+		for key, s := range all.stacks {
+			if s.isIdle() {
+				delete(all.stacks, key)
+				key.hold(-1)
+				again = true
+			}
+		}
+	}
+	for _, l := range all.layers {
+		if l.isIdle() {
+			all.dropLayer(l)
+		}
+	}
+}
+
+func (all *shelf) dropLayer(l *openLayer) {
+	if all.layers[l.key] == l {
+		delete(all.layers, l.key)
+	}
+	l.abandon()
+	go func() {
+		if l.wait(context.Background()) == nil {
+			_ = l.Close()
+		}
+	}()
+}

@@ -1,0 +1,61 @@
+package mountserver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+
+	"github.com/sirupsen/logrus"
+	"golang.org/x/sync/semaphore"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/fs"
+)
+
+// streamSlots bounds memory, of which a decoder takes up to about 10 MiB. It
+// also leaves some of a registry's connections to the reads of running steps.
+var streamSlots = semaphore.NewWeighted(int64(min(max(runtime.NumCPU(), 8), 12)))
+
+// tarFile holds a streamed layer. It has no name until its snapshot is mounted,
+// so a download that fails or is killed leaves nothing behind.
+type tarFile struct{ *os.File }
+
+func unnamedFile(dir string) (*os.File, error) {
+	return os.OpenFile(dir, os.O_RDWR|unix.O_TMPFILE, 0o600)
+}
+
+// stream verifies the tar that an earlier life has left, or else makes it from the blob.
+func stream(ctx context.Context, layer Layer, source parentSource, stateDir string) (*fs.Layer, *tarFile, error) {
+	if err := streamSlots.Acquire(ctx, 1); err != nil {
+		return nil, nil, err
+	}
+	defer streamSlots.Release(1)
+	if file, err := os.Open(layer.Tar); err == nil {
+		opened, err := fs.ReopenLayer(layer.Blob.String(), layer.DiffID, file)
+		if err == nil {
+			return opened, &tarFile{file}, nil
+		}
+		logrus.WithError(errors.Join(err, file.Close(), os.Remove(layer.Tar))).Warn("a streamed layer is damaged, and is made again")
+	}
+	file, err := unnamedFile(stateDir)
+	if err != nil {
+		return nil, nil, err
+	}
+	blob, err := source.readWhole(ctx, layer.Index.BlobSize)
+	if err != nil {
+		return nil, nil, errors.Join(fmt.Errorf("layer %s: %w", layer.Blob, err), file.Close())
+	}
+	defer blob.Close()
+	opened, err := fs.StreamLayer(layer.Blob.String(), blob, layer.DiffID, file)
+	if err != nil {
+		return nil, nil, errors.Join(err, file.Close())
+	}
+	return opened, &tarFile{file}, nil
+}
+
+// keepAt gives the file a name. Without one, it is made again after a restart.
+func (t *tarFile) keepAt(path string) {
+	_ = unix.Linkat(unix.AT_FDCWD, fmt.Sprintf("/proc/self/fd/%d", t.Fd()), unix.AT_FDCWD, path, unix.AT_SYMLINK_FOLLOW)
+}

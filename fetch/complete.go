@@ -1,0 +1,63 @@
+package fetch
+
+import "context"
+
+// CachedShare returns how much of the blob the cache holds, from 0 to 1.
+func (r *Reader) CachedShare() float64 {
+	var cached, all int64
+	for i := range r.layout.Len() {
+		chunk := r.layout.Chunk(i)
+		if all += chunk.BlobLength; r.cache.has(chunk) {
+			cached += chunk.BlobLength
+		}
+	}
+	return float64(cached) / float64(max(all, 1))
+}
+
+// Complete fetches the chunks that the cache lacks, one request at a time.
+func (r *Reader) Complete(ctx context.Context) error {
+	for i := range r.layout.Len() {
+		if f := r.background(i); f != nil {
+			if _, err := f.wait(ctx); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// Peek returns chunk i. Unlike ReadChunk, it leaves no trace in a profile.
+func (r *Reader) Peek(ctx context.Context, i int) ([]byte, error) {
+	chunk := r.layout.Chunk(i)
+	data := make([]byte, chunk.Size)
+	for context.Cause(ctx) == nil {
+		if r.cache.get(chunk.SHA256, data) {
+			return data, nil
+		}
+		if f := r.background(i); f != nil {
+			return f.wait(ctx)
+		}
+	}
+	return nil, context.Cause(ctx)
+}
+
+// background returns the flight that brings chunk i, or nil if the cache has it.
+func (r *Reader) background(i int) *flight {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.missing(i) {
+		r.start(r.extend([]int{i}, maxWindow, r.missing), nil)
+	}
+	f := r.flights[i]
+	if f != nil {
+		f.wanted = true
+	}
+	return f
+}
+
+// Keep puts chunk i, which the caller has verified, into the cache.
+func (r *Reader) Keep(i int, data []byte) {
+	if chunk := r.layout.Chunk(i); !r.cache.has(chunk) {
+		r.cache.put(chunk.SHA256, data)
+	}
+}

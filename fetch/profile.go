@@ -1,0 +1,138 @@
+package fetch
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"github.com/klauspost/compress/flate"
+)
+
+// Profile says which chunks of a blob were read, and roughly when. It is text,
+// and only ever a hint. The empty Profile says that none were.
+type Profile string
+
+const (
+	profileVersion = "v1:"
+	// waves is how finely a profile keeps the order of reads.
+	waves = 16
+)
+
+// readClock orders first reads across Readers.
+var readClock atomic.Uint32
+
+// Record returns what each Reader has been asked for so far.
+func Record(readers []*Reader) []Profile {
+	firstReads := make([][]uint32, len(readers))
+	var times []uint32
+	for i, r := range readers {
+		r.mu.Lock()
+		firstReads[i] = slices.Clone(r.firstRead)
+		r.mu.Unlock()
+		for _, time := range firstReads[i] {
+			if time != 0 {
+				times = append(times, time)
+			}
+		}
+	}
+	slices.Sort(times)
+	profiles := make([]Profile, len(readers))
+	for i, reads := range firstReads {
+		waveOf := make([]byte, len(reads))
+		for chunk, time := range reads {
+			if time != 0 {
+				rank, _ := slices.BinarySearch(times, time)
+				waveOf[chunk] = byte(1 + rank*waves/len(times))
+			}
+		}
+		profiles[i] = encodeProfile(waveOf)
+	}
+	return profiles
+}
+
+func encodeProfile(waveOf []byte) Profile {
+	if len(bytes.Trim(waveOf, "\x00")) == 0 {
+		return ""
+	}
+	var compressed bytes.Buffer
+	writer, _ := flate.NewWriter(&compressed, flate.DefaultCompression) // neither the level nor the buffer can fail
+	_, _ = writer.Write(waveOf)
+	_ = writer.Close()
+	return Profile(profileVersion + base64.RawStdEncoding.EncodeToString(compressed.Bytes()))
+}
+
+// decode returns each chunk's wave, which is zero if it was not read.
+func (p Profile) decode(chunks int) ([]byte, error) {
+	encoded, known := strings.CutPrefix(string(p), profileVersion)
+	if !known {
+		return nil, errors.New("this release does not know its version")
+	}
+	inflated := flate.NewReader(base64.NewDecoder(base64.RawStdEncoding, strings.NewReader(encoded)))
+	waveOf, err := io.ReadAll(io.LimitReader(inflated, int64(chunks)+1))
+	if err == nil && len(waveOf) != chunks {
+		err = fmt.Errorf("it is not for a blob of %d chunks", chunks)
+	}
+	return waveOf, err
+}
+
+// plannedRun is one request of a replay.
+type plannedRun struct {
+	reader *Reader
+	chunks []int
+	wave   byte
+}
+
+// Replay starts fetching what each Reader's profile lists, what was read first
+// going first, and returns at once. Reads overtake it. It returns, for each
+// Reader, why its profile was left out, or nil.
+func Replay(readers []*Reader, profiles []Profile) []error {
+	var plan []plannedRun
+	errs := make([]error, len(readers))
+	for i, r := range readers {
+		if profiles[i] == "" {
+			continue
+		}
+		var waveOf []byte
+		if waveOf, errs[i] = profiles[i].decode(r.layout.Len()); errs[i] == nil {
+			plan = append(plan, r.plan(waveOf)...)
+		}
+	}
+	slices.SortStableFunc(plan, func(a, b plannedRun) int { return cmp.Compare(a.wave, b.wave) })
+	go func() {
+		for _, run := range plan {
+			r := run.reader
+			r.speculate(r.blobSpan(run.chunks), func() []int {
+				return slices.DeleteFunc(run.chunks, func(i int) bool { return !r.missing(i) })
+			})
+		}
+	}()
+	return errs
+}
+
+func (r *Reader) plan(waveOf []byte) (plan []plannedRun) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for i, wave := range waveOf {
+		r.planned[i] = max(r.planned[i], wave)
+	}
+	for i := 0; i < len(waveOf); i++ {
+		if r.plannedAndMissing(i) {
+			run := plannedRun{reader: r, chunks: r.extend([]int{i}, maxWindow, r.plannedAndMissing), wave: r.planned[i]}
+			for _, i = range run.chunks {
+				run.wave = min(run.wave, r.planned[i])
+			}
+			plan = append(plan, run)
+		}
+	}
+	return plan
+}
+
+func (r *Reader) isPlanned(i int) bool { return r.planned[i] != 0 }
+
+func (r *Reader) plannedAndMissing(i int) bool { return r.isPlanned(i) && r.missing(i) }

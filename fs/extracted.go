@@ -1,0 +1,142 @@
+package fs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"github.com/containerd/continuity/sysx"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/index"
+)
+
+// Extracted returns the tree of an overlayfs directory that is on disk already,
+// and does not change. It is there for [Stack] to build on, and not to be mounted.
+// A directory is read only when a layer above looks into it.
+func Extracted(parent *Tree, dir string) (*Tree, error) {
+	host, err := currentHost()
+	if err != nil {
+		return nil, err
+	}
+	tree := newTree(parent)
+	tree.disk = &diskTree{dir: dir, opaqueXattr: host.opaqueXattr()}
+	tree.disk.layer = &Layer{name: dir, files: tree.disk}
+	tree.disk.listLater(tree.root, "")
+	return tree, nil
+}
+
+// diskTree reads an extracted layer.
+type diskTree struct {
+	dir, opaqueXattr string
+	layer            *Layer
+
+	mu  sync.Mutex
+	err error // the first failure, after which the tree is incomplete
+}
+
+// diskError returns why a tree that this one stands on could not be read.
+func (t *Tree) diskError() error {
+	for ; t != nil; t = t.parent {
+		if t.disk != nil {
+			t.disk.mu.Lock()
+			err := t.disk.err
+			t.disk.mu.Unlock()
+			if err != nil {
+				return fmt.Errorf("%w: an extracted layer below it: %w", index.ErrUnsupported, err)
+			}
+		}
+	}
+	return nil
+}
+
+func (d *diskTree) listLater(dir *node, path string) {
+	dir.dir.list = sync.OnceFunc(func() {
+		if err := d.list(dir, path); err != nil {
+			d.mu.Lock()
+			defer d.mu.Unlock()
+			if d.err == nil {
+				d.err = err
+			}
+		}
+	})
+}
+
+func (d *diskTree) list(dir *node, path string) error {
+	entries, err := os.ReadDir(filepath.Join(d.dir, path))
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		name := filepath.Join(path, entry.Name())
+		n, opaque, err := d.stat(name)
+		if err != nil {
+			return fmt.Errorf("%.200q: %w", name, err)
+		}
+		if n.is(unix.S_IFDIR) {
+			n = newDirectory(dir, n.attributes)
+			if !opaque {
+				n.dir.lower = lookupDirectory(dir.dir.lower, entry.Name())
+			}
+			d.listLater(n, name)
+		}
+		dir.dir.children[entry.Name()] = child{node: n}
+	}
+	return nil
+}
+
+func (d *diskTree) stat(name string) (n *node, opaque bool, err error) {
+	path := filepath.Join(d.dir, name)
+	var stat unix.Stat_t
+	if err := unix.Lstat(path, &stat); err != nil {
+		return nil, false, err
+	}
+	n = &node{device: uint32(stat.Rdev), attributes: attributes{
+		mode: stat.Mode, uid: stat.Uid, gid: stat.Gid, modTime: stat.Mtim.Nano(), accessTime: stat.Atim.Nano(),
+	}}
+	switch {
+	case n.is(unix.S_IFREG):
+		n.content = content{d.layer, &index.Entry{Name: name, Size: stat.Size}}
+	case n.is(unix.S_IFLNK):
+		if n.target, err = os.Readlink(path); err != nil {
+			return nil, false, err
+		}
+	}
+	names, err := sysx.LListxattr(path)
+	if err != nil && !errors.Is(err, unix.ENOTSUP) {
+		return nil, false, err
+	}
+	for _, xattr := range names {
+		value, err := sysx.LGetxattr(path, xattr)
+		if err != nil {
+			return nil, false, err
+		}
+		switch kind, isOverlays := strings.CutPrefix(xattr, strings.TrimSuffix(d.opaqueXattr, "opaque")); {
+		case kind == "opaque" && string(value) == "y":
+			opaque = true
+		case isOverlays && (kind == "origin" || kind == "impure" || kind == "uuid"): // bookkeeping
+		case isOverlays || strings.HasPrefix(xattr, "system."): // what we do not reproduce, such as ACLs
+			return nil, false, fmt.Errorf("it has the extended attribute %.200q", xattr)
+		default:
+			n.setXattr(index.Xattr{Name: xattr, Value: string(value)})
+		}
+	}
+	return n, opaque, nil
+}
+
+// fill serves a layer above that has a hard link to one of these files.
+func (d *diskTree) fill(_ context.Context, dest []byte, entry *index.Entry, fileOffset int64) error {
+	file, err := os.Open(filepath.Join(d.dir, entry.Name))
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	_, err = file.ReadAt(dest, fileOffset)
+	return err
+}
+
+func (*diskTree) Close() error { return nil }

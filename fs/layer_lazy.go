@@ -1,0 +1,59 @@
+package fs
+
+import (
+	"context"
+	"fmt"
+	"sort"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/index"
+)
+
+// Chunks is the inside of a lazy layer.
+type Chunks struct {
+	Index *index.Index
+	*fetch.Reader
+}
+
+// OpenLayer fetches and verifies a blob's index, and nothing else. Errors,
+// those of later reads included, call the layer by name.
+func OpenLayer(ctx context.Context, name string, source fetch.Source, ref index.Ref, cache *fetch.Cache) (*Layer, error) {
+	verified, err := index.Open(fetch.ReaderAt(ctx, source), ref)
+	if err != nil {
+		return nil, fmt.Errorf("layer %s: %w", name, err)
+	}
+	return &Layer{name, verified.Entries, &Chunks{verified, fetch.NewReader(source, layout(verified.Chunks), cache)}}, nil
+}
+
+// Chunks returns nil unless the layer came from [OpenLayer].
+func (l *Layer) Chunks() *Chunks {
+	chunks, _ := l.files.(*Chunks)
+	return chunks
+}
+
+func (c *Chunks) fill(ctx context.Context, dest []byte, entry *index.Entry, fileOffset int64) error {
+	first := int(entry.FirstChunk)
+	chunks := c.Index.Chunks[first:entry.EndChunk]
+	for i := sort.Search(len(chunks), func(i int) bool { return chunks[i].FileOffset > fileOffset }) - 1; len(dest) > 0; i++ {
+		n, err := c.ReadChunk(ctx, first+i, dest, int(fileOffset-chunks[i].FileOffset))
+		if err != nil {
+			return err
+		}
+		dest, fileOffset = dest[n:], fileOffset+int64(n)
+	}
+	return nil
+}
+
+// layout shows an index's chunks to fetch, which does not know the format.
+type layout []index.Chunk
+
+func (l layout) Len() int { return len(l) }
+
+func (l layout) Chunk(i int) fetch.Chunk {
+	c := &l[i]
+	return fetch.Chunk{BlobOffset: c.BlobOffset, BlobLength: int64(c.BlobLength), Size: int(c.Size), SHA256: c.SHA256}
+}
+
+func (l layout) Decode(i int, encoded, scratch []byte) ([]byte, error) {
+	return l[i].Decode(encoded, scratch)
+}

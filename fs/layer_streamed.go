@@ -1,0 +1,49 @@
+package fs
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"math"
+	"os"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/index"
+)
+
+// StreamLayer decompresses a blob that has no index into the empty file, and
+// lists it on the way. It returns a layer, which then owns the file, only if
+// the tar matches its diff ID.
+func StreamLayer(name string, blob io.Reader, diffID digest.Digest, file *os.File) (*Layer, error) {
+	archive := index.Decompress(blob)
+	defer archive.Close()
+	return listTar(name, io.TeeReader(archive, file), diffID, file)
+}
+
+// ReopenLayer verifies a file that [StreamLayer] has filled, and reads from it again.
+func ReopenLayer(name string, diffID digest.Digest, file *os.File) (*Layer, error) {
+	return listTar(name, io.NewSectionReader(file, 0, math.MaxInt64), diffID, file)
+}
+
+func listTar(name string, archive io.Reader, diffID digest.Digest, file *os.File) (*Layer, error) {
+	if err := diffID.Validate(); err != nil {
+		return nil, fmt.Errorf("layer %s: diff ID %q: %w", name, diffID, err)
+	}
+	verifier := diffID.Verifier()
+	entries, err := index.List(io.TeeReader(archive, verifier))
+	if err != nil {
+		return nil, fmt.Errorf("layer %s: %w", name, err)
+	}
+	if !verifier.Verified() {
+		return nil, fmt.Errorf("layer %s is %w: it does not match its diff ID %s", name, index.ErrCorrupt, diffID)
+	}
+	return &Layer{name, entries, tarFile{file}}, nil
+}
+
+type tarFile struct{ *os.File }
+
+func (t tarFile) fill(_ context.Context, dest []byte, entry *index.Entry, fileOffset int64) error {
+	_, err := t.ReadAt(dest, entry.TarOffset+fileOffset)
+	return err
+}

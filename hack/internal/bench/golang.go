@@ -1,0 +1,125 @@
+package main
+
+import (
+	"errors"
+	"log"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/lazylayer/lazylayer/hack/internal/measure"
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+const goMod = `module example.com/app
+
+go 1.25
+
+require (
+	cloud.google.com/go/containeranalysis v0.14.2
+	cloud.google.com/go/grafeas v0.3.17
+	cloud.google.com/go/kms v1.25.0
+	github.com/Masterminds/sprig/v3 v3.3.0
+	github.com/bmatcuk/doublestar/v4 v4.10.0
+	github.com/cockroachdb/errors v1.12.0
+	github.com/go-git/go-git/v5 v5.16.4
+	github.com/sirupsen/logrus v1.9.4
+	github.com/slack-go/slack v0.17.3
+	github.com/spf13/cobra v1.10.2
+	github.com/spf13/pflag v1.0.10
+	github.com/spf13/viper v1.21.0
+	github.com/stretchr/testify v1.11.1
+	golang.org/x/crypto v0.47.0
+	golang.org/x/oauth2 v0.34.0
+	golang.org/x/sync v0.19.0
+	google.golang.org/api v0.263.0
+	google.golang.org/genproto v0.0.0-20260128011058-8636f8732409
+	google.golang.org/grpc v1.78.0
+	google.golang.org/protobuf v1.36.11
+	gopkg.in/yaml.v3 v3.0.1
+)
+`
+
+const goProgram = `package main
+
+import (
+	"fmt"
+
+	"github.com/Masterminds/sprig/v3"
+	git "github.com/go-git/go-git/v5"
+	"github.com/sirupsen/logrus"
+	"github.com/slack-go/slack"
+	"github.com/spf13/cobra"
+	"github.com/spf13/viper"
+	"google.golang.org/grpc"
+	"gopkg.in/yaml.v3"
+)
+
+func main() {
+	used := []any{sprig.FuncMap(), git.PlainOpen, logrus.New(), slack.New(""), &cobra.Command{}, viper.New(), grpc.NewServer(), yaml.Marshal}
+	fmt.Printf("answer %T\n", used[len(used)-2])
+	fmt.Println("first line")
+}
+`
+
+const modulesSteps = `
+ENV GOPROXY=` + downloadsURL + `/modules/cache/cache/download GOSUMDB=off
+RUN cat > go.mod <<'EOF'
+` + goMod + `EOF
+RUN GOPATH=/root/go go mod download
+`
+
+const compileSteps = `ENV GOPATH=/root/go CGO_ENABLED=0
+RUN cat > main.go <<'EOF'
+` + goProgram + `EOF
+RUN go build -mod=mod -o /dev/null main.go
+`
+
+// readEverything leaves Go's usage counters, which differ between caches, out of its answer.
+const readEverything = `RUN echo "answer $(find / -xdev -type f -print0 | xargs -0 cksum | grep -v /go/telemetry/ | sort | cksum)" && echo '{line}'`
+
+// onModules is further steps on top of a Go image and its downloaded modules.
+func (in *inputs) onModules(name, lastSteps string, answers bool) (measure.Workload, error) {
+	base, err := in.goImage()
+	return measure.Workload{
+		Name:          name,
+		Dockerfile:    "FROM " + base + modulesSteps + lastSteps,
+		Flags:         in.flags,
+		UnchangedRuns: 2,
+		Answers:       answers,
+	}, errors.Join(err, in.downloadModules())
+}
+
+// echo is a large cache hit, followed by a step that reads almost nothing.
+func (in *inputs) echo() (measure.Workload, error) {
+	return in.onModules("echo", "RUN echo '{line}'", false)
+}
+
+// readAll reads every byte of every file.
+func (in *inputs) readAll() (measure.Workload, error) {
+	w, err := in.onModules("read-all", readEverything, true)
+	w.SharesCacheWith = "echo"
+	return w, err
+}
+
+// compile builds a program again after a one-line edit.
+func (in *inputs) compile() (measure.Workload, error) {
+	w, err := in.onModules("compile", compileSteps+"RUN sed -i 's/first line/{line}/' main.go && go build -o /app main.go && /app", true)
+	w.UnchangedRuns += 2
+	return w, err
+}
+
+// downloadModules leaves them in the layout of a module proxy.
+func (in *inputs) downloadModules() error {
+	return in.once("modules", func(dir string) error {
+		log.Print("downloading the Go modules")
+		err := errors.Join(os.WriteFile(filepath.Join(dir, "go.mod"), []byte(goMod), 0o644), os.WriteFile(filepath.Join(dir, "main.go"), []byte(goProgram), 0o644))
+		if err != nil {
+			return err
+		}
+		download := exec.Command("sh", "-ec", "go mod download && go list -mod=mod -deps main.go")
+		download.Dir, download.Env = dir, append(os.Environ(), "GOFLAGS=-modcacherw", "GOMODCACHE="+filepath.Join(dir, "cache"))
+		_, err = harness.Output(download)
+		return err
+	})
+}

@@ -1,0 +1,38 @@
+package main
+
+import "github.com/lazylayer/lazylayer/hack/internal/measure"
+
+// scenario is a workload, who runs it, and what lazylayer is to reach.
+type scenario struct {
+	name       string
+	workload   func(*inputs) (measure.Workload, error)
+	contenders []measure.Contender
+	// exportOnly times the first build's export, and not a second build.
+	exportOnly bool
+	targets    func(*judge)
+}
+
+var (
+	peers  = []measure.Contender{measure.Stock, measure.Stargz, measure.StargzOnDemand, measure.Warm}
+	scaled = []measure.Contender{measure.Lazylayer, measure.LazylayerOnPlain}
+)
+
+func withPeers(others ...measure.Contender) []measure.Contender { return append(others, peers...) }
+
+var allScenarios = []scenario{
+	{name: "echo", workload: (*inputs).echo, targets: echoTargets,
+		contenders: withPeers(measure.Lazylayer, measure.OldStock, measure.Recompute)},
+	{name: "compile", workload: (*inputs).compile, targets: compileTargets,
+		contenders: withPeers(measure.LazylayerProfiled, measure.Lazylayer)},
+	{name: "small-files", workload: (*inputs).smallFiles, targets: smallFilesTargets,
+		contenders: withPeers(measure.LazylayerProfiled, measure.Lazylayer)},
+	{name: "read-all", workload: (*inputs).readAll, targets: readAllTargets,
+		contenders: withPeers(measure.Lazylayer, measure.LazylayerWarm)},
+	{name: "plain", workload: (*inputs).echo, targets: plainTargets,
+		contenders: []measure.Contender{measure.LazylayerOnPlain, measure.Stock, measure.StargzOnPlain}},
+	{name: "export", workload: (*inputs).echo, targets: exportTargets, exportOnly: true,
+		contenders: []measure.Contender{measure.Lazylayer, measure.ForcedZstd, measure.Stargz}},
+	{name: "scale", workload: scale("scale", scaleFiles, scaleBytes), contenders: scaled, targets: func(*judge) {}},
+	{name: "scale-files", workload: scale("scale-files", 10*scaleFiles, scaleBytes), contenders: scaled, targets: scalingTargets},
+	{name: "scale-bytes", workload: scale("scale-bytes", scaleFiles, 10*scaleBytes), contenders: scaled, targets: scalingTargets},
+}

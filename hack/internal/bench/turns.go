@@ -1,0 +1,96 @@
+package main
+
+import (
+	"errors"
+	"log"
+	"runtime/debug"
+	"slices"
+	"time"
+
+	"github.com/lazylayer/lazylayer/hack/internal/measure"
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// runScenario adds one scenario's results on every link to the report.
+func runScenario(s scenario, in *inputs, o options, results *report) (err error) {
+	s.contenders = slices.DeleteFunc(slices.Clone(s.contenders), func(c measure.Contender) bool { return !slices.Contains(o.contenders, c.Name) })
+	if len(s.contenders) == 0 {
+		return nil
+	}
+	workload, err := s.workload(in)
+	if err != nil {
+		return err
+	}
+	lab := in.lab
+	defer func() { err = errors.Join(err, lab.ForgetWarmStates()) }()
+	lab.Link.SetShape(loopback.shape)
+	timeOne := lab.TimeExport
+	if !s.exportOnly {
+		timeOne = lab.Time
+		for _, contender := range s.contenders {
+			if err := lab.Prepare(contender, workload); err != nil {
+				return err
+			}
+		}
+	}
+	debug.FreeOSMemory() // the images' tars; the relay must not collect them during a timed build
+
+	for _, link := range o.links {
+		lab.Link.SetShape(link.shape)
+		samples, err := takeTurns(s.contenders, o.runs, func(c measure.Contender, patience time.Duration) (measure.Sample, error) {
+			sample, err := timeOne(c, workload, patience)
+			log.Printf("%s on %s: %s %.3f s", s.name, link.name, c.Name, sample.Build.Seconds())
+			if o.requests {
+				logRequests(sample.Traffic.Requests)
+			}
+			return sample, err
+		})
+		if err != nil {
+			return err
+		}
+		results.add(s, link.name, samples)
+	}
+	return nil
+}
+
+// takeTurns returns each contender's samples by name. A different one opens each round.
+//
+// Only the faster of stargz's two settings counts, and the slower can take
+// minutes. One that is far behind in the first round sits out the rest.
+func takeTurns(contenders []measure.Contender, rounds int, timeOne func(measure.Contender, time.Duration) (measure.Sample, error)) (map[string][]measure.Sample, error) {
+	farBehind := func(ahead time.Duration) time.Duration { return ahead*3/2 + time.Second }
+	defaults, onDemand := measure.Stargz.Name, measure.StargzOnDemand.Name
+	samples := map[string][]measure.Sample{}
+	for round := range rounds {
+		out := ""
+		for turn := range contenders {
+			c := contenders[(round+turn)%len(contenders)]
+			var patience time.Duration
+			if round == 0 && c.Name == onDemand && samples[defaults] != nil {
+				patience = farBehind(samples[defaults][0].Build)
+			}
+			sample, err := timeOne(c, patience)
+			switch {
+			case errors.Is(err, harness.ErrOutOfPatience):
+				out = onDemand
+			case err != nil:
+				return nil, err
+			case patience > 0 && samples[defaults][0].Build > farBehind(sample.Build):
+				out = defaults
+			}
+			samples[c.Name] = append(samples[c.Name], sample)
+		}
+		if out != "" {
+			log.Printf("%s is far behind stargz's other setting, and is left out", out)
+			delete(samples, out)
+			contenders = slices.DeleteFunc(slices.Clone(contenders), func(c measure.Contender) bool { return c.Name == out })
+		}
+	}
+	return samples, nil
+}
+
+func logRequests(requests []harness.Request) {
+	for _, r := range requests {
+		log.Printf("  %4d ms  %-4s %.60s %s", r.Time.Sub(requests[0].Time).Milliseconds(), r.Method, r.URI, r.Range)
+	}
+}

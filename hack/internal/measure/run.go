@@ -1,0 +1,89 @@
+package measure
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"log"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// Build runs a workload once, on a daemon of its own.
+func (l *Lab) Build(c Contender, w Workload, flags ...string) (Sample, error) {
+	return l.Run(c, func(daemon *harness.Daemon) (harness.Build, error) { return l.Checked(daemon, w, flags...) })
+}
+
+// Run measures the life of one daemon, and the build that use returns.
+func (l *Lab) Run(c Contender, use func(*harness.Daemon) (harness.Build, error)) (sample Sample, err error) {
+	if err := l.compile(c); err != nil {
+		return sample, err
+	}
+	dir := l.warmDirs[c.Name]
+	if dir == "" {
+		if dir, err = l.Host.TempDir(); err != nil {
+			return sample, err
+		}
+		defer func() { err = errors.Join(err, l.Host.RemoveAll(dir)) }()
+	}
+	syscall.Sync() // nobody pays for the writes of the contender before
+
+	start := time.Now()
+	daemon, err := l.Host.StartDaemon(harness.DaemonOptions{Program: c.Program, Dir: dir, Config: c.Config})
+	if err != nil {
+		return sample, err
+	}
+	sample.Start = time.Since(start)
+	l.Link.TakeTraffic()
+	build, err := use(daemon)
+	sample.Build, sample.PeakMemory = build.Wall, daemon.PeakMemory()
+
+	start = time.Now()
+	err = errors.Join(err, daemon.Stop())
+	sample.Exit, sample.Traffic = time.Since(start), l.Link.TakeTraffic()
+	sample.CPU = build.CPU + harness.CPUTime(daemon.State())
+	if err != nil {
+		err = fmt.Errorf("%s: %w\n%s", c.Name, err, daemon.Log())
+	}
+	return sample, err
+}
+
+func (l *Lab) compile(c Contender) error {
+	defer time.AfterFunc(10*time.Second, func() { log.Printf("%s: compiling (minutes, the first time)", c.Name) }).Stop()
+	_, clientErr := l.Host.Path(harness.Buildctl)
+	_, daemonErr := l.Host.Path(c.Program)
+	return errors.Join(clientErr, daemonErr)
+}
+
+var answerLine = regexp.MustCompile(`(?m)^#\d+ \d+\.\d+ answer (.+)$`)
+
+// NewLine returns the workload's Dockerfile with a line that no build has printed.
+func (w Workload) NewLine() (dockerfile, line string) {
+	line = "build " + strings.ToLower(rand.Text())
+	return strings.ReplaceAll(w.Dockerfile, "{line}", line), line
+}
+
+// Checked builds a workload with a new line, and checks what the last step printed.
+func (l *Lab) Checked(daemon *harness.Daemon, w Workload, flags ...string) (harness.Build, error) {
+	dockerfile, line := w.NewLine()
+	build, err := daemon.Build(dockerfile, slices.Concat(flags, w.Flags)...)
+	if err != nil {
+		return build, err
+	}
+	match := answerLine.FindStringSubmatch(build.Progress)
+	if !build.Printed(line) || w.Answers && match == nil {
+		return build, fmt.Errorf("the last step did not print %q, or no answer:\n%s", line, build.Progress)
+	}
+	if w.Answers {
+		if l.answers[w.Name] = cmp.Or(l.answers[w.Name], match[1]); l.answers[w.Name] != match[1] {
+			return build, fmt.Errorf("the answer is %q, and was %q in earlier builds", match[1], l.answers[w.Name])
+		}
+	}
+	return build, nil
+}

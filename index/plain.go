@@ -1,0 +1,92 @@
+package index
+
+import (
+	"archive/tar"
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+)
+
+// List reads a plain tar to its last byte, and returns its entries with their TarOffset.
+func List(archive io.Reader) ([]Entry, error) {
+	var entries []Entry
+	var textBytes uint64
+	err := walk(archive, func(entry Entry, _ io.Reader) error {
+		textBytes += uint64(len(entry.Name) + len(entry.LinkName))
+		for _, xattr := range entry.Xattrs {
+			textBytes += uint64(len(xattr.Name) + len(xattr.Value))
+		}
+		entries = append(entries, entry)
+		return errors.Join(checkLimit("entries", uint64(len(entries)), maxEntries), checkLimit("bytes of names", textBytes, maxSectionSize))
+	})
+	return entries, err
+}
+
+// walk calls visit for each entry, and then reads whatever follows the last.
+func walk(archive io.Reader, visit func(entry Entry, content io.Reader) error) error {
+	input := &skipper{Reader: bufio.NewReaderSize(archive, 256<<10)}
+	headers := tar.NewReader(input)
+	for {
+		header, err := headers.Next()
+		if errors.Is(err, io.EOF) {
+			_, err = input.WriteTo(io.Discard)
+			return err
+		}
+		if err != nil && !errors.Is(err, tar.ErrInsecurePath) {
+			return fmt.Errorf("reading the tar: %w", err)
+		}
+		if problem := unrepresentable(header); problem != "" {
+			return fmt.Errorf("%w: %.200q %s", ErrUnsupported, header.Name, problem)
+		}
+		if err := visit(entryOf(header, input.offset), headers); err != nil {
+			return err
+		}
+	}
+}
+
+// entryOf clones its strings, which may be parts of a large PAX header.
+func entryOf(header *tar.Header, contentOffset int64) Entry {
+	entry := Entry{Type: header.Typeflag, Name: strings.Clone(header.Name), Mode: uint32(header.Mode & 0o7777), UID: uint32(header.Uid), GID: uint32(header.Gid)}
+	entry.ModTime, entry.AccessTime = extractedTimes(header)
+	xattrs := xattrsOf(header)
+	for _, name := range slices.Sorted(maps.Keys(xattrs)) {
+		entry.Xattrs = append(entry.Xattrs, Xattr{strings.Clone(name), string(xattrs[name])})
+	}
+	switch header.Typeflag {
+	case tar.TypeLink, tar.TypeSymlink:
+		entry.LinkName = strings.Clone(header.Linkname)
+	case tar.TypeChar, tar.TypeBlock:
+		entry.DevMajor, entry.DevMinor = uint32(header.Devmajor), uint32(header.Devminor)
+	case tar.TypeReg:
+		entry.Size, entry.TarOffset = header.Size, contentOffset
+	}
+	return entry
+}
+
+// skipper counts its bytes, and lets archive/tar pass over content without a copy.
+type skipper struct {
+	*bufio.Reader
+	offset int64
+}
+
+func (s *skipper) Read(dest []byte) (int, error) {
+	n, err := s.Reader.Read(dest)
+	s.offset += int64(n)
+	return n, err
+}
+
+func (s *skipper) Seek(distance int64, whence int) (int64, error) {
+	if whence != io.SeekCurrent || distance < 0 {
+		return s.offset, errors.ErrUnsupported
+	}
+	n, err := s.Discard(int(distance))
+	s.offset += int64(n)
+	if errors.Is(err, io.EOF) {
+		err = io.ErrUnexpectedEOF
+	}
+	return s.offset, err
+}

@@ -1,0 +1,127 @@
+package index
+
+import (
+	"bytes"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/klauspost/compress/zstd"
+	"github.com/opencontainers/go-digest"
+	"github.com/vbatts/tar-split/tar/storage"
+)
+
+// distinctLevels has one zstd level for each of the encoder's settings, likeliest first.
+var distinctLevels = []int{DefaultLevel, 1, 7, 11}
+
+var errDiffers = errors.New("compressing its tar again gives another blob")
+
+// Rebuild writes the blob to dest, from chunks that are at hand. Of the blob
+// itself it reads only the start and the tar's headers. It fails unless the
+// result has the wanted digest, as it may not if another release wrote the blob.
+func (x *Index) Rebuild(dest *os.File, want digest.Digest, blob io.ReaderAt, chunk func(i int) ([]byte, error)) error {
+	tarSplit, err := x.readTarSplit(blob)
+	if err != nil {
+		return err
+	}
+	// The blob does not say its level. A wrong one shows in the first bytes.
+	start := make([]byte, min(x.Ref.BlobSize, 32<<10))
+	if err := readFull(blob, start, 0); err != nil {
+		return err
+	}
+	for _, level := range distinctLevels {
+		archive, assembled := io.Pipe()
+		go func() { assembled.CloseWithError(x.assemble(assembled, tarSplit, chunk)) }()
+		verifier := want.Verifier()
+		_, err := Write(io.MultiWriter(&expecting{start}, verifier, io.NewOffsetWriter(dest, 0)), archive, level)
+		_ = archive.Close()
+		if err == nil && verifier.Verified() {
+			return dest.Truncate(x.Ref.BlobSize)
+		}
+		if err != nil && !errors.Is(err, errDiffers) {
+			return err
+		}
+	}
+	return errDiffers
+}
+
+// expecting fails at the first write that differs from the bytes it has left.
+type expecting struct{ rest []byte }
+
+func (e *expecting) Write(p []byte) (int, error) {
+	n := min(len(p), len(e.rest))
+	if !bytes.Equal(p[:n], e.rest[:n]) {
+		return 0, errDiffers
+	}
+	e.rest = e.rest[n:]
+	return len(p), nil
+}
+
+// readTarSplit finds the skippable frame that ends where the table of contents begins.
+func (x *Index) readTarSplit(blob io.ReaderAt) ([]byte, error) {
+	var footer [footerSize]byte
+	if err := readFull(blob, footer[:], x.Ref.BlobSize-footerSize); err != nil {
+		return nil, err
+	}
+	var start int64
+	if n := len(x.Chunks); n > 0 {
+		start = x.Chunks[n-1].BlobOffset + int64(x.Chunks[n-1].BlobLength)
+	}
+	end := int64(binary.LittleEndian.Uint64(footer[:])) - skippableHeaderSize
+	if end <= start || end > x.Ref.BlobSize || end-start > maxSectionSize {
+		return nil, malformed("its footer is out of range")
+	}
+	rest := make([]byte, end-start)
+	if err := readFull(blob, rest, start); err != nil {
+		return nil, err
+	}
+	for ; len(rest) >= skippableHeaderSize; rest = rest[1:] {
+		if binary.LittleEndian.Uint32(rest) == skippableMagic && int(binary.LittleEndian.Uint32(rest[4:])) == len(rest)-skippableHeaderSize {
+			return rest[skippableHeaderSize:], nil
+		}
+	}
+	return nil, malformed("it has no tar-split")
+}
+
+// assemble writes the tar. Nothing has verified tarSplit: the blob's digest will.
+func (x *Index) assemble(archive io.Writer, tarSplit []byte, chunk func(i int) ([]byte, error)) error {
+	text, err := zstd.NewReader(bytes.NewReader(tarSplit), zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxChunkSize))
+	if err != nil {
+		return err
+	}
+	defer text.Close()
+	const maxRecordSize = 16 << 20
+	limited := &io.LimitedReader{R: text}
+	records := json.NewDecoder(limited)
+	for entries := x.Entries; ; {
+		var record storage.Entry
+		limited.N = maxRecordSize
+		if err := records.Decode(&record); errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return fmt.Errorf("reading the tar-split: %w", err)
+		}
+		if record.Type == storage.SegmentType {
+			if _, err := archive.Write(record.Payload); err != nil {
+				return err
+			}
+			continue
+		}
+		if len(entries) == 0 {
+			return malformed("its tar-split has more entries")
+		}
+		for i := entries[0].FirstChunk; i < entries[0].EndChunk; i++ {
+			data, err := chunk(int(i))
+			if err == nil {
+				_, err = archive.Write(data)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		entries = entries[1:]
+	}
+}
