@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
@@ -279,4 +280,19 @@ func TestVersion1CacheFixture(t *testing.T) {
 	require.NoError(t, os.CopyFS(dir, os.DirFS("testdata")))
 	requests, _ := newBlob(1, 2).readAll(t, openCache(t, dir, 0), 0, 1)
 	require.Zero(t, requests)
+}
+
+func TestDenseReadingInAnyOrderEndsUpStreaming(t *testing.T) {
+	b := newBlob(1, 4096)
+	distant := sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+		time.Sleep(20 * time.Millisecond)
+		return b.ReadRange(ctx, offset, length)
+	})
+	reader := fetch.NewReader(distant, b.layout, openCache(t, t.TempDir(), 0))
+	for _, i := range rand.New(rand.NewPCG(1, 1)).Perm(4096) {
+		require.NoError(t, b.read(reader, i))
+	}
+	require.NoError(t, reader.Close())
+	require.Less(t, b.requests, 200)
+	require.Less(t, b.sent, len(b.data)*11/10)
 }

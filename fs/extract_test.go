@@ -49,31 +49,66 @@ func extractWithContainerd(t *testing.T, lowers []string, archive []byte) (strin
 // As root, containerd leaves whiteouts that hide nothing, and overlayfs may list them.
 var strayWhiteout = regexp.MustCompile(`(?m)^.* is listed but missing\n`)
 
-// requireSameAsExtracted compares the layers that Stack accepts, and returns those it does not.
-func requireSameAsExtracted(t *testing.T, layers []entries) (declined []error) {
+// way is how a layer is served.
+type way int
+
+const (
+	lazy way = iota
+	streamed
+	native
+)
+
+func streamedLayerOf(t *testing.T, archive []byte) *fs.Layer {
+	t.Helper()
+	file, err := os.Create(path.Join(t.TempDir(), "layer.tar"))
+	require.NoError(t, err)
+	layer, err := fs.StreamLayer("the-layer", bytes.NewReader(harness.Gzip(archive)), digest.FromBytes(archive), file)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, layer.Close()) })
+	return layer
+}
+
+// requireSameAsExtracted compares the layers that Stack accepts, and returns
+// those it does not. Layers are lazy unless ways says otherwise.
+func requireSameAsExtracted(t *testing.T, layers []entries, ways ...way) (declined []error) {
 	t.Helper()
 	var tree *fs.Tree
 	var mounted, extracted []string
 	var listing string
-	for _, layer := range layers {
-		archive := harness.Tar(layer...)
-		next, err := fs.Stack(tree, layerOf(t, archive))
+	ways = append(ways, make([]way, len(layers))...)
+	for i, layer := range layers {
+		archive, open := harness.Tar(layer...), layerOf
+		if ways[i] == streamed {
+			open = streamedLayerOf
+		}
+		next, err := fs.Stack(tree, open(t, archive))
 		if err != nil {
 			require.ErrorIs(t, err, index.ErrUnsupported)
 			declined = append(declined, err)
 			continue
 		}
-		listing += "layer\n"
+		listing += fmt.Sprintf("layer, way %d\n", ways[i])
 		for _, entry := range layer {
 			listing += fmt.Sprintf("  %c %q %q\n", entry.Typeflag, entry.Name, entry.Linkname)
 		}
 		dir, err := extractWithContainerd(t, extracted, archive)
 		require.NoError(t, err, "a layer was accepted that containerd refuses:\n%s", listing)
-		tree, mounted, extracted = next, append(mounted, serve(t, next, fs.MountOptions{HonorPrivileges: true})), append(extracted, dir)
+		extracted = append(extracted, dir)
+		if ways[i] == native {
+			next, err = fs.Extracted(tree, dir)
+			require.NoError(t, err)
+		} else {
+			dir = serve(t, next, fs.MountOptions{HonorPrivileges: true})
+		}
+		tree, mounted = next, append(mounted, dir)
 	}
 	if tree != nil {
 		want := strayWhiteout.ReplaceAllString(dump(t, containerRoot(t, extracted)), "")
-		require.Equal(t, want, dump(t, containerRoot(t, mounted)), listing)
+		got := dump(t, containerRoot(t, mounted))
+		if slices.Contains(ways, native) {
+			got = strayWhiteout.ReplaceAllString(got, "")
+		}
+		require.Equal(t, want, got, listing)
 	}
 	return declined
 }
@@ -198,10 +233,11 @@ func TestRandomStacksAreExact(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			random := rand.New(rand.NewPCG(seed, 0))
 			var layers []entries
+			var ways []way
 			for range layersPerStack {
-				layers = append(layers, randomLayer(random))
+				layers, ways = append(layers, randomLayer(random)), append(ways, way(random.IntN(3)))
 			}
-			declined += len(requireSameAsExtracted(t, layers))
+			declined += len(requireSameAsExtracted(t, layers, ways...))
 		})
 	}
 	require.Less(t, declined, *stacks*layersPerStack*2/3, "too few layers were compared")
@@ -220,4 +256,13 @@ func TestMergeGivesTheImagesRoot(t *testing.T) {
 	linked, err := readFile(root + "/link")
 	require.NoError(t, err)
 	require.Equal(t, "content of kept", string(linked))
+}
+
+func TestStreamedLayerMustMatchItsDiffID(t *testing.T) {
+	dest, err := os.Create(path.Join(t.TempDir(), "layer.tar"))
+	require.NoError(t, err)
+	defer dest.Close()
+	archive := harness.Tar(file("a"))
+	_, err = fs.StreamLayer("the-layer", bytes.NewReader(append(archive, 0)), digest.FromBytes(archive), dest)
+	require.ErrorIs(t, err, index.ErrCorrupt)
 }

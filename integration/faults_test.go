@@ -164,13 +164,18 @@ func TestPruneUnmountsLayers(t *testing.T) {
 	daemon := s.ours()
 	s.build(daemon, printStamp, s.importFlags()...)
 	require.Equal(t, 4, lazyMounts(t, daemon))
+	pruneAll(t, daemon)
+	requireLazyHit(t, s.build(daemon, printStamp, s.importFlags()...), stamp)
+}
+
+func pruneAll(t *testing.T, daemon *harness.Daemon) {
+	t.Helper()
 	require.Eventually(t, func() bool {
 		_, err := harness.Output(daemon.Buildctl("prune", "--all"))
 		left, _ := filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/snapshots/snapshots/*"))
 		return err == nil && len(left) == 0
 	}, 30*time.Second, 200*time.Millisecond)
 	require.Zero(t, lazyMounts(t, daemon))
-	requireLazyHit(t, s.build(daemon, printStamp, s.importFlags()...), stamp)
 }
 
 func TestImageThatLiesAboutItsDiffIDPoisonsNothing(t *testing.T) {

@@ -2,6 +2,10 @@ package integration
 
 import (
 	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -87,6 +91,17 @@ func newScene(t *testing.T) *scene {
 }
 
 func (s *scene) ref(name string) string { return s.address + "/" + name }
+
+// front returns another address of the registry, at which a test sees each request first.
+func (s *scene) front(see func(*http.Request)) string {
+	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: s.registry.Address})
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		see(r)
+		proxy.ServeHTTP(w, r)
+	}))
+	s.Cleanup(server.Close)
+	return server.Listener.Addr().String()
+}
 
 func (s *scene) dockerfile(rest string) string {
 	return "FROM " + s.ref("base") + " AS cached" + steps + rest

@@ -1,0 +1,107 @@
+package fetch_test
+
+import (
+	"context"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/fetch"
+)
+
+func (b *blob) record(t *testing.T, chunks ...int) fetch.Profile {
+	t.Helper()
+	reader := fetch.NewReader(b, b.layout, openCache(t, t.TempDir(), 0))
+	for _, i := range chunks {
+		require.NoError(t, b.read(reader, i))
+	}
+	require.NoError(t, reader.Close())
+	b.requests, b.sent = 0, 0
+	return fetch.Record([]*fetch.Reader{reader})[0]
+}
+
+func replay(reader *fetch.Reader, profile fetch.Profile) error {
+	return fetch.Replay([]*fetch.Reader{reader}, []fetch.Profile{profile})[0]
+}
+
+// requireReplay expects the profile to fetch just these chunks, before any is read.
+func (b *blob) requireReplay(t *testing.T, profile fetch.Profile, chunks ...int) {
+	t.Helper()
+	reader := fetch.NewReader(b, b.layout, openCache(t, t.TempDir(), 0))
+	require.NoError(t, replay(reader, profile))
+	want := float64(len(chunks)) / float64(len(b.layout))
+	require.Eventually(t, func() bool { return reader.CachedShare() >= want }, time.Minute, time.Millisecond)
+	b.err = errors.New("it was not prefetched")
+	for _, i := range chunks {
+		require.NoError(t, b.read(reader, i))
+	}
+	require.NoError(t, reader.Close())
+	require.InDelta(t, want, reader.CachedShare(), 1e-9)
+}
+
+func TestReplayFetchesWhatWasReadInFewRequests(t *testing.T) {
+	b := newBlob(1, 1024)
+	read := append(rand.New(rand.NewPCG(1, 1)).Perm(400)[:200], 900, 1000)
+	b.requireReplay(t, b.record(t, read...), read...)
+	require.LessOrEqual(t, b.requests, 4)
+}
+
+// The text is frozen: registries hold it.
+func TestVersion1Profile(t *testing.T) {
+	newBlob(1, 40).requireReplay(t, "v1:Y2Bg42bACRjhLAA", 30, 2, 3)
+}
+
+func TestUnusableProfilesAreLeftOut(t *testing.T) {
+	b := newBlob(1, 40)
+	sound := b.record(t, 1, 2, 3)
+	for _, profile := range []fetch.Profile{"v2:" + sound[3:], "v1:", "v1:!!", sound[:len(sound)/2], newBlob(1, 41).record(t, 1), newBlob(1, 39).record(t, 1)} {
+		reader := fetch.NewReader(b, b.layout, openCache(t, t.TempDir(), 0))
+		require.Error(t, replay(reader, profile), profile)
+		require.NoError(t, errors.Join(b.read(reader, 7), reader.Close()))
+	}
+	require.Empty(t, b.record(t))
+}
+
+func TestReadsOvertakeAReplayThatGoesInOrderOfUse(t *testing.T) {
+	const chunks, urgent = 4096, 5
+	b := newBlob(1, chunks)
+	var backwards []int
+	for i := range chunks {
+		backwards = append(backwards, chunks-1-i)
+	}
+	profile := b.record(t, backwards...)
+	asked := make(chan int64, chunks)
+	stuck := sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+		if offset == urgent*pieceSize {
+			return b.ReadRange(ctx, offset, length)
+		}
+		asked <- offset
+		<-ctx.Done()
+		return nil, ctx.Err()
+	})
+	reader := fetch.NewReader(stuck, b.layout, openCache(t, t.TempDir(), 0))
+	require.NoError(t, replay(reader, profile))
+	for range 4 {
+		require.GreaterOrEqual(t, <-asked, int64(len(b.data)/2), "what was read first must be asked for first")
+	}
+	require.NoError(t, b.read(reader, urgent))
+	require.Empty(t, asked, "speculation must leave room on the link")
+	require.NoError(t, reader.Close())
+}
+
+func TestCompleteFetchesOnlyWhatIsMissingAndLeavesNoProfile(t *testing.T) {
+	cache := openCache(t, t.TempDir(), 0)
+	newBlob(1, 500).readAll(t, cache, upTo(500)...)
+	b := newBlob(1, 600)
+	reader := fetch.NewReader(b, b.layout, cache)
+	require.NoError(t, reader.Complete(t.Context()))
+	data, err := reader.Peek(t.Context(), 599)
+	require.NoError(t, errors.Join(err, reader.Close()))
+	require.Equal(t, b.piece(599), data)
+	require.Equal(t, 100*pieceSize, b.sent)
+	require.Empty(t, fetch.Record([]*fetch.Reader{reader})[0])
+}

@@ -1,0 +1,112 @@
+package index_test
+
+import (
+	"archive/tar"
+	"bytes"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/klauspost/compress/zstd"
+	"github.com/opencontainers/go-digest"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+func TestListFindsEveryFileUnderEachCompression(t *testing.T) {
+	archive := append(sampleTar(), "what follows the end marker"...)
+	encoder, err := zstd.NewWriter(nil)
+	require.NoError(t, err)
+	for name, blob := range map[string][]byte{
+		"none":             archive,
+		"gzip":             harness.Gzip(archive),
+		"two gzip members": slices.Concat(harness.Gzip(archive[:1000]), harness.Gzip(archive[1000:])),
+		"zstd":             encoder.EncodeAll(archive, nil),
+	} {
+		t.Run(name, func(t *testing.T) {
+			var seen bytes.Buffer
+			entries, err := index.List(io.TeeReader(index.Decompress(bytes.NewReader(blob)), &seen))
+			require.NoError(t, err)
+			require.True(t, bytes.Equal(archive, seen.Bytes()), "the tar was not read to its last byte")
+			found := map[string][]byte{}
+			for _, entry := range entries {
+				if entry.Type == tar.TypeReg {
+					found[entry.Name] = archive[entry.TarOffset:][:entry.Size]
+				}
+			}
+			require.Equal(t, sampleFiles(), found)
+
+			_, err = index.List(index.Decompress(bytes.NewReader(blob[:len(blob)/2])))
+			require.ErrorIs(t, err, io.ErrUnexpectedEOF)
+		})
+	}
+}
+
+func open(t *testing.T, blob []byte, ref index.Ref) *index.Index {
+	t.Helper()
+	opened, err := index.Open(bytes.NewReader(blob), ref)
+	require.NoError(t, err)
+	return opened
+}
+
+func TestCheckFindsAnyDisagreementWithTheTar(t *testing.T) {
+	first, second := harness.File("a", 0o644, harness.Content(1, chunkSize+1)), harness.Symlink("b", "a")
+	first.PAXRecords = map[string]string{"SCHILY.xattr.user.note": "x"}
+	honest := harness.Tar(first, second)
+	blob, ref := write(t, honest)
+	opened := open(t, blob, ref)
+	var content []byte
+	require.NoError(t, opened.Check(bytes.NewReader(honest), func(_ int, data []byte) { content = append(content, data...) }))
+	require.True(t, bytes.Equal(first.Content, content))
+
+	otherContent, otherMode := first, first
+	otherContent.Content, otherMode.Mode = harness.Content(2, chunkSize+1), 0o4755
+	for name, archive := range map[string][]byte{
+		"content":       harness.Tar(otherContent, second),
+		"mode":          harness.Tar(otherMode, second),
+		"link target":   harness.Tar(first, harness.Symlink("b", "c")),
+		"an entry less": harness.Tar(first),
+		"an entry more": harness.Tar(first, second, harness.Dir("c", 0o755)),
+	} {
+		require.ErrorIs(t, opened.Check(bytes.NewReader(archive), func(int, []byte) {}), index.ErrCorrupt, name)
+	}
+}
+
+type meteredReader struct {
+	io.ReaderAt
+	bytes int
+}
+
+func (r *meteredReader) ReadAt(p []byte, offset int64) (int, error) {
+	r.bytes += len(p)
+	return r.ReaderAt.ReadAt(p, offset)
+}
+
+func TestRebuildGivesTheSameBlobAtEveryLevel(t *testing.T) {
+	for _, level := range []int{1, 3, 9, 19} {
+		var written bytes.Buffer
+		ref, err := index.Write(&written, bytes.NewReader(sampleTar()), level)
+		require.NoError(t, err)
+		blob := written.Bytes()
+		opened := open(t, blob, ref)
+		chunk := func(i int) ([]byte, error) {
+			c := opened.Chunks[i]
+			return c.Decode(blob[c.BlobOffset:][:c.BlobLength], nil)
+		}
+		dest, err := os.Create(filepath.Join(t.TempDir(), "blob"))
+		require.NoError(t, err)
+		defer dest.Close()
+		source := &meteredReader{ReaderAt: bytes.NewReader(blob)}
+		require.NoError(t, opened.Rebuild(dest, digest.FromBytes(blob), source, chunk))
+		rebuilt, err := io.ReadAll(dest)
+		require.NoError(t, err)
+		require.True(t, bytes.Equal(blob, rebuilt))
+		require.Less(t, source.bytes, len(blob)/20)
+
+		require.ErrorContains(t, opened.Rebuild(dest, digest.FromString("another"), source, chunk), "gives another blob")
+	}
+}

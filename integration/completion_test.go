@@ -1,0 +1,129 @@
+package integration
+
+import (
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+func awaitNative(t *testing.T, daemon *harness.Daemon, times int) {
+	t.Helper()
+	require.NoError(t, daemon.AwaitLog("every layer is a native directory", times, 2*time.Minute))
+	require.Zero(t, lazyMounts(t, daemon))
+	require.Empty(t, must(filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/snapshots/snapshots/*/layer.tar")))(t))
+}
+
+// describeRoot prints one line that stands for every cached file and its metadata.
+const describeRoot = `RUN echo "root $( (find /app /base /bin /stamp* | sort | xargs stat -c '%N %f %u %g'; cat /app/* /base/*) | sha256sum)"`
+
+func rootOf(t *testing.T, build harness.Build) string {
+	t.Helper()
+	line := regexp.MustCompile(`root [0-9a-f]{64}`).FindString(build.Progress)
+	require.NotEmpty(t, line, build.Progress)
+	return line
+}
+
+func TestIdleBuilderTurnsLayersNative(t *testing.T) {
+	cases := map[string]struct {
+		attributes string
+		rootful    bool
+	}{"lazy": {chunked, false}, "streamed": {"compression=zstd", false}}
+	if os.Geteuid() == 0 {
+		rootful := cases["lazy"]
+		rootful.rootful = true
+		cases["rootful"] = rootful
+	}
+	for name, c := range cases {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			stamp := s.fill(s.ours(), c.attributes)
+			layers := s.cacheLayers()
+			want := rootOf(t, s.build(s.stock(), describeRoot, s.importFlags()...))
+			options := harness.DaemonOptions{Dir: tempDir(t), Rootful: c.rootful}
+			daemon := start(t, options)
+			s.link.TakeTraffic()
+			requireLazyHit(t, s.build(daemon, printStamp, s.importFlags()...), stamp)
+			awaitNative(t, daemon, 1)
+			require.Less(t, s.link.TakeTraffic().BytesDown, sizeOf(layers)+2<<20)
+
+			// From here on, the cache is not needed.
+			for _, layer := range layers {
+				require.NoError(t, os.Remove(s.registry.BlobPath(layer.Digest)))
+			}
+			require.Equal(t, want, rootOf(t, s.build(daemon, describeRoot)))
+			require.NoError(t, daemon.Stop())
+			daemon = start(t, options)
+			build := s.build(daemon, printStampAfterWrites, harness.CacheFlags(s.ref("again"), c.attributes)...)
+			requireLazyHit(t, build, stamp)
+			require.Zero(t, lazyMounts(t, daemon))
+			require.Subset(t, indexesOf(must(s.registry.Manifest("again", "latest"))(t).Layers), indexesOf(layers))
+
+			var used int64
+			for size := range strings.FieldsSeq(must(harness.Output(daemon.Buildctl("du", "--format", "{{range .}}{{.Size}} {{end}}")))(t)) {
+				used += must(strconv.ParseInt(size, 10, 64))(t)
+			}
+			require.Greater(t, used, sizeOf(layers)+32_000_000, "garbage collection must count the extracted files")
+		})
+	}
+}
+
+func TestLongStepOutlivesItsCache(t *testing.T) {
+	s := newScene(t)
+	s.fill(s.ours(), chunked)
+	layers, daemon := s.cacheLayers(), s.ours()
+	collect := midStep(t, func() {
+		if daemon.AwaitLog(" is local", len(layers), time.Minute) == nil {
+			for _, layer := range layers {
+				_ = os.Remove(s.registry.BlobPath(layer.Digest))
+			}
+		}
+	})
+	requireLazyHit(t, s.build(daemon, "RUN "+collect+" && cat /app/big | wc -c", s.importFlags()...), "24000000")
+	require.NoFileExists(t, s.registry.BlobPath(layers[0].Digest))
+}
+
+func TestRebuiltLayerFetchesOnlyWhatIsNew(t *testing.T) {
+	s := newScene(t)
+	modules := []harness.TarEntry{harness.Dir("modules", 0o755)}
+	for i := range 60 {
+		modules = append(modules, harness.File("modules/"+strconv.Itoa(i), 0o644, harness.Content(uint64(i), 400_000)))
+	}
+	added := harness.File("modules/3a", 0o644, harness.Content(99, 2_000_000))
+	busybox := must(harness.BusyboxLayer())(t)
+	for name, layer := range map[string][]byte{"old": harness.Tar(modules...), "new": harness.Tar(slices.Insert(slices.Clone(modules), 4, added)...)} {
+		require.NoError(t, s.registry.PushImage(name, ocispec.ImageConfig{}, busybox, layer))
+		convert(t, s.ref(name), s.ref(name))
+	}
+	daemon := s.ours()
+	must(daemon.Build("FROM " + s.ref("old") + "\nRUN true"))(t)
+	awaitNative(t, daemon, 1)
+
+	s.link.TakeTraffic()
+	readAll := "FROM " + s.ref("new") + "\nRUN cat /modules/* | wc -c"
+	requireLazyHit(t, must(daemon.Build(readAll))(t), "26000000")
+	require.Equal(t, 1, lazyMounts(t, daemon), "a layer must be lazy on top of a native one")
+	awaitNative(t, daemon, 2)
+	require.Less(t, s.link.TakeTraffic().BytesDown, int64(1_300_000), "the new file compresses to 1 MB, and the layer to 13")
+	requireLazyHit(t, must(daemon.Build(readAll+" && true"))(t), "26000000")
+}
+
+func TestPruneRemovesStreamedLayers(t *testing.T) {
+	s := newScene(t)
+	daemon := s.ours()
+	from := "FROM " + s.ref("base") + "\nRUN ls /base | xargs"
+	must(daemon.Build(from))(t)
+	pruneAll(t, daemon)
+	requireLazyHit(t, must(daemon.Build(from))(t), "data deleted unread")
+	awaitNative(t, daemon, 1)
+	pruneAll(t, daemon)
+}

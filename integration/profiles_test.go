@@ -1,0 +1,77 @@
+package integration
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+const profileAnnotation = "io.github.lazylayer.profile"
+
+func TestProfileIsExportedAndPrefetched(t *testing.T) {
+	s := newScene(t)
+	stamp := s.fill(s.ours(), chunked)
+	before := s.bigLayer()
+	require.Empty(t, before.Annotations[profileAnnotation])
+	const readMiddle = "dd if=/app/big bs=1M skip=8 count=8 | wc -c"
+	s.build(s.ours(), "RUN "+readMiddle, s.cacheFlags(chunked)...)
+	profiled := s.bigLayer()
+	require.Equal(t, before.Digest, profiled.Digest)
+	require.NotEmpty(t, profiled.Annotations[profileAnnotation])
+
+	// A build that mounts nothing passes the profile on.
+	s.build(s.ours(), "", s.cacheFlags(chunked)...)
+	require.Equal(t, profiled.Annotations[profileAnnotation], s.bigLayer().Annotations[profileAnnotation])
+
+	var asked, askedBeforeTheRead atomic.Int64
+	front := s.front(func(r *http.Request) {
+		var first, last int64
+		if _, err := fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &first, &last); err == nil && strings.Contains(r.URL.Path, profiled.Digest.Encoded()) {
+			asked.Add(last + 1 - first)
+		}
+	})
+	awaitPrefetch := midStep(t, func() {
+		for deadline := time.Now().Add(8 * time.Second); asked.Load() < 8<<20 && time.Now().Before(deadline); {
+			time.Sleep(10 * time.Millisecond)
+		}
+		askedBeforeTheRead.Store(asked.Load())
+	})
+	requireLazyHit(t, s.build(s.ours(), "RUN "+awaitPrefetch+" && "+readMiddle, harness.ImportFlags(front+"/cache")...), "8388608")
+	require.GreaterOrEqual(t, askedBeforeTheRead.Load(), int64(8<<20))
+	require.Less(t, asked.Load(), int64(10<<20), "the file has 24 MB")
+
+	require.True(t, s.build(s.stock(), printStamp, s.importFlags()...).Printed(stamp), "stock must import a cache with profiles")
+
+	// A stale profile lasts for one build.
+	requireLazyHit(t, s.build(s.ours(), printStamp, s.cacheFlags(chunked)...), stamp)
+	require.Empty(t, s.bigLayer().Annotations[profileAnnotation])
+}
+
+func TestCorruptProfilesCostOnlySpeed(t *testing.T) {
+	s := newScene(t)
+	stamp := s.fill(s.ours(), chunked)
+	s.build(s.ours(), printStamp, s.cacheFlags(chunked)...)
+	cache := must(s.registry.Manifest("cache", "latest"))(t).Manifest
+	ofAnotherLayer := cache.Layers[slices.IndexFunc(cache.Layers, func(layer ocispec.Descriptor) bool {
+		return layer.Annotations[profileAnnotation] != ""
+	})].Annotations[profileAnnotation]
+	for i, layer := range cache.Layers {
+		layer.Annotations[profileAnnotation] = []string{"v1:\x1b[2J", "v9:", ofAnotherLayer, "v1:" + strings.Repeat("A", 100_000)}[i%4]
+	}
+	require.NoError(t, s.registry.PutManifest("cache", "latest", cache))
+	daemon := s.ours()
+	requireLazyHit(t, s.build(daemon, "RUN cat /app/big | wc -c\n"+printStamp, s.cacheFlags(chunked)...), stamp)
+	require.Contains(t, daemon.Log(), "is ignored: this release does not know its version")
+	for _, layer := range s.cacheLayers() {
+		require.Regexp(t, `^(v1:[A-Za-z0-9+/]{1,200})?$`, layer.Annotations[profileAnnotation])
+	}
+}

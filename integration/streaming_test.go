@@ -1,0 +1,137 @@
+package integration
+
+import (
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+func TestStocksCachesAreStreamedAndFetchedOnce(t *testing.T) {
+	for _, compression := range []string{"gzip", "zstd", "uncompressed", "estargz"} {
+		t.Run(compression, func(t *testing.T) {
+			s := newScene(t)
+			attributes := "compression=" + compression
+			stamp := s.fill(s.stock(), attributes+",force-compression=true,oci-mediatypes=true")
+			layers, daemon := s.cacheLayers(), s.ours()
+			build := s.build(daemon, "RUN sha256sum /base/data\n"+printStamp, s.cacheFlags(attributes)...)
+			requireLazyHit(t, build, stamp)
+			require.True(t, build.Printed(digest.FromBytes(baseData).Encoded()+"  /base/data"), build.Progress)
+			require.Contains(t, build.Progress, "streaming "+layers[0].Digest.String())
+			require.Equal(t, 4, lazyMounts(t, daemon))
+			requireNoFileNamed(t, daemon.StateDir, "busybox", "unread", "big", "stamp")
+			require.Less(t, s.link.TakeTraffic().BytesDown, sizeOf(layers)+100_000)
+			require.Subset(t, indexesOf(s.cacheLayers()), indexesOf(layers))
+		})
+	}
+}
+
+func sizeOf(layers []ocispec.Descriptor) (total int64) {
+	for _, layer := range layers {
+		total += layer.Size
+	}
+	return total
+}
+
+func TestAllLayersOfAChainStreamAtOnce(t *testing.T) {
+	s := newScene(t)
+	stamp := s.fill(s.stock(), "compression=zstd")
+	var downloading sync.WaitGroup
+	downloading.Add(len(s.cacheLayers()))
+	front := s.front(func(r *http.Request) {
+		if strings.HasPrefix(r.Header.Get("Range"), "bytes=0-") {
+			downloading.Done()
+			downloading.Wait()
+		}
+	})
+	daemon := s.ours()
+	daemon.Patience = time.Minute
+	requireLazyHit(t, s.build(daemon, printStamp, harness.ImportFlags(front+"/cache")...), stamp)
+}
+
+func TestLayersAboveAPlainOneStayLazy(t *testing.T) {
+	s := newScene(t)
+	large := harness.Tar(harness.File("small", 0o644, []byte("on top\n")), harness.File("large", 0o644, harness.Content(5, 16<<20)))
+	require.NoError(t, s.registry.PushImage("mixed", ocispec.ImageConfig{}, must(harness.BusyboxLayer())(t), large))
+	convert(t, s.ref("mixed"), s.ref("mixed:lazy"))
+	mixed := must(s.registry.Manifest("mixed", "latest"))(t).Manifest
+	mixed.Layers[1] = must(s.registry.Manifest("mixed", "lazy"))(t).Layers[1]
+	require.NoError(t, s.registry.PutManifest("mixed", "latest", mixed))
+	s.link.TakeTraffic()
+	requireLazyHit(t, must(s.ours().Build("FROM "+s.ref("mixed")+"\nRUN cat /small"))(t), "on top")
+	require.Less(t, s.link.TakeTraffic().BytesDown, mixed.Layers[0].Size+200_000)
+}
+
+func TestStreamedLayersOutliveARestartAndTheirTars(t *testing.T) {
+	s := newScene(t)
+	options := harness.DaemonOptions{Dir: tempDir(t)}
+	daemon := start(t, options)
+	stamp := stampOf(t, s.build(daemon, ""))
+	require.Less(t, s.link.TakeTraffic().BytesDown, sizeOf(must(s.registry.Manifest("base", "latest"))(t).Layers)+100_000)
+	for name, damage := range map[string]func(path string) error{
+		"kept":    func(string) error { return nil },
+		"deleted": os.Remove,
+		"damaged": func(path string) error {
+			data := must(os.ReadFile(path))(t)
+			data[2000] ^= 1
+			return os.WriteFile(path, data, 0o600)
+		},
+	} {
+		require.NoError(t, daemon.Stop())
+		tars := must(filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/snapshots/snapshots/*/layer.tar")))(t)
+		require.Len(t, tars, 2)
+		for _, path := range tars {
+			require.NoError(t, damage(path))
+		}
+		daemon = start(t, options)
+		build := s.build(daemon, "RUN echo "+name+" && sha256sum /base/data\n"+printStamp)
+		requireLazyHit(t, build, stamp)
+		require.True(t, build.Printed(digest.FromBytes(baseData).Encoded()+"  /base/data"), build.Progress)
+		require.Less(t, s.link.TakeTraffic().BytesDown, int64(100_000), "the blobs are in the daemon's store")
+	}
+}
+
+func TestStreamedLayerIsVerifiedBeforeUse(t *testing.T) {
+	s := newScene(t)
+	s.fill(s.stock(), "compression=uncompressed")
+	layer := s.bigLayer().Digest
+	s.flipByte(layer, 12_000_000)
+	daemon := s.ours()
+	build, err := daemon.Build(s.dockerfile("RUN echo the step ran"), s.importFlags()...)
+	requireFailure(t, build, err, layer.String())
+	require.False(t, build.Printed("the step ran"))
+	s.flipByte(layer, 12_000_000)
+	requireLazyHit(t, s.build(s.ours(), "RUN echo the step ran", s.importFlags()...), "the step ran")
+
+	require.NoError(t, os.Remove(s.registry.BlobPath(layer)))
+	build = s.build(s.ours(), printStamp, s.importFlags()...)
+	require.Regexp(t, "the cache cannot be used for this step: layer "+layer.String()+": .*404", build.Progress)
+}
+
+func TestPushMountsStreamedLayersFromTheirRepository(t *testing.T) {
+	s := newScene(t)
+	must(s.ours().Build("FROM "+s.ref("base")+"\nRUN touch /new", "--output", "type=image,push=true,name="+s.ref("app")))(t)
+	require.Less(t, s.link.TakeTraffic().BytesUp, int64(100_000))
+	require.Equal(t, must(s.registry.Manifest("base", "latest"))(t).Layers, must(s.registry.Manifest("app", "latest"))(t).Layers[:2])
+}
+
+// BuildKit shows only what such a layer has under Files.
+func TestWindowsLayersAreLeftToBuildKit(t *testing.T) {
+	s := newScene(t)
+	require.NoError(t, s.registry.PushImage("windows", ocispec.ImageConfig{}, harness.Tar(harness.Dir("Files", 0o755), harness.File("Files/note", 0o644, []byte("x")))))
+	manifest := must(s.registry.Manifest("windows", "latest"))(t).Manifest
+	config := strings.Replace(string(must(os.ReadFile(s.registry.BlobPath(manifest.Config.Digest)))(t)), "linux", "windows", 1)
+	manifest.Config = must(s.registry.PutBlob("windows", ocispec.MediaTypeImageConfig, []byte(config)))(t)
+	require.NoError(t, s.registry.PutManifest("windows", "latest", manifest))
+	build := must(s.ours().Build("FROM --platform=windows " + s.ref("windows") + " AS windows\nFROM scratch\nCOPY --from=windows /note /"))(t)
+	require.Contains(t, build.Progress, "it belongs to a Windows image")
+}
