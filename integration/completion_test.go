@@ -113,7 +113,8 @@ func TestRebuiltLayerFetchesOnlyWhatIsNew(t *testing.T) {
 	requireLazyHit(t, must(daemon.Build(readAll))(t), "26000000")
 	require.Equal(t, 1, lazyMounts(t, daemon), "a layer must be lazy on top of a native one")
 	awaitNative(t, daemon, 2)
-	require.Less(t, s.link.TakeTraffic().BytesDown, int64(1_300_000), "the new file compresses to 1 MB, and the layer to 13")
+	growth := sizeOf(must(s.registry.Manifest("new", "latest"))(t).Layers) - sizeOf(must(s.registry.Manifest("old", "latest"))(t).Layers)
+	require.Less(t, s.link.TakeTraffic().BytesDown, growth+200_000)
 	requireLazyHit(t, must(daemon.Build(readAll+" && true"))(t), "26000000")
 }
 

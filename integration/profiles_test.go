@@ -71,7 +71,5 @@ func TestCorruptProfilesCostOnlySpeed(t *testing.T) {
 	daemon := s.ours()
 	requireLazyHit(t, s.build(daemon, "RUN cat /app/big | wc -c\n"+printStamp, s.cacheFlags(chunked)...), stamp)
 	require.Contains(t, daemon.Log(), "is ignored: this release does not know its version")
-	for _, layer := range s.cacheLayers() {
-		require.Regexp(t, `^(v1:[A-Za-z0-9+/]{1,200})?$`, layer.Annotations[profileAnnotation])
-	}
+	require.Regexp(t, `^v1:[A-Za-z0-9+/]{1,200}$`, s.bigLayer().Annotations[profileAnnotation])
 }
