@@ -136,3 +136,11 @@ func (r *Reader) plan(waveOf []byte) (plan []plannedRun) {
 func (r *Reader) isPlanned(i int) bool { return r.planned[i] != 0 }
 
 func (r *Reader) plannedAndMissing(i int) bool { return r.isPlanned(i) && r.missing(i) }
+
+// Waves returns, for each chunk, how early it is expected to be read: 1 is the
+// earliest, and 0 not at all.
+func (r *Reader) Waves() []byte {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Clone(r.planned)
+}

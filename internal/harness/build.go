@@ -68,9 +68,14 @@ func CPUTime(state *os.ProcessState) time.Duration { return state.UserTime() + s
 // ImportFlags imports one registry cache.
 func ImportFlags(ref string) []string { return []string{"--import-cache", "type=registry,ref=" + ref} }
 
-// CacheFlags imports and exports one registry cache, with mode=max and the given attributes.
+// ExportFlags exports one registry cache, with mode=max and the given attributes.
+func ExportFlags(ref, attributes string) []string {
+	return []string{"--export-cache", "type=registry,ref=" + ref + ",mode=max," + attributes}
+}
+
+// CacheFlags imports and exports one.
 func CacheFlags(ref, attributes string) []string {
-	return append(ImportFlags(ref), "--export-cache", "type=registry,ref="+ref+",mode=max,"+attributes)
+	return append(ImportFlags(ref), ExportFlags(ref, attributes)...)
 }
 
 var runStep = regexp.MustCompile(`(?m)^(#\d+) \[[^\]]*\d+/\d+\] RUN `)

@@ -85,8 +85,15 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) err
 		s.mu.Unlock()
 		s.layers.completer.Step(s.running, u.Chain)
 	}
-	if isRoot && len(uses) > 0 {
-		return s.layers.server.Prefetch(ctx, s.layers.withProfiles(uses[0].Chain), startupFiles)
+	if !isRoot || len(uses) == 0 {
+		return nil
+	}
+	chain := s.layers.withProfiles(uses[0].Chain)
+	if err := s.layers.server.Prefetch(ctx, chain, startupFiles); err != nil {
+		return err
+	}
+	if direct == nil {
+		go s.layers.warm(s.running, mounts[0].Source, chain)
 	}
 	return nil
 }

@@ -65,7 +65,8 @@ func Serve(stateDir string) error {
 	methodProfiles.handle(mux, c.profiles)
 	methodComplete.handle(mux, c.complete)
 	methodCheck.handle(mux, c.check)
-	handleDownload(mux, pathRebuild, c.rebuild)
+	downloadExpected.handle(mux, c.expected)
+	downloadRebuilt.handle(mux, c.rebuild)
 	methodPing.handle(mux, func(context.Context, nothing) (nothing, error) { return nothing{}, nil })
 	return newServer(mux).Serve(listener)
 }

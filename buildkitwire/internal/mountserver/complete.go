@@ -2,11 +2,9 @@ package mountserver
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
@@ -29,24 +27,10 @@ func (c *child) complete(ctx context.Context, layer Layer) (bool, error) {
 
 // Rebuild returns a lazy layer's blob, made from its chunks.
 func (c *Client) Rebuild(ctx context.Context, layer Layer) (io.ReadCloser, error) {
-	p, err := c.process()
-	if err != nil {
-		return nil, err
-	}
-	request, err := json.Marshal(layer)
-	if err != nil {
-		return nil, err
-	}
-	return p.download(ctx, pathRebuild, request)
+	return downloadRebuilt.call(ctx, c, layer)
 }
 
-func (c *child) rebuild(r *http.Request) (io.ReadCloser, error) {
-	var layer Layer
-	encoded, err := io.ReadAll(r.Body)
-	if err := errors.Join(err, json.Unmarshal(encoded, &layer)); err != nil {
-		return nil, err
-	}
-	ctx := r.Context()
+func (c *child) rebuild(ctx context.Context, layer Layer) (io.ReadCloser, error) {
 	chunks, err := c.chunksOf(ctx, layer)
 	if err != nil {
 		return nil, err

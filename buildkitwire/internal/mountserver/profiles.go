@@ -1,12 +1,15 @@
 package mountserver
 
 import (
+	"bytes"
 	"context"
+	"io"
 
 	"github.com/opencontainers/go-digest"
 	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/fs"
 )
 
 // Anticipate starts on layers whose files a build is about to need: it downloads
@@ -69,4 +72,23 @@ func (c *child) profiles(_ context.Context, described []Layer) (map[digest.Diges
 		profiles[blobs[i]] = profile
 	}
 	return profiles, nil
+}
+
+// Expected returns the paths that a chain's profiles list, each ended by a NUL.
+func (c *Client) Expected(ctx context.Context, chain Chain) (io.ReadCloser, error) {
+	return downloadExpected.call(ctx, c, chain)
+}
+
+func (c *child) expected(_ context.Context, chain Chain) (io.ReadCloser, error) {
+	var layers []*fs.Layer
+	for _, described := range chain {
+		if l := c.shelf.find(described); l != nil && l.key.IsLazy() {
+			layers = append(layers, l.Layer)
+		}
+	}
+	var paths bytes.Buffer
+	for _, file := range fs.ExpectedFiles(layers) {
+		paths.WriteString(file.Path + "\x00")
+	}
+	return io.NopCloser(&paths), nil
 }

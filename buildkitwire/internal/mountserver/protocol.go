@@ -80,18 +80,14 @@ const (
 	methodPing        method[nothing, nothing]                         = "/ping"
 	methodReadFailure method[readFailure, nothing]                     = "/read-failure"
 
-	pathRebuild = "/rebuild"
+	downloadExpected download[Chain] = "/expected"
+	downloadRebuilt  download[Layer] = "/rebuild"
 )
 
 func (m method[Request, Response]) handle(mux *http.ServeMux, serve func(context.Context, Request) (Response, error)) {
 	mux.HandleFunc(string(m), func(w http.ResponseWriter, r *http.Request) {
-		var request Request
 		var response Response
-		// Only once the body is read to its end does net/http notice a caller that gives up.
-		encoded, err := io.ReadAll(r.Body)
-		if err == nil {
-			err = json.Unmarshal(encoded, &request)
-		}
+		request, err := readRequest[Request](r)
 		if err == nil {
 			response, err = serve(r.Context(), request)
 		}
@@ -101,6 +97,37 @@ func (m method[Request, Response]) handle(mux *http.ServeMux, serve func(context
 		}
 		_ = json.NewEncoder(w).Encode(response)
 	})
+}
+
+// readRequest reads to the end, after which net/http notices a caller that gives up.
+func readRequest[Request any](r *http.Request) (request Request, err error) {
+	encoded, err := io.ReadAll(r.Body)
+	if err == nil {
+		err = json.Unmarshal(encoded, &request)
+	}
+	return request, err
+}
+
+// download is a method of the child whose response is a stream of bytes.
+type download[Request any] string
+
+func (d download[Request]) handle(mux *http.ServeMux, open func(context.Context, Request) (io.ReadCloser, error)) {
+	handleDownload(mux, string(d), func(r *http.Request) (io.ReadCloser, error) {
+		request, err := readRequest[Request](r)
+		if err != nil {
+			return nil, err
+		}
+		return open(r.Context(), request)
+	})
+}
+
+func (d download[Request]) call(ctx context.Context, c *Client, request Request) (io.ReadCloser, error) {
+	p, processErr := c.process()
+	encoded, err := json.Marshal(request)
+	if err := errors.Join(processErr, err); err != nil {
+		return nil, err
+	}
+	return p.download(ctx, string(d), encoded)
 }
 
 func (m method[Request, Response]) call(ctx context.Context, to peer, request Request) (response Response, err error) {

@@ -113,11 +113,9 @@ func (l *Lab) Prepare(c Contender, w Workload) (err error) {
 			return err
 		}
 	}
-	switch {
-	case c.Profiled:
-		if _, err = l.rewind(c, w, firstTag, c.Name); err == nil {
-			_, err = l.Build(c, w, harness.CacheFlags(l.Ref(c, w, c.Name), c.Export)...)
-		}
+	switch _, missing := l.Registry.Manifest(repository(c, w), c.Name); {
+	case c.Profiled && missing != nil:
+		_, err = l.Build(c, w, append(harness.ImportFlags(l.Ref(c, w, firstTag)), harness.ExportFlags(l.Ref(c, w, c.Name), c.Export)...)...)
 	case c.Warm:
 		if l.warmDirs[c.Name], err = l.Host.TempDir(); err == nil {
 			_, err = l.Run(c, func(daemon *harness.Daemon) (harness.Build, error) { return l.warmUp(daemon, c, w) })
@@ -135,15 +133,6 @@ func (l *Lab) warmUp(daemon *harness.Daemon, c Contender, w Workload) (harness.B
 	return build, err
 }
 
-// rewind points one tag at the manifest of another, and returns it.
-func (l *Lab) rewind(c Contender, w Workload, from, to string) (harness.Manifest, error) {
-	cache, err := l.Registry.Manifest(repository(c, w), from)
-	if err == nil {
-		err = l.Registry.PutManifest(repository(c, w), to, cache.Manifest)
-	}
-	return cache, err
-}
-
 // CacheFlags sets the contender's cache back, and returns the flags of a timed build.
 func (l *Lab) CacheFlags(c Contender, w Workload) (flags []string, cache harness.Manifest, err error) {
 	if c.Cache == "" {
@@ -153,7 +142,9 @@ func (l *Lab) CacheFlags(c Contender, w Workload) (flags []string, cache harness
 	if c.Profiled {
 		from = c.Name
 	}
-	cache, err = l.rewind(c, w, from, workingTag)
+	if cache, err = l.Registry.Manifest(repository(c, w), from); err == nil {
+		err = l.Registry.PutManifest(repository(c, w), workingTag, cache.Manifest)
+	}
 	return harness.CacheFlags(l.Ref(c, w, workingTag), c.Export), cache, err
 }
 
@@ -190,7 +181,7 @@ func (l *Lab) TimeExport(c Contender, w Workload, _ time.Duration) (Sample, erro
 		syscall.Sync()
 		l.Link.TakeTraffic()
 		before = daemon.CPUSoFar()
-		flags := slices.Concat(w.Flags, harness.CacheFlags(l.Ref(c, w, firstTag), c.Export+c.FirstExport)[2:])
+		flags := slices.Concat(w.Flags, harness.ExportFlags(l.Ref(c, w, firstTag), c.Export+c.FirstExport))
 		export, err = daemon.Build(steps.Dockerfile, flags...)
 		if _, executed := export.Runs(); err == nil && executed > 0 {
 			err = fmt.Errorf("the export ran %d steps again:\n%s", executed, export.Progress)
