@@ -3,6 +3,7 @@ package fetch
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"encoding/base64"
 	"errors"
 	"fmt"
@@ -33,7 +34,7 @@ func Record(readers []*Reader) []Profile {
 	var times []uint32
 	for i, r := range readers {
 		r.mu.Lock()
-		firstReads[i] = slices.Clone(r.firstRead)
+		firstReads[i] = r.likelyFirstReads()
 		r.mu.Unlock()
 		for _, time := range firstReads[i] {
 			if time != 0 {
@@ -54,6 +55,21 @@ func Record(readers []*Reader) []Profile {
 		profiles[i] = encodeProfile(waveOf)
 	}
 	return profiles
+}
+
+// likelyFirstReads lets each warmed chunk fare as the last planned one before
+// it that was not warmed, and whose use could therefore be seen.
+func (r *Reader) likelyFirstReads() []uint32 {
+	reads := slices.Clone(r.firstRead)
+	var witness uint32
+	for i := range reads {
+		if r.warmed[i] {
+			reads[i] = cmp.Or(reads[i], witness)
+		} else if r.isPlanned(i) {
+			witness = reads[i]
+		}
+	}
+	return reads
 }
 
 func encodeProfile(waveOf []byte) Profile {
@@ -143,4 +159,12 @@ func (r *Reader) Waves() []byte {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return slices.Clone(r.planned)
+}
+
+// Warm returns chunk i for a cache above this one, which will hide whether it is used.
+func (r *Reader) Warm(ctx context.Context, i int) ([]byte, error) {
+	r.mu.Lock()
+	r.warmed[i] = true
+	r.mu.Unlock()
+	return r.peek(ctx, i, r.plannedAndMissing)
 }

@@ -47,6 +47,7 @@ type Reader struct {
 	// which it is prefetched. Zero is never.
 	firstRead []uint32
 	planned   []byte
+	warmed    []bool
 }
 
 // flight is a chunk on its way.
@@ -70,7 +71,7 @@ func (f *flight) wait(ctx context.Context) ([]byte, error) {
 func NewReader(source Source, layout Layout, cache *Cache) *Reader {
 	r := &Reader{
 		source: source, layout: layout, cache: cache, flights: map[int]*flight{},
-		firstRead: make([]uint32, layout.Len()), planned: make([]byte, layout.Len()),
+		firstRead: make([]uint32, layout.Len()), planned: make([]byte, layout.Len()), warmed: make([]bool, layout.Len()),
 	}
 	r.ctx, r.cancel = context.WithCancelCause(context.Background())
 	return r

@@ -57,7 +57,7 @@ func (r *Reader) stream(run []int) (unread []int, err error) {
 		return run, err
 	}
 	defer body.Close()
-	buffered := bufio.NewReaderSize(body, int(min(r.blobSpan(run), 64<<10)))
+	buffered := bufio.NewReaderSize(body, 16<<10)
 	if _, err := buffered.Peek(1); err != nil {
 		return run, fmt.Errorf("reading blob offset %d: %w", position, err)
 	}

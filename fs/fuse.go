@@ -19,8 +19,8 @@ const (
 // left at ENOSYS, after which the kernel handles them alone and keeps its caches.
 type protocol struct {
 	fuse.RawFileSystem
-	tree        *Tree
-	onReadError func(error)
+	tree    *Tree
+	options MountOptions
 }
 
 func (p *protocol) node(id uint64) *node { return p.tree.nodes[id-1] }
@@ -81,10 +81,14 @@ func (p *protocol) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fuse.
 // Read ignores interrupts: EINTR would reach a process that maps the file as
 // SIGBUS. The source bounds the wait instead.
 func (p *protocol) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
-	n, err := p.node(in.NodeId).content.readAt(context.Background(), buffer[:in.Size], int64(in.Offset))
+	read, report := content.readAt, p.options.OnReadError
+	if p.options.IsWarmer != nil && p.options.IsWarmer(in.Pid) {
+		read, report = content.warm, nil // whoever really needs the file asks again
+	}
+	n, err := read(p.node(in.NodeId).content, context.Background(), buffer[:in.Size], int64(in.Offset))
 	if err != nil {
-		if p.onReadError != nil {
-			p.onReadError(err)
+		if report != nil {
+			report(err)
 		}
 		return nil, fuse.EIO
 	}

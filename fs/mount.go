@@ -17,6 +17,9 @@ type MountOptions struct {
 	HonorPrivileges bool
 	// OnReadError learns why a read fails, before the reader gets its bare EIO.
 	OnReadError func(error)
+	// IsWarmer reports whether a thread only reads [ExpectedFiles] into the page
+	// cache. Its reads are not taken for use, and their errors go unreported.
+	IsWarmer func(thread uint32) bool
 }
 
 // Server serves one mounted tree.
@@ -33,6 +36,7 @@ func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
 		FsName:                   "lazylayer",
 		Options:                  []string{"ro"},
 		MaxBackground:            64,
+		DisableSplice:            true, // replies come from memory
 		EnableSymlinkCaching:     true,
 		ExplicitDataCacheControl: true,
 		ExtraCapabilities:        fuse.CAP_NO_OPENDIR_SUPPORT,
@@ -47,7 +51,7 @@ func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
 			settings.DirectMountFlags |= unix.MS_NOSUID | unix.MS_NODEV
 		}
 	}
-	server, err := fuse.NewServer(&protocol{fuse.NewDefaultRawFileSystem(), tree, options.OnReadError}, dir, settings)
+	server, err := fuse.NewServer(&protocol{fuse.NewDefaultRawFileSystem(), tree, options}, dir, settings)
 	if err != nil {
 		return nil, fmt.Errorf("mounting FUSE at %s: %w", dir, err)
 	}

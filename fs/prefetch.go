@@ -1,9 +1,7 @@
 package fs
 
 import (
-	"cmp"
 	"path"
-	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -58,24 +56,4 @@ func (t *Tree) find(name string) *node {
 		}
 	}
 	return ancestors[len(ancestors)-1]
-}
-
-// Expected is a file that a replayed profile lists.
-type Expected struct {
-	Path string // from the root, and clean
-	wave byte
-}
-
-// ExpectedFiles returns those of lazy layers, in about the order of their use.
-func ExpectedFiles(layers []*Layer) (files []Expected) {
-	for _, layer := range layers {
-		waves := layer.Chunks().Waves()
-		for i := range layer.entries {
-			if entry := &layer.entries[i]; entry.FirstChunk < entry.EndChunk && waves[entry.FirstChunk] != 0 {
-				files = append(files, Expected{insideRoot(entry.Name), waves[entry.FirstChunk]})
-			}
-		}
-	}
-	slices.SortStableFunc(files, func(a, b Expected) int { return cmp.Compare(a.wave, b.wave) })
-	return files
 }

@@ -12,6 +12,7 @@ import (
 type Tree struct {
 	root    *node
 	parent  *Tree
+	layer   *Layer    // of a tree that Stack made
 	nodes   []*node   // by ID, from 1
 	disk    *diskTree // of an extracted layer
 	created int64     // stands for the time of extraction
@@ -26,6 +27,7 @@ func Stack(parent *Tree, layer *Layer) (*Tree, error) {
 		return nil, err
 	}
 	tree := newTree(parent)
+	tree.layer = layer
 	// As root, containerd writes into the upper directory behind overlayfs's back.
 	if err := extract(tree, layer, host, parent != nil && !host.rootless); err != nil {
 		return nil, err

@@ -65,14 +65,14 @@ type watch struct {
 }
 
 // watch follows the lazy layers behind one of the container's mounts.
-func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) error {
+func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (released func(), err error) {
 	uses, err := s.layers.writable.behind(mounts)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	direct, release, err := s.layers.mountLowers(mounts)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	release() // the snapshotter's own hook holds them
 	if direct != nil {
@@ -86,16 +86,13 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) err
 		s.layers.completer.Step(s.running, u.Chain)
 	}
 	if !isRoot || len(uses) == 0 {
-		return nil
+		return func() {}, nil
 	}
-	chain := s.layers.withProfiles(uses[0].Chain)
-	if err := s.layers.server.Prefetch(ctx, chain, startupFiles); err != nil {
-		return err
+	chain, anyProfile := s.layers.withProfiles(uses[0].Chain)
+	if err := s.layers.server.Prefetch(ctx, chain, startupFiles); err != nil || direct != nil || !anyProfile {
+		return func() {}, err
 	}
-	if direct == nil {
-		go s.layers.warm(s.running, mounts[0].Source, chain)
-	}
-	return nil
+	return s.layers.warmer.warm(mounts[0].Source, uses[0].Lowers), nil
 }
 
 func (s *step) fail(cause error) {
@@ -140,6 +137,6 @@ func (w watchedSource) Mount(ctx context.Context, readonly bool) (executor.Mount
 		return nil, err
 	}
 	return hookedMountable{mountable, func(mounts []mount.Mount) (func(), error) {
-		return func() {}, w.step.watch(ctx, mounts, w.isRoot)
+		return w.step.watch(ctx, mounts, w.isRoot)
 	}}, nil
 }

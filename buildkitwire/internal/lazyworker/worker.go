@@ -48,6 +48,7 @@ type Layers struct {
 	writable    *writableOverlays
 	records     *metadata.Store
 	completer   *completion.Completer
+	warmer      *warmer
 	anticipated sync.Map // of anticipation
 }
 
@@ -104,7 +105,7 @@ func (l *Layers) NewWorker(ctx context.Context, options base.WorkerOpt) (*base.W
 		return nil, err
 	}
 	l.writable = &writableOverlays{poolDir: options.MountPoolRoot, uses: map[string][]*use{}}
-	l.records = options.MetadataStore
+	l.records, l.warmer = options.MetadataStore, startWarmer(l)
 	below := options.Snapshotter
 	options.Snapshotter = workerSnapshotter{options.Snapshotter, l}
 	options.Executor = guardedExecutor{options.Executor, l}
@@ -151,13 +152,13 @@ func (l *Layers) Profiles(ctx context.Context, layers []mountserver.Layer) (map[
 }
 
 // withProfiles adds the profiles that the layers were last imported with.
-func (l *Layers) withProfiles(chain mountserver.Chain) mountserver.Chain {
+func (l *Layers) withProfiles(chain mountserver.Chain) (_ mountserver.Chain, anyProfile bool) {
 	chain = slices.Clone(chain)
 	for i := range chain {
 		described, _ := l.catalog.Describe(chain[i].Blob)
-		chain[i].Profile = described.Profile
+		chain[i].Profile, anyProfile = described.Profile, anyProfile || described.Profile != ""
 	}
-	return chain
+	return chain, anyProfile
 }
 
 // ReadFailureSince returns why a read last failed, if one has since start.

@@ -8,7 +8,9 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"runtime/debug"
 	"slices"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -41,9 +43,11 @@ func Serve(stateDir string) error {
 	if err != nil {
 		return err
 	}
-	// Nearly all that opening a chain allocates stays, so collecting a small
-	// heap over and over only delays the step. Untouched, this costs no memory.
-	headroom := make([]byte, 24<<20)
+	// Nearly all that opening a chain allocates stays. So the heap may grow by
+	// only a tenth between collections, and the headroom, which is untouched and
+	// costs no memory, spares a small one from being collected over and over.
+	debug.SetGCPercent(10)
+	headroom := make([]byte, 200<<20)
 	defer runtime.KeepAlive(headroom)
 
 	// Decoding can fill every core, and a goroutine then waits 10 ms for its
@@ -74,6 +78,7 @@ func Serve(stateDir string) error {
 type child struct {
 	parent peer
 	shelf  *shelf
+	warmer atomic.Uint32 // the ID of a thread of the parent
 }
 
 func (c *child) open(ctx context.Context, request openRequest) (opened Opened, err error) {
@@ -136,7 +141,7 @@ func (c *child) mountOne(ctx context.Context, s *stack, dir, tar string) error {
 			logrus.WithError(err).Fatalf("could not report a failed read: %v", cause)
 		}
 	}
-	server, err := fs.Mount(dir, s.tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report})
+	server, err := fs.Mount(dir, s.tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report, IsWarmer: c.isWarmer})
 	if err != nil {
 		return err
 	}

@@ -3,7 +3,9 @@ package mountserver
 import (
 	"bytes"
 	"context"
+	"encoding/gob"
 	"io"
+	"iter"
 
 	"github.com/opencontainers/go-digest"
 	"github.com/sirupsen/logrus"
@@ -74,21 +76,47 @@ func (c *child) profiles(_ context.Context, described []Layer) (map[digest.Diges
 	return profiles, nil
 }
 
-// Expected returns the paths that a chain's profiles list, each ended by a NUL.
-func (c *Client) Expected(ctx context.Context, chain Chain) (io.ReadCloser, error) {
-	return downloadExpected.call(ctx, c, chain)
+type expectedRequest struct {
+	Chain  Chain
+	Warmer int
 }
 
-func (c *child) expected(_ context.Context, chain Chain) (io.ReadCloser, error) {
-	var layers []*fs.Layer
-	for _, described := range chain {
-		if l := c.shelf.find(described); l != nil && l.key.IsLazy() {
-			layers = append(layers, l.Layer)
+// Expected yields the files that a chain's profiles list, until ctx ends. The
+// thread that is to read them must live as long as this process. It yields
+// nothing if the child fails.
+func (c *Client) Expected(ctx context.Context, chain Chain, thread int) iter.Seq[fs.Expected] {
+	return func(yield func(fs.Expected) bool) {
+		encoded, err := downloadExpected.call(ctx, c, expectedRequest{chain, thread})
+		if err != nil {
+			return
+		}
+		defer encoded.Close()
+		for decoder := gob.NewDecoder(encoded); ctx.Err() == nil; {
+			var file fs.Expected
+			if decoder.Decode(&file) != nil || !yield(file) {
+				return
+			}
 		}
 	}
-	var paths bytes.Buffer
-	for _, file := range fs.ExpectedFiles(layers) {
-		paths.WriteString(file.Path + "\x00")
-	}
-	return io.NopCloser(&paths), nil
 }
+
+func (c *child) expected(ctx context.Context, request expectedRequest) (io.ReadCloser, error) {
+	c.warmer.Store(uint32(request.Warmer))
+	var trees []*fs.Tree
+	for _, s := range c.shelf.chain(ctx, request.Chain) {
+		if err := s.wait(ctx); err != nil {
+			return nil, err
+		}
+		trees = append(trees, s.tree)
+	}
+	var encoded bytes.Buffer
+	encoder := gob.NewEncoder(&encoded) // JSON would mangle names that are not UTF-8
+	for _, file := range fs.ExpectedFiles(trees) {
+		if err := encoder.Encode(file); err != nil {
+			return nil, err
+		}
+	}
+	return io.NopCloser(&encoded), nil
+}
+
+func (c *child) isWarmer(thread uint32) bool { return thread != 0 && thread == c.warmer.Load() }

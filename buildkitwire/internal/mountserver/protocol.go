@@ -80,8 +80,8 @@ const (
 	methodPing        method[nothing, nothing]                         = "/ping"
 	methodReadFailure method[readFailure, nothing]                     = "/read-failure"
 
-	downloadExpected download[Chain] = "/expected"
-	downloadRebuilt  download[Layer] = "/rebuild"
+	downloadExpected download[expectedRequest] = "/expected"
+	downloadRebuilt  download[Layer]           = "/rebuild"
 )
 
 func (m method[Request, Response]) handle(mux *http.ServeMux, serve func(context.Context, Request) (Response, error)) {
