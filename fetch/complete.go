@@ -17,7 +17,7 @@ func (r *Reader) CachedShare() float64 {
 // Complete fetches the chunks that the cache lacks, one request at a time.
 func (r *Reader) Complete(ctx context.Context) error {
 	for i := range r.layout.Len() {
-		if f := r.background(i, r.missing); f != nil {
+		if f := r.background(i, true, r.missing); f != nil {
 			if _, err := f.wait(ctx); err != nil {
 				return err
 			}
@@ -27,27 +27,20 @@ func (r *Reader) Complete(ctx context.Context) error {
 }
 
 // Peek returns chunk i. Unlike ReadChunk, it leaves no trace in a profile.
-func (r *Reader) Peek(ctx context.Context, i int) ([]byte, error) { return r.peek(ctx, i, r.missing) }
-
-func (r *Reader) peek(ctx context.Context, i int, alsoWanted func(int) bool) ([]byte, error) {
-	chunk := r.layout.Chunk(i)
-	data := make([]byte, chunk.Size)
-	for context.Cause(ctx) == nil {
-		if r.cache.get(chunk.SHA256, data) {
-			return data, nil
-		}
-		if f := r.background(i, alsoWanted); f != nil {
-			return f.wait(ctx)
-		}
+func (r *Reader) Peek(ctx context.Context, i int) ([]byte, error) {
+	if err := context.Cause(ctx); err != nil {
+		return nil, err
 	}
-	return nil, context.Cause(ctx)
+	data := make([]byte, r.layout.Chunk(i).Size)
+	_, err := r.read(ctx, i, data, 0, func(tryCache bool) *flight { return r.background(i, tryCache, r.missing) })
+	return data, err
 }
 
-// background returns the flight that brings chunk i, or nil if the cache has it.
-func (r *Reader) background(i int, alsoWanted func(int) bool) *flight {
+// background is demand for a reader that is no step: it earns no read-ahead.
+func (r *Reader) background(i int, tryCache bool, alsoWanted func(int) bool) *flight {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.missing(i) {
+	if r.flights[i] == nil && (!tryCache || r.missing(i)) {
 		r.start(r.extend([]int{i}, maxWindow, alsoWanted), nil)
 	}
 	f := r.flights[i]

@@ -161,10 +161,10 @@ func (r *Reader) Waves() []byte {
 	return slices.Clone(r.planned)
 }
 
-// Warm returns chunk i for a cache above this one, which will hide whether it is used.
-func (r *Reader) Warm(ctx context.Context, i int) ([]byte, error) {
+// WarmChunk is ReadChunk for a cache above this one, which will hide whether the chunk is used.
+func (r *Reader) WarmChunk(ctx context.Context, i int, dest []byte, offset int) (int, error) {
 	r.mu.Lock()
-	r.warmed[i] = true
+	r.warmed[i] = r.isPlanned(i)
 	r.mu.Unlock()
-	return r.peek(ctx, i, r.plannedAndMissing)
+	return r.read(ctx, i, dest, offset, func(tryCache bool) *flight { return r.background(i, tryCache, r.plannedAndMissing) })
 }

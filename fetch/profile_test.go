@@ -85,7 +85,7 @@ func TestReadsOvertakeAReplayThatGoesInOrderOfUse(t *testing.T) {
 	})
 	reader := fetch.NewReader(stuck, b.layout, openCache(t, t.TempDir(), 0))
 	require.NoError(t, replay(reader, profile))
-	for range 4 {
+	for range 3 {
 		require.GreaterOrEqual(t, <-asked, int64(len(b.data)/2), "what was read first must be asked for first")
 	}
 	require.NoError(t, b.read(reader, urgent))

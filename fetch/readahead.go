@@ -9,7 +9,7 @@ import (
 const (
 	minWindow = 32 << 10
 	// maxWindow is the longest request.
-	maxWindow = 2 << 20
+	maxWindow = 4 << 20
 	// maxLead is how far reading alone lets fetching run ahead.
 	maxLead = 32 << 20
 	// freeMisses earn nothing: any step has a few.
@@ -17,7 +17,7 @@ const (
 
 	// speculativeBytes fill a gigabit link, and are all that a read which a
 	// process waits for can find ahead of it.
-	speculativeBytes = 8 << 20
+	speculativeBytes = 12 << 20
 	// maxSpeculativeRequests leaves some of a registry's connections to such reads.
 	maxSpeculativeRequests = 12
 )

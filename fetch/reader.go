@@ -89,16 +89,20 @@ func (r *Reader) Close() error {
 // ReadChunk copies chunk i, from offset on, into dest, and returns how many
 // bytes that were.
 func (r *Reader) ReadChunk(ctx context.Context, i int, dest []byte, offset int) (int, error) {
+	return r.read(ctx, i, dest, offset, func(tryCache bool) *flight { return r.demand(i, tryCache) })
+}
+
+func (r *Reader) read(ctx context.Context, i int, dest []byte, offset int, demand func(tryCache bool) *flight) (int, error) {
 	chunk := r.layout.Chunk(i)
 	if offset < 0 || offset > chunk.Size {
 		return 0, fmt.Errorf("offset %d is outside a chunk of %d bytes", offset, chunk.Size)
 	}
-	f := r.demand(i, true)
+	f := demand(true)
 	if f == nil {
 		if n, ok := r.readCached(chunk, dest, offset); ok {
 			return n, nil
 		}
-		f = r.demand(i, false)
+		f = demand(false)
 	}
 	data, err := f.wait(ctx)
 	if err != nil {
@@ -201,6 +205,6 @@ func (r *Reader) missing(i int) bool { return r.flights[i] == nil && !r.cache.ha
 
 // near reports whether the bytes between two chunks cost less than a request.
 func (r *Reader) near(earlier, later int) bool {
-	const maxGap = 128 << 10 // a millisecond at 1 Gbit/s
+	const maxGap = 256 << 10 // two milliseconds at 1 Gbit/s
 	return r.layout.Chunk(later).BlobOffset-r.layout.Chunk(earlier).blobEnd() <= maxGap
 }

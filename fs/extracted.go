@@ -1,7 +1,6 @@
 package fs
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -129,7 +128,7 @@ func (d *diskTree) stat(name string) (n *node, opaque bool, err error) {
 }
 
 // fill serves a layer above that has a hard link to one of these files.
-func (d *diskTree) fill(_ context.Context, dest []byte, entry *index.Entry, fileOffset int64) error {
+func (d *diskTree) fill(dest []byte, entry *index.Entry, fileOffset int64, _ bool) error {
 	file, err := os.Open(filepath.Join(d.dir, entry.Name))
 	if err != nil {
 		return err

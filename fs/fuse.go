@@ -1,7 +1,6 @@
 package fs
 
 import (
-	"context"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -81,14 +80,11 @@ func (p *protocol) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fuse.
 // Read ignores interrupts: EINTR would reach a process that maps the file as
 // SIGBUS. The source bounds the wait instead.
 func (p *protocol) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
-	read, report := content.readAt, p.options.OnReadError
-	if p.options.IsWarmer != nil && p.options.IsWarmer(in.Pid) {
-		read, report = content.warm, nil // whoever really needs the file asks again
-	}
-	n, err := read(p.node(in.NodeId).content, context.Background(), buffer[:in.Size], int64(in.Offset))
+	warming := p.options.IsWarmer != nil && p.options.IsWarmer(in.Pid)
+	n, err := p.node(in.NodeId).content.readAt(buffer[:in.Size], int64(in.Offset), warming)
 	if err != nil {
-		if report != nil {
-			report(err)
+		if p.options.OnReadError != nil && !warming { // whoever really needs the bytes asks again
+			p.options.OnReadError(err)
 		}
 		return nil, fuse.EIO
 	}

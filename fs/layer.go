@@ -1,7 +1,6 @@
 package fs
 
 import (
-	"context"
 	"fmt"
 	"io"
 
@@ -19,7 +18,7 @@ type Layer struct {
 type files interface {
 	io.Closer
 	// fill reads all of dest, which lies within the file.
-	fill(ctx context.Context, dest []byte, entry *index.Entry, fileOffset int64) error
+	fill(dest []byte, entry *index.Entry, fileOffset int64, warming bool) error
 }
 
 // Close stops the layer's requests, and releases its files.
@@ -32,12 +31,12 @@ type content struct {
 }
 
 // readAt fills dest, up to the end of the file.
-func (c content) readAt(ctx context.Context, dest []byte, fileOffset int64) (int, error) {
+func (c content) readAt(dest []byte, fileOffset int64, warming bool) (int, error) {
 	if fileOffset >= c.entry.Size {
 		return 0, nil
 	}
 	dest = dest[:min(int64(len(dest)), c.entry.Size-fileOffset)]
-	if err := c.layer.files.fill(ctx, dest, c.entry, fileOffset); err != nil {
+	if err := c.layer.files.fill(dest, c.entry, fileOffset, warming); err != nil {
 		return 0, fmt.Errorf("layer %s: file %q: %w", c.layer.name, c.entry.Name, err)
 	}
 	return len(dest), nil

@@ -31,11 +31,15 @@ func (l *Layer) Chunks() *Chunks {
 	return chunks
 }
 
-func (c *Chunks) fill(ctx context.Context, dest []byte, entry *index.Entry, fileOffset int64) error {
+func (c *Chunks) fill(dest []byte, entry *index.Entry, fileOffset int64, warming bool) error {
+	read := c.ReadChunk
+	if warming {
+		read = c.WarmChunk
+	}
 	first := int(entry.FirstChunk)
 	chunks := c.Index.Chunks[first:entry.EndChunk]
 	for i := sort.Search(len(chunks), func(i int) bool { return chunks[i].FileOffset > fileOffset }) - 1; len(dest) > 0; i++ {
-		n, err := c.ReadChunk(ctx, first+i, dest, int(fileOffset-chunks[i].FileOffset))
+		n, err := read(context.Background(), first+i, dest, int(fileOffset-chunks[i].FileOffset))
 		if err != nil {
 			return err
 		}

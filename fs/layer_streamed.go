@@ -1,7 +1,6 @@
 package fs
 
 import (
-	"context"
 	"fmt"
 	"io"
 	"math"
@@ -43,7 +42,7 @@ func listTar(name string, archive io.Reader, diffID digest.Digest, file *os.File
 
 type tarFile struct{ *os.File }
 
-func (t tarFile) fill(_ context.Context, dest []byte, entry *index.Entry, fileOffset int64) error {
+func (t tarFile) fill(dest []byte, entry *index.Entry, fileOffset int64, _ bool) error {
 	_, err := t.ReadAt(dest, entry.TarOffset+fileOffset)
 	return err
 }

@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
-	"github.com/lazylayer/lazylayer/fs"
 )
 
 // warmer opens the files that a step's profile lists, ahead of the step. The
@@ -65,20 +64,32 @@ func (w *warmer) warm(dir string, lowers snapshotter.Lowers) (stop func()) {
 }
 
 func (w *warmer) run(job *warming) {
-	buffer := make([]byte, fs.MaxWarmedSize)
-	for file := range w.layers.server.Expected(job.ctx, job.lowers.Chain, unix.Gettid()) {
-		job.lookUp(file.Path)
-		if stem, ok := strings.CutSuffix(file.Path, ".js"); ok {
+	for piece := range w.layers.server.Expected(job.ctx, job.lowers.Chain, unix.Gettid()) {
+		job.lookUp(piece.Path)
+		if stem, ok := strings.CutSuffix(piece.Path, ".js"); ok {
 			job.lookUp(stem) // Node tries that name first
 		}
-		// Not through the overlay, where the step may have put anything under that name.
-		if file.Read {
-			if fd, err := unix.Open(job.lowers.Dirs[file.Layer]+"/"+file.Path, unix.O_RDONLY|unix.O_CLOEXEC, 0); err == nil {
-				_, _ = unix.Read(fd, buffer)
-				_ = unix.Close(fd)
-			}
+		if piece.Size > 0 {
+			// Not through the overlay, where the step may have put anything under that name.
+			readIntoCache(job.lowers.Dirs[piece.Layer]+"/"+piece.Path, piece.Offset, piece.Size)
 		}
 	}
+}
+
+// readIntoCache waits for the bytes, so that it never fills the kernel's queue
+// of read-ahead, in which the step's own reads would then stand.
+func readIntoCache(path string, offset, size int64) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return
+	}
+	defer unix.Close(fd)
+	const longestAdvice = 128 << 10 // the kernel ignores what exceeds its read-ahead
+	for start := offset; start < offset+size; start += longestAdvice {
+		_ = unix.Fadvise(fd, start, min(longestAdvice, offset+size-start), unix.FADV_WILLNEED)
+	}
+	var last [1]byte
+	_, _ = unix.Pread(fd, last[:], offset+size-1)
 }
 
 // lookUp opens nothing, stays inside the overlay, and never waits for the network.
