@@ -19,9 +19,10 @@ const (
 	maxPacks = 4 * packsPerCache
 )
 
-// Cache keeps verified chunks on disk by their digest, whichever blob they came
-// from. It is only ever a shortcut: a chunk that is lost, damaged or could not
-// be written is fetched again. Several processes may use one directory.
+// Cache keeps encoded chunks on disk by their digest, whichever blob they came
+// from. It is only ever a shortcut, and is not trusted: a chunk that is lost,
+// wrong or could not be written is fetched again.
+// Several processes may use one directory.
 type Cache struct {
 	dir      string
 	maxBytes int64
@@ -89,67 +90,71 @@ func (c *Cache) find(sum [sha256.Size]byte) (place, bool) {
 }
 
 func (c *Cache) has(chunk Chunk) bool {
-	at, ok := c.find(chunk.SHA256)
-	return ok && int(at.size) == chunk.Size
+	_, ok := c.find(chunk.SHA256)
+	return ok
 }
 
-// get fills dest, which has the chunk's size, and reports whether it could.
-func (c *Cache) get(sum [sha256.Size]byte, dest []byte) bool {
+// get returns a buffer with what is stored under a digest, or nil.
+func (c *Cache) get(sum [sha256.Size]byte) *[]byte {
 	at, ok := c.find(sum)
-	if !ok || int(at.size) != len(dest) {
-		return false
+	if !ok {
+		return nil
 	}
-	if at.read(sum, dest) {
-		return true
+	encoded := getBuffer(int(at.size))
+	if _, err := at.pack.data.ReadAt(*encoded, at.offset); err != nil {
+		buffers.Put(encoded)
+		c.forget(sum)
+		return nil
 	}
+	return encoded
+}
+
+func (c *Cache) forget(sum [sha256.Size]byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.places[sum] == at {
-		delete(c.places, sum)
-	}
-	return false
+	delete(c.places, sum)
 }
 
-func (c *Cache) put(sum [sha256.Size]byte, data []byte) {
-	at, record, ok := c.reserve(len(data))
-	if !ok || at.write(record, sum, data) != nil {
+// put stores chunks whose bytes follow each other in encoded.
+func (c *Cache) put(chunks []Chunk, encoded []byte) {
+	p, offset, record := c.reserve(len(encoded), len(chunks))
+	if p == nil || p.write(offset, record, chunks, encoded) != nil {
 		return
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !at.pack.closed {
-		c.places[sum] = at
+	for i := 0; i < len(chunks) && !p.closed; i++ {
+		c.places[chunks[i].SHA256] = place{p, offset, uint32(chunks[i].BlobLength)}
+		offset += chunks[i].BlobLength
 	}
 }
 
 // reserve claims room in the current pack, so that writes need no lock.
-func (c *Cache) reserve(size int) (at place, record int64, ok bool) {
+func (c *Cache) reserve(size, chunks int) (p *pack, offset, record int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.writing == nil || c.writing.size >= c.maxBytes/packsPerCache {
 		p, err := createPack(c.dir)
 		if err != nil {
-			return place{}, 0, false
+			return nil, 0, 0
 		}
 		c.writing, c.packs = p, append(c.packs, p)
 	}
-	p := c.writing
-	at, record = place{pack: p, offset: p.size, size: uint32(size)}, p.records
+	p = c.writing
+	offset, record = p.size, p.records
 	p.size += int64(size)
-	p.records++
-	if at.offset == 0 {
-		c.evict()
-	}
-	return at, record, true
+	p.records += int64(chunks)
+	c.evict()
+	return p, offset, record
 }
 
-// evict leaves room for the newest pack to fill up.
+// evict drops packs until the rest fits. The newest always stays.
 func (c *Cache) evict() {
 	var total int64
-	for _, p := range c.packs[:len(c.packs)-1] {
+	for _, p := range c.packs {
 		total += p.size
 	}
-	for len(c.packs) > 1 && (total > c.maxBytes-c.maxBytes/packsPerCache || len(c.packs) > maxPacks) {
+	for len(c.packs) > 1 && (total > c.maxBytes || len(c.packs) > maxPacks) {
 		oldest := c.packs[0]
 		c.packs, total = c.packs[1:], total-oldest.size
 		maps.DeleteFunc(c.places, func(_ [sha256.Size]byte, at place) bool { return at.pack == oldest })

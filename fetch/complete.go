@@ -36,23 +36,12 @@ func (r *Reader) Peek(ctx context.Context, i int) ([]byte, error) {
 	return data, err
 }
 
-// background is demand for a reader that is no step: it earns no read-ahead.
+// background is the demand of a reader that is no step: it earns no read-ahead.
 func (r *Reader) background(i int, tryCache bool, alsoWanted func(int) bool) *flight {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.flights[i] == nil && (!tryCache || r.missing(i)) {
 		r.start(r.extend([]int{i}, maxWindow, alsoWanted), nil)
 	}
-	f := r.flights[i]
-	if f != nil {
-		f.wanted = true
-	}
-	return f
-}
-
-// Keep puts chunk i, which the caller has verified, into the cache.
-func (r *Reader) Keep(i int, data []byte) {
-	if chunk := r.layout.Chunk(i); !r.cache.has(chunk) {
-		r.cache.put(chunk.SHA256, data)
-	}
+	return r.watch(i)
 }

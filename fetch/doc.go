@@ -2,5 +2,6 @@
 // retried, merged, read ahead, and kept in a chunk cache on disk.
 //
 // A [Source] returns unverified bytes. A [Reader] returns only bytes that its
-// [Layout] has verified, and stores no others.
+// [Layout] has verified. Chunks are stored as they arrive, and decoded and
+// verified when they are read.
 package fetch

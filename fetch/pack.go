@@ -4,7 +4,6 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"fmt"
-	"hash/crc32"
 	"os"
 	"slices"
 	"time"
@@ -13,13 +12,15 @@ import (
 const (
 	packSuffix    = ".pack"
 	recordsSuffix = ".records"
-	recordSize    = sha256.Size + 8 + 4 + 4
+	recordSize    = sha256.Size + 8 + 4
+	// maxEncodedSize keeps a damaged record from costing memory.
+	maxEncodedSize = 16 << 20
 )
 
 // pack is an append-only file of chunks, beside a file of records that place
 // them. One file per chunk would cost as much as extracting the layer.
 //
-// Nothing is synced: a torn write fails its checksum like any other damage.
+// Nothing is synced: a torn write fails its check like any other damage.
 type pack struct {
 	data       *os.File
 	recordFile *os.File // nil in a pack that another process wrote
@@ -31,10 +32,9 @@ type pack struct {
 
 // place is where a chunk is stored.
 type place struct {
-	pack     *pack
-	offset   int64
-	size     uint32
-	checksum uint32
+	pack   *pack
+	offset int64
+	size   uint32
 }
 
 func createPack(dir string) (*pack, error) {
@@ -67,11 +67,8 @@ func openPack(path string, places map[[sha256.Size]byte]place) (*pack, error) {
 	records, _ := os.ReadFile(path + recordsSuffix) // without them, the pack just waits for eviction
 	for record := range slices.Chunk(records[:len(records)-len(records)%recordSize], recordSize) {
 		fields := record[sha256.Size:]
-		places[[sha256.Size]byte(record)] = place{
-			pack:     p,
-			offset:   int64(binary.LittleEndian.Uint64(fields)),
-			size:     binary.LittleEndian.Uint32(fields[8:]),
-			checksum: binary.LittleEndian.Uint32(fields[12:]),
+		if size := binary.LittleEndian.Uint32(fields[8:]); size <= maxEncodedSize {
+			places[[sha256.Size]byte(record)] = place{p, int64(binary.LittleEndian.Uint64(fields)), size}
 		}
 	}
 	return p, nil
@@ -91,27 +88,16 @@ func (p *pack) remove() {
 	_ = os.Remove(p.data.Name())
 }
 
-func (at *place) write(record int64, sum [sha256.Size]byte, data []byte) error {
-	at.checksum = checksum(sum, data)
-	if _, err := at.pack.data.WriteAt(data, at.offset); err != nil {
+func (p *pack) write(offset, record int64, chunks []Chunk, encoded []byte) error {
+	if _, err := p.data.WriteAt(encoded, offset); err != nil {
 		return err
 	}
-	encoded := binary.LittleEndian.AppendUint64(sum[:], uint64(at.offset))
-	encoded = binary.LittleEndian.AppendUint32(encoded, at.size)
-	encoded = binary.LittleEndian.AppendUint32(encoded, at.checksum)
-	_, err := at.pack.recordFile.WriteAt(encoded, record*recordSize)
+	records := make([]byte, 0, len(chunks)*recordSize)
+	for _, chunk := range chunks {
+		records = binary.LittleEndian.AppendUint64(append(records, chunk.SHA256[:]...), uint64(offset))
+		records = binary.LittleEndian.AppendUint32(records, uint32(chunk.BlobLength))
+		offset += chunk.BlobLength
+	}
+	_, err := p.recordFile.WriteAt(records, record*recordSize)
 	return err
-}
-
-func (at *place) read(sum [sha256.Size]byte, dest []byte) bool {
-	_, err := at.pack.data.ReadAt(dest, at.offset)
-	return err == nil && checksum(sum, dest) == at.checksum
-}
-
-// checksum finds damage to bytes that were verified on their way in, at a
-// small fraction of SHA-256's cost. It covers the digest too, so that a damaged
-// record cannot pass one chunk off as another.
-func checksum(sum [sha256.Size]byte, data []byte) uint32 {
-	table := crc32.MakeTable(crc32.Castagnoli)
-	return crc32.Update(crc32.Checksum(sum[:], table), table, data)
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 )
@@ -23,8 +22,8 @@ func (c Chunk) blobEnd() int64 { return c.BlobOffset + c.BlobLength }
 type Layout interface {
 	Len() int
 	Chunk(i int) Chunk
-	// Decode returns chunk i's bytes only if they match its digest. It may
-	// return them in scratch.
+	// Decode returns chunk i's bytes only if they match its digest. It returns
+	// them in scratch if that is large enough, and never in encoded.
 	Decode(i int, encoded, scratch []byte) ([]byte, error)
 }
 
@@ -50,23 +49,6 @@ type Reader struct {
 	warmed    []bool
 }
 
-// flight is a chunk on its way.
-type flight struct {
-	wanted bool // guarded by Reader.mu: someone waits for data
-	landed chan struct{}
-	data   []byte
-	err    error
-}
-
-func (f *flight) wait(ctx context.Context) ([]byte, error) {
-	select {
-	case <-f.landed:
-		return f.data, f.err
-	case <-ctx.Done():
-		return nil, context.Cause(ctx)
-	}
-}
-
 // NewReader returns a Reader. It makes no request until it is read.
 func NewReader(source Source, layout Layout, cache *Cache) *Reader {
 	r := &Reader{
@@ -83,49 +65,18 @@ func (r *Reader) Close() error {
 	r.cancel(errors.New("the blob was closed"))
 	r.mu.Unlock()
 	r.transfers.Wait()
+	recent.drop(func(d *decoded) bool { return d.reader == r })
 	return nil
 }
 
 // ReadChunk copies chunk i, from offset on, into dest, and returns how many
 // bytes that were.
 func (r *Reader) ReadChunk(ctx context.Context, i int, dest []byte, offset int) (int, error) {
-	return r.read(ctx, i, dest, offset, func(tryCache bool) *flight { return r.demand(i, tryCache) })
+	return r.read(ctx, i, dest, offset, func(tryCache bool) *flight { return r.stepDemand(i, tryCache) })
 }
 
-func (r *Reader) read(ctx context.Context, i int, dest []byte, offset int, demand func(tryCache bool) *flight) (int, error) {
-	chunk := r.layout.Chunk(i)
-	if offset < 0 || offset > chunk.Size {
-		return 0, fmt.Errorf("offset %d is outside a chunk of %d bytes", offset, chunk.Size)
-	}
-	f := demand(true)
-	if f == nil {
-		if n, ok := r.readCached(chunk, dest, offset); ok {
-			return n, nil
-		}
-		f = demand(false)
-	}
-	data, err := f.wait(ctx)
-	if err != nil {
-		return 0, err
-	}
-	return copy(dest, data[offset:]), nil
-}
-
-func (r *Reader) readCached(chunk Chunk, dest []byte, offset int) (int, bool) {
-	if offset == 0 && len(dest) >= chunk.Size {
-		return chunk.Size, r.cache.get(chunk.SHA256, dest[:chunk.Size])
-	}
-	whole := getBuffer(chunk.Size)
-	defer buffers.Put(whole)
-	if !r.cache.get(chunk.SHA256, *whole) {
-		return 0, false
-	}
-	return copy(dest, (*whole)[offset:]), true
-}
-
-// demand returns the flight that brings chunk i, or nil if the cache has it
-// and is to be tried.
-func (r *Reader) demand(i int, tryCache bool) *flight {
+// stepDemand is the demand of a step, which is recorded and earns read-ahead.
+func (r *Reader) stepDemand(i int, tryCache bool) *flight {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	chunk := r.layout.Chunk(i)
@@ -150,11 +101,7 @@ func (r *Reader) demand(i int, tryCache bool) *flight {
 		r.ahead.running = true
 		r.transfers.Go(r.spendCredit)
 	}
-	f := r.flights[i]
-	if f != nil {
-		f.wanted = true
-	}
-	return f
+	return r.watch(i)
 }
 
 // Prefetch starts fetching the given chunks, and returns at once. Neighbours

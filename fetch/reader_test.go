@@ -30,11 +30,11 @@ type pieces []fetch.Chunk
 func (p pieces) Len() int                { return len(p) }
 func (p pieces) Chunk(i int) fetch.Chunk { return p[i] }
 
-func (p pieces) Decode(i int, encoded, _ []byte) ([]byte, error) {
+func (p pieces) Decode(i int, encoded, scratch []byte) ([]byte, error) {
 	if sha256.Sum256(encoded) != p[i].SHA256 {
 		return nil, errMismatch
 	}
-	return encoded, nil
+	return append(scratch[:0], encoded...), nil
 }
 
 // blob is a source that counts its requests, and can hold them back or damage them.
@@ -295,4 +295,13 @@ func TestDenseReadingInAnyOrderEndsUpStreaming(t *testing.T) {
 	require.NoError(t, reader.Close())
 	require.Less(t, b.requests, 200)
 	require.Less(t, b.sent, len(b.data)*11/10)
+}
+
+func TestALyingBlobCannotPoisonTheCache(t *testing.T) {
+	cache := openCache(t, t.TempDir(), 0)
+	honest, lying := newBlob(1, 4), newBlob(2, 4)
+	reader := fetch.NewReader(lying, honest.layout, cache)
+	require.NoError(t, errors.Join(reader.Complete(t.Context()), reader.Close()))
+	_, sent := honest.readAll(t, cache, upTo(4)...)
+	require.Equal(t, len(honest.data), sent)
 }

@@ -6,14 +6,13 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"runtime"
 	"slices"
 	"sync"
 	"time"
 )
 
-// decodeSlots spreads decoding over the cores, and bounds the buffers in use.
-var decodeSlots = make(chan struct{}, runtime.GOMAXPROCS(0))
+// batchSize is how much of a response is stored at a time.
+const batchSize = 128 << 10
 
 var buffers = sync.Pool{New: func() any { return new([]byte) }}
 
@@ -23,17 +22,42 @@ func getBuffer(size int) *[]byte {
 	return buffer
 }
 
+// flight is a chunk on its way.
+type flight struct {
+	landed  chan struct{}
+	encoded []byte
+	err     error
+}
+
+// unwatched stands for the flight of a chunk that nobody waits for, as most are.
+var unwatched = &flight{}
+
+func (f *flight) wait(ctx context.Context) ([]byte, error) {
+	select {
+	case <-f.landed:
+		return f.encoded, f.err
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+// watch returns the flight of chunk i, or nil. The caller holds r.mu.
+func (r *Reader) watch(i int) *flight {
+	if r.flights[i] == unwatched {
+		r.flights[i] = &flight{landed: make(chan struct{})}
+	}
+	return r.flights[i]
+}
+
 // start fetches a run of chunks in one request, and then calls ended unless it
 // is nil. The caller holds r.mu.
 func (r *Reader) start(run []int, ended func()) {
 	for _, i := range run {
-		r.flights[i] = &flight{landed: make(chan struct{})}
+		r.flights[i] = unwatched
 	}
 	transfer := func() {
 		unread, err := r.stream(run)
-		for _, i := range unread {
-			r.land(i, nil, err)
-		}
+		r.land(unread, nil, err)
 		if ended != nil {
 			ended()
 		}
@@ -45,8 +69,7 @@ func (r *Reader) start(run []int, ended func()) {
 	r.transfers.Go(transfer)
 }
 
-// stream hands each chunk to a decoder as soon as it has arrived. It returns
-// the chunks that did not arrive.
+// stream stores chunks as they arrive. It returns those that did not.
 func (r *Reader) stream(run []int) (unread []int, err error) {
 	if err := context.Cause(r.ctx); err != nil {
 		return run, err
@@ -62,18 +85,25 @@ func (r *Reader) stream(run []int) (unread []int, err error) {
 		return run, fmt.Errorf("reading blob offset %d: %w", position, err)
 	}
 	answered := time.Now()
+	buffer := getBuffer(0)
+	defer buffers.Put(buffer)
 	for unread = run; len(unread) > 0; {
-		batch := unread[:r.batchLength(unread)]
-		start := r.layout.Chunk(batch[0]).BlobOffset
-		encoded := getBuffer(int(r.blobSpan(batch)))
-		if _, err = buffered.Discard(int(start - position)); err == nil {
-			_, err = io.ReadFull(buffered, *encoded)
+		batch := r.nextBatch(unread)
+		chunks, encoded := make([]Chunk, len(batch)), slices.Grow((*buffer)[:0], int(r.blobBytes(batch)))
+		for n, i := range batch {
+			chunk := r.layout.Chunk(i)
+			end := len(encoded) + int(chunk.BlobLength)
+			if _, err = buffered.Discard(int(chunk.BlobOffset - position)); err == nil {
+				_, err = io.ReadFull(buffered, encoded[len(encoded):end])
+			}
+			if err != nil {
+				return unread, fmt.Errorf("reading blob offset %d: %w", chunk.BlobOffset, err)
+			}
+			chunks[n], encoded, position = chunk, encoded[:end], chunk.blobEnd()
 		}
-		if err != nil {
-			return unread, fmt.Errorf("reading blob offset %d: %w", start, err)
-		}
-		position, unread = start+int64(len(*encoded)), unread[len(batch):]
-		r.decodeBatch(batch, encoded)
+		r.cache.put(chunks, encoded)
+		r.land(batch, encoded, nil)
+		*buffer, unread = encoded, unread[len(batch):]
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -81,79 +111,29 @@ func (r *Reader) stream(run []int) (unread []int, err error) {
 	return nil, nil
 }
 
-// batchLength lets small neighbours share a goroutine, which costs more than they do.
-func (r *Reader) batchLength(run []int) int {
+// nextBatch ends early at a chunk that someone waits for.
+func (r *Reader) nextBatch(run []int) []int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	n := 1
-	for n < len(run) && r.blobSpan(run[:n+1]) <= minWindow {
+	for n < len(run) && r.flights[run[n-1]] == unwatched && r.blobSpan(run[:n+1]) <= batchSize {
 		n++
 	}
-	return n
+	return run[:n]
 }
 
-// decodeBatch waits for a core, unless a read waits for the batch.
-func (r *Reader) decodeBatch(batch []int, encoded *[]byte) {
+// land ends flights, whose bytes follow each other in encoded. Those who wait
+// get them directly, so that reads go on when the cache cannot be written.
+func (r *Reader) land(run []int, encoded []byte, err error) {
 	r.mu.Lock()
-	urgent := slices.ContainsFunc(batch, func(i int) bool { return r.flights[i].wanted })
-	r.mu.Unlock()
-	if !urgent {
-		decodeSlots <- struct{}{}
-	}
-	r.transfers.Go(func() {
-		defer buffers.Put(encoded)
-		var damaged []int
-		for _, i := range batch {
-			chunk := r.layout.Chunk(i)
-			if r.decode(i, (*encoded)[chunk.BlobOffset-r.layout.Chunk(batch[0]).BlobOffset:][:chunk.BlobLength]) != nil {
-				damaged = append(damaged, i)
-			}
+	defer r.mu.Unlock()
+	for _, i := range run {
+		length := min(int(r.layout.Chunk(i).BlobLength), len(encoded))
+		if f := r.flights[i]; f != unwatched {
+			f.encoded, f.err = bytes.Clone(encoded[:length]), err
+			close(f.landed)
 		}
-		if !urgent {
-			<-decodeSlots
-		}
-		for _, i := range damaged {
-			r.refetch(i, (*encoded)[:r.layout.Chunk(i).BlobLength])
-		}
-	})
-}
-
-// decode lands chunk i if encoded is sound.
-func (r *Reader) decode(i int, encoded []byte) error {
-	scratch := getBuffer(0)
-	defer buffers.Put(scratch)
-	data, err := r.layout.Decode(i, encoded, *scratch)
-	if err != nil {
-		return err
+		delete(r.flights, i)
+		encoded = encoded[length:]
 	}
-	if cap(data) > cap(*scratch) {
-		*scratch = make([]byte, cap(data)) // large enough next time
-	}
-	r.cache.put(r.layout.Chunk(i).SHA256, data)
-	r.land(i, data, nil)
-	return nil
-}
-
-// refetch asks once more for a chunk that failed its check, in case it was
-// damaged on the way.
-func (r *Reader) refetch(i int, encoded []byte) {
-	_, err := ReaderAt(r.ctx, r.source).ReadAt(encoded, r.layout.Chunk(i).BlobOffset)
-	if err == nil {
-		err = r.decode(i, encoded)
-	}
-	if err != nil {
-		r.land(i, nil, err)
-	}
-}
-
-// land ends a flight. Those who wait get the bytes directly, so that reads go
-// on when the cache cannot be written.
-func (r *Reader) land(i int, data []byte, err error) {
-	r.mu.Lock()
-	f := r.flights[i]
-	delete(r.flights, i)
-	wanted := f.wanted
-	r.mu.Unlock()
-	if wanted {
-		f.data, f.err = bytes.Clone(data), err
-	}
-	close(f.landed)
 }

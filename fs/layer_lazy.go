@@ -9,6 +9,9 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
+// decodeLead is how many chunks the decoding of a large file runs ahead of its reader.
+const decodeLead = 2
+
 // Chunks is the inside of a lazy layer.
 type Chunks struct {
 	Index *index.Index
@@ -39,6 +42,10 @@ func (c *Chunks) fill(dest []byte, entry *index.Entry, fileOffset int64, warming
 	first := int(entry.FirstChunk)
 	chunks := c.Index.Chunks[first:entry.EndChunk]
 	for i := sort.Search(len(chunks), func(i int) bool { return chunks[i].FileOffset > fileOffset }) - 1; len(dest) > 0; i++ {
+		// A read that starts with a chunk is usually one of a series; a page fault rarely does.
+		if ahead := i + decodeLead; fileOffset == chunks[i].FileOffset && ahead < len(chunks) && !warming {
+			c.DecodeAhead(first + ahead)
+		}
 		n, err := read(context.Background(), first+i, dest, int(fileOffset-chunks[i].FileOffset))
 		if err != nil {
 			return err

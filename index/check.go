@@ -9,8 +9,8 @@ import (
 )
 
 // Check reads the layer's tar, and makes sure that the index says of each entry
-// and chunk what the tar does. It hands each chunk that does to sound.
-func (x *Index) Check(archive io.Reader, sound func(chunk int, data []byte)) error {
+// and chunk what the tar does.
+func (x *Index) Check(archive io.Reader) error {
 	disagrees := func(name string) error {
 		return fmt.Errorf("index is %w: it disagrees with the tar at %.200q", ErrCorrupt, name)
 	}
@@ -34,7 +34,6 @@ func (x *Index) Check(archive io.Reader, sound func(chunk int, data []byte)) err
 			if sha256.Sum256(data) != x.Chunks[i].SHA256 {
 				return disagrees(entry.Name)
 			}
-			sound(i, data)
 		}
 		return nil
 	})

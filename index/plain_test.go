@@ -59,9 +59,7 @@ func TestCheckFindsAnyDisagreementWithTheTar(t *testing.T) {
 	honest := harness.Tar(first, second)
 	blob, ref := write(t, honest)
 	opened := open(t, blob, ref)
-	var content []byte
-	require.NoError(t, opened.Check(bytes.NewReader(honest), func(_ int, data []byte) { content = append(content, data...) }))
-	require.True(t, bytes.Equal(first.Content, content))
+	require.NoError(t, opened.Check(bytes.NewReader(honest)))
 
 	otherContent, otherMode := first, first
 	otherContent.Content, otherMode.Mode = harness.Content(2, chunkSize+1), 0o4755
@@ -72,7 +70,7 @@ func TestCheckFindsAnyDisagreementWithTheTar(t *testing.T) {
 		"an entry less": harness.Tar(first),
 		"an entry more": harness.Tar(first, second, harness.Dir("c", 0o755)),
 	} {
-		require.ErrorIs(t, opened.Check(bytes.NewReader(archive), func(int, []byte) {}), index.ErrCorrupt, name)
+		require.ErrorIs(t, opened.Check(bytes.NewReader(archive)), index.ErrCorrupt, name)
 	}
 }
 

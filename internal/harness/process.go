@@ -96,15 +96,22 @@ func (p *Process) Family() map[int][]string {
 }
 
 // PeakMemory adds up the peak resident sizes of the living family, in bytes.
-// Pages that its members share count once for each.
+// Processes of one program share its pages, which therefore count once.
 func (p *Process) PeakMemory() (total int64) {
+	programPages := map[string]int64{}
 	for pid := range p.Family() {
 		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-		_, rest, _ := strings.Cut(string(status), "VmHWM:")
-		var kibibytes int64
-		if _, err := fmt.Sscan(rest, &kibibytes); err == nil {
-			total += kibibytes << 10
+		field := func(name string) (kibibytes int64) {
+			_, rest, _ := strings.Cut(string(status), name+":")
+			_, _ = fmt.Sscan(rest, &kibibytes)
+			return kibibytes << 10
 		}
+		program, err := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid))
+		if err != nil {
+			program = strconv.Itoa(pid)
+		}
+		total += field("VmHWM") - min(programPages[program], field("RssFile"))
+		programPages[program] = max(programPages[program], field("RssFile"))
 	}
 	return total
 }

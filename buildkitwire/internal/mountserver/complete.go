@@ -65,7 +65,10 @@ func (c *child) check(ctx context.Context, layer Layer) (nothing, error) {
 	defer blob.Close()
 	archive := index.Decompress(blob)
 	defer archive.Close()
-	return nothing{}, chunks.Index.Check(archive, chunks.Keep)
+	if err := chunks.Index.Check(archive); err != nil {
+		return nothing{}, err
+	}
+	return nothing{}, chunks.Complete(ctx)
 }
 
 // chunksOf keeps the layer open for as long as ctx lives.
