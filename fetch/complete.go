@@ -1,6 +1,12 @@
 package fetch
 
-import "context"
+import (
+	"context"
+	"time"
+)
+
+// IsCached reports whether chunk i is likely to be read without a request.
+func (r *Reader) IsCached(i int) bool { return r.cache.has(r.layout.Chunk(i)) }
 
 // CachedShare returns how much of the blob the cache holds, from 0 to 1.
 func (r *Reader) CachedShare() float64 {
@@ -14,12 +20,21 @@ func (r *Reader) CachedShare() float64 {
 	return float64(cached) / float64(max(all, 1))
 }
 
-// Complete fetches the chunks that the cache lacks, one request at a time.
-func (r *Reader) Complete(ctx context.Context) error {
+// Complete fetches the chunks that the cache lacks, one request at a time, and
+// no faster than bytesPerSecond unless that is zero.
+func (r *Reader) Complete(ctx context.Context, bytesPerSecond int64) error {
 	for i := range r.layout.Len() {
-		if f := r.background(i, true, r.missing); f != nil {
-			if _, err := f.wait(ctx); err != nil {
-				return err
+		f := r.background(i, true, r.missing)
+		if f == nil {
+			continue
+		}
+		if _, err := f.wait(ctx); err != nil {
+			return err
+		}
+		if bytesPerSecond > 0 && f.requested > 0 {
+			select {
+			case <-time.After(time.Duration(f.requested) * time.Second / time.Duration(bytesPerSecond)):
+			case <-ctx.Done():
 			}
 		}
 	}
@@ -40,8 +55,12 @@ func (r *Reader) Peek(ctx context.Context, i int) ([]byte, error) {
 func (r *Reader) background(i int, tryCache bool, alsoWanted func(int) bool) *flight {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.flights[i] == nil && (!tryCache || r.missing(i)) {
-		r.start(r.extend([]int{i}, maxWindow, alsoWanted), nil)
+	if r.flights[i] != nil || tryCache && !r.missing(i) {
+		return r.watch(i)
 	}
-	return r.watch(i)
+	run := r.extend([]int{i}, maxWindow, alsoWanted)
+	r.start(run, nil)
+	f := r.watch(i)
+	f.requested = r.blobSpan(run)
+	return f
 }

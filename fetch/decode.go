@@ -167,7 +167,7 @@ func (d *decoded) leave() {
 
 // DecodeAhead has another core get chunk i ready, if the cache has it.
 func (r *Reader) DecodeAhead(i int) {
-	if r.cache.has(r.layout.Chunk(i)) {
+	if r.IsCached(i) {
 		go func() { recent.release(recent.acquire(r, i)) }()
 	}
 }

@@ -98,7 +98,7 @@ func TestCompleteFetchesOnlyWhatIsMissingAndLeavesNoProfile(t *testing.T) {
 	newBlob(1, 500).readAll(t, cache, upTo(500)...)
 	b := newBlob(1, 600)
 	reader := fetch.NewReader(b, b.layout, cache)
-	require.NoError(t, reader.Complete(t.Context()))
+	require.NoError(t, reader.Complete(t.Context(), 0))
 	data, err := reader.Peek(t.Context(), 599)
 	require.NoError(t, errors.Join(err, reader.Close()))
 	require.Equal(t, b.piece(599), data)

@@ -301,7 +301,7 @@ func TestALyingBlobCannotPoisonTheCache(t *testing.T) {
 	cache := openCache(t, t.TempDir(), 0)
 	honest, lying := newBlob(1, 4), newBlob(2, 4)
 	reader := fetch.NewReader(lying, honest.layout, cache)
-	require.NoError(t, errors.Join(reader.Complete(t.Context()), reader.Close()))
+	require.NoError(t, errors.Join(reader.Complete(t.Context(), 0), reader.Close()))
 	_, sent := honest.readAll(t, cache, upTo(4)...)
 	require.Equal(t, len(honest.data), sent)
 }

@@ -24,9 +24,10 @@ func getBuffer(size int) *[]byte {
 
 // flight is a chunk on its way.
 type flight struct {
-	landed  chan struct{}
-	encoded []byte
-	err     error
+	requested int64 // bytes, if a background reader made the request for this chunk
+	landed    chan struct{}
+	encoded   []byte
+	err       error
 }
 
 // unwatched stands for the flight of a chunk that nobody waits for, as most are.

@@ -41,3 +41,10 @@ func (c content) readAt(dest []byte, fileOffset int64, warming bool) (int, error
 	}
 	return len(dest), nil
 }
+
+// isQuick reports whether a read takes less time than handing it to another thread.
+func (c content) isQuick() bool {
+	const maxSize = 32 << 10
+	chunks := c.layer.Chunks()
+	return c.entry.Size <= maxSize && (chunks == nil || c.entry.Size == 0 || chunks.IsCached(int(c.entry.FirstChunk)))
+}

@@ -2,11 +2,11 @@ package fs
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 
-	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 )
 
@@ -25,42 +25,60 @@ type MountOptions struct {
 // Server serves one mounted tree.
 type Server struct {
 	dir  string
-	done chan struct{}
+	done <-chan struct{}
 }
 
 // Mount serves tree at dir, read-only. Root, also of a user namespace, mounts
 // directly; any other user needs fusermount3.
 func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
-	settings := &fuse.MountOptions{
-		Name:                     "lazylayer",
-		FsName:                   "lazylayer",
-		Options:                  []string{"ro"},
-		MaxBackground:            64,
-		DisableSplice:            true, // replies come from memory
-		EnableSymlinkCaching:     true,
-		ExplicitDataCacheControl: true,
-		ExtraCapabilities:        fuse.CAP_NO_OPENDIR_SUPPORT,
-		// go-fuse would answer EIO, which nobody would hear of and a step may ignore.
-		PanicHandler: func(value any) fuse.Status { panic(value) },
-	}
+	mount := mountWithHelper
 	if os.Geteuid() == 0 {
-		settings.DirectMountStrict, settings.AllowOther = true, true
-		settings.Options = []string{"default_permissions"}
-		settings.DirectMountFlags = unix.MS_RDONLY
-		if !options.HonorPrivileges {
-			settings.DirectMountFlags |= unix.MS_NOSUID | unix.MS_NODEV
-		}
+		mount = mountDirectly
 	}
-	server, err := fuse.NewServer(&protocol{fuse.NewDefaultRawFileSystem(), tree, options}, dir, settings)
+	device, err := mount(dir, options)
 	if err != nil {
 		return nil, fmt.Errorf("mounting FUSE at %s: %w", dir, err)
 	}
-	s := &Server{dir: dir, done: make(chan struct{})}
-	go func() {
-		defer close(s.done)
-		server.Serve()
-	}()
-	return s, nil
+	return &Server{dir, serve(device, tree, options)}, nil
+}
+
+func mountDirectly(dir string, options MountOptions) (device int, err error) {
+	if device, err = unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0); err != nil {
+		return 0, &os.PathError{Op: "open", Path: "/dev/fuse", Err: err}
+	}
+	flags := uintptr(unix.MS_RDONLY)
+	if !options.HonorPrivileges {
+		flags |= unix.MS_NOSUID | unix.MS_NODEV
+	}
+	settings := fmt.Sprintf("fd=%d,rootmode=%o,user_id=0,group_id=%d,max_read=%d,allow_other,default_permissions", device, unix.S_IFDIR, os.Getegid(), maxTransfer)
+	if err := unix.Mount("lazylayer", dir, "fuse.lazylayer", flags, settings); err != nil {
+		return 0, errors.Join(err, unix.Close(device))
+	}
+	return device, nil
+}
+
+// mountWithHelper gets the open device from fusermount3, over a socket.
+func mountWithHelper(dir string, _ MountOptions) (device int, err error) {
+	sockets, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return 0, err
+	}
+	defer unix.Close(sockets[0])
+	helpers := os.NewFile(uintptr(sockets[1]), "socket")
+	defer helpers.Close()
+	helper := exec.Command("fusermount3", "-o", fmt.Sprintf("ro,fsname=lazylayer,subtype=lazylayer,max_read=%d", maxTransfer), "--", dir)
+	helper.Env, helper.ExtraFiles = []string{"_FUSE_COMMFD=3"}, []*os.File{helpers}
+	if output, err := helper.CombinedOutput(); err != nil {
+		return 0, fmt.Errorf("%w: %s", err, bytes.TrimSpace(output))
+	}
+	control := make([]byte, unix.CmsgSpace(4))
+	_, size, _, _, err := unix.Recvmsg(sockets[0], make([]byte, 1), control, unix.MSG_CMSG_CLOEXEC|unix.MSG_DONTWAIT)
+	if messages, _ := unix.ParseSocketControlMessage(control[:size]); len(messages) == 1 {
+		if devices, _ := unix.ParseUnixRights(&messages[0]); len(devices) == 1 {
+			return devices[0], unix.SetNonblock(devices[0], true)
+		}
+	}
+	return 0, errors.Join(errors.New("fusermount3 sent no device"), err)
 }
 
 // Done is closed once the tree is unmounted and nothing uses it any more.

@@ -11,7 +11,6 @@ import (
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/cache/metadata"
 	"github.com/moby/buildkit/snapshot"
-	"golang.org/x/sync/semaphore"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
@@ -40,7 +39,7 @@ type Completer struct {
 	close context.CancelFunc
 	tasks sync.WaitGroup
 
-	securing *semaphore.Weighted // one layer at a time
+	securing sync.Mutex // one chain at a time
 
 	mu       sync.Mutex
 	busy     int
@@ -50,7 +49,7 @@ type Completer struct {
 
 // Start returns a Completer of a daemon that is idle.
 func Start(worker Worker) *Completer {
-	c := &Completer{Worker: worker, securing: semaphore.NewWeighted(1)}
+	c := &Completer{Worker: worker}
 	c.ctx, c.close = context.WithCancel(context.Background())
 	c.beginIdle()
 	return c
@@ -112,11 +111,5 @@ func (c *Completer) Step(ctx context.Context, chain mountserver.Chain) {
 	context.AfterFunc(waiting, func() { detach() })
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.later(waiting, func() { c.secureChain(chain) })
-}
-
-func (c *Completer) isBusy() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.busy > 0
+	c.later(waiting, func() { c.secure(chain) })
 }

@@ -11,21 +11,25 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// Complete fetches the chunks that a lazy layer lacks, if it has most of them.
-// Otherwise it returns false: downloading the whole blob is the cheaper way.
-func (c *Client) Complete(ctx context.Context, layer Layer) (bool, error) {
-	return ask(ctx, c, methodComplete, layer)
+// paceBesideSteps, in bytes per second, leaves them the link and the cores.
+const paceBesideSteps = 32 << 20
+
+// Complete slowly fetches the chunks that a lazy layer lacks.
+func (c *Client) Complete(ctx context.Context, layer Layer) error {
+	_, err := ask(ctx, c, methodComplete, layer)
+	return err
 }
 
-func (c *child) complete(ctx context.Context, layer Layer) (bool, error) {
+func (c *child) complete(ctx context.Context, layer Layer) (nothing, error) {
 	chunks, err := c.chunksOf(ctx, layer)
-	if err != nil || chunks.CachedShare() < 0.5 {
-		return false, err
+	if err != nil {
+		return nothing{}, err
 	}
-	return true, chunks.Complete(ctx)
+	return nothing{}, chunks.Complete(ctx, paceBesideSteps)
 }
 
-// Rebuild returns a lazy layer's blob, made from its chunks.
+// Rebuild returns a lazy layer's blob, made from its chunks. It refuses if most of
+// them would have to be fetched first.
 func (c *Client) Rebuild(ctx context.Context, layer Layer) (io.ReadCloser, error) {
 	return downloadRebuilt.call(ctx, c, layer)
 }
@@ -34,6 +38,9 @@ func (c *child) rebuild(ctx context.Context, layer Layer) (io.ReadCloser, error)
 	chunks, err := c.chunksOf(ctx, layer)
 	if err != nil {
 		return nil, err
+	}
+	if chunks.CachedShare() < 0.5 {
+		return nil, errors.New("most of its chunks are not here")
 	}
 	file, err := unnamedFile(c.shelf.stateDir)
 	if err != nil {
@@ -68,7 +75,7 @@ func (c *child) check(ctx context.Context, layer Layer) (nothing, error) {
 	if err := chunks.Index.Check(archive); err != nil {
 		return nothing{}, err
 	}
-	return nothing{}, chunks.Complete(ctx)
+	return nothing{}, chunks.Complete(ctx, 0)
 }
 
 // chunksOf keeps the layer open for as long as ctx lives.

@@ -75,7 +75,7 @@ const (
 	methodAnticipate  method[[]Layer, nothing]                         = "/anticipate"
 	methodPrefetch    method[prefetchRequest, nothing]                 = "/prefetch"
 	methodProfiles    method[[]Layer, map[digest.Digest]fetch.Profile] = "/profiles"
-	methodComplete    method[Layer, bool]                              = "/complete"
+	methodComplete    method[Layer, nothing]                           = "/complete"
 	methodCheck       method[Layer, nothing]                           = "/check"
 	methodPing        method[nothing, nothing]                         = "/ping"
 	methodReadFailure method[readFailure, nothing]                     = "/read-failure"

@@ -1,0 +1,111 @@
+package fs
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	maxTransfer = 128 << 10
+	// pollTime is how long the next request is waited for without sleeping. A
+	// file's first use is a burst of requests, and in a virtual machine waking the
+	// server costs several times as much as answering.
+	pollTime = 150 * time.Microsecond
+	opRead   = 15
+)
+
+// connection carries requests between the kernel and go-fuse. go-fuse's own loop
+// always sleeps between two.
+type connection struct {
+	device   int // does not block
+	protocol *protocol
+	server   *fuse.ProtocolServer
+	loops    sync.WaitGroup
+}
+
+// poller is the one connection that may poll: that which was last asked.
+var poller atomic.Pointer[connection]
+
+type message [maxTransfer + 4096]byte
+
+var messages = sync.Pool{New: func() any { return new([2]message) }}
+
+// serve returns a channel that is closed when the kernel has ended the connection.
+func serve(device int, tree *Tree, options MountOptions) <-chan struct{} {
+	c := &connection{device: device, protocol: &protocol{fuse.NewDefaultRawFileSystem(), tree, options}}
+	c.server = fuse.NewProtocolServer(c.protocol, &fuse.MountOptions{
+		MaxWrite:                 maxTransfer,
+		MaxBackground:            64,
+		EnableSymlinkCaching:     true,
+		ExplicitDataCacheControl: true,
+		ExtraCapabilities:        fuse.CAP_NO_OPENDIR_SUPPORT,
+		// go-fuse would answer EIO, which nobody would hear of and a step may ignore.
+		PanicHandler: func(value any) fuse.Status { panic(value) },
+	})
+	c.loops.Go(c.loop)
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		c.loops.Wait()
+		poller.CompareAndSwap(c, nil)
+		_ = unix.Close(device)
+	}()
+	return done
+}
+
+// loop answers requests until it meets one that may take long. It then leaves
+// the device to a successor.
+func (c *connection) loop() {
+	buffers := messages.Get().(*[2]message)
+	defer messages.Put(buffers)
+	for {
+		request := c.receive(&buffers[0])
+		if request == nil {
+			return
+		}
+		read := (*fuse.ReadIn)(unsafe.Pointer(&buffers[0]))
+		if read.Opcode == opRead && !c.protocol.node(read.NodeId).content.isQuick() {
+			c.loops.Go(c.loop)
+			c.answer(request, &buffers[1])
+			return
+		}
+		c.answer(request, &buffers[1])
+	}
+}
+
+// receive returns nil once the tree is unmounted.
+func (c *connection) receive(buffer *message) []byte {
+	for start := time.Now(); ; {
+		n, err := unix.Read(c.device, buffer[:])
+		switch {
+		case err == nil:
+			poller.Store(c)
+			return buffer[:n]
+		case errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ECONNABORTED):
+			return nil
+		case !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) && !errors.Is(err, unix.ENOENT):
+			panic(fmt.Errorf("reading from /dev/fuse: %w", err))
+		case poller.Load() == c && time.Since(start) < pollTime:
+			_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // polling is only for a core that is idle
+		default:
+			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(c.device), Events: unix.POLLIN}}, -1)
+		}
+	}
+}
+
+func (c *connection) answer(request []byte, buffer *message) {
+	size, status := c.server.HandleRequest([][]byte{request}, [][]byte{buffer[:]})
+	if !status.Ok() {
+		panic(fmt.Errorf("a FUSE request cannot be answered: %s", status))
+	}
+	if size > 0 {
+		_, _ = unix.Write(c.device, buffer[:size]) // the requester, or the mount, may have gone
+	}
+}
