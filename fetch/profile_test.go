@@ -105,3 +105,15 @@ func TestCompleteFetchesOnlyWhatIsMissingAndLeavesNoProfile(t *testing.T) {
 	require.Equal(t, 100*pieceSize, b.sent)
 	require.Empty(t, fetch.Record([]*fetch.Reader{reader})[0])
 }
+
+func TestWarmedChunksFareAsTheirWitnesses(t *testing.T) {
+	b := newBlob(1, 40)
+	reader := fetch.NewReader(b, b.layout, openCache(t, t.TempDir(), 0))
+	require.NoError(t, replay(reader, b.record(t, 1, 2, 3, 20, 21, 22)))
+	for _, i := range []int{2, 3, 21, 22} {
+		_, err := reader.WarmChunk(t.Context(), i, make([]byte, pieceSize), 0)
+		require.NoError(t, err)
+	}
+	require.NoError(t, errors.Join(b.read(reader, 20), reader.Close()))
+	b.requireReplay(t, fetch.Record([]*fetch.Reader{reader})[0], 20, 21, 22)
+}

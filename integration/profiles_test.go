@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
 
@@ -34,8 +35,7 @@ func TestProfileIsExportedAndPrefetched(t *testing.T) {
 
 	var asked, askedBeforeTheRead atomic.Int64
 	front := s.front(func(r *http.Request) {
-		var first, last int64
-		if _, err := fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &first, &last); err == nil && strings.Contains(r.URL.Path, profiled.Digest.Encoded()) {
+		if first, last, ok := rangeOf(r, profiled.Digest); ok {
 			asked.Add(last + 1 - first)
 		}
 	})
@@ -72,4 +72,36 @@ func TestCorruptProfilesCostOnlySpeed(t *testing.T) {
 	requireLazyHit(t, s.build(daemon, "RUN cat /app/big | wc -c\n"+printStamp, s.cacheFlags(chunked)...), stamp)
 	require.Contains(t, daemon.Log(), "is ignored: this release does not know its version")
 	require.Regexp(t, `^v1:[A-Za-z0-9+/]{1,200}$`, s.bigLayer().Annotations[profileAnnotation])
+}
+
+func TestOnlyAStepsOwnReadsCanFailIt(t *testing.T) {
+	s := newScene(t)
+	s.fill(s.ours(), chunked)
+	s.build(s.ours(), "RUN "+carelessRead, s.cacheFlags(chunked)...)
+	layer := s.bigLayer().Digest
+	for offset := int64(10_000_000); offset < 12_000_000; offset += 200_000 {
+		s.flipByte(layer, offset)
+	}
+	// Only the warmer, on meeting a corrupt chunk, asks for less than a whole run.
+	var metCorruption atomic.Bool
+	front := s.front(func(r *http.Request) {
+		if first, last, ok := rangeOf(r, layer); ok && first > 9_000_000 && last < 13_000_000 && last-first < 300_000 {
+			metCorruption.Store(true)
+		}
+	})
+	awaitWarmer := "RUN " + midStep(t, func() {
+		for deadline := time.Now().Add(time.Minute); !metCorruption.Load() && time.Now().Before(deadline); {
+			time.Sleep(10 * time.Millisecond)
+		}
+	}) + " && sleep 1"
+	daemon := s.ours()
+	s.build(daemon, awaitWarmer, harness.ImportFlags(front+"/cache")...)
+	require.True(t, metCorruption.Load())
+	build, err := daemon.Build(s.dockerfile("RUN "+carelessRead), harness.ImportFlags(front+"/cache")...)
+	requireFailure(t, build, err, "does not match its digest")
+}
+
+func rangeOf(r *http.Request, blob digest.Digest) (first, last int64, ok bool) {
+	_, err := fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &first, &last)
+	return first, last, err == nil && strings.Contains(r.URL.Path, blob.Encoded())
 }

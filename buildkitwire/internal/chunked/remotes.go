@@ -22,14 +22,17 @@ func (Worker) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create boo
 	if ref == nil {
 		return nil, nil
 	}
+	if config.Compression.Type == nil || config.Compression.Type.String() != Name {
+		return ref.GetRemotes(ctx, create, config, all, group)
+	}
 	// With a plain base, going straight on keeps all conversions in parallel.
-	if config.Compression.Type != nil && config.Compression.Type.String() == Name && baseIsIndexed(ctx, ref, config, group) {
+	if baseIsIndexed(ctx, ref, config, group) {
 		remotes, err := unforcedRemotes(ctx, ref, create, config, group)
 		if err != nil || allIndexed(remotes) {
 			return remotes, err
 		}
 	}
-	return ref.GetRemotes(ctx, create, config, all, group)
+	return ref.GetRemotes(context.WithValue(ctx, converting{}, true), create, config, all, group)
 }
 
 func baseIsIndexed(ctx context.Context, ref cache.ImmutableRef, config cacheconfig.RefConfig, group session.Group) bool {

@@ -27,6 +27,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/completion"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/firstbuild"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
@@ -108,6 +109,7 @@ func (l *Layers) NewWorker(ctx context.Context, options base.WorkerOpt) (*base.W
 	l.records, l.warmer = options.MetadataStore, startWarmer(l)
 	below := options.Snapshotter
 	options.Snapshotter = workerSnapshotter{options.Snapshotter, l}
+	options.ContentStore.Store = chunked.WithTars(options.ContentStore.Store, l.snapshotter.TarOf)
 	options.Executor = guardedExecutor{options.Executor, l}
 	worker, err := base.NewWorker(ctx, options)
 	if err != nil {

@@ -144,6 +144,14 @@ func (c *Client) Mount(ctx context.Context, chain Chain, dirs []string) (Life, e
 	return Life{p}, p.mount(ctx, chain, dirs)
 }
 
+// IsMounted reports whether the child has mounted a layer at dir.
+func (c *Client) IsMounted(dir string) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_, mounted := c.current.mounted.Load(dir)
+	return mounted
+}
+
 // Unmount detaches a layer. The child lets go of it once nothing uses it.
 func (c *Client) Unmount(dir string) error {
 	c.mu.Lock()

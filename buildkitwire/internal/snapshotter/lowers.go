@@ -9,6 +9,7 @@ import (
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/core/snapshots/storage"
+	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 )
@@ -105,4 +106,14 @@ func (s *Snapshotter) mountLowers(ctx context.Context, key string) error {
 	}
 	_, err = s.server.Mount(ctx, lowers.Chain, lowers.Dirs)
 	return err
+}
+
+// TarOf returns where a streamed blob's tar is, if it is being served and so has been verified.
+func (s *Snapshotter) TarOf(blob digest.Digest) string {
+	for dir, value := range s.layersByDir.Range {
+		if layer := value.(mountserver.Layer); layer.Blob == blob && layer.IsStreamed() && s.server.IsMounted(dir.(string)) {
+			return layer.Tar
+		}
+	}
+	return ""
 }

@@ -47,7 +47,7 @@ func (r *report) chart() []byte {
 	}
 	return fmt.Appendf(nil, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="sans-serif" font-size="12">
 <rect width="100%%" height="100%%" fill="white"/>
-<text x="10" y="20">Seconds per build; shorter is better. Medians of %d runs on %d cores.</text>
+<text x="10" y="20">Seconds per build; shorter is better. Medians over %d rounds on %d cores.</text>
 %s</svg>
 `, len(links)*panelWidth, top, r.Runs, r.Cores, body.Bytes())
 }

@@ -54,7 +54,7 @@ func main() {
 	choiceFlag("workloads", &o.scenarios, func(s scenario) string { return s.name })
 	choiceFlag("links", &o.links, func(l link) string { return l.name })
 	choiceFlag("contenders", &o.contenders, func(name string) string { return name })
-	flag.IntVar(&o.runs, "runs", 5, "timed builds per workload, contender and link")
+	flag.IntVar(&o.runs, "runs", 5, "turns per workload, contender and link")
 	flag.StringVar(&o.base, "base", "", "start the Go workloads from this `image`, such as golang:1.25, and not from the stand-in")
 	flag.StringVar(&o.chart, "chart", "", "draw the results into this SVG `file`")
 	flag.BoolVar(&o.reuse, "reuse", false, "keep the caches of the last run, and skip the first builds")

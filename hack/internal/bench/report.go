@@ -111,11 +111,11 @@ func summarize(samples []measure.Sample) result {
 
 func (r *report) print(out io.Writer) error {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintf(table, "Medians of %d runs on %d cores.\n\n", r.Runs, r.Cores)
-	fmt.Fprintln(table, "workload\tlink\tcontender\tbuild s\trange s\tstart s\texit s\tCPU s\tpeak MiB\tdown MB\tup MB\trequests\tcache MB")
+	fmt.Fprintf(table, "Medians over %d rounds on %d cores.\n\n", r.Runs, r.Cores)
+	fmt.Fprintln(table, "workload\tlink\tcontender\tbuilds\tbuild s\trange s\tstart s\texit s\tCPU s\tpeak MiB\tdown MB\tup MB\trequests\tcache MB")
 	for _, x := range r.Results {
-		fmt.Fprintf(table, "%s\t%s\t%s\t%.3f\t%.3f-%.3f\t%.3f\t%.3f\t%.2f\t%.0f\t%.2f\t%.3f\t%.0f\t%.0f\n",
-			x.Workload, x.Link, x.Contender, x.Seconds, x.AllSeconds[0], x.AllSeconds[len(x.AllSeconds)-1], x.StartSeconds, x.ExitSeconds,
+		fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%.3f\t%.3f-%.3f\t%.3f\t%.3f\t%.2f\t%.0f\t%.2f\t%.3f\t%.0f\t%.0f\n",
+			x.Workload, x.Link, x.Contender, len(x.AllSeconds), x.Seconds, x.AllSeconds[0], x.AllSeconds[len(x.AllSeconds)-1], x.StartSeconds, x.ExitSeconds,
 			x.CPUSeconds, x.PeakMemory/(1<<20), x.BytesDown/1e6, x.BytesUp/1e6, x.Requests, float64(x.CacheBytes)/1e6)
 	}
 	fmt.Fprintln(table, "\nworkload\tlink\tlazylayer\tmeasured\ttarget\t")

@@ -57,7 +57,7 @@ func compareSettings(out io.Writer, lab *measure.Lab, workload measure.Workload,
 	fmt.Fprintln(out, "cache\tbuild s\trange s\tcores busy\tdown MB")
 	for _, c := range contenders {
 		x := summarize(samples[c.Name])
-		fmt.Fprintf(out, "%s\t%.1f\t%.1f-%.1f\t%.2f\t%.0f\n", c.Name, x.Seconds, x.AllSeconds[0], x.AllSeconds[runs-1], x.CPUSeconds/x.Seconds, x.BytesDown/1e6)
+		fmt.Fprintf(out, "%s\t%.1f\t%.1f-%.1f\t%.2f\t%.0f\n", c.Name, x.Seconds, x.AllSeconds[0], x.AllSeconds[len(x.AllSeconds)-1], x.CPUSeconds/x.Seconds, x.BytesDown/1e6)
 	}
 	return samples[contenders[0].Name][0].Build, nil
 }

@@ -53,6 +53,9 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 	return nil
 }
 
+// shortBuild is one that is noisy and cheap enough to run three times in each turn.
+const shortBuild = 2 * time.Second
+
 // takeTurns returns each contender's samples by name. A different one opens each round.
 //
 // Only the faster of stargz's two settings counts, and the slower can take
@@ -79,6 +82,12 @@ func takeTurns(contenders []measure.Contender, rounds int, timeOne func(measure.
 				out = defaults
 			}
 			samples[c.Name] = append(samples[c.Name], sample)
+			for extra := 0; extra < 2 && samples[c.Name][0].Build < shortBuild; extra++ {
+				if sample, err = timeOne(c, 0); err != nil {
+					return nil, err
+				}
+				samples[c.Name] = append(samples[c.Name], sample)
+			}
 		}
 		if out != "" {
 			log.Printf("%s is far behind stargz's other setting, and is left out", out)
