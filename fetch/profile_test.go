@@ -45,7 +45,7 @@ func (b *blob) requireReplay(t *testing.T, profile fetch.Profile, chunks ...int)
 
 func TestReplayFetchesWhatWasReadInFewRequests(t *testing.T) {
 	b := newBlob(1, 1024)
-	read := append(rand.New(rand.NewPCG(1, 1)).Perm(400)[:200], 900, 1000)
+	read := append([]int{900, 1000}, rand.New(rand.NewPCG(1, 1)).Perm(400)[:200]...)
 	b.requireReplay(t, b.record(t, read...), read...)
 	require.LessOrEqual(t, b.requests, 4)
 }

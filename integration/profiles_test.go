@@ -65,8 +65,10 @@ func TestCorruptProfilesCostOnlySpeed(t *testing.T) {
 		return layer.Annotations[profileAnnotation] != ""
 	})].Annotations[profileAnnotation]
 	for i, layer := range cache.Layers {
-		layer.Annotations[profileAnnotation] = []string{"v1:\x1b[2J", "v9:", ofAnotherLayer, "v1:" + strings.Repeat("A", 100_000)}[i%4]
+		layer.Annotations[profileAnnotation] = []string{"v1:\x1b[2J", ofAnotherLayer, "v1:" + strings.Repeat("A", 100_000)}[i%3]
 	}
+	big := s.bigLayer().Digest
+	cache.Layers[slices.IndexFunc(cache.Layers, func(layer ocispec.Descriptor) bool { return layer.Digest == big })].Annotations[profileAnnotation] = "v9:"
 	require.NoError(t, s.registry.PutManifest("cache", "latest", cache))
 	daemon := s.ours()
 	requireLazyHit(t, s.build(daemon, "RUN cat /app/big | wc -c\n"+printStamp, s.cacheFlags(chunked)...), stamp)
@@ -97,7 +99,7 @@ func TestOnlyAStepsOwnReadsCanFailIt(t *testing.T) {
 	daemon := s.ours()
 	s.build(daemon, awaitWarmer, harness.ImportFlags(front+"/cache")...)
 	require.True(t, metCorruption.Load())
-	build, err := daemon.Build(s.dockerfile("RUN "+carelessRead), harness.ImportFlags(front+"/cache")...)
+	build, err := daemon.Build(s.dockerfile("RUN true; "+carelessRead), harness.ImportFlags(front+"/cache")...)
 	requireFailure(t, build, err, "does not match its digest")
 }
 
