@@ -83,7 +83,7 @@ func frameEncoder(level zstd.EncoderLevel) (*zstd.Encoder, error) {
 		return encoder, nil
 	}
 	encoder, err := zstd.NewWriter(nil, zstd.WithEncoderLevel(level), zstd.WithEncoderCRC(false),
-		zstd.WithWindowSize(2*chunkSize), zstd.WithZeroFrames(true))
+		zstd.WithWindowSize(2*chunkSize), zstd.WithZeroFrames(true), zstd.WithAllLitEntropyCompression(true))
 	if err == nil {
 		encoders[level] = encoder
 	}
