@@ -136,7 +136,7 @@ func TestStocksCacheIsAHitAndThenBecomesLazy(t *testing.T) {
 func TestCompressionAttributes(t *testing.T) {
 	s := newScene(t)
 	sizeAt := func(level string) (total int64) {
-		must(s.ours().Build("FROM "+s.ref("base")+"\nRUN true", s.cacheFlags("compression=zstd:chunked,compression-level=" + level)[2:]...))(t)
+		must(s.ours().Build("FROM "+s.ref("base")+"\nRUN true", harness.ExportFlags(s.ref("cache"), "compression=zstd:chunked,compression-level="+level)...))(t)
 		for _, layer := range s.cacheLayers() {
 			total += layer.Size
 		}

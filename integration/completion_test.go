@@ -2,7 +2,6 @@ package integration
 
 import (
 	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
@@ -20,7 +19,7 @@ func awaitNative(t *testing.T, daemon *harness.Daemon, times int) {
 	t.Helper()
 	require.NoError(t, daemon.AwaitLog("every layer is a native directory", times, 2*time.Minute))
 	require.Zero(t, lazyMounts(t, daemon))
-	require.Empty(t, must(filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/snapshots/snapshots/*/layer.tar")))(t))
+	tarsOf(t, daemon, 0)
 }
 
 // describeRoot prints one line that stands for every cached file and its metadata.

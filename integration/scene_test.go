@@ -182,10 +182,13 @@ func (s *scene) bigLayer() ocispec.Descriptor {
 
 // flipByte damages a blob in the registry, or mends it again.
 func (s *scene) flipByte(blob digest.Digest, offset int64) {
-	path := s.registry.BlobPath(blob)
-	data := must(os.ReadFile(path))(s.T)
+	flipByteOf(s.T, s.registry.BlobPath(blob), offset)
+}
+
+func flipByteOf(t *testing.T, path string, offset int64) {
+	data := must(os.ReadFile(path))(t)
 	data[offset] ^= 1
-	require.NoError(s, os.WriteFile(path, data, 0o644))
+	require.NoError(t, os.WriteFile(path, data, 0o644))
 }
 
 // requireChunked checks each layer with the zstd program, which knows nothing of the index.

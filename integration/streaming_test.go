@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -81,15 +82,12 @@ func TestStreamedLayersOutliveARestartAndTheirTars(t *testing.T) {
 		"kept":    func(string) error { return nil },
 		"deleted": os.Remove,
 		"damaged": func(path string) error {
-			data := must(os.ReadFile(path))(t)
-			data[2000] ^= 1
-			return os.WriteFile(path, data, 0o600)
+			flipByteOf(t, path, 2000)
+			return nil
 		},
 	} {
 		require.NoError(t, daemon.Stop())
-		tars := must(filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/snapshots/snapshots/*/layer.tar")))(t)
-		require.Len(t, tars, 2)
-		for _, path := range tars {
+		for _, path := range tarsOf(t, daemon, 2) {
 			require.NoError(t, damage(path))
 		}
 		daemon = start(t, options)
@@ -134,4 +132,34 @@ func TestWindowsLayersAreLeftToBuildKit(t *testing.T) {
 	require.NoError(t, s.registry.PutManifest("windows", "latest", manifest))
 	build := must(s.ours().Build("FROM --platform=windows " + s.ref("windows") + " AS windows\nFROM scratch\nCOPY --from=windows /note /"))(t)
 	require.Contains(t, build.Progress, "it belongs to a Windows image")
+}
+
+// The export reads tars in place of their blobs, and one layer can have several.
+func TestExportNeverConvertsADamagedTar(t *testing.T) {
+	s := newScene(t)
+	tars := [][]byte{must(harness.BusyboxLayer())(t), harness.Tar(harness.File("twice", 0o644, baseData))}
+	tars = append(tars, tars[1])
+	require.NoError(t, s.registry.PushImage("repeated", ocispec.ImageConfig{}, tars...))
+	options, from := harness.DaemonOptions{Dir: tempDir(t)}, "FROM "+s.ref("repeated")+"\nRUN true"
+	daemon := start(t, options)
+	must(daemon.Build(from))(t)
+	require.NoError(t, daemon.Stop())
+	for i, path := range tarsOf(t, daemon, 3) {
+		flipByteOf(t, path, int64(2000+i)) // two of them are one file
+	}
+	must(start(t, options).Build(from+" && true", s.cacheFlags(chunked)...))(t)
+	var exported []digest.Digest
+	for _, layer := range s.cacheLayers() {
+		exported = append(exported, unzstd(t, s.registry.BlobPath(layer.Digest)))
+	}
+	require.Subset(t, exported, []digest.Digest{digest.FromBytes(tars[0]), digest.FromBytes(tars[1])})
+	slices.Sort(exported)
+	require.Len(t, slices.Compact(exported), 3, "the two tars, and the step's")
+}
+
+func tarsOf(t *testing.T, daemon *harness.Daemon, want int) []string {
+	t.Helper()
+	tars := must(filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/snapshots/snapshots/*/layer.tar")))(t)
+	require.Len(t, tars, want)
+	return tars
 }

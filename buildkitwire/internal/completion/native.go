@@ -69,7 +69,14 @@ func (c *Completer) extract(ctx context.Context, name string, layer mountserver.
 			return err
 		}
 	}
-	return ref.Extract(context.WithValue(ctx, extractionKey{}, extraction{c, name}), nil)
+	if err := ref.Extract(context.WithValue(ctx, extractionKey{}, &Extraction{c, name}), nil); err != nil {
+		return err
+	}
+	info, err := c.Snapshots.Stat(ctx, name)
+	if _, mounted := snapshotter.LayerOf(info); mounted {
+		return errors.New("BuildKit takes it for extracted already")
+	}
+	return err
 }
 
 // ref gets a record even if it is lazy, for which BuildKit wants to be told
@@ -91,22 +98,23 @@ func (c *Completer) ref(ctx context.Context, id string) (cache.ImmutableRef, err
 
 type extractionKey struct{}
 
-type extraction struct {
+// Extraction is that of a mounted snapshot. Within it, the worker's snapshotter
+// must deny that the snapshot exists, refuse to mount it, and pass on its Commit.
+type Extraction struct {
 	completer *Completer
 	target    string
 }
 
-// Extracting reports whether ctx belongs to the extraction of a mounted snapshot.
-// The worker's snapshotter must then deny that it exists, refuse to mount it, and
-// pass its Commit on to [Commit].
-func Extracting(ctx context.Context, name string) bool {
-	x, ok := ctx.Value(extractionKey{}).(extraction)
-	return ok && x.target == name
+// ExtractionOf returns nil unless ctx belongs to the extraction of the named snapshot.
+func ExtractionOf(ctx context.Context, name string) *Extraction {
+	if x, ok := ctx.Value(extractionKey{}).(*Extraction); ok && x.target == name {
+		return x
+	}
+	return nil
 }
 
 // Commit moves the files of the active snapshot key under the mounted one.
-func Commit(ctx context.Context, key string) error {
-	x := ctx.Value(extractionKey{}).(extraction)
+func (x *Extraction) Commit(ctx context.Context, key string) error {
 	c := x.completer
 	usage, err := c.Snapshots.Usage(ctx, key)
 	if err != nil {

@@ -38,22 +38,22 @@ func (s workerSnapshotter) Prepare(ctx context.Context, key, parent string, opts
 	if target == "" {
 		return s.Snapshotter.Prepare(ctx, key, parent, opts...)
 	}
-	if completion.Extracting(ctx, target) {
+	if completion.ExtractionOf(ctx, target) != nil {
 		return errors.New("the layer is to be extracted")
 	}
 	return s.accept(ctx, offer{key, target, parent, info.Labels})
 }
 
 func (s workerSnapshotter) Stat(ctx context.Context, name string) (snapshots.Info, error) {
-	if completion.Extracting(ctx, name) {
+	if completion.ExtractionOf(ctx, name) != nil {
 		return snapshots.Info{}, errdefs.ErrNotFound
 	}
 	return s.Snapshotter.Stat(ctx, name)
 }
 
 func (s workerSnapshotter) Commit(ctx context.Context, name, key string, opts ...snapshots.Opt) error {
-	if completion.Extracting(ctx, name) {
-		return completion.Commit(ctx, key)
+	if extraction := completion.ExtractionOf(ctx, name); extraction != nil {
+		return extraction.Commit(ctx, key)
 	}
 	return s.Snapshotter.Commit(ctx, name, key, opts...)
 }

@@ -131,7 +131,9 @@ func (c *child) mountOne(ctx context.Context, s *stack, dir, tar string) error {
 	}
 	s.layer.used.Store(true)
 	if s.layer.tar != nil {
-		s.layer.tar.keepAt(tar)
+		if err := s.layer.tar.keepAt(tar); err != nil {
+			return err
+		}
 	}
 	report := func(cause error) {
 		s.layer.failed.Store(true)

@@ -56,6 +56,15 @@ func stream(ctx context.Context, layer Layer, source parentSource, stateDir stri
 }
 
 // keepAt gives the file a name. Without one, it is made again after a restart.
-func (t *tarFile) keepAt(path string) {
+// Any other file there goes: nothing has verified it, and an export would read it.
+func (t *tarFile) keepAt(path string) error {
+	own, err := t.Stat()
+	if there, _ := os.Stat(path); err != nil || os.SameFile(own, there) {
+		return err
+	}
+	if err := os.RemoveAll(path); err != nil {
+		return err
+	}
 	_ = unix.Linkat(unix.AT_FDCWD, fmt.Sprintf("/proc/self/fd/%d", t.Fd()), unix.AT_FDCWD, path, unix.AT_SYMLINK_FOLLOW)
+	return nil
 }
