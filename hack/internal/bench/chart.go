@@ -2,7 +2,9 @@ package main
 
 import (
 	"bytes"
+	"encoding/json"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 )
@@ -14,6 +16,23 @@ const (
 	longestBar = 240
 	rowHeight  = 17
 )
+
+// drawSaved joins the reports of several runs, since a whole one takes hours.
+func drawSaved(chart string, reports []string) error {
+	var all report
+	for _, path := range reports {
+		var saved report
+		text, err := os.ReadFile(path)
+		if err == nil {
+			err = json.Unmarshal(text, &saved)
+		}
+		if err != nil {
+			return fmt.Errorf("report %s: %w", path, err)
+		}
+		all.Cores, all.Results = saved.Cores, append(all.Results, saved.Results...)
+	}
+	return os.WriteFile(chart, all.chart(), 0o644)
+}
 
 // chart draws the medians as bars. Each workload has a scale of its own.
 func (r *report) chart() []byte {
@@ -47,9 +66,9 @@ func (r *report) chart() []byte {
 	}
 	return fmt.Appendf(nil, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="sans-serif" font-size="12">
 <rect width="100%%" height="100%%" fill="white"/>
-<text x="10" y="20">Seconds per build; shorter is better. Medians over %d rounds on %d cores.</text>
+<text x="10" y="20">Seconds per build; shorter is better. Medians on %d cores.</text>
 %s</svg>
-`, len(links)*panelWidth, top, r.Runs, r.Cores, body.Bytes())
+`, len(links)*panelWidth, top, r.Cores, body.Bytes())
 }
 
 func drawBar(out *bytes.Buffer, x result, left, baseline int, length float64) {

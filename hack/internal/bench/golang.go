@@ -69,10 +69,12 @@ RUN cat > go.mod <<'EOF'
 RUN GOPATH=/root/go go mod download
 `
 
+// compileSteps keeps the build cache young. An hour after the first build, Go would
+// start to touch each entry that it uses, and so copy it into the step's layer.
 const compileSteps = `ENV GOPATH=/root/go CGO_ENABLED=0
 RUN cat > main.go <<'EOF'
 ` + goProgram + `EOF
-RUN go build -mod=mod -o /dev/null main.go
+RUN go build -mod=mod -o /dev/null main.go && find /root/.cache/go-build -exec touch -d '1 year' {} +
 `
 
 // readEverything leaves Go's usage counters, which differ between caches, out of its answer.

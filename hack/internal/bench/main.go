@@ -56,17 +56,21 @@ func main() {
 	choiceFlag("contenders", &o.contenders, func(name string) string { return name })
 	flag.IntVar(&o.runs, "runs", 5, "turns per workload, contender and link")
 	flag.StringVar(&o.base, "base", "", "start the Go workloads from this `image`, such as golang:1.25, and not from the stand-in")
-	flag.StringVar(&o.chart, "chart", "", "draw the results into this SVG `file`")
+	flag.StringVar(&o.chart, "chart", "", "draw the results into this SVG `file`; with JSON reports as arguments, draw those and measure nothing")
 	flag.BoolVar(&o.reuse, "reuse", false, "keep the caches of the last run, and skip the first builds")
 	flag.BoolVar(&o.requests, "requests", false, "log every request of every timed build")
 	flag.BoolVar(&o.json, "json", false, "print JSON, and not a table")
 	flag.BoolVar(&o.trace, "trace", false, "compare nothing: show where BuildKit v0.27.0 spends its time on echo")
 	flag.Parse()
-	if flag.NArg() > 0 || o.runs < 1 {
+	if flag.NArg() > 0 && o.chart == "" || o.runs < 1 {
 		flag.Usage()
 		os.Exit(2)
 	}
-	if err := run(o); err != nil {
+	work := run
+	if flag.NArg() > 0 {
+		work = func(o options) error { return drawSaved(o.chart, flag.Args()) }
+	}
+	if err := work(o); err != nil {
 		log.Fatal("bench: ", err)
 	}
 }
