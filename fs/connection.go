@@ -39,7 +39,8 @@ var messages = sync.Pool{New: func() any { return new([2]message) }}
 
 // serve returns a channel that is closed when the kernel has ended the connection.
 func serve(device int, tree *Tree, options MountOptions) <-chan struct{} {
-	c := &connection{device: device, protocol: &protocol{fuse.NewDefaultRawFileSystem(), tree, options}}
+	guesses := &guesser{trails: map[*directory]*trail{}}
+	c := &connection{device: device, protocol: &protocol{fuse.NewDefaultRawFileSystem(), tree, options, guesses}}
 	c.server = fuse.NewProtocolServer(c.protocol, &fuse.MountOptions{
 		MaxWrite:                 maxTransfer,
 		MaxBackground:            64,

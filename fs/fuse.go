@@ -20,6 +20,7 @@ type protocol struct {
 	fuse.RawFileSystem
 	tree    *Tree
 	options MountOptions
+	guesser *guesser
 }
 
 func (p *protocol) node(id uint64) *node { return p.tree.nodes[id-1] }
@@ -34,8 +35,19 @@ func (p *protocol) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out
 	if len(name) > unix.NAME_MAX {
 		return fuse.Status(unix.ENAMETOOLONG)
 	}
-	p.fillEntry(out, p.node(in.NodeId).dir.served(name))
+	dir := p.node(in.NodeId).dir
+	n := dir.served(name)
+	p.fillEntry(out, n)
+	if p.options.OnGuess != nil && n != nil && n.is(unix.S_IFREG) && !p.isWarmer(in.Pid) {
+		if paths := p.guesser.after(dir, name); len(paths) > 0 {
+			p.options.OnGuess(paths)
+		}
+	}
 	return fuse.OK
+}
+
+func (p *protocol) isWarmer(thread uint32) bool {
+	return p.options.IsWarmer != nil && p.options.IsWarmer(thread)
 }
 
 // fillEntry takes nil for a missing name, which the kernel then caches too.
@@ -80,7 +92,7 @@ func (p *protocol) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fuse.
 // Read ignores interrupts: EINTR would reach a process that maps the file as
 // SIGBUS. The source bounds the wait instead.
 func (p *protocol) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
-	warming := p.options.IsWarmer != nil && p.options.IsWarmer(in.Pid)
+	warming := p.isWarmer(in.Pid)
 	n, err := p.node(in.NodeId).content.readAt(buffer[:in.Size], int64(in.Offset), warming)
 	if err != nil {
 		if p.options.OnReadError != nil && !warming { // whoever really needs the bytes asks again

@@ -28,6 +28,7 @@ type attributes struct {
 
 type directory struct {
 	parent   *node
+	name     string // set when the tree is finished
 	children map[string]child
 	// list fills children on first use. Only a directory on disk has it.
 	list func()

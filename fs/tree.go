@@ -85,6 +85,7 @@ func (t *Tree) finish(opaqueXattr string) {
 			}
 			if sub := c.node.dir; sub != nil {
 				n.links++ // its ".."
+				sub.name = name
 				if sub.opaque {
 					sub.lower = nil
 					c.node.setXattr(index.Xattr{Name: opaqueXattr, Value: "y"})

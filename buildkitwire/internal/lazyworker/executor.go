@@ -89,10 +89,10 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (re
 		return func() {}, nil
 	}
 	chain, anyProfile := s.layers.withProfiles(uses[0].Chain)
-	if err := s.layers.server.Prefetch(ctx, chain, startupFiles); err != nil || direct != nil || !anyProfile {
+	if err := s.layers.server.Prefetch(ctx, chain, startupFiles); err != nil || direct != nil {
 		return func() {}, err
 	}
-	return s.layers.warmer.warm(mounts[0].Source, uses[0].Lowers), nil
+	return s.layers.warmer.warm(mounts[0].Source, uses[0].Lowers, anyProfile), nil
 }
 
 func (s *step) fail(cause error) {

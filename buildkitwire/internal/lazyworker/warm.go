@@ -11,12 +11,13 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
 )
 
-// warmer opens the files that a step's profile lists, ahead of the step. The
-// first use of a file takes three or four round trips to the FUSE server, which
-// then happen on a spare core, and whose results stay in the kernel's caches.
+// warmer opens files ahead of a step. The first use of a file takes three or
+// four round trips to the FUSE server, which then happen on a spare core, and
+// whose results stay in the kernel's caches.
 //
-// It is one thread, which lives as long as the daemon. The FUSE server knows it
-// by its ID, and so neither records its reads nor fails a step over them.
+// What the server only guesses is looked up, and not read. What a profile lists
+// is read too, by one thread that lives as long as the daemon. The server knows
+// it by its ID, and so neither records its reads nor fails a step over them.
 type warmer struct {
 	layers *Layers
 	jobs   chan *warming
@@ -38,23 +39,27 @@ type warming struct {
 	ctx    context.Context
 	lowers snapshotter.Lowers
 
-	mu      sync.Mutex
+	mu      sync.RWMutex
 	overlay int // negative once the step has ended
 }
 
 // warm starts on the overlay that is mounted at dir. Call stop before unmounting it.
-func (w *warmer) warm(dir string, lowers snapshotter.Lowers) (stop func()) {
+func (w *warmer) warm(dir string, lowers snapshotter.Lowers, hasProfile bool) (stop func()) {
 	overlay, err := unix.Open(dir, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return func() {}
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	job := &warming{ctx: ctx, lowers: lowers, overlay: overlay}
-	select {
-	case w.jobs <- job:
-	default:
+	if hasProfile {
+		enqueue(w.jobs, job)
 	}
+	guesses := make(chan []string, 64)
+	stopGuesses := w.layers.server.Guesses.Watch(lowers.Dirs, func(paths []string) { enqueue(guesses, paths) })
+	go job.follow(guesses)
 	return sync.OnceFunc(func() {
+		stopGuesses()
+		close(guesses)
 		cancel()
 		job.mu.Lock()
 		defer job.mu.Unlock()
@@ -63,12 +68,25 @@ func (w *warmer) warm(dir string, lowers snapshotter.Lowers) (stop func()) {
 	})
 }
 
+// enqueue drops the work if the queue is full: warming is only ever a gain in speed.
+func enqueue[Work any](queue chan<- Work, work Work) {
+	select {
+	case queue <- work:
+	default:
+	}
+}
+
+func (job *warming) follow(guesses <-chan []string) {
+	for paths := range guesses {
+		for _, path := range paths {
+			job.find(path)
+		}
+	}
+}
+
 func (w *warmer) run(job *warming) {
 	for piece := range w.layers.server.Expected(job.ctx, job.lowers.Chain, unix.Gettid()) {
-		job.lookUp(piece.Path)
-		if stem, ok := strings.CutSuffix(piece.Path, ".js"); ok {
-			job.lookUp(stem) // Node tries that name first
-		}
+		job.find(piece.Path)
 		if piece.Size > 0 {
 			// Not through the overlay, where the step may have put anything under that name.
 			readIntoCache(job.lowers.Dirs[piece.Layer]+"/"+piece.Path, piece.Offset, piece.Size)
@@ -92,10 +110,18 @@ func readIntoCache(path string, offset, size int64) {
 	_, _ = unix.Pread(fd, last[:], offset+size-1)
 }
 
+// find looks up the names that a step tries on its way to a file.
+func (job *warming) find(path string) {
+	job.lookUp(path)
+	if stem, ok := strings.CutSuffix(path, ".js"); ok {
+		job.lookUp(stem) // Node tries that name first
+	}
+}
+
 // lookUp opens nothing, stays inside the overlay, and never waits for the network.
 func (job *warming) lookUp(path string) {
-	job.mu.Lock()
-	defer job.mu.Unlock()
+	job.mu.RLock()
+	defer job.mu.RUnlock()
 	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV}
 	if fd, err := unix.Openat2(job.overlay, path, &how); err == nil {
 		_ = unix.Close(fd)

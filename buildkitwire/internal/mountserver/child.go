@@ -143,7 +143,10 @@ func (c *child) mountOne(ctx context.Context, s *stack, dir, tar string) error {
 			logrus.WithError(err).Fatalf("could not report a failed read: %v", cause)
 		}
 	}
-	server, err := fs.Mount(dir, s.tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report, IsWarmer: c.isWarmer})
+	passOn := func(paths []string) {
+		go func() { _, _ = methodGuess.call(context.Background(), c.parent, guess{dir, paths}) }()
+	}
+	server, err := fs.Mount(dir, s.tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report, IsWarmer: c.isWarmer, OnGuess: passOn})
 	if err != nil {
 		return err
 	}

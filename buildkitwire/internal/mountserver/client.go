@@ -16,6 +16,8 @@ import (
 // Client is the parent's handle on the child, which it starts again when needed.
 type Client struct {
 	Failures
+	// Guesses passes on the paths that a step is likely to open soon.
+	Guesses Watchers[[]string]
 
 	stateDir *os.File
 	server   *http.Server
@@ -49,6 +51,10 @@ func Start(stateDir string, blobs Blobs) (*Client, error) {
 	methodReadFailure.handle(mux, func(_ context.Context, failure readFailure) (nothing, error) {
 		logrus.Errorf("a read from a lazy layer failed: %s", failure.Cause)
 		c.report(failure.Dir, errors.New(failure.Cause))
+		return nothing{}, nil
+	})
+	methodGuess.handle(mux, func(_ context.Context, g guess) (nothing, error) {
+		c.Guesses.tell(g.Dir, g.Paths)
 		return nothing{}, nil
 	})
 	go func() { _ = c.server.Serve(listener) }()

@@ -64,6 +64,11 @@ type readFailure struct {
 	Cause string
 }
 
+type guess struct {
+	Dir   string
+	Paths []string
+}
+
 type nothing struct{}
 
 // method is a call's path, with its types.
@@ -79,6 +84,7 @@ const (
 	methodCheck       method[Layer, nothing]                           = "/check"
 	methodPing        method[nothing, nothing]                         = "/ping"
 	methodReadFailure method[readFailure, nothing]                     = "/read-failure"
+	methodGuess       method[guess, nothing]                           = "/guess"
 
 	downloadExpected download[expectedRequest] = "/expected"
 	downloadRebuilt  download[Layer]           = "/rebuild"
