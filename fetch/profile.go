@@ -161,6 +161,13 @@ func (r *Reader) Waves() []byte {
 	return slices.Clone(r.planned)
 }
 
+// Expect treats chunk i as if a profile had listed it, but does not fetch it.
+func (r *Reader) Expect(i int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.planned[i] = cmp.Or(r.planned[i], waves)
+}
+
 // WarmChunk is ReadChunk for a cache above this one, which will hide whether the chunk is used.
 func (r *Reader) WarmChunk(ctx context.Context, i int, dest []byte, offset int) (int, error) {
 	r.mu.Lock()

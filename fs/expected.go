@@ -12,9 +12,9 @@ import (
 // the page cache by then, so only these show whether the profile still holds.
 const witnessEvery = 16
 
-// Expected is a piece of a regular file that a replayed profile lists.
+// Expected is a piece of a regular file that a replayed profile lists, or that is guessed.
 type Expected struct {
-	// Layer is its place among the trees, and Path has no symlinks.
+	// Layer is its place among the trees of [ExpectedFiles], and Path has no symlinks.
 	Layer int
 	Path  string
 	// Offset and Size are what [MountOptions.IsWarmer] should read, which may be nothing.

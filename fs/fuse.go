@@ -39,8 +39,8 @@ func (p *protocol) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out
 	n := dir.served(name)
 	p.fillEntry(out, n)
 	if p.options.OnGuess != nil && n != nil && n.is(unix.S_IFREG) && !p.isWarmer(in.Pid) {
-		if paths := p.guesser.after(dir, name); len(paths) > 0 {
-			p.options.OnGuess(paths)
+		if files := p.guesser.after(dir, name); len(files) > 0 {
+			p.options.OnGuess(files)
 		}
 	}
 	return fuse.OK

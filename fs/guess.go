@@ -32,9 +32,9 @@ type trail struct {
 	start, end, wanted int
 }
 
-// after takes in a lookup that the kernel had to ask for, and returns the paths
-// that it makes likely. No path is returned twice.
-func (g *guesser) after(dir *directory, name string) (paths []string) {
+// after takes in a lookup that the kernel had to ask for, and returns the files
+// that it makes likely. No file is returned twice.
+func (g *guesser) after(dir *directory, name string) (files []Expected) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	t := g.trails[dir]
@@ -56,12 +56,29 @@ func (g *guesser) after(dir *directory, name string) (paths []string) {
 	t.guessed[at] = true
 	t.moveTo(at)
 	prefix, extension := dir.path(), path.Ext(name)
-	for limit := min(at+t.wanted*namesPerGuess, len(names)); t.end < limit && len(paths) < t.wanted; t.end++ {
+	for limit := min(at+t.wanted*namesPerGuess, len(names)); t.end < limit && len(files) < t.wanted; t.end++ {
 		if next := names[t.end]; !t.guessed[t.end] && path.Ext(next) == extension && dir.served(next).is(unix.S_IFREG) {
-			t.guessed[t.end], paths = true, append(paths, prefix+next)
+			t.guessed[t.end] = true
+			files = append(files, guessed(prefix+next, dir.served(next).content, len(files)%witnessEvery == 0))
 		}
 	}
-	return paths
+	return files
+}
+
+// guessed has a file read only if it is small and here already, so that a wrong
+// guess costs no request.
+func guessed(path string, c content, isWitness bool) Expected {
+	file := Expected{Path: path}
+	if c.entry.Size == 0 || !c.isQuick() {
+		return file
+	}
+	if chunks := c.layer.Chunks(); chunks != nil {
+		chunks.Expect(int(c.entry.FirstChunk))
+	}
+	if !isWitness {
+		file.Size = c.entry.Size
+	}
+	return file
 }
 
 // moveTo doubles the guesses for a step that has gone through the last ones,

@@ -20,9 +20,9 @@ type MountOptions struct {
 	// IsWarmer reports whether a thread only reads [ExpectedFiles] into the page
 	// cache. Its reads are not taken for use, and their errors go unreported.
 	IsWarmer func(thread uint32) bool
-	// OnGuess learns the paths of files that are likely to be opened soon, so that
-	// it can have them looked up meanwhile. It must not block.
-	OnGuess func(paths []string)
+	// OnGuess learns which files are likely to be opened soon, for that thread to
+	// read too. It must not block.
+	OnGuess func([]Expected)
 }
 
 // Server serves one mounted tree.

@@ -8,38 +8,49 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
+	"github.com/lazylayer/lazylayer/fs"
 )
 
-// warmer opens files ahead of a step. The first use of a file takes three or
-// four round trips to the FUSE server, which then happen on a spare core, and
-// whose results stay in the kernel's caches.
+// warmer opens files ahead of a step: those that its profile lists, and those
+// that the FUSE server guesses. The first use of a file takes three or four round
+// trips to the server, which then happen on a spare core, and whose results stay
+// in the kernel's caches.
 //
-// What the server only guesses is looked up, and not read. What a profile lists
-// is read too, by one thread that lives as long as the daemon. The server knows
-// it by its ID, and so neither records its reads nor fails a step over them.
+// It is one thread, which lives as long as the daemon. The FUSE server knows it
+// by its ID, and so neither records its reads nor fails a step over them.
 type warmer struct {
 	layers *Layers
-	jobs   chan *warming
+	tasks  chan func()
 }
 
 func startWarmer(layers *Layers) *warmer {
-	w := &warmer{layers, make(chan *warming, 64)}
+	tasks, thread := make(chan func(), 256), make(chan int)
 	go func() {
 		runtime.LockOSThread()
-		for job := range w.jobs {
-			w.run(job)
+		thread <- unix.Gettid()
+		for task := range tasks {
+			task()
 		}
 	}()
-	return w
+	layers.server.Warmer.Store(uint32(<-thread))
+	return &warmer{layers, tasks}
+}
+
+// enqueue drops the task if the queue is full, which costs only speed.
+func (w *warmer) enqueue(task func()) {
+	select {
+	case w.tasks <- task:
+	default:
+	}
 }
 
 // warming is the work for one step.
 type warming struct {
-	ctx    context.Context
-	lowers snapshotter.Lowers
+	ctx context.Context
 
-	mu      sync.RWMutex
+	mu      sync.Mutex
 	overlay int // negative once the step has ended
 }
 
@@ -50,16 +61,23 @@ func (w *warmer) warm(dir string, lowers snapshotter.Lowers, hasProfile bool) (s
 		return func() {}
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	job := &warming{ctx: ctx, lowers: lowers, overlay: overlay}
+	job := &warming{ctx: ctx, overlay: overlay}
 	if hasProfile {
-		enqueue(w.jobs, job)
+		w.enqueue(func() {
+			for piece := range w.layers.server.Expected(ctx, lowers.Chain) {
+				job.open(lowers.Dirs[piece.Layer], piece)
+			}
+		})
 	}
-	guesses := make(chan []string, 64)
-	stopGuesses := w.layers.server.Guesses.Watch(lowers.Dirs, func(paths []string) { enqueue(guesses, paths) })
-	go job.follow(guesses)
+	stopGuesses := w.layers.server.Guesses.Watch(lowers.Dirs, func(guess mountserver.Guess) {
+		w.enqueue(func() {
+			for _, file := range guess.Files {
+				job.open(guess.Dir, file)
+			}
+		})
+	})
 	return sync.OnceFunc(func() {
 		stopGuesses()
-		close(guesses)
 		cancel()
 		job.mu.Lock()
 		defer job.mu.Unlock()
@@ -68,29 +86,17 @@ func (w *warmer) warm(dir string, lowers snapshotter.Lowers, hasProfile bool) (s
 	})
 }
 
-// enqueue drops the work if the queue is full: warming is only ever a gain in speed.
-func enqueue[Work any](queue chan<- Work, work Work) {
-	select {
-	case queue <- work:
-	default:
+func (job *warming) open(layerDir string, piece fs.Expected) {
+	if job.ctx.Err() != nil {
+		return
 	}
-}
-
-func (job *warming) follow(guesses <-chan []string) {
-	for paths := range guesses {
-		for _, path := range paths {
-			job.find(path)
-		}
+	job.lookUp(piece.Path)
+	if stem, ok := strings.CutSuffix(piece.Path, ".js"); ok {
+		job.lookUp(stem) // Node tries that name first
 	}
-}
-
-func (w *warmer) run(job *warming) {
-	for piece := range w.layers.server.Expected(job.ctx, job.lowers.Chain, unix.Gettid()) {
-		job.find(piece.Path)
-		if piece.Size > 0 {
-			// Not through the overlay, where the step may have put anything under that name.
-			readIntoCache(job.lowers.Dirs[piece.Layer]+"/"+piece.Path, piece.Offset, piece.Size)
-		}
+	if piece.Size > 0 {
+		// Not through the overlay, where the step may have put anything under that name.
+		readIntoCache(layerDir+"/"+piece.Path, piece.Offset, piece.Size)
 	}
 }
 
@@ -120,8 +126,8 @@ func (job *warming) find(path string) {
 
 // lookUp opens nothing, stays inside the overlay, and never waits for the network.
 func (job *warming) lookUp(path string) {
-	job.mu.RLock()
-	defer job.mu.RUnlock()
+	job.mu.Lock()
+	defer job.mu.Unlock()
 	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV}
 	if fd, err := unix.Openat2(job.overlay, path, &how); err == nil {
 		_ = unix.Close(fd)

@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+	"unicode/utf8"
 
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sync/errgroup"
@@ -110,6 +111,7 @@ func (c *child) open(ctx context.Context, request openRequest) (opened Opened, e
 }
 
 func (c *child) mount(ctx context.Context, request mountRequest) (nothing, error) {
+	c.warmer.Store(request.Warmer)
 	var group errgroup.Group
 	for i, s := range c.shelf.chain(ctx, request.Chain) {
 		if dir := request.Dirs[i]; dir != "" {
@@ -143,8 +145,10 @@ func (c *child) mountOne(ctx context.Context, s *stack, dir, tar string) error {
 			logrus.WithError(err).Fatalf("could not report a failed read: %v", cause)
 		}
 	}
-	passOn := func(paths []string) {
-		go func() { _, _ = methodGuess.call(context.Background(), c.parent, guess{dir, paths}) }()
+	passOn := func(files []fs.Expected) {
+		// JSON would turn such a name into that of another file.
+		files = slices.DeleteFunc(files, func(file fs.Expected) bool { return !utf8.ValidString(file.Path) })
+		go func() { _, _ = methodGuess.call(context.Background(), c.parent, Guess{dir, files}) }()
 	}
 	server, err := fs.Mount(dir, s.tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report, IsWarmer: c.isWarmer, OnGuess: passOn})
 	if err != nil {

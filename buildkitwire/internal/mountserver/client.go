@@ -16,8 +16,10 @@ import (
 // Client is the parent's handle on the child, which it starts again when needed.
 type Client struct {
 	Failures
-	// Guesses passes on the paths that a step is likely to open soon.
-	Guesses Watchers[[]string]
+	Guesses Watchers[Guess]
+	// Warmer is the thread that reads expected files. It must be set before the
+	// first mount, and live as long as this process.
+	Warmer atomic.Uint32
 
 	stateDir *os.File
 	server   *http.Server
@@ -53,8 +55,8 @@ func Start(stateDir string, blobs Blobs) (*Client, error) {
 		c.report(failure.Dir, errors.New(failure.Cause))
 		return nothing{}, nil
 	})
-	methodGuess.handle(mux, func(_ context.Context, g guess) (nothing, error) {
-		c.Guesses.tell(g.Dir, g.Paths)
+	methodGuess.handle(mux, func(_ context.Context, guess Guess) (nothing, error) {
+		c.Guesses.tell(guess.Dir, guess)
 		return nothing{}, nil
 	})
 	go func() { _ = c.server.Serve(listener) }()
@@ -147,7 +149,7 @@ func (c *Client) Mount(ctx context.Context, chain Chain, dirs []string) (Life, e
 	if err != nil {
 		return Life{}, err
 	}
-	return Life{p}, p.mount(ctx, chain, dirs)
+	return Life{p}, p.mount(ctx, chain, dirs, c.Warmer.Load())
 }
 
 // IsMounted reports whether the child has mounted a layer at dir.

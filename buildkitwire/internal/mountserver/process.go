@@ -76,7 +76,7 @@ func (p *process) kill() {
 	<-p.ended
 }
 
-func (p *process) mount(ctx context.Context, chain Chain, dirs []string) error {
+func (p *process) mount(ctx context.Context, chain Chain, dirs []string, warmer uint32) error {
 	if p.unmounted(dirs) == nil {
 		return nil
 	}
@@ -91,7 +91,7 @@ func (p *process) mount(ctx context.Context, chain Chain, dirs []string) error {
 		return nil
 	}
 	// Not cancelled: the child must not still be mounting when the lock is free.
-	if _, err := methodMount.call(context.WithoutCancel(ctx), p.peer, mountRequest{chain, needed}); err != nil {
+	if _, err := methodMount.call(context.WithoutCancel(ctx), p.peer, mountRequest{chain, needed, warmer}); err != nil {
 		return err
 	}
 	for _, dir := range dirs {

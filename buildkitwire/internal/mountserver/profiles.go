@@ -76,17 +76,11 @@ func (c *child) profiles(_ context.Context, described []Layer) (map[digest.Diges
 	return profiles, nil
 }
 
-type expectedRequest struct {
-	Chain  Chain
-	Warmer int
-}
-
-// Expected yields the files that a chain's profiles list, until ctx ends. The
-// thread that is to read them must live as long as this process. It yields
-// nothing if the child fails.
-func (c *Client) Expected(ctx context.Context, chain Chain, thread int) iter.Seq[fs.Expected] {
+// Expected yields the files that a chain's profiles list, until ctx ends. It
+// yields nothing if the child fails.
+func (c *Client) Expected(ctx context.Context, chain Chain) iter.Seq[fs.Expected] {
 	return func(yield func(fs.Expected) bool) {
-		encoded, err := downloadExpected.call(ctx, c, expectedRequest{chain, thread})
+		encoded, err := downloadExpected.call(ctx, c, chain)
 		if err != nil {
 			return
 		}
@@ -100,10 +94,9 @@ func (c *Client) Expected(ctx context.Context, chain Chain, thread int) iter.Seq
 	}
 }
 
-func (c *child) expected(ctx context.Context, request expectedRequest) (io.ReadCloser, error) {
-	c.warmer.Store(uint32(request.Warmer))
+func (c *child) expected(ctx context.Context, chain Chain) (io.ReadCloser, error) {
 	var trees []*fs.Tree
-	for _, s := range c.shelf.chain(ctx, request.Chain) {
+	for _, s := range c.shelf.chain(ctx, chain) {
 		if err := s.wait(ctx); err != nil {
 			return nil, err
 		}

@@ -29,6 +29,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/fs"
 )
 
 // Command is the hidden subcommand under which the binary must call [Serve].
@@ -50,8 +51,9 @@ type openRequest struct {
 }
 
 type mountRequest struct {
-	Chain Chain
-	Dirs  []string // per layer; empty where nothing is to be mounted
+	Chain  Chain
+	Dirs   []string // per layer; empty where nothing is to be mounted
+	Warmer uint32
 }
 
 type prefetchRequest struct {
@@ -64,9 +66,10 @@ type readFailure struct {
 	Cause string
 }
 
-type guess struct {
+// Guess lists files of the layer mounted at Dir that a step is likely to open soon.
+type Guess struct {
 	Dir   string
-	Paths []string
+	Files []fs.Expected
 }
 
 type nothing struct{}
@@ -84,10 +87,10 @@ const (
 	methodCheck       method[Layer, nothing]                           = "/check"
 	methodPing        method[nothing, nothing]                         = "/ping"
 	methodReadFailure method[readFailure, nothing]                     = "/read-failure"
-	methodGuess       method[guess, nothing]                           = "/guess"
+	methodGuess       method[Guess, nothing]                           = "/guess"
 
-	downloadExpected download[expectedRequest] = "/expected"
-	downloadRebuilt  download[Layer]           = "/rebuild"
+	downloadExpected download[Chain] = "/expected"
+	downloadRebuilt  download[Layer] = "/rebuild"
 )
 
 func (m method[Request, Response]) handle(mux *http.ServeMux, serve func(context.Context, Request) (Response, error)) {
