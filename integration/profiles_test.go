@@ -107,3 +107,16 @@ func rangeOf(r *http.Request, blob digest.Digest) (first, last int64, ok bool) {
 	_, err := fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &first, &last)
 	return first, last, err == nil && strings.Contains(r.URL.Path, blob.Encoded())
 }
+
+func TestWarmingNeverUndoesAStepsChanges(t *testing.T) {
+	s := newScene(t)
+	const many = "RUN mkdir /many && for i in $(seq 1000 2999); do echo $i > /many/$i.js; done\n"
+	s.build(s.ours(), many, s.cacheFlags(chunked)...)
+	// Of every four files, the step changes two just before it would be guessed to read them.
+	const change = `RUN cd /many && for i in $(seq 1000 4 2999); do read first < $i.js && rm $((i+1)).js && ` +
+		`echo 0 > $((i+2)).js && read last < $((i+3)).js && test $first-$last = $i-$((i+3)) || exit 1; done && ` +
+		`cat * | awk '{sum += $1} END {print NR, "files add up to", sum}'`
+	for _, round := range []string{" # with guesses", " # with the profile"} {
+		requireLazyHit(t, s.build(s.ours(), many+change+round, s.cacheFlags(chunked)...), "1500 files add up to 1999500")
+	}
+}
