@@ -116,14 +116,6 @@ func readIntoCache(path string, offset, size int64) {
 	_, _ = unix.Pread(fd, last[:], offset+size-1)
 }
 
-// find looks up the names that a step tries on its way to a file.
-func (job *warming) find(path string) {
-	job.lookUp(path)
-	if stem, ok := strings.CutSuffix(path, ".js"); ok {
-		job.lookUp(stem) // Node tries that name first
-	}
-}
-
 // lookUp opens nothing, stays inside the overlay, and never waits for the network.
 func (job *warming) lookUp(path string) {
 	job.mu.Lock()
