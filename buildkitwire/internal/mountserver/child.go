@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
-	"runtime/debug"
 	"slices"
 	"sync/atomic"
 	"syscall"
@@ -44,13 +43,7 @@ func Serve(stateDir string) error {
 	if err != nil {
 		return err
 	}
-	// Nearly all that opening a chain allocates stays. So the heap may grow by
-	// only a tenth between collections, and the headroom, which is untouched and
-	// costs no memory, spares a small one from being collected over and over.
-	debug.SetGCPercent(10)
-	headroom := make([]byte, 200<<20)
-	defer runtime.KeepAlive(headroom)
-
+	paceCollections()
 	// Decoding can fill every core, and a goroutine then waits 10 ms for its
 	// turn. With threads to spare, the kernel lets an answer go first.
 	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 2)
