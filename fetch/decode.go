@@ -88,6 +88,8 @@ func (d *decoded) decode(layout Layout, i int, encoded []byte) (err error) {
 	return err
 }
 
+func (d *decoded) size() int { return d.reader.layout.Chunk(d.chunk).Size }
+
 func (d *decoded) free() {
 	if d.scratch != nil {
 		buffers.Put(d.scratch)
@@ -132,8 +134,13 @@ func (c *recentChunks) offer(r *Reader, i int, d *decoded, worthKeeping bool) {
 }
 
 func (c *recentChunks) add(d *decoded) (at int) {
-	const maxChunks = 24
-	if len(c.list) == maxChunks {
+	const maxChunks, maxBytes = 24, 24 << 20 // eStargz has chunks of 4 MiB
+	size := d.size()
+	for _, other := range c.list {
+		size += other.size()
+	}
+	for len(c.list) == maxChunks || size > maxBytes && len(c.list) > 0 {
+		size -= c.list[0].size()
 		c.list[0].leave()
 		c.list = slices.Delete(c.list, 0, 1)
 	}

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 )
 
 // Chunk is a piece of a blob that can be decoded and verified alone.
@@ -38,6 +40,7 @@ type Reader struct {
 	ctx       context.Context // outlives any one read, because requests are shared
 	cancel    context.CancelCauseFunc
 	transfers sync.WaitGroup
+	waited    atomic.Int64
 
 	mu      sync.Mutex
 	flights map[int]*flight
@@ -72,8 +75,23 @@ func (r *Reader) Close() error {
 // ReadChunk copies chunk i, from offset on, into dest, and returns how many
 // bytes that were.
 func (r *Reader) ReadChunk(ctx context.Context, i int, dest []byte, offset int) (int, error) {
-	return r.read(ctx, i, dest, offset, func(tryCache bool) *flight { return r.stepDemand(i, tryCache) })
+	var missed time.Time
+	n, err := r.read(ctx, i, dest, offset, func(tryCache bool) *flight {
+		f := r.stepDemand(i, tryCache)
+		if f != nil && missed.IsZero() {
+			missed = time.Now()
+		}
+		return f
+	})
+	if !missed.IsZero() {
+		r.waited.Add(int64(time.Since(missed)))
+	}
+	return n, err
 }
+
+// TakeWaited returns how long calls of ReadChunk have waited for the source, in
+// sum, since it was last called.
+func (r *Reader) TakeWaited() time.Duration { return time.Duration(r.waited.Swap(0)) }
 
 // stepDemand is the demand of a step, which is recorded and earns read-ahead.
 func (r *Reader) stepDemand(i int, tryCache bool) *flight {

@@ -30,6 +30,20 @@ type throttledError struct {
 	wait time.Duration
 }
 
+// Resuming returns a Source that goes on where a range of source breaks off or
+// stalls, as [Registry] does. An error of source's ReadRange itself is final.
+func Resuming(source Source) Source { return retrySource{finalSource{source}, defaultRetryPolicy} }
+
+type finalSource struct{ Source }
+
+func (s finalSource) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+	body, err := s.Source.ReadRange(ctx, offset, length)
+	if err != nil && ctx.Err() == nil {
+		err = permanentError{err}
+	}
+	return body, err
+}
+
 // retrySource resumes a range where it broke off.
 type retrySource struct {
 	source Source

@@ -41,7 +41,16 @@ func (c *Chunks) fill(dest []byte, entry *index.Entry, fileOffset int64, warming
 	}
 	first := int(entry.FirstChunk)
 	chunks := c.Index.Chunks[first:entry.EndChunk]
-	for i := sort.Search(len(chunks), func(i int) bool { return chunks[i].FileOffset > fileOffset }) - 1; len(dest) > 0; i++ {
+	i := sort.Search(len(chunks), func(i int) bool { return chunks[i].FileOffset+int64(chunks[i].Size) > fileOffset })
+	for ; len(dest) > 0; i++ {
+		if i == len(chunks) || chunks[i].FileOffset-fileOffset >= int64(len(dest)) {
+			clear(dest)
+			break
+		}
+		if zeros := chunks[i].FileOffset - fileOffset; zeros > 0 {
+			clear(dest[:zeros])
+			dest, fileOffset = dest[zeros:], fileOffset+zeros
+		}
 		// A read that starts with a chunk is usually one of a series; a page fault rarely does.
 		if ahead := i + decodeLead; fileOffset == chunks[i].FileOffset && ahead < len(chunks) && !warming {
 			c.DecodeAhead(first + ahead)

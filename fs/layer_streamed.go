@@ -13,7 +13,7 @@ import (
 
 // StreamLayer decompresses a blob that has no index into the empty file, and
 // lists it on the way. It returns a layer, which then owns the file, only if
-// the tar matches its diff ID.
+// the tar matches its diff ID. Without a diff ID, blob must verify itself.
 func StreamLayer(name string, blob io.Reader, diffID digest.Digest, file *os.File) (*Layer, error) {
 	archive := index.Decompress(blob)
 	defer archive.Close()
@@ -26,15 +26,19 @@ func ReopenLayer(name string, diffID digest.Digest, file *os.File) (*Layer, erro
 }
 
 func listTar(name string, archive io.Reader, diffID digest.Digest, file *os.File) (*Layer, error) {
-	if err := diffID.Validate(); err != nil {
-		return nil, fmt.Errorf("layer %s: diff ID %q: %w", name, diffID, err)
+	var verifier digest.Verifier
+	if diffID != "" {
+		if err := diffID.Validate(); err != nil {
+			return nil, fmt.Errorf("layer %s: diff ID %q: %w", name, diffID, err)
+		}
+		verifier = diffID.Verifier()
+		archive = io.TeeReader(archive, verifier)
 	}
-	verifier := diffID.Verifier()
-	entries, err := index.List(io.TeeReader(archive, verifier))
+	entries, err := index.List(archive)
 	if err != nil {
 		return nil, fmt.Errorf("layer %s: %w", name, err)
 	}
-	if !verifier.Verified() {
+	if verifier != nil && !verifier.Verified() {
 		return nil, fmt.Errorf("layer %s is %w: it does not match its diff ID %s", name, index.ErrCorrupt, diffID)
 	}
 	return &Layer{name, entries, tarFile{file}}, nil

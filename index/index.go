@@ -1,12 +1,8 @@
 package index
 
 import (
-	"crypto/sha256"
 	"errors"
-	"fmt"
-	"sync"
 
-	"github.com/klauspost/compress/zstd"
 	"github.com/opencontainers/go-digest"
 )
 
@@ -31,7 +27,8 @@ const (
 // Ref locates a blob's index and says what it must hash to.
 type Ref struct {
 	// TOCDigest is the digest of the uncompressed table of contents, the value
-	// of the toc.digest annotation.
+	// of the toc.digest annotation. That of the stored table, which podman
+	// announces, does as well.
 	TOCDigest digest.Digest
 	// BlobSize is the size of the compressed blob.
 	BlobSize int64
@@ -40,9 +37,21 @@ type Ref struct {
 	TailSize int64
 }
 
+// Format says whose index a blob has.
+type Format string
+
+// The formats that Open reads.
+const (
+	Lazylayer Format = "zstd:chunked"
+	Podman    Format = "zstd:chunked (podman)"
+	Stargz    Format = "zstd:chunked (stargz)"
+	EStargz   Format = "eStargz"
+)
+
 // Index lists a layer's entries in tar order, and its chunks in blob order.
 type Index struct {
 	Ref     Ref
+	Format  Format
 	Entries []Entry
 	Chunks  []Chunk
 }
@@ -59,7 +68,8 @@ type Entry struct {
 	Mode                uint32 // permission, set-ID and sticky bits
 	UID, GID            uint32
 	DevMajor, DevMinor  uint32
-	// A regular file's content is Chunks[FirstChunk:EndChunk].
+	// A regular file's content is Chunks[FirstChunk:EndChunk]. Whatever they
+	// leave out is zeros.
 	FirstChunk, EndChunk int32
 	// TarOffset is where that content starts in the tar. Only List sets it.
 	TarOffset int64
@@ -68,42 +78,3 @@ type Entry struct {
 
 // Xattr is an extended attribute.
 type Xattr struct{ Name, Value string }
-
-// Chunk is a piece of one file, at the start of one zstd frame.
-type Chunk struct {
-	BlobOffset int64
-	FileOffset int64
-	BlobLength int32 // of the frame
-	Size       int32 // of the piece
-	SHA256     [sha256.Size]byte
-}
-
-// Decode decompresses the chunk's frame and returns the chunk's bytes, once
-// they match their digest. It reuses scratch if that is large enough.
-func (c *Chunk) Decode(frame, scratch []byte) ([]byte, error) {
-	data, err := decompress(frame, scratch, int(c.Size)+maxFrameTail)
-	if err != nil {
-		return nil, fmt.Errorf("chunk at blob offset %d is %w: %w", c.BlobOffset, ErrCorrupt, err)
-	}
-	if len(data) < int(c.Size) || sha256.Sum256(data[:c.Size]) != c.SHA256 {
-		return nil, fmt.Errorf("chunk at blob offset %d is %w: it does not match its digest", c.BlobOffset, ErrCorrupt)
-	}
-	return data[:c.Size], nil
-}
-
-var sharedDecoder = sync.OnceValues(func() (*zstd.Decoder, error) {
-	return zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true))
-})
-
-// decompress refuses to produce much more than limit bytes.
-func decompress(frame, scratch []byte, limit int) ([]byte, error) {
-	decoder, err := sharedDecoder()
-	if err != nil {
-		return nil, err
-	}
-	const slack = 64 // lets the decoder use its wide copies up to the end
-	if cap(scratch) < limit+slack {
-		scratch = make([]byte, limit+slack)
-	}
-	return decoder.DecodeAll(frame, scratch[:0:limit+slack])
-}

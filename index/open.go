@@ -1,6 +1,7 @@
 package index
 
 import (
+	"errors"
 	"fmt"
 	"io"
 )
@@ -22,49 +23,102 @@ func Open(blob io.ReaderAt, ref Ref) (*Index, error) {
 	if ref.TailSize > 0 {
 		size = min(max(ref.TailSize, trailerSize), maxHintedTailSize)
 	}
-	tail, end, err := readTrailer(blob, ref.BlobSize, size)
+	last, err := readTail(blob, ref.BlobSize, size)
 	if err != nil {
 		return nil, err
 	}
-	ref.TailSize = end.tailSize()
-	if missing := ref.TailSize - int64(len(tail)); missing > 0 {
-		whole := make([]byte, ref.TailSize)
-		copy(whole[missing:], tail)
-		if err := readFull(blob, whole[:missing], ref.BlobSize-ref.TailSize); err != nil {
-			return nil, err
-		}
-		tail = whole
-	}
-	table := tail[int64(len(tail))-ref.TailSize:][:end.tableSize]
-	if actual, err := end.proof.tocDigest(table); err != nil {
+	end, err := last.trailer()
+	if errors.Is(err, errNoIndex) {
+		return openTOC(last, ref)
+	} else if err != nil {
 		return nil, err
-	} else if actual != ref.TOCDigest {
-		return nil, fmt.Errorf("index is %w: it does not match its digest %s", ErrCorrupt, ref.TOCDigest)
 	}
-	return parseTable(table, ref)
+	ref.TailSize = end.tailSize()
+	table, err := last.section(ref.BlobSize-ref.TailSize, end.tableSize)
+	if err != nil {
+		return nil, err
+	}
+	switch actual, err := end.proof.tocDigest(table); {
+	case err != nil:
+		return nil, err
+	case actual == ref.TOCDigest:
+		return parseTable(table, ref)
+	case actual == end.tocDigest: // the blob is in order, so the digest may be podman's
+		return openTOC(last, ref)
+	default:
+		return nil, mismatch(ref)
+	}
 }
 
-// Describe returns the Ref that a blob claims for itself. It suits a blob that
-// is trusted as a whole, such as a local file or one whose digest was checked.
+func mismatch(ref Ref) error {
+	return fmt.Errorf("index is %w: it does not match its digest %s", ErrCorrupt, ref.TOCDigest)
+}
+
+// Describe returns the Ref that a blob from [Write] claims for itself. It suits a
+// blob that is trusted as a whole, such as a local file or one whose digest was checked.
 func Describe(blob io.ReaderAt, blobSize int64) (Ref, error) {
-	_, end, err := readTrailer(blob, blobSize, trailerSize)
+	last, err := readTail(blob, blobSize, trailerSize)
+	if err != nil {
+		return Ref{}, err
+	}
+	end, err := last.trailer()
 	if err != nil {
 		return Ref{}, err
 	}
 	return Ref{TOCDigest: end.tocDigest, BlobSize: blobSize, TailSize: end.tailSize()}, nil
 }
 
-// readTrailer reads up to size of the blob's last bytes and parses their end.
-func readTrailer(blob io.ReaderAt, blobSize, size int64) ([]byte, trailer, error) {
+// DescribeAny is [Describe] for a blob of any [Format].
+func DescribeAny(blob io.ReaderAt, blobSize int64) (Ref, error) {
+	if ref, err := Describe(blob, blobSize); !errors.Is(err, errNoIndex) {
+		return ref, err
+	}
+	last, err := readTail(blob, blobSize, trailerSize)
+	if err != nil {
+		return Ref{}, err
+	}
+	toc, err := readTOC(last)
+	if err != nil {
+		return Ref{}, err
+	}
+	tocDigest, _, err := toc.measure()
+	return Ref{TOCDigest: tocDigest, BlobSize: blobSize}, err
+}
+
+// tail is a blob whose last bytes are at hand.
+type tail struct {
+	blob     io.ReaderAt
+	blobSize int64
+	bytes    []byte
+}
+
+func readTail(blob io.ReaderAt, blobSize, size int64) (tail, error) {
 	if blobSize < trailerSize {
-		return nil, trailer{}, errNoIndex
+		return tail{}, errNoIndex
 	}
-	tail := make([]byte, min(size, blobSize))
-	if err := readFull(blob, tail, blobSize-int64(len(tail))); err != nil {
-		return nil, trailer{}, err
+	t := tail{blob, blobSize, make([]byte, min(size, blobSize))}
+	return t, readFull(blob, t.bytes, blobSize-int64(len(t.bytes)))
+}
+
+func (t tail) last(size int) []byte { return t.bytes[len(t.bytes)-size:] }
+
+func (t tail) trailer() (trailer, error) { return parseTrailer(t.last(trailerSize), t.blobSize) }
+
+// section returns a range of the blob, and reads only what is not at hand.
+func (t tail) section(offset, size int64) ([]byte, error) {
+	if offset < 0 || size < 0 || size > t.blobSize-offset {
+		return nil, malformed("it lies outside the blob")
 	}
-	end, err := parseTrailer(tail[len(tail)-trailerSize:], blobSize)
-	return tail, end, err
+	if err := checkLimit("index bytes", uint64(size), maxSectionSize); err != nil {
+		return nil, err
+	}
+	missing := t.blobSize - int64(len(t.bytes)) - offset
+	if missing <= 0 {
+		return t.bytes[-missing:][:size], nil
+	}
+	whole, missing := make([]byte, size), min(missing, size)
+	copy(whole[missing:], t.bytes)
+	return whole, readFull(t.blob, whole[:missing], offset)
 }
 
 func readFull(blob io.ReaderAt, dest []byte, offset int64) error {

@@ -55,13 +55,14 @@ func TestNoDamageToTheTailChangesTheIndex(t *testing.T) {
 		damaged[offset] ^= 1
 		got, err := index.Open(bytes.NewReader(damaged), ref)
 		if err == nil {
-			require.Equal(t, want, got, "offset %d", offset)
+			require.Equal(t, want.Entries, got.Entries, "offset %d", offset)
+			require.Equal(t, want.Chunks, got.Chunks, "offset %d", offset)
 			continue
 		}
 		require.True(t, errors.Is(err, index.ErrCorrupt) || errors.Is(err, index.ErrUnsupported), "%v", err)
 		refused++
 	}
-	const unreadBytes = 32 + 8 + 32 // the blob's own claim, and the other tool's footer
+	const unreadBytes = 32 + 8 + 32 + 8 // the blob's own claim, the other tool's footer, and the magic, without which the JSON is read
 	require.EqualValues(t, ref.TailSize-unreadBytes, refused)
 }
 
@@ -83,11 +84,17 @@ func TestChunkIsCheckedAgainstItsDigestAndSize(t *testing.T) {
 	}
 	chunk, frame := frameOf([]byte("good"))
 	_, otherContent := frameOf([]byte("evil"))
-	_, inflating := frameOf(append([]byte("good"), make([]byte, chunkSize)...))
-	for name, wrong := range map[string][]byte{"other content": otherContent, "inflating": inflating, "cut short": frame[:len(frame)/2], "empty": nil} {
+	for name, wrong := range map[string][]byte{"other content": otherContent, "gzip of other content": harness.Gzip([]byte("evil")), "cut short": frame[:len(frame)/2], "empty": nil} {
 		data, err := chunk.Decode(wrong, nil)
 		require.ErrorIs(t, err, index.ErrCorrupt, name)
 		require.Nil(t, data, name)
+	}
+	_, inflating := frameOf(append([]byte("good"), make([]byte, chunkSize)...))
+	for _, othersFrame := range [][]byte{inflating, harness.Gzip(append([]byte("good"), make([]byte, chunkSize)...))} {
+		data, err := chunk.Decode(othersFrame, nil)
+		require.NoError(t, err)
+		require.Equal(t, "good", string(data))
+		require.Less(t, cap(data), chunkSize, "what follows the chunk is not decompressed")
 	}
 }
 

@@ -2,7 +2,6 @@ package index
 
 import (
 	"bytes"
-	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -23,7 +22,10 @@ var errDiffers = errors.New("compressing its tar again gives another blob")
 // itself it reads only the start and the tar's headers. It fails unless the
 // result has the wanted digest, as it may not if another release wrote the blob.
 func (x *Index) Rebuild(dest *os.File, want digest.Digest, blob io.ReaderAt, chunk func(i int) ([]byte, error)) error {
-	tarSplit, err := x.readTarSplit(blob)
+	if x.Format != Lazylayer {
+		return errDiffers
+	}
+	tarSplit, _, err := x.readTarSplit(blob)
 	if err != nil {
 		return err
 	}
@@ -58,32 +60,6 @@ func (e *expecting) Write(p []byte) (int, error) {
 	}
 	e.rest = e.rest[n:]
 	return len(p), nil
-}
-
-// readTarSplit finds the skippable frame that ends where the table of contents begins.
-func (x *Index) readTarSplit(blob io.ReaderAt) ([]byte, error) {
-	var footer [footerSize]byte
-	if err := readFull(blob, footer[:], x.Ref.BlobSize-footerSize); err != nil {
-		return nil, err
-	}
-	var start int64
-	if n := len(x.Chunks); n > 0 {
-		start = x.Chunks[n-1].BlobOffset + int64(x.Chunks[n-1].BlobLength)
-	}
-	end := int64(binary.LittleEndian.Uint64(footer[:])) - skippableHeaderSize
-	if end <= start || end > x.Ref.BlobSize || end-start > maxSectionSize {
-		return nil, malformed("its footer is out of range")
-	}
-	rest := make([]byte, end-start)
-	if err := readFull(blob, rest, start); err != nil {
-		return nil, err
-	}
-	for ; len(rest) >= skippableHeaderSize; rest = rest[1:] {
-		if binary.LittleEndian.Uint32(rest) == skippableMagic && int(binary.LittleEndian.Uint32(rest[4:])) == len(rest)-skippableHeaderSize {
-			return rest[skippableHeaderSize:], nil
-		}
-	}
-	return nil, malformed("it has no tar-split")
 }
 
 // assemble writes the tar. Nothing has verified tarSplit: the blob's digest will.

@@ -48,7 +48,7 @@ func parseTable(table []byte, ref Ref) (*Index, error) {
 
 	parser := rowParser{
 		cursor:    cursor{data: rows},
-		index:     &Index{Ref: ref, Entries: make([]Entry, entries), Chunks: make([]Chunk, 0, len(digests)/sha256.Size)},
+		index:     &Index{Ref: ref, Format: Lazylayer, Entries: make([]Entry, entries), Chunks: make([]Chunk, 0, len(digests)/sha256.Size)},
 		digests:   digests,
 		chunkSize: int64(chunkSize),
 		nameBytes: int(nameBytes),

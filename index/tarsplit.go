@@ -2,7 +2,9 @@ package index
 
 import (
 	"archive/tar"
+	"encoding/binary"
 	"encoding/json"
+	"io"
 
 	"github.com/vbatts/tar-split/tar/storage"
 )
@@ -68,4 +70,30 @@ func (t *tarSplitWriter) finish() ([]byte, error) {
 		return nil, err
 	}
 	return t.section.finish()
+}
+
+// readTarSplit finds the skippable frame that ends where the table of contents begins.
+func (x *Index) readTarSplit(blob io.ReaderAt) (stored []byte, offset int64, err error) {
+	var footer [footerSize]byte
+	if err := readFull(blob, footer[:], x.Ref.BlobSize-footerSize); err != nil {
+		return nil, 0, err
+	}
+	var start int64
+	if n := len(x.Chunks); n > 0 {
+		start = x.Chunks[n-1].BlobOffset + int64(x.Chunks[n-1].BlobLength)
+	}
+	end := int64(binary.LittleEndian.Uint64(footer[:])) - skippableHeaderSize
+	if end <= start || end > x.Ref.BlobSize || end-start > maxSectionSize {
+		return nil, 0, malformed("its footer is out of range")
+	}
+	rest := make([]byte, end-start)
+	if err := readFull(blob, rest, start); err != nil {
+		return nil, 0, err
+	}
+	for ; len(rest) >= skippableHeaderSize; rest = rest[1:] {
+		if binary.LittleEndian.Uint32(rest) == skippableMagic && int(binary.LittleEndian.Uint32(rest[4:])) == len(rest)-skippableHeaderSize {
+			return rest[skippableHeaderSize:], end - int64(len(rest)) + skippableHeaderSize, nil
+		}
+	}
+	return nil, 0, malformed("it has no tar-split")
 }

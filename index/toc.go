@@ -37,7 +37,9 @@ type tocEntry struct {
 	Digest      digest.Digest     `json:"digest,omitempty"`
 	Offset      int64             `json:"offset,omitempty"`
 	EndOffset   int64             `json:"endOffset,omitempty"`
-	ChunkSize   int32             `json:"chunkSize,omitempty"`
+	InnerOffset int64             `json:"innerOffset,omitempty"`
+	ChunkType   string            `json:"chunkType,omitempty"`
+	ChunkSize   int64             `json:"chunkSize,omitempty"`
 	ChunkOffset int64             `json:"chunkOffset,omitempty"`
 	ChunkDigest digest.Digest     `json:"chunkDigest,omitempty"`
 }
@@ -92,7 +94,7 @@ func (t *tocWriter) add(header *tar.Header, chunks []Chunk, fileDigest digest.Di
 		if len(chunks) == 1 {
 			entry.Digest = entry.ChunkDigest
 		} else {
-			entry.ChunkSize = chunk.Size
+			entry.ChunkSize = int64(chunk.Size)
 		}
 		if i == 0 || i == len(chunks)-1 {
 			entry.EndOffset = last.BlobOffset + int64(last.BlobLength)

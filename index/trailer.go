@@ -20,9 +20,11 @@ const (
 	footerMagic  = "GnUlInUx"
 	footerSize   = 40
 	trailerSize  = locatorSize + skippableHeaderSize + footerSize
+
+	manifestTypeCRFS = 1
 )
 
-var errNoIndex = fmt.Errorf("%w: it has no lazylayer index", ErrUnsupported)
+var errNoIndex = fmt.Errorf("%w: it has no index", ErrUnsupported)
 
 // trailer is the fixed-size end of a blob: the locator of our table, then the
 // footer that stargz-snapshotter reads.
@@ -43,7 +45,6 @@ func (t trailer) appendLocator(b []byte, tocSum []byte) []byte {
 }
 
 func footer(tocOffset, tocStoredSize, tocSize int64) []byte {
-	const manifestTypeCRFS = 1
 	var b []byte
 	for _, field := range []int64{tocOffset, tocStoredSize, tocSize, manifestTypeCRFS} {
 		b = binary.LittleEndian.AppendUint64(b, uint64(field))

@@ -1,0 +1,104 @@
+package index
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+
+	"github.com/klauspost/compress/gzip"
+	"github.com/klauspost/compress/zstd"
+)
+
+// maxWindowSize is the most that a zstd stream may ask its decoder to remember.
+const maxWindowSize = 32 << 20
+
+// Chunk is a piece of one file, at the start of one zstd frame or gzip member.
+type Chunk struct {
+	BlobOffset int64
+	FileOffset int64
+	BlobLength int32 // of the frame, or of as much of it as holds the piece
+	Size       int32 // of the piece
+	SHA256     [sha256.Size]byte
+
+	// afterHeader is set for eStargz's own table, whose member starts with its tar header.
+	afterHeader bool
+}
+
+// Decode decompresses the chunk's frame and returns the chunk's bytes, once
+// they match their digest. It reuses scratch if that is large enough. The frame
+// may come from another blob that has the same piece, in any format.
+func (c *Chunk) Decode(frame, scratch []byte) ([]byte, error) {
+	data, err := c.decompress(frame, scratch)
+	if err != nil {
+		return nil, fmt.Errorf("chunk at blob offset %d is %w: %w", c.BlobOffset, ErrCorrupt, err)
+	}
+	if len(data) < int(c.Size) || sha256.Sum256(data[:c.Size]) != c.SHA256 {
+		return nil, fmt.Errorf("chunk at blob offset %d is %w: it does not match its digest", c.BlobOffset, ErrCorrupt)
+	}
+	return data[:c.Size], nil
+}
+
+var (
+	gzipMagic   = []byte{0x1f, 0x8b}
+	gzipReaders = sync.Pool{New: func() any { return new(gzip.Reader) }}
+)
+
+func (c *Chunk) decompress(frame, scratch []byte) ([]byte, error) {
+	if bytes.HasPrefix(frame, gzipMagic) {
+		member := gzipReaders.Get().(*gzip.Reader)
+		defer gzipReaders.Put(member)
+		if err := member.Reset(bytes.NewReader(frame)); err != nil {
+			return nil, err
+		}
+		return c.readPiece(member, scratch)
+	}
+	if data, err := decompress(frame, scratch, int(c.Size)+maxFrameTail); err == nil {
+		return data, nil
+	}
+	// stargz-snapshotter lets any number of tar headers follow in the same frame.
+	stream, err := newZstdStream(frame)
+	if err != nil {
+		return nil, err
+	}
+	defer stream.Close()
+	return c.readPiece(stream, scratch)
+}
+
+func (c *Chunk) readPiece(stream io.Reader, scratch []byte) ([]byte, error) {
+	if c.afterHeader {
+		if _, err := io.CopyN(io.Discard, stream, tarBlockSize); err != nil {
+			return nil, err
+		}
+	}
+	data := slices.Grow(scratch[:0], int(c.Size))[:c.Size]
+	_, err := io.ReadFull(stream, data)
+	return data, err
+}
+
+func newZstdStream(stored []byte) (io.ReadCloser, error) {
+	stream, err := zstd.NewReader(bytes.NewReader(stored), zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxWindowSize))
+	if err != nil {
+		return nil, err
+	}
+	return stream.IOReadCloser(), nil
+}
+
+var sharedDecoder = sync.OnceValues(func() (*zstd.Decoder, error) {
+	return zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true))
+})
+
+// decompress refuses to produce much more than limit bytes.
+func decompress(frame, scratch []byte, limit int) ([]byte, error) {
+	decoder, err := sharedDecoder()
+	if err != nil {
+		return nil, err
+	}
+	const slack = 64 // lets the decoder use its wide copies up to the end
+	if cap(scratch) < limit+slack {
+		scratch = make([]byte, limit+slack)
+	}
+	return decoder.DecodeAll(frame, scratch[:0:limit+slack])
+}

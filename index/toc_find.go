@@ -1,0 +1,101 @@
+package index
+
+import (
+	"archive/tar"
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"io"
+
+	"github.com/containerd/stargz-snapshotter/estargz"
+	"github.com/klauspost/compress/gzip"
+	"github.com/opencontainers/go-digest"
+)
+
+const (
+	podmanFooterMagic = "GNUlInUx"
+	podmanFooterSize  = 64
+	tarBlockSize      = 512
+)
+
+// storedTOC is a JSON table of contents as a blob holds it: compressed, and not yet verified.
+type storedTOC struct {
+	format Format
+	offset int64
+	stored []byte
+}
+
+// readTOC goes by the footer of each format.
+func readTOC(last tail) (toc storedTOC, err error) {
+	var size int64
+	field := func(footerSize, i int) int64 { return int64(binary.LittleEndian.Uint64(last.last(footerSize)[8*i:])) }
+	switch string(last.last(len(footerMagic))) {
+	case footerMagic:
+		toc.format, toc.offset, size = Stargz, field(footerSize, 0), field(footerSize, 1)
+		if _, err := last.trailer(); err == nil {
+			toc.format = Lazylayer
+		}
+	case podmanFooterMagic:
+		toc.format, toc.offset, size = Podman, field(podmanFooterSize, 0), field(podmanFooterSize, 1)
+	default:
+		if toc.offset, err = eStargzTOCOffset(last.last(estargz.FooterSize)); err != nil {
+			return toc, err
+		}
+		toc.format, size = EStargz, last.blobSize-estargz.FooterSize-toc.offset
+	}
+	toc.stored, err = last.section(toc.offset, size)
+	return toc, err
+}
+
+// eStargzTOCOffset reads the extra field of the empty gzip member that ends the blob.
+func eStargzTOCOffset(footer []byte) (offset int64, err error) {
+	const subfieldHeader = "SG\x16\x00"
+	member, err := gzip.NewReader(bytes.NewReader(footer))
+	if err != nil {
+		return 0, errNoIndex
+	}
+	if _, err := fmt.Sscanf(string(member.Extra), subfieldHeader+"%16xSTARGZ", &offset); err != nil {
+		return 0, errNoIndex
+	}
+	return offset, nil
+}
+
+// open returns the JSON text.
+func (t storedTOC) open() (io.ReadCloser, error) {
+	if t.format != EStargz {
+		return newZstdStream(t.stored)
+	}
+	member, err := gzip.NewReader(bytes.NewReader(t.stored))
+	if err != nil {
+		return nil, err
+	}
+	archive := tar.NewReader(member)
+	_, err = archive.Next()
+	return io.NopCloser(archive), err
+}
+
+// measure returns the digest and size of the text, without holding it.
+func (t storedTOC) measure() (digest.Digest, int64, error) {
+	text, err := t.open()
+	if err != nil {
+		return "", 0, malformed(err.Error())
+	}
+	defer text.Close()
+	digester := digest.SHA256.Digester()
+	size, err := io.Copy(digester.Hash(), io.LimitReader(text, maxSectionSize+1))
+	if err != nil {
+		return "", 0, malformed(err.Error())
+	}
+	return digester.Digest(), size, checkLimit("bytes of a table of contents", uint64(size), maxSectionSize)
+}
+
+// verifiedTOC returns the table of contents, with the digest and size of its text.
+func verifiedTOC(last tail, ref Ref) (toc storedTOC, textDigest digest.Digest, textSize int64, err error) {
+	if toc, err = readTOC(last); err != nil {
+		return toc, "", 0, err
+	}
+	if textDigest, textSize, err = toc.measure(); err == nil && textDigest != ref.TOCDigest && digest.FromBytes(toc.stored) != ref.TOCDigest {
+		err = mismatch(ref)
+	}
+	return toc, textDigest, textSize, err
+}
