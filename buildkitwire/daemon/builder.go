@@ -14,7 +14,6 @@ import (
 	"github.com/moby/buildkit/cache/remotecache/gha"
 	"github.com/moby/buildkit/cache/remotecache/inline"
 	"github.com/moby/buildkit/cache/remotecache/local"
-	"github.com/moby/buildkit/cache/remotecache/s3"
 	"github.com/moby/buildkit/cmd/buildkitd/config"
 	"github.com/moby/buildkit/control"
 	"github.com/moby/buildkit/frontend"
@@ -31,9 +30,11 @@ import (
 	bolt "go.etcd.io/bbolt"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/lazyworker"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/registrycache"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
 )
 
 // builder is BuildKit's controller, and the parts that it is made from.
@@ -43,16 +44,20 @@ type builder struct {
 	sessions   *session.Manager
 	registries *blobs.Registries
 	catalog    *blobs.Catalog
+	ledger     *ledger.Ledger
 
 	lazy    *lazyworker.Layers // nil if layers cannot be lazy
 	notLazy error              // and then, why
 
-	registryCache *registrycache.Backend
-	controller    *control.Controller
+	caches     *caches.Backend
+	controller *control.Controller
 }
 
 func newBuilder(ctx context.Context, cfg *config.Config, t *telemetry, started *closers) (b *builder, err error) {
 	b = &builder{cfg: cfg}
+	if b.ledger, err = startLedger(cfg.Root, started); err != nil {
+		return nil, err
+	}
 	if b.compaction, err = compactionPolicy(cfg, t); err != nil {
 		return nil, err
 	}
@@ -64,7 +69,7 @@ func newBuilder(ctx context.Context, cfg *config.Config, t *telemetry, started *
 		concurrency = *cfg.System.MaxRegistryConcurrency
 	}
 	b.registries = blobs.NewRegistries(cfg.Registries, b.sessions, concurrency)
-	if b.catalog, err = blobs.NewCatalog(b.registries); err != nil {
+	if b.catalog, err = blobs.NewCatalog(b.registries, b.ledger); err != nil {
 		return nil, err
 	}
 	w, err := b.newWorker(ctx, started)
@@ -72,15 +77,15 @@ func newBuilder(ctx context.Context, cfg *config.Config, t *telemetry, started *
 		return nil, err
 	}
 	workers := &worker.Controller{}
-	if err := workers.Add(chunked.Worker{Worker: w}); err != nil {
+	if err := workers.Add(outputs.Worker{Worker: chunked.Worker{Worker: w}, Catalog: b.catalog}); err != nil {
 		return nil, err
 	}
 	b.catalog.UseStore(w.ContentStore())
-	b.registryCache = &registrycache.Backend{
+	b.caches = &caches.Backend{
 		Sessions: b.sessions, Registries: b.registries, Catalog: b.catalog, Store: w.ContentStore(), NotLazy: b.notLazy,
 	}
 	if b.lazy != nil {
-		b.registryCache.Layers = b.lazy
+		b.caches.Layers = b.lazy
 	}
 
 	options := control.Opt{
@@ -149,17 +154,17 @@ func (b *builder) addCacheBackends(options *control.Opt) {
 	options.ResolveCacheImporterFuncs = map[string]remotecache.ResolveCacheImporterFunc{
 		"azblob":   azblob.ResolveCacheImporterFunc(),
 		"gha":      gha.ResolveCacheImporterFunc(signing, verifier),
-		"local":    local.ResolveCacheImporterFunc(b.sessions),
-		"registry": b.registryCache.ResolveImporter,
-		"s3":       s3.ResolveCacheImporterFunc(),
+		"local":    b.caches.ResolveLocalImporter,
+		"registry": b.caches.ResolveRegistryImporter,
+		"s3":       b.caches.ResolveS3Importer,
 	}
 	options.ResolveCacheExporterFuncs = map[string]remotecache.ResolveCacheExporterFunc{
-		"azblob":   azblob.ResolveCacheExporterFunc(),
-		"gha":      gha.ResolveCacheExporterFunc(signing, verifier),
+		"azblob":   b.caches.Chunked(azblob.ResolveCacheExporterFunc()),
+		"gha":      b.caches.Chunked(gha.ResolveCacheExporterFunc(signing, verifier)),
 		"inline":   inline.ResolveCacheExporterFunc(),
-		"local":    local.ResolveCacheExporterFunc(b.sessions),
-		"registry": b.registryCache.ResolveExporter,
-		"s3":       s3.ResolveCacheExporterFunc(),
+		"local":    b.caches.Chunked(local.ResolveCacheExporterFunc(b.sessions)),
+		"registry": b.caches.ResolveRegistryExporter,
+		"s3":       b.caches.ResolveS3Exporter,
 	}
 }
 

@@ -1,8 +1,9 @@
 // Package daemon is buildkitd with lazy layers built in: BuildKit, unpatched,
-// put together with our snapshotter and our registry cache backend.
+// put together with our snapshotter and our cache backends. It also runs that
+// snapshotter alone, for an unmodified buildkitd or containerd.
 //
 // The daemon starts the running binary again to serve FUSE, so a program that
-// offers [Command] must offer [MountServerCommand] too, at its top level.
+// offers either command must offer [MountServerCommand] too, at its top level.
 package daemon
 
 import (
@@ -17,7 +18,6 @@ import (
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"github.com/gofrs/flock"
-	"github.com/moby/buildkit/cmd/buildkitd/config"
 	"github.com/moby/buildkit/util/apicaps"
 	"github.com/moby/buildkit/util/appcontext"
 	"github.com/moby/buildkit/util/cachedigest"
@@ -114,7 +114,7 @@ func run(ctx context.Context, command *cli.Command) (err error) {
 	defer stop()
 	var started closers
 	defer func() { err = errors.Join(err, started.close()) }()
-	if err := lockState(cfg, &started); err != nil {
+	if err := lockState(cfg.Root, "buildkitd", &started); err != nil {
 		return err
 	}
 	if command.Bool(saveCacheDebugFlag) {
@@ -158,22 +158,22 @@ func run(ctx context.Context, command *cli.Command) (err error) {
 	return err
 }
 
-// lockState takes the same lock as stock buildkitd, so that neither runs beside the other.
-func lockState(cfg *config.Config, started *closers) error {
-	if err := os.MkdirAll(cfg.Root, 0o700); err != nil {
+// lockState takes, for buildkitd, the same lock as stock, so that neither runs beside the other.
+func lockState(root, role string, started *closers) error {
+	if err := os.MkdirAll(root, 0o700); err != nil {
 		return fmt.Errorf("creating the state directory: %w", err)
 	}
-	lock := flock.New(filepath.Join(cfg.Root, "buildkitd.lock"))
+	lock := flock.New(filepath.Join(root, role+".lock"))
 	locked, err := lock.TryLock()
 	if err != nil {
 		return fmt.Errorf("locking the state directory: %w", err)
 	}
 	if !locked {
-		holder := "another buildkitd"
+		holder := "another " + role
 		if name, _ := os.ReadFile(lock.Path()); len(name) > 0 {
 			holder = fmt.Sprintf("%.100q", name)
 		}
-		return fmt.Errorf("the state directory %s is in use by %s", cfg.Root, holder)
+		return fmt.Errorf("the state directory %s is in use by %s", root, holder)
 	}
 	started.add(func() error { return errors.Join(os.Truncate(lock.Path(), 0), lock.Unlock()) })
 	return os.WriteFile(lock.Path(), fmt.Appendf(nil, "lazylayerd, process %d", os.Getpid()), 0o600)

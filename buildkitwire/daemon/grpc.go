@@ -19,6 +19,8 @@ import (
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/reflection"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
 )
 
 func newGRPCServer(b *builder, t *telemetry) *grpc.Server {
@@ -34,6 +36,7 @@ func newGRPCServer(b *builder, t *telemetry) *grpc.Server {
 		)),
 	)
 	b.controller.Register(server)
+	b.ledger.Register(server)
 	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
 	reflection.Register(server)
 	return server
@@ -42,6 +45,9 @@ func newGRPCServer(b *builder, t *telemetry) *grpc.Server {
 func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	start := time.Now()
 	if solve, ok := request.(*controlapi.SolveRequest); ok {
+		if err := outputs.ApplyInlineCompression(solve); err != nil {
+			return nil, err
+		}
 		if b.lazy != nil && !solve.GetInternal() { // an internal one is a client's own errand, such as a probe
 			defer b.lazy.Grace().Building()()
 		}
@@ -51,7 +57,7 @@ func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnarySe
 		}
 		for _, cache := range solve.GetCache().GetImports() {
 			if cache.GetType() == "registry" {
-				b.registryCache.Anticipate(ctx, solve.GetSession(), cache.GetAttrs())
+				b.caches.Anticipate(ctx, solve.GetSession(), cache.GetAttrs())
 			}
 		}
 	}

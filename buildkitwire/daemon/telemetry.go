@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"expvar"
+	"fmt"
 	"net/http"
 	"net/http/pprof"
 	"os"
@@ -18,6 +19,7 @@ import (
 	"github.com/moby/buildkit/util/tracing/detect"
 	_ "github.com/moby/buildkit/util/tracing/detect/jaeger" // OTEL_TRACES_EXPORTER=jaeger
 	"github.com/moby/buildkit/util/tracing/transform"
+	prometheusclient "github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/sirupsen/logrus"
 	"go.opentelemetry.io/otel/attribute"
@@ -26,6 +28,8 @@ import (
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	collector "go.opentelemetry.io/proto/otlp/collector/trace/v1"
 	"google.golang.org/grpc"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
 )
 
 // telemetry is where traces and metrics go. Build records take their traces from it.
@@ -114,6 +118,17 @@ type spanReceiver struct {
 
 func (r spanReceiver) Export(ctx context.Context, request *collector.ExportTraceServiceRequest) (*collector.ExportTraceServiceResponse, error) {
 	return &collector.ExportTraceServiceResponse{}, r.destination.ExportSpans(ctx, transform.Spans(request.GetResourceSpans()))
+}
+
+// startLedger offers an account of the layers as metrics, and in the state directory.
+func startLedger(stateDir string, started *closers) (*ledger.Ledger, error) {
+	account := ledger.New()
+	stop, err := account.ServeIn(stateDir)
+	if err != nil {
+		return nil, fmt.Errorf("serving the status: %w", err)
+	}
+	started.add(stop)
+	return account, prometheusclient.Register(account)
 }
 
 func serveDebug(address string, started *closers) error {

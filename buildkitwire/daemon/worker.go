@@ -39,9 +39,10 @@ func (b *builder) newWorker(ctx context.Context, started *closers) (w *base.Work
 	root, construct := b.cfg.Root, base.NewWorker
 	var snapshotter runc.SnapshotterFactory
 	if snapshotter, b.notLazy = stockSnapshotter(b.cfg); b.notLazy != nil {
+		b.ledger.TurnedOff(b.notLazy)
 		logrus.Warnf("lazy layers are off, so layers are extracted with the %s snapshotter: %v", snapshotter.Name, b.notLazy)
 	} else {
-		if b.lazy, err = lazyworker.Start(root, b.catalog); err != nil {
+		if b.lazy, err = lazyworker.Start(root, b.catalog, b.ledger); err != nil {
 			return nil, err
 		}
 		started.add(b.lazy.Close)

@@ -12,7 +12,6 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/containerd/containerd/v2/pkg/archive/compression"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/index"
@@ -22,13 +21,14 @@ import (
 type ConvertOptions struct {
 	// Level is the zstd level; zero means index.DefaultLevel.
 	Level int
-	// OnRead, if set, learns of every piece of a source layer that has been
-	// read. It is called concurrently.
-	OnRead func(bytes int)
+	// ForStargz gives an image's layers the annotation that stargz-snapshotter and
+	// unmodified BuildKit read, and not podman's. A cache's always get that one.
+	ForStargz bool
+	Progress  *Progress
 }
 
-// Convert rewrites a layer file as another, or an image or a cache in a
-// registry as another, with every layer as zstd:chunked and no diff ID changed.
+// Convert rewrites a layer file as another, or an image or a cache as
+// another, with every layer as zstd:chunked and no diff ID changed.
 // dest appears whole or not at all. It returns the digest of what dest names.
 func Convert(ctx context.Context, source, dest string, options ConvertOptions) (digest.Digest, error) {
 	if options.Level == 0 {
@@ -38,9 +38,9 @@ func Convert(ctx context.Context, source, dest string, options ConvertOptions) (
 		return convertFile(ctx, source, dest, options)
 	}
 	if isFile(dest) {
-		return "", fmt.Errorf("%q is a file, but a registry reference converts only to another", dest)
+		return "", fmt.Errorf("%q is a file, but an image or a cache converts only to a registry reference or to oci:DIR", dest)
 	}
-	return convertReference(ctx, source, dest, options)
+	return convertManifests(ctx, source, dest, options)
 }
 
 func convertFile(ctx context.Context, source, dest string, options ConvertOptions) (digest.Digest, error) {
@@ -51,7 +51,7 @@ func convertFile(ctx context.Context, source, dest string, options ConvertOption
 	if info, err := os.Stat(dest); err == nil && !info.Mode().IsRegular() {
 		return "", fmt.Errorf("%s is not a regular file", dest)
 	}
-	input, _, err := openLayerFile(source)
+	input, size, err := openLayerFile(source)
 	if err != nil {
 		return "", err
 	}
@@ -63,7 +63,8 @@ func convertFile(ctx context.Context, source, dest string, options ConvertOption
 	}
 	defer os.Remove(temporary)
 	defer output.Close()
-	converted, err := convertLayer(ctx, output, input, options)
+	options.Progress.expect(size)
+	converted, err := convertLayer(output, options.Progress.watch(ctx, input), options.Level)
 	if err != nil {
 		return "", fmt.Errorf("converting %s: %w", source, err)
 	}
@@ -76,24 +77,12 @@ func convertFile(ctx context.Context, source, dest string, options ConvertOption
 type convertedLayer struct {
 	blob, diffID digest.Digest
 	index        index.Ref
+	annotations  map[string]string
 }
 
 // convertLayer takes a tar that is plain, gzip or zstd, and reads it to its end.
-func convertLayer(ctx context.Context, dest io.Writer, source io.Reader, options ConvertOptions) (convertedLayer, error) {
-	watched := readerFunc(func(p []byte) (int, error) {
-		if err := context.Cause(ctx); err != nil {
-			return 0, err
-		}
-		n, err := source.Read(p)
-		if options.OnRead != nil {
-			options.OnRead(n)
-		}
-		return n, err
-	})
-	decompressed, err := compression.DecompressStream(watched)
-	if err != nil {
-		return convertedLayer{}, err
-	}
+func convertLayer(dest io.Writer, source io.Reader, level int) (convertedLayer, error) {
+	decompressed := index.Decompress(source)
 	defer decompressed.Close()
 	tar := bufio.NewReader(decompressed)
 	if _, err := tar.Peek(tarBlockSize); errors.Is(err, io.EOF) {
@@ -102,16 +91,33 @@ func convertLayer(ctx context.Context, dest io.Writer, source io.Reader, options
 		return convertedLayer{}, err
 	}
 	blob, diffID := digest.SHA256.Digester(), digest.SHA256.Digester()
-	ref, err := index.Write(io.MultiWriter(dest, blob.Hash()), io.TeeReader(tar, diffID.Hash()), options.Level)
+	ref, err := index.Write(io.MultiWriter(dest, blob.Hash()), io.TeeReader(tar, diffID.Hash()), level)
 	if errors.Is(err, archivetar.ErrHeader) {
 		return convertedLayer{}, fmt.Errorf("%w: %w", errNoLayer, err)
 	} else if err != nil {
 		return convertedLayer{}, err
 	}
 	_, err = io.Copy(io.Discard, source) // its last Read is the one that verifies it
-	return convertedLayer{blob.Digest(), diffID.Digest(), ref}, err
+	return convertedLayer{blob: blob.Digest(), diffID: diffID.Digest(), index: ref}, err
 }
 
 const tarBlockSize = 512
 
 var errNoLayer = errors.New("it is not a layer: a tar, plain or compressed with gzip or zstd")
+
+// checkIsTar reads only the first header.
+func checkIsTar(blob io.Reader) error {
+	decompressed := index.Decompress(blob)
+	defer decompressed.Close()
+	tar := bufio.NewReader(decompressed)
+	_, err := tar.Peek(tarBlockSize)
+	if err == nil {
+		if _, err = archivetar.NewReader(tar).Next(); err == nil || errors.Is(err, io.EOF) || errors.Is(err, archivetar.ErrInsecurePath) {
+			return nil
+		}
+	}
+	if errors.Is(err, io.EOF) || errors.Is(err, archivetar.ErrHeader) {
+		return errNoLayer
+	}
+	return err
+}

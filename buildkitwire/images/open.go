@@ -1,57 +1,82 @@
 package images
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
+	"strconv"
+	"strings"
 
-	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/platforms"
-	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/manifests"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/index"
 )
 
-const convertFirst = "run `lazylayerd convert` on it first"
+// parallelRequests is how many layers are asked for their index at a time.
+const parallelRequests = 16
+
+// OpenOptions chooses among a source's layers. A layer is named by its number
+// in [Inspect], or by its digest or a prefix of that.
+type OpenOptions struct {
+	// Platform chooses an index's image; empty means this machine's.
+	Platform string
+	// Top is the layer that the chain ends in; empty means that of the longest.
+	Top string
+	// Alone leaves out the layers below Top.
+	Alone    bool
+	Progress *Progress
+}
 
 // Root is the merged filesystem of a source.
 type Root struct {
-	Tree    *fs.Tree
-	closers []io.Closer
+	Tree   *fs.Tree
+	layers []*fs.Layer
 }
 
 // Close ends the requests and closes the files behind the tree.
 func (r *Root) Close() (err error) {
-	for _, closer := range slices.Backward(r.closers) {
-		err = errors.Join(err, closer.Close())
+	for _, layer := range r.layers {
+		if layer != nil {
+			err = errors.Join(err, layer.Close())
+		}
 	}
 	return err
 }
 
-// Open fetches the indexes of a layer file, of an image for this platform, or
-// of a cache's longest chain. File contents come later, through cache.
-func Open(ctx context.Context, source string, cache *fetch.Cache) (*Root, error) {
-	root := &Root{}
-	open := root.openReference
-	if isFile(source) {
-		open = root.openFile
+// Open fetches the indexes of a chain of layers. File contents come later, through
+// cache. A layer without a usable index is downloaded, into a temporary file.
+func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOptions) (*Root, error) {
+	if options.Top == "" { // else the numbers must be those of Inspect
+		options.Platform = cmp.Or(options.Platform, platforms.DefaultString())
 	}
-	layers, err := open(ctx, source, cache)
-	for _, layer := range layers {
-		if layer != nil {
-			root.closers = append(root.closers, layer)
-		}
+	all, err := listLayers(ctx, source, options.Platform)
+	if err != nil {
+		return nil, err
 	}
-	if err == nil {
-		root.Tree, err = fs.Merge(layers)
+	chain, err := chooseChain(all, options)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", source, err)
+	}
+	root := &Root{layers: make([]*fs.Layer, len(chain))}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(parallelRequests)
+	for i, l := range chain {
+		group.Go(func() (err error) {
+			if root.layers[i], err = fs.OpenLayer(ctx, l.name, l.source, l.index, cache); errors.Is(err, index.ErrUnsupported) {
+				root.layers[i], err = l.stream(ctx, options.Progress)
+			}
+			return err
+		})
+	}
+	if err = group.Wait(); err == nil {
+		root.Tree, err = fs.Merge(root.layers)
 	}
 	if err != nil {
 		return nil, errors.Join(err, root.Close())
@@ -59,88 +84,80 @@ func Open(ctx context.Context, source string, cache *fetch.Cache) (*Root, error)
 	return root, nil
 }
 
-func (r *Root) openFile(ctx context.Context, path string, cache *fetch.Cache) ([]*fs.Layer, error) {
-	file, size, err := openLayerFile(path)
+func (l layer) stream(ctx context.Context, progress *Progress) (streamed *fs.Layer, err error) {
+	progress.expect(l.Size)
+	file, err := namelessFile()
 	if err != nil {
 		return nil, err
 	}
-	r.closers = append(r.closers, file)
-	ref, err := index.Describe(file, size)
-	if errors.Is(err, index.ErrUnsupported) {
-		return nil, fmt.Errorf("%s %w; if it is a layer, %s", path, err, convertFirst)
-	} else if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+	err = l.readWhole(ctx, progress, func(blob io.Reader) (err error) {
+		streamed, err = fs.StreamLayer(l.name, blob, l.DiffID, file)
+		return err
+	})
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
 	}
-	layer, err := fs.OpenLayer(ctx, path, fetch.File(file), ref, cache)
-	return []*fs.Layer{layer}, err
+	return streamed, nil
 }
 
-func (*Root) openReference(ctx context.Context, location string, cache *fetch.Cache) ([]*fs.Layer, error) {
-	from, err := openRepository(location)
+func namelessFile() (*os.File, error) {
+	file, err := os.CreateTemp("", "lazylayer-")
 	if err != nil {
 		return nil, err
 	}
-	top, err := from.resolve(ctx)
-	if err != nil {
-		return nil, err
+	if err := os.Remove(file.Name()); err != nil {
+		return nil, errors.Join(err, file.Close())
 	}
-	chain, err := from.chainOf(ctx, top)
-	if err != nil {
-		return nil, err
-	}
-	layers := make([]*fs.Layer, len(chain))
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(16)
-	for i, desc := range chain {
-		group.Go(func() (err error) {
-			ref, indexed := chunked.RefOf(desc)
-			if !indexed {
-				return fmt.Errorf("%s: layer %q has no zstd:chunked index; %s", from.name, desc.Digest, convertFirst)
+	return file, nil
+}
+
+func chooseChain(all []layer, options OpenOptions) (chain []layer, err error) {
+	if options.Top == "" {
+		for top := range all {
+			if candidate := chainUpTo(all, top); len(candidate) > len(chain) {
+				chain = candidate
 			}
-			if err := desc.Digest.Validate(); err != nil {
-				return fmt.Errorf("%s: layer %q: %w", from.name, desc.Digest, err)
-			}
-			layers[i], err = fs.OpenLayer(ctx, desc.Digest.String(), from.source(desc), ref, cache)
-			return err
-		})
+		}
+		return chain, nil
 	}
-	return layers, group.Wait()
-}
-
-func isManifest(desc ocispec.Descriptor) bool {
-	return images.IsManifestType(desc.MediaType) || images.IsIndexType(desc.MediaType)
-}
-
-func (r *repository) chainOf(ctx context.Context, desc ocispec.Descriptor) ([]ocispec.Descriptor, error) {
-	if !isManifest(desc) {
-		return nil, fmt.Errorf("%s is of type %q, and neither an image nor a cache", r.name, desc.MediaType)
-	}
-	m, err := readJSON[manifests.Manifest](ctx, r, desc)
+	top, err := findLayer(all, options.Top)
 	if err != nil {
 		return nil, err
 	}
-	if configDesc, isCache := m.CacheConfig(); isCache {
-		config, err := readJSON[cachetypes.CacheConfig](ctx, r, configDesc)
-		if err != nil {
-			return nil, err
+	if options.Alone {
+		return all[top : top+1], nil
+	}
+	return chainUpTo(all, top), nil
+}
+
+func chainUpTo(all []layer, top int) (chain []layer) {
+	for i := top; i != -1; i = all[i].Parent {
+		chain = append(chain, all[i])
+	}
+	slices.Reverse(chain)
+	return chain
+}
+
+func findLayer(all []layer, name string) (int, error) {
+	const shortestPrefix = 6
+	if number, err := strconv.Atoi(name); err == nil && len(name) < shortestPrefix {
+		if number < 1 || number > len(all) {
+			return 0, fmt.Errorf("there is no layer %d: they are numbered from 1 to %d", number, len(all))
 		}
-		return m.LongestChain(&config)
+		return number - 1, nil
 	}
-	if !images.IsIndexType(desc.MediaType) {
-		return m.Layers, nil
-	}
-	var best *ocispec.Descriptor
-	host := platforms.Default()
-	for i, candidate := range m.Manifests {
-		if candidate.Platform != nil && !host.Match(*candidate.Platform) {
-			continue
-		}
-		if best == nil || candidate.Platform != nil && (best.Platform == nil || host.Less(*candidate.Platform, *best.Platform)) {
-			best = &m.Manifests[i]
+	found, prefix := -1, strings.TrimPrefix(strings.ToLower(name), "sha256:")
+	for i, l := range all {
+		switch {
+		case l.Digest == "" || !strings.HasPrefix(l.Digest.Encoded(), prefix):
+		case found == -1:
+			found = i
+		case all[found].Digest != l.Digest:
+			return 0, fmt.Errorf("the digests of layers %d and %d both start with %q", found+1, i+1, name)
 		}
 	}
-	if best == nil {
-		return nil, fmt.Errorf("%s has no image for %s", r.name, platforms.DefaultString())
+	if found == -1 {
+		return 0, fmt.Errorf("there is no layer %q: `lazylayerd inspect` lists them", name)
 	}
-	return r.chainOf(ctx, *best)
+	return found, nil
 }

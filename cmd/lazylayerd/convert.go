@@ -2,16 +2,11 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
-	"sync/atomic"
-	"time"
 
 	"github.com/opencontainers/go-digest"
 	"github.com/urfave/cli/v3"
-	"golang.org/x/term"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/images"
 	"github.com/lazylayer/lazylayer/index"
@@ -22,10 +17,10 @@ func convertCommand() *cli.Command {
 		Name:      "convert",
 		Usage:     "rewrite a layer, an image or a cache as zstd:chunked",
 		ArgsUsage: "SOURCE DEST",
-		Description: "SOURCE and DEST are both layer files, or both registry references. Diff IDs do not change.\n" +
-			"Prints the digest of the result.\n\n" +
+		Description: "SOURCE and DEST are both layer files, or each a registry reference or oci:DIR[:TAG].\n" +
+			"Diff IDs do not change. Prints the digest of the result.\n\n" +
 			"  lazylayerd convert layer.tar.gz layer.tar.zst\n" +
-			"  lazylayerd convert localhost:5000/app:cache localhost:5000/app:lazy-cache",
+			"  lazylayerd convert oci:./cache localhost:5000/app:cache",
 		Flags: []cli.Flag{
 			&cli.IntFlag{Name: "compression-level", Usage: "zstd `LEVEL`, from 1 to 22", Value: index.DefaultLevel, Validator: func(level int) error {
 				if level < 1 || level > 22 {
@@ -33,51 +28,32 @@ func convertCommand() *cli.Command {
 				}
 				return nil
 			}},
-			&cli.BoolFlag{Name: "json", Usage: "print the result as JSON"},
+			&cli.StringFlag{Name: "annotations", Usage: "announce an image's indexes to `READER`: podman or stargz", Value: "podman", Validator: func(reader string) error {
+				if reader != "podman" && reader != "stargz" {
+					return errors.New("it must be podman or stargz")
+				}
+				return nil
+			}},
+			jsonFlag(),
 		},
-		Action: withTwoArguments(convert),
+		Action: withArguments(2, 2, convert),
 	}
 }
 
-func convert(ctx context.Context, command *cli.Command, source, dest string) error {
-	var read atomic.Int64
-	stop := showProgress(&read)
-	result, err := images.Convert(ctx, source, dest, images.ConvertOptions{
-		Level:  command.Int("compression-level"),
-		OnRead: func(bytes int) { read.Add(int64(bytes)) },
+func convert(ctx context.Context, command *cli.Command) error {
+	progress, stop := showProgress("converting")
+	result, err := images.Convert(ctx, command.Args().Get(0), command.Args().Get(1), images.ConvertOptions{
+		Level: command.Int("compression-level"), ForStargz: command.String("annotations") == "stargz", Progress: progress,
 	})
 	stop()
 	if err != nil {
 		return err
 	}
 	if command.Bool("json") {
-		return json.NewEncoder(os.Stdout).Encode(struct {
+		return printJSON(struct {
 			Digest digest.Digest `json:"digest"`
 		}{result})
 	}
 	_, err = fmt.Println(result)
 	return err
-}
-
-// showProgress keeps one line up to date, if standard error is a terminal.
-func showProgress(bytes *atomic.Int64) (stop func()) {
-	if !term.IsTerminal(int(os.Stderr.Fd())) {
-		return func() {}
-	}
-	const clearLine = "\r\x1b[K"
-	stopping := make(chan struct{})
-	go func() {
-		for tick := time.Tick(200 * time.Millisecond); ; {
-			select {
-			case <-tick:
-				fmt.Fprintf(os.Stderr, clearLine+"converting: %.1f MB read", float64(bytes.Load())/1e6)
-			case <-stopping:
-				return
-			}
-		}
-	}()
-	return func() {
-		stopping <- struct{}{}
-		fmt.Fprint(os.Stderr, clearLine)
-	}
 }

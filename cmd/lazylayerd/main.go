@@ -3,17 +3,16 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"os/signal"
 	"path/filepath"
-	"strconv"
-	"strings"
 	"syscall"
-	"unicode"
 
 	"github.com/sirupsen/logrus"
 	"github.com/urfave/cli/v3"
@@ -31,12 +30,16 @@ func main() {
 	if filepath.Base(arguments[0]) == "buildkitd" {
 		arguments = append([]string{"lazylayerd", "buildkitd"}, arguments[1:]...)
 	}
-	if err := rootCommand().Run(context.Background(), arguments); err != nil {
+	//nolint:errorlint // a child process that failed deep inside has an exit code too
+	switch err := rootCommand().Run(context.Background(), arguments).(type) {
+	case nil:
+	case *exec.ExitError: // the snapshotter's COMMAND, which has spoken for itself
+		os.Exit(max(err.ExitCode(), exitFailed))
+	case cli.ExitCoder:
 		printError(err)
-		// Not errors.As: a failed child process has an exit code too.
-		if _, isUsage := err.(cli.ExitCoder); isUsage { //nolint:errorlint // see above
-			os.Exit(exitUsage)
-		}
+		os.Exit(exitUsage)
+	default:
+		printError(err)
 		os.Exit(exitFailed)
 	}
 }
@@ -46,8 +49,11 @@ func rootCommand() *cli.Command {
 		Name:                      "lazylayerd",
 		Usage:                     "BuildKit that mounts cache layers instead of extracting them",
 		DisableSliceFlagSeparator: true,
-		Commands:                  []*cli.Command{daemon.Command(), convertCommand(), mountCommand(), daemon.MountServerCommand()},
-		ExitErrHandler:            func(context.Context, *cli.Command, error) {}, // main prints and exits
+		Commands: []*cli.Command{
+			daemon.Command(), daemon.SnapshotterCommand(), convertCommand(), mountCommand(), lsCommand(), catCommand(),
+			inspectCommand(), verifyCommand(), statusCommand(), doctorCommand(), daemon.MountServerCommand(), probeCommand(),
+		},
+		ExitErrHandler: func(context.Context, *cli.Command, error) {}, // main prints and exits
 		Action: func(_ context.Context, command *cli.Command) error {
 			if command.Args().Present() {
 				return usageError(command, fmt.Errorf("there is no command %q", command.Args().First()))
@@ -67,29 +73,16 @@ func usageError(command *cli.Command, err error) error {
 	return cli.Exit(fmt.Sprintf("%v; see `%s --help`", err, command.FullName()), exitUsage)
 }
 
-// withTwoArguments runs a tool until it is done or a signal stops it.
-func withTwoArguments(run func(ctx context.Context, command *cli.Command, first, second string) error) cli.ActionFunc {
+// withArguments runs a tool until it is done or a signal stops it.
+func withArguments(least, most int, run cli.ActionFunc) cli.ActionFunc {
 	return func(ctx context.Context, command *cli.Command) error {
-		if command.NArg() != 2 {
-			return usageError(command, fmt.Errorf("%s takes %s", command.Name, command.ArgsUsage))
+		if command.NArg() < least || command.NArg() > most {
+			return usageError(command, fmt.Errorf("%s takes %s", command.Name, cmp.Or(command.ArgsUsage, "only flags")))
 		}
 		logrus.SetOutput(io.Discard) // containerd logs what its errors say anyway
 		ctx, stop := signal.NotifyContext(ctx, syscall.SIGINT, syscall.SIGTERM)
 		defer stop()
-		return run(ctx, command, command.Args().Get(0), command.Args().Get(1))
+		context.AfterFunc(ctx, stop) // a second signal does not wait
+		return run(ctx, command)
 	}
-}
-
-// printError writes one line, in which nothing from a layer or a registry can
-// act on the terminal.
-func printError(err error) {
-	var line strings.Builder
-	for _, r := range strings.ReplaceAll(err.Error(), "\n", "; ") {
-		if unicode.IsPrint(r) {
-			line.WriteRune(r)
-		} else {
-			line.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
-		}
-	}
-	fmt.Fprintln(os.Stderr, "lazylayerd:", line.String())
 }

@@ -7,18 +7,20 @@ package blobs
 
 import (
 	"cmp"
+	"context"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
-	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/manifests"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
@@ -33,6 +35,7 @@ const (
 // Catalog is safe for concurrent use.
 type Catalog struct {
 	registries *Registries
+	ledger     *ledger.Ledger
 
 	mu      sync.Mutex
 	store   content.Store
@@ -46,6 +49,8 @@ type Description struct {
 	DiffID    digest.Digest
 	MediaType string
 	Profile   fetch.Profile
+	// PodmanAnnotations are nil unless it came with them.
+	PodmanAnnotations map[string]string
 
 	stargzAnnotations map[string]string
 }
@@ -53,15 +58,20 @@ type Description struct {
 // Layer says how the FUSE server is to read the blob.
 func (d Description) Layer(blob digest.Digest) mountserver.Layer {
 	if d.Index.TOCDigest == "" {
-		return mountserver.Layer{Blob: blob, Index: d.Index, DiffID: d.DiffID}
+		return d.Streamed(blob)
 	}
 	return mountserver.Layer{Blob: blob, Index: d.Index, Profile: d.Profile}
 }
 
-// tarTypes leaves out layers that are encrypted, or kept outside the registry.
-var tarTypes = []string{
-	ocispec.MediaTypeImageLayer, ocispec.MediaTypeImageLayerGzip, ocispec.MediaTypeImageLayerZstd,
-	images.MediaTypeDockerSchema2Layer, images.MediaTypeDockerSchema2LayerGzip, images.MediaTypeDockerSchema2LayerZstd,
+// Streamed is how it reads the blob without an index.
+func (d Description) Streamed(blob digest.Digest) mountserver.Layer {
+	return mountserver.Layer{Blob: blob, Index: index.Ref{BlobSize: d.Index.BlobSize}, DiffID: d.DiffID}
+}
+
+// Place holds blobs outside a registry. Its name tells it from others.
+type Place struct {
+	Name   string
+	Source func(blob digest.Digest) fetch.Source
 }
 
 type entry struct {
@@ -69,16 +79,22 @@ type entry struct {
 	origins     []origin // the most recently named first
 }
 
+// origin is a place, or else a repository.
 type origin struct {
+	place      Place
 	repository Repository
 	sessions   []string // the most recent first
 	lastServed time.Time
 }
 
+func (o origin) isRepository(repository Repository) bool {
+	return o.place.Source == nil && o.repository.equal(repository)
+}
+
 // NewCatalog returns an empty catalog.
-func NewCatalog(registries *Registries) (*Catalog, error) {
+func NewCatalog(registries *Registries, account *ledger.Ledger) (*Catalog, error) {
 	entries, err := simplelru.NewLRU[digest.Digest, *entry](maxBlobs, nil)
-	return &Catalog{registries: registries, entries: entries}, err
+	return &Catalog{registries: registries, ledger: account, entries: entries}, err
 }
 
 // UseStore names the worker's store, before the first build. Blobs that it has are read from there.
@@ -114,9 +130,10 @@ func (c *Catalog) view(blob digest.Digest) (entry, content.Store) {
 func (c *Catalog) Add(desc ocispec.Descriptor) (described Description, ok bool) {
 	described = Description{
 		DiffID: digest.Digest(desc.Annotations[labels.LabelUncompressed]), MediaType: desc.MediaType,
-		Profile: chunked.ProfileOf(desc), stargzAnnotations: stargzAnnotations(desc),
+		Profile: chunked.ProfileOf(desc), PodmanAnnotations: chunked.PodmanAnnotationsOf(desc),
+		stargzAnnotations: stargzAnnotations(chunked.WithTOCDigest(desc)),
 	}
-	if !slices.Contains(tarTypes, desc.MediaType) || len(desc.URLs) > 0 || desc.Size <= 0 || desc.Digest.Validate() != nil || described.DiffID.Validate() != nil {
+	if !manifests.IsTar(desc) || desc.Size <= 0 || desc.Digest.Validate() != nil || described.DiffID.Validate() != nil {
 		return Description{}, false
 	}
 	described.Index, _ = chunked.RefOf(desc)
@@ -125,6 +142,9 @@ func (c *Catalog) Add(desc ocispec.Descriptor) (described Description, ok bool) 
 		if old := e.description; old.Index.TOCDigest == described.Index.TOCDigest {
 			described.Index.TailSize = cmp.Or(described.Index.TailSize, old.Index.TailSize)
 			described.Profile = cmp.Or(described.Profile, old.Profile)
+			if described.PodmanAnnotations == nil {
+				described.PodmanAnnotations = old.PodmanAnnotations
+			}
 		}
 		e.description = described
 	})
@@ -136,6 +156,20 @@ func (c *Catalog) SetTailSize(blob digest.Digest, size int64) {
 	c.update(blob, func(e *entry) { e.description.Index.TailSize = size })
 }
 
+// WithTailSize puts back what BuildKit does not store of a blob's index, if that costs no request.
+func (c *Catalog) WithTailSize(ctx context.Context, blob digest.Digest, ref index.Ref) index.Ref {
+	known, store := c.view(blob)
+	if size := known.description.Index.TailSize; size > 0 {
+		ref.TailSize = size
+	} else if stored, err := store.ReaderAt(ctx, ocispec.Descriptor{Digest: blob}); err == nil {
+		defer stored.Close()
+		if claimed, err := index.Describe(stored, ref.BlobSize); err == nil {
+			ref.TailSize = claimed.TailSize
+		}
+	}
+	return ref
+}
+
 // Describe returns what Add was last told about a blob.
 func (c *Catalog) Describe(blob digest.Digest) (Description, bool) {
 	e, _ := c.view(blob)
@@ -145,7 +179,15 @@ func (c *Catalog) Describe(blob digest.Digest) (Description, bool) {
 // AddOrigin records that the sessions can fetch a blob from a repository.
 func (c *Catalog) AddOrigin(blob digest.Digest, repository Repository, sessions []string) {
 	c.update(blob, func(e *entry) {
-		e.promote(origin{repository: repository}, sessions, repository.equal)
+		e.promote(origin{repository: repository}, sessions, func(o origin) bool { return o.isRepository(repository) })
+	})
+}
+
+// AddPlace records that a blob is in a place.
+func (c *Catalog) AddPlace(blob digest.Digest, place Place) {
+	c.update(blob, func(e *entry) {
+		e.promote(origin{}, nil, func(o origin) bool { return o.place.Name == place.Name })
+		e.origins[0].place = place // it may have newer credentials
 	})
 }
 
@@ -153,13 +195,15 @@ func (c *Catalog) AddOrigin(blob digest.Digest, repository Repository, sessions 
 // and not whether it was imported as insecure.
 func (c *Catalog) RenewOrigin(blob digest.Digest, repository Repository, sessions []string) {
 	c.update(blob, func(e *entry) {
-		e.promote(origin{repository: repository}, sessions, func(r Repository) bool { return r.Name.Name() == repository.Name.Name() })
+		e.promote(origin{repository: repository}, sessions, func(o origin) bool {
+			return o.place.Source == nil && o.repository.Name.Name() == repository.Name.Name()
+		})
 	})
 }
 
 // promote puts the first matching origin, or else first, at the front.
-func (e *entry) promote(first origin, sessions []string, matches func(Repository) bool) {
-	if i := slices.IndexFunc(e.origins, func(o origin) bool { return matches(o.repository) }); i >= 0 {
+func (e *entry) promote(first origin, sessions []string, matches func(origin) bool) {
+	if i := slices.IndexFunc(e.origins, matches); i >= 0 {
 		first = e.origins[i]
 		e.origins = slices.Delete(e.origins, i, i+1)
 	}
@@ -174,6 +218,6 @@ func (e *entry) promote(first origin, sessions []string, matches func(Repository
 func (c *Catalog) JustServed(blob digest.Digest, repository Repository) bool {
 	e, _ := c.view(blob)
 	return slices.ContainsFunc(e.origins, func(o origin) bool {
-		return repository.equal(o.repository) && time.Since(o.lastServed) < time.Minute
+		return o.isRepository(repository) && time.Since(o.lastServed) < time.Minute
 	}) && !c.registries.isMirrored(repository)
 }

@@ -91,7 +91,7 @@ func (e entry) labels() map[string]string {
 			all[annotationLabelPrefix+key] = value
 		}
 	}
-	if len(e.origins) > 0 {
+	if len(e.origins) > 0 && e.origins[0].place.Source == nil {
 		name := e.origins[0].repository.Name
 		all[labels.LabelDistributionSource+"."+(&url.URL{Host: reference.Domain(name)}).Hostname()] = reference.Path(name)
 	}

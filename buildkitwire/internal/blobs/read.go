@@ -15,7 +15,7 @@ import (
 )
 
 // Source reads a blob from the worker's store if it is there, and otherwise
-// from the first of its repositories that answers.
+// from the first of its origins that answers.
 func (c *Catalog) Source(blob digest.Digest) fetch.Source { return source{c, blob} }
 
 type source struct {
@@ -46,34 +46,52 @@ func (s source) ReadRange(ctx context.Context, offset, length int64) (io.ReadClo
 	return nil, cmp.Or(firstErr, errors.New("no build has said where this blob is: import its cache again"))
 }
 
-// readFrom returns only once the first byte is there.
 func (s source) readFrom(ctx context.Context, from origin, offset, length int64) (io.ReadCloser, error) {
-	registries := s.catalog.registries
-	release, err := registries.acquire(ctx, from.repository)
+	remote, release, err := s.reach(ctx, from)
 	if err != nil {
 		return nil, err
 	}
-	hosts := registries.Resolver(from.repository, false, registries.liveSessions(ctx, from.sessions)).HostsFunc
-	body, err := fetch.Registry(hosts, from.repository.Name, s.blob).ReadRange(ctx, offset, length)
+	body, err := ReadBegun(ctx, s.catalog.ledger.Meter(s.blob, remote), offset, length, release)
 	if err != nil {
 		release()
 		return nil, err
 	}
-	buffered := bufio.NewReader(body)
-	result := readCloser{buffered, func() error {
-		defer release()
-		return body.Close()
-	}}
-	if _, err := buffered.Peek(1); err != nil {
-		_ = result.Close()
-		return nil, err
-	}
 	s.catalog.update(s.blob, func(e *entry) {
 		for i := range e.origins {
-			if e.origins[i].repository.equal(from.repository) {
+			if from.place.Source == nil && e.origins[i].isRepository(from.repository) {
 				e.origins[i].lastServed = time.Now()
 			}
 		}
 	})
-	return result, nil
+	return body, nil
+}
+
+// ReadBegun returns a range only once its first byte is there, so that another source can
+// be tried if it fails. Closing the range calls closed.
+func ReadBegun(ctx context.Context, source fetch.Source, offset, length int64, closed func()) (io.ReadCloser, error) {
+	body, err := source.ReadRange(ctx, offset, length)
+	if err != nil {
+		return nil, err
+	}
+	buffered := bufio.NewReader(body)
+	if _, err := buffered.Peek(1); err != nil {
+		_ = body.Close()
+		return nil, err
+	}
+	return readCloser{buffered, func() error {
+		defer closed()
+		return body.Close()
+	}}, nil
+}
+
+func (s source) reach(ctx context.Context, from origin) (_ fetch.Source, release func(), err error) {
+	if from.place.Source != nil {
+		return from.place.Source(s.blob), func() {}, nil
+	}
+	registries := s.catalog.registries
+	if release, err = registries.acquire(ctx, from.repository); err != nil {
+		return nil, nil, err
+	}
+	hosts := registries.Resolver(from.repository, false, registries.liveSessions(ctx, from.sessions)).HostsFunc
+	return fetch.Registry(hosts, from.repository.Name, s.blob), release, nil
 }

@@ -3,7 +3,13 @@
 package chunked
 
 import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
 	"strconv"
+	"strings"
 
 	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/stargz-snapshotter/estargz"
@@ -14,34 +20,112 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// tailSizeAnnotation saves a request per layer. Stock BuildKit drops it when it
-// exports the layer again, so nothing may depend on it.
-const tailSizeAnnotation = "io.github.lazylayer.tail-size"
+const (
+	ownPrefix = "io.github.lazylayer."
+	// tailSizeAnnotation saves a request per layer. Stock BuildKit drops it when it
+	// exports the layer again, so nothing may depend on it.
+	tailSizeAnnotation = ownPrefix + "tail-size"
+	// ownDigestAnnotation stands in for toc.digest beside podman's annotations,
+	// whose digest does not lead to the compact table.
+	ownDigestAnnotation = ownPrefix + "toc-digest"
+	// ProfileAnnotation holds what the last build read of a layer. In the manifest
+	// it costs no request, to export or to import.
+	ProfileAnnotation = ownPrefix + "profile"
 
-// ProfileAnnotation holds what the last build read of a layer. In the manifest
-// it costs no request, to export or to import.
-const ProfileAnnotation = "io.github.lazylayer.profile"
+	podmanPrefix           = "io.github.containers.zstd-chunked."
+	podmanDigestAnnotation = podmanPrefix + "manifest-checksum"
+)
 
 // ProfileOf returns a descriptor's access profile, which may be empty or nonsense.
 func ProfileOf(desc ocispec.Descriptor) fetch.Profile {
 	return fetch.Profile(desc.Annotations[ProfileAnnotation])
 }
 
-// RefOf returns the index that a descriptor announces, if it announces one.
+// RefOf returns the index that a descriptor announces, in any format.
 func RefOf(desc ocispec.Descriptor) (index.Ref, bool) {
-	tocDigest, err := digest.Parse(desc.Annotations[estargz.TOCJSONDigestAnnotation])
-	if err != nil || desc.MediaType != ocispec.MediaTypeImageLayerZstd && desc.MediaType != images.MediaTypeDockerSchema2LayerZstd {
+	announced := desc.Annotations[estargz.TOCJSONDigestAnnotation]
+	switch desc.MediaType {
+	case ocispec.MediaTypeImageLayerGzip, images.MediaTypeDockerSchema2LayerGzip:
+	case ocispec.MediaTypeImageLayerZstd, images.MediaTypeDockerSchema2LayerZstd:
+		announced = cmp.Or(announced, desc.Annotations[ownDigestAnnotation], desc.Annotations[podmanDigestAnnotation])
+	default:
+		return index.Ref{}, false
+	}
+	tocDigest, err := digest.Parse(announced)
+	if err != nil {
 		return index.Ref{}, false
 	}
 	tailSize, _ := strconv.ParseInt(desc.Annotations[tailSizeAnnotation], 10, 64)
 	return index.Ref{TOCDigest: tocDigest, BlobSize: desc.Size, TailSize: max(tailSize, 0)}, true
 }
 
-// Annotations returns what RefOf needs on a descriptor.
+// Is reports whether a descriptor announces zstd:chunked, which eStargz is not.
+func Is(desc ocispec.Descriptor) bool {
+	_, indexed := RefOf(desc)
+	return indexed && strings.HasSuffix(desc.MediaType, "zstd")
+}
+
+// Annotations announce an index as BuildKit and stargz-snapshotter expect it.
 func Annotations(ref index.Ref) map[string]string {
 	annotations := map[string]string{estargz.TOCJSONDigestAnnotation: ref.TOCDigest.String()}
 	if ref.TailSize > 0 {
 		annotations[tailSizeAnnotation] = strconv.FormatInt(ref.TailSize, 10)
 	}
 	return annotations
+}
+
+// Announce returns desc with the given annotations in place of all that described
+// its format. podman fails on a descriptor that has both its own and stargz's.
+func Announce(desc ocispec.Descriptor, annotations map[string]string) ocispec.Descriptor {
+	all := map[string]string{}
+	for key, value := range desc.Annotations {
+		if !strings.Contains(key, "zstd-chunked") && !strings.Contains(key, "stargz") && key != ownDigestAnnotation && key != tailSizeAnnotation {
+			all[key] = value
+		}
+	}
+	maps.Copy(all, annotations)
+	desc.Annotations = all
+	return desc
+}
+
+// WithTOCDigest returns desc as BuildKit must see it: only toc.digest makes it
+// name a snapshot after the index, and survives in its records.
+func WithTOCDigest(desc ocispec.Descriptor) ocispec.Descriptor {
+	if ref, indexed := RefOf(desc); indexed && desc.Annotations[estargz.TOCJSONDigestAnnotation] == "" {
+		return Announce(desc, Annotations(ref))
+	}
+	return desc
+}
+
+// PodmanAnnotationsOf returns those that desc has for podman, with ours, or nil.
+func PodmanAnnotationsOf(desc ocispec.Descriptor) map[string]string {
+	if desc.Annotations[podmanDigestAnnotation] == "" {
+		return nil
+	}
+	found := maps.Clone(desc.Annotations)
+	maps.DeleteFunc(found, func(key, _ string) bool {
+		return !strings.HasPrefix(key, podmanPrefix) && key != ownDigestAnnotation && key != tailSizeAnnotation
+	})
+	return found
+}
+
+// PodmanAnnotations reads a blob's table of contents, and announces it to podman.
+// A layer on which podman would fail gets [Annotations], and is pulled whole.
+func PodmanAnnotations(blob io.ReaderAt, ref index.Ref) (map[string]string, error) {
+	sections, err := index.PodmanSections(blob, ref)
+	if errors.Is(err, index.ErrUnsupported) {
+		return Annotations(ref), nil
+	} else if err != nil {
+		return nil, err
+	}
+	position := func(s index.Section) string { return fmt.Sprintf("%d:%d:%d", s.Offset, s.StoredSize, s.Size) }
+	annotations := map[string]string{
+		podmanDigestAnnotation:             sections.StoredTOCDigest.String(),
+		podmanPrefix + "manifest-position": position(sections.TOC) + ":1",
+		podmanPrefix + "tarsplit-position": position(sections.TarSplit),
+	}
+	if own, err := index.Describe(blob, ref.BlobSize); err == nil && own.TOCDigest == ref.TOCDigest {
+		annotations[ownDigestAnnotation], annotations[tailSizeAnnotation] = own.TOCDigest.String(), strconv.FormatInt(own.TailSize, 10)
+	}
+	return annotations, nil
 }

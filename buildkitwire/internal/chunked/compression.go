@@ -39,8 +39,7 @@ func (compressionType) String() string { return Name }
 
 // NeedsConversion must not read the blob: that would download every lazy layer.
 func (compressionType) NeedsConversion(_ context.Context, _ content.Store, desc ocispec.Descriptor) (bool, error) {
-	_, indexed := RefOf(desc)
-	return images.IsLayerType(desc.MediaType) && !indexed, nil
+	return images.IsLayerType(desc.MediaType) && !Is(desc), nil
 }
 
 func (compressionType) Compress(_ context.Context, config compression.Config) (compression.Compressor, compression.Finalizer) {

@@ -51,8 +51,5 @@ func unforcedRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, c
 }
 
 func allIndexed(remotes []*solver.Remote) bool {
-	return len(remotes) == 1 && !slices.ContainsFunc(remotes[0].Descriptors, func(desc ocispec.Descriptor) bool {
-		_, indexed := RefOf(desc)
-		return !indexed
-	})
+	return len(remotes) == 1 && !slices.ContainsFunc(remotes[0].Descriptors, func(desc ocispec.Descriptor) bool { return !Is(desc) })
 }

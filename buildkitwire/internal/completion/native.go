@@ -15,6 +15,7 @@ import (
 	"github.com/moby/buildkit/util/contentutil"
 	"github.com/sirupsen/logrus"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/records"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
@@ -41,6 +42,8 @@ func (c *Completer) makeNative(ctx context.Context) {
 		} else if err != nil {
 			allNative = false
 			logrus.Warnf("layer %s stays on FUSE: %v", layer.Blob, err)
+		} else {
+			c.Ledger.Serve(layer.Blob, layer.Index.BlobSize, ledger.Native, "it was extracted while the daemon was idle")
 		}
 	}
 	if allNative {

@@ -13,6 +13,7 @@ import (
 	"github.com/moby/buildkit/snapshot"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
 )
@@ -24,6 +25,7 @@ const delay = 10 * time.Second
 // Worker is what completion works on.
 type Worker struct {
 	Catalog *blobs.Catalog
+	Ledger  *ledger.Ledger
 	Server  *mountserver.Client
 	// Snapshots is the worker's snapshotter, and Backend the one below it.
 	Snapshots snapshot.Snapshotter

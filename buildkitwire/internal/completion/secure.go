@@ -6,6 +6,7 @@ import (
 
 	"github.com/sirupsen/logrus"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 )
 
@@ -23,6 +24,7 @@ func (c *Completer) secure(chain mountserver.Chain) {
 		} else if err != nil {
 			logrus.Warnf("layer %s still depends on its registry: %v", layer.Blob, err)
 		} else {
+			c.Ledger.Serve(layer.Blob, layer.Index.BlobSize, ledger.Local, "a long step ran on it, so all its chunks were fetched")
 			logrus.Infof("layer %s is local", layer.Blob)
 		}
 	}

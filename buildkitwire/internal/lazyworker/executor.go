@@ -13,14 +13,6 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 )
 
-// startupFiles are what runc and a dynamically linked shell read before any
-// command runs. Each would otherwise cost a round trip of its own, in turn.
-var startupFiles = []string{
-	"/etc/passwd", "/etc/group", "/bin/sh", "/etc/ld.so.cache",
-	"/lib64/ld-linux-x86-64.so.2", "/lib/x86_64-linux-gnu/libc.so.6", "/lib64/libc.so.6", "/lib/ld-musl-x86_64.so.1",
-	"/lib/ld-linux-aarch64.so.1", "/lib/aarch64-linux-gnu/libc.so.6", "/lib/ld-musl-aarch64.so.1",
-}
-
 // guardedExecutor fails a step as soon as a read from one of its layers fails.
 // The command may ignore the error and exit with 0, and its result would be cached.
 type guardedExecutor struct {
@@ -89,7 +81,7 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (re
 		return func() {}, nil
 	}
 	chain, anyProfile := s.layers.withProfiles(uses[0].Chain)
-	if err := s.layers.server.Prefetch(ctx, chain, startupFiles); err != nil || direct != nil {
+	if err := s.layers.server.Prefetch(ctx, chain, mountserver.StartupFiles); err != nil || direct != nil {
 		return func() {}, err
 	}
 	return s.layers.warmer.warm(mounts[0].Source, uses[0].Lowers, anyProfile), nil

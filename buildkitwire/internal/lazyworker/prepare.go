@@ -7,16 +7,15 @@ import (
 	"io"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/containerd/errdefs"
 	"github.com/containerd/stargz-snapshotter/estargz"
 	"github.com/moby/buildkit/snapshot"
 	"github.com/moby/buildkit/util/bklog"
-	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
 	"github.com/opencontainers/image-spec/identity"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/records"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
@@ -28,84 +27,102 @@ type offer struct {
 	labels              map[string]string
 }
 
+// upcoming lists this layer's blob and those above it, as far as a label has room.
+func (o offer) upcoming() []string {
+	return strings.Split(o.labels[snapshotter.HintPrefix+"layers"], ",")
+}
+
 // accept returns ErrAlreadyExists if it has made the snapshot. BuildKit takes any
 // other error as a reason to extract this layer and all above it, and drops it.
 func (s workerSnapshotter) accept(ctx context.Context, o offer) error {
-	blob := s.noteHints(o.labels)
-	layer, err := s.layerFor(ctx, blob, o)
+	blob, offers := s.noteHints(o.labels), s.layers.seriesOf(ctx)
+	choices, err := s.choicesFor(ctx, blob, o)
+	var whyNotLazy string
 	if err == nil {
-		s.anticipate(ctx, o, layer)
-		if layer.IsStreamed() {
-			defer s.showProgress(ctx, layer)()
-		}
-		err = s.Snapshotter.Prepare(ctx, o.key, o.parent, snapshotter.LayerLabels(o.target, layer))
+		s.anticipate(ctx, o, offers, choices.First())
+		whyNotLazy, err = choices.Serve(s.layers.ledger, func(layer mountserver.Layer) error {
+			if layer.IsStreamed() {
+				defer s.showProgress(ctx, layer)()
+			}
+			return s.Snapshotter.Prepare(ctx, o.key, o.parent, snapshotter.LayerLabels(o.target, layer))
+		})
 	}
-	if errdefs.IsAlreadyExists(err) {
-		if layer.IsStreamed() {
-			bklog.G(ctx).Infof("layer %s is streamed: it has no zstd:chunked index", blob)
-			s.keepBlob(ctx, layer)
+	switch {
+	case errdefs.IsAlreadyExists(err):
+		if whyNotLazy != "" {
+			bklog.G(ctx).Infof("layer %s is streamed: %s", blob, whyNotLazy)
+			s.keepBlob(ctx, choices.Streamed)
 		}
-		return err
-	}
-	if ctx.Err() == nil {
-		notice := fmt.Sprintf("extracting from layer %s up: %v", blob, err)
-		bklog.G(ctx).Info(notice)
-		if !errors.Is(err, errNotFromRegistry) {
-			_ = progress.OneOff(ctx, notice)(nil)
+		if offers.count(whyNotLazy); len(o.upcoming()) == 1 {
+			offers.summarize(ctx, "")
 		}
+	case ctx.Err() == nil:
+		s.noteExtraction(o, err)
+		offers.summarize(ctx, extractionNotice(blob, err))
 	}
 	return err
 }
 
-var errNotFromRegistry = errors.New("it is not a tar from a registry")
+func extractionNotice(blob digest.Digest, cause error) string {
+	if blob == "" {
+		return fmt.Sprintf("extracting the rest: %v", cause)
+	}
+	return fmt.Sprintf("extracting from layer %s up: %v", blob, cause)
+}
 
-// layerFor makes sure that the snapshot's name commits to what will be verified:
+func (s workerSnapshotter) noteExtraction(o offer, cause error) {
+	reason := cause.Error()
+	for _, listed := range o.upcoming() {
+		if blob, err := digest.Parse(listed); err == nil {
+			described, _ := s.layers.catalog.Describe(blob)
+			s.layers.ledger.Serve(blob, described.Index.BlobSize, ledger.Extracted, reason)
+		}
+		reason = "a layer below it is"
+	}
+}
+
+// choicesFor makes sure that the snapshot's name commits to what will be verified:
 // a lazy layer's index digest, or a streamed layer's diff ID.
-func (s workerSnapshotter) layerFor(ctx context.Context, blob digest.Digest, o offer) (mountserver.Layer, error) {
+func (s workerSnapshotter) choicesFor(ctx context.Context, blob digest.Digest, o offer) (snapshotter.Choices, error) {
 	described, ok := s.layers.catalog.Describe(blob)
 	if !ok {
-		return mountserver.Layer{}, errNotFromRegistry
+		return snapshotter.Choices{}, errors.New("only tars from a registry, or from a local or s3 cache, can be mounted")
 	}
 	var below []digest.Digest
 	if o.parent != "" {
 		parentChainID, ok := snapshot.ParseLayerSnapshotID(o.parent)
 		if !ok {
-			return mountserver.Layer{}, errors.New("the layer below it was built here")
+			return snapshotter.Choices{}, errors.New("the layer below it was built here")
 		}
 		below = append(below, parentChainID)
 	}
-	layer, claims := described.Layer(blob), []digest.Digest{described.DiffID}
-	if layer.IsLazy() {
-		claims = append(claims, layer.Index.TOCDigest)
-	} else if eStargz := o.labels[estargz.TOCJSONDigestAnnotation]; eStargz != "" {
-		claims = append(claims, digest.Digest(eStargz))
+	choices, claims := snapshotter.Choices{Streamed: described.Streamed(blob), WhyNotLazy: snapshotter.NoIndex}, []digest.Digest{described.DiffID}
+	if layer := described.Layer(blob); layer.IsLazy() {
+		choices.Lazy, claims = layer, append(claims, layer.Index.TOCDigest)
+	} else if misplaced := o.labels[estargz.TOCJSONDigestAnnotation]; misplaced != "" {
+		claims = append(claims, digest.Digest(misplaced))
 	}
 	if o.target != snapshot.LayerSnapshotID(identity.ChainID(append(below, identity.ChainID(claims)))) {
-		return layer, errors.New("it was described twice, with different digests")
+		return choices, errors.New("it was described twice, with different digests")
 	}
 	known, err := records.Of(ctx, s.layers.records, o.target)
 	if slices.ContainsFunc(known, func(r records.Record) bool { return r.IsWindows }) {
-		return layer, errors.New("it belongs to a Windows image")
+		return choices, errors.New("it belongs to a Windows image")
 	}
-	return layer, err
+	return choices, err
 }
 
 // anticipate starts on all the layers that BuildKit is about to offer, one by one.
 // ctx lives until the last of them is accepted.
-func (s workerSnapshotter) anticipate(ctx context.Context, o offer, first mountserver.Layer) {
+func (s workerSnapshotter) anticipate(ctx context.Context, o offer, offers *series, first mountserver.Layer) {
 	var upcoming []mountserver.Layer
-	for blob := range strings.SplitSeq(o.labels[hintPrefix+"layers"], ",") {
+	for _, blob := range o.upcoming() {
 		described, ok := s.layers.catalog.Describe(digest.Digest(blob))
 		if !ok {
 			break
 		}
-		layer := described.Layer(digest.Digest(blob))
-		if !layer.IsStreamed() && layer.Profile == "" {
-			continue
-		}
-		key := anticipation{ctx.Done(), layer.Blob}
-		if _, started := s.layers.anticipated.LoadOrStore(key, nil); !started {
-			context.AfterFunc(ctx, func() { s.layers.anticipated.Delete(key) })
+		if layer := described.Layer(digest.Digest(blob)); !offers.anticipated[layer.Blob] {
+			offers.anticipated[layer.Blob] = true
 			s.noteOrigin(layer.Blob, o.labels)
 			upcoming = append(upcoming, layer)
 		}
@@ -116,14 +133,8 @@ func (s workerSnapshotter) anticipate(ctx context.Context, o offer, first mounts
 	}
 	if o.parent == "" && first.IsLazy() {
 		// A step nearly always follows, and the layers above take a while to record.
-		go server.Prefetch(context.WithoutCancel(ctx), mountserver.Chain{first}, startupFiles) //nolint:errcheck // a guess
+		go server.Prefetch(context.WithoutCancel(ctx), mountserver.Chain{first}, mountserver.StartupFiles) //nolint:errcheck // a guess
 	}
-}
-
-// anticipation is a blob that one series of offers has started on.
-type anticipation struct {
-	offers <-chan struct{}
-	blob   digest.Digest
 }
 
 // keepBlob covers a tar that the FUSE server still had from before a prune.
@@ -133,31 +144,5 @@ func (s workerSnapshotter) keepBlob(ctx context.Context, layer mountserver.Layer
 		if err := catalog.Keep(ctx, layer.Blob, layer.Index.BlobSize, io.Discard); err != nil {
 			bklog.G(ctx).Warnf("layer %s: %v", layer.Blob, err)
 		}
-	}
-}
-
-// showProgress follows a download in the build's output.
-func (s workerSnapshotter) showProgress(ctx context.Context, layer mountserver.Layer) (stop func()) {
-	output, _, _ := progress.NewFromContext(ctx)
-	id, status := "streaming "+layer.Blob.String(), progress.Status{Total: int(layer.Index.BlobSize), Started: new(time.Now())}
-	stopping, stopped := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(stopped)
-		defer output.Close()
-		for ticks := time.Tick(150 * time.Millisecond); status.Completed == nil; {
-			select {
-			case <-ticks:
-			case <-stopping:
-				status.Completed = new(time.Now())
-			}
-			if status.Current = int(s.layers.catalog.KeptSoFar(ctx, layer.Blob)); s.layers.catalog.IsKept(ctx, layer.Blob) {
-				status.Current = status.Total
-			}
-			_ = output.Write(id, status)
-		}
-	}()
-	return func() {
-		close(stopping)
-		<-stopped
 	}
 }

@@ -3,7 +3,6 @@ package lazyworker
 import (
 	"context"
 	"errors"
-	"strings"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/core/snapshots"
@@ -14,11 +13,8 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/completion"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
 )
-
-// hintPrefix starts the labels by which BuildKit says where a layer is and
-// whose credentials reach it. A hint's key may end in an ID.
-const hintPrefix = "containerd.io/snapshot/remote/stargz."
 
 // workerSnapshotter sits above containerd's metadata store. It keeps BuildKit's
 // hints in memory: stored, they cost a hundred commits for nine layers.
@@ -28,20 +24,18 @@ type workerSnapshotter struct {
 }
 
 func (s workerSnapshotter) Prepare(ctx context.Context, key, parent string, opts ...snapshots.Opt) error {
-	var info snapshots.Info
-	for _, opt := range opts {
-		if err := opt(&info); err != nil {
-			return err
-		}
+	labels, err := snapshotter.LabelsOf(opts)
+	if err != nil {
+		return err
 	}
-	target := info.Labels[snapshots.LabelSnapshotRef]
+	target := labels[snapshots.LabelSnapshotRef]
 	if target == "" {
 		return s.Snapshotter.Prepare(ctx, key, parent, opts...)
 	}
 	if completion.ExtractionOf(ctx, target) != nil {
 		return errors.New("the layer is to be extracted")
 	}
-	return s.accept(ctx, offer{key, target, parent, info.Labels})
+	return s.accept(ctx, offer{key, target, parent, labels})
 }
 
 func (s workerSnapshotter) Stat(ctx context.Context, name string) (snapshots.Info, error) {
@@ -64,13 +58,13 @@ func (s workerSnapshotter) Update(_ context.Context, info snapshots.Info, _ ...s
 	return info, nil
 }
 
-// noteHints passes the hints on to the catalog, and returns the blob they name.
+// noteHints passes the hints on to the catalog, and returns the blob they name, if any.
 func (s workerSnapshotter) noteHints(labels map[string]string) digest.Digest {
 	if named := hints(labels, "digest"); len(named) > 0 && digest.Digest(named[0]).Validate() == nil {
 		s.noteOrigin(digest.Digest(named[0]), labels)
 		return digest.Digest(named[0])
 	}
-	return "unknown"
+	return ""
 }
 
 func (s workerSnapshotter) noteOrigin(blob digest.Digest, labels map[string]string) {
@@ -81,18 +75,8 @@ func (s workerSnapshotter) noteOrigin(blob digest.Digest, labels map[string]stri
 	}
 }
 
-// hints returns the values of one kind. The exact key is BuildKit's own, and
-// hides those that a manifest's annotations can add.
-func hints(labels map[string]string, kind string) (values []string) {
-	if exact := labels[hintPrefix+kind]; exact != "" && kind != "session" {
-		return []string{exact}
-	}
-	for key, value := range labels {
-		if strings.HasPrefix(key, hintPrefix+kind+".") && value != "" {
-			values = append(values, value)
-		}
-	}
-	return values
+func hints(labels map[string]string, kind string) []string {
+	return snapshotter.Hints(labels, snapshotter.HintPrefix+kind)
 }
 
 func (s workerSnapshotter) Mounts(ctx context.Context, key string) (snapshot.Mountable, error) {

@@ -17,19 +17,18 @@ import (
 
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/containerd/v2/plugins/snapshots/overlay/overlayutils"
-	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/cache/metadata"
 	"github.com/moby/buildkit/util/db"
 	"github.com/moby/buildkit/worker/base"
 	"github.com/moby/buildkit/worker/runc"
 	"github.com/moby/sys/userns"
 	"github.com/opencontainers/go-digest"
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/completion"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/firstbuild"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
 	"github.com/lazylayer/lazylayer/fetch"
@@ -50,16 +49,15 @@ type Layers struct {
 	records     *metadata.Store
 	completer   *completion.Completer
 	warmer      *warmer
-	anticipated sync.Map // of anticipation
+	ledger      *ledger.Ledger
+	series      sync.Map // the Done of its context → *series
 }
 
 // Supported says why layers cannot be lazy under a state directory that is
 // known to support overlayfs.
 func Supported(stateDir string) error {
-	if userns.RunningInUserNS() {
-		if ok, err := overlayutils.NeedsUserXAttr(stateDir); !ok {
-			return errors.Join(errors.New("rootless overlayfs lacks the userxattr option of Linux 5.11"), err)
-		}
+	if err := SupportsOverlays(stateDir); err != nil {
+		return err
 	}
 	if err := mountserver.Probe(stateDir); err != nil {
 		return fmt.Errorf("FUSE is not available: %w", err)
@@ -67,19 +65,29 @@ func Supported(stateDir string) error {
 	return nil
 }
 
+// SupportsOverlays is the part of Supported that is about overlayfs.
+func SupportsOverlays(stateDir string) error {
+	if userns.RunningInUserNS() {
+		if ok, err := overlayutils.NeedsUserXAttr(stateDir); !ok {
+			return errors.Join(errors.New("rootless overlayfs lacks the userxattr option of Linux 5.11"), err)
+		}
+	}
+	return nil
+}
+
 // Start starts the FUSE server for BuildKit's state directory.
-func Start(stateDir string, catalog *blobs.Catalog) (*Layers, error) {
+func Start(stateDir string, catalog *blobs.Catalog, account *ledger.Ledger) (*Layers, error) {
 	// A directory of our own keeps us apart from stock's stargz worker.
 	root := filepath.Join(stateDir, "lazylayer-v1")
 	grace, err := firstbuild.Open(root)
 	if err != nil {
 		return nil, err
 	}
-	server, err := mountserver.Start(root, catalog)
+	server, err := mountserver.Start(root, catalog, account)
 	if err != nil {
 		return nil, err
 	}
-	return &Layers{root: root, grace: grace, catalog: catalog, server: server}, nil
+	return &Layers{root: root, grace: grace, catalog: catalog, server: server, ledger: account}, nil
 }
 
 // Close unmounts every layer.
@@ -117,7 +125,7 @@ func (l *Layers) NewWorker(ctx context.Context, options base.WorkerOpt) (*base.W
 	}
 	worker.ImageSource.CacheAccessor = imageAccessor{worker.ImageSource.CacheAccessor, l.catalog}
 	l.completer = completion.Start(completion.Worker{
-		Catalog: l.catalog, Server: l.server, Snapshots: below, Backend: l.snapshotter, Records: l.records, Refs: worker.CacheMgr,
+		Catalog: l.catalog, Ledger: l.ledger, Server: l.server, Snapshots: below, Backend: l.snapshotter, Records: l.records, Refs: worker.CacheMgr,
 	})
 	return worker, nil
 }
@@ -165,15 +173,3 @@ func (l *Layers) withProfiles(chain mountserver.Chain) (_ mountserver.Chain, any
 
 // ReadFailureSince returns why a read last failed, if one has since start.
 func (l *Layers) ReadFailureSince(start time.Time) error { return l.server.LatestSince(start) }
-
-// imageAccessor notes the descriptors of pulled images, since BuildKit's
-// snapshot labels give neither a layer's size nor its diff ID.
-type imageAccessor struct {
-	cache.Accessor
-	catalog *blobs.Catalog
-}
-
-func (a imageAccessor) GetByBlob(ctx context.Context, desc ocispec.Descriptor, parent cache.ImmutableRef, opts ...cache.RefOption) (cache.ImmutableRef, error) {
-	a.catalog.Add(desc)
-	return a.Accessor.GetByBlob(ctx, desc, parent, opts...)
-}

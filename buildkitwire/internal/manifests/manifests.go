@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/containerd/containerd/v2/core/images"
 	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
+	"github.com/moby/buildkit/util/attestation"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
@@ -14,6 +16,26 @@ import (
 type Manifest struct {
 	ocispec.Manifest
 	Manifests []ocispec.Descriptor `json:"manifests"`
+}
+
+// Is reports whether desc is an image manifest or an index.
+func Is(desc ocispec.Descriptor) bool {
+	return images.IsManifestType(desc.MediaType) || images.IsIndexType(desc.MediaType)
+}
+
+var tarTypes = []string{
+	ocispec.MediaTypeImageLayer, ocispec.MediaTypeImageLayerGzip, ocispec.MediaTypeImageLayerZstd,
+	images.MediaTypeDockerSchema2Layer, images.MediaTypeDockerSchema2LayerGzip, images.MediaTypeDockerSchema2LayerZstd,
+}
+
+// IsTar leaves out layers that are encrypted, or kept outside the registry.
+func IsTar(desc ocispec.Descriptor) bool {
+	return slices.Contains(tarTypes, desc.MediaType) && len(desc.URLs) == 0
+}
+
+// AttestedBy returns the image that desc is an attestation of, if it is one.
+func AttestedBy(desc ocispec.Descriptor) digest.Digest {
+	return digest.Digest(desc.Annotations[attestation.DockerAnnotationReferenceDigest])
 }
 
 // IsCacheConfig reports whether desc is the config of a BuildKit cache.
@@ -27,6 +49,15 @@ func (m *Manifest) CacheConfig() (ocispec.Descriptor, bool) {
 		return m.Manifests[i], true
 	}
 	return m.Config, IsCacheConfig(m.Config)
+}
+
+// Blobs returns what m lists, but for an image manifest's config.
+func (m *Manifest) Blobs() map[digest.Digest]ocispec.Descriptor {
+	byDigest := map[digest.Digest]ocispec.Descriptor{}
+	for _, desc := range slices.Concat(m.Layers, m.Manifests) {
+		byDigest[desc.Digest] = desc
+	}
+	return byDigest
 }
 
 // LongestChain returns the cache's longest stack of layers, lowest first.
@@ -45,10 +76,7 @@ func (m *Manifest) LongestChain(config *cachetypes.CacheConfig) (chain []ocispec
 			top, longest = candidate, depth
 		}
 	}
-	byDigest := map[digest.Digest]ocispec.Descriptor{}
-	for _, desc := range slices.Concat(m.Layers, m.Manifests) {
-		byDigest[desc.Digest] = desc
-	}
+	byDigest := m.Blobs()
 	for i := top; i != -1; i = layers[i].ParentIndex {
 		desc, ok := byDigest[layers[i].Blob]
 		if !ok {

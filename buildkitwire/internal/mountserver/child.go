@@ -63,6 +63,7 @@ func Serve(stateDir string) error {
 	methodProfiles.handle(mux, c.profiles)
 	methodComplete.handle(mux, c.complete)
 	methodCheck.handle(mux, c.check)
+	methodWaits.handle(mux, c.waits)
 	downloadExpected.handle(mux, c.expected)
 	downloadRebuilt.handle(mux, c.rebuild)
 	methodPing.handle(mux, func(context.Context, nothing) (nothing, error) { return nothing{}, nil })
@@ -88,7 +89,7 @@ func (c *child) open(ctx context.Context, request openRequest) (opened Opened, e
 	for i, layer := range slices.Concat(request.Chain, request.Loose) {
 		err := steps[i].wait(ctx)
 		if errors.Is(err, index.ErrUnsupported) {
-			opened.Declined = err.Error()
+			opened.Declined = &Declined{Reason: err.Error(), ForItsIndex: layer.IsLazy() && layers[i].isReady() && layers[i].err != nil}
 			break
 		}
 		if err == nil && layer.IsLazy() {

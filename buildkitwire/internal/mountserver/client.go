@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 
 	"github.com/sirupsen/logrus"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
 )
 
 // Client is the parent's handle on the child, which it starts again when needed.
@@ -21,6 +23,7 @@ type Client struct {
 	// first mount, and live as long as this process.
 	Warmer atomic.Uint32
 
+	ledger   *ledger.Ledger
 	stateDir *os.File
 	server   *http.Server
 	closed   atomic.Bool
@@ -32,7 +35,7 @@ type Client struct {
 
 // Start clears the dead mounts under stateDir and starts the child, without
 // waiting for it.
-func Start(stateDir string, blobs Blobs) (*Client, error) {
+func Start(stateDir string, blobs Blobs, account *ledger.Ledger) (*Client, error) {
 	if err := os.MkdirAll(stateDir, 0o700); err != nil {
 		return nil, err
 	}
@@ -48,10 +51,11 @@ func Start(stateDir string, blobs Blobs) (*Client, error) {
 		return nil, errors.Join(err, dir.Close())
 	}
 	mux := http.NewServeMux()
-	c := &Client{stateDir: dir, server: newServer(mux)}
+	c := &Client{ledger: account, stateDir: dir, server: newServer(mux)}
 	handleBlobs(mux, blobs)
 	methodReadFailure.handle(mux, func(_ context.Context, failure readFailure) (nothing, error) {
 		logrus.Errorf("a read from a lazy layer failed: %s", failure.Cause)
+		account.ReadFailed()
 		c.report(failure.Dir, errors.New(failure.Cause))
 		return nothing{}, nil
 	})
@@ -63,6 +67,7 @@ func Start(stateDir string, blobs Blobs) (*Client, error) {
 	if _, err := c.process(); err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
+	account.BeforeReports(c.collectWaits)
 	return c, nil
 }
 
@@ -137,8 +142,8 @@ func (c *Client) Accepts(ctx context.Context, chain Chain) error {
 		return nil
 	}
 	opened, err := c.Open(ctx, chain)
-	if err == nil && opened.Declined != "" {
-		return errors.New(opened.Declined)
+	if err == nil && opened.Declined != nil {
+		return opened.Declined
 	}
 	return err
 }
@@ -148,6 +153,11 @@ func (c *Client) Mount(ctx context.Context, chain Chain, dirs []string) (Life, e
 	p, err := c.process()
 	if err != nil {
 		return Life{}, err
+	}
+	for _, layer := range chain {
+		if way := layer.way(); way != "" && c.ledger.WayOf(layer.Blob) == ledger.Unused {
+			c.ledger.Serve(layer.Blob, layer.Index.BlobSize, way, "it was so before this daemon started")
+		}
 	}
 	return Life{p}, p.mount(ctx, chain, dirs, c.Warmer.Load())
 }
@@ -166,6 +176,14 @@ func (c *Client) Unmount(dir string) error {
 	c.current.mounted.Delete(dir)
 	c.mu.Unlock()
 	return detach(dir)
+}
+
+// StartupFiles are what runc and a dynamically linked shell read before any
+// command runs. Each would otherwise cost a round trip of its own, in turn.
+var StartupFiles = []string{
+	"/etc/passwd", "/etc/group", "/bin/sh", "/etc/ld.so.cache",
+	"/lib64/ld-linux-x86-64.so.2", "/lib/x86_64-linux-gnu/libc.so.6", "/lib64/libc.so.6", "/lib/ld-musl-x86_64.so.1",
+	"/lib/ld-linux-aarch64.so.1", "/lib/aarch64-linux-gnu/libc.so.6", "/lib/ld-musl-aarch64.so.1",
 }
 
 // Prefetch starts fetching a chain's profiles, and files of its merged view.

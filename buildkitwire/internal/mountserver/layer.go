@@ -3,6 +3,7 @@ package mountserver
 import (
 	"github.com/opencontainers/go-digest"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
 )
@@ -29,6 +30,17 @@ func (l Layer) IsLazy() bool { return l.Index.TOCDigest != "" }
 
 // IsStreamed reports whether the layer is downloaded whole.
 func (l Layer) IsStreamed() bool { return l.DiffID != "" }
+
+// way is empty for an extracted layer.
+func (l Layer) way() ledger.Way {
+	switch {
+	case l.IsLazy():
+		return ledger.Lazy
+	case l.IsStreamed():
+		return ledger.Streamed
+	}
+	return ""
+}
 
 // key leaves out the hints, which do not change what the layer is.
 func (l Layer) key() Layer {

@@ -49,6 +49,7 @@ func detach(dir string) error {
 }
 
 // detachAll unmounts our mounts under root, all at once: each waits on the kernel.
+// The mount points go too, so that an overlay which names one fails, and does not see it empty.
 func detachAll(root string) error {
 	root, err := filepath.EvalSymlinks(root)
 	if err != nil {
@@ -59,7 +60,11 @@ func detachAll(root string) error {
 	var group sync.WaitGroup
 	for i, m := range mounts {
 		if m.FSType == fuseType {
-			group.Go(func() { errs[i] = detach(m.Mountpoint) })
+			group.Go(func() {
+				if errs[i] = detach(m.Mountpoint); errs[i] == nil {
+					_ = os.Remove(m.Mountpoint)
+				}
+			})
 		}
 	}
 	group.Wait()

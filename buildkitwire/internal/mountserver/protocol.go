@@ -41,8 +41,17 @@ type Opened struct {
 	// one has the true size of its tail.
 	Served []Layer
 	// Declined says why that layer has to be, if there is one.
-	Declined string
+	Declined *Declined
 }
+
+// Declined is a sound layer that FUSE cannot serve.
+type Declined struct {
+	Reason string
+	// ForItsIndex is set if it may do better when it is streamed.
+	ForItsIndex bool
+}
+
+func (d *Declined) Error() string { return d.Reason }
 
 type openRequest struct {
 	Chain Chain
@@ -85,6 +94,7 @@ const (
 	methodProfiles    method[[]Layer, map[digest.Digest]fetch.Profile] = "/profiles"
 	methodComplete    method[Layer, nothing]                           = "/complete"
 	methodCheck       method[Layer, nothing]                           = "/check"
+	methodWaits       method[nothing, map[digest.Digest]time.Duration] = "/waits"
 	methodPing        method[nothing, nothing]                         = "/ping"
 	methodReadFailure method[readFailure, nothing]                     = "/read-failure"
 	methodGuess       method[Guess, nothing]                           = "/guess"

@@ -5,6 +5,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/opencontainers/go-digest"
+
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
 )
@@ -21,6 +23,7 @@ type shelf struct {
 	mu     sync.Mutex
 	layers map[Layer]*openLayer
 	stacks map[stackKey]*stack
+	waits  map[digest.Digest]time.Duration // that the parent has not collected
 }
 
 // stack is one layer on top of one particular parent: its tree depends on both.
@@ -38,7 +41,10 @@ type stackKey struct {
 }
 
 func newShelf(parent peer, cache *fetch.Cache, stateDir string) *shelf {
-	return &shelf{parent: parent, cache: cache, stateDir: stateDir, layers: map[Layer]*openLayer{}, stacks: map[stackKey]*stack{}}
+	return &shelf{
+		parent: parent, cache: cache, stateDir: stateDir,
+		layers: map[Layer]*openLayer{}, stacks: map[stackKey]*stack{}, waits: map[digest.Digest]time.Duration{},
+	}
 }
 
 // layer starts opening a layer. A download goes on only while the ctx of some
@@ -167,6 +173,7 @@ func (all *shelf) dropLayer(l *openLayer) {
 	if all.layers[l.key] == l {
 		delete(all.layers, l.key)
 	}
+	all.noteWait(l)
 	l.abandon()
 	go func() {
 		if l.wait(context.Background()) == nil {

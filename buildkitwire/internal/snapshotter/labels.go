@@ -9,16 +9,19 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 )
 
+// OwnLabelPrefix starts the labels that no client may set.
+const OwnLabelPrefix = "containerd.io/snapshot/lazylayer."
+
 // These labels are stored in the state directory, so their values have a version.
 const (
 	// layerLabel marks a snapshot whose directory is a FUSE mount.
-	layerLabel     = "containerd.io/snapshot/lazylayer.layer"
+	layerLabel     = OwnLabelPrefix + "layer"
 	lazyFormat     = "v1 %s %s %d %d"
 	streamedPrefix = "streamed-v1 "
 	streamedFormat = streamedPrefix + "%s %s %d"
 
 	// usageLabel takes its place once the layer is extracted.
-	usageLabel  = "containerd.io/snapshot/lazylayer.usage"
+	usageLabel  = OwnLabelPrefix + "usage"
 	usageFormat = "v1 %d %d"
 )
 
@@ -27,11 +30,14 @@ const remoteLabel = "containerd.io/snapshot/remote"
 
 // LayerLabels asks Prepare to make the snapshot target from a layer.
 func LayerLabels(target string, layer mountserver.Layer) snapshots.Opt {
-	value := fmt.Sprintf(lazyFormat, layer.Blob, layer.Index.TOCDigest, layer.Index.BlobSize, layer.Index.TailSize)
+	return snapshots.WithLabels(map[string]string{snapshots.LabelSnapshotRef: target, layerLabel: formatLayerLabel(layer)})
+}
+
+func formatLayerLabel(layer mountserver.Layer) string {
 	if layer.IsStreamed() {
-		value = fmt.Sprintf(streamedFormat, layer.Blob, layer.DiffID, layer.Index.BlobSize)
+		return fmt.Sprintf(streamedFormat, layer.Blob, layer.DiffID, layer.Index.BlobSize)
 	}
-	return snapshots.WithLabels(map[string]string{snapshots.LabelSnapshotRef: target, layerLabel: value})
+	return fmt.Sprintf(lazyFormat, layer.Blob, layer.Index.TOCDigest, layer.Index.BlobSize, layer.Index.TailSize)
 }
 
 // LayerOf returns the layer that a snapshot serves through FUSE, if it does.

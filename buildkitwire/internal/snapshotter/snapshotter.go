@@ -6,6 +6,7 @@
 package snapshotter
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -51,17 +52,16 @@ func New(root string, server *mountserver.Client) (*Snapshotter, error) {
 // [LayerLabels]: it commits the target at once and returns ErrAlreadyExists. Any
 // other error then says why the layer has to be extracted.
 func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...snapshots.Opt) ([]mount.Mount, error) {
-	var info snapshots.Info
-	for _, opt := range opts {
-		if err := opt(&info); err != nil {
-			return nil, err
-		}
+	labels, err := LabelsOf(opts)
+	if err != nil {
+		return nil, err
 	}
-	if target := info.Labels[snapshots.LabelSnapshotRef]; target != "" && info.Labels[layerLabel] != "" {
-		if err := s.commitMounted(ctx, key, target, parent, info.Labels); err != nil {
+	if target := labels[snapshots.LabelSnapshotRef]; target != "" && labels[layerLabel] != "" {
+		layer, err := parseLayerLabel(labels[layerLabel])
+		if err != nil {
 			return nil, err
 		}
-		return nil, fmt.Errorf("lazy snapshot %q: %w", target, errdefs.ErrAlreadyExists)
+		return nil, s.CommitLayer(ctx, key, target, parent, layer, map[string]string{snapshots.LabelSnapshotRef: target})
 	}
 	if err := s.mountLowers(ctx, parent); err != nil {
 		return nil, err
@@ -69,11 +69,9 @@ func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...s
 	return s.Snapshotter.Prepare(ctx, key, parent, opts...)
 }
 
-func (s *Snapshotter) commitMounted(ctx context.Context, key, target, parent string, labels map[string]string) error {
-	layer, err := parseLayerLabel(labels[layerLabel])
-	if err != nil {
-		return err
-	}
+// CommitLayer makes the snapshot name, which FUSE will serve. As the protocol of
+// remote snapshots has it, it succeeds by returning ErrAlreadyExists.
+func (s *Snapshotter) CommitLayer(ctx context.Context, key, name, parent string, layer mountserver.Layer, labels map[string]string) error {
 	below, err := s.ancestry(ctx, parent)
 	if err != nil {
 		return err
@@ -81,17 +79,18 @@ func (s *Snapshotter) commitMounted(ctx context.Context, key, target, parent str
 	if err := s.server.Accepts(ctx, append(below.Chain, layer)); err != nil {
 		return err
 	}
-	stored := map[string]string{snapshots.LabelSnapshotRef: target, layerLabel: labels[layerLabel]}
+	labels[layerLabel] = formatLayerLabel(layer)
 	if layer.IsLazy() {
-		stored[remoteLabel] = "lazylayer"
+		labels[remoteLabel] = "lazylayer"
 	}
-	return s.records.WithTransaction(ctx, true, func(ctx context.Context) error {
+	err = s.records.WithTransaction(ctx, true, func(ctx context.Context) error {
 		if _, err := storage.CreateSnapshot(ctx, snapshots.KindActive, key, parent); err != nil {
 			return err
 		}
-		_, err := storage.CommitActive(ctx, key, target, snapshots.Usage{}, snapshots.WithLabels(stored))
+		_, err := storage.CommitActive(ctx, key, name, snapshots.Usage{}, snapshots.WithLabels(labels))
 		return err
 	})
+	return cmp.Or(err, fmt.Errorf("lazy snapshot %q: %w", name, errdefs.ErrAlreadyExists))
 }
 
 // View implements snapshots.Snapshotter.
@@ -143,6 +142,16 @@ func (s *Snapshotter) UpdateRecords(change func(*bolt.Tx) error) error {
 		return errors.Join(err, transaction.Rollback())
 	}
 	return transaction.Commit()
+}
+
+// DirOf returns where a snapshot's files are.
+func (s *Snapshotter) DirOf(ctx context.Context, key string) (dir string, err error) {
+	err = s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
+		id, _, _, err := storage.GetInfo(ctx, key)
+		dir = s.dir(id)
+		return err
+	})
+	return dir, err
 }
 
 // dir is where the overlayfs snapshotter expects a snapshot's files.

@@ -1,6 +1,6 @@
-// Package registrycache is the type=registry cache backend: BuildKit's own,
-// plus compression=zstd:chunked on export and lazy layers on import.
-package registrycache
+// Package caches is BuildKit's cache backends, plus compression=zstd:chunked on
+// export and, for registry, local and s3, lazy layers on import.
+package caches
 
 import (
 	"context"
@@ -12,6 +12,7 @@ import (
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/distribution/reference"
 	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
@@ -38,6 +39,14 @@ type Backend struct {
 	NotLazy error
 
 	anticipated sync.Map // anticipation → func() (*download, error)
+}
+
+// isOff reports whether layers cannot be lazy, and says so in the build's progress.
+func (b *Backend) isOff(ctx context.Context) bool {
+	if b.Layers == nil {
+		_ = progress.OneOff(ctx, fmt.Sprintf("lazylayer: lazy layers are off: %v", b.NotLazy))(nil)
+	}
+	return b.Layers == nil
 }
 
 func parseRepository(attrs map[string]string) (blobs.Repository, error) {

@@ -1,23 +1,65 @@
-package registrycache
+package caches
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/bklog"
+	"github.com/moby/buildkit/worker"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/fetch"
 )
+
+// origin tells the catalog where one cache's blobs are.
+type origin func(blob digest.Digest)
+
+func (b *Backend) inRepository(repository blobs.Repository, sessions []string) origin {
+	return func(blob digest.Digest) { b.Catalog.AddOrigin(blob, repository, sessions) }
+}
+
+func (b *Backend) inPlace(place blobs.Place) origin {
+	return func(blob digest.Digest) { b.Catalog.AddPlace(blob, place) }
+}
+
+// register notes where the layers are, and returns those that may be mounted:
+// the ones below the first that is not a plain tar.
+func (b *Backend) register(layers []ocispec.Descriptor, note origin) (chain mountserver.Chain) {
+	for i, desc := range layers {
+		described, ok := b.Catalog.Add(desc)
+		if !ok {
+			continue
+		}
+		note(desc.Digest)
+		if i == len(chain) {
+			chain = append(chain, described.Layer(desc.Digest))
+		}
+	}
+	return chain
+}
+
+// importer has the one inside load its hits through an importingWorker.
+type importer struct {
+	inside  remotecache.Importer
+	backend *Backend
+	origin  origin
+}
+
+func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id string, w worker.Worker) (solver.CacheManager, error) {
+	return i.inside.Resolve(ctx, manifest, id, &importingWorker{Worker: chunked.Worker{Worker: w}, importer: i})
+}
 
 // importingWorker sees each chain of one cache at the moment of a hit.
 type importingWorker struct {
@@ -37,9 +79,13 @@ type loadedChain struct {
 // This is the last point at which a missing blob can become a cache miss.
 func (w *importingWorker) FromRemote(ctx context.Context, remote *solver.Remote) (cache.ImmutableRef, error) {
 	backend := w.importer.backend
-	chain := backend.register(remote.Descriptors, w.importer.cache.repository, w.importer.sessions)
+	chain := backend.register(remote.Descriptors, w.importer.origin)
 	if len(chain) == 0 {
 		return w.Worker.FromRemote(ctx, remote)
+	}
+	remote = &solver.Remote{Descriptors: slices.Clone(remote.Descriptors), Provider: remote.Provider}
+	for i, desc := range remote.Descriptors {
+		remote.Descriptors[i] = chunked.WithTOCDigest(desc)
 	}
 	key := chainKey(remote.Descriptors)
 	if known, ok := w.loaded.Load(key); ok {

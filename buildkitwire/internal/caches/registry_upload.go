@@ -1,4 +1,4 @@
-package registrycache
+package caches
 
 import (
 	"bytes"
@@ -8,6 +8,7 @@ import (
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/moby/buildkit/cache/remotecache"
+	"github.com/moby/buildkit/cache/remotecache/registry"
 	v1 "github.com/moby/buildkit/cache/remotecache/v1"
 	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
 	"github.com/moby/buildkit/session"
@@ -26,13 +27,19 @@ import (
 // upload writes a cache to a registry. Unlike BuildKit's, it sends the config
 // beside the layers, and does not ask after blobs that it has just read there.
 type upload struct {
+	*v1.CacheChains
 	catalog    *blobs.Catalog
 	repository blobs.Repository
 	registry   content.Ingester
 	manifest   *remotecache.ExportableCache
 }
 
-func (b *Backend) newUpload(ctx context.Context, group session.Group, attrs map[string]string) (*upload, error) {
+// ResolveRegistryExporter is a remotecache.ResolveCacheExporterFunc.
+func (b *Backend) ResolveRegistryExporter(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
+	return b.exporters(registry.ResolveCacheExporterFunc(b.Sessions, b.Registries.Hosts()), b.newUpload)(ctx, group, attrs)
+}
+
+func (b *Backend) newUpload(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
 	repository, err := parseRepository(attrs)
 	if err != nil {
 		return nil, err
@@ -53,11 +60,23 @@ func (b *Backend) newUpload(ctx context.Context, group session.Group, attrs map[
 	if err != nil {
 		return nil, err
 	}
-	return &upload{b.Catalog, repository, contentutil.FromPusher(pusher), manifest}, nil
+	return &upload{v1.NewCacheChains(), b.Catalog, repository, contentutil.FromPusher(pusher), manifest}, nil
 }
 
-// send moves the tag last, and returns the response that the client expects.
-func (u *upload) send(ctx context.Context, config *cachetypes.CacheConfig, layers v1.DescriptorProvider) (map[string]string, error) {
+func (*upload) Name() string { return "exporting cache to registry" }
+
+// Config is never asked for: the exporter around this one has the compression.
+func (*upload) Config() remotecache.Config { return remotecache.Config{} }
+
+// Finalize moves the tag last, and returns the response that the client expects.
+func (u *upload) Finalize(ctx context.Context) (map[string]string, error) {
+	config, layers, err := u.Marshal(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if len(config.Layers) == 0 {
+		return nil, progress.OneOff(ctx, "no layers to export")(nil)
+	}
 	encodedConfig, err := json.Marshal(config)
 	if err != nil {
 		return nil, err

@@ -1,21 +1,13 @@
-package registrycache
+package caches
 
 import (
 	"context"
-	"fmt"
 	"sync"
 
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/cache/remotecache/registry"
 	"github.com/moby/buildkit/session"
-	"github.com/moby/buildkit/solver"
-	"github.com/moby/buildkit/util/progress"
-	"github.com/moby/buildkit/worker"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 )
 
 // maxAnticipatedIndexBytes bounds what a build that misses the cache has fetched in vain.
@@ -32,7 +24,7 @@ type anticipation struct {
 func (b *Backend) Anticipate(ctx context.Context, sessionID string, attrs map[string]string) {
 	repository, err := parseRepository(attrs)
 	if err != nil || b.Layers == nil {
-		return // ResolveImporter reports it
+		return // ResolveRegistryImporter reports it
 	}
 	key := anticipation{sessionID, repository.Name.String(), repository.Insecure}
 	result := sync.OnceValues(func() (*download, error) { return b.download(ctx, repository, session.NewGroup(sessionID)) })
@@ -45,7 +37,7 @@ func (b *Backend) Anticipate(ctx context.Context, sessionID string, attrs map[st
 		if err != nil {
 			return
 		}
-		chain := b.register(cache.longestChain, repository, []string{sessionID})
+		chain := b.register(cache.longestChain, b.inRepository(repository, []string{sessionID}))
 		var indexBytes int64
 		for i, layer := range chain {
 			if indexBytes += min(layer.Index.TailSize, maxAnticipatedIndexBytes+1); indexBytes > maxAnticipatedIndexBytes {
@@ -57,26 +49,9 @@ func (b *Backend) Anticipate(ctx context.Context, sessionID string, attrs map[st
 	}()
 }
 
-// register notes where the layers are, and returns those that may be mounted:
-// the ones below the first that is not a plain tar.
-func (b *Backend) register(layers []ocispec.Descriptor, repository blobs.Repository, sessions []string) (chain mountserver.Chain) {
-	for i, desc := range layers {
-		described, ok := b.Catalog.Add(desc)
-		if !ok {
-			continue
-		}
-		b.Catalog.AddOrigin(desc.Digest, repository, sessions)
-		if i == len(chain) {
-			chain = append(chain, described.Layer(desc.Digest))
-		}
-	}
-	return chain
-}
-
-// ResolveImporter is a remotecache.ResolveCacheImporterFunc.
-func (b *Backend) ResolveImporter(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Importer, ocispec.Descriptor, error) {
-	if b.Layers == nil {
-		_ = progress.OneOff(ctx, fmt.Sprintf("lazy layers are off: %v", b.NotLazy))(nil)
+// ResolveRegistryImporter is a remotecache.ResolveCacheImporterFunc.
+func (b *Backend) ResolveRegistryImporter(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Importer, ocispec.Descriptor, error) {
+	if b.isOff(ctx) {
 		return registry.ResolveCacheImporterFunc(b.Sessions, b.Store, b.Registries.Hosts())(ctx, group, attrs)
 	}
 	repository, err := parseRepository(attrs)
@@ -94,15 +69,5 @@ func (b *Backend) ResolveImporter(ctx context.Context, group session.Group, attr
 	if err != nil {
 		return nil, ocispec.Descriptor{}, err
 	}
-	return importer{b, cache, sessions}, cache.manifest, nil
-}
-
-type importer struct {
-	backend  *Backend
-	cache    *download
-	sessions []string
-}
-
-func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id string, w worker.Worker) (solver.CacheManager, error) {
-	return remotecache.NewImporter(i.cache).Resolve(ctx, manifest, id, &importingWorker{Worker: chunked.Worker{Worker: w}, importer: i})
+	return importer{remotecache.NewImporter(cache), b, b.inRepository(repository, sessions)}, cache.manifest, nil
 }

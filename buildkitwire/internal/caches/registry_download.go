@@ -1,4 +1,4 @@
-package registrycache
+package caches
 
 import (
 	"bytes"

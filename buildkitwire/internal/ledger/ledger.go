@@ -1,0 +1,184 @@
+// Package ledger keeps account of how each layer is served and what that has cost,
+// for `lazylayerd status` and for Prometheus.
+package ledger
+
+import (
+	"context"
+	"io"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/fetch"
+)
+
+// maxLayers is how many are listed. The totals forget none.
+const maxLayers = 4096
+
+// Way is how a layer is served.
+type Way string
+
+// The ways. A layer is Unused if it was asked about, but no step has needed its files.
+const (
+	Unused    Way = "unused"
+	Lazy      Way = "lazy"
+	Streamed  Way = "streamed"
+	Local     Way = "local"
+	Native    Way = "native"
+	Extracted Way = "extracted"
+)
+
+// Cost counts what came from a registry, a bucket or a client.
+type Cost struct {
+	Bytes    int64 `json:"bytes"`
+	Requests int64 `json:"requests"`
+	// WaitedSeconds adds up the waits for the layer to be ready, and those of reads.
+	WaitedSeconds float64 `json:"waitedSeconds"`
+}
+
+// Layer is one blob's account.
+type Layer struct {
+	Digest digest.Digest `json:"digest"`
+	Size   int64         `json:"size"`
+	Way    Way           `json:"way"`
+	Reason string        `json:"reason"`
+	Cost
+}
+
+// Report covers the life of one process.
+type Report struct {
+	Lazy bool `json:"lazy"`
+	// Reason says why no layer can be.
+	Reason       string  `json:"reason,omitempty"`
+	Layers       []Layer `json:"layers"`
+	Total        Cost    `json:"total"`
+	ReadFailures int64   `json:"readFailures"`
+}
+
+// Ledger is safe for concurrent use.
+type Ledger struct {
+	mu     sync.Mutex
+	report Report // without its layers
+	layers *simplelru.LRU[digest.Digest, *Layer]
+	served map[Way]int64
+	// collect brings in what another process has counted.
+	collect func(context.Context)
+}
+
+// New returns an empty ledger.
+func New() *Ledger {
+	layers, _ := simplelru.NewLRU[digest.Digest, *Layer](maxLayers, nil) // the size is positive
+	return &Ledger{report: Report{Lazy: true}, layers: layers, served: map[Way]int64{}, collect: func(context.Context) {}}
+}
+
+// BeforeReports sets what is called to bring the ledger up to date.
+func (l *Ledger) BeforeReports(collect func(context.Context)) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.collect = collect
+}
+
+// TurnedOff records why no layer can be lazy.
+func (l *Ledger) TurnedOff(reason error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.report.Lazy, l.report.Reason = false, reason.Error()
+}
+
+// layer needs the lock. It leaves the layers in the order in which they were first met.
+func (l *Ledger) layer(blob digest.Digest) *Layer {
+	layer, ok := l.layers.Peek(blob)
+	if !ok {
+		layer = &Layer{Digest: blob, Way: Unused, Reason: "no step has needed its files"}
+		l.layers.Add(blob, layer)
+	}
+	return layer
+}
+
+// Serve records a layer's new way. A size of zero is unknown.
+func (l *Ledger) Serve(blob digest.Digest, size int64, way Way, reason string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	layer := l.layer(blob)
+	if layer.Way != way {
+		l.served[way]++
+	}
+	layer.Size, layer.Way, layer.Reason = max(layer.Size, size), way, reason
+}
+
+// WayOf returns what Serve was last told.
+func (l *Ledger) WayOf(blob digest.Digest) Way {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.layer(blob).Way
+}
+
+func (l *Ledger) charge(blob digest.Digest, cost Cost) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, sum := range []*Cost{&l.layer(blob).Cost, &l.report.Total} {
+		sum.Bytes, sum.Requests, sum.WaitedSeconds = sum.Bytes+cost.Bytes, sum.Requests+cost.Requests, sum.WaitedSeconds+cost.WaitedSeconds
+	}
+}
+
+// Waited adds to the time that builds have waited for a layer.
+func (l *Ledger) Waited(blob digest.Digest, wait time.Duration) {
+	l.charge(blob, Cost{WaitedSeconds: wait.Seconds()})
+}
+
+// ReadFailed counts a read that ended in an error.
+func (l *Ledger) ReadFailed() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.report.ReadFailures++
+}
+
+// Report lists the layers in the order in which they were met.
+func (l *Ledger) Report(ctx context.Context) Report {
+	l.mu.Lock()
+	collect := l.collect
+	l.mu.Unlock()
+	collect(ctx)
+
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	report := l.report
+	report.Layers = make([]Layer, 0, l.layers.Len())
+	for _, layer := range l.layers.Values() {
+		report.Layers = append(report.Layers, *layer)
+	}
+	return report
+}
+
+// Meter charges a blob for what is read from source. A resumed range counts as one request.
+func (l *Ledger) Meter(blob digest.Digest, source fetch.Source) fetch.Source {
+	return meter{l, blob, source}
+}
+
+type meter struct {
+	ledger *Ledger
+	blob   digest.Digest
+	source fetch.Source
+}
+
+func (m meter) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+	m.ledger.charge(m.blob, Cost{Requests: 1})
+	body, err := m.source.ReadRange(ctx, offset, length)
+	if err != nil {
+		return nil, err
+	}
+	return meteredBody{body, m}, nil
+}
+
+type meteredBody struct {
+	io.ReadCloser
+	meter meter
+}
+
+func (b meteredBody) Read(dest []byte) (int, error) {
+	n, err := b.ReadCloser.Read(dest)
+	b.meter.ledger.charge(b.meter.blob, Cost{Bytes: int64(n)})
+	return n, err
+}

@@ -1,0 +1,66 @@
+package stores
+
+import (
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/remotes/docker"
+	dockerconfig "github.com/docker/cli/cli/config"
+	"github.com/moby/buildkit/util/resolver"
+	resolverconfig "github.com/moby/buildkit/util/resolver/config"
+)
+
+// credentialsLifetime is how long a credential helper's answer is used. A token
+// handler would otherwise keep its first password for ever.
+const credentialsLifetime = 10 * time.Minute
+
+// Hosts reaches registries with the Docker configuration's credentials. config is
+// the [registry] section of a buildkitd.toml, and may be nil.
+func Hosts(config map[string]resolverconfig.RegistryConfig) docker.RegistryHosts {
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.MaxIdleConnsPerHost = 16
+	transport.ResponseHeaderTimeout = time.Minute
+	unconfigured := docker.ConfigureDefaultRegistries(docker.WithClient(&http.Client{Transport: transport}), docker.WithPlainHTTP(docker.MatchLocalhost))
+
+	type reached struct {
+		hosts []docker.RegistryHost
+		since time.Time
+	}
+	var mu sync.Mutex
+	known := map[string]reached{}
+	return func(domain string) ([]docker.RegistryHost, error) {
+		mu.Lock()
+		defer mu.Unlock()
+		if time.Since(known[domain].since) > credentialsLifetime {
+			find := unconfigured
+			if _, ok := config[domain]; ok {
+				find = resolver.NewRegistryConfig(config)
+			}
+			hosts, err := find(domain)
+			if err != nil {
+				return nil, err
+			}
+			for i, host := range hosts {
+				hosts[i].Authorizer = docker.NewDockerAuthorizer(docker.WithAuthClient(host.Client), docker.WithAuthCreds(dockerCredentials))
+			}
+			known[domain] = reached{hosts, time.Now()}
+		}
+		return known[domain].hosts, nil
+	}
+}
+
+func dockerCredentials(host string) (user, secret string, err error) {
+	file, err := dockerconfig.Load("")
+	if err != nil {
+		return "", "", err
+	}
+	if host == "registry-1.docker.io" {
+		host = "https://index.docker.io/v1/" // the key that docker login uses
+	}
+	auth, err := file.GetAuthConfig(host)
+	if auth.IdentityToken != "" {
+		return "", auth.IdentityToken, err
+	}
+	return auth.Username, auth.Password, err
+}

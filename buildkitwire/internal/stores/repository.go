@@ -1,0 +1,122 @@
+package stores
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/core/remotes"
+	"github.com/containerd/containerd/v2/core/remotes/docker"
+	remoteerrors "github.com/containerd/containerd/v2/core/remotes/errors"
+	"github.com/containerd/errdefs"
+	"github.com/distribution/reference"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/fetch"
+)
+
+// Repository is a [Store] in a registry.
+type Repository struct {
+	Name     reference.Named
+	hosts    docker.RegistryHosts
+	resolver remotes.Resolver
+}
+
+// NewRepository makes no request.
+func NewRepository(hosts docker.RegistryHosts, name reference.Named) *Repository {
+	return &Repository{name, hosts, docker.NewResolver(docker.ResolverOptions{Hosts: hosts})}
+}
+
+func (r *Repository) String() string { return r.Name.String() }
+
+// Resolve implements [Store].
+func (r *Repository) Resolve(ctx context.Context) (ocispec.Descriptor, error) {
+	_, desc, err := r.resolver.Resolve(ctx, r.Name.String())
+	if errdefs.IsNotFound(err) {
+		return desc, fmt.Errorf("%s: the registry has no such repository or tag", r)
+	} else if err != nil {
+		return desc, fmt.Errorf("%s: %w", r, r.explain(err))
+	}
+	return desc, nil
+}
+
+// BlobSize asks the registry.
+func (r *Repository) BlobSize(ctx context.Context, blob digest.Digest) (int64, error) {
+	_, desc, err := r.resolver.Resolve(ctx, r.Name.Name()+"@"+blob.String())
+	return desc.Size, r.explain(err)
+}
+
+func (r *Repository) explain(err error) error {
+	status, _ := errors.AsType[remoteerrors.ErrUnexpectedStatus](err)
+	if errors.Is(err, docker.ErrInvalidAuthorization) || status.StatusCode == http.StatusUnauthorized || status.StatusCode == http.StatusForbidden {
+		return fmt.Errorf("the registry refused the credentials, or there are none: run `docker login %s`", reference.Domain(r.Name))
+	}
+	return err
+}
+
+// Source implements [Store].
+func (r *Repository) Source(blob digest.Digest) fetch.Source {
+	return fetch.Registry(r.hosts, r.Name, blob)
+}
+
+// OpenDocument implements [Store].
+func (r *Repository) OpenDocument(ctx context.Context, desc ocispec.Descriptor) (io.ReadCloser, error) {
+	fetcher, err := r.resolver.Fetcher(ctx, r.Name.String())
+	if err != nil {
+		return nil, err
+	}
+	desc.URLs = nil // a document must not send us to other hosts
+	return fetcher.Fetch(ctx, desc)
+}
+
+// Put implements [Store].
+func (r *Repository) Put(ctx context.Context, desc ocispec.Descriptor, open func() (io.ReadCloser, error)) error {
+	return r.push(ctx, r.Name.Name()+"@"+desc.Digest.String(), desc, open)
+}
+
+// Tag implements [Store].
+func (r *Repository) Tag(ctx context.Context, desc ocispec.Descriptor, manifest []byte) error {
+	// The first resolver has seen this digest, if it is a child's too, and would skip it.
+	return NewRepository(r.hosts, r.Name).push(ctx, r.Name.String(), desc, Reopener(bytes.NewReader(manifest), desc.Size))
+}
+
+func (r *Repository) push(ctx context.Context, target string, desc ocispec.Descriptor, open func() (io.ReadCloser, error)) error {
+	err := func() error {
+		pusher, err := r.resolver.Pusher(ctx, target)
+		if err != nil {
+			return err
+		}
+		writer, err := pusher.Push(ctx, desc)
+		if err != nil {
+			return err
+		}
+		defer writer.Close()
+		body, err := open()
+		if err != nil {
+			return err
+		}
+		defer body.Close()
+		return content.Copy(ctx, writer, body, desc.Size, desc.Digest)
+	}()
+	if err != nil && !errdefs.IsAlreadyExists(err) {
+		return fmt.Errorf("pushing %s: %w", target, r.explain(err))
+	}
+	return nil
+}
+
+// Close leaves untagged blobs to the registry's garbage collection.
+func (*Repository) Close() error { return nil }
+
+// Reopener suits [Store.Put]. Its reader can start over, as a push must after a challenge.
+func Reopener(blob io.ReaderAt, size int64) func() (io.ReadCloser, error) {
+	return func() (io.ReadCloser, error) { return seekableNopCloser{io.NewSectionReader(blob, 0, size)}, nil }
+}
+
+type seekableNopCloser struct{ io.ReadSeeker }
+
+func (seekableNopCloser) Close() error { return nil }

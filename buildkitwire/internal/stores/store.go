@@ -1,0 +1,91 @@
+// Package stores reads and writes images and BuildKit caches in registries and
+// OCI layouts, outside any build. Credentials come from the Docker configuration
+// and its helpers.
+package stores
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/fetch"
+)
+
+// maxDocumentSize bounds a manifest or a config.
+const maxDocumentSize = 16 << 20
+
+// Store is one tag, and the place that holds its blobs. Digests must be valid.
+type Store interface {
+	fmt.Stringer
+	// Resolve returns the manifest that the tag names.
+	Resolve(ctx context.Context) (ocispec.Descriptor, error)
+	// Source returns a blob's bytes, and OpenDocument a manifest's too. Neither verifies them.
+	Source(blob digest.Digest) fetch.Source
+	OpenDocument(ctx context.Context, desc ocispec.Descriptor) (io.ReadCloser, error)
+
+	// Put stores content by its digest. open is not called if it is there already.
+	Put(ctx context.Context, desc ocispec.Descriptor, open func() (io.ReadCloser, error)) error
+	// Tag stores a manifest, and moves the tag to it.
+	Tag(ctx context.Context, desc ocispec.Descriptor, manifest []byte) error
+	// Close takes back what was put and never tagged, where that is possible.
+	Close() error
+}
+
+// ReadJSON fetches, verifies and decodes a manifest or a config.
+func ReadJSON[Document any](ctx context.Context, store Store, desc ocispec.Descriptor) (document Document, err error) {
+	text, err := readDocument(ctx, store, desc)
+	if err == nil {
+		err = json.Unmarshal(text, &document)
+	}
+	if err != nil {
+		err = fmt.Errorf("%s: reading %.100q: %w", store, desc.Digest, err)
+	}
+	return document, err
+}
+
+func readDocument(ctx context.Context, store Store, desc ocispec.Descriptor) ([]byte, error) {
+	if err := desc.Digest.Validate(); err != nil {
+		return nil, err
+	}
+	if desc.Size > maxDocumentSize {
+		return nil, fmt.Errorf("its %d bytes exceed the limit of %d", desc.Size, maxDocumentSize)
+	}
+	body, err := store.OpenDocument(ctx, desc)
+	if err != nil {
+		return nil, err
+	}
+	defer body.Close()
+	return io.ReadAll(Verified(body, desc))
+}
+
+// ReadWhole returns a blob as [Verified] does.
+func ReadWhole(ctx context.Context, source fetch.Source, desc ocispec.Descriptor) (io.ReadCloser, error) {
+	body, err := source.ReadRange(ctx, 0, desc.Size)
+	if err != nil {
+		return nil, err
+	}
+	return struct {
+		io.Reader
+		io.Closer
+	}{Verified(body, desc), body}, nil
+}
+
+// Verified returns an error in place of the end of content that is not desc's.
+func Verified(body io.Reader, desc ocispec.Descriptor) io.Reader {
+	verifier := desc.Digest.Verifier()
+	return io.MultiReader(io.TeeReader(io.LimitReader(body, desc.Size), verifier), verdict{verifier})
+}
+
+type verdict struct{ digest.Verifier }
+
+func (v verdict) Read([]byte) (int, error) {
+	if !v.Verified() {
+		return 0, errors.New("its bytes do not match their digest")
+	}
+	return 0, io.EOF
+}

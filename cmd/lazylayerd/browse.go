@@ -1,0 +1,112 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/urfave/cli/v3"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/fs"
+)
+
+func lsCommand() *cli.Command {
+	return &cli.Command{
+		Name:        "ls",
+		Usage:       "list a directory of a layer, an image or a cache",
+		ArgsUsage:   "SOURCE [PATH]",
+		Description: treeHelp + "  lazylayerd ls localhost:5000/app:cache /etc",
+		Flags:       append(treeFlags(), jsonFlag()),
+		Action:      withArguments(1, 2, ls),
+	}
+}
+
+type listedFile struct {
+	Name    string    `json:"name"`
+	Type    string    `json:"type"`
+	Mode    string    `json:"mode"`
+	UID     uint32    `json:"uid"`
+	GID     uint32    `json:"gid"`
+	Size    int64     `json:"size"`
+	ModTime time.Time `json:"modTime"`
+	Target  string    `json:"target,omitempty"`
+}
+
+var fileTypes = map[uint32]string{
+	unix.S_IFREG: "file", unix.S_IFDIR: "dir", unix.S_IFLNK: "symlink", unix.S_IFCHR: "char", unix.S_IFBLK: "block", unix.S_IFIFO: "fifo",
+}
+
+func ls(ctx context.Context, command *cli.Command) error {
+	return withTree(ctx, command, func(tree *fs.Tree) error {
+		files, err := tree.List(command.Args().Get(1))
+		if err != nil {
+			return err
+		}
+		listed := make([]listedFile, len(files))
+		for i, f := range files {
+			listed[i] = listedFile{f.Name, fileTypes[f.Mode&unix.S_IFMT], fmt.Sprintf("%04o", f.Mode&^unix.S_IFMT), f.UID, f.GID, f.Size, f.ModTime.UTC(), f.Target}
+		}
+		if command.Bool("json") {
+			return printJSON(struct {
+				Files []listedFile `json:"files"`
+			}{listed})
+		}
+		rows := make([][]string, len(listed))
+		for i, f := range listed {
+			if f.Target != "" {
+				f.Name += " -> " + f.Target
+			}
+			rows[i] = []string{f.Type, f.Mode, fmt.Sprintf("%d:%d", f.UID, f.GID), strconv.FormatInt(f.Size, 10), f.ModTime.Format(time.DateTime), f.Name}
+		}
+		return printTable(rows)
+	})
+}
+
+func catCommand() *cli.Command {
+	return &cli.Command{
+		Name:        "cat",
+		Usage:       "print a file of a layer, an image or a cache",
+		ArgsUsage:   "SOURCE PATH",
+		Description: treeHelp + "  lazylayerd cat localhost:5000/app:cache /etc/os-release",
+		Flags:       treeFlags(),
+		Action:      withArguments(2, 2, cat),
+	}
+}
+
+func cat(ctx context.Context, command *cli.Command) error {
+	signal.Ignore(syscall.SIGPIPE) // dying of it would leave the temporary directory
+	return withTree(ctx, command, func(tree *fs.Tree) error {
+		file, err := tree.Open(command.Args().Get(1))
+		if err != nil {
+			return err
+		}
+		// The first pass fetches and verifies, so that a failure leaves no partial output.
+		buffer := make([]byte, 1<<20)
+		for _, output := range []io.Writer{io.Discard, os.Stdout} {
+			_, err := io.CopyBuffer(interruptible{ctx, output}, io.NewSectionReader(file, 0, file.Size()), buffer)
+			if err != nil && !errors.Is(err, syscall.EPIPE) {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+type interruptible struct {
+	ctx    context.Context
+	output io.Writer
+}
+
+func (w interruptible) Write(p []byte) (int, error) {
+	if err := context.Cause(w.ctx); err != nil {
+		return 0, err
+	}
+	return w.output.Write(p)
+}

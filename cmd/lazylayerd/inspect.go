@@ -1,0 +1,84 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"strconv"
+
+	"github.com/urfave/cli/v3"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/images"
+)
+
+func everyLayerFlags() []cli.Flag {
+	return []cli.Flag{&cli.StringFlag{Name: "platform", Usage: "take only an index's image for `PLATFORM`"}, jsonFlag()}
+}
+
+func inspectCommand() *cli.Command {
+	return &cli.Command{
+		Name:        "inspect",
+		Usage:       "say of each layer whether it can be lazy, and why not",
+		ArgsUsage:   "SOURCE",
+		Description: sourceHelp + " Only indexes are fetched.\n\n  lazylayerd inspect localhost:5000/app:cache",
+		Flags:       everyLayerFlags(),
+		Action:      withArguments(1, 1, inspect),
+	}
+}
+
+func inspect(ctx context.Context, command *cli.Command) error {
+	layers, err := images.Inspect(ctx, command.Args().First(), command.String("platform"))
+	if err != nil {
+		return err
+	}
+	if command.Bool("json") {
+		return printJSON(struct {
+			Layers []images.Inspected `json:"layers"`
+		}{layers})
+	}
+	rows := [][]string{{"LAYER", "ON", "DIGEST", "PLATFORM", "SIZE", "FORMAT", "LAZY"}}
+	for _, l := range layers {
+		parent, lazy := "-", "yes"
+		if l.Parent != 0 {
+			parent = strconv.Itoa(l.Parent)
+		}
+		if !l.Lazy {
+			lazy = "no: " + l.Reason
+		}
+		rows = append(rows, []string{strconv.Itoa(l.Number), parent, shortDigest(l.Digest), cmp.Or(l.Platform, "-"), size(l.Size), l.Format, lazy})
+	}
+	return printTable(rows)
+}
+
+func verifyCommand() *cli.Command {
+	return &cli.Command{
+		Name:        "verify",
+		Usage:       "read every layer whole, and check its digest, its diff ID and its index",
+		ArgsUsage:   "SOURCE",
+		Description: sourceHelp + " The first layer that fails ends the command.\n\n  lazylayerd verify oci:./cache",
+		Flags:       everyLayerFlags(),
+		Action:      withArguments(1, 1, verify),
+	}
+}
+
+func verify(ctx context.Context, command *cli.Command) error {
+	progress, stop := showProgress("verifying")
+	layers, err := images.Verify(ctx, command.Args().First(), command.String("platform"), progress)
+	stop()
+	if err != nil {
+		return err
+	}
+	if command.Bool("json") {
+		return printJSON(struct {
+			Layers []images.Verified `json:"layers"`
+		}{layers})
+	}
+	rows := [][]string{{"DIGEST", "DIFF ID", "SIZE", "RESULT"}}
+	for _, l := range layers {
+		result := "ok, without an index"
+		if l.Indexed {
+			result = "ok, and its index agrees"
+		}
+		rows = append(rows, []string{shortDigest(l.Digest), shortDigest(l.DiffID), size(l.Size), result})
+	}
+	return printTable(rows)
+}
