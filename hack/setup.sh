@@ -23,11 +23,11 @@ install_packages() {
 	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
 }
 
-install_registry() {
-	command -v docker-registry >/dev/null && return
-	install_packages docker-registry
-	# The package starts a registry for the whole network. We run our own, on loopback.
-	if [[ -d /run/systemd/system ]]; then as_root systemctl disable --now docker-registry >&2; fi
+# These packages start a service for the whole machine. We run our own, privately.
+install_server() {
+	command -v "$1" >/dev/null && return
+	install_packages "$1"
+	if [[ -d /run/systemd/system ]]; then as_root systemctl disable --now "$1" >&2; fi
 }
 
 # Go 1.21 and later fetch the release that go.mod names. Debian 12 has 1.19.
@@ -66,6 +66,6 @@ fi
 # Docker's packages bring a runc of their own, and conflict with Debian's.
 command -v runc >/dev/null || install_packages runc
 install_packages rootlesskit uidmap fuse3 busybox-static zstd ca-certificates
-install_registry
+install_server docker-registry
 install_go
 add_user

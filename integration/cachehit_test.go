@@ -192,21 +192,28 @@ func TestAHundredLayers(t *testing.T) {
 	requireLazyHit(t, must(s.ours().Build("FROM "+s.ref("tall")+"\nRUN cat /parts/* | wc -l", s.cacheFlags(chunked)...))(t), "99")
 }
 
+// daemonless builds through BuildKit's own script, on empty state. variables set
+// BUILDKITD as a shell would, and the name buildkitd leads to linked.
+func (s *scene) daemonless(linked harness.Program, variables, rest string, flags ...string) harness.Build {
+	s.Helper()
+	dir := tempDir(s.T)
+	script := filepath.Join(dir, "buildctl-daemonless.sh")
+	require.NoError(s, os.WriteFile(script, must(host.DaemonlessScript())(s.T), 0o755))
+	for name, program := range map[string]harness.Program{"buildkitd": linked, "lazylayerd": harness.Lazylayerd, "buildctl": harness.Buildctl} {
+		require.NoError(s, os.Symlink(must(host.Path(program))(s.T), filepath.Join(dir, name)))
+	}
+	command := host.Command(slices.Concat([]string{"sh", "-c", variables + ` "$0" "$@"`, script}, must(harness.BuildArguments(dir, s.dockerfile(rest)))(s.T), flags)...)
+	command.Env = slices.Concat(command.Env, onlyLoopback, []string{"HOME=" + dir, "XDG_RUNTIME_DIR=" + dir, "PATH=" + dir + ":" + os.Getenv("PATH") + ":/usr/sbin"})
+	output, err := command.CombinedOutput()
+	require.NoError(s, err, "%s", output)
+	require.DirExists(s, filepath.Join(dir, ".local/share/buildkit"))
+	return harness.Build{Progress: string(output)}
+}
+
 func TestDaemonlessScript(t *testing.T) {
 	s := newScene(t)
 	run := func(daemon, rest string) harness.Build {
-		dir := tempDir(t)
-		script := filepath.Join(dir, "buildctl-daemonless.sh")
-		require.NoError(t, os.WriteFile(script, must(host.DaemonlessScript())(t), 0o755))
-		require.NoError(t, os.Symlink(must(host.Path(harness.Lazylayerd))(t), filepath.Join(dir, "buildkitd")))
-		command := host.Command(slices.Concat([]string{script}, must(harness.BuildArguments(dir, s.dockerfile(rest)))(t), s.cacheFlags(chunked))...)
-		command.Env = append(command.Env, "HOME="+dir, "XDG_RUNTIME_DIR="+dir, "BUILDKITD="+daemon, "BUILDCTL="+must(host.Path(harness.Buildctl))(t),
-			"PATH="+dir+":"+filepath.Join(host.WorkDir, "bin")+":"+os.Getenv("PATH")+":/usr/sbin")
-		command.Env = append(command.Env, onlyLoopback...)
-		output, err := command.CombinedOutput()
-		require.NoError(t, err, "%s", output)
-		require.DirExists(t, filepath.Join(dir, ".local/share/buildkit"))
-		return harness.Build{Progress: string(output)}
+		return s.daemonless(harness.Lazylayerd, fmt.Sprintf("BUILDKITD=%q", daemon), rest, s.cacheFlags(chunked)...)
 	}
 	stamp := stampOf(t, run("lazylayerd buildkitd", ""))
 	requireLazyHit(t, run("lazylayerd buildkitd", printStamp), stamp)

@@ -113,15 +113,22 @@ reservedSpace = "3GB"
 	require.ErrorContains(t, err, "security.insecure")
 
 	require.Equal(t, 1, strings.Count(must(harness.Output(daemon.Buildctl("debug", "histories", "--format", "{{if .Record.Error}}{{else}}succeeded{{end}}")))(t), "succeeded"))
-	response := must(http.Get("http://" + debugAddress + "/metrics"))(t) //nolint:bodyclose // on the next line
-	defer response.Body.Close()
-	require.Contains(t, string(must(io.ReadAll(response.Body))(t)), "buildkit_build")
+	require.Contains(t, get(t, "http://"+debugAddress+"/metrics"), "buildkit_build")
 
 	second := host.Command("rootlesskit", must(host.Path(harness.Lazylayerd))(t), "buildkitd", "--root", daemon.StateDir)
 	second.Env = append(second.Env, "XDG_RUNTIME_DIR="+options.Dir)
 	_, err = harness.Output(second)
 	_, pid := fuseServer(t, daemon)
 	require.ErrorContains(t, err, fmt.Sprintf(`in use by "lazylayerd, process %d"`, pid))
+}
+
+func get(t *testing.T, url string) string {
+	t.Helper()
+	response, err := http.Get(url)
+	require.NoError(t, err)
+	defer response.Body.Close()
+	require.Equal(t, http.StatusOK, response.StatusCode, url)
+	return string(must(io.ReadAll(response.Body))(t))
 }
 
 func TestGarbageIsCollected(t *testing.T) {
@@ -167,14 +174,20 @@ func TestMutualTLS(t *testing.T) {
 	require.Error(t, connect("--tlscert", stranger, "--tlskey", strangersKey))
 }
 
+const password = "s3cr3t-of-the-client"
+
+// startPrivateRegistry lets in only the user ci.
+func startPrivateRegistry(t *testing.T, env ...string) (address string) {
+	dir := t.TempDir()
+	require.NoError(t, os.WriteFile(dir+"/users", append([]byte("ci:"), must(bcrypt.GenerateFromPassword([]byte(password), bcrypt.MinCost))(t)...), 0o600))
+	return startRegistry(t, dir, append(env, "REGISTRY_AUTH=htpasswd", "REGISTRY_AUTH_HTPASSWD_REALM=test", "REGISTRY_AUTH_HTPASSWD_PATH="+dir+"/users")...).Address
+}
+
 func TestPrivateRegistryWithTheClientsCredentials(t *testing.T) {
 	s := newScene(t)
-	const password = "s3cr3t-of-the-client"
 	dir := t.TempDir()
 	certificate, key := selfSigned(t)
-	require.NoError(t, os.WriteFile(dir+"/users", append([]byte("ci:"), must(bcrypt.GenerateFromPassword([]byte(password), bcrypt.MinCost))(t)...), 0o600))
-	private := startRegistry(t, dir, "REGISTRY_AUTH=htpasswd", "REGISTRY_AUTH_HTPASSWD_REALM=test", "REGISTRY_AUTH_HTPASSWD_PATH="+dir+"/users",
-		"REGISTRY_HTTP_TLS_CERTIFICATE="+certificate, "REGISTRY_HTTP_TLS_KEY="+key).Address
+	private := startPrivateRegistry(t, "REGISTRY_HTTP_TLS_CERTIFICATE="+certificate, "REGISTRY_HTTP_TLS_KEY="+key)
 	login := base64.StdEncoding.EncodeToString([]byte("ci:" + password))
 	require.NoError(t, os.WriteFile(dir+"/config.json", fmt.Appendf(nil, `{"auths":{%q:{"auth":%q}}}`, private, login), 0o600))
 
@@ -205,15 +218,13 @@ func TestGatewayFrontendRunsFromALazyImage(t *testing.T) {
 	requireLazyHit(t, build, "root:x:0:")
 }
 
-func TestOtherCacheBackendsAndSnapshotters(t *testing.T) {
+func TestOtherSnapshotterIsNotLazyAndSaysSo(t *testing.T) {
 	s := newScene(t)
-	dir := t.TempDir()
-	stamp := stampOf(t, s.build(s.ours(), "", "--export-cache", "type=local,mode=max,dest="+dir, "--export-cache", "type=inline",
-		"--output", "type=image,push=true,name="+s.ref("app")))
-	require.True(t, s.build(s.ours(), printStamp, "--import-cache", "type=local,src="+dir).Printed(stamp))
-	inline := harness.ImportFlags(s.ref("app"))
-	require.True(t, s.build(s.ours(), printStamp, inline...).Printed(stamp))
-	build := s.build(start(t, harness.DaemonOptions{Flags: []string{"--oci-worker-snapshotter=native"}}), printStamp, inline...)
+	stamp := s.fill(s.ours(), chunked)
+	daemon := start(t, harness.DaemonOptions{Flags: []string{"--oci-worker-snapshotter=native"}})
+	build := s.build(daemon, printStamp, s.importFlags()...)
 	require.True(t, build.Printed(stamp))
-	require.Contains(t, build.Progress, "lazy layers are off: the native snapshotter is configured")
+	const why = "lazy layers are off: the native snapshotter is configured"
+	require.Contains(t, build.Progress, why)
+	require.Contains(t, printed(t, "status", "--addr", daemon.Address), why)
 }

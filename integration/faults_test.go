@@ -170,22 +170,38 @@ func TestPruneUnmountsLayers(t *testing.T) {
 
 func pruneAll(t *testing.T, daemon *harness.Daemon) {
 	t.Helper()
+	snapshots := filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/snapshots/snapshots/*")
+	if daemon.SnapshotterDir != "" {
+		snapshots = filepath.Join(daemon.SnapshotterDir, "snapshotter-v1/snapshots/*")
+	}
 	require.Eventually(t, func() bool {
 		_, err := harness.Output(daemon.Buildctl("prune", "--all"))
-		left, _ := filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/snapshots/snapshots/*"))
+		left, _ := filepath.Glob(snapshots)
 		return err == nil && len(left) == 0
 	}, 30*time.Second, 200*time.Millisecond)
 	require.Zero(t, lazyMounts(t, daemon))
 }
 
-func TestImageThatLiesAboutItsDiffIDPoisonsNothing(t *testing.T) {
-	s := newScene(t)
+// lyingImage has other files than the base, but its diff IDs.
+func (s *scene) lyingImage(convertFlags ...string) ocispec.Manifest {
+	t := s.T
 	require.NoError(t, s.registry.PushImage("other", ocispec.ImageConfig{}, harness.Tar(harness.File("etc/group", 0o644, []byte("poison"))), harness.Tar()))
-	convert(t, s.ref("other"), s.ref("other:lazy"))
+	convert(t, append(convertFlags, s.ref("other"), s.ref("other:lazy"))...)
 	lying := must(s.registry.Manifest("other", "lazy"))(t).Manifest
 	honest := must(s.registry.Manifest("base", "latest"))(t)
 	config := must(os.ReadFile(s.registry.BlobPath(honest.Config.Digest)))(t)
 	lying.Config = must(s.registry.PutBlob("other", ocispec.MediaTypeImageConfig, config))(t)
+	return lying
+}
+
+func TestImageThatLiesAboutItsDiffIDPoisonsNothing(t *testing.T) {
+	for _, dialect := range []string{"podman", "stargz"} {
+		t.Run(dialect, func(t *testing.T) { requireNoPoisoning(newScene(t), dialect) })
+	}
+}
+
+func requireNoPoisoning(s *scene, dialect string) {
+	t, lying := s.T, s.lyingImage("--annotations="+dialect)
 	indexed, bare := lying.Layers[0], lying.Layers[0]
 	bare.Annotations = nil
 	daemon := s.ours()

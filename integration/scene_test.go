@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -33,14 +34,15 @@ func TestMain(m *testing.M) {
 }
 
 const (
-	chunked       = "compression=zstd:chunked,compression-level=1"
-	tocAnnotation = "containerd.io/snapshot/stargz/toc.digest"
-	diffIDKey     = "containerd.io/uncompressed"
+	chunked          = "compression=zstd:chunked,compression-level=1"
+	tocAnnotation    = "containerd.io/snapshot/stargz/toc.digest"
+	podmanAnnotation = "io.github.containers.zstd-chunked.manifest-checksum"
+	diffIDKey        = "containerd.io/uncompressed"
 )
 
 // onlyLoopback keeps a mistyped name from being looked up on Docker Hub. Go
 // sends everything but loopback to the proxy, where nothing listens.
-var onlyLoopback = []string{"HTTP_PROXY=127.0.0.1:1", "HTTPS_PROXY=127.0.0.1:1"}
+var onlyLoopback = []string{"HTTP_PROXY=127.0.0.1:1", "HTTPS_PROXY=127.0.0.1:1", "AWS_EC2_METADATA_DISABLED=true"}
 
 // baseData is a file in the base image's second layer.
 var baseData = harness.Content(1, 1<<20)
@@ -71,6 +73,17 @@ func tempDir(t *testing.T) string {
 	dir := must(host.TempDir())(t)
 	t.Cleanup(func() { require.NoError(t, host.RemoveAll(dir)) })
 	return dir
+}
+
+// tool returns the path of a program from conda-forge. Only outside CI may it be missing.
+func tool(t *testing.T, name string) string {
+	t.Helper()
+	path, err := host.Tool(name)
+	if err != nil && os.Getenv("CI") == "" {
+		t.Skip(err)
+	}
+	require.NoError(t, err)
+	return path
 }
 
 func startRegistry(t *testing.T, dir string, env ...string) *harness.Registry {
@@ -197,13 +210,18 @@ func (s *scene) requireChunked(layers []ocispec.Descriptor, diffIDs ...digest.Di
 	require.NotEmpty(s, layers)
 	for i, layer := range layers {
 		require.Equal(s, ocispec.MediaTypeImageLayerZstd, layer.MediaType)
-		require.NotEmpty(s, layer.Annotations[tocAnnotation])
+		require.NotEqual(s, layer.Annotations[tocAnnotation] == "", layer.Annotations[podmanAnnotation] == "", "exactly one dialect: %v", layer.Annotations)
 		want := digest.Digest(layer.Annotations[diffIDKey])
 		if diffIDs != nil {
 			want = diffIDs[i]
 		}
 		require.Equal(s, want, unzstd(s.T, s.registry.BlobPath(layer.Digest)))
 	}
+}
+
+// diffIDsOf reads an image's config.
+func (s *scene) diffIDsOf(image harness.Manifest) []digest.Digest {
+	return decode[ocispec.Image](s.T, must(os.ReadFile(s.registry.BlobPath(image.Config.Digest)))(s.T)).RootFS.DiffIDs
 }
 
 func unzstd(t *testing.T, path string) digest.Digest {
@@ -234,14 +252,38 @@ func lazyMounts(t *testing.T, daemon *harness.Daemon) int {
 // lazylayerd runs a command of ours that ends by itself.
 func lazylayerd(t *testing.T, arguments ...string) (stdout, stderr string, status int) {
 	t.Helper()
-	command := exec.Command(must(host.Path(harness.Lazylayerd))(t), arguments...)
+	return finish(t, exec.Command(must(host.Path(harness.Lazylayerd))(t), arguments...))
+}
+
+func finish(t *testing.T, command *exec.Cmd) (stdout, stderr string, status int) {
+	t.Helper()
 	var out, errs strings.Builder
 	command.Stdout, command.Stderr = &out, &errs
-	command.Env = append([]string{"HOME=" + t.TempDir(), "PATH=" + os.Getenv("PATH")}, onlyLoopback...)
+	command.Env = slices.Concat([]string{"HOME=" + t.TempDir(), "PATH=" + os.Getenv("PATH")}, onlyLoopback, command.Env)
 	if err := command.Run(); command.ProcessState == nil {
 		require.NoError(t, err)
 	}
 	return out.String(), errs.String(), command.ProcessState.ExitCode()
+}
+
+// printed returns the output of a command that must succeed.
+func printed(t *testing.T, arguments ...string) string {
+	t.Helper()
+	stdout, stderr, status := lazylayerd(t, arguments...)
+	require.Zero(t, status, stderr)
+	return stdout
+}
+
+// reported returns what a command prints with --json.
+func reported[Report any](t *testing.T, command string, arguments ...string) Report {
+	t.Helper()
+	return decode[Report](t, []byte(printed(t, append([]string{command, "--json"}, arguments...)...)))
+}
+
+func decode[Document any](t *testing.T, text []byte) (document Document) {
+	t.Helper()
+	require.NoError(t, json.Unmarshal(text, &document), "%s", text)
+	return document
 }
 
 // requireRefusal expects one line that names the cause.

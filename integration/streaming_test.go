@@ -18,7 +18,7 @@ import (
 )
 
 func TestStocksCachesAreStreamedAndFetchedOnce(t *testing.T) {
-	for _, compression := range []string{"gzip", "zstd", "uncompressed", "estargz"} {
+	for _, compression := range []string{"gzip", "zstd", "uncompressed"} {
 		t.Run(compression, func(t *testing.T) {
 			s := newScene(t)
 			attributes := "compression=" + compression

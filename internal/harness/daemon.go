@@ -23,6 +23,8 @@ type DaemonOptions struct {
 	Wrapper []string
 	// Rootful runs the daemon as this process's user, in a mount namespace of its own.
 	Rootful bool
+	// Snapshotter runs a stock daemon behind `lazylayerd snapshotter`.
+	Snapshotter bool
 }
 
 // Daemon is a running buildkitd, ours or stock.
@@ -31,6 +33,8 @@ type Daemon struct {
 	// StateDir is its --root.
 	StateDir string
 	Address  string
+	// SnapshotterDir is the --root of the snapshotter before it, if there is one.
+	SnapshotterDir string
 	// Env is the environment of its clients.
 	Env []string
 	// Patience, unless it is zero, is how long a build may take.
@@ -52,10 +56,23 @@ func (h *Host) StartDaemon(options DaemonOptions) (*Daemon, error) {
 		StateDir: filepath.Join(options.Dir, "state"), Address: "unix://" + socket, buildctl: buildctl,
 		Env: []string{"HOME=" + filepath.Join(options.Dir, "client"), searchPath()},
 	}
-	line := append(slices.Clone(options.Wrapper), program)
+	line := []string{program}
 	if options.Program == Lazylayerd {
 		line = append(line, "buildkitd")
 	}
+	if options.Snapshotter {
+		ours, err := h.Path(Lazylayerd)
+		if err != nil {
+			return nil, err
+		}
+		d.SnapshotterDir = filepath.Join(options.Dir, "snapshotter")
+		proxy := d.SnapshotterDir + ".sock"
+		line = []string{
+			ours, "snapshotter", "--address", proxy, "--root", d.SnapshotterDir, "--",
+			program, "--oci-worker-snapshotter=stargz", "--oci-worker-proxy-snapshotter-path=" + proxy,
+		}
+	}
+	line = slices.Concat(options.Wrapper, line)
 	line = append(line, "--root", d.StateDir, "--addr", d.Address, "--config", configFile, "--otel-socket-path", filepath.Join(options.Dir, "otel"))
 	line = append(line, options.Flags...)
 
@@ -66,15 +83,15 @@ func (h *Host) StartDaemon(options DaemonOptions) (*Daemon, error) {
 	}
 	command.Env = slices.Concat(command.Env, []string{"HOME=" + options.Dir, "XDG_RUNTIME_DIR=" + options.Dir}, options.Env)
 	var err error
-	if d.Process, err = StartProcess(command, func(*Process) bool { return speaksGRPC(socket) }); err != nil {
+	if d.Process, err = StartProcess(command, func(*Process) bool { return SpeaksGRPC(socket) }); err != nil {
 		return nil, fmt.Errorf("starting %s: %w", options.Program.name, err)
 	}
 	return d, nil
 }
 
-// speaksGRPC waits for the server's first frame. A connection alone proves
+// SpeaksGRPC waits for the server's first frame. A connection alone proves
 // little, since buildkitd listens before it has started.
-func speaksGRPC(socket string) bool {
+func SpeaksGRPC(socket string) bool {
 	connection, err := net.Dial("unix", socket)
 	if err != nil {
 		return false

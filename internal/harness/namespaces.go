@@ -12,21 +12,30 @@ import (
 const insideVariable = "LAZYLAYER_TEST_INSIDE"
 
 // MainWithMounts is a TestMain for tests that mount. It runs them in a user
-// namespace, and once more as real root if that is who started them.
-func MainWithMounts(runTests func() int) {
+// namespace, and once more as real root if that is who started them. They find
+// the given programs on their PATH.
+func MainWithMounts(runTests func() int, programs ...Program) {
 	if os.Getenv(insideVariable) != "" {
 		os.Exit(runTests())
 	}
-	if err := runInside(); err != nil {
+	if err := runInside(programs); err != nil {
 		fmt.Println(err)
 		os.Exit(1)
 	}
 }
 
-func runInside() error {
+func runInside(programs []Program) error {
 	h, err := NewHost()
 	if err != nil {
 		return err
+	}
+	path := searchPath()
+	for _, p := range programs {
+		built, err := h.Path(p)
+		if err != nil {
+			return err
+		}
+		path = "PATH=" + filepath.Dir(built) + ":" + strings.TrimPrefix(path, "PATH=")
 	}
 	dir, err := h.TempDir()
 	if err != nil {
@@ -48,7 +57,7 @@ func runInside() error {
 		commands["as root"] = exec.Command("unshare", append([]string{"--mount", copied}, flags...)...)
 	}
 	for mode, command := range commands {
-		command.Env = append(command.Env, insideVariable+"=1", searchPath(), "TMPDIR="+dir)
+		command.Env = append(command.Env, insideVariable+"=1", path, "TMPDIR="+dir)
 		command.Stdout, command.Stderr = os.Stdout, os.Stderr
 		if err := command.Run(); err != nil {
 			return fmt.Errorf("tests failed %s: %w", mode, err)

@@ -71,6 +71,13 @@ func (p *Process) Stop() error {
 	}
 }
 
+// Kill is for a program whose orderly exit is slow, and of no interest.
+func (p *Process) Kill() error {
+	err := p.command.Process.Kill()
+	<-p.exited
+	return err
+}
+
 // State says how a stopped process ended, and what it used.
 func (p *Process) State() *os.ProcessState { return p.command.ProcessState }
 

@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -33,6 +34,16 @@ func (h *Host) Path(p Program) (string, error) {
 		return os.Chmod(path, 0o755)
 	}))
 	return path, once.(func() error)()
+}
+
+// Tool returns where hack/test has put a program from conda-forge. That directory
+// stays off the PATH, since it has a runc of its own.
+func (h *Host) Tool(name string) (string, error) {
+	path := filepath.Join(h.WorkDir, "conda/bin", name)
+	if _, err := os.Stat(path); err != nil {
+		return "", fmt.Errorf("%s is not installed: hack/test installs it, if micromamba is on the PATH", name)
+	}
+	return path, nil
 }
 
 // DaemonlessScript returns the text of BuildKit's own buildctl-daemonless.sh.

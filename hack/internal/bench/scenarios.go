@@ -21,7 +21,7 @@ func withPeers(others ...measure.Contender) []measure.Contender { return append(
 
 var allScenarios = []scenario{
 	{name: "echo", workload: (*inputs).echo, targets: echoTargets,
-		contenders: withPeers(measure.Lazylayer, measure.OldStock, measure.Recompute)},
+		contenders: withPeers(measure.Lazylayer, measure.Snapshotter, measure.OldSnapshotter, measure.OldStock, measure.Recompute)},
 	{name: "compile", workload: (*inputs).compile, targets: compileTargets,
 		contenders: withPeers(measure.LazylayerProfiled, measure.Lazylayer)},
 	{name: "small-files", workload: (*inputs).smallFiles, targets: smallFilesTargets,
@@ -29,7 +29,7 @@ var allScenarios = []scenario{
 	{name: "read-all", workload: (*inputs).readAll, targets: readAllTargets,
 		contenders: withPeers(measure.Lazylayer, measure.LazylayerWarm)},
 	{name: "plain", workload: (*inputs).echo, targets: plainTargets,
-		contenders: []measure.Contender{measure.LazylayerOnPlain, measure.Stock, measure.StargzOnPlain}},
+		contenders: []measure.Contender{measure.LazylayerOnPlain, measure.SnapshotterOnPlain, measure.Stock, measure.StargzOnPlain}},
 	{name: "export", workload: (*inputs).echo, targets: exportTargets, exportOnly: true,
 		contenders: []measure.Contender{measure.Lazylayer, measure.ForcedZstd, measure.Stargz}},
 	{name: "scale", workload: scale("scale", scaleFiles, scaleBytes), contenders: scaled, targets: func(*judge) {}},

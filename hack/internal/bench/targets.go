@@ -23,6 +23,11 @@ func echoTargets(j *judge) {
 		j.atMost("layers uploaded again", float64(ours.LayersResent), 0)
 		j.atMost("requests of all kinds per layer", ours.Requests/float64(ours.CacheLayers), 3)
 	}
+	for _, behindSocket := range []measure.Contender{measure.Snapshotter, measure.OldSnapshotter} {
+		j.compare(behindSocket, measure.Lazylayer, func(ours, builtIn result) {
+			j.atMost(ours.Contender+": times "+builtIn.Contender, ours.Seconds/builtIn.Seconds, 1.25)
+		})
+	}
 }
 
 func compileTargets(j *judge) {
@@ -37,7 +42,12 @@ func readAllTargets(j *judge) {
 	j.nearWarm(measure.LazylayerWarm, 1.05)
 }
 
-func plainTargets(j *judge) { j.against(measure.LazylayerOnPlain, measure.Stock, 2, 2) }
+func plainTargets(j *judge) {
+	j.against(measure.LazylayerOnPlain, measure.Stock, 2, 2)
+	j.compare(measure.SnapshotterOnPlain, measure.Stock, func(ours, stock result) {
+		j.atLeast(ours.Contender+": times faster than stock", stock.Seconds/ours.Seconds, 2)
+	})
+}
 
 func exportTargets(j *judge) {
 	j.against(measure.Lazylayer, measure.ForcedZstd, 1, 3)
@@ -77,6 +87,10 @@ func (j *judge) atMost(name string, measured, limit float64) {
 	j.report.Targets = append(j.report.Targets, target{j.workload, j.link, name, measured, "<=", limit, measured <= limit})
 }
 
+func (j *judge) atLeast(name string, measured, limit float64) {
+	j.report.Targets = append(j.report.Targets, target{j.workload, j.link, name, measured, ">=", limit, measured >= limit})
+}
+
 // against holds the targets that every workload has.
 func (j *judge) against(ours, stock measure.Contender, timesStock, timesStargz float64) {
 	j.faster(ours, stock, timesStock)
@@ -101,8 +115,7 @@ func (j *judge) against(ours, stock measure.Contender, timesStock, timesStargz f
 
 func (j *judge) faster(ours, peer measure.Contender, limit float64) {
 	j.compare(ours, peer, func(our, their result) {
-		measured := their.Seconds / our.Seconds
-		j.report.Targets = append(j.report.Targets, target{j.workload, j.link, "times faster than " + peer.Name, measured, ">=", limit, measured >= limit})
+		j.atLeast("times faster than "+peer.Name, their.Seconds/our.Seconds, limit)
 		// A target that not even a warm builder reaches gives way to one near that floor.
 		if floor, ran := j.result(measure.Warm); ran && their.Seconds/limit < floor.Seconds {
 			j.atMost("  that lies under the floor: times warm", our.Seconds/floor.Seconds, 1.25)

@@ -15,6 +15,10 @@ type Contender struct {
 	Lazy, Warm bool
 	// Profiled ones run the third build: they import what a second build exported.
 	Profiled bool
+	// Snapshotter puts stock behind `lazylayerd snapshotter`.
+	Snapshotter bool
+	// ConvertedFrom is who fills the cache that `lazylayerd convert` makes this one's from.
+	ConvertedFrom *Contender
 }
 
 const (
@@ -33,6 +37,17 @@ var (
 	LazylayerWarm     = Contender{Name: "lazylayer-warm", Program: harness.Lazylayerd, Cache: "chunked", Export: chunkedExport, Lazy: true, Warm: true}
 	// LazylayerOnPlain runs the user's unchanged command on stock's cache.
 	LazylayerOnPlain = Contender{Name: "lazylayer-plain", Program: harness.Lazylayerd, Cache: "plain", Export: plainExport, Lazy: true}
+)
+
+// Unmodified BuildKit behind our snapshotter, with the user's flags.
+var (
+	Snapshotter = Contender{
+		Name: "snapshotter", Program: harness.Buildkitd, Snapshotter: true, Cache: "converted", ConvertedFrom: &Stock, Export: plainExport, Lazy: true,
+	}
+	OldSnapshotter = Contender{
+		Name: "snapshotter-0.27", Program: harness.OldBuildkitd, Snapshotter: true, Cache: "converted-0.27", ConvertedFrom: &OldStock, Export: plainExport, Lazy: true,
+	}
+	SnapshotterOnPlain = Contender{Name: "snapshotter-plain", Program: harness.Buildkitd, Snapshotter: true, Cache: "plain", Export: plainExport, Lazy: true}
 )
 
 // The peers, which are all unmodified BuildKit.

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"os/exec"
 	"slices"
 	"strings"
 	"syscall"
@@ -108,8 +109,7 @@ func (l *Lab) Prepare(c Contender, w Workload) (err error) {
 		return nil
 	}
 	if _, err := l.Registry.Manifest(repository(c, w), firstTag); err != nil {
-		log.Printf("%s: first build of %s, which fills the cache", c.Name, w.Name)
-		if _, err := l.Build(c, w, harness.CacheFlags(l.Ref(c, w, firstTag), c.Export+c.FirstExport)...); err != nil {
+		if err := l.fillCache(c, w); err != nil {
 			return err
 		}
 	}
@@ -121,6 +121,22 @@ func (l *Lab) Prepare(c Contender, w Workload) (err error) {
 			_, err = l.Run(c, func(daemon *harness.Daemon) (harness.Build, error) { return l.warmUp(daemon, c, w) })
 		}
 	}
+	return err
+}
+
+func (l *Lab) fillCache(c Contender, w Workload) error {
+	if c.ConvertedFrom == nil {
+		log.Printf("%s: first build of %s, which fills the cache", c.Name, w.Name)
+		_, err := l.Build(c, w, harness.CacheFlags(l.Ref(c, w, firstTag), c.Export+c.FirstExport)...)
+		return err
+	}
+	program, err := l.Host.Path(harness.Lazylayerd)
+	if err := errors.Join(err, l.Prepare(*c.ConvertedFrom, w)); err != nil {
+		return err
+	}
+	start := time.Now()
+	_, err = harness.Output(exec.Command(program, "convert", "--compression-level=1", l.Ref(*c.ConvertedFrom, w, firstTag), l.Ref(c, w, firstTag)))
+	log.Printf("%s: converting %s's cache took %.1f s", c.Name, c.ConvertedFrom.Name, time.Since(start).Seconds())
 	return err
 }
 

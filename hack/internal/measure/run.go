@@ -35,7 +35,7 @@ func (l *Lab) Run(c Contender, use func(*harness.Daemon) (harness.Build, error))
 	syscall.Sync() // nobody pays for the writes of the contender before
 
 	start := time.Now()
-	daemon, err := l.Host.StartDaemon(harness.DaemonOptions{Program: c.Program, Dir: dir, Config: c.Config})
+	daemon, err := l.Host.StartDaemon(harness.DaemonOptions{Program: c.Program, Dir: dir, Config: c.Config, Snapshotter: c.Snapshotter})
 	if err != nil {
 		return sample, err
 	}
@@ -58,6 +58,9 @@ func (l *Lab) compile(c Contender) error {
 	defer time.AfterFunc(10*time.Second, func() { log.Printf("%s: compiling (minutes, the first time)", c.Name) }).Stop()
 	_, clientErr := l.Host.Path(harness.Buildctl)
 	_, daemonErr := l.Host.Path(c.Program)
+	if c.Snapshotter && daemonErr == nil {
+		_, daemonErr = l.Host.Path(harness.Lazylayerd)
+	}
 	return errors.Join(clientErr, daemonErr)
 }
 

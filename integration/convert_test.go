@@ -1,16 +1,17 @@
 package integration
 
 import (
-	"encoding/json"
 	"fmt"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/opencontainers/go-digest"
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
@@ -19,7 +20,7 @@ import (
 // whileMounted runs a script in the mount, in a user namespace, and then ends
 // lazylayerd with a signal and checks that the mount has gone.
 const whileMounted = `
-"$0" mount "$1" "$2" 2> "$2.log" & server=$!
+"$0" mount $1 "$2" 2> "$2.log" & server=$!
 until grep -q mounted "$2.log"; do kill -0 $server || { cat "$2.log" >&2; exit 1; }; sleep 0.02; done
 (cd "$2" && eval "$3") || cat "$2.log"
 kill -TERM $server; wait $server
@@ -34,11 +35,7 @@ func inMount(t *testing.T, source, script string, namespace ...string) string {
 
 func convert(t *testing.T, arguments ...string) digest.Digest {
 	t.Helper()
-	stdout, stderr, status := lazylayerd(t, append([]string{"convert", "--json"}, arguments...)...)
-	require.Zero(t, status, stderr)
-	var result struct{ Digest digest.Digest }
-	require.NoError(t, json.Unmarshal([]byte(stdout), &result))
-	return result.Digest
+	return reported[struct{ Digest digest.Digest }](t, "convert", arguments...).Digest
 }
 
 func TestConvertAndMountALayerFile(t *testing.T) {
@@ -67,9 +64,7 @@ func TestConvertAndMountAnImage(t *testing.T) {
 	converted := must(s.registry.Manifest("lazy", "1"))(t)
 	require.Equal(t, converted, must(s.registry.Manifest("lazy", result.String()))(t))
 	require.Equal(t, must(s.registry.Manifest("base", "latest"))(t).Config, converted.Config)
-	var config ocispec.Image
-	require.NoError(t, json.Unmarshal(must(os.ReadFile(s.registry.BlobPath(converted.Config.Digest)))(t), &config))
-	s.requireChunked(converted.Layers, config.RootFS.DiffIDs...)
+	s.requireChunked(converted.Layers, s.diffIDsOf(converted)...)
 
 	s.link.TakeTraffic()
 	require.Equal(t, result, convert(t, s.ref("lazy:1"), s.ref("lazy:2")))
@@ -90,6 +85,79 @@ func TestConvertAndMountACache(t *testing.T) {
 			require.Equal(t, stamp+"\ndata\nunread\n", inMount(t, s.ref("cache"), `echo stamp $(cat stamp); ls base`, "rootlesskit"))
 		})
 	}
+}
+
+func TestConvertBetweenRegistriesAndLayouts(t *testing.T) {
+	s := newScene(t)
+	dir := t.TempDir()
+	stamp := stampOf(t, s.build(s.stock(), "", localFlags(dir+"/cache", "compression=gzip")...))
+	result := convert(t, "oci:"+dir+"/cache", s.ref("cache"))
+	require.Equal(t, result, convert(t, s.ref("cache"), "oci:"+dir+"/copy"))
+	require.Equal(t, result, convert(t, "oci:"+dir+"/copy", "oci:"+dir+"/copy:second"))
+	require.Equal(t, result, convert(t, "oci:"+dir+"/cache", "oci:"+dir+"/cache"))
+	for _, cache := range []string{"type=registry,ref=" + s.ref("cache"), "type=local,src=" + dir + "/cache", "type=local,tag=second,src=" + dir + "/copy"} {
+		daemon := s.ours()
+		requireLazyHit(t, s.build(daemon, printStamp, "--import-cache", cache), stamp)
+		require.Equal(t, "lazy lazy lazy lazy", waysOf(statusOf(t, daemon)))
+	}
+	require.True(t, s.build(s.stock(), printStamp, "--import-cache", "type=local,src="+dir+"/copy").Printed(stamp))
+	requireRefusal(t, 1, `no such tag, only ["latest" "second"]`, "convert", "oci:"+dir+"/copy:third", s.ref("x"))
+}
+
+func TestConvertAnIndexWithAttestations(t *testing.T) {
+	s := newScene(t)
+	must(s.stock().Build("FROM scratch\nARG TARGETARCH\nCOPY <<END /arch\n$TARGETARCH\nEND\n", "--opt", "platform=linux/amd64,linux/arm64",
+		"--opt", "attest:provenance=mode=min", "--output", "type=image,push=true,name="+s.ref("multi")))(t)
+	convert(t, s.ref("multi"), s.ref("lazy"))
+	before, after := must(s.registry.Manifest("multi", "latest"))(t).Manifests, must(s.registry.Manifest("lazy", "latest"))(t).Manifests
+	require.Len(t, after, 4)
+	for i, arch := range []string{"amd64", "arm64"} {
+		require.Equal(t, before[i].Platform, after[i].Platform)
+		image := must(s.registry.Manifest("lazy", after[i].Digest.String()))(t)
+		require.Equal(t, must(s.registry.Manifest("multi", before[i].Digest.String()))(t).Config.Digest, image.Config.Digest)
+		s.requireChunked(image.Layers, s.diffIDsOf(image)...)
+		require.Equal(t, after[i].Digest.String(), after[2+i].Annotations["vnd.docker.reference.digest"])
+		require.Equal(t, arch+"\n", printed(t, "cat", "--platform", "linux/"+arch, s.ref("lazy"), "arch"))
+	}
+	require.Len(t, reported[inspection](t, "inspect", s.ref("lazy")).Layers, 2)
+	requireRefusal(t, 1, "linux/s390x", "ls", "--platform", "linux/s390x", s.ref("lazy"))
+}
+
+func TestConvertWorksInParallelAndOnlyOnce(t *testing.T) {
+	s := newScene(t)
+	layers := must(s.registry.Manifest("base", "latest"))(t).Layers
+	var downloading sync.WaitGroup
+	downloading.Add(len(layers))
+	front := s.front(func(r *http.Request) {
+		if slices.Contains(digestsOf(layers), digest.Digest(filepath.Base(r.URL.Path))) {
+			downloading.Done()
+			downloading.Wait()
+		}
+	})
+	result := convert(t, front+"/base", s.ref("lazy"))
+	s.link.TakeTraffic()
+	require.Equal(t, result, convert(t, s.ref("base"), s.ref("lazy")))
+	traffic := s.link.TakeTraffic()
+	require.Less(t, traffic.BytesDown+traffic.BytesUp, int64(100_000))
+}
+
+func TestFailedConversionLeavesTheTagAndTheLayoutAlone(t *testing.T) {
+	s := newScene(t)
+	s.pushVariedImage()
+	layout := t.TempDir()
+	convert(t, s.ref("base"), s.ref("lazy"))
+	convert(t, s.ref("base"), "oci:"+layout)
+	state := func() []string {
+		manifest := must(s.registry.Manifest("lazy", "latest"))(t)
+		return append(must(filepath.Glob(layout+"/*/*/*"))(t), string(must(os.ReadFile(layout+"/index.json"))(t)), manifest.Config.Digest.String())
+	}
+	before := state()
+	large := must(s.registry.Manifest("varied", "latest"))(t).Layers[1]
+	s.flipByte(large.Digest, large.Size-1)
+	for _, dest := range []string{s.ref("lazy"), "oci:" + layout} {
+		requireRefusal(t, 1, large.Digest.String(), "convert", s.ref("varied"), dest)
+	}
+	require.Equal(t, before, state())
 }
 
 func TestToolsRefuseBadInputAndLeaveNothing(t *testing.T) {
@@ -115,12 +183,22 @@ func TestToolsRefuseBadInputAndLeaveNothing(t *testing.T) {
 		"connection refused":                 {"convert", closed + "/x", s.ref("x")},
 		"nor a registry reference":           {"convert", s.ref("UPPER"), s.ref("x")},
 		damaged.String() + ": ":              {"convert", s.ref("base"), s.ref("x")},
-		"if it is a layer, run `lazylayerd":  {"mount", dir + "/layer", out},
-		"has no zstd:chunked index":          {"mount", s.ref("base"), out},
+		"converts only to a registry":        {"convert", s.ref("base"), out + "/x"},
+		"conversion changes":                 {"convert", s.ref("base"), s.ref("x@" + damaged.String())},
+		damaged.String():                     {"convert", s.ref("base"), "oci:" + out + "/layout"},
+		"is not an OCI layout":               {"convert", "oci:" + dir, s.ref("x")},
 		"mount point":                        {"mount", dir + "/layer", out + "/no"},
 		`\x1b[2J: no such file or directory`: {"mount", "./\x1b[2J", out},
 	} {
 		requireRefusal(t, 1, want, arguments...)
+	}
+	for want, source := range map[string]string{
+		"it is not a layer": dir + "/text", "no such file": dir + "/missing", "no such repository or tag": s.ref("base:nothing"),
+		"nor a registry reference": s.ref("UPPER"), "connection refused": closed + "/x", "is not an OCI layout": "oci:" + dir,
+	} {
+		for _, arguments := range [][]string{{"mount", source, out}, {"ls", source}, {"cat", source, "data"}, {"inspect", source}, {"verify", source}} {
+			requireRefusal(t, 1, want, arguments...)
+		}
 	}
 	requireRefusal(t, 2, "takes SOURCE DEST", "convert", dir+"/layer")
 	requireRefusal(t, 2, "from 1 to 22", "convert", "--compression-level=0", dir+"/layer", out+"/x")

@@ -1,0 +1,71 @@
+package harness
+
+import (
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+)
+
+// The only credentials that the S3 server takes, and its only bucket.
+const (
+	S3KeyID  = "ci"
+	S3Secret = "s3cr3t-of-the-bucket"
+	S3Bucket = "cache"
+)
+
+const s3Identities = `{"identities": [
+	{"name": "ci", "credentials": [{"accessKey": %q, "secretKey": %q}], "actions": ["Admin", "Read", "Write", "List"]}]}`
+
+// S3 is seaweedfs on loopback.
+type S3 struct {
+	*Process
+	Address string
+	// Files is the URL under which the bucket's objects can be read and written without credentials.
+	Files string
+}
+
+// StartS3 runs the program weed, and keeps its data in dir.
+func StartS3(weed, dir string) (*S3, error) {
+	identities := filepath.Join(dir, "identities.json")
+	if err := os.WriteFile(identities, fmt.Appendf(nil, s3Identities, S3KeyID, S3Secret), 0o600); err != nil {
+		return nil, err
+	}
+	command := exec.Command(weed, "server", "-dir="+dir, "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false",
+		"-master.volumeSizeLimitMB=256", "-master.raftHashicorp", "-master.electionTimeout=1s", "-volume.max=32", "-volume.preStopSeconds=0", "-volume.minFreeSpace=0",
+		"-filer.localSocket="+dir+"/filer.sock", "-s3", "-s3.config="+identities, "-s3.localSocket="+dir+"/s3.sock", "-s3.port.iceberg=0")
+	addresses := map[string]string{}
+	for _, server := range []string{"master", "volume", "filer", "s3"} {
+		for _, flag := range []string{server + ".port", server + ".port.grpc"} {
+			address, err := FreeAddress()
+			if err != nil {
+				return nil, err
+			}
+			_, port, _ := net.SplitHostPort(address)
+			addresses[flag], command.Args = address, append(command.Args, "-"+flag+"="+port)
+		}
+	}
+	command.Dir, command.Env = dir, []string{"HOME=" + dir, "TMPDIR=" + dir}
+	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	s := &S3{Address: addresses["s3.port"], Files: "http://" + addresses["filer.port"] + "/buckets/" + S3Bucket + "/"}
+	var err error
+	s.Process, err = StartProcess(command, func(*Process) bool {
+		return answers(http.MethodGet, "http://"+s.Address+"/status") && answers(http.MethodPost, s.Files) // which makes the bucket
+	})
+	if err != nil {
+		return nil, fmt.Errorf("starting seaweedfs: %w", err)
+	}
+	return s, nil
+}
+
+func answers(method, url string) bool {
+	request, err := http.NewRequest(method, url, nil)
+	if err != nil {
+		return false
+	}
+	response, err := http.DefaultClient.Do(request)
+	return err == nil && response.Body.Close() == nil && response.StatusCode < http.StatusMultipleChoices
+}
