@@ -113,7 +113,7 @@ func TestInspectSaysWhyALayerCannotBeLazy(t *testing.T) {
 	require.Contains(t, reasons(s.ref("odd"))[0], "gzip: it has no index")
 	convert(t, s.ref("odd"), s.ref("odd"))
 	found := reasons(s.ref("odd"))
-	require.Equal(t, "lazylayer: ", found[0])
+	require.Equal(t, "zstd:chunked: ", found[0])
 	require.Contains(t, found[1], `"two/file": it lies under more than one symlink`)
 	require.Contains(t, found[2], "layer 2, below it, has to be extracted")
 	require.Regexp(t, `\n2 +1 .* no: .*more than one symlink`, printed(t, "inspect", s.ref("odd")))

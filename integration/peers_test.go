@@ -75,7 +75,7 @@ func TestSkopeosLayersAreLazy(t *testing.T) {
 	_, stderr, status := finish(t, exec.Command(tool(t, "skopeo"), "--insecure-policy", "--tmpdir", t.TempDir(), "copy", "--src-tls-verify=false", "--dest-tls-verify=false",
 		"--dest-compress-format=zstd:chunked", "--dest-force-compress-format", "docker://"+s.ref("varied"), "docker://"+s.ref("varied:skopeo")))
 	require.Zero(t, status, stderr)
-	s.requireLazyCopy("skopeo", "podman")
+	s.requireLazyCopy("skopeo", "zstd:chunked (podman)")
 }
 
 func TestStocksEStargzIsLazy(t *testing.T) {
@@ -83,7 +83,7 @@ func TestStocksEStargzIsLazy(t *testing.T) {
 	s.pushVariedImage()
 	const forced = "compression=estargz,force-compression=true,oci-mediatypes=true"
 	must(s.stock().Build("FROM "+s.ref("varied"), "--output", "type=image,push=true,name="+s.ref("varied:estargz")+","+forced))(t)
-	s.requireLazyCopy("estargz", "estargz")
+	s.requireLazyCopy("estargz", "eStargz")
 
 	stamp := s.fill(s.stock(), forced)
 	requireLazyHit(t, s.build(s.ours(), printStamp, s.cacheFlags("compression=estargz,oci-mediatypes=true")...), stamp)
@@ -162,7 +162,7 @@ func TestStargzSnapshottersLayersAreLazy(t *testing.T) {
 	}
 	image.Config = must(s.registry.PutBlob("varied", ocispec.MediaTypeImageConfig, must(json.Marshal(config))(t)))(t)
 	require.NoError(t, s.registry.PutManifest("varied", "stargz", image))
-	s.requireLazyCopy("stargz", "stargz")
+	s.requireLazyCopy("stargz", "zstd:chunked (stargz)")
 }
 
 // Stock BuildKit has stargz-snapshotter built in.
