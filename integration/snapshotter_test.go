@@ -36,7 +36,7 @@ func (s *scene) fillAndConvert(program harness.Program) (stamp string) {
 }
 
 func TestSnapshotterStartsWithTheManualsLine(t *testing.T) {
-	manual := string(must(os.ReadFile("../docs/usage.md"))(t))
+	manual := string(must(os.ReadFile("../docs/snapshotter.md"))(t))
 	line := regexp.MustCompile(`BUILDKITD="lazylayerd snapshotter [^"]+"`).FindString(manual)
 	require.NotEmpty(t, line)
 	withEachStock(t, func(s *scene, options harness.DaemonOptions) {
