@@ -46,7 +46,7 @@ func TestLocalCacheIsReadWithFewCalls(t *testing.T) {
 	for attributes, most := range map[string]int64{chunked: 30, usersFlags: 8} {
 		t.Run(attributes, func(t *testing.T) {
 			s := newScene(t)
-			dir := t.TempDir()
+			dir := tempDir(t) // t.TempDir has the test's name, whose comma would end the attribute
 			s.build(s.ours(), "", localFlags(dir, attributes)...)
 			daemon := s.ours()
 			requireLazyHit(t, s.build(daemon, readBig, "--import-cache", "type=local,src="+dir), "24000000")

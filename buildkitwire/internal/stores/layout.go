@@ -92,6 +92,7 @@ func (l *Layout) Resolve(context.Context) (ocispec.Descriptor, error) {
 		}
 		tags = append(tags, tagOf(desc))
 	}
+	slices.Sort(tags)
 	return ocispec.Descriptor{}, fmt.Errorf("%s: the layout has no such tag, only %.100q", l, tags[:min(len(tags), 10)])
 }
 
