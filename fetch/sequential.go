@@ -44,7 +44,7 @@ func (s *Sequential) ReadAt(dest []byte, offset int64) (int, error) {
 	n, err := io.ReadFull(s.body, dest[:min(int64(len(dest)), s.size-offset)])
 	s.position = offset + int64(n)
 	switch {
-	case err == io.EOF: //nolint:errorlint // only the bare one would pass for the end of the blob
+	case err == io.EOF: // only the bare one would pass for the end of the blob
 		s.endRange()
 		return n, io.ErrUnexpectedEOF
 	case err != nil:
