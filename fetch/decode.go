@@ -7,6 +7,9 @@ import (
 	"sync"
 )
 
+// largeChunk is the size from which all who waited for a chunk share one decoding of it.
+const largeChunk = 2 << 20
+
 // demand returns the flight that brings a chunk, or nil if the cache has it and is to be tried.
 type demand func(tryCache bool) *flight
 
@@ -29,6 +32,11 @@ func (r *Reader) read(ctx context.Context, i int, dest []byte, offset int, ask d
 		var encoded []byte
 		if encoded, err = f.wait(ctx); err != nil {
 			return 0, err
+		}
+		if chunk.Size >= largeChunk {
+			if n, ok := r.readDecoded(i, dest, offset); ok {
+				return n, nil
+			}
 		}
 		d := &decoded{}
 		if err = d.decode(r.layout, i, encoded); err == nil {
@@ -88,7 +96,8 @@ func (d *decoded) decode(layout Layout, i int, encoded []byte) (err error) {
 	return err
 }
 
-func (d *decoded) size() int { return d.reader.layout.Chunk(d.chunk).Size }
+// weight understates the rare chunk that would push all others out, and be pushed out by any.
+func (d *decoded) weight() int { return min(d.reader.layout.Chunk(d.chunk).Size, 8<<20) }
 
 func (d *decoded) free() {
 	if d.scratch != nil {
@@ -134,13 +143,13 @@ func (c *recentChunks) offer(r *Reader, i int, d *decoded, worthKeeping bool) {
 }
 
 func (c *recentChunks) add(d *decoded) (at int) {
-	const maxChunks, maxBytes = 24, 24 << 20 // eStargz has chunks of 4 MiB
-	size := d.size()
+	const maxChunks, maxWeight = 24, 24 << 20 // eStargz has chunks of 4 MiB
+	weight := d.weight()
 	for _, other := range c.list {
-		size += other.size()
+		weight += other.weight()
 	}
-	for len(c.list) == maxChunks || size > maxBytes && len(c.list) > 0 {
-		size -= c.list[0].size()
+	for len(c.list) == maxChunks || weight > maxWeight {
+		weight -= c.list[0].weight()
 		c.list[0].leave()
 		c.list = slices.Delete(c.list, 0, 1)
 	}

@@ -14,7 +14,7 @@ const (
 	recordsSuffix = ".records"
 	recordSize    = sha256.Size + 8 + 4
 	// maxEncodedSize keeps a damaged record from costing memory.
-	maxEncodedSize = 16 << 20
+	maxEncodedSize = 40 << 20
 )
 
 // pack is an append-only file of chunks, beside a file of records that place

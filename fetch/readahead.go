@@ -78,7 +78,8 @@ func (r *Reader) spendCredit() {
 func (r *Reader) nextStride() []int {
 	a, count := &r.ahead, r.layout.Len()
 	for skipped := 0; a.due(); skipped++ {
-		if i := (a.next + skipped) % count; r.missing(i) {
+		// Another tool's chunk may be too long for a guess.
+		if i := (a.next + skipped) % count; r.missing(i) && r.layout.Chunk(i).BlobLength <= maxWindow {
 			run := r.extend([]int{i}, a.stride(), r.missing)
 			a.next = run[len(run)-1] + 1
 			a.fetched += r.blobBytes(run)

@@ -22,6 +22,9 @@ const (
 	maxChunkSize   = 4 << 20
 	maxSectionSize = 512 << 20 // each of: the stored table, its rows, its names
 	maxFrameTail   = 64 << 10  // padding and headers after a chunk, in its frame
+
+	// podman cuts where a rolling sum says, which in repetitive text is megabytes apart.
+	maxForeignChunkSize = 32 << 20
 )
 
 // Ref locates a blob's index and says what it must hash to.

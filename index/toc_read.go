@@ -161,8 +161,8 @@ func (p *tocParser) addChunk(listed *tocEntry) error {
 
 // appendChunk gives the last entry a piece whose frame ends at blobEnd at the latest.
 func (p *tocParser) appendChunk(listed *tocEntry, chunk Chunk, size, blobEnd int64, sum digest.Digest) error {
-	if size > maxChunkSize {
-		return listed.unsupported(fmt.Sprintf("has a chunk of %d bytes, over the limit of %d", size, maxChunkSize))
+	if size > maxForeignChunkSize {
+		return listed.unsupported(fmt.Sprintf("has a chunk of %d bytes, over the limit of %d", size, maxForeignChunkSize))
 	}
 	if sum.Validate() != nil || sum.Algorithm() != digest.SHA256 {
 		return listed.unsupported("has a chunk without a SHA-256 digest")

@@ -90,7 +90,7 @@ func TestStargzThatCannotBeServedExactlyIsDeclined(t *testing.T) {
 		option  estargz.Option
 	}{
 		"shares its frame": {small, estargz.WithMinChunkSize(1 << 20)},
-		"over the limit":   {harness.Tar(harness.File("a", 0o644, make([]byte, 5<<20))), estargz.WithChunkSize(8 << 20)},
+		"over the limit":   {harness.Tar(harness.File("a", 0o644, make([]byte, 33<<20))), estargz.WithChunkSize(64 << 20)},
 		"not UTF-8":        {harness.Tar(harness.File("caf\xe9", 0o644, nil)), estargz.WithCompressionLevel(1)},
 	} {
 		blob, ref := buildStargz(t, c.archive, c.option)

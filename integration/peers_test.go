@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -27,7 +28,8 @@ const listTree = `RUN find /bin /base /etc/group /odd -exec stat -c '%N %F %a %u
 
 // pushVariedImage adds to the base what other writers treat specially: holes, links, deletions.
 func (s *scene) pushVariedImage() {
-	sparse := slices.Concat(harness.Content(6, 100_000), make([]byte, 6<<20), harness.Content(7, 1<<20))
+	// podman finds nowhere to cut such text, so the last part is one chunk.
+	sparse := slices.Concat(harness.Content(6, 100_000), make([]byte, 6<<20), harness.Content(7, 5<<20))
 	hardLink := harness.Symlink("odd/hard", "odd/small")
 	hardLink.Typeflag, hardLink.Mode = '1', 0o600
 	owned := harness.File("odd/owned", 0o4755, []byte("owned"))
@@ -94,12 +96,18 @@ func TestStocksEStargzIsLazy(t *testing.T) {
 func podman(t *testing.T, dir, script string, arguments ...string) (string, error) {
 	for name, text := range map[string]string{
 		"policy.json": acceptAnything, "registries.conf": "",
-		"containers.conf": "[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'none'\nlock_type = 'file'\n",
+		"containers.conf": fmt.Sprintf("[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'none'\nlock_type = 'file'\nruntime = 'runc'\nconmon_path = [%q]\n"+
+			"helper_binaries_dir = [%[2]q]\ntmp_dir = '%[3]s/tmp'\n[network]\nnetwork_config_dir = '%[3]s/networks'\n",
+			tool(t, "conmon"), filepath.Join(tool(t, "podman"), "../../lib/podman"), dir),
 		"storage.conf": fmt.Sprintf("[storage]\ndriver = 'overlay'\ngraphroot = '%[1]s/graph'\nrunroot = '%[1]s/run'\n"+
 			"[storage.options.pull_options]\nenable_partial_images = 'true'\n", dir),
 	} {
 		require.NoError(t, os.WriteFile(dir+"/"+name, []byte(text), 0o644))
 	}
+	// The home directory's is the only place for signatures that podman can be told of.
+	registries := dir + "/.config/containers/registries.d"
+	require.NoError(t, os.MkdirAll(registries, 0o755))
+	require.NoError(t, os.WriteFile(registries+"/default.yaml", []byte("default-docker:\n  lookaside: file://"+dir+"/signatures\n"), 0o644))
 	command := host.Command(append([]string{"rootlesskit", "sh", "-ec", `pull() { "$0" --log-level=debug pull --tls-verify=false --signature-policy "$HOME/policy.json" "$@"; }; ` + script, tool(t, "podman")}, arguments...)...)
 	command.Env = slices.Concat(command.Env, onlyLoopback, []string{
 		"HOME=" + dir, "XDG_RUNTIME_DIR=" + dir, "TMPDIR=" + dir, "CONTAINERS_CONF=" + dir + "/containers.conf",

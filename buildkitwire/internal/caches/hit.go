@@ -68,6 +68,7 @@ type importingWorker struct {
 	importer importer
 	// loaded spares BuildKit from recording a chain again, layer by layer, for the export.
 	loaded sync.Map // chain key → loadedChain
+	found  sync.Map // blob → nothing, once a probe has found it
 }
 
 type loadedChain struct {
@@ -96,7 +97,7 @@ func (w *importingWorker) FromRemote(ctx context.Context, remote *solver.Remote)
 	}
 
 	opened := make(chan error, 1)
-	go func() { opened <- backend.verify(ctx, chain) }()
+	go func() { opened <- w.verify(ctx, chain) }()
 	ref, err := w.Worker.FromRemote(ctx, remote)
 	if err != nil {
 		return nil, err
@@ -111,15 +112,17 @@ func (w *importingWorker) FromRemote(ctx context.Context, remote *solver.Remote)
 }
 
 // verify makes sure that each blob is there, without downloading any.
-func (b *Backend) verify(ctx context.Context, chain mountserver.Chain) error {
+func (w *importingWorker) verify(ctx context.Context, chain mountserver.Chain) error {
+	b := w.importer.backend
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return b.Layers.OpenIndexes(ctx, chain) })
 	for _, layer := range chain {
-		if layer.IsStreamed() {
+		if _, found := w.found.Load(layer.Blob); layer.IsStreamed() && !found {
 			group.Go(func() error {
 				if err := fetch.Probe(ctx, b.Catalog.Source(layer.Blob), layer.Index.BlobSize); err != nil {
 					return fmt.Errorf("layer %s: %w", layer.Blob, err)
 				}
+				w.found.Store(layer.Blob, struct{}{})
 				return nil
 			})
 		}

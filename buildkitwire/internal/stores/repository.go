@@ -45,10 +45,17 @@ func (r *Repository) Resolve(ctx context.Context) (ocispec.Descriptor, error) {
 	return desc, nil
 }
 
-// BlobSize asks the registry.
+// BlobSize asks the registry. Resolve would ask for a manifest first, which some answer with 500.
 func (r *Repository) BlobSize(ctx context.Context, blob digest.Digest) (int64, error) {
-	_, desc, err := r.resolver.Resolve(ctx, r.Name.Name()+"@"+blob.String())
-	return desc.Size, r.explain(err)
+	fetcher, err := r.resolver.Fetcher(ctx, r.Name.String())
+	if err != nil {
+		return 0, err
+	}
+	body, desc, err := fetcher.(remotes.FetcherByDigest).FetchByDigest(ctx, blob) // only a read would start the download
+	if err != nil {
+		return 0, r.explain(err)
+	}
+	return desc.Size, body.Close()
 }
 
 func (r *Repository) explain(err error) error {
