@@ -77,7 +77,7 @@ func newBuilder(ctx context.Context, cfg *config.Config, t *telemetry, started *
 		return nil, err
 	}
 	workers := &worker.Controller{}
-	if err := workers.Add(outputs.Worker{Worker: chunked.Worker{Worker: w}, Catalog: b.catalog}); err != nil {
+	if err := workers.Add(outputs.Worker{Worker: chunked.Worker{Worker: caches.Worker{Worker: w, Catalog: b.catalog}}, Catalog: b.catalog}); err != nil {
 		return nil, err
 	}
 	b.catalog.UseStore(w.ContentStore())

@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/reflection"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
 )
 
@@ -55,6 +56,7 @@ func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnarySe
 			_, done := b.lazy.Completer().Busy()
 			defer done()
 		}
+		ctx = caches.WithBuild(ctx)
 		for _, cache := range solve.GetCache().GetImports() {
 			if cache.GetType() == "registry" {
 				b.caches.Anticipate(ctx, solve.GetSession(), cache.GetAttrs())

@@ -51,8 +51,8 @@ type Description struct {
 	Profile   fetch.Profile
 	// PodmanAnnotations are nil unless it came with them.
 	PodmanAnnotations map[string]string
-
-	stargzAnnotations map[string]string
+	// StargzAnnotations are those that BuildKit keeps.
+	StargzAnnotations map[string]string
 }
 
 // Layer says how the FUSE server is to read the blob.
@@ -77,6 +77,7 @@ type Place struct {
 type entry struct {
 	description Description
 	origins     []origin // the most recently named first
+	named       time.Time
 }
 
 // origin is a place, or else a repository.
@@ -121,7 +122,7 @@ func (c *Catalog) view(blob digest.Digest) (entry, content.Store) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if e, ok := c.entries.Get(blob); ok {
-		return entry{e.description, slices.Clone(e.origins)}, c.store
+		return entry{e.description, slices.Clone(e.origins), e.named}, c.store
 	}
 	return entry{}, c.store
 }
@@ -131,7 +132,7 @@ func (c *Catalog) Add(desc ocispec.Descriptor) (described Description, ok bool) 
 	described = Description{
 		DiffID: digest.Digest(desc.Annotations[labels.LabelUncompressed]), MediaType: desc.MediaType,
 		Profile: chunked.ProfileOf(desc), PodmanAnnotations: chunked.PodmanAnnotationsOf(desc),
-		stargzAnnotations: stargzAnnotations(chunked.WithTOCDigest(desc)),
+		StargzAnnotations: stargzAnnotations(chunked.WithTOCDigest(desc)),
 	}
 	if !manifests.IsTar(desc) || desc.Size <= 0 || desc.Digest.Validate() != nil || described.DiffID.Validate() != nil {
 		return Description{}, false
@@ -210,7 +211,13 @@ func (e *entry) promote(first origin, sessions []string, matches func(origin) bo
 	older := slices.DeleteFunc(slices.Clone(first.sessions), func(id string) bool { return slices.Contains(sessions, id) })
 	first.sessions = slices.Concat(sessions, older)
 	first.sessions = first.sessions[:min(len(first.sessions), maxSessionsPerOrigin)]
-	e.origins = slices.Insert(e.origins[:min(len(e.origins), maxOriginsPerBlob-1)], 0, first)
+	e.origins, e.named = slices.Insert(e.origins[:min(len(e.origins), maxOriginsPerBlob-1)], 0, first), time.Now()
+}
+
+// NamedSince reports whether a build has said where the blob is, since start.
+func (c *Catalog) NamedSince(blob digest.Digest, start time.Time) bool {
+	e, _ := c.view(blob)
+	return e.named.After(start)
 }
 
 // JustServed reports whether the repository itself, and no mirror, has sent

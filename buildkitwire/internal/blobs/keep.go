@@ -87,7 +87,7 @@ func (e entry) labels() map[string]string {
 	all := map[string]string{}
 	if e.description.MediaType != "" {
 		all[mediaTypeLabel] = e.description.MediaType
-		for key, value := range e.description.stargzAnnotations {
+		for key, value := range e.description.StargzAnnotations {
 			all[annotationLabelPrefix+key] = value
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	cacheconfig "github.com/moby/buildkit/cache/config"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/contentutil"
 	"github.com/moby/buildkit/worker"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
@@ -23,7 +24,7 @@ func (Worker) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create boo
 		return nil, nil
 	}
 	if config.Compression.Type == nil || config.Compression.Type.String() != Name {
-		return ref.GetRemotes(ctx, create, config, all, group)
+		return withLazyBlobs(ref.GetRemotes(ctx, create, config, all, group))
 	}
 	// With a plain base, going straight on keeps all conversions in parallel.
 	if baseIsIndexed(ctx, ref, config, group) {
@@ -33,6 +34,19 @@ func (Worker) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create boo
 		}
 	}
 	return ref.GetRemotes(context.WithValue(ctx, converting{}, true), create, config, all, group)
+}
+
+// withLazyBlobs mends the variants that follow the first remote. BuildKit looks for
+// their blobs in its store alone, and drops the step from a cache if one is lazy.
+func withLazyBlobs(remotes []*solver.Remote, err error) ([]*solver.Remote, error) {
+	for i := 1; i < len(remotes); i++ {
+		provider := contentutil.NewMultiProvider(remotes[i].Provider)
+		for _, desc := range remotes[0].Descriptors {
+			provider.Add(desc.Digest, remotes[0].Provider)
+		}
+		remotes[i].Provider = provider
+	}
+	return remotes, err
 }
 
 func baseIsIndexed(ctx context.Context, ref cache.ImmutableRef, config cacheconfig.RefConfig, group session.Group) bool {

@@ -23,6 +23,10 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
+// exportAdvice is all that can be done here about a loss that BuildKit does not report.
+const exportAdvice = "a cache export keeps the steps that run on these layers only with compression=zstd,force-compression=true, " +
+	"and only in stages that the target is built FROM"
+
 // offer is a client's request to make the snapshot target without extraction.
 type offer struct {
 	key, parent, target string
@@ -102,6 +106,9 @@ func (s *Snapshotter) accept(ctx context.Context, o offer) error {
 	})
 	if !errdefs.IsAlreadyExists(err) {
 		return err
+	}
+	if o.fromBuildKit {
+		s.advice.Do(func() { logrus.Info(exportAdvice) })
 	}
 	if whyNotLazy == "" {
 		logrus.Infof("layer %s is lazy", o.blob)

@@ -48,6 +48,7 @@ type Snapshotter struct {
 	life context.Context
 	end  context.CancelFunc
 
+	advice      sync.Once
 	anticipated sync.Map // blob → nothing, while it is being opened or downloaded
 	proofs      sync.Map // snapshot name → func() error
 	watches     sync.Map // active key → the func that stops its watch

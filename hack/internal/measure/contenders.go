@@ -39,13 +39,13 @@ var (
 	LazylayerOnPlain = Contender{Name: "lazylayer-plain", Program: harness.Lazylayerd, Cache: "plain", Export: plainExport, Lazy: true}
 )
 
-// Unmodified BuildKit behind our snapshotter, with the user's flags.
+// Unmodified BuildKit behind our snapshotter: with the manual's flags, and on plain with the user's.
 var (
 	Snapshotter = Contender{
-		Name: "snapshotter", Program: harness.Buildkitd, Snapshotter: true, Cache: "converted", ConvertedFrom: &Stock, Export: plainExport, Lazy: true,
+		Name: "snapshotter", Program: harness.Buildkitd, Snapshotter: true, Cache: "converted", ConvertedFrom: &Stock, Export: plainExport + force, Lazy: true,
 	}
 	OldSnapshotter = Contender{
-		Name: "snapshotter-0.27", Program: harness.OldBuildkitd, Snapshotter: true, Cache: "converted-0.27", ConvertedFrom: &OldStock, Export: plainExport, Lazy: true,
+		Name: "snapshotter-0.27", Program: harness.OldBuildkitd, Snapshotter: true, Cache: "converted-0.27", ConvertedFrom: &OldStock, Export: plainExport + force, Lazy: true,
 	}
 	SnapshotterOnPlain = Contender{Name: "snapshotter-plain", Program: harness.Buildkitd, Snapshotter: true, Cache: "plain", Export: plainExport, Lazy: true}
 )
