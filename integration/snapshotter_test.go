@@ -3,6 +3,9 @@ package integration
 import (
 	"fmt"
 	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
 	"os"
 	"regexp"
 	"strings"
@@ -221,4 +224,18 @@ func TestSnapshottersSocketAndCommand(t *testing.T) {
 	require.Contains(t, stderr, "try `rootlesskit lazylayerd snapshotter`")
 	require.Equal(t, 1, status)
 	requireRefusal(t, 2, "needs --address SOCK and --root DIR", "snapshotter", "--root", dir)
+}
+
+func TestSnapshotterLearnsWhereElseALayerIs(t *testing.T) {
+	withEachStock(t, func(s *scene, options harness.DaemonOptions) {
+		stamp := s.fillAndConvert(options.Program)
+		options.Dir = tempDir(s.T)
+		first := httptest.NewServer(httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: s.registry.Address}))
+		defer first.Close()
+		daemon := start(s.T, options)
+		requireLazyHit(s.T, s.build(daemon, printStamp, harness.ImportFlags(first.Listener.Addr().String()+"/cache")...), stamp)
+		require.NoError(s, daemon.Stop())
+		first.Close()
+		require.True(s, s.build(start(s.T, options), readBig, s.importFlags()...).Printed("24000000"))
+	})
 }

@@ -24,7 +24,8 @@ import (
 
 // Before each use of a lazy snapshot, BuildKit labels it with the layer that it expects.
 // A user who expects the same index gets the same files. For any other, the layer is
-// first downloaded and proved to be what the snapshot's name says.
+// first downloaded and proved to be what the snapshot's name says. A snapshot that is
+// named after its index has only the first kind of user.
 
 var errPoisoned = errors.New("it is not the layer that its cache or image said it was: remove it with `buildctl prune --all`")
 
@@ -91,21 +92,22 @@ func (s *Snapshotter) prove(stored snapshots.Info, layer mountserver.Layer) erro
 // checkName makes sure that a snapshot's name is the chain ID of this diff ID on that
 // parent. Newer BuildKit mixes a layer's toc.digest in, if it has one.
 func checkName(name, parent string, diffID, tocDigest digest.Digest) error {
-	var below []digest.Digest
-	if parent != "" {
-		chainID, ok := chainIDOf(parent)
-		if !ok {
-			return errors.New("the layer below it was built here")
-		}
-		below = append(below, chainID)
+	if _, ok := chainIDOf(parent); !ok && parent != "" {
+		return errors.New("the layer below it was built here")
 	}
-	want, _ := chainIDOf(name)
-	for _, claims := range [][]digest.Digest{{diffID}, {diffID, tocDigest}} {
-		if want == identity.ChainID(append(below, identity.ChainID(claims))) {
-			return nil
-		}
+	if !isNamedAfter(name, parent, diffID) && !isNamedAfter(name, parent, diffID, tocDigest) {
+		return errors.New("its diff ID does not give its snapshot's name")
 	}
-	return errors.New("its diff ID does not give its snapshot's name")
+	return nil
+}
+
+func isNamedAfter(name, parent string, claims ...digest.Digest) bool {
+	chain := []digest.Digest{identity.ChainID(claims)}
+	if below, ok := chainIDOf(parent); ok {
+		chain = []digest.Digest{below, chain[0]}
+	}
+	want, ok := chainIDOf(name)
+	return ok && want == identity.ChainID(chain)
 }
 
 // chainIDOf drops the namespace and the number that containerd puts before a name.

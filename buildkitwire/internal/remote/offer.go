@@ -99,10 +99,12 @@ func (s *Snapshotter) accept(ctx context.Context, o offer) error {
 	}
 	s.anticipate(o, choices.First())
 	whyNotLazy, err := choices.Serve(s.options.Ledger, func(layer mountserver.Layer) error {
+		labels := map[string]string{snapshots.LabelSnapshotRef: o.target, originLabel: originFormat + o.reference}
+		if layer.IsLazy() && !isNamedAfter(o.target, o.parent, listed.DiffID, layer.Index.TOCDigest) {
+			labels[snapshotter.RemoteLabel] = "lazylayer" // so that every user is checked
+		}
 		// The key makes the name unique: another namespace may have this target on another parent.
-		return s.CommitLayer(ctx, o.key, o.key+"/"+o.target, o.parent, layer, map[string]string{
-			snapshots.LabelSnapshotRef: o.target, originLabel: originFormat + o.reference,
-		})
+		return s.CommitLayer(ctx, o.key, o.key+"/"+o.target, o.parent, layer, labels)
 	})
 	if !errdefs.IsAlreadyExists(err) {
 		return err

@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/core/remotes/docker"
@@ -43,6 +44,7 @@ type Snapshotter struct {
 	options Options
 	server  *mountserver.Client
 	origins *origins
+	started time.Time
 
 	// life outlasts the call that starts work on the layers above.
 	life context.Context
@@ -56,7 +58,7 @@ type Snapshotter struct {
 
 // New starts the FUSE server. The binary must offer [mountserver.Command].
 func New(options Options) (s *Snapshotter, err error) {
-	s = &Snapshotter{options: options, origins: newOrigins(options.Hosts, options.Ledger)}
+	s = &Snapshotter{options: options, origins: newOrigins(options.Hosts, options.Ledger), started: time.Now()}
 	s.life, s.end = context.WithCancel(context.Background())
 	root := filepath.Join(options.Root, "snapshotter-v1")
 	if s.server, err = mountserver.Start(root, s.origins, options.Ledger); err != nil {
@@ -106,6 +108,16 @@ func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...s
 		s.watch(ctx, key, mounts)
 	}
 	return mounts, err
+}
+
+// Stat asks for BuildKit's labels, which say where else a blob is, on every lazy snapshot
+// but a new one: they would take a fifth of a short build.
+func (s *Snapshotter) Stat(ctx context.Context, key string) (snapshots.Info, error) {
+	info, err := s.Snapshotter.Stat(ctx, key)
+	if layer, _ := snapshotter.LayerOf(info); layer.IsLazy() && (info.Created.Before(s.started) || time.Since(info.Created) > time.Minute) {
+		info.Labels[snapshotter.RemoteLabel] = "lazylayer"
+	}
+	return info, err
 }
 
 // View implements snapshots.Snapshotter.

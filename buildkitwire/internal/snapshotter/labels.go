@@ -25,8 +25,9 @@ const (
 	usageFormat = "v1 %d %d"
 )
 
-// remoteLabel tells BuildKit that a snapshot depends on its source.
-const remoteLabel = "containerd.io/snapshot/remote"
+// RemoteLabel tells BuildKit that a snapshot depends on its source. BuildKit then
+// says what it expects of the snapshot before each use, at the cost of two commits.
+const RemoteLabel = "containerd.io/snapshot/remote"
 
 // LayerLabels asks Prepare to make the snapshot target from a layer.
 func LayerLabels(target string, layer mountserver.Layer) snapshots.Opt {

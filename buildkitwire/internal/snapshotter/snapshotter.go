@@ -61,7 +61,11 @@ func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...s
 		if err != nil {
 			return nil, err
 		}
-		return nil, s.CommitLayer(ctx, key, target, parent, layer, map[string]string{snapshots.LabelSnapshotRef: target})
+		stored := map[string]string{snapshots.LabelSnapshotRef: target}
+		if layer.IsLazy() {
+			stored[RemoteLabel] = "lazylayer"
+		}
+		return nil, s.CommitLayer(ctx, key, target, parent, layer, stored)
 	}
 	if err := s.mountLowers(ctx, parent); err != nil {
 		return nil, err
@@ -80,9 +84,6 @@ func (s *Snapshotter) CommitLayer(ctx context.Context, key, name, parent string,
 		return err
 	}
 	labels[layerLabel] = formatLayerLabel(layer)
-	if layer.IsLazy() {
-		labels[remoteLabel] = "lazylayer"
-	}
 	err = s.records.WithTransaction(ctx, true, func(ctx context.Context) error {
 		if _, err := storage.CreateSnapshot(ctx, snapshots.KindActive, key, parent); err != nil {
 			return err
