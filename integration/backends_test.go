@@ -33,7 +33,7 @@ func TestLocalCacheIsLazy(t *testing.T) {
 	require.Contains(t, printed(t, "verify", "oci:"+dir), "its index agrees")
 	for round := range 2 {
 		daemon := s.ours()
-		requireLazyHit(t, s.build(daemon, fmt.Sprintf(`RUN echo %d && echo "stamp $(cat /stamp)"`, round), localFlags(dir, chunked)...), stamp)
+		requireLazyHit(t, s.build(daemon, changedStep(round), localFlags(dir, chunked)...), stamp)
 		report := statusOf(t, daemon)
 		require.Equal(t, "lazy lazy lazy lazy", waysOf(report))
 		require.Less(t, report.Total.Bytes, int64(2<<20))
@@ -98,7 +98,7 @@ func TestS3CacheIsLazy(t *testing.T) {
 		t.Helper()
 		s.link.TakeTraffic()
 		daemon := start(t, harness.DaemonOptions{Flags: []string{"--debug"}})
-		requireLazyHit(t, s.build(daemon, rest+` && echo "stamp $(cat /stamp)"`, b.flags(chunked)...), stamp)
+		requireLazyHit(t, s.buildAndStop(daemon, s.dockerfile(rest+` && echo "stamp $(cat /stamp)"`), b.flags(chunked)...), stamp)
 		traffic := s.link.TakeTraffic()
 		require.Less(t, traffic.BytesDown, int64(2<<20))
 		require.Less(t, traffic.BytesUp, int64(100_000))
@@ -106,7 +106,7 @@ func TestS3CacheIsLazy(t *testing.T) {
 	}
 	requireLazy("RUN echo first")
 	requireLazy("RUN echo second")
-	requireLazyHit(t, s.build(s.ours(), readBig, "--import-cache", b.attributes), "24000000")
+	requireLazyHit(t, s.buildAndStop(s.ours(), s.dockerfile(readBig), "--import-cache", b.attributes), "24000000")
 	require.True(t, s.build(s.stock(), printStamp, b.flags(usersFlags)...).Printed(stamp))
 	requireLazy("RUN echo after stock")
 
@@ -125,7 +125,7 @@ func TestInlineCacheIsLazy(t *testing.T) {
 		image := must(s.registry.Manifest("app", "latest"))(t)
 		s.requireChunked(image.Layers, s.diffIDsOf(image)...)
 		s.link.TakeTraffic()
-		requireLazyHit(t, s.build(s.ours(), fmt.Sprintf(`RUN echo %d && echo "stamp $(cat /stamp)"`, round), flags...), stamp)
+		requireLazyHit(t, s.buildAndStop(s.ours(), s.dockerfile(changedStep(round)), flags...), stamp)
 		traffic := s.link.TakeTraffic()
 		require.Less(t, traffic.BytesDown+traffic.BytesUp, int64(2<<20))
 	}
@@ -144,7 +144,7 @@ func TestImageAndOCIOutputs(t *testing.T) {
 		s.requireChunked(image.Layers, s.diffIDsOf(image)...)
 		require.Contains(t, image.Layers[2].Annotations, annotation)
 		s.link.TakeTraffic()
-		requireLazyHit(t, must(s.ours().Build("FROM "+s.ref("app:"+tag)+"\n"+printStamp))(t), stamp)
+		requireLazyHit(t, s.buildAndStop(s.ours(), "FROM "+s.ref("app:"+tag)+"\n"+printStamp), stamp)
 		require.Less(t, s.link.TakeTraffic().BytesDown, int64(2<<20))
 	}
 	require.Equal(t, 4, strings.Count(printed(t, "verify", "oci:"+dir+"/layout"), "its index agrees"))

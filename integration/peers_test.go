@@ -62,7 +62,7 @@ func (s *scene) requireLazyCopy(tag, format string) {
 	for _, options := range []harness.DaemonOptions{{}, {Program: harness.Buildkitd, Snapshotter: true}} {
 		daemon := start(t, options)
 		s.link.TakeTraffic()
-		build := must(daemon.Build("FROM " + s.ref("varied:"+tag) + "\n" + listTree))(t)
+		build := s.buildAndStop(daemon, "FROM "+s.ref("varied:"+tag)+"\n"+listTree)
 		require.Equal(t, want, answers(build))
 		require.False(t, build.Extracted(), build.Progress)
 		require.Less(t, s.link.TakeTraffic().BytesDown, int64(10<<20), "base/unread alone has 12 MB")

@@ -159,11 +159,18 @@ func (s *scene) build(daemon *harness.Daemon, rest string, flags ...string) harn
 	return must(daemon.Build(s.dockerfile(rest), flags...))(s.T)
 }
 
+// buildAndStop is for tests that count traffic: left idle, a daemon downloads its lazy layers.
+func (s *scene) buildAndStop(daemon *harness.Daemon, dockerfile string, flags ...string) harness.Build {
+	s.Helper()
+	build := must(daemon.Build(dockerfile, flags...))(s.T)
+	require.NoError(s, daemon.Stop())
+	return build
+}
+
 // fill runs the first build, and returns the line that printStamp prints on top of it.
 func (s *scene) fill(daemon *harness.Daemon, attributes string) (stamp string) {
 	s.Helper()
-	build := s.build(daemon, "", s.cacheFlags(attributes)...)
-	require.NoError(s, daemon.Stop())
+	build := s.buildAndStop(daemon, s.dockerfile(""), s.cacheFlags(attributes)...)
 	s.link.TakeTraffic()
 	return stampOf(s.T, build)
 }

@@ -60,7 +60,7 @@ func TestStocksReExportStaysLazy(t *testing.T) {
 		const newLayer = "RUN head -c 3000000 /dev/urandom > /new\n"
 		round := func(n int) (ways string, fetched int64) {
 			daemon := start(s.T, options)
-			build := s.build(daemon, newLayer+fmt.Sprintf(`RUN echo %d && echo "stamp $(cat /stamp)"`, n), s.cacheFlags(manualsFlags)...)
+			build := s.build(daemon, newLayer+changedStep(n), s.cacheFlags(manualsFlags)...)
 			requireLazyHit(s.T, build, stamp)
 			ways = waysOf(reported[status](s.T, "status", "--root", daemon.SnapshotterDir))
 			require.NoError(s, daemon.Stop())
