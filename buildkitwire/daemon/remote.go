@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -24,6 +23,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/lazyworker"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/remote"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/sockets"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/stores"
 )
 
@@ -68,7 +68,7 @@ func runSnapshotter(command *cli.Command, started *closers) error {
 	if err != nil {
 		return err
 	}
-	listener, err := listenPrivately(strings.TrimPrefix(command.String("address"), "unix://"))
+	listener, err := sockets.ListenPrivately(strings.TrimPrefix(command.String("address"), "unix://"))
 	if err != nil {
 		return fmt.Errorf("listening on %q: %w", command.String("address"), err)
 	}
@@ -149,25 +149,4 @@ func startClient(arguments []string, umask int) (*exec.Cmd, error) {
 	client.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
 	defer syscall.Umask(syscall.Umask(umask))
 	return client, client.Start()
-}
-
-// listenPrivately makes a socket that nobody else can open, not even for a moment.
-func listenPrivately(path string) (net.Listener, error) {
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return nil, err
-	}
-	if info, err := os.Lstat(path); err == nil {
-		if info.Mode().Type() != os.ModeSocket {
-			return nil, errors.New("a file of that name is in the way")
-		}
-		if other, err := net.Dial("unix", path); err == nil {
-			return nil, errors.Join(errors.New("another process is listening there"), other.Close())
-		}
-		_ = os.Remove(path) // binding reports it
-	}
-	private := net.ListenConfig{Control: func(_, _ string, socket syscall.RawConn) (err error) {
-		controlErr := socket.Control(func(fd uintptr) { err = syscall.Fchmod(int(fd), 0o600) })
-		return errors.Join(controlErr, err)
-	}}
-	return private.Listen(context.Background(), "unix", path)
 }

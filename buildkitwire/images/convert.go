@@ -4,7 +4,6 @@ import (
 	archivetar "archive/tar"
 	"bufio"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -12,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/google/renameio/v2"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/index"
@@ -56,22 +56,17 @@ func convertFile(ctx context.Context, source, dest string, options ConvertOption
 		return "", err
 	}
 	defer input.Close()
-	temporary := filepath.Join(filepath.Dir(dest), ".lazylayer-"+rand.Text())
-	output, err := os.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+	output, err := renameio.NewPendingFile(dest, renameio.WithTempDir(filepath.Dir(dest)), renameio.WithPermissions(0o666))
 	if err != nil {
 		return "", fmt.Errorf("cannot write %s: %w", dest, errors.Unwrap(err))
 	}
-	defer os.Remove(temporary)
-	defer output.Close()
+	defer output.Cleanup() //nolint:errcheck // it matters only after another error
 	options.Progress.expect(size)
 	converted, err := convertLayer(output, options.Progress.watch(ctx, input), options.Level)
 	if err != nil {
 		return "", fmt.Errorf("converting %s: %w", source, err)
 	}
-	if err := output.Sync(); err != nil {
-		return "", err
-	}
-	return converted.blob, os.Rename(temporary, dest)
+	return converted.blob, output.CloseAtomicallyReplace()
 }
 
 type convertedLayer struct {

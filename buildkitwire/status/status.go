@@ -11,12 +11,12 @@ import (
 	"strings"
 	"time"
 
-	"github.com/moby/buildkit/util/appdefaults"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	grpcstatus "google.golang.org/grpc/status"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/builder"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
 )
 
@@ -36,12 +36,7 @@ func OfRoot(ctx context.Context, dir string) (Report, error) {
 // OfAddress asks at a socket's path, unix://PATH or tcp://HOST:PORT. An empty
 // address means this user's buildkitd, or else the system's.
 func OfAddress(ctx context.Context, address string) (Report, error) {
-	if address == "" {
-		if _, err := os.Stat(strings.TrimPrefix(appdefaults.UserAddress(), "unix://")); err == nil {
-			address = appdefaults.UserAddress()
-		}
-		address = cmp.Or(address, appdefaults.Address)
-	}
+	address = cmp.Or(address, builder.DefaultAddress())
 	switch scheme, rest, hasScheme := strings.Cut(address, "://"); {
 	case !hasScheme:
 		return ask(ctx, "at "+address, "unix", address)

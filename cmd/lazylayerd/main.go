@@ -51,22 +51,26 @@ func rootCommand() *cli.Command {
 		DisableSliceFlagSeparator: true,
 		Commands: []*cli.Command{
 			daemon.Command(), daemon.SnapshotterCommand(), convertCommand(), mountCommand(), lsCommand(), catCommand(),
-			inspectCommand(), verifyCommand(), statusCommand(), doctorCommand(), daemon.MountServerCommand(), probeCommand(),
+			inspectCommand(), verifyCommand(), statusCommand(), doctorCommand(), historyCommand(), relayCommand(),
+			daemon.MountServerCommand(), probeCommand(),
 		},
 		ExitErrHandler: func(context.Context, *cli.Command, error) {}, // main prints and exits
-		Action: func(_ context.Context, command *cli.Command) error {
-			if command.Args().Present() {
-				return usageError(command, fmt.Errorf("there is no command %q", command.Args().First()))
-			}
-			return usageError(command, errors.New("a command is needed"))
-		},
+		Action:         needsCommand,
 	}
-	for _, command := range append(root.Commands, root) {
+	_ = root.Walk(func(command *cli.Command) error { // which never fails
 		command.OnUsageError = func(_ context.Context, command *cli.Command, err error, _ bool) error {
 			return usageError(command, err)
 		}
-	}
+		return nil
+	})
 	return root
+}
+
+func needsCommand(_ context.Context, command *cli.Command) error {
+	if command.Args().Present() {
+		return usageError(command, fmt.Errorf("there is no command %q", command.Args().First()))
+	}
+	return usageError(command, errors.New("a command is needed"))
 }
 
 func usageError(command *cli.Command, err error) error {

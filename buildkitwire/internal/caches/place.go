@@ -20,7 +20,7 @@ func (p placeProvider) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (c
 	if err := desc.Digest.Validate(); err != nil {
 		return nil, err
 	}
-	return fetch.NewSequential(ctx, p.Source(desc.Digest), desc.Size), nil
+	return fetch.NewBuffered(ctx, p.Source(desc.Digest), desc.Size), nil
 }
 
 // SnapshotLabels tells our snapshotter which blob a layer is.
