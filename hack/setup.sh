@@ -7,6 +7,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export LAZYLAYER_WORK=${LAZYLAYER_WORK:-/var/tmp/lazylayer-$EUID}
 export PATH=$LAZYLAYER_WORK/go/bin:$PATH:/usr/local/go/bin:/usr/sbin:/sbin
 export CGO_ENABLED=0
+# One that makes a call for every small read. hack/peers pins the current one.
+export OLD_BUILDX=docker-buildx=0.34.1
 
 as_root() {
 	if ((EUID == 0)); then "$@"; else sudo "$@"; fi
@@ -28,6 +30,22 @@ install_server() {
 	command -v "$1" >/dev/null && return
 	install_packages "$1"
 	if [[ -d /run/systemd/system ]]; then as_root systemctl disable --now "$1" >&2; fi
+}
+
+# Takes NAME=VERSION. Without micromamba, only what needs these programs cannot run.
+install_from_conda() {
+	local prefix=$LAZYLAYER_WORK/conda package missing=() verb=create
+	for package in "$@"; do
+		compgen -G "$prefix/conda-meta/${package/=/-}*.json" >/dev/null || missing+=("$package")
+	done
+	((${#missing[@]})) || return 0
+	if ! command -v micromamba >/dev/null; then
+		echo "micromamba is not installed, so what needs ${missing[*]} cannot run" >&2
+		return
+	fi
+	echo "installing ${missing[*]} into $prefix" >&2
+	[[ ! -d $prefix/conda-meta ]] || verb=install
+	micromamba "$verb" -y -q -p "$prefix" --override-channels -c conda-forge "${missing[@]}" >&2
 }
 
 # Go 1.21 and later fetch the release that go.mod names. Debian 12 has 1.19.

@@ -1,10 +1,8 @@
 package harness
 
 import (
-	"bufio"
 	"io"
 	"net"
-	"net/http"
 	"sync"
 	"time"
 )
@@ -22,7 +20,17 @@ type Traffic struct {
 	Requests           []Request
 }
 
-// Request is one HTTP request.
+// ContentReads counts the calls that read a builder's blobs.
+func (t Traffic) ContentReads() (calls int) {
+	for _, request := range t.Requests {
+		if request.URI == "/containerd.services.content.v1.Content/Read" {
+			calls++
+		}
+	}
+	return calls
+}
+
+// Request is one HTTP request. A gRPC call is a POST to its full name.
 type Request struct {
 	Method, URI, Range string
 	Time               time.Time
@@ -59,7 +67,7 @@ func (l *Link) TakeTraffic() (traffic Traffic) {
 	return traffic
 }
 
-// Relay returns an address that leads, over the link, to an HTTP server.
+// Relay returns an address that leads, over the link, to a server.
 func (l *Link) Relay(server string) (string, error) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
@@ -99,25 +107,17 @@ func (l *Link) carry(client net.Conn, address string) {
 	go func() {
 		toServer := l.newWire(up, server)
 		defer toServer.close()
-		l.logRequests(io.TeeReader(client, toServer))
+		watchRequests(io.TeeReader(client, toServer), l.log)
 	}()
 	toClient := l.newWire(down, client)
 	defer toClient.close()
 	_, _ = io.CopyBuffer(toClient, struct{ io.Reader }{server}, make([]byte, packetSize))
 }
 
-func (l *Link) logRequests(stream io.Reader) {
-	buffered := bufio.NewReaderSize(stream, packetSize)
-	for {
-		request, err := http.ReadRequest(buffered)
-		if err != nil {
-			return
-		}
-		l.mu.Lock()
-		l.traffic.Requests = append(l.traffic.Requests, Request{request.Method, request.RequestURI, request.Header.Get("Range"), time.Now()})
-		l.mu.Unlock()
-		_, _ = io.Copy(io.Discard, request.Body)
-	}
+func (l *Link) log(request Request) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.traffic.Requests = append(l.traffic.Requests, request)
 }
 
 // send counts bytes and returns when they reach the far end.

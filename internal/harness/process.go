@@ -78,6 +78,19 @@ func (p *Process) Kill() error {
 	return err
 }
 
+// AwaitExit returns the last PeakMemory that was seen. The kernel's own figure
+// for a child would begin with that of its parent.
+func (p *Process) AwaitExit() (peakMemory int64) {
+	for tick := time.Tick(5 * time.Millisecond); ; {
+		select {
+		case <-tick:
+			peakMemory = max(peakMemory, p.PeakMemory())
+		case <-p.exited:
+			return peakMemory
+		}
+	}
+}
+
 // State says how a stopped process ended, and what it used.
 func (p *Process) State() *os.ProcessState { return p.command.ProcessState }
 

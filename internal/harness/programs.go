@@ -18,6 +18,7 @@ var (
 	Buildctl           = Program{"buildctl", "hack/peers/buildkit", "github.com/moby/buildkit/cmd/buildctl"}
 	Buildkitd          = Program{"stock-buildkitd", "hack/peers/buildkit", "github.com/moby/buildkit/cmd/buildkitd"}
 	DockerfileFrontend = Program{"dockerfile-frontend", "hack/peers/buildkit", "github.com/moby/buildkit/frontend/dockerfile/cmd/dockerfile-frontend"}
+	Buildx             = Program{"buildx", "hack/peers/buildx", "github.com/docker/buildx/cmd/buildx"}
 	OldBuildkitd       = Program{"stock-buildkitd-0.27", "hack/peers/buildkit-0.27", "github.com/moby/buildkit/cmd/buildkitd"}
 )
 
@@ -36,12 +37,12 @@ func (h *Host) Path(p Program) (string, error) {
 	return path, once.(func() error)()
 }
 
-// Tool returns where hack/test has put a program from conda-forge. That directory
+// Tool returns where hack/setup.sh has put a program from conda-forge. That directory
 // stays off the PATH, since it has a runc of its own.
 func (h *Host) Tool(name string) (string, error) {
 	path := filepath.Join(h.WorkDir, "conda/bin", name)
 	if _, err := os.Stat(path); err != nil {
-		return "", fmt.Errorf("%s is not installed: hack/test installs it, if micromamba is on the PATH", name)
+		return "", fmt.Errorf("%s is not installed: hack/test and hack/bench install what they need, if micromamba is on the PATH", name)
 	}
 	return path, nil
 }

@@ -26,6 +26,8 @@ type link struct {
 var (
 	loopback = link{name: "loopback"}
 	cloud    = link{"cloud", harness.Shape{RoundTrip: 20 * time.Millisecond, BitsPerSecond: 1e9}}
+	// remote leads to a builder, and not to a registry.
+	remote = link{"remote", harness.Shape{RoundTrip: 100 * time.Millisecond, BitsPerSecond: 1e9}}
 )
 
 type options struct {

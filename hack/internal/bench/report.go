@@ -37,6 +37,10 @@ type result struct {
 	BytesUp      float64 `json:"bytesUp"`
 	Requests     float64 `json:"requests"`
 
+	// Of a build record.
+	ContentReads float64 `json:"contentReads,omitempty"`
+	RecordBlobs  int     `json:"recordBlobs,omitempty"`
+
 	CacheBytes     int64 `json:"cacheBytes"`
 	CacheLayers    int   `json:"cacheLayers"`
 	LayersResent   int   `json:"layersUploadedAgainInAllRuns"`
@@ -89,6 +93,8 @@ func summarize(samples []measure.Sample) result {
 		BytesDown:    median(func(s measure.Sample) float64 { return float64(s.Traffic.BytesDown) }),
 		BytesUp:      median(func(s measure.Sample) float64 { return float64(s.Traffic.BytesUp) }),
 		Requests:     median(func(s measure.Sample) float64 { return float64(len(s.Traffic.Requests)) }),
+		ContentReads: median(func(s measure.Sample) float64 { return float64(s.Traffic.ContentReads()) }),
+		RecordBlobs:  samples[0].RecordBlobs,
 		CacheBytes:   measure.CacheSize(samples[0].Cache),
 		CacheLayers:  len(samples[0].Cache.Layers),
 	}

@@ -9,7 +9,9 @@ type scenario struct {
 	contenders []measure.Contender
 	// exportOnly times the first build's export, and not a second build.
 	exportOnly bool
-	targets    func(*judge)
+	// record times the export of a build record, over a link of its own, and not a build.
+	record  *recordedBuild
+	targets func(*judge)
 }
 
 var (
@@ -35,4 +37,8 @@ var allScenarios = []scenario{
 	{name: "scale", workload: scale("scale", scaleFiles, scaleBytes), contenders: scaled, targets: func(*judge) {}},
 	{name: "scale-files", workload: scale("scale-files", 10*scaleFiles, scaleBytes), contenders: scaled, targets: scalingTargets},
 	{name: "scale-bytes", workload: scale("scale-bytes", scaleFiles, 10*scaleBytes), contenders: scaled, targets: scalingTargets},
+	{name: "history", record: &typicalRecord, targets: historyTargets,
+		contenders: []measure.Contender{historyExport, relayedOldBuildx, oldBuildx, newBuildx}},
+	{name: "history-log", record: &longLogRecord, targets: longLogTargets,
+		contenders: []measure.Contender{historyExport, relayedOldBuildx, newBuildx}},
 }

@@ -66,6 +66,37 @@ func scalingTargets(j *judge) {
 	}
 }
 
+func historyTargets(j *judge) {
+	if ours, ran := j.result(historyExport); ran {
+		j.atMost("seconds", ours.Seconds, 1.5)
+	}
+	if old, ran := j.result(oldBuildx); ran {
+		j.atLeast("Content/Read calls that the record costs "+old.Contender, old.ContentReads, 200)
+	}
+	j.oneReadPerBlob()
+	j.faster(historyExport, oldBuildx, 15)
+	j.faster(historyExport, newBuildx, 1.5)
+	j.compare(relayedOldBuildx, oldBuildx, func(relayed, direct result) {
+		j.atLeast(relayed.Contender+": times faster than without", direct.Seconds/relayed.Seconds, 8)
+	})
+}
+
+func longLogTargets(j *judge) {
+	j.oneReadPerBlob()
+	if ours, ran := j.result(historyExport); ran {
+		j.atLeast("MB in the record", ours.BytesDown/1e6, 200)
+		j.atMost("MiB at peak", ours.PeakMemory/(1<<20), 100)
+	}
+}
+
+func (j *judge) oneReadPerBlob() {
+	for _, contender := range []measure.Contender{historyExport, relayedOldBuildx} {
+		if ours, ran := j.result(contender); ran {
+			j.atMost(ours.Contender+": Content/Read calls per blob", ours.ContentReads/float64(ours.RecordBlobs), 1)
+		}
+	}
+}
+
 // judge sets targets for one workload on one link, between those that ran.
 type judge struct {
 	report         *report

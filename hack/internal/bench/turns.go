@@ -17,6 +17,9 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 	if len(s.contenders) == 0 {
 		return nil
 	}
+	if s.record != nil {
+		return runHistory(s, in, o, results)
+	}
 	workload, err := s.workload(in)
 	if err != nil {
 		return err

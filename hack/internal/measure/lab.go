@@ -45,6 +45,8 @@ type Sample struct {
 	Traffic    harness.Traffic
 	// Cache is the manifest that the build imported, or that a timed export wrote.
 	Cache harness.Manifest
+	// RecordBlobs counts those that an exported build record took from its builder.
+	RecordBlobs int
 }
 
 // Lab is a registry behind a link.

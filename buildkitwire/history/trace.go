@@ -1,0 +1,89 @@
+package history
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+
+	"go.opentelemetry.io/otel/codes"
+)
+
+// maxSpanSize is also the largest message that a builder takes.
+const maxSpanSize = 16 << 20
+
+// span has the fields that buildx keeps, in its order and its spelling.
+type span struct {
+	Name, SpanContext, Parent, SpanKind, StartTime, EndTime json.RawMessage
+
+	Attributes    []attribute
+	Events, Links json.RawMessage
+	Status        struct {
+		Code        codes.Code // stored as a number, and written as a word
+		Description string
+	}
+	DroppedAttributes, DroppedEvents, DroppedLinks, ChildSpanCount int
+
+	Resource               json.RawMessage
+	InstrumentationLibrary struct {
+		Name, Version, SchemaURL string
+		Attributes               json.RawMessage
+	}
+}
+
+type attribute struct {
+	Key   string
+	Value struct {
+		Type  string
+		Value json.RawMessage
+	}
+}
+
+// scrubTrace copies a run of spans, one at a time.
+func scrubTrace(out io.Writer, trace io.Reader) error {
+	allowed := &io.LimitedReader{R: trace}
+	decoder, encoder := json.NewDecoder(allowed), json.NewEncoder(out)
+	encoder.SetIndent("", "  ")
+	for {
+		allowed.N = maxSpanSize
+		var s span
+		switch err := decoder.Decode(&s); {
+		case err != nil && allowed.N == 0:
+			return fmt.Errorf("a span is larger than %d MiB", maxSpanSize>>20)
+		case errors.Is(err, io.EOF):
+			return nil
+		case err != nil:
+			return fmt.Errorf("it is no run of spans: %w", err)
+		}
+		for i := range s.Attributes {
+			if err := s.Attributes[i].scrub(); err != nil {
+				return fmt.Errorf("attribute %q: %w", s.Attributes[i].Key, err)
+			}
+		}
+		if string(s.InstrumentationLibrary.Attributes) == "{}" { // how a builder stores any set of them
+			s.InstrumentationLibrary.Attributes = nil
+		}
+		if err := encoder.Encode(&s); err != nil {
+			return err
+		}
+	}
+}
+
+func (a *attribute) scrub() (err error) {
+	switch value := &a.Value.Value; a.Value.Type {
+	case "STRING":
+		var text string
+		if err = json.Unmarshal(*value, &text); err == nil {
+			*value, err = json.Marshal(scrub(text))
+		}
+	case "STRINGSLICE": // buildx overlooks these, and buildctl's command line is one
+		var texts []string
+		if err = json.Unmarshal(*value, &texts); err == nil {
+			for i := range texts {
+				texts[i] = scrub(texts[i])
+			}
+			*value, err = json.Marshal(texts)
+		}
+	}
+	return err
+}
