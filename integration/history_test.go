@@ -282,3 +282,24 @@ func TestExportRefusesWrongUsage(t *testing.T) {
 	defer mute.Close()
 	export(1, "it was silent for 1s", "--timeout=1")
 }
+
+// The helper's command is a stand-in for ssh, which runs the real buildctl dial-stdio.
+func TestExportThroughAConnectionHelper(t *testing.T) {
+	b := newScene(t).remoteBuilder(harness.DaemonOptions{})
+	id, dir := b.record("RUN true"), t.TempDir()
+	export := func(ssh string) (stderr string, status int) {
+		require.NoError(t, os.WriteFile(filepath.Join(dir, "ssh"), []byte("#!/bin/sh\n"+ssh), 0o755))
+		command := exec.Command(must(host.Path(harness.Lazylayerd))(t), "history", "export", "--addr", "ssh://ci@127.0.0.1", "-o", filepath.Join(dir, "bundle"))
+		command.Env = []string{"PATH=" + dir}
+		_, stderr, status = finish(t, command)
+		return stderr, status
+	}
+	stderr, status := export("echo 'Permission denied' >&2; exit 255")
+	require.Equal(t, 1, status)
+	require.Contains(t, stderr, "Permission denied")
+	require.NotContains(t, stderr, "--tlscacert")
+
+	stderr, status = export("exec " + strings.Join(b.daemon.Buildctl("dial-stdio").Args, " "))
+	require.Zero(t, status, stderr)
+	require.Equal(t, []string{id}, readBundle(t, filepath.Join(dir, "bundle")).ids())
+}

@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/opencontainers/go-digest"
@@ -36,7 +37,12 @@ type recordedBuild struct {
 }
 
 var (
-	typicalRecord = recordedBuild{workload: (*inputs).compile}
+	// The targets are for a record that costs old buildx 200 calls. Each layer adds about five.
+	typicalRecord = recordedBuild{workload: func(in *inputs) (measure.Workload, error) {
+		w, err := in.compile()
+		w.Dockerfile += strings.Repeat("\nRUN /app >> /runs && cat /runs", 18)
+		return w, err
+	}}
 	longLogRecord = recordedBuild{
 		workload: func(in *inputs) (measure.Workload, error) {
 			base, err := in.goImage()
