@@ -34,19 +34,19 @@ func drawSaved(chart string, reports []string) error {
 	return os.WriteFile(chart, all.chart(), 0o644)
 }
 
-// chart draws the medians as bars. Each workload has a scale of its own.
+// chart draws the medians of builds as bars. Each workload has a scale of its own.
 func (r *report) chart() []byte {
 	var body bytes.Buffer
 	var links []string
 	for _, x := range r.Results {
-		if !slices.Contains(links, x.Link) {
+		if x.Link != remote.name && !slices.Contains(links, x.Link) {
 			links = append(links, x.Link)
 		}
 	}
 	top := rowHeight * 2
 	for _, s := range allScenarios {
 		results := slices.DeleteFunc(slices.Clone(r.Results), func(x result) bool { return x.Workload != s.name })
-		if len(results) == 0 || strings.HasPrefix(s.name, "scale") {
+		if len(results) == 0 || s.record != nil || strings.HasPrefix(s.name, "scale") {
 			continue
 		}
 		var slowest float64
