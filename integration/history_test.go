@@ -272,6 +272,7 @@ func TestExportRefusesWrongUsage(t *testing.T) {
 	export(2, "see `lazylayerd history export --help`", "--nonsense")
 	export(2, "--all takes no REF", "--all", "id")
 	export(2, "a REF is empty", "")
+	export(2, "the FILE of -o is empty", "-o", "")
 	export(2, "from 0 to", "--timeout=-1")
 	export(1, "no builder answers at unix://"+absent+": dial unix "+absent+": connect: no such file or directory\n")
 	export(1, "no such file or directory", "--wait", "--timeout=1")

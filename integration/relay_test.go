@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -84,11 +85,15 @@ func TestOldBuildxCostsOneReadPerBlobThroughTheRelay(t *testing.T) {
 	program := tool(t, harness.OldBuildx)
 	b := newScene(t).remoteBuilder(harness.DaemonOptions{Program: harness.Buildkitd, Env: unclippedLogs})
 	b.record(longLog)
-	direct := exportWith(t, newBuildx(t, program, b.addr))
+	for i := range 6 { // more blobs than the relay holds
+		b.record("RUN echo " + strconv.Itoa(i))
+	}
+	direct := exportWith(t, newBuildx(t, program, b.addr), "--all")
 	require.Greater(t, b.calls.TakeTraffic().ContentReads(), 200)
 
-	exportWith(t, newBuildx(t, program, b.relay().Address)).requireSameAs(direct)
-	require.Equal(t, len(direct.manifests()[0].Layers), b.calls.TakeTraffic().ContentReads())
+	exportWith(t, newBuildx(t, program, b.relay().Address), "--all").requireSameAs(direct)
+	const blobsPerRecord = 3
+	require.Equal(t, 7*blobsPerRecord, b.calls.TakeTraffic().ContentReads())
 }
 
 func dial(t *testing.T, target string) *grpc.ClientConn {

@@ -45,6 +45,8 @@ func exportHistory(ctx context.Context, command *cli.Command) error {
 		return usageError(command, errors.New("--all takes no REF"))
 	case slices.Contains(options.Refs, ""):
 		return usageError(command, errors.New("a REF is empty"))
+	case output == "" && command.IsSet("output"):
+		return usageError(command, errors.New("the FILE of -o is empty"))
 	case toStdout && term.IsTerminal(int(os.Stdout.Fd())):
 		return usageError(command, errors.New("a bundle is not for a terminal: give -o FILE"))
 	}
