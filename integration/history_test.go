@@ -73,7 +73,22 @@ func TestBundleIsWhatBuildxWrites(t *testing.T) {
 	require.Equal(t, append(pushed.ids(), failed.ids()...), same(pushed.ids()[0], "^2").ids())
 }
 
-func TestSecretsLeaveBuildctlsCommandLine(t *testing.T) {
+// buildx lists the results in random order, so only the manifests may differ.
+func TestBundleOfSeveralPlatformsAndOutputs(t *testing.T) {
+	b := newScene(t).remoteBuilder(harness.DaemonOptions{Program: harness.Buildkitd})
+	must(b.daemon.Build("FROM scratch\nCOPY Dockerfile /", "--opt", "platform=linux/amd64,linux/arm64",
+		"--output", "type=image,name=one", "--output", "type=image,name=two,oci-mediatypes=false"))(t)
+	ours, theirs := b.export(), exportWith(t, newBuildx(t, must(host.Path(harness.Buildx))(t), b.addr))
+	require.Equal(t, theirs.config(), ours.config())
+	layers := ours.manifests()[0].Layers
+	require.Len(t, layers, 6)
+	require.ElementsMatch(t, theirs.manifests()[0].Layers, layers)
+	for _, layer := range layers {
+		require.Equal(t, theirs.blob(layer), ours.blob(layer))
+	}
+}
+
+func TestSecretsAreRemovedFromBuildctlsCommandLine(t *testing.T) {
 	b := newScene(t).remoteBuilder(harness.DaemonOptions{})
 	cache := "type=registry,ref=" + b.ref("cache") + ",token=hush"
 	b.record("RUN true", "--import-cache", cache, "--export-cache", cache)
@@ -201,6 +216,7 @@ func TestChoosingRecords(t *testing.T) {
 	second, third := b.record("RUN echo 2"), b.record("RUN echo 3")
 	require.Equal(t, []string{third}, b.export().ids())
 	require.Equal(t, []string{third, second, canceled}, b.export("--all").ids())
+	b.export("--all").requireSameAs(exportWith(t, newBuildx(t, must(host.Path(harness.Buildx))(t), b.addr), "--all"))
 	require.Equal(t, []string{canceled, second}, b.export("builder/node/"+canceled, "^1", second).ids())
 
 	running, _ := startEndless()
