@@ -32,10 +32,9 @@ type Options struct {
 	OnProgress func(expected, arrived int64)
 }
 
-// Result names records by their IDs.
+// Result says what a bundle leaves out.
 type Result struct {
-	Exported []string
-	// Running are builds that would have been chosen, had they finished.
+	// Running has the IDs of builds that would have been chosen, had they finished.
 	Running []string
 }
 
@@ -89,9 +88,5 @@ func export(ctx context.Context, builder grpc.ClientConnInterface, out io.Writer
 	if err != nil {
 		return Result{}, fmt.Errorf("writing the bundle: %w", err)
 	}
-	result := Result{Running: found.running}
-	for _, record := range found.records {
-		result.Exported = append(result.Exported, record.GetRef())
-	}
-	return result, nil
+	return Result{Running: found.running}, nil
 }

@@ -1,6 +1,7 @@
 package history
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -157,22 +158,36 @@ func distinctParts(records []*record) (distinct []part, err error) {
 	return distinct, nil
 }
 
-func (r remote) receivePart(ctx context.Context, p part, into *spool) (ocispec.Descriptor, error) {
+// receivePart returns the blob as it is kept, which for a trace is another.
+func (r remote) receivePart(ctx context.Context, p part, into *spool) (kept ocispec.Descriptor, err error) {
+	file, err := into.newFile()
+	if err != nil {
+		return kept, err
+	}
 	blob := fetch.NewBuffered(ctx, contentsource.Source{Connection: r.connection, Blob: p.blob.Digest, Explain: explain}, p.blob.Size)
 	defer blob.Close()
 	verified := &verifyingReader{blob: io.NewSectionReader(blob, 0, p.blob.Size), want: p.blob, got: p.blob.Digest.Algorithm().Digester(), heard: r.heard}
-	return into.add(p.blob.Digest.Algorithm(), func(file io.Writer) error {
-		if p.role != roleTrace {
-			_, err := io.Copy(file, verified)
-			return err
-		}
-		err := scrubTrace(file, verified)
-		// Damage shows first as bad JSON, but the digest names it better.
-		if _, damage := io.Copy(io.Discard, verified); damage != nil {
-			return damage
-		}
-		return err
-	})
+	if kept = p.blob; p.role == roleTrace {
+		kept, err = writeScrubbed(file, verified)
+	} else {
+		_, err = io.Copy(file, verified)
+	}
+	if err == nil {
+		into.keep(kept.Digest, file)
+	}
+	return kept, err
+}
+
+func writeScrubbed(file io.WriteSeeker, trace *verifyingReader) (scrubbed ocispec.Descriptor, err error) {
+	digester := trace.want.Digest.Algorithm().Digester()
+	err = scrubTrace(io.MultiWriter(file, digester.Hash()), trace)
+	// Damage shows first as bad JSON, but the digest names it better.
+	if _, damage := io.Copy(io.Discard, trace); damage != nil || err != nil {
+		return scrubbed, cmp.Or(damage, err)
+	}
+	scrubbed.Digest = digester.Digest()
+	scrubbed.Size, err = file.Seek(0, io.SeekCurrent)
+	return scrubbed, err
 }
 
 // verifyingReader ends with io.EOF only if it has read the blob that was wanted. Its errors last.

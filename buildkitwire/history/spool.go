@@ -1,7 +1,6 @@
 package history
 
 import (
-	"bufio"
 	"bytes"
 	"context"
 	"fmt"
@@ -26,30 +25,16 @@ type spool struct {
 
 func newSpool(dir string) *spool { return &spool{dir: dir, blobs: map[digest.Digest]io.ReaderAt{}} }
 
-// add keeps what write produces, and returns its digest and size.
-func (s *spool) add(algorithm digest.Algorithm, write func(io.Writer) error) (blob ocispec.Descriptor, err error) {
+// newFile is open until the spool is closed.
+func (s *spool) newFile() (*os.File, error) {
 	file, err := os.CreateTemp(s.dir, ".lazylayer-")
 	if err != nil {
-		return blob, err
+		return nil, err
 	}
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.files = append(s.files, file)
-	s.mu.Unlock()
-	if err := os.Remove(file.Name()); err != nil {
-		return blob, err
-	}
-	digester := algorithm.Digester()
-	buffered := bufio.NewWriterSize(io.MultiWriter(file, digester.Hash()), 32<<10)
-	if err = write(buffered); err == nil {
-		err = buffered.Flush()
-	}
-	if err != nil {
-		return blob, err
-	}
-	blob.Digest = digester.Digest()
-	s.keep(blob.Digest, file)
-	blob.Size, err = file.Seek(0, io.SeekCurrent)
-	return blob, err
+	return file, os.Remove(file.Name())
 }
 
 func (s *spool) addBytes(data []byte) digest.Digest {
