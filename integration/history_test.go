@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -24,7 +23,7 @@ import (
 
 func TestBundleIsWhatBuildxWrites(t *testing.T) {
 	b := newScene(t).remoteBuilder(harness.DaemonOptions{Program: harness.Buildkitd})
-	buildx := newBuildx(t, must(host.Path(harness.Buildx))(t), b.addr)
+	buildx := currentBuildx(t, b.addr)
 	dir := t.TempDir()
 	run := func(last string, arguments ...string) error {
 		require.NoError(t, os.WriteFile(filepath.Join(dir, "Dockerfile"), []byte("FROM "+b.ref("base")+"\nRUN "+last), 0o644))
@@ -78,7 +77,7 @@ func TestBundleOfSeveralPlatformsAndOutputs(t *testing.T) {
 	b := newScene(t).remoteBuilder(harness.DaemonOptions{Program: harness.Buildkitd})
 	must(b.daemon.Build("FROM scratch\nCOPY Dockerfile /", "--opt", "platform=linux/amd64,linux/arm64",
 		"--output", "type=image,name=one", "--output", "type=image,name=two,oci-mediatypes=false"))(t)
-	ours, theirs := b.export(), exportWith(t, newBuildx(t, must(host.Path(harness.Buildx))(t), b.addr))
+	ours, theirs := b.export(), exportWith(t, currentBuildx(t, b.addr))
 	require.Equal(t, theirs.config(), ours.config())
 	layers := ours.manifests()[0].Layers
 	require.Len(t, layers, 6)
@@ -92,7 +91,7 @@ func TestSecretsAreRemovedFromBuildctlsCommandLine(t *testing.T) {
 	b := newScene(t).remoteBuilder(harness.DaemonOptions{})
 	cache := "type=registry,ref=" + b.ref("cache") + ",token=hush"
 	b.record("RUN true", "--import-cache", cache, "--export-cache", cache)
-	ours, theirs := b.export(), exportWith(t, newBuildx(t, must(host.Path(harness.Buildx))(t), b.addr))
+	ours, theirs := b.export(), exportWith(t, currentBuildx(t, b.addr))
 	require.NotContains(t, ours.all(), "hush")
 	require.Contains(t, theirs.trace(), "token=hush")
 	require.Equal(t, strings.ReplaceAll(theirs.trace(), "token=hush", "token=xxxxx"), ours.trace())
@@ -197,17 +196,11 @@ func TestAFailedExportLeavesNoFile(t *testing.T) {
 
 func TestChoosingRecords(t *testing.T) {
 	b := newScene(t).remoteBuilder(harness.DaemonOptions{Program: harness.OldBuildkitd})
-	startEndless := func() (id string, stop func()) {
-		command := b.daemon.Buildctl(must(harness.BuildArguments(t.TempDir(), "FROM "+b.ref("base")+"\nRUN echo begun && sleep 600"))(t)...)
-		process := must(harness.StartProcess(command, func(p *harness.Process) bool { return strings.Contains(p.Log(), " begun\n") }))(t)
-		stop = sync.OnceFunc(func() { require.NoError(t, process.Stop()) })
-		t.Cleanup(stop)
-		return strings.TrimSpace(must(harness.Output(b.daemon.Buildctl("debug", "histories", "--format", "{{if not .Record.CompletedAt}}{{.Record.Ref}}{{end}}")))(t)), stop
-	}
-	canceled, stop := startEndless()
+	client := b.startEndlessBuild(b.daemon)
+	canceled := must(runningBuilds(b.daemon))(t)
 	b.requireNoFile("build " + canceled + " is still running")
 	b.requireNoFile("build "+canceled+" is still running", canceled)
-	stop()
+	require.NoError(t, client.Stop())
 	require.Eventually(t, func() bool {
 		_, _, status := lazylayerd(t, "history", "export", "--addr", b.addr, canceled)
 		return status == 0
@@ -216,10 +209,11 @@ func TestChoosingRecords(t *testing.T) {
 	second, third := b.record("RUN echo 2"), b.record("RUN echo 3")
 	require.Equal(t, []string{third}, b.export().ids())
 	require.Equal(t, []string{third, second, canceled}, b.export("--all").ids())
-	b.export("--all").requireSameAs(exportWith(t, newBuildx(t, must(host.Path(harness.Buildx))(t), b.addr), "--all"))
+	b.export("--all").requireSameAs(exportWith(t, currentBuildx(t, b.addr), "--all"))
 	require.Equal(t, []string{canceled, second}, b.export("builder/node/"+canceled, "^1", second).ids())
 
-	running, _ := startEndless()
+	b.startEndlessBuild(b.daemon)
+	running := must(runningBuilds(b.daemon))(t)
 	command := exec.Command(must(host.Path(harness.Lazylayerd))(t), "history", "export", "--finalize")
 	command.Env = []string{"BUILDKIT_HOST=" + b.daemon.Address}
 	stdout, stderr, status := finish(t, command)

@@ -55,6 +55,24 @@ func newBuildx(t *testing.T, program, address string) *harness.BuildxClient {
 	return must(harness.NewBuildxClient(program, t.TempDir(), address))(t)
 }
 
+func currentBuildx(t *testing.T, address string) *harness.BuildxClient {
+	return newBuildx(t, must(host.Path(harness.Buildx))(t), address)
+}
+
+// startEndlessBuild returns its client once the step runs.
+func (s *scene) startEndlessBuild(daemon *harness.Daemon) *harness.Process {
+	command := daemon.Buildctl(must(harness.BuildArguments(s.TempDir(), "FROM "+s.ref("base")+"\nRUN echo begun && sleep 600"))(s.T)...)
+	client := must(harness.StartProcess(command, func(p *harness.Process) bool { return strings.Contains(p.Log(), " begun\n") }))(s.T)
+	s.Cleanup(func() { require.NoError(s, client.Stop()) })
+	return client
+}
+
+// runningBuilds is their IDs, a line each.
+func runningBuilds(daemon *harness.Daemon) (string, error) {
+	ids, err := harness.Output(daemon.Buildctl("debug", "histories", "--format", "{{if not .Record.CompletedAt}}{{.Record.Ref}}{{end}}"))
+	return strings.TrimSpace(ids), err
+}
+
 func exportWith(t *testing.T, buildx *harness.BuildxClient, arguments ...string) bundle {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "theirs")

@@ -7,7 +7,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
-	"strings"
 	"testing"
 	"time"
 
@@ -67,17 +66,15 @@ COPY --from=work /out /`,
 
 	// buildx drives the frontend over the gateway API.
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "Dockerfile"), []byte("FROM scratch\nCOPY secret /copy"), 0o644))
-	buildx := newBuildx(t, must(host.Path(harness.Buildx))(t), relay.Address)
+	buildx := currentBuildx(t, relay.Address)
 	must(harness.Output(buildx.Command("build", "--output", out+"/buildx", dir)))(t)
 	require.Equal(t, "sesame", string(must(os.ReadFile(out+"/buildx/copy"))(t)))
 
 	// A client that dies takes its step along.
-	command := through.Buildctl(must(harness.BuildArguments(t.TempDir(), "FROM "+b.ref("base")+"\nRUN echo begun && sleep 600"))(t)...)
-	client := must(harness.StartProcess(command, func(p *harness.Process) bool { return strings.Contains(p.Log(), " begun\n") }))(t)
-	require.NoError(t, client.Kill())
+	require.NoError(t, b.startEndlessBuild(&through).Kill())
 	require.Eventually(t, func() bool {
-		running, err := harness.Output(through.Buildctl("debug", "histories", "--format", "{{if not .Record.CompletedAt}}running{{end}}"))
-		return err == nil && strings.TrimSpace(running) == ""
+		running, err := runningBuilds(&through)
+		return err == nil && running == ""
 	}, time.Minute, 100*time.Millisecond)
 }
 

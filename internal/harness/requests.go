@@ -13,11 +13,10 @@ import (
 // watchRequests reads all that a client sends, and reports its requests if it speaks plain HTTP/1 or HTTP/2.
 func watchRequests(stream io.Reader, report func(Request)) {
 	buffered := bufio.NewReaderSize(stream, packetSize)
-	switch start, _ := buffered.Peek(3); {
-	case string(start) == http2.ClientPreface[:3]:
+	if start, _ := buffered.Peek(3); string(start) == http2.ClientPreface[:3] {
 		_, _ = buffered.Discard(len(http2.ClientPreface))
 		watchHTTP2(buffered, report)
-	case len(start) > 0 && start[0] >= 'A': // not TLS
+	} else {
 		watchHTTP1(buffered, report)
 	}
 	_, _ = io.Copy(io.Discard, buffered)
