@@ -122,7 +122,7 @@ func route(address *url.URL) (target string, options []grpc.DialOption, err erro
 	if helper == nil {
 		return "", nil, cmp.Or(err, errAddressForm)
 	}
-	return ownDialer, []grpc.DialOption{grpc.WithContextDialer(helper.ContextDialer)}, nil
+	return ownDialer, []grpc.DialOption{grpc.WithContextDialer(throughHelper(helper.ContextDialer))}, nil
 }
 
 func (e Endpoint) awaitReady(ctx context.Context, connection *grpc.ClientConn) error {
