@@ -2,10 +2,12 @@ package fetch
 
 import (
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -15,22 +17,23 @@ const (
 	cacheFormat = "chunks-v1"
 	// The cache is dropped a pack at a time, oldest first.
 	packsPerCache = 32
-	// maxPacks bounds descriptors, since every process starts a pack of its own.
-	maxPacks = 4 * packsPerCache
+	// maxPacks bounds descriptors, and maxRecords memory.
+	maxPacks   = 512
+	maxRecords = 4 << 20
 )
 
 // Cache keeps encoded chunks on disk by their digest, whichever blob they came
 // from. It is only ever a shortcut, and is not trusted: a chunk that is lost,
-// wrong or could not be written is fetched again.
+// wrong or could not be written is fetched again. A chunk belongs to the blob that
+// brought it, and can be removed with that.
 // Several processes may use one directory.
 type Cache struct {
 	dir      string
 	maxBytes int64
 
-	mu      sync.Mutex
-	places  map[[sha256.Size]byte]place
-	packs   []*pack // oldest first
-	writing *pack
+	mu     sync.Mutex
+	places map[[sha256.Size]byte]place
+	packs  []*pack // oldest first
 }
 
 // OpenCache opens or creates a cache under root that holds about maxBytes. If
@@ -77,7 +80,7 @@ func (c *Cache) Close() error {
 	for _, p := range c.packs {
 		p.close()
 	}
-	c.packs, c.writing = nil, nil
+	c.packs = nil
 	clear(c.places)
 	return nil
 }
@@ -115,49 +118,95 @@ func (c *Cache) forget(sum [sha256.Size]byte) {
 	delete(c.places, sum)
 }
 
-// put stores chunks whose bytes follow each other in encoded.
-func (c *Cache) put(chunks []Chunk, encoded []byte) {
-	p, offset, record := c.reserve(len(encoded), len(chunks))
-	if p == nil || p.write(offset, record, chunks, encoded) != nil {
-		return
+// KeepOnly removes the chunks that came from any blob but the named ones.
+func (c *Cache) KeepOnly(names []string) {
+	kept := map[owner]bool{}
+	for _, name := range names {
+		kept[ownerOf(name)] = true
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for i := 0; i < len(chunks) && !p.closed; i++ {
-		c.places[chunks[i].SHA256] = place{p, offset, uint32(chunks[i].BlobLength)}
+	c.remove(func(p *pack) bool { return !kept[p.owner] })
+}
+
+// Remove removes the chunks that came from one blob.
+func (c *Cache) Remove(name string) {
+	gone := ownerOf(name)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.remove(func(p *pack) bool { return p.owner == gone })
+}
+
+// cacheWriter stores the chunks of one blob.
+type cacheWriter struct {
+	*Cache
+	owner   owner
+	writing *pack // guarded by Cache.mu
+}
+
+// put stores chunks whose bytes follow each other in encoded.
+func (w *cacheWriter) put(chunks []Chunk, encoded []byte) {
+	p, offset, record, err := w.reserve(len(encoded), len(chunks))
+	if err == nil {
+		err = p.write(offset, record, chunks, encoded)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if (errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT)) && len(w.packs) > 0 {
+		oldest := w.packs[0] // the build needs the room more
+		w.remove(func(p *pack) bool { return p == oldest })
+	}
+	for i := 0; err == nil && i < len(chunks) && !p.closed; i++ {
+		w.places[chunks[i].SHA256] = place{p, offset, uint32(chunks[i].BlobLength)}
 		offset += chunks[i].BlobLength
 	}
 }
 
 // reserve claims room in the current pack, so that writes need no lock.
-func (c *Cache) reserve(size, chunks int) (p *pack, offset, record int64) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.writing == nil || c.writing.size >= c.maxBytes/packsPerCache {
-		p, err := createPack(c.dir)
-		if err != nil {
-			return nil, 0, 0
+func (w *cacheWriter) reserve(size, chunks int) (p *pack, offset, record int64, err error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if p = w.writing; p == nil || p.closed || p.diskSize() >= w.maxBytes/packsPerCache || p.records >= maxRecords/packsPerCache {
+		if p, err = createPack(w.dir, w.owner); err != nil {
+			return nil, 0, 0, err
 		}
-		c.writing, c.packs = p, append(c.packs, p)
+		w.writing, w.packs = p, append(w.packs, p)
 	}
-	p = c.writing
 	offset, record = p.size, p.records
 	p.size += int64(size)
 	p.records += int64(chunks)
-	c.evict()
-	return p, offset, record
+	w.evict()
+	return p, offset, record, nil
 }
 
-// evict drops packs until the rest fits. The newest always stays.
+// evict drops the oldest packs until the rest fits.
 func (c *Cache) evict() {
-	var total int64
+	var size, records int64
+	packs := len(c.packs)
 	for _, p := range c.packs {
-		total += p.size
+		size, records = size+p.diskSize(), records+p.records
 	}
-	for len(c.packs) > 1 && (total > c.maxBytes || len(c.packs) > maxPacks) {
-		oldest := c.packs[0]
-		c.packs, total = c.packs[1:], total-oldest.size
-		maps.DeleteFunc(c.places, func(_ [sha256.Size]byte, at place) bool { return at.pack == oldest })
-		oldest.remove()
+	c.remove(func(p *pack) bool {
+		if size <= c.maxBytes && records <= maxRecords && packs <= maxPacks {
+			return false
+		}
+		size, records, packs = size-p.diskSize(), records-p.records, packs-1
+		return true
+	})
+}
+
+// remove asks about each pack once, oldest first.
+func (c *Cache) remove(unwanted func(*pack) bool) {
+	var kept int
+	for _, p := range c.packs {
+		if unwanted(p) {
+			p.remove()
+		} else {
+			c.packs[kept], kept = p, kept+1
+		}
+	}
+	if kept < len(c.packs) {
+		c.packs = slices.Delete(c.packs, kept, len(c.packs))
+		maps.DeleteFunc(c.places, func(_ [sha256.Size]byte, at place) bool { return at.pack.closed })
 	}
 }

@@ -17,7 +17,10 @@ func (r *Reader) CachedShare() float64 {
 			cached += chunk.BlobLength
 		}
 	}
-	return float64(cached) / float64(max(all, 1))
+	if all == 0 {
+		return 1
+	}
+	return float64(cached) / float64(all)
 }
 
 // Complete fetches the chunks that the cache lacks, one request at a time, and

@@ -4,8 +4,11 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"fmt"
+	"io"
 	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 )
 
@@ -22,6 +25,7 @@ const (
 //
 // Nothing is synced: a torn write fails its check like any other damage.
 type pack struct {
+	owner      owner
 	data       *os.File
 	recordFile *os.File // nil in a pack that another process wrote
 
@@ -37,15 +41,25 @@ type place struct {
 	size   uint32
 }
 
-func createPack(dir string) (*pack, error) {
+// owner stands for a blob in the names of its packs.
+type owner string
+
+func ownerOf(name string) owner {
+	sum := sha256.Sum256([]byte(name))
+	return owner(fmt.Sprintf(".%x", sum[:8]))
+}
+
+func (p *pack) diskSize() int64 { return p.size + p.records*recordSize }
+
+func createPack(dir string, blob owner) (*pack, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil { // it may have been deleted under us
 		return nil, err
 	}
-	data, err := os.CreateTemp(dir, fmt.Sprintf("%016x-*%s", time.Now().UnixNano(), packSuffix))
+	data, err := os.CreateTemp(dir, fmt.Sprintf("%016x-*%s%s", time.Now().UnixNano(), blob, packSuffix))
 	if err != nil {
 		return nil, err
 	}
-	p := &pack{data: data}
+	p := &pack{owner: blob, data: data}
 	if p.recordFile, err = os.OpenFile(data.Name()+recordsSuffix, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err != nil {
 		p.remove()
 		return nil, err
@@ -63,15 +77,27 @@ func openPack(path string, places map[[sha256.Size]byte]place) (*pack, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &pack{data: data, size: info.Size()}
-	records, _ := os.ReadFile(path + recordsSuffix) // without them, the pack just waits for eviction
-	for record := range slices.Chunk(records[:len(records)-len(records)%recordSize], recordSize) {
+	p := &pack{owner: owner(filepath.Ext(strings.TrimSuffix(filepath.Base(path), packSuffix))), data: data, size: info.Size()}
+	records := readRecords(path + recordsSuffix)
+	p.records = int64(len(records) / recordSize)
+	for record := range slices.Chunk(records[:p.records*recordSize], recordSize) {
 		fields := record[sha256.Size:]
 		if size := binary.LittleEndian.Uint32(fields[8:]); size <= maxEncodedSize {
 			places[[sha256.Size]byte(record)] = place{p, int64(binary.LittleEndian.Uint64(fields)), size}
 		}
 	}
 	return p, nil
+}
+
+// readRecords returns what it can: without records, a pack just waits for eviction.
+func readRecords(path string) []byte {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil
+	}
+	defer file.Close()
+	records, _ := io.ReadAll(io.LimitReader(file, 2*maxRecords/packsPerCache*recordSize))
+	return records
 }
 
 func (p *pack) close() {

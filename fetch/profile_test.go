@@ -15,7 +15,7 @@ import (
 
 func (b *blob) record(t *testing.T, chunks ...int) fetch.Profile {
 	t.Helper()
-	reader := fetch.NewReader(b, b.layout, openCache(t, t.TempDir(), 0))
+	reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
 	for _, i := range chunks {
 		require.NoError(t, b.read(reader, i))
 	}
@@ -31,7 +31,7 @@ func replay(reader *fetch.Reader, profile fetch.Profile) error {
 // requireReplay expects the profile to fetch just these chunks, before any is read.
 func (b *blob) requireReplay(t *testing.T, profile fetch.Profile, chunks ...int) {
 	t.Helper()
-	reader := fetch.NewReader(b, b.layout, openCache(t, t.TempDir(), 0))
+	reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
 	require.NoError(t, replay(reader, profile))
 	want := float64(len(chunks)) / float64(len(b.layout))
 	require.Eventually(t, func() bool { return reader.CachedShare() >= want }, time.Minute, time.Millisecond)
@@ -59,7 +59,7 @@ func TestUnusableProfilesAreLeftOut(t *testing.T) {
 	b := newBlob(1, 40)
 	sound := b.record(t, 1, 2, 3)
 	for _, profile := range []fetch.Profile{"v2:" + sound[3:], "v1:", "v1:!!", sound[:len(sound)/2], newBlob(1, 41).record(t, 1), newBlob(1, 39).record(t, 1)} {
-		reader := fetch.NewReader(b, b.layout, openCache(t, t.TempDir(), 0))
+		reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
 		require.Error(t, replay(reader, profile), profile)
 		require.NoError(t, errors.Join(b.read(reader, 7), reader.Close()))
 	}
@@ -83,7 +83,7 @@ func TestReadsOvertakeAReplayThatGoesInOrderOfUse(t *testing.T) {
 		<-ctx.Done()
 		return nil, ctx.Err()
 	})
-	reader := fetch.NewReader(stuck, b.layout, openCache(t, t.TempDir(), 0))
+	reader := fetch.NewReader("blob", stuck, b.layout, openCache(t, t.TempDir(), 0))
 	require.NoError(t, replay(reader, profile))
 	for range 3 {
 		require.GreaterOrEqual(t, <-asked, int64(len(b.data)/2), "what was read first must be asked for first")
@@ -97,7 +97,7 @@ func TestCompleteFetchesOnlyWhatIsMissingAndLeavesNoProfile(t *testing.T) {
 	cache := openCache(t, t.TempDir(), 0)
 	newBlob(1, 500).readAll(t, cache, upTo(500)...)
 	b := newBlob(1, 600)
-	reader := fetch.NewReader(b, b.layout, cache)
+	reader := fetch.NewReader("blob", b, b.layout, cache)
 	require.NoError(t, reader.Complete(t.Context(), 0))
 	data, err := reader.Peek(t.Context(), 599)
 	require.NoError(t, errors.Join(err, reader.Close()))
@@ -108,7 +108,7 @@ func TestCompleteFetchesOnlyWhatIsMissingAndLeavesNoProfile(t *testing.T) {
 
 func TestWarmedChunksFareAsTheirWitnesses(t *testing.T) {
 	b := newBlob(1, 40)
-	reader := fetch.NewReader(b, b.layout, openCache(t, t.TempDir(), 0))
+	reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
 	require.NoError(t, replay(reader, b.record(t, 1, 2, 3, 20, 21, 22)))
 	for _, i := range []int{2, 3, 21, 22} {
 		_, err := reader.WarmChunk(t.Context(), i, make([]byte, pieceSize), 0)

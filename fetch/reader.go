@@ -35,7 +35,7 @@ type Layout interface {
 type Reader struct {
 	source Source
 	layout Layout
-	cache  *Cache
+	cache  *cacheWriter
 
 	ctx       context.Context // outlives any one read, because requests are shared
 	cancel    context.CancelCauseFunc
@@ -52,10 +52,10 @@ type Reader struct {
 	warmed    []bool
 }
 
-// NewReader returns a Reader. It makes no request until it is read.
-func NewReader(source Source, layout Layout, cache *Cache) *Reader {
+// NewReader returns a Reader whose chunks the cache keeps under name. It makes no request until it is read.
+func NewReader(name string, source Source, layout Layout, cache *Cache) *Reader {
 	r := &Reader{
-		source: source, layout: layout, cache: cache, flights: map[int]*flight{},
+		source: source, layout: layout, cache: &cacheWriter{Cache: cache, owner: ownerOf(name)}, flights: map[int]*flight{},
 		firstRead: make([]uint32, layout.Len()), planned: make([]byte, layout.Len()), warmed: make([]bool, layout.Len()),
 	}
 	r.ctx, r.cancel = context.WithCancelCause(context.Background())

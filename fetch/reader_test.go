@@ -96,7 +96,7 @@ func (b *blob) read(reader *fetch.Reader, i int) error {
 func (b *blob) readAll(t *testing.T, cache *fetch.Cache, chunks ...int) (requests, sent int) {
 	t.Helper()
 	b.requests, b.sent = 0, 0
-	reader := fetch.NewReader(b, b.layout, cache)
+	reader := fetch.NewReader("blob", b, b.layout, cache)
 	for _, i := range chunks {
 		require.NoError(t, b.read(reader, i))
 	}
@@ -126,7 +126,7 @@ func TestScatteredReadingFetchesLittleMore(t *testing.T) {
 
 func TestReadersOfOneChunkShareARequest(t *testing.T) {
 	b := newBlob(1, 1)
-	reader := fetch.NewReader(b, b.layout, openCache(t, t.TempDir(), 0))
+	reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
 	b.gate.Lock()
 	// The first reader gives up, which must not cost the others their bytes.
 	impatient, cancel := context.WithCancel(t.Context())
@@ -151,7 +151,7 @@ func TestPrefetchMergesNeighboursAndRunsInParallel(t *testing.T) {
 		arrived.Wait()
 		return b.ReadRange(ctx, offset, length)
 	})
-	reader := fetch.NewReader(together, b.layout, openCache(t, t.TempDir(), 0))
+	reader := fetch.NewReader("blob", together, b.layout, openCache(t, t.TempDir(), 0))
 	wanted := []int{150, 3, 5, 4, 9, 151, 3}
 	reader.Prefetch(wanted)
 	for _, i := range wanted {
@@ -169,7 +169,7 @@ func (f sourceFunc) ReadRange(ctx context.Context, offset, length int64) (io.Rea
 
 func TestConcurrentPartialReadsThroughATinyCache(t *testing.T) {
 	b := newBlob(1, 256)
-	reader := fetch.NewReader(b, b.layout, openCache(t, t.TempDir(), 32*pieceSize))
+	reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 32*pieceSize))
 	var group errgroup.Group
 	for seed := range uint64(8) {
 		group.Go(func() error {
@@ -193,7 +193,7 @@ func TestDamagedChunkIsFetchedAgainAndNeverServed(t *testing.T) {
 	b.readAll(t, openCache(t, t.TempDir(), 0), 1)
 
 	b.damaged = 1000
-	reader := fetch.NewReader(b, b.layout, openCache(t, t.TempDir(), 0))
+	reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
 	require.NoError(t, b.read(reader, 0), "its neighbours are sound")
 	require.ErrorIs(t, b.read(reader, 1), errMismatch)
 	require.NoError(t, b.read(reader, 2))
@@ -203,7 +203,7 @@ func TestDamagedChunkIsFetchedAgainAndNeverServed(t *testing.T) {
 func TestFailureIsNotRemembered(t *testing.T) {
 	b := newBlob(1, 1)
 	b.err = errors.New("registry is down")
-	reader := fetch.NewReader(b, b.layout, openCache(t, t.TempDir(), 0))
+	reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
 	require.ErrorIs(t, b.read(reader, 0), b.err)
 	b.err = nil
 	require.NoError(t, errors.Join(b.read(reader, 0), reader.Close()))
@@ -288,7 +288,7 @@ func TestDenseReadingInAnyOrderEndsUpStreaming(t *testing.T) {
 		time.Sleep(20 * time.Millisecond)
 		return b.ReadRange(ctx, offset, length)
 	})
-	reader := fetch.NewReader(distant, b.layout, openCache(t, t.TempDir(), 0))
+	reader := fetch.NewReader("blob", distant, b.layout, openCache(t, t.TempDir(), 0))
 	for _, i := range rand.New(rand.NewPCG(1, 1)).Perm(4096) {
 		require.NoError(t, b.read(reader, i))
 	}
@@ -300,7 +300,7 @@ func TestDenseReadingInAnyOrderEndsUpStreaming(t *testing.T) {
 func TestALyingBlobCannotPoisonTheCache(t *testing.T) {
 	cache := openCache(t, t.TempDir(), 0)
 	honest, lying := newBlob(1, 4), newBlob(2, 4)
-	reader := fetch.NewReader(lying, honest.layout, cache)
+	reader := fetch.NewReader("blob", lying, honest.layout, cache)
 	require.NoError(t, errors.Join(reader.Complete(t.Context(), 0), reader.Close()))
 	_, sent := honest.readAll(t, cache, upTo(4)...)
 	require.Equal(t, len(honest.data), sent)

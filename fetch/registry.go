@@ -2,16 +2,13 @@ package fetch
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"net/url"
 	"path"
-	"strconv"
 	"strings"
-	"time"
 
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/distribution/reference"
@@ -22,13 +19,30 @@ import (
 // credentials are those of hosts. A request that breaks off, stalls or is
 // throttled is resumed, until about half a minute has passed without a byte.
 func Registry(hosts docker.RegistryHosts, repository reference.Named, blob digest.Digest) Source {
-	return retrySource{registrySource{hosts, repository, blob}, defaultRetryPolicy}
+	return retrySource{registrySource{hosts: hosts, repository: repository, blob: blob}, defaultRetryPolicy}
+}
+
+// ErrNoRanges means that a registry sends a blob only from its start.
+var ErrNoRanges = errors.New("it does not serve ranges")
+
+// StrictRegistry is [Registry] for a caller that can do better than skipping to each
+// offset. The first read of a range fails with [ErrNoRanges] if it would have to.
+func StrictRegistry(hosts docker.RegistryHosts, repository reference.Named, blob digest.Digest) Source {
+	return strictSource{registrySource{hosts: hosts, repository: repository, blob: blob}}
+}
+
+type strictSource struct{ registrySource }
+
+func (s strictSource) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+	s.neverSkipsTo = offset // a range that has begun is resumed by any means
+	return retrySource{s.registrySource, defaultRetryPolicy}.ReadRange(ctx, offset, length)
 }
 
 type registrySource struct {
-	hosts      docker.RegistryHosts
-	repository reference.Named
-	blob       digest.Digest
+	hosts        docker.RegistryHosts
+	repository   reference.Named
+	blob         digest.Digest
+	neverSkipsTo int64
 }
 
 func (s registrySource) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
@@ -49,41 +63,57 @@ func (s registrySource) ReadRange(ctx context.Context, offset, length int64) (io
 		if hostErr == nil {
 			return body, nil
 		}
+		hostErr = fmt.Errorf("registry %s, repository %s: %w", host.Host, reference.Path(s.repository), hostErr)
+		if errors.Is(hostErr, ErrNoRanges) {
+			return nil, hostErr
+		}
 		// A host that may yet answer outranks one that has said no.
 		if errors.As(err, &permanentError{}) || !errors.As(hostErr, &permanentError{}) {
-			err = fmt.Errorf("registry %s, repository %s: %w", host.Host, reference.Path(s.repository), hostErr)
+			err = hostErr
 		}
 	}
 	return nil, err
 }
 
 func (s registrySource) readFrom(ctx context.Context, host docker.RegistryHost, offset, length int64) (io.ReadCloser, error) {
-	const maxChallenges = 3
-	var challenges []*http.Response
+	wanted, login := fmt.Sprintf("bytes=%d-%d", offset, offset+length-1), login{authorizer: host.Authorizer}
 	for {
-		response, err := s.get(ctx, host, offset, length)
+		response, err := s.get(ctx, host, wanted, &login)
 		if err != nil {
 			return nil, err
 		}
-		switch response.StatusCode {
-		case http.StatusPartialContent, http.StatusOK:
-			return bodyFrom(response, offset)
+		if response.StatusCode == http.StatusPartialContent || response.StatusCode == http.StatusOK {
+			return s.bodyFrom(response, offset, length)
 		}
 		redirected := response.Request.URL.Host != host.Host
 		refusal := statusError(response, redirected)
 		_ = response.Body.Close()
-		// Only the registry may ask for credentials, not where it sent us.
-		if response.StatusCode != http.StatusUnauthorized || redirected || host.Authorizer == nil || len(challenges) == maxChallenges {
+		switch {
+		case wanted != "" && refusesRanges(response.StatusCode, redirected):
+			wanted = ""
+		case redirected: // only the registry may ask for credentials, not where it sent us
 			return nil, refusal
-		}
-		challenges = append(challenges, response) //nolint:bodyclose // closed above
-		if err := host.Authorizer.AddResponses(ctx, challenges); err != nil {
-			return nil, fmt.Errorf("%w: %w", refusal, withoutURL(err))
+		default:
+			if err := login.answer(ctx, response, refusal); err != nil {
+				return nil, err
+			}
 		}
 	}
 }
 
-func (s registrySource) get(ctx context.Context, host docker.RegistryHost, offset, length int64) (*http.Response, error) {
+func (s registrySource) bodyFrom(response *http.Response, offset, length int64) (io.ReadCloser, error) {
+	start, err := startOfBody(response, offset, length)
+	if err == nil && start == 0 && offset > 0 && offset == s.neverSkipsTo {
+		err = permanentError{ErrNoRanges}
+	}
+	if err != nil {
+		_ = response.Body.Close()
+		return nil, err
+	}
+	return &skippingBody{ReadCloser: response.Body, skip: offset - start}, nil
+}
+
+func (s registrySource) get(ctx context.Context, host docker.RegistryHost, wanted string, login *login) (*http.Response, error) {
 	location := url.URL{Scheme: host.Scheme, Host: host.Host, Path: path.Join(host.Path, reference.Path(s.repository), "blobs", s.blob.String())}
 	if upstream := reference.Domain(s.repository); host.Host != upstream && host.Host != "registry-1.docker.io" {
 		location.RawQuery = url.Values{"ns": {upstream}}.Encode() // tells a mirror whom it stands in for
@@ -95,12 +125,12 @@ func (s registrySource) get(ctx context.Context, host docker.RegistryHost, offse
 	if host.Header != nil {
 		request.Header = host.Header.Clone()
 	}
-	request.Header.Set("Range", fmt.Sprintf("bytes=%d-%d", offset, offset+length-1))
+	if wanted != "" {
+		request.Header.Set("Range", wanted)
+	}
 	request.Header.Set("Accept-Encoding", "identity")
-	if host.Authorizer != nil {
-		if err := host.Authorizer.Authorize(ctx, request); err != nil {
-			return nil, fmt.Errorf("authorizing: %w", withoutURL(err))
-		}
+	if err := login.authorize(ctx, request); err != nil {
+		return nil, err
 	}
 	var client http.Client
 	if host.Client != nil {
@@ -134,61 +164,4 @@ func withoutURL(err error) error {
 		return errors.New("redirected to a URL that is not valid")
 	}
 	return err
-}
-
-// bodyFrom returns the body from offset on, even if the server sent more.
-func bodyFrom(response *http.Response, offset int64) (io.ReadCloser, error) {
-	var start int64
-	if response.StatusCode == http.StatusPartialContent {
-		contentRange := response.Header.Get("Content-Range")
-		if _, err := fmt.Sscanf(strings.ToLower(contentRange), "bytes %d-", &start); err != nil || start < 0 || start > offset {
-			_ = response.Body.Close()
-			return nil, fmt.Errorf("asked for bytes from %d, got Content-Range %.100q", offset, contentRange)
-		}
-	}
-	return &skippingBody{ReadCloser: response.Body, skip: offset - start}, nil
-}
-
-// skippingBody drops unwanted bytes a Read at a time, so that a long skip shows
-// as progress and not as a stall.
-type skippingBody struct {
-	io.ReadCloser
-	skip int64
-}
-
-func (b *skippingBody) Read(dest []byte) (int, error) {
-	if b.skip == 0 {
-		return b.ReadCloser.Read(dest)
-	}
-	n, err := io.CopyN(io.Discard, b.ReadCloser, min(b.skip, 64<<10))
-	b.skip -= n
-	return 0, err
-}
-
-// statusError keeps the registry's own message, and says whether to try again.
-func statusError(response *http.Response, redirected bool) error {
-	code := response.StatusCode
-	err := fmt.Errorf("%d %s", code, http.StatusText(code))
-	var body struct{ Errors []struct{ Message string } }
-	if json.NewDecoder(io.LimitReader(response.Body, 16<<10)).Decode(&body) == nil && len(body.Errors) > 0 && !redirected {
-		err = fmt.Errorf("%w: %.200q", err, body.Errors[0].Message)
-	}
-	switch {
-	case code == http.StatusTooManyRequests || code == http.StatusRequestTimeout || code >= http.StatusInternalServerError:
-		return throttledError{err, retryAfter(response.Header.Get("Retry-After"))}
-	case redirected && code != http.StatusNotFound:
-		return fmt.Errorf("after a redirect: %w", err) // asking again gets a fresh signed URL
-	default:
-		return permanentError{err}
-	}
-}
-
-func retryAfter(header string) time.Duration {
-	if seconds, err := strconv.ParseUint(header, 10, 32); err == nil {
-		return time.Duration(seconds) * time.Second
-	}
-	if date, err := http.ParseTime(header); err == nil {
-		return time.Until(date)
-	}
-	return 0
 }

@@ -23,6 +23,7 @@ type extraction struct {
 	followed    map[*node]bool // symlinks that entries were placed through
 	emptied     map[*node]bool // directories whose opaque marker was seen
 	directories []listedDirectory
+	implied     int // directories
 
 	// opened spares most entries the walk from the root. It cannot go stale,
 	// because an extraction that removes one of these directories is refused.
@@ -72,7 +73,9 @@ func (x *extraction) apply(entry *index.Entry) error {
 	if n.dir != nil {
 		n.dir.changedBy = x.layer
 		x.directories = append(x.directories, listedDirectory{n, entry})
-		x.opened[strings.TrimSuffix(entry.Name, "/")+"/"] = n
+		if parent.dir.depth < maxDepth { // what is in a deeper one takes the walk, which refuses it
+			x.opened[strings.TrimSuffix(entry.Name, "/")+"/"] = n
+		}
 	}
 	return x.setAttributes(n, entry)
 }

@@ -10,6 +10,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// Limits on what a few bytes of a tar can cost. They stand far above real layers.
+const (
+	maxDepth              = 512
+	maxImpliedDirectories = 1 << 18
+)
+
 func components(name string) []string {
 	return strings.FieldsFunc(name, func(r rune) bool { return r == '/' })
 }
@@ -21,6 +27,9 @@ func (x *extraction) openDirectory(dirPath string) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
+	if len(names) > maxDepth {
+		return nil, fmt.Errorf("its depth of %d directories exceeds the limit of %d", len(names), maxDepth)
+	}
 	dir := x.tree.root
 	for depth, name := range names {
 		if n := x.visible(dir, name); n != nil {
@@ -28,6 +37,9 @@ func (x *extraction) openDirectory(dirPath string) (*node, error) {
 		} else {
 			if err := checkName(name); err != nil {
 				return nil, err
+			}
+			if x.implied++; x.implied > maxImpliedDirectories {
+				return nil, fmt.Errorf("the directories that the tar implies but does not list exceed the limit of %d", maxImpliedDirectories)
 			}
 			dir = x.makeDirectory(dir, name)
 			if err := x.inherit(dir, names[:depth+1]); err != nil {

@@ -25,7 +25,7 @@ func OpenLayer(ctx context.Context, name string, source fetch.Source, ref index.
 	if err != nil {
 		return nil, fmt.Errorf("layer %s: %w", name, err)
 	}
-	return &Layer{name, verified.Entries, &Chunks{verified, fetch.NewReader(source, layout(verified.Chunks), cache)}}, nil
+	return &Layer{name, verified.Entries, &Chunks{verified, fetch.NewReader(name, source, layout(verified.Chunks), cache)}}, nil
 }
 
 // Chunks returns nil unless the layer came from [OpenLayer].

@@ -28,6 +28,7 @@ type attributes struct {
 
 type directory struct {
 	parent   *node
+	depth    int    // the root has 0
 	name     string // set when the tree is finished
 	children map[string]child
 	// list fills children on first use. Only a directory on disk has it.
@@ -54,7 +55,11 @@ func (n *node) is(fileType uint32) bool { return n.mode&unix.S_IFMT == fileType 
 func (n *node) isWhiteout() bool { return n.is(unix.S_IFCHR) && n.device == 0 }
 
 func newDirectory(parent *node, attrs attributes) *node {
-	return &node{attributes: attrs, dir: &directory{parent: parent, children: map[string]child{}}}
+	dir := &directory{parent: parent, children: map[string]child{}}
+	if parent != nil {
+		dir.depth = parent.dir.depth + 1
+	}
+	return &node{attributes: attrs, dir: dir}
 }
 
 // listed is children, for a directory that may belong to a lower tree.

@@ -3,6 +3,7 @@ package index
 import (
 	"bytes"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -55,16 +56,21 @@ func (c *Chunk) decompress(frame, scratch []byte) ([]byte, error) {
 		}
 		return c.readPiece(member, scratch)
 	}
-	if data, err := decompress(frame, scratch, int(c.Size)+maxFrameTail); err == nil {
+	data, wholeErr := decompress(frame, scratch, int(c.Size)+maxFrameTail)
+	if wholeErr == nil {
 		return data, nil
 	}
-	// stargz-snapshotter lets any number of tar headers follow in the same frame.
+	// stargz-snapshotter lets any number of tar headers follow in the same frame. They are never inflated.
 	stream, err := newZstdStream(frame)
 	if err != nil {
 		return nil, err
 	}
 	defer stream.Close()
-	return c.readPiece(stream, scratch)
+	data, err = c.readPiece(stream, scratch)
+	if errors.Is(wholeErr, zstd.ErrDecoderSizeExceeded) && (err != nil || sha256.Sum256(data) != c.SHA256) {
+		return nil, fmt.Errorf("it inflates past its limit of %d bytes, and does not match its digest", c.Size)
+	}
+	return data, err
 }
 
 func (c *Chunk) readPiece(stream io.Reader, scratch []byte) ([]byte, error) {

@@ -18,6 +18,8 @@ var (
 const (
 	maxEntries     = 4 << 20
 	maxChunks      = 4 << 20
+	maxXattrs      = 4 << 20 // in a layer
+	maxEntryXattrs = 4096
 	maxNameLength  = 4095
 	maxChunkSize   = 4 << 20
 	maxSectionSize = 512 << 20 // each of: the stored table, its rows, its names

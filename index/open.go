@@ -81,7 +81,7 @@ func DescribeAny(blob io.ReaderAt, blobSize int64) (Ref, error) {
 	if err != nil {
 		return Ref{}, err
 	}
-	tocDigest, _, err := toc.measure()
+	tocDigest, _, err := toc.measure(io.Discard)
 	return Ref{TOCDigest: tocDigest, BlobSize: blobSize}, err
 }
 

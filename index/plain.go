@@ -3,6 +3,7 @@ package index
 import (
 	"archive/tar"
 	"bufio"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -14,14 +15,15 @@ import (
 // List reads a plain tar to its last byte, and returns its entries with their TarOffset.
 func List(archive io.Reader) ([]Entry, error) {
 	var entries []Entry
-	var textBytes uint64
+	var textBytes, xattrs uint64
 	err := walk(archive, func(entry Entry, _ io.Reader) error {
 		textBytes += uint64(len(entry.Name) + len(entry.LinkName))
 		for _, xattr := range entry.Xattrs {
 			textBytes += uint64(len(xattr.Name) + len(xattr.Value))
 		}
-		entries = append(entries, entry)
-		return errors.Join(checkLimit("entries", uint64(len(entries)), maxEntries), checkLimit("bytes of names", textBytes, maxSectionSize))
+		entries, xattrs = append(entries, entry), xattrs+uint64(len(entry.Xattrs))
+		return cmp.Or(checkLimit("entries", uint64(len(entries)), maxEntries), checkLimit("bytes of names", textBytes, maxSectionSize),
+			checkLimit("extended attributes", xattrs, maxXattrs))
 	})
 	return entries, err
 }

@@ -48,7 +48,7 @@ func PodmanSections(blob io.ReaderAt, ref Ref) (Sections, error) {
 	if err != nil {
 		return Sections{}, err
 	}
-	_, size, err := storedTOC{format: Lazylayer, stored: stored}.measure()
+	_, size, err := storedTOC{format: Lazylayer, stored: stored}.measure(io.Discard)
 	sections.TarSplit = Section{offset, int64(len(stored)), size}
 	return sections, err
 }

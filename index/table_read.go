@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 )
 
@@ -72,6 +73,7 @@ type rowParser struct {
 	chunkSize int64
 	names     strings.Builder // one allocation behind every Entry.Name
 	nameBytes int
+	xattrs    uint64
 
 	lastName    string
 	lastModTime int64
@@ -83,8 +85,12 @@ func (p *rowParser) entry(e *Entry) {
 	shared := p.lastName[:p.number(uint64(len(p.lastName)))]
 	suffix := p.bytes()
 	length := len(shared) + len(suffix)
-	if length > maxNameLength || p.names.Len()+length > p.nameBytes {
-		p.fail(malformed("a name is too long"))
+	if err := checkLimit("bytes in a name", uint64(length), maxNameLength); err != nil {
+		p.fail(err)
+		return
+	}
+	if p.names.Len()+length > p.nameBytes {
+		p.fail(malformed("its names are not the size claimed"))
 		return
 	}
 	p.names.WriteString(shared)
@@ -100,16 +106,25 @@ func (p *rowParser) entry(e *Entry) {
 	if e.ModTime < 0 || e.AccessTime < 0 {
 		p.fail(malformed("a time is out of range"))
 	}
-	const maxXattrs = 4096
-	for range p.limited("extended attributes on an entry", maxXattrs) {
+	xattrs := p.limited("extended attributes on an entry", maxEntryXattrs)
+	p.xattrs += xattrs
+	if err := checkLimit("extended attributes", p.xattrs, maxXattrs); err != nil {
+		p.fail(err)
+		return
+	}
+	e.Xattrs = slices.Grow(e.Xattrs, int(xattrs))
+	for range xattrs {
 		e.Xattrs = append(e.Xattrs, Xattr{Name: string(p.bytes()), Value: string(p.bytes())})
 	}
 
 	switch e.Type {
 	case tar.TypeLink, tar.TypeSymlink:
-		if e.LinkName = string(p.bytes()); len(e.LinkName) > maxNameLength {
-			p.fail(malformed("a link target is too long"))
+		target := p.bytes()
+		if err := checkLimit("bytes in a link target", uint64(len(target)), maxNameLength); err != nil {
+			p.fail(err)
+			return
 		}
+		e.LinkName = string(target)
 	case tar.TypeChar, tar.TypeBlock:
 		e.DevMajor, e.DevMinor = p.id(), p.id()
 	case tar.TypeReg:

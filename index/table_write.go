@@ -108,6 +108,8 @@ func unrepresentable(header *tar.Header) string {
 		return fmt.Sprintf("has tar type %q", header.Typeflag)
 	case len(header.Name) > maxNameLength || len(header.Linkname) > maxNameLength:
 		return fmt.Sprintf("has a name or link target over the limit of %d bytes", maxNameLength)
+	case len(header.PAXRecords) > maxEntryXattrs && len(xattrsOf(header)) > maxEntryXattrs:
+		return fmt.Sprintf("has extended attributes over the limit of %d", maxEntryXattrs)
 	case outOfRange(int64(header.Uid)) || outOfRange(int64(header.Gid)):
 		return "has an owner out of range"
 	case outOfRange(header.Devmajor) || outOfRange(header.Devminor):

@@ -4,6 +4,7 @@ import (
 	"archive/tar"
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 
@@ -74,16 +75,18 @@ func (t storedTOC) open() (io.ReadCloser, error) {
 	return io.NopCloser(archive), err
 }
 
-// measure returns the digest and size of the text, without holding it.
-func (t storedTOC) measure() (digest.Digest, int64, error) {
+// measure returns the digest and size of the text, and writes it to also, without holding it.
+func (t storedTOC) measure(also io.Writer) (digest.Digest, int64, error) {
 	text, err := t.open()
 	if err != nil {
 		return "", 0, malformed(err.Error())
 	}
 	defer text.Close()
 	digester := digest.SHA256.Digester()
-	size, err := io.Copy(digester.Hash(), io.LimitReader(text, maxSectionSize+1))
-	if err != nil {
+	size, err := io.Copy(io.MultiWriter(digester.Hash(), also), io.LimitReader(text, maxSectionSize+1))
+	if errors.Is(err, ErrUnsupported) {
+		return "", 0, err
+	} else if err != nil {
 		return "", 0, malformed(err.Error())
 	}
 	return digester.Digest(), size, checkLimit("bytes of a table of contents", uint64(size), maxSectionSize)
@@ -94,7 +97,7 @@ func verifiedTOC(last tail, ref Ref) (toc storedTOC, textDigest digest.Digest, t
 	if toc, err = readTOC(last); err != nil {
 		return toc, "", 0, err
 	}
-	if textDigest, textSize, err = toc.measure(); err == nil && textDigest != ref.TOCDigest && digest.FromBytes(toc.stored) != ref.TOCDigest {
+	if textDigest, textSize, err = toc.measure(&tocCounter{}); err == nil && textDigest != ref.TOCDigest && digest.FromBytes(toc.stored) != ref.TOCDigest {
 		err = mismatch(ref)
 	}
 	return toc, textDigest, textSize, err

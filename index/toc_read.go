@@ -118,8 +118,8 @@ func (p *tocParser) add(listed *tocEntry) error {
 		p.file, entry.FirstChunk, entry.EndChunk = *listed, int32(len(p.index.Chunks)), int32(len(p.index.Chunks))
 	}
 	p.index.Entries = append(p.index.Entries, entry)
-	if err := checkLimit("entries", uint64(len(p.index.Entries)), maxEntries); err != nil || entry.Size == 0 {
-		return err
+	if entry.Size == 0 {
+		return nil
 	}
 	return p.addChunk(listed)
 }
@@ -173,7 +173,7 @@ func (p *tocParser) appendChunk(listed *tocEntry, chunk Chunk, size, blobEnd int
 	chunk.Size, chunk.BlobLength = int32(size), int32(min(blobEnd-chunk.BlobOffset, size+size/8+longestBlock))
 	p.index.Chunks = append(p.index.Chunks, chunk)
 	p.index.Entries[len(p.index.Entries)-1].EndChunk++
-	return checkLimit("chunks", uint64(len(p.index.Chunks)), maxChunks)
+	return nil
 }
 
 func (p *tocParser) addOwnEntry(toc storedTOC, textDigest digest.Digest, textSize int64) error {

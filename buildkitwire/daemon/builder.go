@@ -40,6 +40,7 @@ import (
 // builder is BuildKit's controller, and the parts that it is made from.
 type builder struct {
 	cfg        *config.Config
+	cacheSize  int64
 	compaction []compaction.Config // none, or the one policy for all databases
 	sessions   *session.Manager
 	registries *blobs.Registries
@@ -53,8 +54,8 @@ type builder struct {
 	controller *control.Controller
 }
 
-func newBuilder(ctx context.Context, cfg *config.Config, t *telemetry, started *closers) (b *builder, err error) {
-	b = &builder{cfg: cfg}
+func newBuilder(ctx context.Context, cfg *config.Config, cacheSize int64, t *telemetry, started *closers) (b *builder, err error) {
+	b = &builder{cfg: cfg, cacheSize: cacheSize}
 	if b.ledger, err = startLedger(cfg.Root, started); err != nil {
 		return nil, err
 	}
@@ -76,8 +77,12 @@ func newBuilder(ctx context.Context, cfg *config.Config, t *telemetry, started *
 	if err != nil {
 		return nil, err
 	}
+	var guarded worker.Worker = w
+	if b.lazy != nil {
+		guarded = b.lazy.GuardFileOps(w)
+	}
 	workers := &worker.Controller{}
-	if err := workers.Add(outputs.Worker{Worker: chunked.Worker{Worker: caches.Worker{Worker: w, Catalog: b.catalog}}, Catalog: b.catalog}); err != nil {
+	if err := workers.Add(outputs.Worker{Worker: chunked.Worker{Worker: caches.Worker{Worker: guarded, Catalog: b.catalog}}, Catalog: b.catalog}); err != nil {
 		return nil, err
 	}
 	b.catalog.UseStore(w.ContentStore())

@@ -61,7 +61,9 @@ func MountServerCommand() *cli.Command {
 	return &cli.Command{
 		Name:   mountserver.Command,
 		Hidden: true,
-		Action: func(_ context.Context, command *cli.Command) error { return mountserver.Serve(command.Args().First()) },
+		Action: func(_ context.Context, command *cli.Command) error {
+			return mountserver.Serve(command.Args().Get(0), command.Args().Get(1))
+		},
 	}
 }
 
@@ -93,6 +95,10 @@ func (c *closers) close() (err error) {
 
 func run(ctx context.Context, command *cli.Command) (err error) {
 	cfg, err := loadConfig(command)
+	if err != nil {
+		return err
+	}
+	cacheSize, err := cacheSizeOf(command)
 	if err != nil {
 		return err
 	}
@@ -134,7 +140,7 @@ func run(ctx context.Context, command *cli.Command) (err error) {
 	if err != nil {
 		return err
 	}
-	builder, err := newBuilder(ctx, cfg, telemetry, &started)
+	builder, err := newBuilder(ctx, cfg, cacheSize, telemetry, &started)
 	if err != nil {
 		return err
 	}

@@ -44,7 +44,7 @@ func newGRPCServer(b *builder, t *telemetry) *grpc.Server {
 }
 
 func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	start := time.Now()
+	start, check := time.Now(), func() error { return nil }
 	if solve, ok := request.(*controlapi.SolveRequest); ok {
 		if err := outputs.ApplyInlineCompression(solve); err != nil {
 			return nil, err
@@ -56,6 +56,9 @@ func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnarySe
 			_, done := b.lazy.Completer().Busy()
 			defer done()
 		}
+		if b.lazy != nil && len(solve.GetExporters()) > 0 { // they read layers outside any step
+			check = b.lazy.Guard()
+		}
 		ctx = caches.WithBuild(ctx)
 		for _, cache := range solve.GetCache().GetImports() {
 			if cache.GetType() == "registry" {
@@ -64,6 +67,9 @@ func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnarySe
 		}
 	}
 	response, err := handler(ctx, request)
+	if err == nil {
+		err = check()
+	}
 	if err != nil && !strings.HasSuffix(info.FullMethod, ".TraceService/Export") {
 		err = b.explain(err, start)
 		bklog.G(ctx).Errorf("%s returned error: %v", info.FullMethod, err)

@@ -43,6 +43,7 @@ func SnapshotterCommand() *cli.Command {
 			&cli.StringFlag{Name: "root", Usage: "keep state in `DIR`"},
 			&cli.StringFlag{Name: configFlag, Usage: "take mirrors and TLS settings of registries from the buildkitd.toml in `FILE`"},
 			&cli.StringFlag{Name: "debugaddr", Usage: "serve profiles and metrics on `ADDRESS`"},
+			cacheSizeFlag(),
 			&cli.BoolFlag{Name: "trust-diff-ids", Usage: "mount lazily for containerd too; an image that lies can then change another's layers"},
 		},
 		Action: func(_ context.Context, command *cli.Command) error {
@@ -119,10 +120,14 @@ func snapshotterOptions(command *cli.Command, started *closers) (options remote.
 			return options, fmt.Errorf("--%s %s: %w", configFlag, path, err)
 		}
 	}
+	cacheSize, err := cacheSizeOf(command)
+	if err != nil {
+		return options, err
+	}
 	if os.Geteuid() != 0 {
 		return options, errors.New("the snapshotter must run as root, or as the root of its client's user namespace: try `rootlesskit lazylayerd snapshotter`")
 	}
-	options = remote.Options{Hosts: stores.Hosts(cfg.Registries), TrustDiffIDs: command.Bool("trust-diff-ids")}
+	options = remote.Options{Hosts: stores.Hosts(cfg.Registries), CacheSize: cacheSize, TrustDiffIDs: command.Bool("trust-diff-ids")}
 	if options.Root, err = filepath.Abs(command.String("root")); err != nil {
 		return options, err
 	}

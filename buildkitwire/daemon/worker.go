@@ -42,7 +42,7 @@ func (b *builder) newWorker(ctx context.Context, started *closers) (w *base.Work
 		b.ledger.TurnedOff(b.notLazy)
 		logrus.Warnf("lazy layers are off, so layers are extracted with the %s snapshotter: %v", snapshotter.Name, b.notLazy)
 	} else {
-		if b.lazy, err = lazyworker.Start(root, b.catalog, b.ledger); err != nil {
+		if b.lazy, err = lazyworker.Start(root, b.cacheSize, b.catalog, b.ledger); err != nil {
 			return nil, err
 		}
 		started.add(b.lazy.Close)

@@ -10,17 +10,20 @@ import (
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/fetch"
 )
 
 // Source reads a blob from the worker's store if it is there, and otherwise
 // from the first of its origins that answers.
-func (c *Catalog) Source(blob digest.Digest) fetch.Source { return source{c, blob} }
+func (c *Catalog) Source(blob digest.Digest) fetch.Source { return source{catalog: c, blob: blob} }
 
 type source struct {
 	catalog *Catalog
 	blob    digest.Digest
+	// skips is set where a registry without ranges has to be read from the blob's start.
+	skips bool
 }
 
 type readCloser struct {
@@ -41,9 +44,21 @@ func (s source) ReadRange(ctx context.Context, offset, length int64) (io.ReadClo
 		if err == nil {
 			return body, nil
 		}
+		if errors.Is(err, fetch.ErrNoRanges) {
+			s.keepWhole(ctx, known.description.Index.BlobSize, err)
+			s.skips = true
+			return s.ReadRange(ctx, offset, length)
+		}
 		firstErr = cmp.Or(firstErr, err)
 	}
 	return nil, cmp.Or(firstErr, errors.New("no build has said where this blob is: import its cache again"))
+}
+
+// keepWhole spares every later range from downloading all that comes before it.
+func (s source) keepWhole(ctx context.Context, size int64, why error) {
+	if size > 0 && s.catalog.Keep(ctx, s.blob, size, io.Discard) == nil {
+		logrus.Warnf("layer %s was downloaded whole: %v", s.blob, why)
+	}
 }
 
 func (s source) readFrom(ctx context.Context, from origin, offset, length int64) (io.ReadCloser, error) {
@@ -93,5 +108,8 @@ func (s source) reach(ctx context.Context, from origin) (_ fetch.Source, release
 		return nil, nil, err
 	}
 	hosts := registries.Resolver(from.repository, false, registries.liveSessions(ctx, from.sessions)).HostsFunc
-	return fetch.Registry(hosts, from.repository.Name, s.blob), release, nil
+	if s.skips {
+		return fetch.Registry(hosts, from.repository.Name, s.blob), release, nil
+	}
+	return fetch.StrictRegistry(hosts, from.repository.Name, s.blob), release, nil
 }

@@ -36,13 +36,21 @@ func (c *Completer) makeNative(ctx context.Context) {
 	slices.SortFunc(mounted, func(a, b snapshots.Info) int { return a.Created.Compare(b.Created) })
 	allNative := true
 	for _, info := range mounted {
+		if _, err := c.Snapshots.Stat(ctx, info.Name); errdefs.IsNotFound(err) {
+			continue
+		}
 		layer, _ := snapshotter.LayerOf(info)
-		if err := c.extract(ctx, info.Name, layer); ctx.Err() != nil {
+		switch err := c.extract(ctx, info.Name, layer); {
+		case errors.Is(err, mountserver.ErrDisproved):
+			allNative = false
+			err = errors.Join(err, c.discard(context.WithoutCancel(ctx), info.Name))
+			logrus.Errorf("layer %s is discarded with all that was built on it, and is streamed from now on: %v", layer.Blob, err)
+		case ctx.Err() != nil:
 			return
-		} else if err != nil {
+		case err != nil:
 			allNative = false
 			logrus.Warnf("layer %s stays on FUSE: %v", layer.Blob, err)
-		} else {
+		default:
 			c.Ledger.Serve(layer.Blob, layer.Index.BlobSize, ledger.Native, "it was extracted while the daemon was idle")
 		}
 	}

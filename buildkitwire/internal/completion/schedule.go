@@ -31,7 +31,7 @@ type Worker struct {
 	Snapshots snapshot.Snapshotter
 	Backend   *snapshotter.Snapshotter
 	Records   *metadata.Store
-	Refs      cache.Accessor
+	Refs      cache.Manager
 }
 
 // Completer does that work in the background.

@@ -19,7 +19,11 @@ func (c *Completer) secure(chain mountserver.Chain) {
 		if !layer.IsLazy() || c.Catalog.IsKept(c.ctx, layer.Blob) {
 			continue
 		}
-		if err := c.Server.Complete(c.ctx, layer); c.ctx.Err() != nil {
+		allHeld, err := c.Server.Complete(c.ctx, layer)
+		if err == nil && !allHeld { // the chunk cache is too small, or cannot be written
+			err = c.Catalog.Keep(c.ctx, layer.Blob, layer.Index.BlobSize, io.Discard)
+		}
+		if c.ctx.Err() != nil {
 			return
 		} else if err != nil {
 			logrus.Warnf("layer %s still depends on its registry: %v", layer.Blob, err)
@@ -36,7 +40,11 @@ func (c *Completer) keepBlob(ctx context.Context, layer mountserver.Layer) error
 	if c.Catalog.IsKept(ctx, layer.Blob) {
 		return nil
 	}
-	err := c.Catalog.KeepFrom(ctx, layer.Blob, layer.Index.BlobSize, io.Discard, func() (io.ReadCloser, error) { return c.Server.Rebuild(ctx, layer) })
+	rebuilt, err := c.Server.Rebuild(ctx, layer) // first, since its reads may have the blob stored too
+	if err == nil {
+		defer rebuilt.Close()
+		err = c.Catalog.KeepFrom(ctx, layer.Blob, layer.Index.BlobSize, io.Discard, func() (io.ReadCloser, error) { return rebuilt, nil })
+	}
 	if err == nil || ctx.Err() != nil {
 		return err
 	}

@@ -76,14 +76,14 @@ func SupportsOverlays(stateDir string) error {
 }
 
 // Start starts the FUSE server for BuildKit's state directory.
-func Start(stateDir string, catalog *blobs.Catalog, account *ledger.Ledger) (*Layers, error) {
+func Start(stateDir string, cacheSize int64, catalog *blobs.Catalog, account *ledger.Ledger) (*Layers, error) {
 	// A directory of our own keeps us apart from stock's stargz worker.
 	root := filepath.Join(stateDir, "lazylayer-v1")
 	grace, err := firstbuild.Open(root)
 	if err != nil {
 		return nil, err
 	}
-	server, err := mountserver.Start(root, catalog, account)
+	server, err := mountserver.Start(root, cacheSize, catalog, account)
 	if err != nil {
 		return nil, err
 	}
@@ -173,3 +173,14 @@ func (l *Layers) withProfiles(chain mountserver.Chain) (_ mountserver.Chain, any
 
 // ReadFailureSince returns why a read last failed, if one has since start.
 func (l *Layers) ReadFailureSince(start time.Time) error { return l.server.LatestSince(start) }
+
+// Guard returns a check that fails if the FUSE server has died since, under layers that may have been read.
+func (l *Layers) Guard() (check func() error) {
+	survived := l.server.Guard()
+	return func() error {
+		if err := survived(); err != nil {
+			return fmt.Errorf("reading a lazy layer failed: %w", err)
+		}
+		return nil
+	}
+}

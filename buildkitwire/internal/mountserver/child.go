@@ -7,8 +7,10 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"runtime"
 	"slices"
+	"strconv"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -27,19 +29,20 @@ import (
 const listenerFD = 3
 
 // Serve is the child process. It runs until its parent kills it.
-func Serve(stateDir string) error {
+func Serve(stateDir, cacheSize string) error {
 	// A signal to the whole process group must not take the layers away from
 	// builds that the parent is still finishing.
 	signal.Ignore(syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
 	listener, err := net.FileListener(os.NewFile(listenerFD, childSocket))
-	if err != nil {
+	maxBytes, sizeErr := strconv.ParseInt(cacheSize, 10, 64)
+	if err != nil || sizeErr != nil {
 		return errors.New("this command is only for lazylayerd's own use")
 	}
 	dir, err := os.Open(stateDir)
 	if err != nil {
 		return err
 	}
-	cache, err := fetch.OpenCache(stateDir, 0)
+	cache, err := fetch.OpenCache(stateDir, maxBytes)
 	if err != nil {
 		return err
 	}
@@ -63,6 +66,7 @@ func Serve(stateDir string) error {
 	methodProfiles.handle(mux, c.profiles)
 	methodComplete.handle(mux, c.complete)
 	methodCheck.handle(mux, c.check)
+	methodKeepOnly.handle(mux, c.keepOnly)
 	methodWaits.handle(mux, c.waits)
 	downloadExpected.handle(mux, c.expected)
 	downloadRebuilt.handle(mux, c.rebuild)
@@ -119,10 +123,11 @@ func (c *child) mountOne(ctx context.Context, s *stack, dir, tar string) error {
 	if err := s.wait(ctx); err != nil {
 		return err
 	}
-	if err := detach(dir); err != nil { // what a dead server left
+	// What a dead server left stays underneath. Whoever was told of that mount must never find an empty directory.
+	if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
 		return err
 	}
-	if err := os.MkdirAll(dir, 0o700); err != nil {
+	if err := os.Mkdir(dir, 0o700); err != nil && !errors.Is(err, os.ErrExist) {
 		return err
 	}
 	s.layer.used.Store(true)

@@ -1,6 +1,7 @@
 package mountserver
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,10 +24,13 @@ type Client struct {
 	// first mount, and live as long as this process.
 	Warmer atomic.Uint32
 
-	ledger   *ledger.Ledger
-	stateDir *os.File
-	server   *http.Server
-	closed   atomic.Bool
+	ledger    *ledger.Ledger
+	stateDir  *os.File
+	cacheSize int64
+	server    *http.Server
+	disproved *disproved
+	closed    atomic.Bool
+	lastLost  atomic.Pointer[process] // the last child that died with layers mounted
 
 	mu       sync.Mutex
 	current  *process
@@ -34,9 +38,14 @@ type Client struct {
 }
 
 // Start clears the dead mounts under stateDir and starts the child, without
-// waiting for it.
-func Start(stateDir string, blobs Blobs, account *ledger.Ledger) (*Client, error) {
-	if err := os.MkdirAll(stateDir, 0o700); err != nil {
+// waiting for it. cacheSize is as for [fetch.OpenCache].
+func Start(stateDir string, cacheSize int64, blobs Blobs, account *ledger.Ledger) (*Client, error) {
+	// Layers hold set-ID programs, and files of every build: the mode is set even if it exists.
+	if err := errors.Join(os.MkdirAll(stateDir, 0o700), os.Chmod(stateDir, 0o700)); err != nil {
+		return nil, err
+	}
+	disproved, err := loadDisproved(stateDir)
+	if err != nil {
 		return nil, err
 	}
 	if err := detachAll(stateDir); err != nil {
@@ -51,7 +60,7 @@ func Start(stateDir string, blobs Blobs, account *ledger.Ledger) (*Client, error
 		return nil, errors.Join(err, dir.Close())
 	}
 	mux := http.NewServeMux()
-	c := &Client{ledger: account, stateDir: dir, server: newServer(mux)}
+	c := &Client{ledger: account, stateDir: dir, cacheSize: cacheSize, server: newServer(mux), disproved: disproved}
 	handleBlobs(mux, blobs)
 	methodReadFailure.handle(mux, func(_ context.Context, failure readFailure) (nothing, error) {
 		logrus.Errorf("a read from a lazy layer failed: %s", failure.Cause)
@@ -89,7 +98,7 @@ func (c *Client) process() (*process, error) {
 		return nil, errors.New("lazylayerd is shutting down")
 	}
 	if c.current == nil || c.current.hasEnded() {
-		p, err := startProcess(c.stateDir, c.reportExit)
+		p, err := startProcess(c.stateDir, c.cacheSize, c.reportExit)
 		if err != nil {
 			return nil, fmt.Errorf("starting the FUSE server: %w", err)
 		}
@@ -103,6 +112,7 @@ func (c *Client) reportExit(p *process) {
 		logrus.Errorf("%v; it is started again when a layer is next needed", p.death)
 	}
 	for dir := range p.mounted.Range {
+		c.lastLost.Store(p)
 		c.report(dir.(string), p.death)
 	}
 }
@@ -119,7 +129,9 @@ func ask[Request, Response any](ctx context.Context, c *Client, m method[Request
 // Open fetches and verifies, all at once, a chain and some loose layers that
 // lie further up. An error means that a blob is missing, corrupt or out of reach.
 func (c *Client) Open(ctx context.Context, chain Chain, loose ...Layer) (Opened, error) {
-	opened, err := ask(ctx, c, methodOpen, openRequest{chain, loose})
+	sound, declined := c.disproved.first(slices.Concat(chain, loose))
+	opened, err := ask(ctx, c, methodOpen, openRequest{chain[:min(sound, len(chain))], loose[:max(sound-len(chain), 0)]})
+	opened.Declined = cmp.Or(opened.Declined, declined)
 	// A streamed layer is asked about each time: the child may have let go of it.
 	if accepted := chain[:min(len(chain), len(opened.Served))]; err == nil && len(accepted) > 0 && !slices.ContainsFunc(accepted, Layer.IsStreamed) {
 		const remembered = 16
@@ -138,7 +150,7 @@ func (c *Client) Accepts(ctx context.Context, chain Chain) error {
 		return len(accepted) >= len(chain) && slices.EqualFunc(accepted[:len(chain)], chain, func(a, b Layer) bool { return a.key() == b.key() })
 	})
 	c.mu.Unlock()
-	if known {
+	if _, declined := c.disproved.first(chain); known && declined == nil {
 		return nil
 	}
 	opened, err := c.Open(ctx, chain)
@@ -150,6 +162,9 @@ func (c *Client) Accepts(ctx context.Context, chain Chain) error {
 
 // Mount makes sure that each layer of the chain is served at its directory.
 func (c *Client) Mount(ctx context.Context, chain Chain, dirs []string) (Life, error) {
+	if _, declined := c.disproved.first(chain); declined != nil {
+		return Life{}, fmt.Errorf("%w; `buildctl prune --all` removes what was built on it", declined)
+	}
 	p, err := c.process()
 	if err != nil {
 		return Life{}, err

@@ -1,6 +1,7 @@
 package mountserver
 
 import (
+	"archive/tar"
 	"context"
 	"errors"
 	"fmt"
@@ -14,18 +15,18 @@ import (
 // paceBesideSteps, in bytes per second, leaves them the link and the cores.
 const paceBesideSteps = 32 << 20
 
-// Complete slowly fetches the chunks that a lazy layer lacks.
-func (c *Client) Complete(ctx context.Context, layer Layer) error {
-	_, err := ask(ctx, c, methodComplete, layer)
-	return err
+// Complete slowly fetches the chunks that a lazy layer lacks, and reports whether the cache holds them all.
+func (c *Client) Complete(ctx context.Context, layer Layer) (allHeld bool, err error) {
+	return ask(ctx, c, methodComplete, layer)
 }
 
-func (c *child) complete(ctx context.Context, layer Layer) (nothing, error) {
+func (c *child) complete(ctx context.Context, layer Layer) (allHeld bool, err error) {
 	chunks, err := c.chunksOf(ctx, layer)
 	if err != nil {
-		return nothing{}, err
+		return false, err
 	}
-	return nothing{}, chunks.Complete(ctx, paceBesideSteps)
+	err = chunks.Complete(ctx, paceBesideSteps)
+	return chunks.CachedShare() == 1, err
 }
 
 // Rebuild returns a lazy layer's blob, made from its chunks. It refuses if most of
@@ -53,29 +54,36 @@ func (c *child) rebuild(ctx context.Context, layer Layer) (io.ReadCloser, error)
 	return file, nil
 }
 
-// Check reads a lazy layer's whole blob, and makes sure that its index agrees
-// with its tar. The chunks are kept, for later layers that share them.
+// Check reads a lazy layer's whole blob, which must have been verified, and makes sure
+// that its index agrees with its tar. If not, the error wraps [ErrDisproved], and that
+// index is never used again. The chunks are kept, for later layers that share them.
 func (c *Client) Check(ctx context.Context, layer Layer) error {
-	_, err := ask(ctx, c, methodCheck, layer)
+	disagreement, err := ask(ctx, c, methodCheck, layer)
+	if disagreement != "" {
+		return errors.Join(fmt.Errorf("%w: %s", ErrDisproved, disagreement), c.disproved.add(layer))
+	}
 	return err
 }
 
-func (c *child) check(ctx context.Context, layer Layer) (nothing, error) {
+func (c *child) check(ctx context.Context, layer Layer) (disagreement string, err error) {
 	chunks, err := c.chunksOf(ctx, layer)
 	if err != nil {
-		return nothing{}, err
+		return "", err
 	}
 	blob, err := parentSource{c.parent, layer.Blob}.ReadRange(ctx, 0, layer.Index.BlobSize)
 	if err != nil {
-		return nothing{}, err
+		return "", err
 	}
 	defer blob.Close()
 	archive := index.Decompress(blob)
 	defer archive.Close()
-	if err := chunks.Index.Check(archive); err != nil {
-		return nothing{}, err
+	switch err := chunks.Index.Check(archive); {
+	case errors.Is(err, index.ErrCorrupt) || errors.Is(err, index.ErrUnsupported) || errors.Is(err, tar.ErrHeader):
+		return err.Error(), nil
+	case err != nil:
+		return "", err
 	}
-	return nothing{}, chunks.Complete(ctx, 0)
+	return "", chunks.Complete(ctx, 0)
 }
 
 // chunksOf keeps the layer open for as long as ctx lives.
@@ -84,7 +92,6 @@ func (c *child) chunksOf(ctx context.Context, layer Layer) (*fs.Chunks, error) {
 		return nil, fmt.Errorf("layer %s has no index", layer.Blob)
 	}
 	l := c.shelf.layer(ctx, layer)
-	c.shelf.holdUntil(&l.opening, ctx.Done())
 	if err := l.wait(ctx); err != nil {
 		return nil, err
 	}

@@ -21,6 +21,7 @@ type opening struct {
 	// Guarded by shelf.mu.
 	holders  int
 	lastUsed time.Time
+	unwanted bool // its snapshot has gone, and nobody has asked for it since
 }
 
 func (o *opening) wait(ctx context.Context) error {
@@ -42,7 +43,7 @@ func (o *opening) isReady() bool {
 }
 
 func (o *opening) isIdle() bool {
-	return o.holders == 0 && o.isReady() && time.Since(o.lastUsed) > idleLifetime
+	return o.holders == 0 && o.isReady() && (o.unwanted || time.Since(o.lastUsed) > idleLifetime)
 }
 
 // openLayer is a lazy or streamed layer in the child.

@@ -7,9 +7,9 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"strconv"
 	"sync"
 	"syscall"
-	"time"
 )
 
 // process is one life of the child.
@@ -25,7 +25,7 @@ type process struct {
 }
 
 // startProcess calls onExit when the child ends.
-func startProcess(stateDir *os.File, onExit func(*process)) (*process, error) {
+func startProcess(stateDir *os.File, cacheSize int64, onExit func(*process)) (*process, error) {
 	listener, err := listen(stateDir, childSocket)
 	if err != nil {
 		return nil, err
@@ -40,7 +40,7 @@ func startProcess(stateDir *os.File, onExit func(*process)) (*process, error) {
 
 	p := &process{peer: dial(stateDir, childSocket), ended: make(chan struct{}), command: &exec.Cmd{
 		Path:        "/proc/self/exe", // still ours if the binary is replaced on disk
-		Args:        []string{"lazylayerd", Command, stateDir.Name()},
+		Args:        []string{"lazylayerd", Command, stateDir.Name(), strconv.FormatInt(cacheSize, 10)},
 		Stderr:      os.Stderr,
 		ExtraFiles:  []*os.File{socket},
 		SysProcAttr: &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL},
@@ -118,21 +118,4 @@ func (p *process) unmounted(dirs []string) []string {
 		}
 	}
 	return needed
-}
-
-// Life is one run of the child. An overlay that was mounted during one is
-// useless in the next.
-type Life struct{ process *process }
-
-// Check returns an error if the child has died, even just now. Failed reads
-// need no such call: they are reported before they return.
-func (l Life) Check() error {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
-	defer cancel()
-	// The ping alone would not do: a successor answers on the same socket.
-	if _, err := methodPing.call(ctx, l.process.peer, nothing{}); err == nil && !l.process.hasEnded() {
-		return nil
-	}
-	l.process.kill()
-	return l.process.death
 }

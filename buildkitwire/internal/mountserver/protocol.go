@@ -2,11 +2,10 @@
 // BuildKit reads snapshots itself and a process that reads its own mount can
 // deadlock beyond the reach of SIGKILL.
 //
-// The child holds indexes, trees, streamed tars and the chunk cache.
-// It has no network and no
-// credentials: it asks the parent for ranges of blobs. Both directions are HTTP
-// over unix sockets in the state directory, between two copies of one binary,
-// so the protocol needs no version.
+// The child holds indexes, trees, streamed tars and the chunk cache. It has no
+// network and no credentials: it asks the parent for ranges of blobs. Both
+// directions are HTTP over unix sockets in the state directory, between two copies
+// of one binary, so the protocol needs no version.
 //
 // An unmounted layer is an empty directory, which would make a build silently
 // wrong. Call [Client.Mount] before every use of one.
@@ -92,8 +91,9 @@ const (
 	methodAnticipate  method[[]Layer, nothing]                         = "/anticipate"
 	methodPrefetch    method[prefetchRequest, nothing]                 = "/prefetch"
 	methodProfiles    method[[]Layer, map[digest.Digest]fetch.Profile] = "/profiles"
-	methodComplete    method[Layer, nothing]                           = "/complete"
-	methodCheck       method[Layer, nothing]                           = "/check"
+	methodComplete    method[Layer, bool]                              = "/complete"
+	methodKeepOnly    method[[]digest.Digest, nothing]                 = "/keep-only"
+	methodCheck       method[Layer, string]                            = "/check"
 	methodWaits       method[nothing, map[digest.Digest]time.Duration] = "/waits"
 	methodPing        method[nothing, nothing]                         = "/ping"
 	methodReadFailure method[readFailure, nothing]                     = "/read-failure"

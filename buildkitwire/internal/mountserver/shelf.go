@@ -11,9 +11,6 @@ import (
 	"github.com/lazylayer/lazylayer/fs"
 )
 
-// idleLifetime is how long a layer that is not mounted stays in memory.
-const idleLifetime = 2 * time.Minute
-
 // shelf opens each layer and each stack once, however many builds and snapshots want it.
 type shelf struct {
 	parent   peer
@@ -48,7 +45,7 @@ func newShelf(parent peer, cache *fetch.Cache, stateDir string) *shelf {
 }
 
 // layer starts opening a layer. A download goes on only while the ctx of some
-// caller lives; an index is small, and is fetched regardless.
+// caller lives; an index is small, and is fetched regardless. The layer stays open for as long.
 func (all *shelf) layer(ctx context.Context, described Layer) *openLayer {
 	all.mu.Lock()
 	defer all.mu.Unlock()
@@ -64,7 +61,7 @@ func (all *shelf) layerLocked(ctx context.Context, described Layer) *openLayer {
 		shared, l.abandon = context.WithCancel(context.Background())
 		go l.open(shared, described, all)
 	}
-	l.lastUsed = time.Now()
+	all.lend(&l.opening, ctx.Done())
 	if described.IsStreamed() && !l.isReady() {
 		l.callers++
 		context.AfterFunc(ctx, func() {
@@ -106,7 +103,7 @@ func (all *shelf) chain(ctx context.Context, chain Chain) []*stack {
 			key.hold(+1)
 			go s.build()
 		}
-		s.lastUsed = time.Now()
+		all.lend(&s.opening, ctx.Done())
 		found[i], below = s, s
 	}
 	return found
@@ -135,49 +132,4 @@ func (s *stack) build() {
 	} else if s.err = s.layer.wait(context.Background()); s.err == nil {
 		s.tree, s.err = fs.Stack(below, s.layer.Layer)
 	}
-}
-
-func (all *shelf) holdUntil(o *opening, released <-chan struct{}) {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	o.holders++
-	go func() {
-		<-released
-		all.mu.Lock()
-		defer all.mu.Unlock()
-		o.holders--
-	}()
-}
-
-func (all *shelf) dropIdle() {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	for again := true; again; { // dropping one can free the one below
-		again = false
-		for key, s := range all.stacks {
-			if s.isIdle() {
-				delete(all.stacks, key)
-				key.hold(-1)
-				again = true
-			}
-		}
-	}
-	for _, l := range all.layers {
-		if l.isIdle() {
-			all.dropLayer(l)
-		}
-	}
-}
-
-func (all *shelf) dropLayer(l *openLayer) {
-	if all.layers[l.key] == l {
-		delete(all.layers, l.key)
-	}
-	all.noteWait(l)
-	l.abandon()
-	go func() {
-		if l.wait(context.Background()) == nil {
-			_ = l.Close()
-		}
-	}()
 }

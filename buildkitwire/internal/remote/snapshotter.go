@@ -32,6 +32,8 @@ type Options struct {
 	Root   string
 	Hosts  docker.RegistryHosts
 	Ledger *ledger.Ledger
+	// CacheSize caps the chunk cache. Zero is the default.
+	CacheSize int64
 	// NotLazy says why every layer has to be extracted, if that is so.
 	NotLazy error
 	// TrustDiffIDs mounts lazily for clients that never say whose layer they expect.
@@ -61,7 +63,7 @@ func New(options Options) (s *Snapshotter, err error) {
 	s = &Snapshotter{options: options, origins: newOrigins(options.Hosts, options.Ledger), started: time.Now()}
 	s.life, s.end = context.WithCancel(context.Background())
 	root := filepath.Join(options.Root, "snapshotter-v1")
-	if s.server, err = mountserver.Start(root, s.origins, options.Ledger); err != nil {
+	if s.server, err = mountserver.Start(root, options.CacheSize, s.origins, options.Ledger); err != nil {
 		return nil, err
 	}
 	if s.Snapshotter, err = snapshotter.New(root, s.server); err != nil {

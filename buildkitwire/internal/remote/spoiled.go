@@ -60,6 +60,7 @@ func mayBeMounted(upperDir string) bool {
 }
 
 func (s *Snapshotter) checkUnspoiled(ctx context.Context, key string) error {
+	s.server.Settle()
 	dir, err := s.DirOf(ctx, key)
 	if err != nil {
 		return err

@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 )
@@ -20,9 +21,9 @@ const (
 	streamedPrefix = "streamed-v1 "
 	streamedFormat = streamedPrefix + "%s %s %d"
 
-	// usageLabel takes its place once the layer is extracted.
+	// usageLabel takes its place once the layer is extracted. It names the blob whose chunks go with it.
 	usageLabel  = OwnLabelPrefix + "usage"
-	usageFormat = "v1 %d %d"
+	usageFormat = "v1 %d %d %s"
 )
 
 // RemoteLabel tells BuildKit that a snapshot depends on its source. BuildKit then
@@ -59,7 +60,16 @@ func parseLayerLabel(value string) (layer mountserver.Layer, err error) {
 	return layer, nil
 }
 
-func parseUsageLabel(value string) (usage snapshots.Usage, err error) {
-	_, err = fmt.Sscanf(value, usageFormat, &usage.Size, &usage.Inodes)
-	return usage, err
+func parseUsageLabel(value string) (usage snapshots.Usage, blob digest.Digest, err error) {
+	_, err = fmt.Sscanf(value, usageFormat, &usage.Size, &usage.Inodes, &blob)
+	return usage, blob, err
+}
+
+// blobOf returns the blob that a snapshot is, or was, mounted from. It is empty for any other.
+func blobOf(info snapshots.Info) digest.Digest {
+	if layer, mounted := LayerOf(info); mounted {
+		return layer.Blob
+	}
+	_, blob, _ := parseUsageLabel(info.Labels[usageLabel])
+	return blob
 }

@@ -27,7 +27,8 @@ func TestVersion1Labels(t *testing.T) {
 	_, err := parseLayerLabel("v2 something else")
 	require.ErrorContains(t, err, "this release cannot read")
 
-	usage, err := parseUsageLabel(map[string]string{"containerd.io/snapshot/lazylayer.usage": "v1 4096 3"}[usageLabel])
+	usage, blob, err := parseUsageLabel(map[string]string{"containerd.io/snapshot/lazylayer.usage": "v1 4096 3 sha256:aa"}[usageLabel])
 	require.NoError(t, err)
 	require.Equal(t, snapshots.Usage{Size: 4096, Inodes: 3}, usage)
+	require.EqualValues(t, "sha256:aa", blob)
 }

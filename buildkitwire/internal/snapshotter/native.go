@@ -9,6 +9,7 @@ import (
 
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/containerd/v2/core/snapshots/storage"
+	"github.com/opencontainers/go-digest"
 )
 
 // Adopt puts an extracted directory in the place of the FUSE mount of the
@@ -23,7 +24,7 @@ func (s *Snapshotter) Adopt(ctx context.Context, top Labeller, target, extracted
 		return errors.New("a build is using the layers")
 	}
 	defer s.inUse.Unlock()
-	dir, err := s.dirOfTarget(ctx, target)
+	dir, blob, err := s.findTarget(ctx, target)
 	if err != nil {
 		return err
 	}
@@ -33,7 +34,7 @@ func (s *Snapshotter) Adopt(ctx context.Context, top Labeller, target, extracted
 	if err := errors.Join(os.RemoveAll(dir), os.MkdirAll(filepath.Dir(dir), 0o700), os.Rename(extracted, dir)); err != nil {
 		return err
 	}
-	labels := map[string]string{usageLabel: fmt.Sprintf(usageFormat, usage.Size, usage.Inodes)}
+	labels := map[string]string{usageLabel: fmt.Sprintf(usageFormat, usage.Size, usage.Inodes, blob)}
 	if _, err := top.Update(ctx, snapshots.Info{Name: target, Labels: labels}, "labels"); err != nil {
 		return err
 	}
@@ -46,7 +47,7 @@ type Labeller interface {
 	Update(ctx context.Context, info snapshots.Info, fieldpaths ...string) (snapshots.Info, error)
 }
 
-func (s *Snapshotter) dirOfTarget(ctx context.Context, target string) (dir string, err error) {
+func (s *Snapshotter) findTarget(ctx context.Context, target string) (dir string, blob digest.Digest, err error) {
 	err = s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
 		var keys []string
 		err := storage.WalkInfo(ctx, func(_ context.Context, info snapshots.Info) error {
@@ -58,17 +59,18 @@ func (s *Snapshotter) dirOfTarget(ctx context.Context, target string) (dir strin
 		if err != nil || len(keys) != 1 {
 			return errors.Join(fmt.Errorf("%d snapshots are mounted as %s", len(keys), target), err)
 		}
-		id, _, _, err := storage.GetInfo(ctx, keys[0])
-		dir = s.dir(id)
+		id, info, _, err := storage.GetInfo(ctx, keys[0])
+		dir, blob = s.dir(id), blobOf(info)
 		return err
 	})
-	return dir, err
+	return dir, blob, err
 }
 
 // Usage implements snapshots.Snapshotter.
 func (s *Snapshotter) Usage(ctx context.Context, key string) (snapshots.Usage, error) {
 	if info, err := s.Stat(ctx, key); err == nil && info.Labels[usageLabel] != "" {
-		return parseUsageLabel(info.Labels[usageLabel])
+		usage, _, err := parseUsageLabel(info.Labels[usageLabel])
+		return usage, err
 	}
 	return s.Snapshotter.Usage(ctx, key)
 }

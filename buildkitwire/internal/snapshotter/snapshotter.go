@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/core/snapshots"
@@ -33,6 +34,8 @@ type Snapshotter struct {
 	layersByDir sync.Map // a mount point that was handed out → its mountserver.Layer
 	// inUse is held for reading by all who rely on a FUSE mount. Nobody waits to write.
 	inUse sync.RWMutex
+	// layerRemoved is set until Cleanup has removed the chunks too.
+	layerRemoved atomic.Bool
 }
 
 // New opens the snapshots under root.
@@ -108,29 +111,6 @@ func (s *Snapshotter) Mounts(ctx context.Context, key string) ([]mount.Mount, er
 		return nil, err
 	}
 	return s.Snapshotter.Mounts(ctx, key)
-}
-
-// Remove implements snapshots.Snapshotter.
-func (s *Snapshotter) Remove(ctx context.Context, key string) error {
-	var id string
-	var info snapshots.Info
-	err := s.records.WithTransaction(ctx, false, func(ctx context.Context) (err error) {
-		id, info, _, err = storage.GetInfo(ctx, key)
-		return err
-	})
-	if err == nil {
-		err = s.Snapshotter.Remove(ctx, key)
-	}
-	if err != nil || info.Labels[layerLabel] == "" {
-		return err
-	}
-	s.layersByDir.Delete(s.dir(id))
-	return s.server.Unmount(s.dir(id))
-}
-
-// Cleanup deletes the directories of removed snapshots.
-func (s *Snapshotter) Cleanup(ctx context.Context) error {
-	return s.Snapshotter.(snapshots.Cleaner).Cleanup(ctx)
 }
 
 // UpdateRecords runs change in a writable transaction on the snapshots' database.

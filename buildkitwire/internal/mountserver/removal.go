@@ -1,0 +1,97 @@
+package mountserver
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+)
+
+// idleLifetime is how long a layer that is not mounted stays in memory.
+const idleLifetime = 2 * time.Minute
+
+// KeepOnly closes all other layers and removes their chunks, each as soon as nothing uses it.
+func (c *Client) KeepOnly(ctx context.Context, blobs []digest.Digest) error {
+	_, err := ask(ctx, c, methodKeepOnly, blobs)
+	return err
+}
+
+func (c *child) keepOnly(_ context.Context, blobs []digest.Digest) (nothing, error) {
+	all := c.shelf
+	all.mu.Lock()
+	var kept []string
+	for _, blob := range blobs {
+		kept = append(kept, blob.String())
+	}
+	for _, l := range all.layers {
+		l.unwanted = !slices.Contains(blobs, l.key.Blob)
+		kept = append(kept, l.key.Blob.String()) // its chunks go when it is closed
+	}
+	for _, s := range all.stacks {
+		s.unwanted = s.layer == nil || s.layer.unwanted
+	}
+	all.cache.KeepOnly(kept)
+	all.mu.Unlock()
+	all.dropIdle()
+	return nothing{}, nil
+}
+
+func (all *shelf) holdUntil(o *opening, released <-chan struct{}) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	all.lend(o, released)
+}
+
+// lend is holdUntil under the lock.
+func (all *shelf) lend(o *opening, released <-chan struct{}) {
+	o.holders++
+	o.lastUsed, o.unwanted = time.Now(), false
+	go func() {
+		<-released
+		all.mu.Lock()
+		o.holders--
+		unwanted := o.unwanted
+		all.mu.Unlock()
+		if unwanted {
+			all.dropIdle()
+		}
+	}()
+}
+
+func (all *shelf) dropIdle() {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	for again := true; again; { // dropping one can free the one below
+		again = false
+		for key, s := range all.stacks {
+			if s.isIdle() {
+				delete(all.stacks, key)
+				key.hold(-1)
+				again = true
+			}
+		}
+	}
+	for _, l := range all.layers {
+		if l.isIdle() {
+			all.dropLayer(l)
+		}
+	}
+}
+
+func (all *shelf) dropLayer(l *openLayer) {
+	if all.layers[l.key] == l {
+		delete(all.layers, l.key)
+	}
+	all.noteWait(l)
+	l.abandon()
+	unwanted := l.unwanted
+	go func() {
+		if l.wait(context.Background()) == nil {
+			_ = l.Close()
+		}
+		if unwanted {
+			all.cache.Remove(l.key.Blob.String())
+		}
+	}()
+}

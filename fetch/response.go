@@ -1,0 +1,82 @@
+package fetch
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// refusesRanges reports whether the same request may work without its Range.
+// Storage behind a redirect also answers 400 to a signature that has expired.
+func refusesRanges(code int, redirected bool) bool {
+	return code == http.StatusRequestedRangeNotSatisfiable || code == http.StatusNotImplemented || code == http.StatusBadRequest && !redirected
+}
+
+// startOfBody returns where in the blob a response begins, which is at offset or before.
+func startOfBody(response *http.Response, offset, length int64) (start int64, err error) {
+	if coding := response.Header.Get("Content-Encoding"); coding != "" && !strings.EqualFold(coding, "identity") {
+		return 0, fmt.Errorf("asked for the blob as it is, got Content-Encoding %.100q", coding)
+	}
+	contentRange := response.Header.Get("Content-Range")
+	switch size := response.ContentLength; {
+	case contentRange != "":
+		if _, err := fmt.Sscanf(strings.ToLower(contentRange), "bytes %d-", &start); err == nil && 0 <= start && start <= offset {
+			return start, nil
+		}
+	case size == length: // the range, though it does not say so
+		return offset, nil
+	case response.StatusCode == http.StatusOK && 0 <= size && size < offset+length:
+		return 0, permanentError{fmt.Errorf("the blob has only %d bytes there", size)}
+	case response.StatusCode == http.StatusOK:
+		return 0, nil
+	}
+	return 0, fmt.Errorf("asked for bytes from %d, got Content-Range %.100q", offset, contentRange)
+}
+
+// skippingBody drops unwanted bytes a Read at a time, so that a long skip shows
+// as progress and not as a stall.
+type skippingBody struct {
+	io.ReadCloser
+	skip int64
+}
+
+func (b *skippingBody) Read(dest []byte) (int, error) {
+	if b.skip == 0 {
+		return b.ReadCloser.Read(dest)
+	}
+	n, err := io.CopyN(io.Discard, b.ReadCloser, min(b.skip, 64<<10))
+	b.skip -= n
+	return 0, err
+}
+
+// statusError keeps the registry's own message, and says whether to try again.
+func statusError(response *http.Response, redirected bool) error {
+	code := response.StatusCode
+	err := fmt.Errorf("%d %s", code, http.StatusText(code))
+	var body struct{ Errors []struct{ Message string } }
+	if json.NewDecoder(io.LimitReader(response.Body, 16<<10)).Decode(&body) == nil && len(body.Errors) > 0 && !redirected {
+		err = fmt.Errorf("%w: %.200q", err, body.Errors[0].Message)
+	}
+	switch {
+	case code == http.StatusTooManyRequests || code == http.StatusRequestTimeout || code >= http.StatusInternalServerError:
+		return throttledError{err, retryAfter(response.Header.Get("Retry-After"))}
+	case redirected && code != http.StatusNotFound:
+		return fmt.Errorf("after a redirect: %w", err) // asking again gets a fresh signed URL
+	default:
+		return permanentError{err}
+	}
+}
+
+func retryAfter(header string) time.Duration {
+	if seconds, err := strconv.ParseUint(header, 10, 32); err == nil {
+		return time.Duration(seconds) * time.Second
+	}
+	if date, err := http.ParseTime(header); err == nil {
+		return time.Until(date)
+	}
+	return 0
+}
