@@ -2,16 +2,11 @@ package fs_test
 
 import (
 	"bytes"
-	"cmp"
-	"crypto/sha256"
 	"errors"
-	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/sys/userns"
@@ -26,9 +21,13 @@ import (
 
 // These tests read their own mounts. They do so with plain system calls or
 // other processes: an os.File could deadlock the runtime.
-func TestMain(m *testing.M) { harness.MainWithMounts(m.Run) }
-
-var started = time.Now().Add(-time.Minute)
+func TestMain(m *testing.M) {
+	if path := os.Getenv(mappedFileVariable); path != "" {
+		printMapped(path)
+		return
+	}
+	harness.MainWithMounts(m.Run)
+}
 
 func compress(t *testing.T, archive []byte) ([]byte, index.Ref) {
 	t.Helper()
@@ -123,68 +122,4 @@ func list(t *testing.T, dir string) (names []string) {
 		}
 		_, _, names = unix.ParseDirent(buffer[:n], -1, names)
 	}
-}
-
-// dump prints a tree as text, so that a difference is readable.
-func dump(t *testing.T, root string) string {
-	t.Helper()
-	var text strings.Builder
-	firstName := map[[2]uint64]string{}
-	var walk func(dir string)
-	walk = func(dir string) {
-		for _, name := range list(t, filepath.Join(root, dir)) {
-			name = filepath.Join(dir, name)
-			path := filepath.Join(root, name)
-			var stat unix.Stat_t
-			if err := unix.Lstat(path, &stat); errors.Is(err, unix.ENOENT) {
-				fmt.Fprintf(&text, "%q is listed but missing\n", name)
-				continue
-			} else {
-				require.NoError(t, err)
-			}
-			modified := fmt.Sprint(stat.Mtim)
-			if stat.Mtim.Sec > started.Unix() {
-				modified = "now"
-			}
-			fmt.Fprintf(&text, "%q %o %d:%d %s%s", name, stat.Mode, stat.Uid, stat.Gid, modified, xattrs(t, path))
-			if stat.Mode&unix.S_IFMT == unix.S_IFDIR {
-				text.WriteString("\n")
-				walk(name)
-				continue
-			}
-			inode := [2]uint64{stat.Dev, stat.Ino}
-			firstName[inode] = cmp.Or(firstName[inode], name)
-			fmt.Fprintf(&text, " size=%d links=%d inode=%q device=%x %s\n", stat.Size, stat.Nlink, firstName[inode], stat.Rdev, contentOf(t, path, stat.Mode))
-		}
-	}
-	walk("")
-	return text.String()
-}
-
-func contentOf(t *testing.T, path string, mode uint32) string {
-	t.Helper()
-	switch mode & unix.S_IFMT {
-	case unix.S_IFREG:
-		content, err := readFile(path)
-		require.NoError(t, err)
-		return fmt.Sprintf("%.6x", sha256.Sum256(content))
-	case unix.S_IFLNK:
-		target, err := os.Readlink(path)
-		require.NoError(t, err)
-		return fmt.Sprintf("-> %q", target)
-	}
-	return ""
-}
-
-func xattrs(t *testing.T, path string) (text string) {
-	t.Helper()
-	buffer := make([]byte, 4096)
-	n, err := unix.Llistxattr(path, buffer)
-	require.NoError(t, err)
-	for _, name := range slices.Sorted(strings.FieldsFuncSeq(string(buffer[:n]), func(r rune) bool { return r == 0 })) {
-		n, err := unix.Lgetxattr(path, name, buffer)
-		require.NoError(t, err)
-		text += fmt.Sprintf(" %s=%q", name, buffer[:n])
-	}
-	return text
 }
