@@ -3,6 +3,7 @@ package fs_test
 import (
 	"bytes"
 	"errors"
+	"flag"
 	"os"
 	"slices"
 	"strings"
@@ -25,6 +26,9 @@ func TestMain(m *testing.M) {
 	if path := os.Getenv(mappedFileVariable); path != "" {
 		printMapped(path)
 		return
+	}
+	if flag.Parse(); flag.Lookup("test.fuzz").Value.String() != "" { // no fuzz target mounts
+		os.Exit(m.Run())
 	}
 	harness.MainWithMounts(m.Run)
 }

@@ -3,7 +3,6 @@ package index
 import (
 	"bytes"
 	"crypto/sha256"
-	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -56,8 +55,7 @@ func (c *Chunk) decompress(frame, scratch []byte) ([]byte, error) {
 		}
 		return c.readPiece(member, scratch)
 	}
-	data, wholeErr := decompress(frame, scratch, int(c.Size)+maxFrameTail)
-	if wholeErr == nil {
+	if data, err := decompress(frame, scratch, int(c.Size)+maxFrameTail); err == nil {
 		return data, nil
 	}
 	// stargz-snapshotter lets any number of tar headers follow in the same frame. They are never inflated.
@@ -66,9 +64,9 @@ func (c *Chunk) decompress(frame, scratch []byte) ([]byte, error) {
 		return nil, err
 	}
 	defer stream.Close()
-	data, err = c.readPiece(stream, scratch)
-	if errors.Is(wholeErr, zstd.ErrDecoderSizeExceeded) && (err != nil || sha256.Sum256(data) != c.SHA256) {
-		return nil, fmt.Errorf("it inflates past its limit of %d bytes, and does not match its digest", c.Size)
+	data, err := c.readPiece(stream, scratch)
+	if err == nil && sha256.Sum256(data) != c.SHA256 {
+		return nil, fmt.Errorf("it does not match its digest, and is damaged or inflates past its limit of %d bytes", c.Size)
 	}
 	return data, err
 }

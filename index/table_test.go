@@ -2,6 +2,8 @@ package index
 
 import (
 	"archive/tar"
+	"bytes"
+	"crypto/sha256"
 	"encoding/binary"
 	"runtime"
 	"testing"
@@ -52,10 +54,43 @@ func TestHostileTablesAreRefusedCheaply(t *testing.T) {
 	}
 }
 
+// tableWithRows compresses the rows, behind a head that fits them.
+func tableWithRows(t testing.TB, entries, chunks int, rows []byte) []byte {
+	t.Helper()
+	encoder, err := frameEncoder(zstd.SpeedFastest)
+	require.NoError(t, err)
+	table := tableWriter{rows: rows, digests: make([]byte, chunks*sha256.Size), entries: entries, nameBytes: min(entries*maxNameLength, 1<<20)}
+	return table.finish(encoder)
+}
+
+func TestRowsPastALimitAreRefused(t *testing.T) {
+	withXattrs := func(count int) []byte {
+		return append(varints(tar.TypeDir, 0, 0, 0, 0, 0, 0, 0, uint64(count)), make([]byte, 2*count)...)
+	}
+	long := append(varints(maxNameLength+1), make([]byte, maxNameLength+1)...)
+	for want, table := range map[string][]byte{
+		"4096 bytes in a name exceed the limit of 4095":          tableWithRows(t, 1, 0, append(varints(tar.TypeDir, 0), long...)),
+		"4096 bytes in a link target exceed the limit of 4095":   tableWithRows(t, 1, 0, append(varints(tar.TypeSymlink, 0, 0, 0, 0, 0, 0, 0, 0), long...)),
+		"4097 extended attributes on an entry exceed the limit":  tableWithRows(t, 1, 0, withXattrs(maxEntryXattrs+1)),
+		"4198400 extended attributes exceed the limit of 419430": tableWithRows(t, 2000, 0, bytes.Repeat(withXattrs(maxEntryXattrs), 2000)),
+	} {
+		_, err := parseTable(table, roomyBlob)
+		require.ErrorIs(t, err, ErrUnsupported)
+		require.ErrorContains(t, err, want)
+	}
+}
+
+// FuzzParseTable takes a table as it is stored, or else its rows, which compression would hide from the fuzzer.
 func FuzzParseTable(f *testing.F) {
-	f.Add(tableOf(f, &tar.Header{Typeflag: tar.TypeReg, Name: "f", Size: 10}, Chunk{BlobOffset: 5, BlobLength: 20}))
-	f.Add(tableOf(f, &tar.Header{Typeflag: tar.TypeSymlink, Name: "l", Linkname: "f", PAXRecords: map[string]string{"SCHILY.xattr.user.a": "b"}}))
-	f.Fuzz(func(t *testing.T, table []byte) {
+	var sample tableWriter
+	sample.add(&tar.Header{Typeflag: tar.TypeReg, Name: "f", Size: 10}, []Chunk{{BlobOffset: 5, BlobLength: 20}})
+	sample.add(&tar.Header{Typeflag: tar.TypeSymlink, Name: "fl", Linkname: "f", PAXRecords: map[string]string{"SCHILY.xattr.user.a": "b"}}, nil)
+	f.Add(uint8(2), uint8(1), sample.rows)
+	f.Add(uint8(0), uint8(0), tableWithRows(f, 2, 1, sample.rows))
+	f.Fuzz(func(t *testing.T, entries, chunks uint8, table []byte) {
+		if entries > 0 {
+			table = tableWithRows(t, int(entries), int(chunks), table)
+		}
 		parsed, err := parseTable(table, roomyBlob)
 		if err != nil {
 			return

@@ -101,10 +101,8 @@ func TestStargzThatCannotBeServedExactlyIsDeclined(t *testing.T) {
 }
 
 // withTOC makes a blob of 1,000 bytes of nothing, and the given table of contents.
-func withTOC(t testing.TB, text string) (*bytes.Reader, index.Ref) {
-	encoder, err := zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1), zstd.WithEncoderLevel(zstd.SpeedFastest))
-	require.NoError(t, err)
-	blob := encoder.EncodeAll([]byte(text), make([]byte, 1000))
+func withTOC(text string) (*bytes.Reader, index.Ref) {
+	blob := zstd.EncodeTo(make([]byte, 1000), []byte(text))
 	for _, field := range []int{1000, len(blob) - 1000, len(text), 1} {
 		blob = binary.LittleEndian.AppendUint64(blob, uint64(field))
 	}
@@ -118,7 +116,7 @@ func tocOf(entries string) string {
 
 func TestHostileTablesOfContentsAreRefused(t *testing.T) {
 	const firstHalf = `{"type":"reg","name":"f","size":8,"offset":10,"chunkSize":4,SUM}`
-	_, err := index.Open(withTOC(t, tocOf(firstHalf+`,{"type":"chunk","name":"f","offset":20,"chunkOffset":4,SUM}`)))
+	_, err := index.Open(withTOC(tocOf(firstHalf + `,{"type":"chunk","name":"f","offset":20,"chunkOffset":4,SUM}`)))
 	require.NoError(t, err)
 	for text, want := range map[string]string{
 		`[]`:                       "no JSON object",
@@ -135,15 +133,31 @@ func TestHostileTablesOfContentsAreRefused(t *testing.T) {
 		tocOf(`{"type":"dir","name":"f","uid":-1}`):                                       "owner out of range",
 		tocOf(`{"type":"dir","name":"` + strings.Repeat("x", 17<<20) + `"}`):              "not valid",
 	} {
-		_, err := index.Open(withTOC(t, text))
+		_, err := index.Open(withTOC(text))
 		require.ErrorContains(t, err, want, "%.200s", text)
 	}
 }
 
+func TestTablesOfContentsPastALimitAreRefusedBeforeTheyAreDecoded(t *testing.T) {
+	const limit = 4 << 20
+	for want, text := range map[string]string{
+		"entries and chunks exceed the limit of 4194304":  tocOf(strings.Repeat(`{},`, limit) + `{}`),
+		"extended attributes exceed the limit of 4194304": tocOf(`{"xattrs":{` + strings.Repeat(`"":"",`, limit) + `"":""}}`),
+	} {
+		_, err := index.Open(withTOC(text)) // decoded, the first entry would be refused for its type
+		require.ErrorIs(t, err, index.ErrUnsupported)
+		require.ErrorContains(t, err, want)
+	}
+	_, err := index.Open(withTOC(tocOf(`{"type":"dir","name":"d","note":"\\\"` + strings.Repeat("}{", limit+1) + `"}`)))
+	require.NoError(t, err, "what is in a string does not count")
+}
+
 func FuzzOpenTOC(f *testing.F) {
+	f.Add(tocOf(`{"type":"symlink","name":"l","linkName":"f","modtime":"2020-01-01T00:00:00Z","xattrs":{"user.a":"Yg=="}},` +
+		`{"type":"reg","name":"z","size":5000000,"offset":10,"endOffset":30,"chunkType":"zeros",SUM}`))
 	f.Add(tocOf(`{"type":"reg","name":"f","size":8,"offset":10,"chunkSize":4,SUM},{"type":"chunk","name":"f","offset":20,"chunkOffset":4,SUM}`))
 	f.Fuzz(func(t *testing.T, text string) {
-		opened, err := index.Open(withTOC(t, text))
+		opened, err := index.Open(withTOC(text))
 		if err != nil {
 			return
 		}

@@ -31,3 +31,16 @@ func TestCacheImportsThatCannotBeCutDownAreDropped(t *testing.T) {
 	scrubRecord(stored)
 	require.Equal(t, map[string]string{"cache-imports": "", "target": "app"}, stored.GetFrontendAttrs())
 }
+
+func FuzzScrubTrace(f *testing.F) {
+	f.Add(`{"Name":"a","Status":{"Code":1},"Attributes":[{"Key":"k","Value":{"Type":"STRING","Value":"token=secret"}}]}` +
+		`{"Attributes":[{"Key":"l","Value":{"Type":"STRINGSLICE","Value":["a","access_key_id=secret"]}}]}`)
+	f.Fuzz(func(t *testing.T, trace string) {
+		var once, twice strings.Builder
+		if scrubTrace(&once, strings.NewReader(trace)) != nil {
+			return
+		}
+		require.NoError(t, scrubTrace(&twice, strings.NewReader(once.String())))
+		require.Equal(t, once.String(), twice.String(), "something was left to remove")
+	})
+}

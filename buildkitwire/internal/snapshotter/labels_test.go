@@ -1,6 +1,7 @@
 package snapshotter
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/containerd/containerd/v2/core/snapshots"
@@ -31,4 +32,24 @@ func TestVersion1Labels(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, snapshots.Usage{Size: 4096, Inodes: 3}, usage)
 	require.EqualValues(t, "sha256:aa", blob)
+}
+
+func FuzzLabels(f *testing.F) {
+	for _, label := range []string{"v1 sha256:aa sha256:bb 1000 200", "streamed-v1 sha256:aa sha256:cc 1000", "v1 4096 3 sha256:aa"} {
+		f.Add(label)
+	}
+	f.Fuzz(func(t *testing.T, label string) {
+		if usage, blob, err := parseUsageLabel(label); err == nil {
+			again, sameBlob, err := parseUsageLabel(fmt.Sprintf(usageFormat, usage.Size, usage.Inodes, blob))
+			require.NoError(t, err)
+			require.Equal(t, usage, again)
+			require.Equal(t, blob, sameBlob)
+		}
+		if layer, err := parseLayerLabel(label); err == nil {
+			require.NotEqual(t, layer.IsLazy(), layer.IsStreamed())
+			again, err := parseLayerLabel(formatLayerLabel(layer))
+			require.NoError(t, err)
+			require.Equal(t, layer, again)
+		}
+	})
 }

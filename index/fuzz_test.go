@@ -1,0 +1,134 @@
+package index_test
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"runtime"
+	"testing"
+
+	"github.com/containerd/stargz-snapshotter/estargz"
+	"github.com/klauspost/compress/zstd"
+	"github.com/opencontainers/go-digest"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+func smallTar() []byte {
+	file := harness.File("d/f", 0o644, []byte("content"))
+	file.PAXRecords = map[string]string{"SCHILY.xattr.user.a": "b"}
+	return harness.Tar(harness.Dir("d", 0o755), file, harness.Symlink("l", "d/f"))
+}
+
+// FuzzBlob takes each blob's own word for its digest, and so reaches all that reads one.
+func FuzzBlob(f *testing.F) {
+	var ours, gzipped bytes.Buffer
+	_, err := index.Write(&ours, bytes.NewReader(smallTar()), 1)
+	writer := estargz.NewWriterLevel(&gzipped, 0)
+	appendErr := writer.AppendTar(bytes.NewReader(smallTar()))
+	_, closeErr := writer.Close()
+	rebuilt, createErr := os.Create(filepath.Join(f.TempDir(), "blob"))
+	require.NoError(f, errors.Join(err, appendErr, closeErr, createErr))
+	defer rebuilt.Close()
+	f.Add(ours.Bytes(), int64(0))
+	f.Add(gzipped.Bytes(), int64(200))
+	f.Fuzz(func(t *testing.T, data []byte, tailSize int64) {
+		blob := bytes.NewReader(data)
+		ref, err := index.DescribeAny(blob, blob.Size())
+		if err != nil {
+			return
+		}
+		ref.TailSize = tailSize
+		_, _ = index.PodmanSections(blob, ref)
+		opened, err := index.Open(blob, ref)
+		if err != nil {
+			return
+		}
+		chunk := func(i int) ([]byte, error) {
+			c := opened.Chunks[i]
+			piece, err := c.Decode(data[c.BlobOffset:][:c.BlobLength], nil)
+			if err == nil && sha256.Sum256(piece) != c.SHA256 {
+				panic("a chunk that does not match its digest was returned")
+			}
+			return piece, err
+		}
+		for i := range opened.Chunks {
+			_, _ = chunk(i)
+		}
+		archive := index.Decompress(bytes.NewReader(data))
+		defer archive.Close()
+		_ = opened.Check(io.LimitReader(archive, 1<<20))
+		if opened.Rebuild(rebuilt, digest.FromBytes(data), blob, chunk) == nil {
+			got, err := os.ReadFile(rebuilt.Name())
+			require.NoError(t, err)
+			require.Equal(t, data, got)
+		}
+	})
+}
+
+// withChecksums mends each block that looks like a header, so that a mutation gets past archive/tar.
+func withChecksums(archive []byte) []byte {
+	archive = bytes.Clone(archive)
+	for rest := archive; len(rest) >= 512; rest = rest[512:] {
+		if string(rest[257:262]) == "ustar" {
+			copy(rest[148:], "        ")
+			sum := 0
+			for _, b := range rest[:512] {
+				sum += int(b)
+			}
+			copy(rest[148:], fmt.Sprintf("%06o\x00", sum))
+		}
+	}
+	return archive
+}
+
+// FuzzTar wants any tar that is written to come back unchanged, under an index that agrees with it.
+func FuzzTar(f *testing.F) {
+	f.Add(smallTar())
+	f.Fuzz(func(t *testing.T, archive []byte) {
+		archive = withChecksums(archive)
+		listed, listErr := index.List(bytes.NewReader(archive))
+		var blob bytes.Buffer
+		ref, err := index.Write(&blob, bytes.NewReader(archive), 1)
+		if err != nil {
+			require.Error(t, listErr)
+			return
+		}
+		unpacked, err := zstd.DecodeTo(nil, blob.Bytes())
+		require.NoError(t, err)
+		require.True(t, bytes.Equal(archive, unpacked))
+		opened, err := index.Open(bytes.NewReader(blob.Bytes()), ref)
+		if listErr != nil {
+			require.ErrorIs(t, err, index.ErrUnsupported, "%v", listErr)
+			return
+		}
+		require.NoError(t, err)
+		require.Len(t, opened.Entries, len(listed))
+		require.NoError(t, opened.Check(bytes.NewReader(archive)))
+		require.NoError(t, opened.CheckChunks(&blob))
+	})
+}
+
+func TestAChunkIsNeverInflatedPastItsSize(t *testing.T) {
+	var bomb bytes.Buffer
+	encoder, err := zstd.NewWriter(&bomb, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithWindowSize(1<<20))
+	require.NoError(t, err)
+	for zeros := make([]byte, 1<<20); bomb.Len() < 8000; {
+		_, err := encoder.Write(zeros)
+		require.NoError(t, err)
+	}
+	require.NoError(t, encoder.Close())
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	_, err = (&index.Chunk{Size: 100}).Decode(bomb.Bytes(), nil)
+	runtime.ReadMemStats(&after)
+	require.ErrorIs(t, err, index.ErrCorrupt)
+	require.ErrorContains(t, err, "inflates past its limit of 100 bytes")
+	require.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(16<<20))
+}
