@@ -38,9 +38,9 @@ type message [maxTransfer + 4096]byte
 var messages = sync.Pool{New: func() any { return new([2]message) }}
 
 // serve returns a channel that is closed when the kernel has ended the connection.
-func serve(device int, tree *Tree, options MountOptions) <-chan struct{} {
+func serve(device int, tree *Tree, firstInode uint64, options MountOptions) <-chan struct{} {
 	guesses := &guesser{trails: map[*directory]*trail{}}
-	c := &connection{device: device, protocol: &protocol{fuse.NewDefaultRawFileSystem(), tree, options, guesses}}
+	c := &connection{device: device, protocol: &protocol{fuse.NewDefaultRawFileSystem(), tree, options, guesses, firstInode}}
 	c.server = fuse.NewProtocolServer(c.protocol, &fuse.MountOptions{
 		MaxWrite:                 maxTransfer,
 		MaxBackground:            64,

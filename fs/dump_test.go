@@ -39,7 +39,7 @@ func extents(t *testing.T, path string, from int64) string {
 func dump(t *testing.T, root string) string {
 	t.Helper()
 	var text strings.Builder
-	firstName := map[[2]uint64]string{}
+	firstName := map[uint64]string{} // by inode number alone, as BuildKit finds hard links
 	var walk func(dir string)
 	walk = func(dir string) {
 		for _, name := range list(t, filepath.Join(root, dir)) {
@@ -58,9 +58,8 @@ func dump(t *testing.T, root string) string {
 				walk(name)
 				continue
 			}
-			inode := [2]uint64{stat.Dev, stat.Ino}
-			firstName[inode] = cmp.Or(firstName[inode], name)
-			fmt.Fprintf(&text, " size=%d links=%d inode=%q device=%x %s\n", stat.Size, stat.Nlink, firstName[inode], stat.Rdev, contentOf(t, path, stat))
+			firstName[stat.Ino] = cmp.Or(firstName[stat.Ino], name)
+			fmt.Fprintf(&text, " size=%d links=%d inode=%q device=%x %s\n", stat.Size, stat.Nlink, firstName[stat.Ino], stat.Rdev, contentOf(t, path, stat))
 		}
 	}
 	walk("")

@@ -18,10 +18,13 @@ const (
 // left at ENOSYS, after which the kernel handles them alone and keeps its caches.
 type protocol struct {
 	fuse.RawFileSystem
-	tree    *Tree
-	options MountOptions
-	guesser *guesser
+	tree       *Tree
+	options    MountOptions
+	guesser    *guesser
+	firstInode uint64
 }
+
+func (p *protocol) inode(n *node) uint64 { return p.firstInode + n.id - 1 }
 
 func (p *protocol) node(id uint64) *node { return p.tree.nodes[id-1] }
 
@@ -68,7 +71,7 @@ func (p *protocol) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.Attr
 
 func (p *protocol) fillAttr(out *fuse.Attr, n *node) {
 	*out = fuse.Attr{
-		Ino: n.id, Mode: n.mode, Nlink: n.links, Rdev: n.device, Blksize: blockSize,
+		Ino: p.inode(n), Mode: n.mode, Nlink: n.links, Rdev: n.device, Blksize: blockSize,
 		Owner: fuse.Owner{Uid: n.uid, Gid: n.gid},
 	}
 	switch {
@@ -134,7 +137,7 @@ func (p *protocol) list(in *fuse.ReadIn, add func(fuse.DirEntry, *node) bool) {
 				n = dir.dir.parent
 			}
 		}
-		if !add(fuse.DirEntry{Name: name, Mode: n.mode, Ino: n.id, Off: position + 1}, n) {
+		if !add(fuse.DirEntry{Name: name, Mode: n.mode, Ino: p.inode(n), Off: position + 1}, n) {
 			return
 		}
 	}

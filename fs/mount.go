@@ -42,7 +42,7 @@ func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("mounting FUSE at %s: %w", dir, err)
 	}
-	return &Server{dir, serve(device, tree, options)}, nil
+	return &Server{dir, serve(device, tree, reserveInodes(dir, len(tree.nodes)), options)}, nil
 }
 
 func mountDirectly(dir string, options MountOptions) (device int, err error) {

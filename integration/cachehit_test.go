@@ -30,7 +30,7 @@ func TestCacheHitStartsTheNextStepAtOnce(t *testing.T) {
 	require.Len(t, layers, 4)
 
 	// Each round has empty state, and imports what the one before exported.
-	for round := range 3 {
+	for round := range 10 {
 		daemon := s.ours()
 		build := s.build(daemon, fmt.Sprintf(`RUN echo %d && echo "stamp $(cat /stamp-link)" && tail -n 1 /app/numbers && sha256sum /base/data && ls /base | xargs`, round),
 			s.cacheFlags(chunked)...)
@@ -269,10 +269,7 @@ RUN echo more >> /app/numbers && rm -r /linked/old
 	cached := s.dockerfile(moreSteps)
 	must(s.ours().Build(cached, s.cacheFlags(chunked)...))(t)
 	listing := func(daemon *harness.Daemon) (string, harness.Build) {
-		dir := t.TempDir()
-		build := must(daemon.Build(cached+"FROM cached AS reader"+consumers, append(s.importFlags(),
-			"--opt", "build-arg:SOURCE_DATE_EPOCH=1", "--output", "type=tar,dest="+dir+"/root.tar")...))(t)
-		return describeTar(t, dir+"/root.tar"), build
+		return filesOf(t, daemon, cached+"FROM cached AS reader"+consumers, append(s.importFlags(), "--opt", "build-arg:SOURCE_DATE_EPOCH=1")...)
 	}
 	want, _ := listing(s.stock())
 	daemon := s.ours()

@@ -25,9 +25,11 @@ func awaitNative(t *testing.T, daemon *harness.Daemon, times int) {
 // describeRoot prints one line that stands for every cached file and its metadata.
 const describeRoot = `RUN echo "root $( (find /app /base /bin /stamp* | sort | xargs stat -c '%N %f %u %g'; cat /app/* /base/*) | sha256sum)"`
 
+var rootLine = regexp.MustCompile(`root [0-9a-f]{64}  -`)
+
 func rootOf(t *testing.T, build harness.Build) string {
 	t.Helper()
-	line := regexp.MustCompile(`root [0-9a-f]{64}`).FindString(build.Progress)
+	line := rootLine.FindString(build.Progress)
 	require.NotEmpty(t, line, build.Progress)
 	return line
 }

@@ -133,12 +133,14 @@ func get(t *testing.T, url string) string {
 
 func TestGarbageIsCollected(t *testing.T) {
 	s := newScene(t)
+	s.lazyBase()
 	daemon := start(t, harness.DaemonOptions{Config: "[[worker.oci.gcpolicy]]\nall = true\nmaxUsedSpace = 1"})
 	s.build(daemon, "")
 	require.Eventually(t, func() bool {
 		usage, err := harness.Output(daemon.Buildctl("du"))
 		return err == nil && regexp.MustCompile(`Total:\s+0B`).MatchString(usage)
 	}, 2*time.Minute, 200*time.Millisecond)
+	requireNothingLeft(t, daemon)
 }
 
 // selfSigned writes a certificate that is its own authority, for servers and clients on loopback.

@@ -158,16 +158,6 @@ func TestMachineGoesDownDuringTheFirstBuild(t *testing.T) {
 	requireLazyHit(t, s.build(start(t, options), printStamp, s.importFlags()...), stamp)
 }
 
-func TestPruneUnmountsLayers(t *testing.T) {
-	s := newScene(t)
-	stamp := s.fill(s.ours(), chunked)
-	daemon := s.ours()
-	s.build(daemon, printStamp, s.importFlags()...)
-	require.Equal(t, 4, lazyMounts(t, daemon))
-	pruneAll(t, daemon)
-	requireLazyHit(t, s.build(daemon, printStamp, s.importFlags()...), stamp)
-}
-
 func pruneAll(t *testing.T, daemon *harness.Daemon) {
 	t.Helper()
 	snapshots := filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/snapshots/snapshots/*")

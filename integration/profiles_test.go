@@ -1,7 +1,6 @@
 package integration
 
 import (
-	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -104,8 +103,8 @@ func TestOnlyAStepsOwnReadsCanFailIt(t *testing.T) {
 }
 
 func rangeOf(r *http.Request, blob digest.Digest) (first, last int64, ok bool) {
-	_, err := fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &first, &last)
-	return first, last, err == nil && strings.Contains(r.URL.Path, blob.Encoded())
+	first, last, ok = wanted(r)
+	return first, last, ok && strings.Contains(r.URL.Path, blob.Encoded())
 }
 
 func TestWarmingNeverUndoesAStepsChanges(t *testing.T) {

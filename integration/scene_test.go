@@ -3,10 +3,6 @@ package integration
 import (
 	"encoding/json"
 	"fmt"
-	"net/http"
-	"net/http/httptest"
-	"net/http/httputil"
-	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -103,18 +99,15 @@ func newScene(t *testing.T) *scene {
 	return s
 }
 
-func (s *scene) ref(name string) string { return s.address + "/" + name }
-
-// front returns another address of the registry, at which a test sees each request first.
-func (s *scene) front(see func(*http.Request)) string {
-	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: s.registry.Address})
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		see(r)
-		proxy.ServeHTTP(w, r)
-	}))
-	s.Cleanup(server.Close)
-	return server.Listener.Addr().String()
+// run is t.Run for parallel subtests that share the registry.
+func (s *scene) run(name string, test func(s *scene)) {
+	s.Run(name, func(t *testing.T) {
+		t.Parallel()
+		test(&scene{t, s.registry, s.link, s.address})
+	})
 }
+
+func (s *scene) ref(name string) string { return s.address + "/" + name }
 
 func (s *scene) dockerfile(rest string) string {
 	return "FROM " + s.ref("base") + " AS cached" + steps + rest

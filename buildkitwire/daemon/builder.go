@@ -110,7 +110,7 @@ func newBuilder(ctx context.Context, cfg *config.Config, cacheSize int64, t *tel
 		options.Entitlements = append(options.Entitlements, "device")
 	}
 	b.addCacheBackends(&options)
-	if err := errors.Join(b.addFrontends(&options), b.addProvenanceEnv(&options), b.addDatabases(&options)); err != nil {
+	if err := errors.Join(b.addFrontends(&options), b.addProvenanceEnv(&options), b.addDatabases(&options, w)); err != nil {
 		return nil, err
 	}
 	if b.controller, err = control.NewController(options); err != nil {
@@ -195,11 +195,11 @@ func (b *builder) addProvenanceEnv(options *control.Opt) error {
 	return nil
 }
 
-func (b *builder) addDatabases(options *control.Opt) (err error) {
+func (b *builder) addDatabases(options *control.Opt, w worker.Worker) (err error) {
 	if options.CacheStore, err = bboltcachestorage.NewStore(filepath.Join(b.cfg.Root, "cache.db"), b.compaction...); err != nil {
 		return err
 	}
-	results := worker.NewCacheResultStorage(options.WorkerController)
+	results := caches.Results{CacheResultStorage: worker.NewCacheResultStorage(options.WorkerController), Worker: w}
 	options.CacheManager = solver.NewCacheManager(context.Background(), "local", options.CacheStore, results)
 	settings := &bolt.Options{FreelistType: bolt.FreelistMapType, NoFreelistSync: true}
 	options.HistoryDB, err = boltutil.SafeOpen(filepath.Join(b.cfg.Root, "history.db"), 0o600, settings, b.compaction...)

@@ -12,9 +12,12 @@ import (
 // Program is a Go program that the harness builds.
 type Program struct{ name, moduleDir, importPath string }
 
+const raceDirectory = "race/"
+
 // Ours, and the unmodified peers that hack/peers pins.
 var (
 	Lazylayerd         = Program{"lazylayerd", ".", "./cmd/lazylayerd"}
+	LazylayerdWithRace = Program{raceDirectory + "lazylayerd", ".", "./cmd/lazylayerd"}
 	Buildctl           = Program{"buildctl", "hack/peers/buildkit", "github.com/moby/buildkit/cmd/buildctl"}
 	Buildkitd          = Program{"stock-buildkitd", "hack/peers/buildkit", "github.com/moby/buildkit/cmd/buildkitd"}
 	DockerfileFrontend = Program{"dockerfile-frontend", "hack/peers/buildkit", "github.com/moby/buildkit/frontend/dockerfile/cmd/dockerfile-frontend"}
@@ -60,5 +63,8 @@ func (h *Host) goCommand(p Program, arguments ...string) (string, error) {
 	command := exec.Command("go", arguments...)
 	command.Dir = filepath.Join(h.Checkout, p.moduleDir)
 	command.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if strings.HasPrefix(p.name, raceDirectory) {
+		command.Env = append(command.Env, "CGO_ENABLED=1", "GOFLAGS=-race "+os.Getenv("GOFLAGS"))
+	}
 	return Output(command)
 }

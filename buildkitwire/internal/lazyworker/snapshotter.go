@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/errdefs"
@@ -21,6 +22,7 @@ import (
 type workerSnapshotter struct {
 	snapshot.Snapshotter
 	layers *Layers
+	store  content.InfoProvider
 }
 
 func (s workerSnapshotter) Prepare(ctx context.Context, key, parent string, opts ...snapshots.Opt) error {
@@ -38,11 +40,19 @@ func (s workerSnapshotter) Prepare(ctx context.Context, key, parent string, opts
 	return s.accept(ctx, offer{key, target, parent, labels})
 }
 
+// Stat no longer calls a layer remote once its blob is stored. BuildKit would go on to
+// ask for the source of any blob that it converts from that one, and fail the export.
 func (s workerSnapshotter) Stat(ctx context.Context, name string) (snapshots.Info, error) {
 	if completion.ExtractionOf(ctx, name) != nil {
 		return snapshots.Info{}, errdefs.ErrNotFound
 	}
-	return s.Snapshotter.Stat(ctx, name)
+	info, err := s.Snapshotter.Stat(ctx, name)
+	if layer, _ := snapshotter.LayerOf(info); layer.IsLazy() {
+		if _, err := s.store.Info(ctx, layer.Blob); err == nil {
+			delete(info.Labels, snapshotter.RemoteLabel)
+		}
+	}
+	return info, err
 }
 
 func (s workerSnapshotter) Commit(ctx context.Context, name, key string, opts ...snapshots.Opt) error {

@@ -1,0 +1,31 @@
+package caches
+
+import (
+	"context"
+	"errors"
+	"strings"
+
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/worker"
+)
+
+// Results keeps the steps that were built on lazy layers. BuildKit forgets a result that it
+// cannot load, and at each start and after garbage collection it tries with no build to say where blobs are.
+type Results struct {
+	solver.CacheResultStorage
+	Worker worker.Worker
+}
+
+// Exists implements solver.CacheResultStorage.
+func (r Results) Exists(ctx context.Context, id string) bool {
+	refID, ours := strings.CutPrefix(id, r.Worker.ID()+"::")
+	if !ours || solver.CacheOptGetterOf(ctx) != nil {
+		return r.CacheResultStorage.Exists(ctx, id)
+	}
+	ref, err := r.Worker.LoadRef(ctx, refID, true)
+	if ref != nil {
+		_ = ref.Release(context.WithoutCancel(ctx))
+	}
+	return err == nil || errors.As(err, new(cache.NeedsRemoteProviderError))
+}

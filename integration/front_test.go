@@ -1,0 +1,156 @@
+package integration
+
+// A front is another address of the real registry, at which a test can play faults.
+
+import (
+	"compress/gzip"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"path"
+	"sync"
+	"sync/atomic"
+)
+
+// fault answers a request, with the registry's help or without.
+type fault func(w http.ResponseWriter, r *http.Request, registry http.Handler)
+
+func noFault(w http.ResponseWriter, r *http.Request, registry http.Handler) { registry.ServeHTTP(w, r) }
+
+func (s *scene) unstartedFront(play fault) *httptest.Server {
+	registry := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: s.registry.Address})
+	registry.ErrorLog = log.New(io.Discard, "", 0)
+	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { play(w, r, registry) }))
+	s.Cleanup(server.Close)
+	return server
+}
+
+func (s *scene) faultyFront(play fault) (address string) {
+	server := s.unstartedFront(play)
+	server.Start()
+	return server.Listener.Addr().String()
+}
+
+// front lets a test see each request first.
+func (s *scene) front(see func(*http.Request)) (address string) {
+	return s.faultyFront(func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+		see(r)
+		registry.ServeHTTP(w, r)
+	})
+}
+
+// wanted returns a bounded range, which only we ask for: what BuildKit does with a fault is its own affair.
+func wanted(r *http.Request) (first, last int64, ok bool) {
+	_, err := fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &first, &last)
+	return first, last, err == nil
+}
+
+// onRanges plays a fault on those that it chooses, and counts them.
+func onRanges(played *atomic.Int32, choose func(r *http.Request) bool, play fault) fault {
+	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+		if _, _, ok := wanted(r); !ok || !choose(r) {
+			registry.ServeHTTP(w, r)
+			return
+		}
+		played.Add(1)
+		play(w, r, registry)
+	}
+}
+
+func always(*http.Request) bool { return true }
+
+// atFirstTry chooses a range once, and not when it is asked for again or resumed.
+func atFirstTry() func(*http.Request) bool {
+	var seen sync.Map
+	return func(r *http.Request) bool {
+		_, last, _ := wanted(r)
+		_, again := seen.LoadOrStore(fmt.Sprint(path.Base(r.URL.Path), last), true)
+		return !again
+	}
+}
+
+func answerWith(status int, header ...string) fault {
+	return func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+		for i := 0; i < len(header); i += 2 {
+			w.Header().Set(header[i], header[i+1])
+		}
+		w.WriteHeader(status)
+	}
+}
+
+// askInstead has the registry send another range. An empty one is the whole blob.
+func askInstead(change func(first, last int64) string) fault {
+	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+		first, last, _ := wanted(r)
+		r.Header.Set("Range", change(first, last))
+		registry.ServeHTTP(w, r)
+	}
+}
+
+// tamper lets a fault send the registry's answer as it likes.
+func tamper(send func(w http.ResponseWriter, r *http.Request, status int, body []byte)) fault {
+	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+		honest := httptest.NewRecorder()
+		registry.ServeHTTP(honest, r)
+		for key, values := range honest.Header() {
+			w.Header()[key] = values
+		}
+		send(w, r, honest.Code, honest.Body.Bytes())
+	}
+}
+
+func sendHalf(w http.ResponseWriter, status int, body []byte) {
+	w.WriteHeader(status)
+	_, _ = w.Write(body[:len(body)/2])
+	_ = http.NewResponseController(w).Flush()
+}
+
+func reset(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+	if connection, _, err := http.NewResponseController(w).Hijack(); err == nil {
+		_ = connection.(*net.TCPConn).SetLinger(0)
+		_ = connection.Close()
+	}
+}
+
+var stall = tamper(func(w http.ResponseWriter, r *http.Request, status int, body []byte) {
+	sendHalf(w, status, body)
+	<-r.Context().Done()
+})
+
+// passingFaults each cost one more request.
+var passingFaults = map[string]fault{
+	"throttled":   answerWith(http.StatusTooManyRequests, "Retry-After", "0"),
+	"unavailable": answerWith(http.StatusServiceUnavailable),
+	"reset":       reset,
+	"cut short":   tamper(func(w http.ResponseWriter, _ *http.Request, status int, body []byte) { sendHalf(w, status, body) }),
+	"a shorter range": askInstead(func(first, last int64) string {
+		return fmt.Sprintf("bytes=%d-%d", first, (first+last)/2)
+	}),
+	"a later range": askInstead(func(first, last int64) string { return fmt.Sprintf("bytes=%d-%d", min(first+1, last), last) }),
+	"compressed unasked": tamper(func(w http.ResponseWriter, _ *http.Request, status int, body []byte) {
+		w.Header().Del("Content-Length")
+		w.Header().Set("Content-Encoding", "gzip")
+		w.WriteHeader(status)
+		compressor, _ := gzip.NewWriterLevel(w, gzip.NoCompression)
+		_, _ = compressor.Write(body)
+		_ = compressor.Close()
+	}),
+}
+
+// oddAnswers each hold the bytes that were asked for.
+var oddAnswers = map[string]fault{
+	"a wider range": askInstead(func(first, _ int64) string { return fmt.Sprintf("bytes=%d-", first-min(first/2, 1000)) }),
+	"200 for a range": tamper(func(w http.ResponseWriter, _ *http.Request, _ int, body []byte) {
+		_, _ = w.Write(body)
+	}),
+	"no Content-Range": tamper(func(w http.ResponseWriter, _ *http.Request, status int, body []byte) {
+		w.Header().Del("Content-Range")
+		w.WriteHeader(status)
+		_, _ = w.Write(body)
+	}),
+}
