@@ -53,12 +53,14 @@ func TestChunksGoWithTheirSnapshots(t *testing.T) {
 	}
 }
 
-func TestPruneTakesOnlyTheChunksOfWhatItRemoves(t *testing.T) {
+func TestPruneTakesOnlyWhatBelongsToWhatItRemoves(t *testing.T) {
 	s := newScene(t)
 	require.NoError(t, s.registry.PushImage("other", ocispec.ImageConfig{}, harness.Tar(harness.File("data", 0o644, harness.Content(5, 16<<20)))))
 	convert(t, s.ref("other"), s.ref("other"))
 	daemon := s.ours()
-	must(daemon.Build(s.lazyBase() + "RUN --mount=from=" + s.ref("other") + ",target=/other cat /other/data /base/* | wc -c"))(t)
+	kept := s.lazyBase() + newStamp
+	stamp := stampOf(t, must(daemon.Build(kept+changedStep(0)))(t))
+	must(daemon.Build(kept + "RUN --mount=from=" + s.ref("other") + ",target=/other cat /other/data /base/* | wc -c"))(t)
 	before := chunkBytes(daemon)
 	// The other image's record is the one that is neither a parent nor a child.
 	usage := must(harness.Output(daemon.Buildctl("du", "--format", `{{range .}}{{if not .Mutable}}{{.ID}} {{.Parents}}{{"\n"}}{{end}}{{end}}`)))(t)
@@ -74,6 +76,7 @@ func TestPruneTakesOnlyTheChunksOfWhatItRemoves(t *testing.T) {
 		return err == nil && chunkBytes(daemon) < before-8<<20
 	}, time.Minute, 200*time.Millisecond)
 	require.Greater(t, chunkBytes(daemon), int64(4<<20), "the base image is still there")
+	require.Equal(t, stamp, stampOf(t, must(daemon.Build(kept+changedStep(1)))(t)), "and so is the step on it")
 }
 
 func TestBuildsOutliveTheChunkCache(t *testing.T) {

@@ -107,8 +107,9 @@ func (k *killer) interrupt(phase string, random *rand.Rand, round int) bool {
 	}
 }
 
+// roundStep has a process that would outlive a killed daemon for long.
 func roundStep(round int) string {
-	return readAll(fmt.Sprintf("head -c 1000000 /app/big > /round-%d;", round))
+	return readAll(fmt.Sprintf("(sleep 600 &); head -c 1000000 /app/big > /round-%d;", round))
 }
 
 func (k *killer) flags(round int) []string {
@@ -167,11 +168,14 @@ func requireNothingLeft(t *testing.T, daemon *harness.Daemon) {
 	}, 30*time.Second, 100*time.Millisecond)
 }
 
+// mountsUnder also lists overlays elsewhere that are made of its directories.
 func mountsUnder(t require.TestingT, pid int, dir string) (points []string) {
 	table, err := os.Open(fmt.Sprintf("/proc/%d/mountinfo", pid))
 	require.NoError(t, err)
 	defer table.Close()
-	mounts, err := mountinfo.GetMountsFromReader(table, mountinfo.PrefixFilter(dir))
+	mounts, err := mountinfo.GetMountsFromReader(table, func(m *mountinfo.Info) (skip, stop bool) {
+		return !strings.Contains(m.Mountpoint+m.VFSOptions, dir), false
+	})
 	require.NoError(t, err)
 	for _, mount := range mounts {
 		points = append(points, mount.Mountpoint)
@@ -230,16 +234,16 @@ func TestTerminationLeavesNothingBehindAndLosesNothing(t *testing.T) {
 func TestASecondBuildWithoutTheCacheIsNeverAnError(t *testing.T) {
 	s := newScene(t)
 	s.fill(s.ours(), chunked)
-	options, base := harness.DaemonOptions{Dir: tempDir(t)}, s.lazyBase()
+	options := harness.DaemonOptions{Dir: tempDir(t)}
 	daemon := start(t, options)
-	s.build(daemon, printStamp, s.importFlags()...)
-	onImage := stampOf(t, must(daemon.Build(base+newStamp+changedStep(0)))(t))
-	for round := 1; round <= 2; round++ {
-		require.True(t, s.build(daemon, fmt.Sprintf("RUN wc -c < /app/big # %d", round)).Printed("24000000"))
-		again := must(daemon.Build(base + newStamp + changedStep(round)))(t)
-		require.Equal(t, onImage, stampOf(t, again), "round %d names the image again:\n%s", round, again.Progress)
-		require.NoError(t, daemon.Stop())
-		daemon = start(t, options)
+	for round := range 2 {
+		s.build(daemon, printStamp, s.importFlags()...)
+		if round == 1 {
+			require.NoError(t, daemon.Stop())
+			daemon = start(t, options)
+		}
+		require.True(t, s.build(daemon, fmt.Sprint("RUN wc -c < /app/big # ", round), harness.ExportFlags(s.ref("again"), chunked)...).Printed("24000000"))
+		pruneAll(t, daemon)
 	}
 }
 

@@ -46,6 +46,9 @@ func (b *builder) newWorker(ctx context.Context, started *closers) (w *base.Work
 			return nil, err
 		}
 		started.add(b.lazy.Close)
+		if err := b.lazy.ClearLeftovers(ctx, b.cfg.Workers.OCI.Binary); err != nil {
+			logrus.Warnf("clearing what a killed daemon left: %v", err)
+		}
 		root, snapshotter, construct = b.lazy.WorkerRoot(), b.lazy.SnapshotterFactory(), b.lazy.NewWorker
 		logrus.Info("lazy layers are on")
 	}

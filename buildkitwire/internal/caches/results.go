@@ -11,7 +11,7 @@ import (
 )
 
 // Results keeps the steps that were built on lazy layers. BuildKit forgets a result that it
-// cannot load, and at each start and after garbage collection it tries with no build to say where blobs are.
+// cannot load, and after each prune or garbage collection it tries with no build to say where blobs are.
 type Results struct {
 	solver.CacheResultStorage
 	Worker worker.Worker

@@ -116,12 +116,7 @@ func (l *Layers) NewWorker(ctx context.Context, options base.WorkerOpt) (*base.W
 	l.writable = &writableOverlays{poolDir: options.MountPoolRoot, uses: map[string][]*use{}}
 	l.records, l.warmer = options.MetadataStore, startWarmer(l)
 	below := options.Snapshotter
-	store := &startingStore{Store: chunked.WithTars(options.ContentStore.Store, l.snapshotter.TarOf)}
-	if err := store.claimLayersOf(ctx, l.snapshotter); err != nil {
-		return nil, err
-	}
-	defer store.claimed.Store(nil)
-	options.ContentStore.Store = store
+	options.ContentStore.Store = chunked.WithTars(options.ContentStore.Store, l.snapshotter.TarOf)
 	options.Snapshotter = workerSnapshotter{options.Snapshotter, l, options.ContentStore}
 	options.Executor = guardedExecutor{options.Executor, l}
 	worker, err := base.NewWorker(ctx, options)
