@@ -12,6 +12,7 @@ import (
 	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
@@ -164,10 +165,11 @@ func pruneAll(t *testing.T, daemon *harness.Daemon) {
 	if daemon.SnapshotterDir != "" {
 		snapshots = filepath.Join(daemon.SnapshotterDir, "snapshotter-v1/snapshots/*")
 	}
-	require.Eventually(t, func() bool {
+	require.EventuallyWithT(t, func(t *assert.CollectT) {
 		_, err := harness.Output(daemon.Buildctl("prune", "--all"))
+		require.NoError(t, err)
 		left, _ := filepath.Glob(snapshots)
-		return err == nil && len(left) == 0
+		require.Empty(t, left)
 	}, 30*time.Second, 200*time.Millisecond)
 	require.Zero(t, lazyMounts(t, daemon))
 }

@@ -209,6 +209,18 @@ func openFiles(pid int) (targets []string) {
 	return targets
 }
 
+// A kill between a lease and its record is rare, so this takes the records away.
+func TestWhatNoRecordNamesIsCollected(t *testing.T) {
+	s := newScene(t)
+	options := harness.DaemonOptions{Dir: tempDir(t)}
+	daemon := start(t, options)
+	s.buildAndStop(daemon, s.dockerfile(""))
+	require.NoError(t, os.Remove(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/metadata_v2.db")))
+	daemon = start(t, options)
+	pruneAll(t, daemon)
+	requireNothingLeft(t, daemon)
+}
+
 func TestTerminationLeavesNothingBehindAndLosesNothing(t *testing.T) {
 	s := newScene(t)
 	s.fill(s.ours(), chunked)

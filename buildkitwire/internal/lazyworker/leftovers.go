@@ -11,6 +11,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/containerd/containerd/v2/core/leases"
+	"github.com/moby/buildkit/cache/metadata"
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
@@ -18,7 +20,8 @@ import (
 // ClearLeftovers ends the steps of a daemon that was killed, and removes their mounts, as
 // BuildKit does not. They hold snapshots and dead FUSE mounts. runtime is empty for runc.
 func (l *Layers) ClearLeftovers(ctx context.Context, runtime string) error {
-	worker, err := filepath.EvalSymlinks(filepath.Join(l.root, "runc-"+snapshotterName))
+	asNamed := filepath.Join(l.root, "runc-"+snapshotterName)
+	worker, err := filepath.EvalSymlinks(asNamed)
 	if errors.Is(err, os.ErrNotExist) {
 		return nil
 	} else if err != nil {
@@ -31,7 +34,7 @@ func (l *Layers) ClearLeftovers(ctx context.Context, runtime string) error {
 		deleteContainer(ctx, runtime, bundle.Name())
 	}
 	mounts, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) {
-		isOverlay := m.FSType == "overlay" && strings.Contains(m.VFSOptions, "dir="+filepath.Join(l.root, "runc-"+snapshotterName)+"/")
+		isOverlay := m.FSType == "overlay" && strings.Contains(m.VFSOptions, "dir="+asNamed+"/")
 		return !isOverlay && !strings.HasPrefix(m.Mountpoint, executor+"/"), false
 	})
 	for _, m := range slices.Backward(mounts) {
@@ -51,8 +54,21 @@ func deleteContainer(ctx context.Context, runtime, id string) {
 	defer cancel()
 	for _, candidate := range []string{runtime, "buildkit-runc", "runc"} {
 		if path, err := exec.LookPath(candidate); err == nil {
-			_ = exec.CommandContext(ctx, path, "delete", "--force", id).Run()
+			_ = exec.CommandContext(ctx, path, "delete", "--force", "--", id).Run()
 			return
 		}
 	}
+}
+
+// dropOrphanedLeases lets go of snapshots and blobs that no prune could reach. BuildKit
+// makes a record's lease before the record, and may be killed between the two.
+func dropOrphanedLeases(ctx context.Context, manager leases.Manager, records *metadata.Store) error {
+	held, err := manager.List(ctx)
+	for _, lease := range held {
+		id, ofVariants := strings.CutSuffix(lease.ID, "-variants")
+		if _, hasRecord := records.Get(id); !hasRecord && (ofVariants || lease.Labels["containerd.io/gc.flat"] != "") {
+			err = errors.Join(err, manager.Delete(ctx, lease))
+		}
+	}
+	return err
 }

@@ -123,6 +123,9 @@ func (l *Layers) NewWorker(ctx context.Context, options base.WorkerOpt) (*base.W
 	if err != nil {
 		return nil, err
 	}
+	if err := dropOrphanedLeases(ctx, options.LeaseManager, l.records); err != nil {
+		return nil, err
+	}
 	worker.ImageSource.CacheAccessor = imageAccessor{worker.ImageSource.CacheAccessor, l.catalog}
 	l.completer = completion.Start(completion.Worker{
 		Catalog: l.catalog, Ledger: l.ledger, Server: l.server, Snapshots: below, Backend: l.snapshotter, Records: l.records, Refs: worker.CacheMgr,
