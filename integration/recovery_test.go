@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -274,4 +275,21 @@ func TestCopyFailsIfTheFUSEServerDiesUnderIt(t *testing.T) {
 	build, err := daemon.Build(copying, flags...)
 	requireFailure(t, build, err, "FUSE server ended")
 	require.True(t, must(daemon.Build(copying, flags...))(t).Printed("24000000"))
+}
+
+// overlayfs ignores some errors of a dead server, so an output that met none is not trusted either.
+func TestAnOutputFailsIfTheFUSEServerDiesDuringItsBuild(t *testing.T) {
+	s := newScene(t)
+	daemon := s.ours()
+	must(daemon.Build(s.lazyBase() + "RUN true"))(t)
+	child, _ := fuseServer(t, daemon)
+	kill := sync.OnceFunc(func() {
+		_ = syscall.Kill(child, syscall.SIGKILL)
+		_ = daemon.AwaitLog("it is started again", 1, time.Minute)
+	})
+	adding := "FROM scratch\nADD http://" + s.front(func(*http.Request) { kill() }) + "/v2/ /file"
+	build, err := daemon.Build(adding, "--output", "type=local,dest="+t.TempDir())
+	requireFailure(t, build, err, "FUSE server ended")
+	files, _ := filesOf(t, daemon, adding)
+	require.Contains(t, files, "file")
 }

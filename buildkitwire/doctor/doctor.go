@@ -119,7 +119,7 @@ func checkRanges(ctx context.Context, reference string) Check {
 	case err == nil:
 		return passed(name, "the registry sends parts of blobs")
 	case errors.Is(err, images.ErrNoRanges):
-		return failed(name, err, "have it, and any proxy or storage behind it, answer Range with 206; until then use compression=zstd, since each read would download from the blob's start")
+		return failed(name, err, "have it, and any proxy or storage behind it, answer Range with 206; until then each layer is downloaded whole")
 	default:
 		return failed(name, err, "name an image or a cache that exists, and that your Docker configuration lets you pull")
 	}

@@ -18,3 +18,8 @@ func TestVersion1OriginLabel(t *testing.T) {
 	require.Len(t, repositories, 1)
 	require.Equal(t, "registry.example/app:cache", repositories[0].String())
 }
+
+// The name is frozen: state directories hold it.
+func TestVersion1ReadFailedMarker(t *testing.T) {
+	require.Equal(t, "snapshots/7/read-failed", markerBeside("snapshots/7/fs"))
+}
