@@ -21,12 +21,13 @@ type login struct {
 	authorizer docker.Authorizer // may be nil
 	challenges []*http.Response
 	sentToken  bool
-	// forbidden is a 403 that a request without the token is about to get a challenge for.
-	forbidden error
+	// afterForbidden sends the next request without the token, to get the challenge that a 403 lacks.
+	afterForbidden bool
+	forbidden      error
 }
 
 func (l *login) authorize(ctx context.Context, request *http.Request) error {
-	if l.authorizer == nil || l.forbidden != nil {
+	if l.authorizer == nil || l.afterForbidden {
 		return nil
 	}
 	if err := l.authorizer.Authorize(ctx, request); err != nil {
@@ -38,13 +39,13 @@ func (l *login) authorize(ctx context.Context, request *http.Request) error {
 
 // answer returns nil if the request is worth making again.
 func (l *login) answer(ctx context.Context, response *http.Response, refusal error) error {
-	forbidden := l.forbidden
-	l.forbidden = nil
+	wasAnonymous := l.afterForbidden
+	l.afterForbidden = false
 	switch code := response.StatusCode; {
 	case l.authorizer == nil || len(l.challenges) == maxChallenges:
 		return refusal
-	case code == http.StatusForbidden && l.sentToken && forbidden == nil:
-		l.forbidden = refusal
+	case code == http.StatusForbidden && l.sentToken && !wasAnonymous:
+		l.afterForbidden, l.forbidden = true, refusal
 		return nil
 	case code != http.StatusUnauthorized:
 		return refusal
@@ -52,9 +53,9 @@ func (l *login) answer(ctx context.Context, response *http.Response, refusal err
 	if l.sentToken {
 		blameToken(response.Header)
 	}
-	l.challenges = append(l.challenges, response)
+	l.challenges = append(l.challenges, response) //nolint:bodyclose // by the caller
 	if err := l.authorizer.AddResponses(ctx, l.challenges); err != nil {
-		return fmt.Errorf("%w: %w", cmp.Or(forbidden, refusal), withoutURL(err))
+		return fmt.Errorf("%w: %w", cmp.Or(l.forbidden, refusal), withoutURL(err))
 	}
 	return nil
 }

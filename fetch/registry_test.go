@@ -196,3 +196,29 @@ func TestSignedURLStaysOutOfErrors(t *testing.T) {
 		require.NotContains(t, err.Error(), "secret")
 	}
 }
+
+func TestARefusalThatNoTokenMendsEndsSoon(t *testing.T) {
+	tokens, _ := server(t, func(_ int32, w http.ResponseWriter, _ *http.Request) {
+		_, _ = io.WriteString(w, `{"access_token":"useless"}`)
+	})
+	for _, refusal := range []int{http.StatusUnauthorized, http.StatusForbidden} {
+		registry, requests := server(t, func(_ int32, w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("WWW-Authenticate", fmt.Sprintf(`Bearer realm="http://%s",service="test"`, tokens))
+			if r.Header.Get("Authorization") == "" {
+				w.WriteHeader(http.StatusUnauthorized)
+			} else {
+				w.WriteHeader(refusal)
+			}
+		})
+		require.ErrorContains(t, readFrom(t, registry), http.StatusText(refusal))
+		require.LessOrEqual(t, int(requests.Load()), 2*maxChallenges)
+	}
+}
+
+func TestABlobThatIsTooShortIsNotAskedForAgain(t *testing.T) {
+	host, requests := server(t, func(_ int32, w http.ResponseWriter, r *http.Request) {
+		http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(blobBytes[:1000]))
+	})
+	require.ErrorContains(t, readFrom(t, host), "the blob has only 1000 bytes there")
+	require.EqualValues(t, 2, requests.Load())
+}

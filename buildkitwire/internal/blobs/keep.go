@@ -40,11 +40,12 @@ func (c *Catalog) KeepFrom(ctx context.Context, blob digest.Digest, size int64, 
 	known, store := c.view(blob)
 	// This waits for any other writer of the blob, and so shares its download.
 	writer, err := content.OpenWriter(ctx, store, content.WithRef(ingestRef(blob)), content.WithDescriptor(ocispec.Descriptor{Digest: blob, Size: size}))
-	if errdefs.IsAlreadyExists(err) && also == io.Discard {
+	switch {
+	case errdefs.IsAlreadyExists(err) && also == io.Discard:
 		return nil
-	} else if errdefs.IsAlreadyExists(err) {
+	case errdefs.IsAlreadyExists(err):
 		return copyFrom(also, func() (io.ReadCloser, error) { return c.Source(blob).ReadRange(ctx, 0, size) })
-	} else if err != nil {
+	case err != nil:
 		return err
 	}
 	defer writer.Close()

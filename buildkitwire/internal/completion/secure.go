@@ -19,11 +19,7 @@ func (c *Completer) secure(chain mountserver.Chain) {
 		if !layer.IsLazy() || c.Catalog.IsKept(c.ctx, layer.Blob) {
 			continue
 		}
-		allHeld, err := c.Server.Complete(c.ctx, layer)
-		if err == nil && !allHeld { // the chunk cache is too small, or cannot be written
-			err = c.Catalog.Keep(c.ctx, layer.Blob, layer.Index.BlobSize, io.Discard)
-		}
-		if c.ctx.Err() != nil {
+		if err := c.makeLocal(layer); c.ctx.Err() != nil {
 			return
 		} else if err != nil {
 			logrus.Warnf("layer %s still depends on its registry: %v", layer.Blob, err)
@@ -32,6 +28,14 @@ func (c *Completer) secure(chain mountserver.Chain) {
 			logrus.Infof("layer %s is local", layer.Blob)
 		}
 	}
+}
+
+func (c *Completer) makeLocal(layer mountserver.Layer) error {
+	if allHeld, err := c.Server.Complete(c.ctx, layer); err != nil || allHeld {
+		return err
+	}
+	// The chunk cache is too small, or cannot be written.
+	return c.Catalog.Keep(c.ctx, layer.Blob, layer.Index.BlobSize, io.Discard)
 }
 
 // keepBlob stores a lazy layer's blob, without which BuildKit would go on
