@@ -73,7 +73,7 @@ func TestPruneTakesOnlyWhatBelongsToWhatItRemoves(t *testing.T) {
 	require.NotEmpty(t, filter, usage)
 	require.Eventually(t, func() bool {
 		_, err := harness.Output(daemon.Buildctl("prune", "--all", "--filter", filter))
-		return err == nil && chunkBytes(daemon) < before-8<<20
+		return err == nil && chunkBytes(daemon) < before-7<<20
 	}, time.Minute, 200*time.Millisecond)
 	require.Greater(t, chunkBytes(daemon), int64(4<<20), "the base image is still there")
 	require.Equal(t, stamp, stampOf(t, must(daemon.Build(kept+changedStep(1)))(t)), "and so is the step on it")

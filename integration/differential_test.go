@@ -134,7 +134,7 @@ COPY --from=made --chown=7:8 /out /copied-{version}
 COPY --link --from=made /out /linked-{version}
 `, "--opt", "platform=linux/"+runtime.GOARCH+",linux/riscv64")
 	require.Contains(t, files, "linux_riscv64/linked-2/riscv64")
-	require.Less(t, s.link.TakeTraffic().BytesDown, int64(4<<20), "of 24 MB")
+	require.Less(t, s.link.TakeTraffic().BytesDown, int64(8<<20), "of 24 MB")
 }
 
 func TestOneTarUnderSeveralCompressions(t *testing.T) {

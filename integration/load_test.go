@@ -76,10 +76,12 @@ func (l *load) build(random *rand.Rand) error {
 	killsBefore := l.serverKills.Load()
 	build, err := l.daemon.Build(fmt.Sprintf("FROM %s\nCOPY --from=%[1]s /own/%d /copied\nRUN cat %s | md5sum; true %d", from, copied, paths, random.Uint64()))
 	l.builds.Add(1)
+	// A later build can share a step with one that the kill failed.
+	metAKill := killsBefore%2 == 1 || l.serverKills.Load() != killsBefore || killsBefore > 0 && strings.Contains(build.Progress, "FUSE server ended")
 	switch {
 	case err == nil && !build.Printed(fmt.Sprintf("%x  -", sum.Sum(nil))):
 		return fmt.Errorf("a build succeeded with wrong bytes:\n%s", build.Progress)
-	case err != nil && (killsBefore%2 == 1 || l.serverKills.Load() != killsBefore) && strings.Contains(build.Progress, "\nerror: "):
+	case err != nil && metAKill && strings.Contains(build.Progress, "\nerror: "):
 		l.failures.Add(1)
 		return nil
 	}

@@ -3,6 +3,7 @@ package daemon
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -90,17 +91,13 @@ func (b *builder) interceptStream(server any, stream grpc.ServerStream, info *gr
 // explain adds the layer and the cause where BuildKit itself was the reader, as
 // in COPY or an export, and so got nothing but an errno.
 func (b *builder) explain(err error, since time.Time) error {
-	if b.lazy == nil {
+	text := err.Error()
+	isNamed := func(errno syscall.Errno) bool { return strings.Contains(text, errno.Error()) }
+	if b.lazy == nil || !slices.ContainsFunc([]syscall.Errno{syscall.EIO, syscall.ENOTCONN, syscall.ECONNABORTED}, isNamed) {
 		return err
 	}
-	text, cause := err.Error(), b.lazy.ReadFailureSince(since)
-	if cause == nil || strings.Contains(text, cause.Error()) {
-		return err
-	}
-	for _, errno := range []syscall.Errno{syscall.EIO, syscall.ENOTCONN, syscall.ECONNABORTED} {
-		if strings.Contains(text, errno.Error()) {
-			return fmt.Errorf("%w: reading a lazy layer failed: %w", err, cause)
-		}
+	if cause := b.lazy.ReadFailureSince(since); cause != nil && !strings.Contains(text, cause.Error()) {
+		return fmt.Errorf("%w: reading a lazy layer failed: %w", err, cause)
 	}
 	return err
 }

@@ -175,7 +175,10 @@ func (l *Layers) withProfiles(chain mountserver.Chain) (_ mountserver.Chain, any
 }
 
 // ReadFailureSince returns why a read last failed, if one has since start.
-func (l *Layers) ReadFailureSince(start time.Time) error { return l.server.LatestSince(start) }
+func (l *Layers) ReadFailureSince(start time.Time) error {
+	l.server.Settle()
+	return l.server.LatestSince(start)
+}
 
 // Guard returns a check that fails if the FUSE server has died since, under layers that may have been read.
 func (l *Layers) Guard() (check func() error) {
