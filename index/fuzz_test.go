@@ -117,7 +117,7 @@ func FuzzTar(f *testing.F) {
 
 func TestAChunkIsNeverInflatedPastItsSize(t *testing.T) {
 	var bomb bytes.Buffer
-	encoder, err := zstd.NewWriter(&bomb, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithWindowSize(1<<20))
+	encoder, err := zstd.NewWriter(&bomb, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithWindowSize(1<<20), zstd.WithEncoderConcurrency(1))
 	require.NoError(t, err)
 	for zeros := make([]byte, 1<<20); bomb.Len() < 8000; {
 		_, err := encoder.Write(zeros)
