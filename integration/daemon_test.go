@@ -134,11 +134,12 @@ func get(t *testing.T, url string) string {
 func TestGarbageIsCollected(t *testing.T) {
 	s := newScene(t)
 	s.lazyBase()
-	daemon := start(t, harness.DaemonOptions{Config: "[[worker.oci.gcpolicy]]\nall = true\nmaxUsedSpace = 1"})
+	// By age, since a lazy layer has no size yet.
+	daemon := start(t, harness.DaemonOptions{Config: "[[worker.oci.gcpolicy]]\nall = true\nkeepDuration = \"1ms\""})
 	s.build(daemon, "")
 	require.Eventually(t, func() bool {
-		usage, err := harness.Output(daemon.Buildctl("du"))
-		return err == nil && regexp.MustCompile(`Total:\s+0B`).MatchString(usage)
+		usage, err := harness.Output(daemon.Buildctl("du", "--verbose"))
+		return err == nil && !strings.Contains(usage, "ID:")
 	}, 2*time.Minute, 200*time.Millisecond)
 	requireNothingLeft(t, daemon)
 }

@@ -105,6 +105,31 @@ func TestSnapshotterStreamsAPlainCache(t *testing.T) {
 	})
 }
 
+func TestOutputsBehindTheSnapshotterAreRightOrFail(t *testing.T) {
+	withEachStock(t, func(s *scene, options harness.DaemonOptions) {
+		s.fillAndConvert(options.Program)
+		output := func(daemon *harness.Daemon, attributes string) (dir string, err error) {
+			dir = s.TempDir()
+			_, err = daemon.Build(s.dockerfile(printStamp), append(s.importFlags(), "--output", "type=oci,tar=false,dest="+dir+attributes)...)
+			return dir, err
+		}
+		hitLayers := func(dir string) []digest.Digest {
+			printed(s.T, "verify", "oci:"+dir)
+			all := diffIDsIn(s.T, dir)
+			return all[:len(all)-1]
+		}
+		want, daemon := hitLayers(must(output(s.stock(), ""))(s.T)), start(s.T, options)
+		dir, err := output(daemon, ",compression=gzip,force-compression=true")
+		if options.Program == harness.OldBuildkitd {
+			require.ErrorContains(s, err, "unexpected nil descriptor handler")
+		} else {
+			require.NoError(s, err)
+			require.Equal(s, want, hitLayers(dir))
+		}
+		require.Equal(s, want, hitLayers(must(output(daemon, ""))(s.T)))
+	})
+}
+
 func TestSnapshotterIsRestartedAndPruned(t *testing.T) {
 	withEachStock(t, func(s *scene, options harness.DaemonOptions) {
 		stamp := s.fillAndConvert(options.Program)
