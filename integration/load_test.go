@@ -193,7 +193,9 @@ func TestLoad(t *testing.T) {
 	t.Logf("%d builds, of which %d failed with the FUSE server; %d faults; MiB and descriptors by quarter: %v, and at rest: %v",
 		l.builds.Load(), l.failures.Load(), l.faulted.Load(), quarters, l.use())
 	if *loadTime >= 5*time.Minute { // before that, the heap is still finding its size
-		require.Less(t, quarters[3].mebibytes, quarters[1].mebibytes*5/4)
-		require.Less(t, quarters[3].descriptors, quarters[1].descriptors*5/4)
+		require.Less(t, quarters[3].descriptors, quarters[1].descriptors*115/100)
+		if !*raceDaemon { // memory keeps growing under the detector alone
+			require.Less(t, quarters[3].mebibytes, quarters[1].mebibytes*115/100)
+		}
 	}
 }
