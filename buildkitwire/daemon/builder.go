@@ -30,6 +30,7 @@ import (
 	bolt "go.etcd.io/bbolt"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/lazyworker"
@@ -40,12 +41,13 @@ import (
 // builder is BuildKit's controller, and the parts that it is made from.
 type builder struct {
 	cfg        *config.Config
-	cacheSize  int64
+	settings   settings
 	compaction []compaction.Config // none, or the one policy for all databases
 	sessions   *session.Manager
 	registries *blobs.Registries
 	catalog    *blobs.Catalog
 	ledger     *ledger.Ledger
+	builds     builds.Tracker
 
 	lazy    *lazyworker.Layers // nil if layers cannot be lazy
 	notLazy error              // and then, why
@@ -54,8 +56,8 @@ type builder struct {
 	controller *control.Controller
 }
 
-func newBuilder(ctx context.Context, cfg *config.Config, cacheSize int64, t *telemetry, started *closers) (b *builder, err error) {
-	b = &builder{cfg: cfg, cacheSize: cacheSize}
+func newBuilder(ctx context.Context, cfg *config.Config, own settings, t *telemetry, started *closers) (b *builder, err error) {
+	b = &builder{cfg: cfg, settings: own}
 	if b.ledger, err = startLedger(cfg.Root, started); err != nil {
 		return nil, err
 	}
@@ -77,6 +79,8 @@ func newBuilder(ctx context.Context, cfg *config.Config, cacheSize int64, t *tel
 	if err != nil {
 		return nil, err
 	}
+	w.SourceManager.Register(b.builds.Watch(w.ImageSource, w.ContentStore()))
+	w.SourceManager.Register(b.builds.Watch(w.OCILayoutSource, w.ContentStore()))
 	var guarded worker.Worker = w
 	if b.lazy != nil {
 		guarded = b.lazy.GuardFileOps(w)
@@ -87,7 +91,8 @@ func newBuilder(ctx context.Context, cfg *config.Config, cacheSize int64, t *tel
 	}
 	b.catalog.UseStore(w.ContentStore())
 	b.caches = &caches.Backend{
-		Sessions: b.sessions, Registries: b.registries, Catalog: b.catalog, Store: w.ContentStore(), NotLazy: b.notLazy,
+		Sessions: b.sessions, Registries: b.registries, Catalog: b.catalog, Builds: &b.builds, Store: w.ContentStore(),
+		NotLazy: b.notLazy, UpgradeZstd: own.upgradeZstd,
 	}
 	if b.lazy != nil {
 		b.caches.Layers = b.lazy
@@ -163,13 +168,16 @@ func (b *builder) addCacheBackends(options *control.Opt) {
 		"registry": b.caches.ResolveRegistryImporter,
 		"s3":       b.caches.ResolveS3Importer,
 	}
+	for name, resolve := range options.ResolveCacheImporterFuncs {
+		options.ResolveCacheImporterFuncs[name] = b.caches.Importer(resolve)
+	}
 	options.ResolveCacheExporterFuncs = map[string]remotecache.ResolveCacheExporterFunc{
 		"azblob":   b.caches.Chunked(azblob.ResolveCacheExporterFunc()),
 		"gha":      b.caches.Chunked(gha.ResolveCacheExporterFunc(signing, verifier)),
 		"inline":   inline.ResolveCacheExporterFunc(),
-		"local":    b.caches.Chunked(local.ResolveCacheExporterFunc(b.sessions)),
-		"registry": b.caches.ResolveRegistryExporter,
-		"s3":       b.caches.ResolveS3Exporter,
+		"local":    b.caches.Upgraded(b.caches.Chunked(local.ResolveCacheExporterFunc(b.sessions))),
+		"registry": b.caches.Upgraded(b.caches.ResolveRegistryExporter),
+		"s3":       b.caches.Upgraded(b.caches.ResolveS3Exporter),
 	}
 }
 
@@ -195,14 +203,20 @@ func (b *builder) addProvenanceEnv(options *control.Opt) error {
 	return nil
 }
 
+// addDatabases keeps a lazy worker's apart from stock's. Each would drop the other's
+// cache keys, and its build records would name blobs that the other does not have.
 func (b *builder) addDatabases(options *control.Opt, w worker.Worker) (err error) {
-	if options.CacheStore, err = bboltcachestorage.NewStore(filepath.Join(b.cfg.Root, "cache.db"), b.compaction...); err != nil {
+	dir := b.cfg.Root
+	if b.lazy != nil {
+		dir = b.lazy.WorkerRoot()
+	}
+	if options.CacheStore, err = bboltcachestorage.NewStore(filepath.Join(dir, "cache.db"), b.compaction...); err != nil {
 		return err
 	}
 	results := caches.Results{CacheResultStorage: worker.NewCacheResultStorage(options.WorkerController), Worker: w}
 	options.CacheManager = solver.NewCacheManager(context.Background(), "local", options.CacheStore, results)
 	settings := &bolt.Options{FreelistType: bolt.FreelistMapType, NoFreelistSync: true}
-	options.HistoryDB, err = boltutil.SafeOpen(filepath.Join(b.cfg.Root, "history.db"), 0o600, settings, b.compaction...)
+	options.HistoryDB, err = boltutil.SafeOpen(filepath.Join(dir, "history.db"), 0o600, settings, b.compaction...)
 	return err
 }
 

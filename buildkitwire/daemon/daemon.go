@@ -98,7 +98,7 @@ func run(ctx context.Context, command *cli.Command) (err error) {
 	if err != nil {
 		return err
 	}
-	cacheSize, err := cacheSizeOf(command)
+	own, err := daemonSettings(command)
 	if err != nil {
 		return err
 	}
@@ -140,7 +140,7 @@ func run(ctx context.Context, command *cli.Command) (err error) {
 	if err != nil {
 		return err
 	}
-	builder, err := newBuilder(ctx, cfg, cacheSize, telemetry, &started)
+	builder, err := newBuilder(ctx, cfg, own, telemetry, &started)
 	if err != nil {
 		return err
 	}

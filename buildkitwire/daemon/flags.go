@@ -27,9 +27,9 @@ func flags() []cli.Flag {
 	all := []cli.Flag{
 		&cli.StringFlag{Name: configFlag, Usage: "read `FILE` as buildkitd.toml", Value: defaultConfigPath(), Sources: cli.EnvVars("BUILDKITD_CONFIG")},
 		&cli.BoolFlag{Name: saveCacheDebugFlag, Usage: "keep what cache keys were computed from, in cache-debug.db"},
-		cacheSizeFlag(),
 		&cli.BoolFlag{Name: "version", Aliases: []string{"v"}, Usage: "print the version of BuildKit"},
 	}
+	all = append(all, settingsFlags()...)
 	for _, o := range overrides(&config.Config{}) {
 		all = append(all, o.flag)
 	}

@@ -2,10 +2,7 @@ package daemon
 
 import (
 	"context"
-	"fmt"
-	"slices"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/containerd/containerd/v2/defaults"
@@ -20,9 +17,6 @@ import (
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/reflection"
-
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
 )
 
 func newGRPCServer(b *builder, t *telemetry) *grpc.Server {
@@ -44,35 +38,15 @@ func newGRPCServer(b *builder, t *telemetry) *grpc.Server {
 	return server
 }
 
-func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	start, check := time.Now(), func() error { return nil }
+func (b *builder) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (response any, err error) {
 	if solve, ok := request.(*controlapi.SolveRequest); ok {
-		if err := outputs.ApplyInlineCompression(solve); err != nil {
-			return nil, err
-		}
-		if b.lazy != nil && !solve.GetInternal() { // an internal one is a client's own errand, such as a probe
-			defer b.lazy.Grace().Building()()
-		}
-		if b.lazy != nil {
-			_, done := b.lazy.Completer().Busy()
-			defer done()
-		}
-		if b.lazy != nil && len(solve.GetExporters()) > 0 { // they read layers outside any step
-			check = b.lazy.Guard()
-		}
-		ctx = caches.WithBuild(ctx)
-		for _, cache := range solve.GetCache().GetImports() {
-			if cache.GetType() == "registry" {
-				b.caches.Anticipate(ctx, solve.GetSession(), cache.GetAttrs())
-			}
-		}
-	}
-	response, err := handler(ctx, request)
-	if err == nil {
-		err = check()
+		response, err = b.solve(ctx, solve, handler)
+	} else {
+		start := time.Now()
+		response, err = handler(ctx, request)
+		err = b.explain(ctx, err, start)
 	}
 	if err != nil && !strings.HasSuffix(info.FullMethod, ".TraceService/Export") {
-		err = b.explain(err, start)
 		bklog.G(ctx).Errorf("%s returned error: %v", info.FullMethod, err)
 	}
 	return response, err
@@ -86,18 +60,4 @@ func (b *builder) interceptStream(server any, stream grpc.ServerStream, info *gr
 		<-stopped
 	}
 	return handler(server, stream)
-}
-
-// explain adds the layer and the cause where BuildKit itself was the reader, as
-// in COPY or an export, and so got nothing but an errno.
-func (b *builder) explain(err error, since time.Time) error {
-	text := err.Error()
-	isNamed := func(errno syscall.Errno) bool { return strings.Contains(text, errno.Error()) }
-	if b.lazy == nil || !slices.ContainsFunc([]syscall.Errno{syscall.EIO, syscall.ENOTCONN, syscall.ECONNABORTED}, isNamed) {
-		return err
-	}
-	if cause := b.lazy.ReadFailureSince(since); cause != nil && !strings.Contains(text, cause.Error()) {
-		return fmt.Errorf("%w: reading a lazy layer failed: %w", err, cause)
-	}
-	return err
 }

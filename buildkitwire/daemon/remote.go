@@ -120,14 +120,14 @@ func snapshotterOptions(command *cli.Command, started *closers) (options remote.
 			return options, fmt.Errorf("--%s %s: %w", configFlag, path, err)
 		}
 	}
-	cacheSize, err := cacheSizeOf(command)
+	own, err := layerSettings(command)
 	if err != nil {
 		return options, err
 	}
 	if os.Geteuid() != 0 {
 		return options, errors.New("the snapshotter must run as root, or as the root of its client's user namespace: try `rootlesskit lazylayerd snapshotter`")
 	}
-	options = remote.Options{Hosts: stores.Hosts(cfg.Registries), CacheSize: cacheSize, TrustDiffIDs: command.Bool("trust-diff-ids")}
+	options = remote.Options{Hosts: stores.Hosts(cfg.Registries), CacheSize: own.cacheSize, TrustDiffIDs: command.Bool("trust-diff-ids")}
 	if options.Root, err = filepath.Abs(command.String("root")); err != nil {
 		return options, err
 	}
@@ -140,7 +140,10 @@ func snapshotterOptions(command *cli.Command, started *closers) (options remote.
 	if err := overlayutils.Supported(options.Root); err != nil {
 		return options, fmt.Errorf("overlayfs does not work in %s: %w", options.Root, err)
 	}
-	if options.NotLazy = lazyworker.Supported(options.Root); options.NotLazy != nil {
+	if options.NotLazy = errTurnedOff; own.lazy {
+		options.NotLazy = lazyworker.Supported(options.Root)
+	}
+	if options.NotLazy != nil {
 		options.Ledger.TurnedOff(options.NotLazy)
 		logrus.Warnf("lazy layers are off: %v", options.NotLazy)
 	}

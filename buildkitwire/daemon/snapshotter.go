@@ -38,7 +38,7 @@ var (
 
 // stockSnapshotter returns what buildkitd would use, and the reason why lazy
 // layers cannot take its place, if there is one.
-func stockSnapshotter(cfg *config.Config) (factory runc.SnapshotterFactory, notLazy error) {
+func stockSnapshotter(cfg *config.Config, wantLazy bool) (factory runc.SnapshotterFactory, notLazy error) {
 	oci := cfg.Workers.OCI
 	switch {
 	case oci.ProxySnapshotterPath != "":
@@ -62,8 +62,17 @@ func stockSnapshotter(cfg *config.Config) (factory runc.SnapshotterFactory, notL
 	if oci.UserRemapUnsupported != "" {
 		return overlayfsSnapshotter, errors.New("worker.oci.userRemapUnsupported is set")
 	}
-	return overlayfsSnapshotter, lazyworker.Supported(cfg.Root)
+	if !wantLazy {
+		return overlayfsSnapshotter, errTurnedOff
+	}
+	if err := lazyworker.Supported(cfg.Root); err != nil {
+		return overlayfsSnapshotter, noFUSE{err}
+	}
+	return overlayfsSnapshotter, nil
 }
+
+// noFUSE is a reason that nobody chose: overlayfs works, but not on FUSE.
+type noFUSE struct{ error }
 
 func proxySnapshotter(oci config.OCIConfig) runc.SnapshotterFactory {
 	name := cmp.Or(oci.Snapshotter, "auto")

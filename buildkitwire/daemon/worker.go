@@ -3,8 +3,10 @@ package daemon
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 
@@ -28,6 +30,8 @@ import (
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/lazyworker"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/summary"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/unpack"
 )
 
 // newWorker makes the OCI worker: with lazy layers if it can, else as stock does.
@@ -38,11 +42,11 @@ func (b *builder) newWorker(ctx context.Context, started *closers) (w *base.Work
 
 	root, construct := b.cfg.Root, base.NewWorker
 	var snapshotter runc.SnapshotterFactory
-	if snapshotter, b.notLazy = stockSnapshotter(b.cfg); b.notLazy != nil {
+	if snapshotter, b.notLazy = stockSnapshotter(b.cfg, b.settings.lazy); b.notLazy != nil {
 		b.ledger.TurnedOff(b.notLazy)
 		logrus.Warnf("lazy layers are off, so layers are extracted with the %s snapshotter: %v", snapshotter.Name, b.notLazy)
 	} else {
-		if b.lazy, err = lazyworker.Start(root, b.cacheSize, b.catalog, b.ledger); err != nil {
+		if b.lazy, err = lazyworker.Start(root, b.settings.cacheSize, b.catalog, b.ledger, &b.builds); err != nil {
 			return nil, err
 		}
 		started.add(b.lazy.Close)
@@ -51,11 +55,23 @@ func (b *builder) newWorker(ctx context.Context, started *closers) (w *base.Work
 		}
 		root, snapshotter, construct = b.lazy.WorkerRoot(), b.lazy.SnapshotterFactory(), b.lazy.NewWorker
 		logrus.Info("lazy layers are on")
+		if stock := filepath.Join(b.cfg.Root, "runc-"+overlayfsSnapshotter.Name); exists(stock) {
+			logrus.Infof("the local cache in %s is left alone: a lazy worker has its own, in %s", stock, root)
+		}
 	}
 	options, err := b.workerOptions(root, snapshotter)
 	if err != nil {
 		return nil, fmt.Errorf("starting the OCI worker: %w", err)
 	}
+	if errors.As(b.notLazy, new(noFUSE)) {
+		stop, err := unpack.InParallel(&options, b.cfg.Root)
+		if err != nil {
+			return nil, err
+		}
+		started.add(stop)
+		logrus.Info("the layers of a chain are unpacked in parallel")
+	}
+	summary.Meter(&options, b.ledger)
 	if options.Platforms, err = offered(); err != nil {
 		return nil, err
 	}
@@ -67,6 +83,11 @@ func (b *builder) newWorker(ctx context.Context, started *closers) (w *base.Work
 		archutil.WarnIfUnsupported(options.Platforms)
 	}
 	return w, nil
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
 }
 
 func (b *builder) workerOptions(root string, snapshotter runc.SnapshotterFactory) (options base.WorkerOpt, err error) {
@@ -136,7 +157,7 @@ func deviceManager(settings config.CDIConfig) (*cdidevices.Manager, error) {
 		return nil, fmt.Errorf("reading CDI specifications: %w", err)
 	}
 	for path, errs := range specs.GetErrors() {
-		if _, err := os.Stat(path); err == nil { // most hosts have none of the directories
+		if exists(path) { // most hosts have none of the directories
 			logrus.Warnf("CDI specifications in %s: %v", path, errs)
 		}
 	}

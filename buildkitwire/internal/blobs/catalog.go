@@ -132,7 +132,7 @@ func (c *Catalog) Add(desc ocispec.Descriptor) (described Description, ok bool) 
 	described = Description{
 		DiffID: digest.Digest(desc.Annotations[labels.LabelUncompressed]), MediaType: desc.MediaType,
 		Profile: chunked.ProfileOf(desc), PodmanAnnotations: chunked.PodmanAnnotationsOf(desc),
-		StargzAnnotations: stargzAnnotations(chunked.WithTOCDigest(desc)),
+		StargzAnnotations: chunked.StargzAnnotationsOf(chunked.WithTOCDigest(desc)),
 	}
 	if !manifests.IsTar(desc) || desc.Size <= 0 || desc.Digest.Validate() != nil || described.DiffID.Validate() != nil {
 		return Description{}, false

@@ -5,21 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/url"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/containerd/errdefs"
-	"github.com/containerd/stargz-snapshotter/estargz"
 	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-)
 
-// The labels in which BuildKit keeps a stored blob's descriptor.
-const (
-	mediaTypeLabel        = "buildkit.io/blob/mediatype"
-	annotationLabelPrefix = "buildkit.io/blob/annotation."
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 )
 
 // IsKept reports whether the worker's store has a blob.
@@ -91,23 +85,14 @@ func (e entry) labels() map[string]string {
 	if e.description.MediaType != "" {
 		all[mediaTypeLabel] = e.description.MediaType
 		for key, value := range e.description.StargzAnnotations {
-			all[annotationLabelPrefix+key] = value
+			if labels.Validate(annotationLabelPrefix+key, value) == nil {
+				all[annotationLabelPrefix+key] = value
+			}
 		}
 	}
 	if len(e.origins) > 0 && e.origins[0].place.Source == nil {
 		name := e.origins[0].repository.Name
-		all[labels.LabelDistributionSource+"."+(&url.URL{Host: reference.Domain(name)}).Hostname()] = reference.Path(name)
+		all[builds.SourceKey(name)] = reference.Path(name)
 	}
 	return all
-}
-
-// stargzAnnotations are the ones that BuildKit stores and exports again.
-func stargzAnnotations(desc ocispec.Descriptor) map[string]string {
-	kept := map[string]string{}
-	for _, key := range []string{estargz.TOCJSONDigestAnnotation, estargz.StoreUncompressedSizeAnnotation} {
-		if value := desc.Annotations[key]; value != "" && labels.Validate(annotationLabelPrefix+key, value) == nil {
-			kept[key] = value
-		}
-	}
-	return kept
 }

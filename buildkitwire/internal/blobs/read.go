@@ -8,6 +8,7 @@ import (
 	"io"
 	"time"
 
+	"github.com/containerd/containerd/v2/core/content"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/sirupsen/logrus"
@@ -18,6 +19,11 @@ import (
 // Source reads a blob from the worker's store if it is there, and otherwise
 // from the first of its origins that answers.
 func (c *Catalog) Source(blob digest.Digest) fetch.Source { return source{catalog: c, blob: blob} }
+
+// ReaderAt makes the catalog a content.Provider.
+func (c *Catalog) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {
+	return fetch.NewBuffered(ctx, c.Source(desc.Digest), desc.Size), nil
+}
 
 type source struct {
 	catalog *Catalog

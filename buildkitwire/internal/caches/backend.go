@@ -16,6 +16,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/fetch"
 )
@@ -33,7 +34,10 @@ type Backend struct {
 	Sessions   *session.Manager
 	Registries *blobs.Registries
 	Catalog    *blobs.Catalog
+	Builds     *builds.Tracker
 	Store      content.Store
+	// UpgradeZstd takes compression=zstd for zstd:chunked, on the backends that are lazy.
+	UpgradeZstd bool
 	// Layers is nil if layers cannot be lazy, and NotLazy then says why.
 	Layers  Layers
 	NotLazy error

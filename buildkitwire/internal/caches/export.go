@@ -23,6 +23,17 @@ func (b *Backend) Chunked(stock remotecache.ResolveCacheExporterFunc) remotecach
 	return b.exporters(stock, stock)
 }
 
+// Upgraded applies UpgradeZstd. An export that forbids converting its layers stays as it is.
+func (b *Backend) Upgraded(resolve remotecache.ResolveCacheExporterFunc) remotecache.ResolveCacheExporterFunc {
+	return func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
+		if mayForce, _ := boolAttribute(attrs, "force-compression", true); b.UpgradeZstd && mayForce && attrs["compression"] == compression.Zstd.String() {
+			attrs = maps.Clone(attrs)
+			attrs["compression"] = chunked.Name
+		}
+		return resolve(ctx, group, attrs)
+	}
+}
+
 // exporters uses ours for zstd:chunked, though it is told zstd, and stock for the rest.
 func (b *Backend) exporters(stock, ours remotecache.ResolveCacheExporterFunc) remotecache.ResolveCacheExporterFunc {
 	return func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
@@ -71,6 +82,9 @@ func (e *exporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []s
 
 func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
 	e.preferIndexedBlobs(ctx)
+	if err := e.addOriginals(ctx); err != nil {
+		return nil, err
+	}
 	layers := e.listLayers(ctx)
 	e.addProfiles(ctx, layers)
 	byBlob := map[digest.Digest]ocispec.Descriptor{}

@@ -10,6 +10,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/cache/remotecache"
+	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/moby/buildkit/worker"
@@ -18,6 +19,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/fetch"
@@ -54,11 +56,39 @@ func (b *Backend) register(layers []ocispec.Descriptor, note origin) (chain moun
 type importer struct {
 	inside  remotecache.Importer
 	backend *Backend
-	origin  origin
+	origin  origin // nil if its layers cannot be lazy
+	builds  []*builds.Build
+}
+
+// Importer lets the builds that use one of the importers know its layers.
+func (b *Backend) Importer(resolve remotecache.ResolveCacheImporterFunc) remotecache.ResolveCacheImporterFunc {
+	return func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Importer, ocispec.Descriptor, error) {
+		resolved, manifest, err := resolve(ctx, group, attrs)
+		if err != nil {
+			return nil, manifest, err
+		}
+		i, isLazy := resolved.(importer)
+		if !isLazy {
+			i = importer{inside: resolved, backend: b}
+		}
+		i.builds = b.Builds.Of(session.AllSessionIDs(group))
+		return i, manifest, nil
+	}
+}
+
+func (b *Backend) lazily(inside remotecache.Importer, where origin) importer {
+	return importer{inside: inside, backend: b, origin: where}
 }
 
 func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id string, w worker.Worker) (solver.CacheManager, error) {
-	return i.inside.Resolve(ctx, manifest, id, &importingWorker{Worker: chunked.Worker{Worker: w}, importer: i})
+	records, err := i.inside.Resolve(ctx, manifest, id, &importingWorker{Worker: chunked.Worker{Worker: w}, importer: i})
+	if err != nil {
+		return nil, err
+	}
+	for _, build := range i.builds {
+		build.Import(importedCache{records})
+	}
+	return records, nil
 }
 
 // importingWorker sees each chain of one cache at the moment of a hit.
@@ -79,8 +109,18 @@ type loadedChain struct {
 // FromRemote verifies the chain's indexes while BuildKit records its layers.
 // This is the last point at which a missing blob can become a cache miss.
 func (w *importingWorker) FromRemote(ctx context.Context, remote *solver.Remote) (cache.ImmutableRef, error) {
-	backend := w.importer.backend
-	chain := backend.register(remote.Descriptors, w.importer.origin)
+	if isLookup(ctx) {
+		return nil, foundRemote{remote}
+	}
+	for _, build := range w.importer.builds {
+		for _, desc := range remote.Descriptors {
+			build.Use(builds.Blob{Descriptor: desc, Provider: remote.Provider})
+		}
+	}
+	var chain mountserver.Chain
+	if w.importer.origin != nil {
+		chain = w.importer.backend.register(remote.Descriptors, w.importer.origin)
+	}
 	if len(chain) == 0 {
 		return w.Worker.FromRemote(ctx, remote)
 	}
@@ -105,6 +145,9 @@ func (w *importingWorker) FromRemote(ctx context.Context, remote *solver.Remote)
 	if err := <-opened; err != nil {
 		err = fmt.Errorf("the cache cannot be used for this step: %w", err)
 		bklog.G(ctx).Warn(err)
+		for _, build := range w.importer.builds {
+			build.Missed(err.Error())
+		}
 		return nil, errors.Join(err, ref.Release(context.WithoutCancel(ctx)))
 	}
 	w.remember(ref, remote.Descriptors, key)

@@ -34,7 +34,7 @@ func (b *Backend) ResolveLocalImporter(ctx context.Context, group session.Group,
 	place := blobs.Place{Name: id + " " + store, Source: func(blob digest.Digest) fetch.Source {
 		return contentsource.Source{Connection: client.Conn(), Blob: blob, Header: metadata.Pairs(sessioncontent.GRPCHeaderID, store), Explain: explainClientError}
 	}}
-	return importer{remotecache.NewImporter(placeProvider{place}), b, b.inPlace(place)}, manifest, nil
+	return b.lazily(remotecache.NewImporter(placeProvider{place}), b.inPlace(place)), manifest, nil
 }
 
 var errClientGone = errors.New("the client that held the local cache has gone: import the cache again")

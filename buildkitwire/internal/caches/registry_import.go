@@ -69,5 +69,5 @@ func (b *Backend) ResolveRegistryImporter(ctx context.Context, group session.Gro
 	if err != nil {
 		return nil, ocispec.Descriptor{}, err
 	}
-	return importer{remotecache.NewImporter(cache), b, b.inRepository(repository, sessions)}, cache.manifest, nil
+	return b.lazily(remotecache.NewImporter(cache), b.inRepository(repository, sessions)), cache.manifest, nil
 }

@@ -81,7 +81,7 @@ func (b *Backend) ResolveS3Importer(ctx context.Context, group session.Group, at
 	if err != nil {
 		return nil, none, err
 	}
-	return importer{s3Importer{opened}, b, b.inPlace(opened.place())}, none, nil
+	return b.lazily(s3Importer{opened}, b.inPlace(opened.place())), none, nil
 }
 
 type s3Importer struct{ bucket *bucket }

@@ -3,8 +3,6 @@ package caches
 import (
 	"context"
 	"errors"
-	"sync"
-	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/moby/buildkit/cache"
@@ -15,6 +13,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/fetch"
 )
 
@@ -25,23 +24,10 @@ type Worker struct {
 	Catalog *blobs.Catalog
 }
 
-type buildKey struct{}
-
-type build struct {
-	start     time.Time
-	reachable sync.Map // blob → func() bool
-}
-
-// WithBuild marks the context of a Solve call. Its exports get the mark, and its steps do
-// not: they must not get a hit on layers whose source the build has not named.
-func WithBuild(ctx context.Context) context.Context {
-	return context.WithValue(ctx, buildKey{}, &build{start: time.Now()})
-}
-
-// LoadRef implements worker.Worker.
+// LoadRef does so only for exports. A step must not get a hit on layers whose source the build has not named.
 func (w Worker) LoadRef(ctx context.Context, id string, hidden bool) (cache.ImmutableRef, error) {
-	current, exporting := ctx.Value(buildKey{}).(*build)
-	if !exporting {
+	current := builds.Exporting(ctx)
+	if current == nil {
 		return w.Worker.LoadRef(ctx, id, hidden)
 	}
 	stock := solver.CacheOptGetterOf(ctx)
@@ -66,19 +52,18 @@ func (w Worker) LoadRef(ctx context.Context, id string, hidden bool) (cache.Immu
 }
 
 // handlerFor returns nil for a blob that may be gone, which would fail the whole export.
-func (w Worker) handlerFor(ctx context.Context, current *build, blob digest.Digest) *cache.DescHandler {
+func (w Worker) handlerFor(ctx context.Context, current *builds.Build, blob digest.Digest) *cache.DescHandler {
 	described, ok := w.Catalog.Describe(blob)
 	if !ok {
 		return nil
 	}
-	reachable, _ := current.reachable.LoadOrStore(blob, sync.OnceValue(func() bool {
-		return w.Catalog.NamedSince(blob, current.start) || fetch.Probe(ctx, w.Catalog.Source(blob), described.Index.BlobSize) == nil
-	}))
-	if !reachable.(func() bool)() {
+	if !current.IsAvailable(blob, func() bool {
+		return w.Catalog.NamedSince(blob, current.Start) || fetch.Probe(ctx, w.Catalog.Source(blob), described.Index.BlobSize) == nil
+	}) {
 		return nil
 	}
 	return &cache.DescHandler{
-		Provider:    func(session.Group) content.Provider { return placeProvider{blobs.Place{Source: w.Catalog.Source}} },
+		Provider:    func(session.Group) content.Provider { return w.Catalog },
 		Annotations: described.StargzAnnotations,
 	}
 }

@@ -97,6 +97,17 @@ func WithTOCDigest(desc ocispec.Descriptor) ocispec.Descriptor {
 	return desc
 }
 
+// StargzAnnotationsOf returns those that BuildKit stores and exports again.
+func StargzAnnotationsOf(desc ocispec.Descriptor) map[string]string {
+	kept := map[string]string{}
+	for _, key := range []string{estargz.TOCJSONDigestAnnotation, estargz.StoreUncompressedSizeAnnotation} {
+		if value := desc.Annotations[key]; value != "" {
+			kept[key] = value
+		}
+	}
+	return kept
+}
+
 // PodmanAnnotationsOf returns those that desc has for podman, with ours, or nil.
 func PodmanAnnotationsOf(desc ocispec.Descriptor) map[string]string {
 	if desc.Annotations[podmanDigestAnnotation] == "" {

@@ -124,6 +124,9 @@ func ExtractionOf(ctx context.Context, name string) *Extraction {
 	return nil
 }
 
+// IsIdleWork reports whether ctx belongs to any such extraction, for which no build waits.
+func IsIdleWork(ctx context.Context) bool { return ctx.Value(extractionKey{}) != nil }
+
 // Commit moves the files of the active snapshot key under the mounted one.
 func (x *Extraction) Commit(ctx context.Context, key string) error {
 	c := x.completer

@@ -113,5 +113,5 @@ func (c *Completer) Step(ctx context.Context, chain mountserver.Chain) {
 	context.AfterFunc(waiting, func() { detach() })
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.later(waiting, func() { c.secure(chain) })
+	c.later(waiting, func() { c.secure(waiting, chain) })
 }

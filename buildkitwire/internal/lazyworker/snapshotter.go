@@ -11,8 +11,10 @@ import (
 	"github.com/distribution/reference"
 	"github.com/moby/buildkit/snapshot"
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/completion"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
 )
@@ -70,11 +72,18 @@ func (s workerSnapshotter) Update(_ context.Context, info snapshots.Info, _ ...s
 
 // noteHints passes the hints on to the catalog, and returns the blob they name, if any.
 func (s workerSnapshotter) noteHints(labels map[string]string) digest.Digest {
-	if named := hints(labels, "digest"); len(named) > 0 && digest.Digest(named[0]).Validate() == nil {
-		s.noteOrigin(digest.Digest(named[0]), labels)
-		return digest.Digest(named[0])
+	named := hints(labels, "digest")
+	if len(named) == 0 || digest.Digest(named[0]).Validate() != nil {
+		return ""
 	}
-	return ""
+	blob, catalog := digest.Digest(named[0]), s.layers.catalog
+	s.noteOrigin(blob, labels)
+	if described, ok := catalog.Describe(blob); ok {
+		for _, build := range s.layers.builds.Of(hints(labels, "session")) {
+			build.Use(builds.Blob{Descriptor: ocispec.Descriptor{Digest: blob, Size: described.Index.BlobSize}, Provider: catalog})
+		}
+	}
+	return blob
 }
 
 func (s workerSnapshotter) noteOrigin(blob digest.Digest, labels map[string]string) {

@@ -25,6 +25,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/completion"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/firstbuild"
@@ -50,6 +51,7 @@ type Layers struct {
 	completer   *completion.Completer
 	warmer      *warmer
 	ledger      *ledger.Ledger
+	builds      *builds.Tracker
 	series      sync.Map // the Done of its context → *series
 }
 
@@ -76,7 +78,7 @@ func SupportsOverlays(stateDir string) error {
 }
 
 // Start starts the FUSE server for BuildKit's state directory.
-func Start(stateDir string, cacheSize int64, catalog *blobs.Catalog, account *ledger.Ledger) (*Layers, error) {
+func Start(stateDir string, cacheSize int64, catalog *blobs.Catalog, account *ledger.Ledger, running *builds.Tracker) (*Layers, error) {
 	// A directory of our own keeps us apart from stock's stargz worker.
 	root := filepath.Join(stateDir, "lazylayer-v1")
 	grace, err := firstbuild.Open(root)
@@ -87,7 +89,7 @@ func Start(stateDir string, cacheSize int64, catalog *blobs.Catalog, account *le
 	if err != nil {
 		return nil, err
 	}
-	return &Layers{root: root, grace: grace, catalog: catalog, server: server, ledger: account}, nil
+	return &Layers{root: root, grace: grace, catalog: catalog, server: server, ledger: account, builds: running}, nil
 }
 
 // Close unmounts every layer.

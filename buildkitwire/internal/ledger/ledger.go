@@ -38,12 +38,24 @@ type Cost struct {
 	WaitedSeconds float64 `json:"waitedSeconds"`
 }
 
+// Plus adds two costs.
+func (c Cost) Plus(more Cost) Cost {
+	return Cost{c.Bytes + more.Bytes, c.Requests + more.Requests, c.WaitedSeconds + more.WaitedSeconds}
+}
+
+// Since returns what has been added to an earlier cost.
+func (c Cost) Since(earlier Cost) Cost {
+	return Cost{max(c.Bytes-earlier.Bytes, 0), max(c.Requests-earlier.Requests, 0), max(c.WaitedSeconds-earlier.WaitedSeconds, 0)}
+}
+
 // Layer is one blob's account.
 type Layer struct {
 	Digest digest.Digest `json:"digest"`
 	Size   int64         `json:"size"`
 	Way    Way           `json:"way"`
 	Reason string        `json:"reason"`
+	// DownloadedWhole says why its registry was no longer asked for ranges.
+	DownloadedWhole string `json:"downloadedWhole,omitempty"`
 	Cost
 }
 
@@ -115,17 +127,48 @@ func (l *Ledger) WayOf(blob digest.Digest) Way {
 	return l.layer(blob).Way
 }
 
-func (l *Ledger) charge(blob digest.Digest, cost Cost) {
+// Extracted records that BuildKit extracts a layer, unless that is known with a better reason.
+func (l *Ledger) Extracted(blob digest.Digest, size int64) {
+	l.mu.Lock()
+	reason, isKnown := "BuildKit did not offer it for mounting", l.layer(blob).Way == Extracted
+	if !l.report.Lazy {
+		reason = "lazy layers are off"
+	}
+	l.mu.Unlock()
+	if !isKnown {
+		l.Serve(blob, size, Extracted, reason)
+	}
+}
+
+// DownloadedWhole records why a blob was.
+func (l *Ledger) DownloadedWhole(blob digest.Digest, why error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, sum := range []*Cost{&l.layer(blob).Cost, &l.report.Total} {
-		sum.Bytes, sum.Requests, sum.WaitedSeconds = sum.Bytes+cost.Bytes, sum.Requests+cost.Requests, sum.WaitedSeconds+cost.WaitedSeconds
+	l.layer(blob).DownloadedWhole = why.Error()
+}
+
+// Charge adds to a layer's cost.
+func (l *Ledger) Charge(blob digest.Digest, cost Cost) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	layer := l.layer(blob)
+	layer.Cost, l.report.Total = layer.Plus(cost), l.report.Total.Plus(cost)
+}
+
+// Costs returns each layer's, without asking another process.
+func (l *Ledger) Costs() map[digest.Digest]Cost {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	costs := make(map[digest.Digest]Cost, l.layers.Len())
+	for _, layer := range l.layers.Values() {
+		costs[layer.Digest] = layer.Cost
 	}
+	return costs
 }
 
 // Waited adds to the time that builds have waited for a layer.
 func (l *Ledger) Waited(blob digest.Digest, wait time.Duration) {
-	l.charge(blob, Cost{WaitedSeconds: wait.Seconds()})
+	l.Charge(blob, Cost{WaitedSeconds: wait.Seconds()})
 }
 
 // ReadFailed counts a read that ended in an error.
@@ -164,7 +207,7 @@ type meter struct {
 }
 
 func (m meter) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-	m.ledger.charge(m.blob, Cost{Requests: 1})
+	m.ledger.Charge(m.blob, Cost{Requests: 1})
 	body, err := m.source.ReadRange(ctx, offset, length)
 	if err != nil {
 		return nil, err
@@ -179,6 +222,6 @@ type meteredBody struct {
 
 func (b meteredBody) Read(dest []byte) (int, error) {
 	n, err := b.ReadCloser.Read(dest)
-	b.meter.ledger.charge(b.meter.blob, Cost{Bytes: int64(n)})
+	b.meter.ledger.Charge(b.meter.blob, Cost{Bytes: int64(n)})
 	return n, err
 }

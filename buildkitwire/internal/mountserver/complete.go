@@ -12,20 +12,24 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// paceBesideSteps, in bytes per second, leaves them the link and the cores.
-const paceBesideSteps = 32 << 20
+// PaceBesideSteps, in bytes per second, leaves them the link and the cores.
+const PaceBesideSteps = 32 << 20
 
-// Complete slowly fetches the chunks that a lazy layer lacks, and reports whether the cache holds them all.
+// worthRebuilding is the share of a blob's chunks under which it is downloaded instead.
+const worthRebuilding = 0.5
+
+// Complete slowly fetches the chunks that a lazy layer lacks, if it has most of them.
+// It reports whether the cache holds them all.
 func (c *Client) Complete(ctx context.Context, layer Layer) (allHeld bool, err error) {
 	return ask(ctx, c, methodComplete, layer)
 }
 
 func (c *child) complete(ctx context.Context, layer Layer) (allHeld bool, err error) {
 	chunks, err := c.chunksOf(ctx, layer)
-	if err != nil {
+	if err != nil || chunks.CachedShare() < worthRebuilding {
 		return false, err
 	}
-	err = chunks.Complete(ctx, paceBesideSteps)
+	err = chunks.Complete(ctx, PaceBesideSteps)
 	return chunks.CachedShare() == 1, err
 }
 
@@ -40,7 +44,7 @@ func (c *child) rebuild(ctx context.Context, layer Layer) (io.ReadCloser, error)
 	if err != nil {
 		return nil, err
 	}
-	if chunks.CachedShare() < 0.5 {
+	if chunks.CachedShare() < worthRebuilding {
 		return nil, errors.New("most of its chunks are not here")
 	}
 	file, err := unnamedFile(c.shelf.stateDir)

@@ -16,7 +16,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
 	"github.com/lazylayer/lazylayer/fetch"
 )
@@ -24,8 +24,9 @@ import (
 // output is one image output of one build.
 type output struct {
 	exporter.ExporterInstance
-	catalog *blobs.Catalog
-	attrs   map[string]string
+	worker Worker
+	attrs  map[string]string
+	build  *builds.Build
 
 	chunked   *compression.Config // nil if it has another compression
 	forStargz bool
@@ -45,7 +46,7 @@ func (o *output) Config() *exporter.Config {
 func (o *output) Export(ctx context.Context, source *exporter.Source, build exporter.ExportBuildInfo) (
 	map[string]string, exporter.FinalizeFunc, exporter.DescriptorReference, error,
 ) {
-	source = source.Clone()
+	o.build, source = builds.Exporting(ctx), source.Clone()
 	if source.Ref != nil {
 		source.Ref = outputRef{source.Ref, o}
 	}
@@ -63,10 +64,14 @@ type outputRef struct {
 }
 
 func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error) {
+	var remotes []*solver.Remote
+	var err error
 	if r.output.chunked != nil {
 		config.Compression = *r.output.chunked
+		remotes, err = chunked.Worker{}.GetRemotes(ctx, r.ImmutableRef, create, config, all, group)
+	} else {
+		remotes, err = r.originalRemotes(ctx, create, config, group)
 	}
-	remotes, err := chunked.Worker{}.GetRemotes(ctx, r.ImmutableRef, create, config, all, group)
 	if err != nil {
 		return nil, err
 	}
@@ -95,12 +100,12 @@ func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconf
 // Under any compression, one that came with podman's annotations leaves with them.
 func (o *output) annotationsFor(ctx context.Context, remote *solver.Remote, desc ocispec.Descriptor) (map[string]string, error) {
 	ref, _ := chunked.RefOf(desc)
-	described, _ := o.catalog.Describe(desc.Digest)
+	described, _ := o.worker.Catalog.Describe(desc.Digest)
 	switch known, isKnown := o.announced.Load(desc.Digest); {
 	case !chunked.Is(desc):
 		return nil, nil
 	case o.forStargz:
-		return chunked.Annotations(o.catalog.WithTailSize(ctx, desc.Digest, ref)), nil
+		return chunked.Annotations(o.worker.Catalog.WithTailSize(ctx, desc.Digest, ref)), nil
 	case described.PodmanAnnotations != nil && described.Index.TOCDigest == ref.TOCDigest:
 		return described.PodmanAnnotations, nil
 	case o.chunked == nil:
@@ -108,8 +113,8 @@ func (o *output) annotationsFor(ctx context.Context, remote *solver.Remote, desc
 	case isKnown:
 		return known.(map[string]string), nil
 	}
-	ref = o.catalog.WithTailSize(ctx, desc.Digest, ref)
-	annotations, err := chunked.PodmanAnnotations(fetch.ReaderAt(ctx, o.catalog.Source(desc.Digest)), ref)
+	ref = o.worker.Catalog.WithTailSize(ctx, desc.Digest, ref)
+	annotations, err := chunked.PodmanAnnotations(fetch.ReaderAt(ctx, o.worker.Catalog.Source(desc.Digest)), ref)
 	if err != nil { // the catalog does not know where a layer is that was never mounted
 		blob, openErr := remote.Provider.ReaderAt(ctx, desc)
 		if openErr != nil {

@@ -1,6 +1,6 @@
-// Package outputs lets image, OCI and Docker outputs take compression=zstd:chunked.
-// BuildKit's exporters parse that attribute themselves, so they are told zstd, and
-// are handed refs that answer with zstd:chunked.
+// Package outputs keeps a zstd:chunked cache out of image, OCI and Docker outputs,
+// and lets them take that compression when they ask for it. BuildKit's exporters
+// are handed refs that answer with the blobs to be shipped.
 package outputs
 
 import (
@@ -37,7 +37,7 @@ func (w Worker) Exporter(name string, sessions *session.Manager) (exporter.Expor
 	if err != nil || !slices.Contains(imageOutputs, name) {
 		return stock, err
 	}
-	return imageExporter{stock, w.Catalog}, nil
+	return imageExporter{stock, w}, nil
 }
 
 // ApplyInlineCompression passes compression=zstd:chunked on from an inline cache to
@@ -63,12 +63,12 @@ func ApplyInlineCompression(request *controlapi.SolveRequest) error {
 }
 
 type imageExporter struct {
-	stock   exporter.Exporter
-	catalog *blobs.Catalog
+	stock  exporter.Exporter
+	worker Worker
 }
 
 func (e imageExporter) Resolve(ctx context.Context, id int, attrs map[string]string) (_ exporter.ExporterInstance, err error) {
-	o := &output{catalog: e.catalog, attrs: attrs}
+	o := &output{worker: e.worker, attrs: attrs}
 	if attrs["compression"] == chunked.Name {
 		if attrs, err = o.takeChunked(); err != nil {
 			return nil, err
@@ -80,7 +80,7 @@ func (e imageExporter) Resolve(ctx context.Context, id int, attrs map[string]str
 	return o, nil
 }
 
-// takeChunked returns the attributes for BuildKit's exporter.
+// takeChunked returns the attributes for BuildKit's exporter, which parses the compression itself.
 func (o *output) takeChunked() (map[string]string, error) {
 	config, err := chunked.ParseAttributes(o.attrs)
 	if err != nil {

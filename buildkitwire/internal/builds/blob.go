@@ -1,0 +1,79 @@
+package builds
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/distribution/reference"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+)
+
+// ErrGone has the text that pipelines retry on. It is documented, and must never change.
+var ErrGone = errors.New("lazylayer: a cached layer is no longer available; run the build again")
+
+// SourceRefAnnotation names the image or the cache that a descriptor is from.
+const SourceRefAnnotation = "containerd.io/distribution.source.ref"
+
+// SourceKey is the label or annotation that lists a registry's repositories which have a blob.
+func SourceKey(repository reference.Named) string {
+	return labels.LabelDistributionSource + "." + (&url.URL{Host: reference.Domain(repository)}).Hostname()
+}
+
+// Blob is a layer, and where its build can get it.
+type Blob struct {
+	ocispec.Descriptor
+	Provider content.Provider
+}
+
+// DiffID returns what a descriptor claims of its tar.
+func DiffID(desc ocispec.Descriptor) digest.Digest {
+	return digest.Digest(desc.Annotations[labels.LabelUncompressed])
+}
+
+// ReaderAt and Info make a Blob the provider that BuildKit's exporters want.
+func (b Blob) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {
+	return b.Provider.ReaderAt(ctx, desc)
+}
+
+// Info makes no request.
+func (b Blob) Info(context.Context, digest.Digest) (content.Info, error) {
+	return content.Info{Digest: b.Digest, Size: b.Size}, nil
+}
+
+// IsThere asks for the blob's last byte.
+func (b Blob) IsThere(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	blob, err := b.Provider.ReaderAt(ctx, b.Descriptor)
+	if err != nil {
+		return false
+	}
+	defer blob.Close()
+	n, err := blob.ReadAt(make([]byte, 1), max(b.Size-1, 0))
+	return n == 1 && (err == nil || errors.Is(err, io.EOF))
+}
+
+// MarkGone wraps ErrGone around an error that names a running build's layer, if that
+// cannot be had any more. Steps, BuildKit's downloads and each exporter fail in words of their own.
+func (t *Tracker) MarkGone(ctx context.Context, err error) error {
+	text := err.Error()
+	if strings.Contains(text, ErrGone.Error()) {
+		return err
+	}
+	for _, b := range t.all() {
+		for _, layer := range b.Layers() {
+			if strings.Contains(text, layer.Digest.String()) && !layer.IsThere(ctx) && ctx.Err() == nil {
+				return fmt.Errorf("%w: %w", ErrGone, err)
+			}
+		}
+	}
+	return err
+}

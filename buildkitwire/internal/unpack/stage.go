@@ -1,0 +1,152 @@
+package unpack
+
+import (
+	"archive/tar"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+
+	"github.com/containerd/containerd/v2/pkg/archive"
+	"github.com/moby/sys/userns"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+)
+
+const (
+	whiteoutPrefix = ".wh."
+	opaqueMarker   = ".wh..wh..opq"
+	// maxSkeletonSize is some 40,000 directories.
+	maxSkeletonSize = 64 << 20
+)
+
+// staged is a layer that was unpacked as if nothing were below it.
+type staged struct {
+	dir string
+	tar ocispec.Descriptor
+	// skeleton is a tar of the entries that depend on the layers below.
+	skeleton []byte
+}
+
+func stage(ctx context.Context, layer io.Reader, dir string) (*staged, error) {
+	var skeleton bytes.Buffer
+	s := sorter{dir: dir, skeleton: tar.NewWriter(&skeleton), directories: map[string]*directory{"/": {listed: true}}}
+	hashed := &hashingReader{Reader: layer, digester: digest.Canonical.Digester()}
+	_, err := archive.Apply(ctx, dir, hashed, archive.WithFilter(func(header *tar.Header) (bool, error) {
+		stages, err := s.sort(header)
+		if err == nil && skeleton.Len() > maxSkeletonSize {
+			err = errors.New("the layer has too many directories")
+		}
+		if err != nil {
+			return false, fmt.Errorf("%.200q: %w", header.Name, err)
+		}
+		return stages, nil
+	}))
+	if err == nil {
+		_, err = io.Copy(io.Discard, hashed)
+	}
+	if err := errors.Join(err, s.skeleton.Close()); err != nil {
+		return nil, err
+	}
+	return &staged{dir, ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayer, Digest: hashed.digester.Digest(), Size: hashed.size}, skeleton.Bytes()}, nil
+}
+
+type hashingReader struct {
+	io.Reader
+	digester digest.Digester
+	size     int64
+}
+
+func (r *hashingReader) Read(dest []byte) (int, error) {
+	n, err := r.Reader.Read(dest)
+	r.digester.Hash().Write(dest[:n])
+	r.size += int64(n)
+	return n, err
+}
+
+// sorter sends each entry to the directory, the skeleton or both. It refuses
+// a tar in which the order between the two would matter.
+type sorter struct {
+	dir         string
+	skeleton    *tar.Writer
+	directories map[string]*directory // by clean, absolute name
+	anyImplied  bool
+}
+
+type directory struct {
+	listed bool
+	// hasStandIn is set once the skeleton has a file in a directory that the tar only implies.
+	hasStandIn bool
+}
+
+func (s *sorter) sort(header *tar.Header) (stages bool, err error) {
+	name := path.Clean("/" + header.Name)
+	isDevice := header.Typeflag == tar.TypeBlock || header.Typeflag == tar.TypeChar
+	if name == "/" || isDevice && userns.RunningInUserNS() {
+		return false, nil // as containerd does
+	}
+	if header.Typeflag == tar.TypeXGlobalHeader {
+		return false, errors.New("it is a global header")
+	}
+	parentName, base := path.Dir(name), path.Base(name)
+	parent, err := s.parent(parentName)
+	if err != nil {
+		return false, err
+	}
+	switch known := s.directories[name]; {
+	case base == opaqueMarker && s.anyImplied:
+		return false, errors.New("it may remove directories that the tar implies")
+	case strings.HasPrefix(base, whiteoutPrefix):
+		if base != opaqueMarker && s.has(path.Join(parentName, base[len(whiteoutPrefix):])) {
+			return false, errors.New("it removes an entry of its own layer")
+		}
+		return false, s.addFile(header, name)
+	case header.Typeflag == tar.TypeDir:
+		if known == nil && s.has(name) || known != nil && !known.listed {
+			return false, errors.New("it comes after other entries of that name")
+		}
+		s.directories[name] = &directory{listed: true}
+		listed := *header
+		listed.Format, listed.Size = tar.FormatPAX, 0
+		return true, s.skeleton.WriteHeader(&listed)
+	case known != nil:
+		return false, errors.New("it replaces a directory of its own layer")
+	case header.Typeflag == tar.TypeLink && (s.directories[path.Dir(path.Clean("/"+header.Linkname))] == nil || strings.Contains(header.Linkname, "..")):
+		return false, errors.New("it may link to a lower layer")
+	case !parent.listed && !parent.hasStandIn:
+		parent.hasStandIn = true
+		return true, s.addFile(header, name)
+	}
+	return true, nil
+}
+
+// parent makes the directories that the tar implies. Below, they may be anything: commit finds out.
+func (s *sorter) parent(name string) (*directory, error) {
+	if known := s.directories[name]; known != nil {
+		return known, nil
+	}
+	if _, err := s.parent(path.Dir(name)); err != nil {
+		return nil, err
+	}
+	// No part of this path is a symlink, and Mkdir follows none at its end.
+	if err := os.Mkdir(filepath.Join(s.dir, name), 0o755); err != nil {
+		return nil, errors.Join(errors.New("it lies under a file or a symlink"), errors.Unwrap(err))
+	}
+	s.directories[name], s.anyImplied = &directory{}, true
+	return s.directories[name], nil
+}
+
+func (s *sorter) has(name string) bool {
+	_, err := os.Lstat(filepath.Join(s.dir, name))
+	return err == nil
+}
+
+// addFile adds an empty file: a whiteout, or one that the real one will replace.
+func (s *sorter) addFile(header *tar.Header, name string) error {
+	return s.skeleton.WriteHeader(&tar.Header{Typeflag: tar.TypeReg, Name: name, Uid: header.Uid, Gid: header.Gid, Format: tar.FormatPAX})
+}
