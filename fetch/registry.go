@@ -15,34 +15,13 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// Registry returns a Source for a blob in a repository. Mirrors, TLS and
-// credentials are those of hosts. A request that breaks off, stalls or is
-// throttled is resumed, until about half a minute has passed without a byte.
-func Registry(hosts docker.RegistryHosts, repository reference.Named, blob digest.Digest) Source {
-	return retrySource{registrySource{hosts: hosts, repository: repository, blob: blob}, defaultRetryPolicy}
-}
-
-// ErrNoRanges means that a registry sends a blob only from its start.
-var ErrNoRanges = errors.New("it does not serve ranges")
-
-// StrictRegistry is [Registry] for a caller that can do better than skipping to each
-// offset. The first read of a range fails with [ErrNoRanges] if it would have to.
-func StrictRegistry(hosts docker.RegistryHosts, repository reference.Named, blob digest.Digest) Source {
-	return strictSource{registrySource{hosts: hosts, repository: repository, blob: blob}}
-}
-
-type strictSource struct{ registrySource }
-
-func (s strictSource) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-	s.neverSkipsTo = offset // a range that has begun is resumed by any means
-	return retrySource{s.registrySource, defaultRetryPolicy}.ReadRange(ctx, offset, length)
-}
-
 type registrySource struct {
-	hosts        docker.RegistryHosts
-	repository   reference.Named
-	blob         digest.Digest
-	neverSkipsTo int64
+	client     *Client
+	hosts      docker.RegistryHosts
+	repository reference.Named
+	blob       digest.Digest
+	// givesUpAt is where a strict range starts, unless it is zero.
+	givesUpAt int64
 }
 
 func (s registrySource) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
@@ -76,13 +55,24 @@ func (s registrySource) ReadRange(ctx context.Context, offset, length int64) (io
 }
 
 func (s registrySource) readFrom(ctx context.Context, host docker.RegistryHost, offset, length int64) (io.ReadCloser, error) {
-	wanted, login := fmt.Sprintf("bytes=%d-%d", offset, offset+length-1), login{authorizer: host.Authorizer}
-	for {
-		response, err := s.get(ctx, host, wanted, &login)
+	location, wanted := s.urlAt(host), fmt.Sprintf("bytes=%d-%d", offset, offset+length-1)
+	known := s.client.routeTo(location)
+	if s.mayGiveUp(offset) && known.isThrottled() {
+		return nil, permanentError{ErrThrottled}
+	}
+	if storage := known.shortcut(); storage != "" {
+		body, err := s.readFromStorage(ctx, host, known, storage, wanted, offset, length)
+		if err == nil || ctx.Err() != nil || errors.Is(err, ErrNoRanges) || errors.As(err, &throttledError{}) {
+			return body, err
+		}
+		known.forget(storage)
+	}
+	for login := (login{authorizer: host.Authorizer}); ; {
+		response, err := get(ctx, host, location, wanted, &login)
 		if err != nil {
 			return nil, err
 		}
-		if response.StatusCode == http.StatusPartialContent || response.StatusCode == http.StatusOK {
+		if known.note(response, ""); hasBytes(response) {
 			return s.bodyFrom(response, offset, length)
 		}
 		redirected := response.Request.URL.Host != host.Host
@@ -101,9 +91,26 @@ func (s registrySource) readFrom(ctx context.Context, host docker.RegistryHost, 
 	}
 }
 
+// readFromStorage goes, without credentials, to where the registry last redirected.
+func (s registrySource) readFromStorage(ctx context.Context, host docker.RegistryHost, known *route, storage, wanted string, offset, length int64) (io.ReadCloser, error) {
+	host.Header = host.Header.Clone()
+	host.Header.Del("Authorization")
+	response, err := get(ctx, host, storage, wanted, &login{})
+	if err != nil {
+		return nil, err
+	}
+	if known.note(response, storage); hasBytes(response) {
+		return s.bodyFrom(response, offset, length)
+	}
+	defer response.Body.Close()
+	return nil, statusError(response, true)
+}
+
+func (s registrySource) mayGiveUp(offset int64) bool { return offset > 0 && offset == s.givesUpAt }
+
 func (s registrySource) bodyFrom(response *http.Response, offset, length int64) (io.ReadCloser, error) {
 	start, err := startOfBody(response, offset, length)
-	if err == nil && start == 0 && offset > 0 && offset == s.neverSkipsTo {
+	if err == nil && start == 0 && s.mayGiveUp(offset) {
 		err = permanentError{ErrNoRanges}
 	}
 	if err != nil {
@@ -113,14 +120,18 @@ func (s registrySource) bodyFrom(response *http.Response, offset, length int64) 
 	return &skippingBody{ReadCloser: response.Body, skip: offset - start}, nil
 }
 
-func (s registrySource) get(ctx context.Context, host docker.RegistryHost, wanted string, login *login) (*http.Response, error) {
+func (s registrySource) urlAt(host docker.RegistryHost) string {
 	location := url.URL{Scheme: host.Scheme, Host: host.Host, Path: path.Join(host.Path, reference.Path(s.repository), "blobs", s.blob.String())}
 	if upstream := reference.Domain(s.repository); host.Host != upstream && host.Host != "registry-1.docker.io" {
 		location.RawQuery = url.Values{"ns": {upstream}}.Encode() // tells a mirror whom it stands in for
 	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, location.String(), nil)
+	return location.String()
+}
+
+func get(ctx context.Context, host docker.RegistryHost, location, wanted string, login *login) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, location, nil)
 	if err != nil {
-		return nil, permanentError{err}
+		return nil, permanentError{withoutURL(err)}
 	}
 	if host.Header != nil {
 		request.Header = host.Header.Clone()

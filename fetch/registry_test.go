@@ -48,7 +48,7 @@ func readFrom(t *testing.T, hosts ...string) error {
 	}
 	name, err := reference.ParseNormalizedNamed(hosts[len(hosts)-1] + "/team/app")
 	require.NoError(t, err)
-	source := retrySource{registrySource{hosts: configured, repository: name, blob: digest.FromBytes(blobBytes)}, quickPolicy}
+	source := retrySource{registrySource{client: NewClient(1), hosts: configured, repository: name, blob: digest.FromBytes(blobBytes)}, quickPolicy}
 	body, err := source.ReadRange(t.Context(), 100_000, 150_000)
 	require.NoError(t, err)
 	defer body.Close()

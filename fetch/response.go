@@ -10,6 +10,10 @@ import (
 	"time"
 )
 
+func hasBytes(response *http.Response) bool {
+	return response.StatusCode == http.StatusPartialContent || response.StatusCode == http.StatusOK
+}
+
 // refusesRanges reports whether the same request may work without its Range.
 // Storage behind a redirect also answers 400 to a signature that has expired.
 func refusesRanges(code int, redirected bool) bool {

@@ -31,7 +31,7 @@ type throttledError struct {
 }
 
 // Resuming returns a Source that goes on where a range of source breaks off or
-// stalls, as [Registry] does. An error of source's ReadRange itself is final.
+// stalls, as [Client.Registry] does. An error of source's ReadRange itself is final.
 func Resuming(source Source) Source { return retrySource{finalSource{source}, defaultRetryPolicy} }
 
 type finalSource struct{ Source }
@@ -51,7 +51,12 @@ type retrySource struct {
 }
 
 func (s retrySource) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-	return &resumingReader{retrySource: s, ctx: ctx, offset: offset, end: offset + length}, nil
+	return s.open(ctx, offset, length), nil
+}
+
+// open makes no request: the first Read does.
+func (s retrySource) open(ctx context.Context, offset, length int64) io.ReadCloser {
+	return &resumingReader{retrySource: s, ctx: ctx, offset: offset, end: offset + length}
 }
 
 type resumingReader struct {

@@ -222,8 +222,7 @@ func TestDaemonlessScript(t *testing.T) {
 
 func TestOtherWaysToRun(t *testing.T) {
 	ways := map[string]harness.DaemonOptions{
-		"one thread":         {Env: []string{"GOMAXPROCS=1"}},
-		"no process sandbox": {Flags: []string{"--oci-worker-no-process-sandbox", "--oci-worker-snapshotter=overlayfs"}},
+		"one thread": {Env: []string{"GOMAXPROCS=1"}},
 	}
 	if os.Geteuid() == 0 {
 		ways["rootful"] = harness.DaemonOptions{Rootful: true}
@@ -239,19 +238,6 @@ func TestOtherWaysToRun(t *testing.T) {
 
 // printStampAfterWrites makes the daemon itself read lazy layers, for the diff.
 const printStampAfterWrites = "RUN touch -r /app/numbers /app/numbers && rm -r /base\n" + printStamp
-
-func TestWithoutFUSEItBuildsAsStockAndSaysWhy(t *testing.T) {
-	s := newScene(t)
-	withoutFUSE := harness.DaemonOptions{Wrapper: []string{"sh", "-c", `mount --bind /dev/null /dev/fuse && exec "$@"`, "sh"}}
-	stamp := s.fill(start(t, withoutFUSE), chunked)
-	s.requireChunked(s.cacheLayers())
-	daemon := start(t, withoutFUSE)
-	build := s.build(daemon, printStamp, s.cacheFlags(chunked)...)
-	require.True(t, build.Printed(stamp) && build.Extracted(), build.Progress)
-	require.Contains(t, build.Progress, "lazy layers are off: FUSE is not available: mounting /dev/fuse was refused")
-	require.Contains(t, daemon.Log(), "FUSE is not available")
-	require.DirExists(t, filepath.Join(daemon.StateDir, "runc-overlayfs"))
-}
 
 func TestOutputsAreTheSameAsStocks(t *testing.T) {
 	s := newScene(t)

@@ -2,14 +2,17 @@ package integration
 
 import (
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
@@ -78,19 +81,70 @@ func TestIdleBuilderTurnsLayersNative(t *testing.T) {
 	}
 }
 
+// collectCache points the cache's tag at something else, and has the registry collect its garbage.
+func (s *scene) collectCache() {
+	assert.NoError(s, s.registry.PushImage("cache", ocispec.ImageConfig{}, harness.Tar(textFile("another"))))
+	assert.NoError(s, s.registry.CollectGarbage())
+}
+
 func TestLongStepOutlivesItsCache(t *testing.T) {
-	s := newScene(t)
-	s.fill(s.ours(), chunked)
-	layers, daemon := s.cacheLayers(), s.ours()
-	collect := midStep(t, func() {
-		if daemon.AwaitLog(" is local", len(layers), time.Minute) == nil {
-			for _, layer := range layers {
-				_ = os.Remove(s.registry.BlobPath(layer.Digest))
-			}
+	// What a step has mostly read is made again from its chunks, and the rest downloaded.
+	for name, c := range map[string]struct{ before, lastToArrive string }{
+		"unread": {"true", " is local"}, "mostly read": {"cat /app/big > /dev/null", " is stored"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			root := s.fillAndDescribe()
+			layers, big, daemon := s.cacheLayers(), s.bigLayer().Digest, s.ours()
+			collect := midStep(t, func() {
+				// Of the cache's five layers, the last is not under this step.
+				assert.NoError(t, daemon.AwaitLog(" is local", len(layers)-1, 2*time.Minute))
+				assert.NoError(t, daemon.AwaitLog(big.String()+c.lastToArrive, 1, 2*time.Minute))
+				assert.Eventually(t, func() bool { return storedBlobs(daemon, layers) == len(layers)-1 }, time.Minute, 100*time.Millisecond)
+				s.collectCache()
+				assert.NoFileExists(t, s.registry.BlobPath(big))
+			})
+			flags := append(s.cacheFlags(chunked), pushTo(s.ref("app"))...)
+			requireLazyHit(t, s.build(daemon, readAll(c.before+"; "+collect+";"), flags...), root)
+			s.requireAllRead(s.ours(), s.address, root)
+			require.Equal(t, "24000000 /app/big\n", s.runImage("app", "wc", "-c", "/app/big"))
+		})
+	}
+}
+
+func storedBlobs(daemon *harness.Daemon, layers []ocispec.Descriptor) (stored int) {
+	for _, layer := range layers {
+		if _, err := os.Stat(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/content/blobs/sha256", layer.Digest.Encoded())); err == nil {
+			stored++
 		}
-	})
-	requireLazyHit(t, s.build(daemon, "RUN "+collect+" && cat /app/big | wc -c", s.importFlags()...), "24000000")
-	require.NoFileExists(t, s.registry.BlobPath(layers[0].Digest))
+	}
+	return stored
+}
+
+// retryText is what the manual tells pipelines to retry on.
+const retryText = "lazylayer: a cached layer is no longer available; run the build again"
+
+func TestACacheCollectedTooSoonFailsWithTheRetryText(t *testing.T) {
+	t.Parallel()
+	require.Contains(t, string(must(os.ReadFile("../docs/rollout.md"))(t)), "\n"+retryText+"\n")
+	for name, c := range map[string]struct {
+		after string
+		flags func(*scene) []string
+	}{
+		"a step":     {"; " + carelessRead, (*scene).importFlags},
+		"a copy":     {"\nFROM scratch\nCOPY --from=cached /app/big /", (*scene).importFlags},
+		"the export": {"", func(s *scene) []string { return s.cacheFlags(chunked) }},
+		"the push":   {"", func(s *scene) []string { return append(s.importFlags(), pushTo(s.ref("app"))...) }},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			s.fill(s.ours(), chunked)
+			daemon, dockerfile := s.ours(), s.dockerfile("RUN "+midStep(t, sync.OnceFunc(s.collectCache))+c.after)
+			build, err := daemon.Build(dockerfile, c.flags(s)...)
+			requireFailure(t, build, err, retryText)
+			must(daemon.Build(dockerfile, c.flags(s)...))(t)
+		})
+	}
 }
 
 func TestRebuiltLayerFetchesOnlyWhatIsNew(t *testing.T) {

@@ -46,8 +46,14 @@ func TestEveryFlagOfStockIsTakenOrRefusedByName(t *testing.T) {
 			require.Contains(t, flagsOf(help), flag)
 		}
 	}
-	version, _, _ := lazylayerd(t, "buildkitd", "--version")
-	require.Contains(t, version, "github.com/moby/buildkit v0.35.1")
+
+	// The daemon that was compared, the one linked in and the image's base are one release.
+	pinned := func(file, pattern string) string {
+		return string(regexp.MustCompile(pattern).FindSubmatch(must(os.ReadFile(file))(t))[1])
+	}
+	release := pinned("../hack/peers/buildkit/go.mod", `github.com/moby/buildkit (v\S+)`)
+	require.Contains(t, printed(t, "buildkitd", "--version"), "github.com/moby/buildkit "+release+" ")
+	require.Equal(t, release, pinned("../Dockerfile", `BASE=moby/buildkit:(\S+)-rootless`))
 }
 
 func TestWhatCannotBeHonouredIsRefusedByName(t *testing.T) {

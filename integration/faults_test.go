@@ -44,6 +44,7 @@ func TestCorruptChunkFailsTheBuildAndIsNotCached(t *testing.T) {
 	} {
 		build, err := daemon.Build(dockerfile, s.importFlags()...)
 		requireFailure(t, build, err, "layer "+layer.String(), `"app/big"`, "does not match its digest")
+		require.NotContains(t, build.Progress, retryText, "another try would fail too")
 	}
 	s.flipByte(layer, 12_000_000)
 	require.True(t, s.build(daemon, "RUN "+carelessRead, s.importFlags()...).Printed("24000000"), "the failed step must run again")

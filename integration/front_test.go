@@ -15,6 +15,9 @@ import (
 	"path"
 	"sync"
 	"sync/atomic"
+	"time"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
 // fault answers a request, with the registry's help or without.
@@ -153,4 +156,31 @@ var oddAnswers = map[string]fault{
 		w.WriteHeader(status)
 		_, _ = w.Write(body)
 	}),
+}
+
+// frontForAllAtOnce, once armed, holds whole downloads of the given layers until so many are waiting.
+func (s *scene) frontForAllAtOnce(downloads int32) (address string, arm func([]ocispec.Descriptor) (met func() bool)) {
+	var held sync.Map
+	var waiting atomic.Int32
+	var gaveUp atomic.Bool
+	all := make(chan struct{})
+	address = s.front(func(r *http.Request) {
+		if _, ok := held.Load(path.Base(r.URL.Path)); !ok || r.Method != http.MethodGet || r.Header.Get("Range") != "" {
+			return
+		}
+		if waiting.Add(1) == downloads {
+			close(all)
+		}
+		select {
+		case <-all:
+		case <-time.After(20 * time.Second):
+			gaveUp.Store(true)
+		}
+	})
+	return address, func(layers []ocispec.Descriptor) func() bool {
+		for _, layer := range layers {
+			held.Store(layer.Digest.String(), true)
+		}
+		return func() bool { return waiting.Load() == downloads && !gaveUp.Load() }
+	}
 }

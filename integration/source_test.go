@@ -95,8 +95,10 @@ func TestARegistryWithoutRangesCostsOneDownload(t *testing.T) {
 		})
 	}
 	s.run("behind the snapshotter", func(s *scene) {
-		front := s.faultyFront(onRanges(new(atomic.Int32), always, answerWith(http.StatusBadRequest)))
+		var played atomic.Int32
+		front := s.faultyFront(onRanges(&played, always, answerWith(http.StatusBadRequest)))
 		s.requireAllRead(start(s.T, harness.DaemonOptions{Program: harness.Buildkitd, Snapshotter: true}), front, root)
+		require.LessOrEqual(s, int(played.Load()), 2*len(s.cacheLayers()))
 	})
 }
 
@@ -124,9 +126,9 @@ func TestALastingFaultFailsTheStepAndNotTheNextBuild(t *testing.T) {
 
 // tokenGate is a registry's authentication, whose tokens expire when a test says so.
 type tokenGate struct {
-	realm   string
-	current atomic.Int32
-	refused atomic.Int32
+	realm           string
+	current         atomic.Int32
+	refused, issued atomic.Int32
 	// refuse answers a token that has expired, with the challenge set.
 	refuse func(http.ResponseWriter)
 }
@@ -140,6 +142,7 @@ func newTokenGate(t *testing.T, refuse func(http.ResponseWriter)) *tokenGate {
 			w.WriteHeader(http.StatusUnauthorized)
 			return
 		}
+		g.issued.Add(1)
 		fmt.Fprintf(w, `{"access_token":"%s%d","expires_in":3600}`, tokenPrefix, g.current.Load())
 	}))
 	t.Cleanup(realm.Close)
@@ -194,7 +197,7 @@ func TestATokenThatExpiresUnderAStepIsRenewed(t *testing.T) {
 	s := newScene(t)
 	root := s.fillAndDescribe()
 	for name, refuse := range tokenRefusals {
-		for mode, options := range map[string]harness.DaemonOptions{"built in": {}, "snapshotter": {Program: harness.Buildkitd, Snapshotter: true}} {
+		for mode, options := range bothModes {
 			s.run(name+", "+mode, func(s *scene) {
 				gate := newTokenGate(s.T, refuse)
 				front := s.faultyFront(gate.before(noFault))

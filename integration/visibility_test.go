@@ -5,13 +5,16 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
+	"unsafe"
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
@@ -91,7 +94,7 @@ func failedChecks(t *testing.T, wrapper []string, arguments ...string) map[strin
 			OK                   bool
 		}
 	}](t, []byte(stdout))
-	require.GreaterOrEqual(t, len(report.Checks), 5)
+	require.GreaterOrEqual(t, len(report.Checks), 6)
 	failed := map[string]string{}
 	for _, check := range report.Checks {
 		if !check.OK {
@@ -131,10 +134,40 @@ func TestDoctor(t *testing.T) {
 	} {
 		failed := failedChecks(t, c.wrapper, c.arguments...)
 		require.Contains(t, failed[c.check], c.want, failed)
+		if c.check == "FUSE" || c.check == "overlayfs" {
+			require.Contains(t, failed["programs"], "not tried")
+			delete(failed, "programs")
+		}
 		require.Len(t, failed, 1)
 	}
 
 	// The limit is that of the test's own namespace, in which doctor is nobody.
 	failed := failedChecks(t, append(inside("echo 0 > /proc/sys/user/max_user_namespaces"), "setpriv", "--reuid=1000", "--regid=1000", "--clear-groups", "env", "TMPDIR=/tmp"), "--root", "/tmp/state")
 	require.Contains(t, failed["user namespaces"], "sysctl user.max_user_namespaces")
+}
+
+// refusing runs check on a thread whose children get EPERM from one system call, as under Docker's default profile.
+func refusing(t *testing.T, call uint32, check func()) {
+	filter := []unix.SockFilter{
+		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS},
+		{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: call, Jf: 1},
+		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)},
+		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW},
+	}
+	runtime.LockOSThread() // for good: the thread ends with this test
+	require.NoError(t, unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+	program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	_, _, errno := unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_SECCOMP, unix.SECCOMP_MODE_FILTER, uintptr(unsafe.Pointer(program)))
+	require.Zero(t, errno)
+	check()
+}
+
+func TestDoctorNamesSeccomp(t *testing.T) {
+	t.Parallel()
+	must(host.Path(harness.Lazylayerd))(t)
+	refusing(t, unix.SYS_MOUNT, func() {
+		stdout, _, exit := lazylayerd(t, "doctor", "--root", t.TempDir())
+		require.Equal(t, 1, exit)
+		require.Contains(t, stdout, "a seccomp filter is the likely cause")
+	})
 }

@@ -36,6 +36,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/lazyworker"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
+	"github.com/lazylayer/lazylayer/fetch"
 )
 
 // builder is BuildKit's controller, and the parts that it is made from.
@@ -67,7 +68,7 @@ func newBuilder(ctx context.Context, cfg *config.Config, own settings, t *teleme
 	if b.sessions, err = session.NewManager(); err != nil {
 		return nil, err
 	}
-	concurrency := blobs.DefaultConcurrency
+	concurrency := fetch.DefaultConcurrency
 	if cfg.System != nil && cfg.System.MaxRegistryConcurrency != nil {
 		concurrency = *cfg.System.MaxRegistryConcurrency
 	}

@@ -38,8 +38,8 @@ func failed(name string, cause error, remedy string) Check {
 // Examine checks for the user who calls it, and a daemon with its state in stateDir, which
 // may be empty for the default. It checks a registry too, unless reference is empty.
 func Examine(ctx context.Context, stateDir, reference string) []Check {
-	namespaces, fuse, overlayfs := checkMounts(ctx, stateDir)
-	checks := []Check{fuse, namespaces, checkSubordinateIDs(), overlayfs, checkRunc(ctx)}
+	namespaces, mounts := checkMounts(ctx, stateDir)
+	checks := []Check{mounts.FUSE, namespaces, checkSubordinateIDs(), mounts.Overlayfs, mounts.Programs, checkRunc(ctx)}
 	if reference != "" {
 		checks = append(checks, checkRanges(ctx, reference))
 	}

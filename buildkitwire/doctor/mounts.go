@@ -27,14 +27,27 @@ const (
 	fuseCheck      = "FUSE"
 	namespaceCheck = "user namespaces"
 	overlayCheck   = "overlayfs"
+	programCheck   = "programs"
 )
 
-type probed struct{ FUSE, Overlayfs Check }
+type probed struct{ FUSE, Overlayfs, Programs Check }
 
-// Probe tries the daemon's own mounts in an empty directory, and writes what it finds.
-func Probe(output io.Writer, dir string) error {
+func untried(cause error, remedy string) probed {
+	return probed{failed(fuseCheck, cause, remedy), failed(overlayCheck, cause, remedy), failed(programCheck, cause, remedy)}
+}
+
+// Probe takes the arguments of [ProbeCommand]. Given an empty directory, it tries
+// the daemon's own mounts there, and writes what it finds.
+func Probe(output io.Writer, arguments []string) error {
+	if len(arguments) > 1 {
+		return playProgram(output, arguments[0], arguments[1])
+	}
+	dir := arguments[0]
 	logrus.SetOutput(io.Discard)
-	found := probed{passed(fuseCheck, "it can be mounted"), passed(overlayCheck, "it works in "+filepath.Dir(dir))}
+	found := probed{
+		passed(fuseCheck, "it can be mounted"), passed(overlayCheck, "it works in "+filepath.Dir(dir)),
+		passed(programCheck, "one ran from overlayfs on FUSE"),
+	}
 	if err := mountserver.Probe(dir); err != nil {
 		found.FUSE = failed(fuseCheck, err, fuseRemedy(err))
 	}
@@ -44,7 +57,12 @@ func Probe(output io.Writer, dir string) error {
 	}
 	if err != nil {
 		found.Overlayfs = failed(overlayCheck, fmt.Errorf("in %s: %w", filepath.Dir(dir), err),
-			"give the daemon a --root on ext4, xfs, btrfs or tmpfs (in a container, a volume); rootless, it needs Linux 5.11")
+			orConfinement(err, "give the daemon a --root on ext4, xfs, btrfs or tmpfs (in a container, a volume); rootless, it needs Linux 5.11"))
+	}
+	if !found.FUSE.OK || !found.Overlayfs.OK {
+		found.Programs = failed(programCheck, errors.New("not tried, for want of FUSE or overlayfs"), "see those")
+	} else if err := runThroughMounts(dir); err != nil {
+		found.Programs = failed(programCheck, err, orConfinement(err, "this kernel cannot run programs from overlayfs on FUSE: set LAZYLAYER_LAZY=off"))
 	}
 	return json.NewEncoder(output).Encode(found)
 }
@@ -56,14 +74,11 @@ func fuseRemedy(err error) string {
 	case cannotOpen:
 		return "run `chmod 0666 /dev/fuse` as root; give a container `--device /dev/fuse`"
 	default:
-		return "allow mount(2): give a container `--security-opt seccomp=unconfined --security-opt apparmor=unconfined`"
+		return orConfinement(err, "make /dev/fuse the character device 10:229, and let the daemon call mount(2)")
 	}
 }
 
-func checkMounts(ctx context.Context, stateDir string) (namespaces, fuse, overlayfs Check) {
-	untried := func(cause error, remedy string) (Check, Check) {
-		return failed(fuseCheck, cause, remedy), failed(overlayCheck, cause, remedy)
-	}
+func checkMounts(ctx context.Context, stateDir string) (namespaces Check, found probed) {
 	isolation := &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
 	switch {
 	case os.Geteuid() != 0:
@@ -80,31 +95,28 @@ func checkMounts(ctx context.Context, stateDir string) (namespaces, fuse, overla
 	}
 	dir, err := os.MkdirTemp(nearestDirectory(stateDir), ".lazylayer-doctor-")
 	if err != nil {
-		fuse, overlayfs = untried(fmt.Errorf("not tried: %w", err), "name a state directory that this user can write with --root")
-		return namespaces, fuse, overlayfs
+		return namespaces, untried(fmt.Errorf("not tried: %w", err), "name a state directory that this user can write with --root")
 	}
 	defer os.RemoveAll(dir)
 
 	probe := exec.CommandContext(ctx, "/proc/self/exe", ProbeCommand, dir)
 	probe.SysProcAttr = isolation
-	var found probed
 	output, err := probe.Output()
 	if err == nil {
 		err = json.Unmarshal(output, &found)
 	}
 	if err != nil {
-		namespaces = failed(namespaceCheck, fmt.Errorf("a process with mounts of its own cannot be started: %w", err), namespaceRemedy())
-		found.FUSE, found.Overlayfs = untried(errors.New("not tried, for want of a namespace"), "see "+namespaceCheck)
+		namespaces = failed(namespaceCheck, fmt.Errorf("a process with mounts of its own cannot be started: %w", err), orConfinement(err, namespaceRemedy()))
+		found = untried(errors.New("not tried, for want of a namespace"), "see "+namespaceCheck)
 	}
-	return namespaces, found.FUSE, found.Overlayfs
+	return namespaces, found
 }
 
 func namespaceRemedy() string {
 	if os.Geteuid() == 0 && !userns.RunningInUserNS() {
 		return "give a container `--privileged`, or run rootless"
 	}
-	return "as root: sysctl user.max_user_namespaces=15000, and where they exist kernel.unprivileged_userns_clone=1 and " +
-		"kernel.apparmor_restrict_unprivileged_userns=0; give a container `--security-opt seccomp=unconfined`"
+	return "as root: sysctl user.max_user_namespaces=15000, and where it exists kernel.unprivileged_userns_clone=1"
 }
 
 // nearestDirectory returns the state directory, or else the one that it would be made in.

@@ -41,7 +41,7 @@ func CheckRanges(ctx context.Context, location string) error {
 		}
 		return found, err
 	}
-	if err := fetch.Probe(ctx, fetch.Registry(watched, name, layers[0].Digest), 1); err != nil {
+	if err := fetch.Probe(ctx, fetch.NewClient(1).Registry(watched, name, layers[0].Digest), 1); err != nil {
 		return err
 	}
 	if !partial.Load() {

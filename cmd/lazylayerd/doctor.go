@@ -27,8 +27,8 @@ func probeCommand() *cli.Command {
 	return &cli.Command{
 		Name:   doctor.ProbeCommand,
 		Hidden: true,
-		Action: withArguments(1, 1, func(_ context.Context, command *cli.Command) error {
-			return doctor.Probe(os.Stdout, command.Args().First())
+		Action: withArguments(1, 2, func(_ context.Context, command *cli.Command) error {
+			return doctor.Probe(os.Stdout, command.Args().Slice())
 		}),
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"syscall"
 
+	"github.com/containerd/containerd/v2/core/images"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
@@ -71,6 +72,12 @@ func (r *Registry) BlobPath(blob digest.Digest) string {
 	return filepath.Join(r.dir, "docker/registry/v2/blobs/sha256", blob.Encoded()[:2], blob.Encoded(), "data")
 }
 
+// CollectGarbage deletes untagged manifests, and the blobs that only they named.
+func (r *Registry) CollectGarbage() error {
+	_, err := Output(exec.Command("docker-registry", "garbage-collect", "--delete-untagged", filepath.Join(r.dir, "config.yml")))
+	return err
+}
+
 // Manifest is an image manifest or an index.
 type Manifest struct {
 	ocispec.Manifest
@@ -113,7 +120,7 @@ func (r *Registry) request(method, path, contentType string, body []byte) ([]byt
 		return nil, nil, err
 	}
 	request.Header.Set("Content-Type", contentType)
-	request.Header["Accept"] = []string{ocispec.MediaTypeImageManifest, ocispec.MediaTypeImageIndex}
+	request.Header["Accept"] = []string{ocispec.MediaTypeImageManifest, ocispec.MediaTypeImageIndex, images.MediaTypeDockerSchema2Manifest}
 	response, err := http.DefaultClient.Do(request)
 	if err != nil {
 		return nil, nil, err

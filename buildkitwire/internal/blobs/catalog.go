@@ -15,6 +15,7 @@ import (
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
+	"github.com/moby/buildkit/util/flightcontrol"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -36,6 +37,7 @@ const (
 type Catalog struct {
 	registries *Registries
 	ledger     *ledger.Ledger
+	downloads  flightcontrol.Group[struct{}]
 
 	mu      sync.Mutex
 	store   content.Store

@@ -50,31 +50,45 @@ func (s source) ReadRange(ctx context.Context, offset, length int64) (io.ReadClo
 		if err == nil {
 			return body, nil
 		}
-		if errors.Is(err, fetch.ErrNoRanges) {
-			s.keepWhole(ctx, known.description.Index.BlobSize, err)
-			s.skips = true
-			return s.ReadRange(ctx, offset, length)
+		if WantsWhole(err) {
+			wholeErr := s.keepWhole(ctx, known.description.Index.BlobSize, err)
+			if wholeErr == nil || errors.Is(err, fetch.ErrNoRanges) {
+				s.skips = true
+				return s.ReadRange(ctx, offset, length)
+			}
+			err = wholeErr
 		}
 		firstErr = cmp.Or(firstErr, err)
 	}
 	return nil, cmp.Or(firstErr, errors.New("no build has said where this blob is: import its cache again"))
 }
 
-// keepWhole spares every later range from downloading all that comes before it.
-func (s source) keepWhole(ctx context.Context, size int64, why error) {
-	if size > 0 && s.catalog.Keep(ctx, s.blob, size, io.Discard) == nil {
-		logrus.Warnf("layer %s was downloaded whole: %v", s.blob, why)
+// WantsWhole reports whether a range failed because its blob is better downloaded whole.
+func WantsWhole(err error) bool {
+	return errors.Is(err, fetch.ErrNoRanges) || errors.Is(err, fetch.ErrThrottled)
+}
+
+// keepWhole makes one download serve all ranges, those that wait meanwhile too.
+func (s source) keepWhole(ctx context.Context, size int64, why error) error {
+	if size <= 0 {
+		return why
 	}
+	_, err := s.catalog.downloads.Do(ctx, s.blob.String(), func(ctx context.Context) (none struct{}, err error) {
+		if s.catalog.IsKept(ctx, s.blob) {
+			return none, nil
+		}
+		if err = s.catalog.Keep(ctx, s.blob, size, io.Discard); err == nil {
+			s.catalog.ledger.DownloadedWhole(s.blob, why)
+			logrus.Warnf("layer %s was downloaded whole: %v", s.blob, why)
+		}
+		return none, err
+	})
+	return err
 }
 
 func (s source) readFrom(ctx context.Context, from origin, offset, length int64) (io.ReadCloser, error) {
-	remote, release, err := s.reach(ctx, from)
+	body, err := ReadBegun(ctx, s.catalog.ledger.Meter(s.blob, s.reach(ctx, from)), offset, length)
 	if err != nil {
-		return nil, err
-	}
-	body, err := ReadBegun(ctx, s.catalog.ledger.Meter(s.blob, remote), offset, length, release)
-	if err != nil {
-		release()
 		return nil, err
 	}
 	s.catalog.update(s.blob, func(e *entry) {
@@ -88,8 +102,8 @@ func (s source) readFrom(ctx context.Context, from origin, offset, length int64)
 }
 
 // ReadBegun returns a range only once its first byte is there, so that another source can
-// be tried if it fails. Closing the range calls closed.
-func ReadBegun(ctx context.Context, source fetch.Source, offset, length int64, closed func()) (io.ReadCloser, error) {
+// be tried if it fails.
+func ReadBegun(ctx context.Context, source fetch.Source, offset, length int64) (io.ReadCloser, error) {
 	body, err := source.ReadRange(ctx, offset, length)
 	if err != nil {
 		return nil, err
@@ -99,23 +113,17 @@ func ReadBegun(ctx context.Context, source fetch.Source, offset, length int64, c
 		_ = body.Close()
 		return nil, err
 	}
-	return readCloser{buffered, func() error {
-		defer closed()
-		return body.Close()
-	}}, nil
+	return readCloser{buffered, body.Close}, nil
 }
 
-func (s source) reach(ctx context.Context, from origin) (_ fetch.Source, release func(), err error) {
+func (s source) reach(ctx context.Context, from origin) fetch.Source {
 	if from.place.Source != nil {
-		return from.place.Source(s.blob), func() {}, nil
+		return from.place.Source(s.blob)
 	}
 	registries := s.catalog.registries
-	if release, err = registries.acquire(ctx, from.repository); err != nil {
-		return nil, nil, err
-	}
 	hosts := registries.Resolver(from.repository, false, registries.liveSessions(ctx, from.sessions)).HostsFunc
 	if s.skips {
-		return fetch.Registry(hosts, from.repository.Name, s.blob), release, nil
+		return registries.ranges.Registry(hosts, from.repository.Name, s.blob)
 	}
-	return fetch.StrictRegistry(hosts, from.repository.Name, s.blob), release, nil
+	return registries.ranges.StrictRegistry(hosts, from.repository.Name, s.blob)
 }

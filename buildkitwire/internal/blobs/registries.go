@@ -12,11 +12,9 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/resolver"
 	resolverconfig "github.com/moby/buildkit/util/resolver/config"
-	"golang.org/x/sync/semaphore"
-)
 
-// DefaultConcurrency is how many range requests one registry gets at a time.
-const DefaultConcurrency = 16
+	"github.com/lazylayer/lazylayer/fetch"
+)
 
 // Repository is a reference, with the registry.insecure attribute that came with it.
 type Repository struct {
@@ -30,17 +28,16 @@ func (r Repository) equal(other Repository) bool {
 
 // Registries reaches registries as buildkitd.toml says, through BuildKit's resolvers.
 type Registries struct {
-	configured  docker.RegistryHosts
-	sessions    *session.Manager
-	concurrency int
+	configured docker.RegistryHosts
+	sessions   *session.Manager
+	ranges     *fetch.Client
 
-	mu    sync.Mutex
-	slots map[string]*semaphore.Weighted
+	mu sync.Mutex // over the transports' settings
 }
 
 // NewRegistries allows concurrency range requests per registry.
 func NewRegistries(config map[string]resolverconfig.RegistryConfig, sessions *session.Manager, concurrency int) *Registries {
-	r := &Registries{sessions: sessions, concurrency: concurrency, slots: map[string]*semaphore.Weighted{}}
+	r := &Registries{sessions: sessions, ranges: fetch.NewClient(concurrency)}
 	r.configured = r.keepingConnections(resolver.NewRegistryConfig(config))
 	return r
 }
@@ -69,18 +66,6 @@ func (r *Registries) isMirrored(repository Repository) bool {
 	return err != nil || len(hosts) != 1
 }
 
-func (r *Registries) acquire(ctx context.Context, repository Repository) (release func(), err error) {
-	domain := reference.Domain(repository.Name)
-	r.mu.Lock()
-	slots := r.slots[domain]
-	if slots == nil {
-		slots = semaphore.NewWeighted(int64(r.concurrency))
-		r.slots[domain] = slots
-	}
-	r.mu.Unlock()
-	return func() { slots.Release(1) }, slots.Acquire(ctx, 1)
-}
-
 // liveSessions leaves out clients that have gone, for each of which BuildKit
 // would wait five seconds. If all have gone, the last one's token may still work.
 func (r *Registries) liveSessions(ctx context.Context, ids []string) session.Group {
@@ -106,8 +91,8 @@ func (r *Registries) keepingConnections(hosts docker.RegistryHosts) docker.Regis
 				continue
 			}
 			// A transport comes through here before its first request.
-			if t := baseTransport(reflect.ValueOf(host.Client.Transport)); t != nil && t.MaxIdleConnsPerHost < DefaultConcurrency {
-				t.MaxIdleConnsPerHost = DefaultConcurrency
+			if t := baseTransport(reflect.ValueOf(host.Client.Transport)); t != nil && t.MaxIdleConnsPerHost < fetch.DefaultConcurrency {
+				t.MaxIdleConnsPerHost = fetch.DefaultConcurrency
 			}
 		}
 		return found, err

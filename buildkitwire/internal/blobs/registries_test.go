@@ -7,6 +7,8 @@ import (
 	"github.com/distribution/reference"
 	resolverconfig "github.com/moby/buildkit/util/resolver/config"
 	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/fetch"
 )
 
 // The transport is found by reflection, which a new BuildKit could defeat in silence.
@@ -22,7 +24,7 @@ func TestEveryKindOfRegistryKeepsItsConnections(t *testing.T) {
 		require.NoError(t, err)
 		require.NotEmpty(t, hosts)
 		for _, host := range hosts {
-			require.Equal(t, DefaultConcurrency, baseTransport(reflect.ValueOf(host.Client.Transport)).MaxIdleConnsPerHost, "%+v", c)
+			require.Equal(t, fetch.DefaultConcurrency, baseTransport(reflect.ValueOf(host.Client.Transport)).MaxIdleConnsPerHost, "%+v", c)
 		}
 	}
 }

@@ -85,8 +85,11 @@ func (u *upload) Finalize(ctx context.Context) (map[string]string, error) {
 
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.Go(func() error { return u.sendDocument(groupCtx, "config", configDesc, encodedConfig) })
+	var unasked []v1.DescriptorProviderPair
 	for _, layer := range layers {
-		if !u.catalog.JustServed(layer.Descriptor.Digest, u.repository) {
+		if u.catalog.JustServed(layer.Descriptor.Digest, u.repository) {
+			unasked = append(unasked, layer)
+		} else {
 			group.Go(func() error { return u.sendLayer(groupCtx, layer) })
 		}
 	}
@@ -104,11 +107,28 @@ func (u *upload) Finalize(ctx context.Context) (map[string]string, error) {
 		return nil, err
 	}
 	manifestDesc := describe(u.manifest.MediaType(), encodedManifest)
-	if err := u.sendDocument(ctx, "cache manifest", manifestDesc, encodedManifest); err != nil {
+	if err := u.sendManifest(ctx, manifestDesc, encodedManifest, unasked); err != nil {
 		return nil, err
 	}
 	response, err := json.Marshal(manifestDesc)
 	return map[string]string{remotecache.ExporterResponseManifestDesc: string(response)}, err
+}
+
+// sendManifest asks after the layers that were taken for present only if the registry
+// refuses it: they may have been collected since.
+func (u *upload) sendManifest(ctx context.Context, desc ocispec.Descriptor, manifest []byte, unasked []v1.DescriptorProviderPair) error {
+	err := u.sendDocument(ctx, "cache manifest", desc, manifest)
+	if err == nil || len(unasked) == 0 {
+		return err
+	}
+	group, groupCtx := errgroup.WithContext(ctx)
+	for _, layer := range unasked {
+		group.Go(func() error { return u.sendLayer(groupCtx, layer) })
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	return u.sendDocument(ctx, "cache manifest", desc, manifest)
 }
 
 // sendLayer waits its turn under BuildKit's limit per registry.

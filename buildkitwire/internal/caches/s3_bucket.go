@@ -48,7 +48,7 @@ func openBucket(ctx context.Context, attrs map[string]string) (*bucket, error) {
 		return fallback
 	}
 	connections := awshttp.NewBuildableClient().WithTransportOptions(func(t *http.Transport) {
-		t.MaxIdleConnsPerHost, t.MaxConnsPerHost = blobs.DefaultConcurrency, 2*blobs.DefaultConcurrency
+		t.MaxIdleConnsPerHost, t.MaxConnsPerHost = fetch.DefaultConcurrency, 2*fetch.DefaultConcurrency
 	})
 	config, err := awsconfig.LoadDefaultConfig(ctx, awsconfig.WithRegion(attribute("region", os.Getenv("AWS_REGION"))), awsconfig.WithHTTPClient(connections))
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -17,7 +18,6 @@ import (
 	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-	"golang.org/x/sync/semaphore"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
@@ -41,9 +41,11 @@ const (
 
 // origins knows what references list, and where blobs are. It implements mountserver.Blobs.
 type origins struct {
-	hosts    docker.RegistryHosts
-	ledger   *ledger.Ledger
-	requests *semaphore.Weighted
+	hosts  docker.RegistryHosts
+	ledger *ledger.Ledger
+	ranges *fetch.Client
+	whole  *wholeBlobs
+	sizes  *lru.Cache[digest.Digest, int64]
 
 	// A description is believed only for the reference that gave it.
 	listed *lru.Cache[listing, stores.Layer]
@@ -57,10 +59,11 @@ type listing struct {
 	blob      digest.Digest
 }
 
-func newOrigins(hosts docker.RegistryHosts, account *ledger.Ledger) *origins {
-	o := &origins{hosts: hosts, ledger: account, requests: semaphore.NewWeighted(blobs.DefaultConcurrency)}
+func newOrigins(hosts docker.RegistryHosts, account *ledger.Ledger, dir string) *origins {
+	o := &origins{hosts: hosts, ledger: account, ranges: fetch.NewClient(fetch.DefaultConcurrency), whole: newWholeBlobs(dir)}
 	o.listed, _ = lru.New[listing, stores.Layer](maxRemembered) // the size is positive
 	o.repositories, _ = lru.New[digest.Digest, []reference.Named](maxRemembered)
+	o.sizes, _ = lru.New[digest.Digest, int64](maxRemembered)
 	return o
 }
 
@@ -80,6 +83,7 @@ func (o *origins) recall(info snapshots.Info) {
 	layer, mounted := snapshotter.LayerOf(info)
 	if location, ok := strings.CutPrefix(info.Labels[originLabel], originFormat); ok && mounted {
 		o.add(layer.Blob, location)
+		o.sizes.Add(layer.Blob, layer.Index.BlobSize)
 	}
 }
 
@@ -88,6 +92,7 @@ func (o *origins) known(location string, blob digest.Digest) (stores.Layer, bool
 	layer, ok := o.listed.Get(listing{location, blob})
 	if ok {
 		o.add(blob, location)
+		o.sizes.Add(blob, layer.Size)
 	}
 	return layer, ok
 }
@@ -122,6 +127,7 @@ func (o *origins) lookUp(ctx context.Context, c claim) (stores.Layer, error) {
 		return stores.Layer{}, err
 	}
 	o.add(c.blob, c.reference)
+	o.sizes.Add(c.blob, size)
 	desc := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: c.blob, Size: size, Annotations: chunked.Annotations(index.Ref{TOCDigest: c.tocDigest})}
 	return stores.Layer{Descriptor: desc}, nil
 }
@@ -147,19 +153,28 @@ type source struct {
 
 func (s source) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 	o := s.origins
-	if err := o.requests.Acquire(ctx, 1); err != nil {
-		return nil, err
+	if file, ok := o.whole.files.Get(s.blob); ok {
+		return fetch.File(file).ReadRange(ctx, offset, length)
 	}
-	release := func() { o.requests.Release(1) }
+	open := o.ranges.Registry
+	size, isKnown := o.sizes.Get(s.blob)
+	if isKnown {
+		open = o.ranges.StrictRegistry
+	}
 	names, _ := o.repositories.Get(s.blob)
 	var firstErr error
 	for _, name := range names {
-		body, err := blobs.ReadBegun(ctx, o.ledger.Meter(s.blob, fetch.Registry(o.hosts, name, s.blob)), offset, length, release)
+		body, err := blobs.ReadBegun(ctx, o.ledger.Meter(s.blob, open(o.hosts, name, s.blob)), offset, length)
 		if err == nil {
 			return body, nil
 		}
+		if blobs.WantsWhole(err) {
+			var file *os.File
+			if file, err = o.downloadWhole(ctx, s.blob, size, err); err == nil {
+				return fetch.File(file).ReadRange(ctx, offset, length)
+			}
+		}
 		firstErr = cmp.Or(firstErr, err)
 	}
-	release()
 	return nil, cmp.Or(firstErr, errors.New("no client has said where this blob is"))
 }

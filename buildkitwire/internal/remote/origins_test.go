@@ -9,7 +9,7 @@ import (
 
 // The text is frozen: state directories hold it.
 func TestVersion1OriginLabel(t *testing.T) {
-	known := newOrigins(nil, nil)
+	known := newOrigins(nil, nil, t.TempDir())
 	known.recall(snapshots.Info{Labels: map[string]string{
 		"containerd.io/snapshot/lazylayer.layer":  "v1 sha256:aa sha256:bb 1000 200",
 		"containerd.io/snapshot/lazylayer.origin": "v1 registry.example/app:cache",

@@ -60,9 +60,9 @@ type Snapshotter struct {
 
 // New starts the FUSE server. The binary must offer [mountserver.Command].
 func New(options Options) (s *Snapshotter, err error) {
-	s = &Snapshotter{options: options, origins: newOrigins(options.Hosts, options.Ledger), started: time.Now()}
-	s.life, s.end = context.WithCancel(context.Background())
 	root := filepath.Join(options.Root, "snapshotter-v1")
+	s = &Snapshotter{options: options, origins: newOrigins(options.Hosts, options.Ledger, root), started: time.Now()}
+	s.life, s.end = context.WithCancel(context.Background())
 	if s.server, err = mountserver.Start(root, options.CacheSize, s.origins, options.Ledger); err != nil {
 		return nil, err
 	}

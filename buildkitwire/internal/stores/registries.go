@@ -9,6 +9,8 @@ import (
 	dockerconfig "github.com/docker/cli/cli/config"
 	"github.com/moby/buildkit/util/resolver"
 	resolverconfig "github.com/moby/buildkit/util/resolver/config"
+
+	"github.com/lazylayer/lazylayer/fetch"
 )
 
 // credentialsLifetime is how long a credential helper's answer is used. A token
@@ -19,7 +21,7 @@ const credentialsLifetime = 10 * time.Minute
 // the [registry] section of a buildkitd.toml, and may be nil.
 func Hosts(config map[string]resolverconfig.RegistryConfig) docker.RegistryHosts {
 	transport := http.DefaultTransport.(*http.Transport).Clone()
-	transport.MaxIdleConnsPerHost = 16
+	transport.MaxIdleConnsPerHost = fetch.DefaultConcurrency
 	transport.ResponseHeaderTimeout = time.Minute
 	unconfigured := docker.ConfigureDefaultRegistries(docker.WithClient(&http.Client{Transport: transport}), docker.WithPlainHTTP(docker.MatchLocalhost))
 

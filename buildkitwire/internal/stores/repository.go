@@ -25,11 +25,12 @@ type Repository struct {
 	Name     reference.Named
 	hosts    docker.RegistryHosts
 	resolver remotes.Resolver
+	ranges   *fetch.Client
 }
 
 // NewRepository makes no request.
 func NewRepository(hosts docker.RegistryHosts, name reference.Named) *Repository {
-	return &Repository{name, hosts, docker.NewResolver(docker.ResolverOptions{Hosts: hosts})}
+	return &Repository{name, hosts, docker.NewResolver(docker.ResolverOptions{Hosts: hosts}), fetch.NewClient(fetch.DefaultConcurrency)}
 }
 
 func (r *Repository) String() string { return r.Name.String() }
@@ -68,7 +69,7 @@ func (r *Repository) explain(err error) error {
 
 // Source implements [Store].
 func (r *Repository) Source(blob digest.Digest) fetch.Source {
-	return fetch.Registry(r.hosts, r.Name, blob)
+	return r.ranges.Registry(r.hosts, r.Name, blob)
 }
 
 // OpenDocument implements [Store].

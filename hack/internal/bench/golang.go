@@ -7,6 +7,8 @@ import (
 	"os/exec"
 	"path/filepath"
 
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
 	"github.com/lazylayer/lazylayer/hack/internal/measure"
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
@@ -85,7 +87,7 @@ func (in *inputs) onModules(name, lastSteps string, answers bool) (measure.Workl
 	base, err := in.goImage()
 	return measure.Workload{
 		Name:          name,
-		Dockerfile:    "FROM " + base + modulesSteps + lastSteps,
+		Dockerfile:    "FROM " + base + " AS built" + modulesSteps + lastSteps,
 		Flags:         in.flags,
 		UnchangedRuns: 2,
 		Answers:       answers,
@@ -95,6 +97,32 @@ func (in *inputs) onModules(name, lastSteps string, answers bool) (measure.Workl
 // echo is a large cache hit, followed by a step that reads almost nothing.
 func (in *inputs) echo() (measure.Workload, error) {
 	return in.onModules("echo", "RUN echo '{line}'", false)
+}
+
+// echoTo ships echo's image.
+func echoTo(output measure.Output) func(*inputs) (measure.Workload, error) {
+	return func(in *inputs) (measure.Workload, error) {
+		w, err := in.echo()
+		w.Output = output
+		return w, err
+	}
+}
+
+// scanStep does what an SBOM generator does: from an image of its own, it looks at every
+// file's attributes and first bytes, and reads all of each program.
+const scanStep = `
+RUN --mount=from=built,target=/scan cd /scan && find . -type f ! -path '*/go/telemetry/*' | sort | tr '\n' '\0' > /files && \
+    echo "answer $( (xargs -0 stat -c '%n %f %s' < /files; xargs -0 head -c 3072 < /files; \
+    find . -type f -perm -100 | sort | tr '\n' '\0' | xargs -0 cat) | md5sum)" && echo '{line}'`
+
+func (in *inputs) scan() (measure.Workload, error) {
+	scanner, scannerErr := in.image("scanner", ocispec.ImageConfig{Env: []string{"PATH=/bin"}}, func(string) ([][]byte, error) {
+		busybox, err := harness.BusyboxLayer()
+		return [][]byte{busybox}, err
+	})
+	w, err := in.onModules("scan", "FROM "+scanner+scanStep, true)
+	w.SharesCacheWith = "echo"
+	return w, errors.Join(scannerErr, err)
 }
 
 // readAll reads every byte of every file.

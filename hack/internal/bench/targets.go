@@ -56,6 +56,24 @@ func exportTargets(j *judge) {
 	})
 }
 
+func outputTargets(j *judge) {
+	j.against(measure.Lazylayer, measure.Stock, 2, 1)
+	j.compare(measure.Lazylayer, measure.Stock, func(ours, stock result) {
+		j.atMost("times stock's bytes fetched", ours.BytesDown/stock.BytesDown, 1.1)
+	})
+}
+
+func scanTargets(j *judge) { j.against(measure.Lazylayer, measure.Stock, 1, 1) }
+
+func noFUSETargets(j *judge) {
+	for _, contender := range []measure.Contender{measure.NoFUSE, measure.NoFUSEOnPlain} {
+		j.compare(contender, measure.Stock, func(ours, stock result) {
+			j.atLeast(ours.Contender+": times faster than stock", stock.Seconds/ours.Seconds, 2)
+			j.atMost(ours.Contender+": MiB more than stock at peak", (ours.PeakMemory-stock.PeakMemory)/(1<<20), 100)
+		})
+	}
+}
+
 func scalingTargets(j *judge) {
 	for _, contender := range scaled {
 		small, smallRan := j.report.find("scale", j.link, contender.Name)

@@ -20,11 +20,18 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 	if s.record != nil {
 		return runHistory(s, in, o, results)
 	}
+	lab := in.lab
+	if s.refusesMounts {
+		undo, err := lab.RefuseMounts()
+		if err != nil {
+			return err
+		}
+		defer undo()
+	}
 	workload, err := s.workload(in)
 	if err != nil {
 		return err
 	}
-	lab := in.lab
 	defer func() { err = errors.Join(err, lab.ForgetWarmStates()) }()
 	lab.Link.SetShape(loopback.shape)
 	timeOne := lab.TimeExport

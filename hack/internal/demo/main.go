@@ -1,4 +1,5 @@
-// Command demo shows one cache hit with stock BuildKit and one with lazylayerd.
+// Command demo shows one cache hit with stock BuildKit and one with lazylayerd,
+// and then pushes and runs a lazily built image.
 package main
 
 import (
@@ -65,7 +66,37 @@ func run() (err error) {
 			return err
 		}
 	}
-	return report(host.User, samples[0], samples[1])
+	if err := report(host.User, samples[0], samples[1]); err != nil {
+		return err
+	}
+	return ship(lab, workload)
+}
+
+// ship pushes an image that was built on lazy layers, and runs it without BuildKit.
+func ship(lab *measure.Lab, workload measure.Workload) error {
+	const repository = "app"
+	workload.Output = measure.ToRepository(repository)
+	sample, err := lab.Time(measure.Lazylayer, workload, 0)
+	if err != nil {
+		return err
+	}
+	base, baseErr := lab.Registry.Manifest("base", "latest")
+	image, imageErr := lab.Registry.Manifest(repository, "latest")
+	if err := errors.Join(baseErr, imageErr); err != nil {
+		return err
+	}
+	for i, layer := range base.Layers {
+		if image.Layers[i].Digest != layer.Digest {
+			return fmt.Errorf("the image has %s in place of the base's %s", image.Layers[i].Digest, layer.Digest)
+		}
+	}
+	fmt.Printf("\nAnother lazy build pushed its image in %.2f s, with the base's own layers. Run with runc:\n\n", sample.Build.Seconds())
+	const greeting = "hello from a lazily built image"
+	output, err := lab.Host.RunImage(lab.Registry, repository, "say", greeting)
+	if fmt.Print(output); err == nil && output != greeting+"\n" {
+		err = errors.New("the image printed something else")
+	}
+	return err
 }
 
 func report(user string, eager, lazy measure.Sample) error {

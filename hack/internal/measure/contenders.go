@@ -7,6 +7,7 @@ type Contender struct {
 	Name    string
 	Program harness.Program
 	Config  string
+	Wrapper []string
 	// Cache names its kind of cache. Empty means that it has none.
 	Cache string
 	// Export holds the attributes of its cache exports, and FirstExport more for the first.
@@ -37,7 +38,12 @@ var (
 	LazylayerWarm     = Contender{Name: "lazylayer-warm", Program: harness.Lazylayerd, Cache: "chunked", Export: chunkedExport, Lazy: true, Warm: true}
 	// LazylayerOnPlain runs the user's unchanged command on stock's cache.
 	LazylayerOnPlain = Contender{Name: "lazylayer-plain", Program: harness.Lazylayerd, Cache: "plain", Export: plainExport, Lazy: true}
+
+	NoFUSE        = Contender{Name: "no-fuse", Program: harness.Lazylayerd, Wrapper: hideFUSE, Cache: "chunked", Export: chunkedExport}
+	NoFUSEOnPlain = Contender{Name: "no-fuse-plain", Program: harness.Lazylayerd, Wrapper: hideFUSE, Cache: "plain", Export: plainExport}
 )
+
+var hideFUSE = []string{"sh", "-c", `mount --bind /dev/null /dev/fuse && exec "$@"`, "sh"}
 
 // Unmodified BuildKit behind our snapshotter: with the manual's flags, and on plain with the user's.
 var (

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -32,6 +33,8 @@ type Workload struct {
 	// Answers is set if the last step also prints "answer …", which must be
 	// the same in every build.
 	Answers bool
+	// Output, unless it is nil, is where the timed build ships its image.
+	Output Output
 }
 
 // Sample is one timed build.
@@ -49,13 +52,16 @@ type Sample struct {
 	RecordBlobs int
 }
 
-// Lab is a registry behind a link.
+// Lab is a registry behind a link, and a second one to push to.
 type Lab struct {
 	Host     *harness.Host
 	Registry *harness.Registry
 	Link     *harness.Link
 	// Address reaches the registry over the link.
 	Address string
+
+	second        *harness.Registry
+	secondAddress string
 
 	warmDirs map[string]string // by contender
 	answers  map[string]string // by workload
@@ -68,23 +74,29 @@ const (
 	workingTag = "cache"
 )
 
-// NewLab starts a registry on registryDir.
+// NewLab starts the registries on registryDir.
 func NewLab(host *harness.Host, registryDir string) (*Lab, error) {
 	registry, err := harness.StartRegistry(registryDir)
 	if err != nil {
 		return nil, err
 	}
 	lab := &Lab{Host: host, Registry: registry, Link: &harness.Link{}, warmDirs: map[string]string{}, answers: map[string]string{}}
-	if lab.Address, err = lab.Link.Relay(registry.Address); err != nil {
+	if lab.second, err = harness.StartRegistry(filepath.Join(registryDir, "second")); err != nil {
+		return nil, errors.Join(err, registry.Stop())
+	}
+	if lab.Address, err = lab.Link.Relay(registry.Address); err == nil {
+		lab.secondAddress, err = lab.Link.Relay(lab.second.Address)
+	}
+	if err != nil {
 		return nil, errors.Join(err, lab.Close())
 	}
 	return lab, nil
 }
 
-// Close stops the registry and removes the warm contenders' state.
+// Close stops the registries and removes the warm contenders' state.
 func (l *Lab) Close() error {
 	l.Link.Close()
-	return errors.Join(l.Registry.Stop(), l.ForgetWarmStates())
+	return errors.Join(l.Registry.Stop(), l.second.Stop(), l.ForgetWarmStates())
 }
 
 // ForgetWarmStates readies the lab for another workload.
@@ -174,7 +186,7 @@ func (l *Lab) Time(c Contender, w Workload, patience time.Duration) (Sample, err
 	}
 	sample, err := l.Run(c, func(daemon *harness.Daemon) (harness.Build, error) {
 		daemon.Patience = patience
-		build, err := l.Checked(daemon, w, flags...)
+		build, err := l.shipped(daemon, c, w, flags)
 		if cached, _ := build.Runs(); err == nil && c.Cache != "" && cached != w.UnchangedRuns {
 			err = fmt.Errorf("it took %d steps from its cache, and not %d:\n%s", cached, w.UnchangedRuns, build.Progress)
 		}
@@ -185,6 +197,19 @@ func (l *Lab) Time(c Contender, w Workload, patience time.Duration) (Sample, err
 	})
 	sample.Cache = cache
 	return sample, err
+}
+
+// shipped is Checked, with the workload's output.
+func (l *Lab) shipped(daemon *harness.Daemon, c Contender, w Workload, flags []string) (harness.Build, error) {
+	if w.Output == nil {
+		return l.Checked(daemon, w, flags...)
+	}
+	output, check := w.Output(l, repository(c, w), filepath.Dir(daemon.StateDir))
+	build, err := l.Checked(daemon, w, append(flags, "--output", output)...)
+	if err == nil {
+		err = check(lineOf(build))
+	}
+	return build, err
 }
 
 // TimeExport runs a first build, and then times its export to an empty repository.

@@ -35,7 +35,7 @@ func (l *Lab) Run(c Contender, use func(*harness.Daemon) (harness.Build, error))
 	syscall.Sync() // nobody pays for the writes of the contender before
 
 	start := time.Now()
-	daemon, err := l.Host.StartDaemon(harness.DaemonOptions{Program: c.Program, Dir: dir, Config: c.Config, Snapshotter: c.Snapshotter})
+	daemon, err := l.Host.StartDaemon(harness.DaemonOptions{Program: c.Program, Dir: dir, Config: c.Config, Snapshotter: c.Snapshotter, Wrapper: c.Wrapper})
 	if err != nil {
 		return sample, err
 	}
@@ -65,6 +65,11 @@ func (l *Lab) compile(c Contender) error {
 }
 
 var answerLine = regexp.MustCompile(`(?m)^#\d+ \d+\.\d+ answer (.+)$`)
+
+var newLine = regexp.MustCompile(`build [a-z0-9]{26}`)
+
+// lineOf returns what NewLine gave a build to print.
+func lineOf(build harness.Build) string { return newLine.FindString(build.Dockerfile) }
 
 // NewLine returns the workload's Dockerfile with a line that no build has printed.
 func (w Workload) NewLine() (dockerfile, line string) {

@@ -1,0 +1,104 @@
+package doctor
+
+import (
+	"archive/tar"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/moby/sys/userns"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/fs"
+)
+
+// The roles in which the probe starts this binary again. It serves the mount, and
+// so must not itself wait for an exec from there: that could deadlock.
+const (
+	launcherRole = "launch"
+	programRole  = "say"
+	greeting     = "ran"
+)
+
+func playProgram(output io.Writer, role, argument string) (err error) {
+	if role == launcherRole {
+		errno, _ := errors.AsType[syscall.Errno](syscall.Exec(argument, []string{"lazylayerd", ProbeCommand, programRole, greeting}, nil))
+		argument = strconv.Itoa(int(errno))
+	}
+	_, err = io.WriteString(output, argument)
+	return err
+}
+
+// runThroughMounts runs a copy of this binary as a step's program is run: from a layer on FUSE, under overlayfs.
+func runThroughMounts(dir string) error {
+	lower, upper, work, merged := filepath.Join(dir, "lower"), filepath.Join(dir, "upper"), filepath.Join(dir, "work"), filepath.Join(dir, "merged")
+	for _, made := range []string{lower, upper, work, merged} {
+		if err := os.Mkdir(made, 0o700); err != nil {
+			return err
+		}
+	}
+	layer, err := layerOfThisProgram(filepath.Join(dir, "layer.tar"))
+	if err != nil {
+		return err
+	}
+	defer layer.Close()
+	tree, err := fs.Stack(nil, layer)
+	if err != nil {
+		return err
+	}
+	server, err := fs.Mount(lower, tree, fs.MountOptions{HonorPrivileges: true})
+	if err != nil {
+		return err
+	}
+	defer server.Unmount() //nolint:errcheck // the namespace ends with this process
+
+	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s", lower, upper, work)
+	if userns.RunningInUserNS() {
+		options += ",userxattr"
+	}
+	if err := unix.Mount("overlay", merged, "overlay", 0, options); err != nil {
+		return fmt.Errorf("mounting overlayfs on FUSE: %w", err)
+	}
+	defer os.RemoveAll(work)                    // whose mode would stop a user outside the namespace
+	defer unix.Unmount(merged, unix.MNT_DETACH) //nolint:errcheck // as above
+	output, err := exec.Command("/proc/self/exe", ProbeCommand, launcherRole, filepath.Join(merged, "program")).CombinedOutput()
+	if errno, notNumber := strconv.Atoi(string(output)); notNumber == nil {
+		err = syscall.Errno(errno)
+	} else if string(output) != greeting {
+		err = fmt.Errorf("it printed %.200q (%v)", strings.TrimSpace(string(output)), err) //nolint:errorlint // it may be nil
+	}
+	if err != nil {
+		return fmt.Errorf("running a program from overlayfs on FUSE: %w", err)
+	}
+	return nil
+}
+
+func layerOfThisProgram(path string) (*fs.Layer, error) {
+	program, err := os.Open("/proc/self/exe")
+	if err != nil {
+		return nil, err
+	}
+	defer program.Close()
+	info, err := program.Stat()
+	if err != nil {
+		return nil, err
+	}
+	file, err := os.Create(path)
+	if err != nil {
+		return nil, err
+	}
+	archive := tar.NewWriter(file)
+	if err = archive.WriteHeader(&tar.Header{Name: "program", Mode: 0o755, Size: info.Size()}); err == nil {
+		_, err = io.Copy(archive, program)
+	}
+	if err := errors.Join(err, archive.Close()); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return fs.ReopenLayer("doctor", "", file)
+}
