@@ -102,7 +102,7 @@ func TestRestrictedPodsBuildAsStockDoes(t *testing.T) {
 	for name, options := range map[string]harness.DaemonOptions{
 		"no process sandbox": {Flags: []string{"--oci-worker-no-process-sandbox"}},
 		"nosuid and nodev":   {Wrapper: restricted},
-		"both, without FUSE": {Flags: []string{"--oci-worker-no-process-sandbox"}, Wrapper: append(restricted, withoutFUSE.Wrapper...)},
+		"both and no FUSE": {Flags: []string{"--oci-worker-no-process-sandbox"}, Wrapper: append(restricted, withoutFUSE.Wrapper...)},
 	} {
 		s.run(name, func(s *scene) {
 			stock := options

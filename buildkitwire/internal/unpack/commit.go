@@ -1,12 +1,15 @@
 package unpack
 
 import (
+	"archive/tar"
 	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"os"
+	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/containerd/containerd/v2/core/content"
@@ -24,9 +27,13 @@ func upperDir(mounts []mount.Mount) string {
 	if mounts[0].Type == "bind" { // a base layer
 		return mounts[0].Source
 	}
-	for _, option := range mounts[0].Options {
-		if dir, ok := strings.CutPrefix(option, "upperdir="); ok {
-			return dir
+	return option(mounts[0], "upperdir=")
+}
+
+func option(m mount.Mount, prefix string) string {
+	for _, candidate := range m.Options {
+		if value, ok := strings.CutPrefix(candidate, prefix); ok {
+			return value
 		}
 	}
 	return ""
@@ -34,15 +41,41 @@ func upperDir(mounts []mount.Mount) string {
 
 // commit fills a snapshot that is not mounted. After an error, it must be emptied.
 func (s *staged) commit(ctx context.Context, mounts []mount.Mount, upper string) error {
-	skeleton := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayer, Size: int64(len(s.skeleton))}
-	if _, err := apply.NewFileSystemApplier(blobInMemory{bytes.NewReader(s.skeleton)}).Apply(ctx, skeleton, mounts); err != nil {
+	lowers := strings.FieldsFunc(option(mounts[0], "lowerdir="), func(r rune) bool { return r == ':' })
+	var skeleton bytes.Buffer
+	writer, whole := tar.NewWriter(&skeleton), map[string]bool{}
+	for _, header := range s.skeleton {
+		if whole[path.Dir(header.Name)] {
+			whole[header.Name] = true
+			continue
+		}
+		if dir := s.directories[header.Name]; dir != nil && !dir.looksDown && !anyHas(lowers, header.Name) {
+			whole[header.Name] = true
+		}
+		if err := writer.WriteHeader(&header); err != nil {
+			return err
+		}
+	}
+	if err := writer.Close(); err != nil {
 		return err
 	}
-	return moveFiles(s.dir, upper, "/")
+	desc := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayer}
+	if _, err := apply.NewFileSystemApplier(blobInMemory{bytes.NewReader(skeleton.Bytes())}).Apply(ctx, desc, mounts); err != nil {
+		return err
+	}
+	return move(s.dir, upper, "/", whole)
 }
 
-// moveFiles leaves each directory as the skeleton made it.
-func moveFiles(staging, upper, name string) error {
+func anyHas(lowers []string, name string) bool {
+	return slices.ContainsFunc(lowers, func(lower string) bool {
+		_, err := os.Lstat(filepath.Join(lower, name))
+		return !errors.Is(err, os.ErrNotExist)
+	})
+}
+
+// move leaves each directory as the skeleton made it, but for those that no layer below
+// has: they are whole, and take its place in one step.
+func move(staging, upper, name string, whole map[string]bool) error {
 	from, to := filepath.Join(staging, name), filepath.Join(upper, name)
 	var stat unix.Stat_t
 	if unix.Lstat(to, &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFDIR {
@@ -50,6 +83,9 @@ func moveFiles(staging, upper, name string) error {
 	}
 	if _, err := unix.Lgetxattr(to, "system.posix_acl_default", nil); err == nil {
 		return fmt.Errorf("files in %.200q inherit an ACL", name)
+	}
+	if whole[name] {
+		return os.NewSyscallError("rename", unix.Rename(from, to))
 	}
 	dir, err := os.Open(from)
 	if err != nil {
@@ -64,7 +100,7 @@ func moveFiles(staging, upper, name string) error {
 	entries, err := dir.ReadDir(0)
 	for i := 0; i < len(entries) && err == nil; i++ {
 		if entry := entries[i].Name(); entries[i].IsDir() {
-			err = moveFiles(staging, upper, filepath.Join(name, entry))
+			err = move(staging, upper, filepath.Join(name, entry), whole)
 		} else {
 			err = os.NewSyscallError("renameat", unix.Renameat(int(dir.Fd()), entry, int(target.Fd()), entry))
 		}

@@ -2,7 +2,6 @@ package unpack
 
 import (
 	"archive/tar"
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -21,25 +20,36 @@ import (
 const (
 	whiteoutPrefix = ".wh."
 	opaqueMarker   = ".wh..wh..opq"
-	// maxSkeletonSize is some 40,000 directories.
-	maxSkeletonSize = 64 << 20
+	// maxSkeletonSize bounds the memory of a skeleton, at some 100,000 directories.
+	maxSkeletonSize = 32 << 20
+	headerSize      = 256
 )
 
 // staged is a layer that was unpacked as if nothing were below it.
 type staged struct {
 	dir string
 	tar ocispec.Descriptor
-	// skeleton is a tar of the entries that depend on the layers below.
-	skeleton []byte
+	// skeleton is the entries that may depend on the layers below, under clean, absolute names.
+	skeleton     []tar.Header
+	skeletonSize int
+	directories  map[string]*directory
+	anyImplied   bool
+}
+
+type directory struct {
+	listed bool
+	// hasStandIn is set once the skeleton has a file in a directory that the tar only implies.
+	hasStandIn bool
+	// looksDown is set if there is a whiteout or an implied directory at any depth in it.
+	looksDown bool
 }
 
 func stage(ctx context.Context, layer io.Reader, dir string) (*staged, error) {
-	var skeleton bytes.Buffer
-	s := sorter{dir: dir, skeleton: tar.NewWriter(&skeleton), directories: map[string]*directory{"/": {listed: true}}}
+	s := &staged{dir: dir, directories: map[string]*directory{"/": {listed: true}}}
 	hashed := &hashingReader{Reader: layer, digester: digest.Canonical.Digester()}
 	_, err := archive.Apply(ctx, dir, hashed, archive.WithFilter(func(header *tar.Header) (bool, error) {
 		stages, err := s.sort(header)
-		if err == nil && skeleton.Len() > maxSkeletonSize {
+		if err == nil && s.skeletonSize > maxSkeletonSize {
 			err = errors.New("the layer has too many directories")
 		}
 		if err != nil {
@@ -50,10 +60,8 @@ func stage(ctx context.Context, layer io.Reader, dir string) (*staged, error) {
 	if err == nil {
 		_, err = io.Copy(io.Discard, hashed)
 	}
-	if err := errors.Join(err, s.skeleton.Close()); err != nil {
-		return nil, err
-	}
-	return &staged{dir, ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayer, Digest: hashed.digester.Digest(), Size: hashed.size}, skeleton.Bytes()}, nil
+	s.tar = ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayer, Digest: hashed.digester.Digest(), Size: hashed.size}
+	return s, err
 }
 
 type hashingReader struct {
@@ -69,22 +77,9 @@ func (r *hashingReader) Read(dest []byte) (int, error) {
 	return n, err
 }
 
-// sorter sends each entry to the directory, the skeleton or both. It refuses
+// sort sends an entry to the directory, the skeleton or both. It refuses
 // a tar in which the order between the two would matter.
-type sorter struct {
-	dir         string
-	skeleton    *tar.Writer
-	directories map[string]*directory // by clean, absolute name
-	anyImplied  bool
-}
-
-type directory struct {
-	listed bool
-	// hasStandIn is set once the skeleton has a file in a directory that the tar only implies.
-	hasStandIn bool
-}
-
-func (s *sorter) sort(header *tar.Header) (stages bool, err error) {
+func (s *staged) sort(header *tar.Header) (stages bool, err error) {
 	name := path.Clean("/" + header.Name)
 	isDevice := header.Typeflag == tar.TypeBlock || header.Typeflag == tar.TypeChar
 	if name == "/" || isDevice && userns.RunningInUserNS() {
@@ -105,28 +100,30 @@ func (s *sorter) sort(header *tar.Header) (stages bool, err error) {
 		if base != opaqueMarker && s.has(path.Join(parentName, base[len(whiteoutPrefix):])) {
 			return false, errors.New("it removes an entry of its own layer")
 		}
-		return false, s.addFile(header, name)
+		s.lookDownFrom(parentName)
+		s.addFile(header, name)
+		return false, nil
 	case header.Typeflag == tar.TypeDir:
 		if known == nil && s.has(name) || known != nil && !known.listed {
 			return false, errors.New("it comes after other entries of that name")
 		}
-		s.directories[name] = &directory{listed: true}
-		listed := *header
-		listed.Format, listed.Size = tar.FormatPAX, 0
-		return true, s.skeleton.WriteHeader(&listed)
+		if known == nil {
+			s.directories[name] = &directory{listed: true}
+		}
+		s.add(*header, name)
 	case known != nil:
 		return false, errors.New("it replaces a directory of its own layer")
 	case header.Typeflag == tar.TypeLink && (s.directories[path.Dir(path.Clean("/"+header.Linkname))] == nil || strings.Contains(header.Linkname, "..")):
 		return false, errors.New("it may link to a lower layer")
 	case !parent.listed && !parent.hasStandIn:
 		parent.hasStandIn = true
-		return true, s.addFile(header, name)
+		s.addFile(header, name)
 	}
 	return true, nil
 }
 
 // parent makes the directories that the tar implies. Below, they may be anything: commit finds out.
-func (s *sorter) parent(name string) (*directory, error) {
+func (s *staged) parent(name string) (*directory, error) {
 	if known := s.directories[name]; known != nil {
 		return known, nil
 	}
@@ -138,15 +135,30 @@ func (s *sorter) parent(name string) (*directory, error) {
 		return nil, errors.Join(errors.New("it lies under a file or a symlink"), errors.Unwrap(err))
 	}
 	s.directories[name], s.anyImplied = &directory{}, true
+	s.lookDownFrom(name)
 	return s.directories[name], nil
 }
 
-func (s *sorter) has(name string) bool {
+func (s *staged) lookDownFrom(name string) {
+	for ; !s.directories[name].looksDown; name = path.Dir(name) {
+		s.directories[name].looksDown = true
+	}
+}
+
+func (s *staged) has(name string) bool {
 	_, err := os.Lstat(filepath.Join(s.dir, name))
 	return err == nil
 }
 
 // addFile adds an empty file: a whiteout, or one that the real one will replace.
-func (s *sorter) addFile(header *tar.Header, name string) error {
-	return s.skeleton.WriteHeader(&tar.Header{Typeflag: tar.TypeReg, Name: name, Uid: header.Uid, Gid: header.Gid, Format: tar.FormatPAX})
+func (s *staged) addFile(header *tar.Header, name string) {
+	s.add(tar.Header{Typeflag: tar.TypeReg, Uid: header.Uid, Gid: header.Gid}, name)
+}
+
+func (s *staged) add(header tar.Header, name string) {
+	header.Name, header.Format, header.Size = name, tar.FormatPAX, 0
+	s.skeleton, s.skeletonSize = append(s.skeleton, header), s.skeletonSize+headerSize+len(name)
+	for key, value := range header.PAXRecords {
+		s.skeletonSize += len(key) + len(value)
+	}
 }

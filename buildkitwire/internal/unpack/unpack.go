@@ -2,7 +2,7 @@
 //
 // BuildKit extracts one layer after another, since each may depend on those below.
 // But only its directories and whiteouts do. So containerd unpacks each layer's other
-// entries into a directory of their own, as soon as its blob is there. When its turn
+// entries into a directory of their own, while its blob arrives. When its turn
 // comes, containerd applies the rest, and the files are moved in. In any doubt, the
 // layer is extracted as in stock.
 package unpack
@@ -10,6 +10,7 @@ package unpack
 import (
 	"context"
 	"errors"
+	"io"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -42,6 +43,7 @@ func InParallel(options *base.WorkerOpt, stateDir string) (stop func() error, er
 	if err := errors.Join(os.RemoveAll(u.dir), os.Mkdir(u.dir, 0o700)); err != nil {
 		return nil, err
 	}
+	options.ContentStore.Store = teeingStore{options.ContentStore.Store, u}
 	options.Snapshotter, options.Applier = watchingSnapshotter{options.Snapshotter, u}, applier{options.Applier, u}
 	return func() error {
 		_ = os.RemoveAll(u.dir) // or else the next start does
@@ -55,6 +57,7 @@ type unpacker struct {
 	records *metadata.Store
 	slots   *semaphore.Weighted
 	jobs    sync.Map // jobKey → *job
+	awaited sync.Map // blob → the chan *spool of a job, until its download begins
 }
 
 // jobKey is one extraction of a blob. BuildKit gives each a context of its own.
@@ -100,38 +103,54 @@ func (u *unpacker) begin(ctx context.Context, blob digest.Digest) {
 	if _, begun := u.jobs.LoadOrStore(key, j); begun {
 		return
 	}
+	download := make(chan *spool, 1)
+	u.awaited.Store(blob, download)
 	go func() {
 		defer u.jobs.Delete(key)
+		defer u.awaited.CompareAndDelete(blob, download)
 		dir, err := os.MkdirTemp(u.dir, "")
 		if j.err = err; err == nil {
 			defer os.RemoveAll(dir)
-			j.staged, j.err = u.stageWhenStored(ctx, blob, dir)
+			j.staged, j.err = u.stageBlob(ctx, blob, download, dir)
 		}
 		close(j.done)
 		<-ctx.Done()
 	}()
 }
 
-func (u *unpacker) stageWhenStored(ctx context.Context, blob digest.Digest, dir string) (*staged, error) {
-	for ticks := time.Tick(10 * time.Millisecond); !u.isStored(ctx, blob); {
-		select {
-		case <-ticks:
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
+func (u *unpacker) stageBlob(ctx context.Context, blob digest.Digest, download <-chan *spool, dir string) (*staged, error) {
+	compressed, err := u.await(ctx, blob, download)
+	if err != nil {
+		return nil, err
 	}
+	defer compressed.Close()
+	defer context.AfterFunc(ctx, func() { _ = compressed.Close() })()
 	if err := u.slots.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
 	defer u.slots.Release(1)
-	stored, err := u.store.ReaderAt(ctx, ocispec.Descriptor{Digest: blob})
-	if err != nil {
-		return nil, err
-	}
-	defer stored.Close()
-	archive := index.Decompress(content.NewReader(stored))
+	archive := index.Decompress(compressed)
 	defer archive.Close()
 	return stage(ctx, archive, dir)
+}
+
+// await returns a blob as it arrives or, if its download began earlier, once it is stored.
+func (u *unpacker) await(ctx context.Context, blob digest.Digest, download <-chan *spool) (io.ReadCloser, error) {
+	for ticks := time.Tick(50 * time.Millisecond); ; {
+		select {
+		case copied := <-download:
+			return copied, nil
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		case <-ticks:
+		}
+		if stored, err := u.store.ReaderAt(ctx, ocispec.Descriptor{Digest: blob}); err == nil {
+			return struct {
+				io.Reader
+				io.Closer
+			}{content.NewReader(stored), stored}, nil
+		}
+	}
 }
 
 type applier struct {
