@@ -51,22 +51,43 @@ func TestWithoutFUSELayersAreUnpackedInParallel(t *testing.T) {
 		})
 	}
 
+	s.run("a layer does not wait for its blob's end", func(s *scene) {
+		daemon, big := start(s.T, withoutFUSE), s.bigLayer().Digest
+		var begun atomic.Bool
+		front := s.faultyFront(func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+			if !strings.HasSuffix(r.URL.Path, big.String()) || begun.Load() {
+				registry.ServeHTTP(w, r)
+				return
+			}
+			tamper(func(w http.ResponseWriter, _ *http.Request, status int, body []byte) {
+				sendHalf(w, status, body) // and the download is resumed
+				begun.Store(isBeingUnpacked(s, daemon, "app/big"))
+			})(w, r, registry)
+		})
+		require.True(s, s.build(daemon, readAll(""), harness.ImportFlags(front+"/cache")...).Printed(root))
+		require.True(s, begun.Load())
+	})
+
 	s.run("the top does not wait for the bottom", func(s *scene) {
 		daemon, base := start(s.T, withoutFUSE), s.diffIDsOf(must(s.registry.Manifest("base", "latest"))(s.T))
 		var overtaken atomic.Bool
 		front := s.front(func(r *http.Request) {
 			for _, layer := range s.cacheLayers() {
 				if layer.Annotations[diffIDKey] == base[0].String() && strings.HasSuffix(r.URL.Path, layer.Digest.String()) {
-					overtaken.Store(assert.Eventually(s, func() bool {
-						unpacked, _ := filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-unpack/*/app/numbers"))
-						return len(unpacked) == 1
-					}, time.Minute, 20*time.Millisecond))
+					overtaken.Store(isBeingUnpacked(s, daemon, "app/numbers"))
 				}
 			}
 		})
 		require.True(s, s.build(daemon, readAll(""), harness.ImportFlags(front+"/cache")...).Printed(root))
 		require.True(s, overtaken.Load())
 	})
+}
+
+func isBeingUnpacked(s *scene, daemon *harness.Daemon, file string) bool {
+	return assert.Eventually(s, func() bool {
+		unpacked, _ := filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-unpack/*", file))
+		return len(unpacked) == 1
+	}, time.Minute, 20*time.Millisecond)
 }
 
 func TestWithoutFUSEOddLayersAreAsInStock(t *testing.T) {
@@ -102,7 +123,7 @@ func TestRestrictedPodsBuildAsStockDoes(t *testing.T) {
 	for name, options := range map[string]harness.DaemonOptions{
 		"no process sandbox": {Flags: []string{"--oci-worker-no-process-sandbox"}},
 		"nosuid and nodev":   {Wrapper: restricted},
-		"both and no FUSE": {Flags: []string{"--oci-worker-no-process-sandbox"}, Wrapper: append(restricted, withoutFUSE.Wrapper...)},
+		"both and no FUSE":   {Flags: []string{"--oci-worker-no-process-sandbox"}, Wrapper: append(restricted, withoutFUSE.Wrapper...)},
 	} {
 		s.run(name, func(s *scene) {
 			stock := options

@@ -5,20 +5,21 @@ import (
 	"errors"
 	"io"
 	"os"
+	"path/filepath"
+	"strings"
 	"sync"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/opencontainers/go-digest"
-	"golang.org/x/sys/unix"
 )
 
-// teeingStore lets a job follow BuildKit's download of its blob. A store shows nothing before the end.
-type teeingStore struct {
+// followedStore lets a job follow BuildKit's download of its blob. A store shows nothing before the end.
+type followedStore struct {
 	content.Store
 	unpacker *unpacker
 }
 
-func (s teeingStore) Writer(ctx context.Context, opts ...content.WriterOpt) (content.Writer, error) {
+func (s followedStore) Writer(ctx context.Context, opts ...content.WriterOpt) (content.Writer, error) {
 	writer, err := s.Store.Writer(ctx, opts...)
 	if err != nil {
 		return nil, err
@@ -34,50 +35,62 @@ func (s teeingStore) Writer(ctx context.Context, opts ...content.WriterOpt) (con
 	if !ok {
 		return writer, nil
 	}
-	file, err := os.OpenFile(s.unpacker.dir, os.O_RDWR|unix.O_TMPFILE, 0o600)
+	file, err := s.openIngest(settings.Ref)
 	if err != nil {
 		return writer, nil //nolint:nilerr // as above
 	}
-	copied := &spool{file: file}
-	copied.changed.L = &copied.mu
-	waiting.(chan *spool) <- copied
-	return teeingWriter{writer, copied}, nil
+	begun := &download{file: file}
+	begun.changed.L = &begun.mu
+	waiting.(chan *download) <- begun
+	return followedWriter{writer, begun}, nil
 }
 
-type teeingWriter struct {
+// openIngest relies on the layout of containerd's local store. If that changes, only speed is lost.
+func (s followedStore) openIngest(ref string) (*os.File, error) {
+	ingests, err := os.ReadDir(s.unpacker.ingestDir)
+	for _, ingest := range ingests {
+		dir := filepath.Join(s.unpacker.ingestDir, ingest.Name())
+		if stored, _ := os.ReadFile(filepath.Join(dir, "ref")); strings.HasSuffix(string(stored), "/"+ref) {
+			return os.Open(filepath.Join(dir, "data"))
+		}
+	}
+	return nil, errors.Join(os.ErrNotExist, err)
+}
+
+type followedWriter struct {
 	content.Writer
-	spool *spool
+	download *download
 }
 
-func (w teeingWriter) Write(p []byte) (int, error) {
+func (w followedWriter) Write(p []byte) (int, error) {
 	n, err := w.Writer.Write(p)
-	w.spool.append(p[:n])
+	w.download.grow(n)
 	return n, err
 }
 
 var errBrokeOff = errors.New("its download broke off")
 
-func (w teeingWriter) Truncate(size int64) error {
-	w.spool.end(errBrokeOff)
+func (w followedWriter) Truncate(size int64) error {
+	w.download.end(errBrokeOff)
 	return w.Writer.Truncate(size)
 }
 
-func (w teeingWriter) Commit(ctx context.Context, size int64, expected digest.Digest, opts ...content.Opt) error {
+func (w followedWriter) Commit(ctx context.Context, size int64, expected digest.Digest, opts ...content.Opt) error {
 	err := w.Writer.Commit(ctx, size, expected, opts...)
 	if err == nil {
-		w.spool.end(io.EOF)
+		w.download.end(io.EOF)
 	}
 	return err
 }
 
-func (w teeingWriter) Close() error {
-	w.spool.end(errBrokeOff)
+func (w followedWriter) Close() error {
+	w.download.end(errBrokeOff)
 	return w.Writer.Close()
 }
 
-// spool is a copy of a download for one reader, who never holds it up. The reader
+// download is a growing file with one reader, who never holds it up. The reader
 // gets to its end only if the blob matched its digest.
-type spool struct {
+type download struct {
 	file *os.File
 	read int64
 
@@ -87,45 +100,41 @@ type spool struct {
 	err     error
 }
 
-func (s *spool) append(p []byte) {
-	if _, err := s.file.Write(p); err != nil {
-		s.end(err)
-		return
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.err == nil {
-		s.written += int64(len(p))
-		s.changed.Signal()
+func (d *download) grow(by int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.err == nil {
+		d.written += int64(by)
+		d.changed.Signal()
 	}
 }
 
 // end counts only the first time.
-func (s *spool) end(err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.err == nil {
-		s.err = err
-		s.changed.Signal()
+func (d *download) end(err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.err == nil {
+		d.err = err
+		d.changed.Signal()
 	}
 }
 
-func (s *spool) Read(dest []byte) (int, error) {
-	s.mu.Lock()
-	for s.read == s.written && s.err == nil {
-		s.changed.Wait()
+func (d *download) Read(dest []byte) (int, error) {
+	d.mu.Lock()
+	for d.read == d.written && d.err == nil {
+		d.changed.Wait()
 	}
-	available, err := s.written-s.read, s.err
-	s.mu.Unlock()
+	available, err := d.written-d.read, d.err
+	d.mu.Unlock()
 	if available == 0 {
 		return 0, err
 	}
-	n, err := s.file.ReadAt(dest[:min(int64(len(dest)), available)], s.read)
-	s.read += int64(n)
+	n, err := d.file.ReadAt(dest[:min(int64(len(dest)), available)], d.read)
+	d.read += int64(n)
 	return n, err
 }
 
-func (s *spool) Close() error {
-	s.end(os.ErrClosed)
-	return s.file.Close()
+func (d *download) Close() error {
+	d.end(os.ErrClosed)
+	return d.file.Close()
 }

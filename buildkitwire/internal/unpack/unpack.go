@@ -38,12 +38,13 @@ import (
 func InParallel(options *base.WorkerOpt, stateDir string) (stop func() error, err error) {
 	u := &unpacker{
 		dir: filepath.Join(stateDir, "lazylayer-unpack"), store: options.ContentStore, records: options.MetadataStore,
-		slots: semaphore.NewWeighted(int64(max(runtime.NumCPU(), 8))),
+		ingestDir: filepath.Join(stateDir, "runc-overlayfs/content/ingest"),
+		slots:     semaphore.NewWeighted(int64(max(runtime.NumCPU(), 8))),
 	}
 	if err := errors.Join(os.RemoveAll(u.dir), os.Mkdir(u.dir, 0o700)); err != nil {
 		return nil, err
 	}
-	options.ContentStore.Store = teeingStore{options.ContentStore.Store, u}
+	options.ContentStore.Store = followedStore{options.ContentStore.Store, u}
 	options.Snapshotter, options.Applier = watchingSnapshotter{options.Snapshotter, u}, applier{options.Applier, u}
 	return func() error {
 		_ = os.RemoveAll(u.dir) // or else the next start does
@@ -52,12 +53,12 @@ func InParallel(options *base.WorkerOpt, stateDir string) (stop func() error, er
 }
 
 type unpacker struct {
-	dir     string
-	store   content.Store
-	records *metadata.Store
-	slots   *semaphore.Weighted
-	jobs    sync.Map // jobKey → *job
-	awaited sync.Map // blob → the chan *spool of a job, until its download begins
+	dir, ingestDir string
+	store          content.Store
+	records        *metadata.Store
+	slots          *semaphore.Weighted
+	jobs           sync.Map // jobKey → *job
+	awaited        sync.Map // blob → the chan *download of a job, until its download begins
 }
 
 // jobKey is one extraction of a blob. BuildKit gives each a context of its own.
@@ -100,26 +101,26 @@ func (u *unpacker) isStored(ctx context.Context, blob digest.Digest) bool {
 // begin stages a layer, and removes what is left of that when ctx ends.
 func (u *unpacker) begin(ctx context.Context, blob digest.Digest) {
 	key, j := jobKey{ctx.Done(), blob}, &job{done: make(chan struct{})}
-	if _, begun := u.jobs.LoadOrStore(key, j); begun {
+	if _, known := u.jobs.LoadOrStore(key, j); known {
 		return
 	}
-	download := make(chan *spool, 1)
-	u.awaited.Store(blob, download)
+	begun := make(chan *download, 1)
+	u.awaited.Store(blob, begun)
 	go func() {
 		defer u.jobs.Delete(key)
-		defer u.awaited.CompareAndDelete(blob, download)
+		defer u.awaited.CompareAndDelete(blob, begun)
 		dir, err := os.MkdirTemp(u.dir, "")
 		if j.err = err; err == nil {
 			defer os.RemoveAll(dir)
-			j.staged, j.err = u.stageBlob(ctx, blob, download, dir)
+			j.staged, j.err = u.stageBlob(ctx, blob, begun, dir)
 		}
 		close(j.done)
 		<-ctx.Done()
 	}()
 }
 
-func (u *unpacker) stageBlob(ctx context.Context, blob digest.Digest, download <-chan *spool, dir string) (*staged, error) {
-	compressed, err := u.await(ctx, blob, download)
+func (u *unpacker) stageBlob(ctx context.Context, blob digest.Digest, begun <-chan *download, dir string) (*staged, error) {
+	compressed, err := u.await(ctx, blob, begun)
 	if err != nil {
 		return nil, err
 	}
@@ -135,11 +136,11 @@ func (u *unpacker) stageBlob(ctx context.Context, blob digest.Digest, download <
 }
 
 // await returns a blob as it arrives or, if its download began earlier, once it is stored.
-func (u *unpacker) await(ctx context.Context, blob digest.Digest, download <-chan *spool) (io.ReadCloser, error) {
+func (u *unpacker) await(ctx context.Context, blob digest.Digest, begun <-chan *download) (io.ReadCloser, error) {
 	for ticks := time.Tick(50 * time.Millisecond); ; {
 		select {
-		case copied := <-download:
-			return copied, nil
+		case growing := <-begun:
+			return growing, nil
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		case <-ticks:
