@@ -97,7 +97,8 @@ func TestHostedBackendsKeepWorking(t *testing.T) {
 				stamp := stampOf(t, s.build(s.ours(), "", "--export-cache", cache+",mode=max,compression="+compression))
 				indexed := slices.DeleteFunc(slices.Collect(maps.Values(stored)), func(blob []byte) bool { return !bytes.HasSuffix(blob, []byte("GnUlInUx")) })
 				require.Len(t, indexed, map[string]int{"zstd:chunked": 4}[compression])
-				require.True(t, s.build(s.ours(), printStamp, "--import-cache", cache).Printed(stamp))
+				require.True(t, s.build(s.ours(), printStamp, append(pushTo(s.ref("app"), "oci-mediatypes=true"), "--import-cache", cache)...).Printed(stamp))
+				require.Equal(t, s.layersOf("base"), s.layersOf("app")[:2])
 			})
 		}
 	}

@@ -108,6 +108,30 @@ func TestAnOriginalThatHasGoneIsMadeAgain(t *testing.T) {
 	require.True(t, slices.ContainsFunc(s.cacheLayers(), func(layer ocispec.Descriptor) bool { return layer.Digest == first[2].Digest }))
 }
 
+func TestToolsAndOldBuildKitPassOverOriginals(t *testing.T) {
+	s := newScene(t)
+	flags := append(s.cacheFlags(chunked), pushTo(s.ref("app"))...)
+	s.buildAndStop(s.ours(), s.smallDockerfile(""), flags...)
+	first := s.layersOf("app")
+	require.Equal(t, 2, strings.Count(printed(t, "inspect", s.ref("cache")), "original blob, kept for image outputs"))
+	old := must(start(t, harness.DaemonOptions{Program: harness.OldBuildkitd}).Build(s.smallDockerfile(""), s.importFlags()...))(t)
+	require.NotContains(t, old.Progress, "ERROR")
+	convert(t, s.ref("cache"), s.ref("copy"))
+	s.buildAndStop(s.ours(), s.smallDockerfile(""), append(harness.ImportFlags(s.ref("copy")), pushTo(s.ref("app"))...)...)
+	require.Equal(t, first, s.layersOf("app"))
+}
+
+func TestS3CachesKeepOriginalsWithLazinessOff(t *testing.T) {
+	s := newScene(t)
+	flags := append(s.startBucket().flags("compression=zstd"), pushTo(s.ref("app"))...)
+	s.buildAndStop(start(t, upgrading), s.smallDockerfile(""), flags...)
+	first := s.layersOf("app")
+	for round, options := range []harness.DaemonOptions{lazinessOff, upgrading} {
+		s.buildAndStop(start(t, options), s.smallDockerfile(changedStep(round)), flags...)
+		require.Equal(t, first, s.layersOf("app")[:4])
+	}
+}
+
 func TestLocalCachesKeepOriginalsAndLinkedCopiesTheirBase(t *testing.T) {
 	s := newScene(t)
 	dockerfile := s.smallDockerfile("FROM " + s.ref("base") + "\nCOPY --link --from=0 /app /app\n")

@@ -4,15 +4,14 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net/url"
 	"sync"
 
-	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/manifests"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/stores"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
@@ -34,6 +33,9 @@ func (c *conversion) findEarlierLayers(ctx context.Context) {
 
 // layer takes an empty diffID if the manifest gives none.
 func (c *conversion) layer(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, forStargz bool) (ocispec.Descriptor, error) {
+	if chunked.IsOriginal(desc) {
+		return desc, c.copyBlob(ctx, desc)
+	}
 	once, _ := c.blobs.LoadOrStore(desc.Digest, sync.OnceValues(func() (convertedLayer, error) { return c.storeLayer(ctx, desc, diffID, forStargz) }))
 	converted, err := once.(func() (convertedLayer, error))()
 	if err == nil && diffID != "" && diffID != converted.diffID {
@@ -115,8 +117,7 @@ func (c *conversion) rewriteLayer(ctx context.Context, desc ocispec.Descriptor, 
 func (c *conversion) copyBlob(ctx context.Context, desc ocispec.Descriptor) error {
 	desc.Annotations = nil
 	if from, ok := c.from.(*stores.Repository); ok { // within one registry, the blob is then mounted
-		host := (&url.URL{Host: reference.Domain(from.Name)}).Hostname()
-		desc.Annotations = map[string]string{labels.LabelDistributionSource + "." + host: reference.Path(from.Name)}
+		desc.Annotations = map[string]string{manifests.SourceKey(from.Name): reference.Path(from.Name)}
 	}
 	return c.to.Put(ctx, desc, func() (io.ReadCloser, error) {
 		c.options.Progress.expect(desc.Size)

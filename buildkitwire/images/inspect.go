@@ -9,6 +9,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/manifests"
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/index"
@@ -72,6 +73,10 @@ type stacked struct {
 func (x *inspection) open(ctx context.Context, i int) (err error) {
 	l, found := x.layers[i], &x.found[i]
 	*found = Inspected{Number: i + 1, Parent: l.Parent + 1, Digest: l.Digest, DiffID: l.DiffID, Platform: l.ImagePlatform, Size: l.Size, Format: l.compression}
+	if chunked.IsOriginal(l.Descriptor) {
+		found.Reason = "it is another layer's original blob, kept for image outputs"
+		return nil
+	}
 	if l.index.TOCDigest == "" {
 		found.Reason = "it has no index, so it is downloaded whole; `lazylayerd convert` adds one"
 		return nil

@@ -13,7 +13,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/manifests"
 )
 
 // IsKept reports whether the worker's store has a blob.
@@ -92,7 +92,7 @@ func (e entry) labels() map[string]string {
 	}
 	if len(e.origins) > 0 && e.origins[0].place.Source == nil {
 		name := e.origins[0].repository.Name
-		all[builds.SourceKey(name)] = reference.Path(name)
+		all[manifests.SourceKey(name)] = reference.Path(name)
 	}
 	return all
 }

@@ -5,27 +5,17 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/url"
 	"strings"
 	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/pkg/labels"
-	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
 // ErrGone has the text that pipelines retry on. It is documented, and must never change.
 var ErrGone = errors.New("lazylayer: a cached layer is no longer available; run the build again")
-
-// SourceRefAnnotation names the image or the cache that a descriptor is from.
-const SourceRefAnnotation = "containerd.io/distribution.source.ref"
-
-// SourceKey is the label or annotation that lists a registry's repositories which have a blob.
-func SourceKey(repository reference.Named) string {
-	return labels.LabelDistributionSource + "." + (&url.URL{Host: reference.Domain(repository)}).Hostname()
-}
 
 // Blob is a layer, and where its build can get it.
 type Blob struct {

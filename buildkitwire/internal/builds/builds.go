@@ -30,7 +30,7 @@ type Build struct {
 
 	mu     sync.Mutex
 	layers []Blob // in the order in which they were met
-	images []*image
+	images map[*image][]Blob
 	caches []Cache
 	misses []string
 }
@@ -39,7 +39,7 @@ type buildKey struct{}
 
 // Begin marks the context of a Solve call. Its exports get the mark, and its steps do not.
 func (t *Tracker) Begin(ctx context.Context, session string) (_ context.Context, b *Build, end func()) {
-	b = &Build{Start: time.Now(), tracker: t, session: session}
+	b = &Build{Start: time.Now(), tracker: t, session: session, images: map[*image][]Blob{}}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.running = append(t.running, b)

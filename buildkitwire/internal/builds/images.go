@@ -21,7 +21,9 @@ import (
 type image struct {
 	// users is live: a build that comes to share the image's vertex joins it.
 	users  session.Group
-	layers []Blob
+	layers []ocispec.Descriptor
+	// provider takes one build's session, whose credentials outlive the vertex.
+	provider func(session.Group) content.Provider
 }
 
 // Watch has a source of images tell the tracker their layers. BuildKit asks it for
@@ -59,8 +61,8 @@ func (i watchedImage) CacheKey(ctx context.Context, job solver.JobContext, index
 		handler := handlers[cache.DescHandlerKey(desc.Digest)].(*cache.DescHandler)
 		desc.Annotations = map[string]string{}
 		maps.Copy(desc.Annotations, handler.Annotations) // they have the diff ID
-		desc.Annotations[SourceRefAnnotation] = handler.Ref
-		found.layers = append(found.layers, Blob{desc, handler.Provider(found.users)})
+		desc.Annotations[manifests.SourceRefAnnotation] = handler.Ref
+		found.layers, found.provider = append(found.layers, desc), handler.Provider
 	}
 	return key, pin, handlers, done, job.Cleanup(i.source.tracker.add(found))
 }
@@ -99,12 +101,15 @@ func (t *Tracker) add(found *image) (remove func() error) {
 // share gives an image to the builds that use it by now.
 func (t *Tracker) share(found *image) {
 	for _, b := range t.Of(session.AllSessionIDs(found.users)) {
-		b.Use(found.layers...)
 		b.mu.Lock()
-		if !slices.Contains(b.images, found) {
-			b.images = append(b.images, found)
+		if b.images[found] == nil {
+			for _, desc := range found.layers {
+				b.images[found] = append(b.images[found], Blob{desc, found.provider(session.NewGroup(b.session))})
+			}
 		}
+		layers := b.images[found]
 		b.mu.Unlock()
+		b.Use(layers...)
 	}
 }
 
@@ -123,10 +128,9 @@ func (b *Build) BaseLayers(chain []ocispec.Descriptor) map[int]Blob {
 	base := map[int]Blob{}
 	for at := 0; at < len(chain); {
 		var longest []Blob
-		for _, found := range b.images {
-			n := len(found.layers)
-			if n > len(longest) && at+n <= len(chain) && slices.EqualFunc(found.layers, chain[at:at+n], isSameTar) {
-				longest = found.layers
+		for _, layers := range b.images {
+			if n := len(layers); n > len(longest) && at+n <= len(chain) && slices.EqualFunc(layers, chain[at:at+n], isSameTar) {
+				longest = layers
 			}
 		}
 		for i, layer := range longest {

@@ -7,7 +7,7 @@ package caches
 import (
 	"context"
 	"errors"
-	"strings"
+	"maps"
 	"sync"
 
 	"github.com/containerd/containerd/v2/pkg/labels"
@@ -21,19 +21,19 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/manifests"
 )
 
-// originalKey is part of the stored format.
+// These keys are part of the stored format. The marker is for backends that lose annotations.
+var chunkedMarker = digest.FromString("lazylayer zstd:chunked v1")
+
 func originalKey(diffID digest.Digest) digest.Digest {
 	return digest.FromString("lazylayer original v1 " + diffID.String())
 }
 
-// originalRecord is what BuildKit stores for a key's first output.
-func originalRecord(diffID digest.Digest) digest.Digest {
-	return digest.FromString(originalKey(diffID).String() + "@0")
-}
+// recordOf is what BuildKit stores for a key's first output.
+func recordOf(key digest.Digest) digest.Digest { return digest.FromString(key.String() + "@0") }
 
 // needsKeeping is false for zstd, which zstd:chunked can stand in for.
 func needsKeeping(desc ocispec.Descriptor) bool {
-	return manifests.IsTar(desc) && !strings.HasSuffix(desc.MediaType, "zstd")
+	return manifests.IsTar(desc) && !chunked.IsZstd(desc)
 }
 
 // addOriginals leaves out the layers of images, which each build finds there.
@@ -59,12 +59,15 @@ func (e *exporter) addOriginals(ctx context.Context) error {
 		if original.Provider == nil {
 			continue
 		}
+		original.Annotations = maps.Clone(original.Annotations)
+		original.Annotations[chunked.OriginalAnnotation] = "v1"
 		remote := &solver.Remote{Descriptors: []ocispec.Descriptor{original.Descriptor}, Provider: original}
-		if _, _, err := e.Add(originalRecord(builds.DiffID(original.Descriptor)), nil, []solver.CacheExportResult{{Result: remote}}); err != nil {
+		if _, _, err := e.Add(recordOf(originalKey(builds.DiffID(original.Descriptor))), nil, []solver.CacheExportResult{{Result: remote}}); err != nil {
 			return err
 		}
 	}
-	return nil
+	_, _, err := e.Add(recordOf(chunkedMarker), nil, nil)
+	return err
 }
 
 // originalOf returns the zero Blob if there is none.
@@ -94,6 +97,11 @@ func isLookup(ctx context.Context) bool { return ctx.Value(lookup{}) != nil }
 type foundRemote struct{ *solver.Remote }
 
 func (foundRemote) Error() string { return "the record was only looked up" }
+
+func (c importedCache) IsChunked() bool {
+	keys, _ := c.records.Query(nil, 0, chunkedMarker, 0)
+	return len(keys) > 0
+}
 
 func (c importedCache) Original(ctx context.Context, diffID digest.Digest) (builds.Blob, bool) {
 	keys, _ := c.records.Query(nil, 0, originalKey(diffID), 0) // a cache that fails has none

@@ -21,7 +21,6 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/blobs"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/manifests"
 )
 
@@ -125,7 +124,7 @@ func (d *download) SetDistributionSourceLabel(ctx context.Context, blob digest.D
 func (d *download) SetDistributionSourceAnnotation(desc ocispec.Descriptor) ocispec.Descriptor {
 	annotations := map[string]string{}
 	maps.Copy(annotations, desc.Annotations)
-	annotations[builds.SourceRefAnnotation] = d.ref()
+	annotations[manifests.SourceRefAnnotation] = d.ref()
 	desc.Annotations = annotations
 	return desc
 }

@@ -31,6 +31,8 @@ const (
 	// ProfileAnnotation holds what the last build read of a layer. In the manifest
 	// it costs no request, to export or to import.
 	ProfileAnnotation = ownPrefix + "profile"
+	// OriginalAnnotation tells the tools that a cache keeps this blob as it is, for image outputs.
+	OriginalAnnotation = ownPrefix + "original"
 
 	podmanPrefix           = "io.github.containers.zstd-chunked."
 	podmanDigestAnnotation = podmanPrefix + "manifest-checksum"
@@ -40,6 +42,12 @@ const (
 func ProfileOf(desc ocispec.Descriptor) fetch.Profile {
 	return fetch.Profile(desc.Annotations[ProfileAnnotation])
 }
+
+// IsOriginal reports whether desc has the OriginalAnnotation.
+func IsOriginal(desc ocispec.Descriptor) bool { return desc.Annotations[OriginalAnnotation] != "" }
+
+// IsZstd reports whether a layer is zstd, with or without an index.
+func IsZstd(desc ocispec.Descriptor) bool { return strings.HasSuffix(desc.MediaType, "zstd") }
 
 // RefOf returns the index that a descriptor announces, in any format.
 func RefOf(desc ocispec.Descriptor) (index.Ref, bool) {
@@ -62,7 +70,7 @@ func RefOf(desc ocispec.Descriptor) (index.Ref, bool) {
 // Is reports whether a descriptor announces zstd:chunked, which eStargz is not.
 func Is(desc ocispec.Descriptor) bool {
 	_, indexed := RefOf(desc)
-	return indexed && strings.HasSuffix(desc.MediaType, "zstd")
+	return indexed && IsZstd(desc)
 }
 
 // Annotations announce an index as BuildKit and stargz-snapshotter expect it.

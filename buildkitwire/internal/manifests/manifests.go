@@ -3,9 +3,12 @@ package manifests
 
 import (
 	"fmt"
+	"net/url"
 	"slices"
 
 	"github.com/containerd/containerd/v2/core/images"
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/distribution/reference"
 	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
 	"github.com/moby/buildkit/util/attestation"
 	"github.com/opencontainers/go-digest"
@@ -31,6 +34,14 @@ var tarTypes = []string{
 // IsTar leaves out layers that are encrypted, or kept outside the registry.
 func IsTar(desc ocispec.Descriptor) bool {
 	return slices.Contains(tarTypes, desc.MediaType) && len(desc.URLs) == 0
+}
+
+// SourceRefAnnotation names the image or the cache that a descriptor is from.
+const SourceRefAnnotation = "containerd.io/distribution.source.ref"
+
+// SourceKey is the label or annotation that lists a registry's repositories which have a blob.
+func SourceKey(repository reference.Named) string {
+	return labels.LabelDistributionSource + "." + (&url.URL{Host: reference.Domain(repository)}).Hostname()
 }
 
 // AttestedBy returns the image that desc is an attestation of, if it is one.

@@ -17,6 +17,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/chunked"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/manifests"
 )
 
 // originalRemotes returns the blobs that stock would ship, had the cache been plain zstd:
@@ -72,7 +73,7 @@ func (o *output) findOriginals(ctx context.Context, held []ocispec.Descriptor, b
 	var mu sync.Mutex
 	var probes sync.WaitGroup
 	for i, desc := range held {
-		if !chunked.Is(desc) || base[i].Digest == desc.Digest {
+		if !o.build.MayBeConverted(desc) || base[i].Digest == desc.Digest {
 			continue
 		}
 		probes.Go(func() {
@@ -97,11 +98,10 @@ func (o *output) findOriginals(ctx context.Context, held []ocispec.Descriptor, b
 func shippedAs(original, held ocispec.Descriptor) ocispec.Descriptor {
 	annotations := chunked.StargzAnnotationsOf(original)
 	annotations[labels.LabelUncompressed] = builds.DiffID(held).String()
-	if source, err := reference.ParseNormalizedNamed(original.Annotations[builds.SourceRefAnnotation]); err == nil {
-		annotations[builds.SourceKey(source)] = reference.Path(source)
+	if source, err := reference.ParseNormalizedNamed(original.Annotations[manifests.SourceRefAnnotation]); err == nil {
+		annotations[manifests.SourceKey(source)] = reference.Path(source)
 	}
-	original.Annotations = annotations
-	return original
+	return ocispec.Descriptor{MediaType: original.MediaType, Digest: original.Digest, Size: original.Size, URLs: original.URLs, Annotations: annotations}
 }
 
 // selective has BuildKit convert some of a chain's layers, and keep the results as it always does.

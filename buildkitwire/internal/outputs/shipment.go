@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/manifests"
 )
 
 // shipment provides an image's layers. Each is downloaded when it is first read, and
@@ -62,7 +63,7 @@ func (s *shipment) store(ctx context.Context, position int) error {
 		return err
 	}
 	done := progress.OneOff(ctx, "downloading "+original.Digest.String())
-	return done(contentutil.Copy(ctx, w.ContentStore(), original, original.Descriptor, original.Annotations[builds.SourceRefAnnotation], logs.LoggerFromContext(ctx)))
+	return done(contentutil.Copy(ctx, w.ContentStore(), original, original.Descriptor, original.Annotations[manifests.SourceRefAnnotation], logs.LoggerFromContext(ctx)))
 }
 
 // Unlazy is called by exporters that need every blob.
