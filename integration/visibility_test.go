@@ -112,9 +112,7 @@ func TestDoctor(t *testing.T) {
 	require.Empty(t, failedChecks(t, nil, s.ref("base")))
 	require.Empty(t, failedChecks(t, []string{"rootlesskit"}))
 
-	inside := func(script string) []string {
-		return []string{"rootlesskit", "sh", "-ec", script + `; exec "$@"`, "sh"}
-	}
+	inside := func(script string) []string { return append([]string{"rootlesskit"}, after(script)...) }
 	overlay := tempDir(t)
 	must(harness.Output(host.Command("mkdir", overlay+"/lower", overlay+"/upper", overlay+"/work", overlay+"/merged")))(t)
 	ignoresRanges := s.front(func(r *http.Request) { r.Header.Del("Range") })
@@ -124,6 +122,7 @@ func TestDoctor(t *testing.T) {
 	}{
 		{check: "FUSE", want: "--device /dev/fuse", wrapper: inside("mount -t tmpfs none /dev; touch /dev/null")},
 		{check: "subordinate IDs", want: "has only 1 IDs", wrapper: []string{"unshare", "--map-root-user"}},
+		{check: "programs", want: "make room", wrapper: inside("ulimit -f 1000")},
 		{check: "runc", want: "install the package runc", wrapper: []string{"rootlesskit", "env", "PATH=/nonexistent"}},
 		{check: "range requests", want: "answer Range with 206", arguments: []string{ignoresRanges + "/base"}},
 		{check: "range requests", want: "no such repository or tag", arguments: []string{s.ref("base:nothing")}},

@@ -44,10 +44,7 @@ func Probe(output io.Writer, arguments []string) error {
 	}
 	dir := arguments[0]
 	logrus.SetOutput(io.Discard)
-	found := probed{
-		passed(fuseCheck, "it can be mounted"), passed(overlayCheck, "it works in "+filepath.Dir(dir)),
-		passed(programCheck, "one ran from overlayfs on FUSE"),
-	}
+	found := probed{FUSE: passed(fuseCheck, "it can be mounted"), Overlayfs: passed(overlayCheck, "it works in "+filepath.Dir(dir))}
 	if err := mountserver.Probe(dir); err != nil {
 		found.FUSE = failed(fuseCheck, err, fuseRemedy(err))
 	}
@@ -61,8 +58,8 @@ func Probe(output io.Writer, arguments []string) error {
 	}
 	if !found.FUSE.OK || !found.Overlayfs.OK {
 		found.Programs = failed(programCheck, errors.New("not tried, for want of FUSE or overlayfs"), "see those")
-	} else if err := runThroughMounts(dir); err != nil {
-		found.Programs = failed(programCheck, err, orConfinement(err, "this kernel cannot run programs from overlayfs on FUSE: set LAZYLAYER_LAZY=off"))
+	} else {
+		found.Programs = checkProgram(dir)
 	}
 	return json.NewEncoder(output).Encode(found)
 }

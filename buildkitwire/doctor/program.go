@@ -35,19 +35,26 @@ func playProgram(output io.Writer, role, argument string) (err error) {
 	return err
 }
 
-// runThroughMounts runs a copy of this binary as a step's program is run: from a layer on FUSE, under overlayfs.
-func runThroughMounts(dir string) error {
+// checkProgram runs a copy of this binary as a step's program is run: from a layer on FUSE, under overlayfs.
+func checkProgram(dir string) Check {
+	layer, err := layerOfThisProgram(filepath.Join(dir, "layer.tar"))
+	if err != nil {
+		return failed(programCheck, fmt.Errorf("not tried: %w", err), "make room for a copy of lazylayerd in the state directory")
+	}
+	defer layer.Close()
+	if err := runThroughMounts(dir, layer); err != nil {
+		return failed(programCheck, err, orConfinement(err, "set LAZYLAYER_LAZY=off on this host"))
+	}
+	return passed(programCheck, "one ran from overlayfs on FUSE")
+}
+
+func runThroughMounts(dir string, layer *fs.Layer) error {
 	lower, upper, work, merged := filepath.Join(dir, "lower"), filepath.Join(dir, "upper"), filepath.Join(dir, "work"), filepath.Join(dir, "merged")
 	for _, made := range []string{lower, upper, work, merged} {
 		if err := os.Mkdir(made, 0o700); err != nil {
 			return err
 		}
 	}
-	layer, err := layerOfThisProgram(filepath.Join(dir, "layer.tar"))
-	if err != nil {
-		return err
-	}
-	defer layer.Close()
 	tree, err := fs.Stack(nil, layer)
 	if err != nil {
 		return err

@@ -12,7 +12,7 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// PaceBesideSteps, in bytes per second, leaves them the link and the cores.
+// PaceBesideSteps is in bytes per second, and leaves them the link and the cores.
 const PaceBesideSteps = 32 << 20
 
 // worthRebuilding is the share of a blob's chunks under which it is downloaded instead.

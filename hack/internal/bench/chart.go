@@ -73,7 +73,7 @@ func (r *report) chart() []byte {
 
 func drawBar(out *bytes.Buffer, x result, left, baseline int, length float64) {
 	color := "#9aa3ad"
-	if strings.HasPrefix(x.Contender, "lazylayer") || strings.HasPrefix(x.Contender, "snapshotter") {
+	if slices.ContainsFunc([]string{"lazylayer", "snapshotter", "no-fuse"}, func(ours string) bool { return strings.HasPrefix(x.Contender, ours) }) {
 		color = "#1668c7"
 	}
 	fmt.Fprintf(out, `<text x="%d" y="%d" text-anchor="end">%s</text>`, left-6, baseline, x.Contender)
