@@ -109,11 +109,13 @@ func echoTo(output measure.Output) func(*inputs) (measure.Workload, error) {
 }
 
 // scanStep does what an SBOM generator does: from an image of its own, it looks at every
-// file's attributes and first bytes, and reads all of each program.
+// file's attributes and first bytes, and reads all of each program. The names go through
+// a pipe, since the children of busybox's xargs move its position in a file.
 const scanStep = `
-RUN --mount=from=built,target=/scan cd /scan && find . -type f ! -path '*/go/telemetry/*' | sort | tr '\n' '\0' > /files && \
-    echo "answer $( (xargs -0 stat -c '%n %f %s' < /files; xargs -0 head -c 3072 < /files; \
-    find . -type f -perm -100 | sort | tr '\n' '\0' | xargs -0 cat) | md5sum)" && echo '{line}'`
+RUN --mount=from=built,target=/scan set -eo pipefail && cd /scan && \
+    find . -type f ! -path '*/go/telemetry/*' | sort | tr '\n' '\0' > /files && \
+    sum=$( (cat /files | xargs -0 stat -c '%n %f %s' && cat /files | xargs -0 head -c 3072 && \
+    find . -type f -perm -100 | sort | tr '\n' '\0' | xargs -0 cat) | md5sum) && echo "answer $sum" && echo '{line}'`
 
 func (in *inputs) scan() (measure.Workload, error) {
 	scanner, scannerErr := in.image("scanner", ocispec.ImageConfig{Env: []string{"PATH=/bin"}}, func(string) ([][]byte, error) {
