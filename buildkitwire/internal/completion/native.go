@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/snapshots"
@@ -17,6 +16,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/ledger"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/overlays"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/records"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/snapshotter"
 )
@@ -153,11 +153,5 @@ func (c *Completer) upperDir(ctx context.Context, key string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	dir := mounts[0].Source // of a base layer
-	for _, option := range mounts[0].Options {
-		if upper, ok := strings.CutPrefix(option, "upperdir="); ok {
-			dir = upper
-		}
-	}
-	return dir, release()
+	return overlays.Upper(mounts[0]), release()
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/containerd/containerd/v2/core/mount"
@@ -12,6 +11,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/mountserver"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/overlays"
 )
 
 // Lowers are a snapshot's layers, lowest first, up to the last that FUSE serves.
@@ -42,11 +42,9 @@ func (l Lowers) trimmed() Lowers {
 func (s *Snapshotter) Use(mounts []mount.Mount) (lowers Lowers, release func()) {
 	s.inUse.RLock()
 	for _, m := range mounts {
-		topFirst := []string{m.Source}
-		for _, option := range m.Options {
-			if dirs, ok := strings.CutPrefix(option, "lowerdir="); ok {
-				topFirst = strings.Split(dirs, ":")
-			}
+		topFirst := overlays.Lowers(m)
+		if topFirst == nil {
+			topFirst = []string{m.Source}
 		}
 		for _, dir := range slices.Backward(topFirst) {
 			layer, _ := s.layersByDir.Load(dir)

@@ -10,13 +10,14 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/diff/apply"
 	"github.com/containerd/containerd/v2/core/mount"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/overlays"
 )
 
 // upperDir returns where a new snapshot's own files go, or "".
@@ -24,24 +25,12 @@ func upperDir(mounts []mount.Mount) string {
 	if len(mounts) != 1 {
 		return ""
 	}
-	if mounts[0].Type == "bind" { // a base layer
-		return mounts[0].Source
-	}
-	return option(mounts[0], "upperdir=")
-}
-
-func option(m mount.Mount, prefix string) string {
-	for _, candidate := range m.Options {
-		if value, ok := strings.CutPrefix(candidate, prefix); ok {
-			return value
-		}
-	}
-	return ""
+	return overlays.Upper(mounts[0])
 }
 
 // commit fills a snapshot that is not mounted. After an error, it must be emptied.
 func (s *staged) commit(ctx context.Context, mounts []mount.Mount, upper string) error {
-	lowers := strings.FieldsFunc(option(mounts[0], "lowerdir="), func(r rune) bool { return r == ':' })
+	lowers := overlays.Lowers(mounts[0])
 	var skeleton bytes.Buffer
 	writer, whole := tar.NewWriter(&skeleton), map[string]bool{}
 	for _, header := range s.skeleton {
