@@ -18,8 +18,8 @@ func TestImportsPointOneWay(t *testing.T) {
 		"fs":           {"index", "fetch"},
 		"buildkitwire": {"index", "fetch", "fs"},
 		"cmd":          {"index", "fetch", "fs", "buildkitwire"},
-		"internal":     {},
-		"hack":         {"internal"},
+		"harness":      {},
+		"hack":         {"harness"},
 		"integration":  {},
 	}
 	mustNotKnow := map[string][]string{
@@ -27,7 +27,9 @@ func TestImportsPointOneWay(t *testing.T) {
 		"fetch": {"go-fuse", "moby/buildkit"},
 		"fs":    {"net/http", "moby/buildkit"},
 	}
-	folderOf := func(path string) string { return strings.Split(strings.TrimPrefix(path, module), "/")[0] }
+	folderOf := func(path string) string {
+		return strings.Split(strings.TrimPrefix(strings.TrimPrefix(path, module), "internal/"), "/")[0]
+	}
 	listing := must(harness.Output(exec.Command("go", "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, module+"...")))(t)
 	seen := map[string]bool{}
 	for line := range strings.Lines(listing) {

@@ -6,7 +6,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/builder"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/builder"
 )
 
 // builderFlags are those with which buildctl reaches a builder.

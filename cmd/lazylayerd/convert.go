@@ -8,8 +8,8 @@ import (
 	"github.com/opencontainers/go-digest"
 	"github.com/urfave/cli/v3"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/images"
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/images"
 )
 
 func convertCommand() *cli.Command {

@@ -7,7 +7,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/images"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/images"
 )
 
 func everyLayerFlags() []cli.Flag {

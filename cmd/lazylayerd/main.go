@@ -17,7 +17,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"github.com/urfave/cli/v3"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/daemon"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/daemon"
 )
 
 const (

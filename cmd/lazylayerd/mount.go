@@ -10,8 +10,8 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/images"
 	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/images"
 )
 
 func mountCommand() *cli.Command {

@@ -16,7 +16,7 @@ import (
 	"github.com/urfave/cli/v3"
 	"golang.org/x/term"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/images"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/images"
 )
 
 func jsonFlag() cli.Flag { return &cli.BoolFlag{Name: "json", Usage: "print the result as JSON"} }

@@ -8,9 +8,9 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/images"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/images"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/status"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/status"
 )
 
 func statusCommand() *cli.Command {

@@ -1,0 +1,186 @@
+// Package daemon is buildkitd with lazy layers built in: BuildKit, unpatched,
+// put together with our snapshotter and our cache backends. It also runs that
+// snapshotter alone, for an unmodified buildkitd or containerd.
+//
+// The daemon starts the running binary again to serve FUSE, so a program that
+// offers either command must offer [MountServerCommand] too, at its top level.
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"syscall"
+
+	systemd "github.com/coreos/go-systemd/v22/daemon"
+	"github.com/gofrs/flock"
+	"github.com/moby/buildkit/util/apicaps"
+	"github.com/moby/buildkit/util/appcontext"
+	"github.com/moby/buildkit/util/cachedigest"
+	"github.com/moby/buildkit/util/profiler"
+	"github.com/moby/buildkit/util/stack"
+	"github.com/moby/buildkit/version"
+	"github.com/sirupsen/logrus"
+	fscopy "github.com/tonistiigi/fsutil/copy"
+	"github.com/urfave/cli/v3"
+
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/mountserver"
+)
+
+const exitUsage = 2
+
+// Command returns the buildkitd command.
+func Command() *cli.Command {
+	adoptBuildKitVersion()
+	command := &cli.Command{
+		Name:                      "buildkitd",
+		Usage:                     "run BuildKit's daemon with lazy layers built in",
+		DisableSliceFlagSeparator: true,
+		Flags:                     flags(),
+		Action: func(_ context.Context, command *cli.Command) error {
+			if command.Bool("version") {
+				_, err := fmt.Fprintln(command.Root().Writer, "buildkitd", version.Package, version.Version, "(lazylayerd)")
+				return err
+			}
+			if command.Args().Present() {
+				return cli.Exit(fmt.Sprintf("buildkitd takes only flags, and not %q", command.Args().First()), exitUsage)
+			}
+			return run(appcontext.Context(), command)
+		},
+	}
+	profiler.Attach(command)
+	return command
+}
+
+// MountServerCommand returns the hidden command that the daemon runs as its child.
+func MountServerCommand() *cli.Command {
+	return &cli.Command{
+		Name:   mountserver.Command,
+		Hidden: true,
+		Action: func(_ context.Context, command *cli.Command) error {
+			return mountserver.Serve(command.Args().Get(0), command.Args().Get(1))
+		},
+	}
+}
+
+// adoptBuildKitVersion tells clients which BuildKit is linked in. Its own
+// release builds set this with the linker.
+func adoptBuildKitVersion() {
+	if build, ok := debug.ReadBuildInfo(); ok {
+		for _, module := range build.Deps {
+			if module.Path == version.Package {
+				version.Version = module.Version
+			}
+		}
+	}
+	apicaps.ExportedProduct = "buildkit"
+	stack.SetVersionInfo(version.Version, version.Revision)
+}
+
+// closers undoes a start-up, last step first.
+type closers []func() error
+
+func (c *closers) add(closer func() error) { *c = append(*c, closer) }
+
+func (c *closers) close() (err error) {
+	for i := len(*c) - 1; i >= 0; i-- {
+		err = errors.Join(err, (*c)[i]())
+	}
+	return err
+}
+
+func run(ctx context.Context, command *cli.Command) (err error) {
+	cfg, err := loadConfig(command)
+	if err != nil {
+		return err
+	}
+	own, err := daemonSettings(command)
+	if err != nil {
+		return err
+	}
+	if os.Geteuid() != 0 {
+		return errors.New("buildkitd must run as root, or as the root of a user namespace: try `rootlesskit lazylayerd buildkitd`")
+	}
+	if err := applyProcessSettings(cfg); err != nil {
+		return err
+	}
+	// Files in snapshots get exactly the modes that BuildKit asks for.
+	syscall.Umask(0)
+	fscopy.UmaskIsZero = true
+
+	// A short build would otherwise collect its small heap a dozen times.
+	headroom := make([]byte, 16<<20)
+	defer runtime.KeepAlive(headroom)
+
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	var started closers
+	defer func() { err = errors.Join(err, started.close()) }()
+	if err := lockState(cfg.Root, "buildkitd", &started); err != nil {
+		return err
+	}
+	if command.Bool(saveCacheDebugFlag) {
+		db, err := cachedigest.NewDB(filepath.Join(cfg.Root, "cache-debug.db"))
+		if err != nil {
+			return err
+		}
+		cachedigest.SetDefaultDB(db)
+		started.add(db.Close)
+	}
+	// Clients that connect early wait in the backlog while the rest starts.
+	listeners, err := listenAll(cfg.GRPC, &started)
+	if err != nil {
+		return err
+	}
+	telemetry, err := startTelemetry(ctx, cfg, &started)
+	if err != nil {
+		return err
+	}
+	builder, err := newBuilder(ctx, cfg, own, telemetry, &started)
+	if err != nil {
+		return err
+	}
+
+	server := newGRPCServer(builder, telemetry)
+	failed := make(chan error, len(listeners))
+	for _, listener := range listeners {
+		logrus.Infof("running server on %s", listener.Addr())
+		go func() { failed <- server.Serve(listener) }()
+	}
+	_, _ = systemd.SdNotify(false, systemd.SdNotifyReady)
+	select {
+	case err = <-failed:
+	case <-ctx.Done():
+	}
+	logrus.Info("stopping server")
+	_, _ = systemd.SdNotify(false, systemd.SdNotifyStopping)
+	stop()
+	defer context.AfterFunc(appcontext.Shutdown(), server.Stop)() // a second signal does not wait for builds
+	server.GracefulStop()
+	return err
+}
+
+// lockState takes, for buildkitd, the same lock as stock, so that neither runs beside the other.
+func lockState(root, role string, started *closers) error {
+	if err := os.MkdirAll(root, 0o700); err != nil {
+		return fmt.Errorf("creating the state directory: %w", err)
+	}
+	lock := flock.New(filepath.Join(root, role+".lock"))
+	locked, err := lock.TryLock()
+	if err != nil {
+		return fmt.Errorf("locking the state directory: %w", err)
+	}
+	if !locked {
+		holder := "another " + role
+		if name, _ := os.ReadFile(lock.Path()); len(name) > 0 {
+			holder = fmt.Sprintf("%.100q", name)
+		}
+		return fmt.Errorf("the state directory %s is in use by %s", root, holder)
+	}
+	started.add(func() error { return errors.Join(os.Truncate(lock.Path(), 0), lock.Unlock()) })
+	return os.WriteFile(lock.Path(), fmt.Appendf(nil, "lazylayerd, process %d", os.Getpid()), 0o600)
+}

@@ -1,0 +1,159 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"expvar"
+	"fmt"
+	"net/http"
+	"net/http/pprof"
+	"os"
+	"runtime"
+	"strings"
+	"time"
+
+	"github.com/moby/buildkit/cmd/buildkitd/config"
+	"github.com/moby/buildkit/util/appcontext"
+	"github.com/moby/buildkit/util/tracing"
+	_ "github.com/moby/buildkit/util/tracing/childprocess" // continues a trace from the environment
+	"github.com/moby/buildkit/util/tracing/detect"
+	_ "github.com/moby/buildkit/util/tracing/detect/jaeger" // OTEL_TRACES_EXPORTER=jaeger
+	"github.com/moby/buildkit/util/tracing/transform"
+	prometheusclient "github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"github.com/sirupsen/logrus"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/exporters/prometheus"
+	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	collector "go.opentelemetry.io/proto/otlp/collector/trace/v1"
+	"google.golang.org/grpc"
+
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/ledger"
+)
+
+// telemetry is where traces and metrics go. Build records take their traces from it.
+type telemetry struct {
+	traces  *sdktrace.TracerProvider
+	metrics *sdkmetric.MeterProvider
+	// forwarded takes the spans that clients and steps send.
+	forwarded tracing.MultiSpanExporter
+}
+
+func startTelemetry(ctx context.Context, cfg *config.Config, started *closers) (*telemetry, error) {
+	t := &telemetry{}
+	if err := t.startTraces(ctx); err != nil {
+		return nil, err
+	}
+	if err := t.startMetrics(ctx); err != nil {
+		return nil, err
+	}
+	started.add(func() error {
+		ctx, cancel := context.WithTimeout(appcontext.Shutdown(), 5*time.Second)
+		defer cancel()
+		if err := errors.Join(t.traces.Shutdown(ctx), t.metrics.Shutdown(ctx)); err != nil {
+			logrus.WithError(err).Warn("the last traces or metrics were not sent")
+		}
+		return nil
+	})
+	if err := t.collectFromSteps(cfg.OTEL.SocketPath, started); err != nil {
+		return nil, err
+	}
+	return t, serveDebug(cfg.GRPC.DebugAddress, started)
+}
+
+func (t *telemetry) startTraces(ctx context.Context) error {
+	detect.Recorder = detect.NewTraceRecorder()
+	t.traces = sdktrace.NewTracerProvider(sdktrace.WithResource(detect.Resource()), sdktrace.WithSyncer(detect.Recorder))
+	t.forwarded = tracing.MultiSpanExporter{detect.Recorder}
+	own, err := detect.NewSpanExporter(ctx)
+	if err != nil || detect.IsNoneSpanExporter(own) {
+		return err
+	}
+	t.traces.RegisterSpanProcessor(sdktrace.NewBatchSpanProcessor(own))
+	// A second exporter, because the controller shuts down the one that it is given.
+	others, err := detect.NewSpanExporter(ctx)
+	t.forwarded = append(t.forwarded, others)
+	return err
+}
+
+func (t *telemetry) startMetrics(ctx context.Context) error {
+	scraped, err := prometheus.New()
+	if err != nil {
+		return err
+	}
+	// The shape that dashboards for stock buildkitd expect of this histogram.
+	durations := sdkmetric.NewView(sdkmetric.Instrument{Name: "buildkit.build.duration"}, sdkmetric.Stream{
+		Aggregation:     sdkmetric.AggregationBase2ExponentialHistogram{MaxSize: 160, MaxScale: 20},
+		AttributeFilter: attribute.NewAllowKeysFilter("status"),
+	})
+	options := []sdkmetric.Option{sdkmetric.WithResource(detect.Resource()), sdkmetric.WithReader(scraped), sdkmetric.WithView(durations)}
+	pushed, err := detect.NewMetricExporter(ctx)
+	if err != nil {
+		return err
+	}
+	if !detect.IsNoneMetricExporter(pushed) {
+		options = append(options, sdkmetric.WithReader(sdkmetric.NewPeriodicReader(pushed)))
+	}
+	t.metrics = sdkmetric.NewMeterProvider(options...)
+	return nil
+}
+
+// collectFromSteps serves the socket that is mounted into every container.
+func (t *telemetry) collectFromSteps(socket string, started *closers) error {
+	listener, err := listen("unix://"+socket, os.Getuid(), os.Getgid(), started)
+	if err != nil {
+		return err
+	}
+	server := grpc.NewServer()
+	collector.RegisterTraceServiceServer(server, spanReceiver{destination: t.forwarded})
+	go func() { _ = server.Serve(listener) }()
+	return os.Chmod(socket, 0o666) // a step may run as any user
+}
+
+type spanReceiver struct {
+	collector.UnimplementedTraceServiceServer
+	destination sdktrace.SpanExporter
+}
+
+func (r spanReceiver) Export(ctx context.Context, request *collector.ExportTraceServiceRequest) (*collector.ExportTraceServiceResponse, error) {
+	return &collector.ExportTraceServiceResponse{}, r.destination.ExportSpans(ctx, transform.Spans(request.GetResourceSpans()))
+}
+
+// startLedger offers an account of the layers as metrics, and in the state directory.
+func startLedger(stateDir string, started *closers) (*ledger.Ledger, error) {
+	account := ledger.New()
+	stop, err := account.ServeIn(stateDir)
+	if err != nil {
+		return nil, fmt.Errorf("serving the status: %w", err)
+	}
+	started.add(stop)
+	return account, prometheusclient.Register(account)
+}
+
+func serveDebug(address string, started *closers) error {
+	if address == "" {
+		return nil
+	}
+	if !strings.Contains(address, "://") {
+		address = "tcp://" + address
+	}
+	listener, err := listen(address, os.Getuid(), os.Getgid(), started)
+	if err != nil {
+		return err
+	}
+	mux := http.NewServeMux()
+	mux.Handle("/metrics", promhttp.Handler())
+	mux.Handle("/debug/vars", expvar.Handler())
+	mux.HandleFunc("/debug/gc", func(http.ResponseWriter, *http.Request) { runtime.GC() })
+	for name, handler := range map[string]http.HandlerFunc{
+		"": pprof.Index, "cmdline": pprof.Cmdline, "profile": pprof.Profile, "symbol": pprof.Symbol, "trace": pprof.Trace,
+	} {
+		mux.Handle("/debug/pprof/"+name, handler)
+	}
+	mux.HandleFunc("/", func(w http.ResponseWriter, _ *http.Request) {
+		http.Error(w, "lazylayerd serves only /metrics, /debug/pprof/, /debug/vars and /debug/gc", http.StatusNotFound)
+	})
+	go func() { _ = (&http.Server{Handler: mux, ReadHeaderTimeout: time.Minute}).Serve(listener) }()
+	return nil
+}

@@ -1,0 +1,167 @@
+package caches
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/moby/buildkit/cache/remotecache"
+	v1 "github.com/moby/buildkit/cache/remotecache/v1"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/compression"
+	"github.com/moby/buildkit/util/contentutil"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/chunked"
+)
+
+// Chunked lets one of BuildKit's cache exporters take compression=zstd:chunked.
+func (b *Backend) Chunked(stock remotecache.ResolveCacheExporterFunc) remotecache.ResolveCacheExporterFunc {
+	return b.exporters(stock, stock)
+}
+
+// Upgraded applies UpgradeZstd. An export that forbids converting its layers stays as it is.
+func (b *Backend) Upgraded(resolve remotecache.ResolveCacheExporterFunc) remotecache.ResolveCacheExporterFunc {
+	return func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
+		if mayForce, _ := boolAttribute(attrs, "force-compression", true); b.UpgradeZstd && mayForce && attrs["compression"] == compression.Zstd.String() {
+			attrs = maps.Clone(attrs)
+			attrs["compression"] = chunked.Name
+		}
+		return resolve(ctx, group, attrs)
+	}
+}
+
+// exporters uses ours for zstd:chunked, though it is told zstd, and stock for the rest.
+func (b *Backend) exporters(stock, ours remotecache.ResolveCacheExporterFunc) remotecache.ResolveCacheExporterFunc {
+	return func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
+		if attrs["compression"] != chunked.Name {
+			return stock(ctx, group, attrs)
+		}
+		config, err := chunked.ParseAttributes(attrs)
+		if err != nil {
+			return nil, err
+		}
+		attrs = maps.Clone(attrs)
+		attrs["compression"] = compression.Zstd.String()
+		writer, err := ours(ctx, group, attrs)
+		if err != nil {
+			return nil, err
+		}
+		return &exporter{Exporter: writer, backend: b, compression: config}, nil
+	}
+}
+
+// exporter settles the layers' descriptors before the one inside writes them.
+type exporter struct {
+	remotecache.Exporter
+	backend     *Backend
+	compression compression.Config
+	remotes     []*solver.Remote // our copies, which the one inside points to
+}
+
+// annotationKeeper is an exporter whose format has no room for annotations.
+type annotationKeeper interface {
+	keepAnnotations(context.Context, []*solver.Remote) error
+}
+
+func (e *exporter) Config() remotecache.Config { return remotecache.Config{Compression: e.compression} }
+
+func (e *exporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []solver.CacheExportResult) (solver.CacheExporterRecord, bool, error) {
+	results = slices.Clone(results)
+	for i, result := range results {
+		if result.Result != nil {
+			results[i].Result = &solver.Remote{Descriptors: slices.Clone(result.Result.Descriptors), Provider: result.Result.Provider}
+			e.remotes = append(e.remotes, results[i].Result)
+		}
+	}
+	return e.Exporter.Add(key, deps, results)
+}
+
+func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
+	e.preferIndexedBlobs(ctx)
+	if err := e.addOriginals(ctx); err != nil {
+		return nil, err
+	}
+	layers := e.listLayers(ctx)
+	e.addProfiles(ctx, layers)
+	byBlob := map[digest.Digest]ocispec.Descriptor{}
+	for _, layer := range layers {
+		byBlob[layer.desc.Digest] = layer.desc
+	}
+	for _, remote := range e.remotes {
+		for i, desc := range remote.Descriptors {
+			remote.Descriptors[i] = byBlob[desc.Digest]
+		}
+	}
+	if keeper, ok := e.Exporter.(annotationKeeper); ok {
+		if err := keeper.keepAnnotations(ctx, e.remotes); err != nil {
+			return nil, err
+		}
+	}
+	return e.Exporter.Finalize(ctx)
+}
+
+// listedLayer is a blob of the cache, which lists it once for each chain that it ends.
+type listedLayer struct {
+	desc   ocispec.Descriptor
+	chains map[digest.Digest]bool
+}
+
+// listLayers puts back the annotations that BuildKit does not store.
+func (e *exporter) listLayers(ctx context.Context) (layers []listedLayer) {
+	positions := map[digest.Digest]int{}
+	for _, remote := range e.remotes {
+		var chain digest.Digest
+		for _, desc := range remote.Descriptors {
+			at, seen := positions[desc.Digest]
+			if !seen {
+				at, layers = len(layers), append(layers, listedLayer{chains: map[digest.Digest]bool{}})
+				positions[desc.Digest] = at
+			}
+			if ref, indexed := chunked.RefOf(desc); indexed && !chunked.Is(layers[at].desc) {
+				layers[at].desc = chunked.Announce(desc, chunked.Annotations(e.backend.Catalog.WithTailSize(ctx, desc.Digest, ref)))
+			} else if !seen {
+				desc.Annotations = maps.Clone(desc.Annotations)
+				layers[at].desc = desc
+			}
+			chain = digest.FromString(chain.String() + desc.Digest.String())
+			layers[at].chains[chain] = true
+		}
+	}
+	return layers
+}
+
+// preferIndexedBlobs swaps plain layers for the indexed form of the same tar.
+// BuildKit goes by media type when it passes imported results on, and so takes
+// plain zstd for zstd:chunked.
+func (e *exporter) preferIndexedBlobs(ctx context.Context) {
+	byDiffID := map[string]v1.DescriptorProviderPair{}
+	for _, remote := range e.remotes {
+		for _, desc := range remote.Descriptors {
+			if chunked.Is(desc) && e.isLocal(ctx, desc) {
+				byDiffID[desc.Annotations[labels.LabelUncompressed]] = v1.DescriptorProviderPair{Descriptor: desc, Provider: remote.Provider}
+			}
+		}
+	}
+	for _, remote := range e.remotes {
+		provider := contentutil.NewMultiProvider(remote.Provider)
+		for i, desc := range remote.Descriptors {
+			better, found := byDiffID[desc.Annotations[labels.LabelUncompressed]]
+			if found && !chunked.Is(desc) {
+				remote.Descriptors[i], remote.Provider = better.Descriptor, provider
+				provider.Add(better.Descriptor.Digest, better)
+			}
+		}
+	}
+}
+
+// isLocal reports whether the blob was compressed here. Only then is its diff
+// ID more than a claim.
+func (e *exporter) isLocal(ctx context.Context, desc ocispec.Descriptor) bool {
+	info, err := e.backend.Store.Info(ctx, desc.Digest)
+	return err == nil && info.Labels[labels.LabelUncompressed] != "" &&
+		info.Labels[labels.LabelUncompressed] == desc.Annotations[labels.LabelUncompressed]
+}
