@@ -4,7 +4,6 @@ import (
 	"archive/tar"
 	"cmp"
 	"crypto/sha256"
-	"encoding/binary"
 	"fmt"
 	"math"
 	"slices"
@@ -153,59 +152,6 @@ func (p *rowParser) content(e *Entry) {
 		p.index.Chunks = append(p.index.Chunks, chunk)
 	}
 	e.EndChunk = int32(len(p.index.Chunks))
-}
-
-// cursor reads varints and byte strings. After an error it yields zeros.
-type cursor struct {
-	data     []byte
-	position int
-	err      error
-}
-
-func (c *cursor) rest() []byte { return c.data[c.position:] }
-
-func (c *cursor) fail(err error) {
-	if c.err == nil {
-		c.err = err
-	}
-	c.position = len(c.data)
-}
-
-func (c *cursor) number(largest uint64) uint64 {
-	value, n := binary.Uvarint(c.rest())
-	if n <= 0 || value > largest {
-		c.fail(malformed("a number is missing or out of range"))
-		return 0
-	}
-	c.position += n
-	return value
-}
-
-func (c *cursor) limited(what string, limit uint64) uint64 {
-	value := c.number(math.MaxUint64)
-	if err := checkLimit(what, value, limit); err != nil {
-		c.fail(err)
-		return 0
-	}
-	return value
-}
-
-func (c *cursor) id() uint32 { return uint32(c.number(math.MaxUint32 - 1)) }
-
-func (c *cursor) signed() int64 {
-	zigzag := c.number(math.MaxUint64)
-	return int64(zigzag>>1) ^ -int64(zigzag&1)
-}
-
-func (c *cursor) bytes() []byte {
-	length := c.number(math.MaxUint64)
-	if length > uint64(len(c.rest())) {
-		c.fail(malformed("it is cut short"))
-		return nil
-	}
-	b := c.rest()[:length]
-	c.position += len(b)
-	return b
 }
 
 func malformed(how string) error { return fmt.Errorf("index is %w: %s", ErrCorrupt, how) }

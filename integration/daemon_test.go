@@ -179,6 +179,7 @@ func TestMutualTLS(t *testing.T) {
 	}
 	require.NoError(t, connect("--tlscert", certificate, "--tlskey", key))
 	require.Error(t, connect())
+	require.True(t, reported[status](t, "status", "--addr", address, "--tlscacert", certificate, "--tlscert", certificate, "--tlskey", key).Lazy)
 	stranger, strangersKey := selfSigned(t)
 	require.Error(t, connect("--tlscert", stranger, "--tlskey", strangersKey))
 }

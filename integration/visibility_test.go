@@ -80,7 +80,7 @@ func TestStatusMetricsAndProgressAgreeWithTheWire(t *testing.T) {
 	require.Contains(t, build.Progress, "lazylayer: 0 layers mounted lazily, 1 streamed (it has no zstd:chunked index)")
 
 	requireRefusal(t, 1, "is not lazylayerd", "status", "--addr", s.stock().Address)
-	requireRefusal(t, 1, "no daemon answers", "status", "--root", t.TempDir())
+	requireRefusal(t, 1, "no builder answers", "status", "--root", t.TempDir())
 }
 
 // failedChecks runs doctor as the non-root user, at the end of a shell script.

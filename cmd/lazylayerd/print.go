@@ -7,16 +7,12 @@ import (
 	"strconv"
 	"strings"
 	"text/tabwriter"
-	"time"
 	"unicode"
 	"unicode/utf8"
 
 	"github.com/docker/go-units"
 	"github.com/opencontainers/go-digest"
 	"github.com/urfave/cli/v3"
-	"golang.org/x/term"
-
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/images"
 )
 
 func jsonFlag() cli.Flag { return &cli.BoolFlag{Name: "json", Usage: "print the result as JSON"} }
@@ -79,29 +75,3 @@ func shortDigest(d digest.Digest) string {
 }
 
 func size(bytes int64) string { return units.HumanSizeWithPrecision(float64(bytes), 3) }
-
-// showProgress keeps one line up to date, if standard error is a terminal.
-func showProgress(action string) (progress *images.Progress, stop func()) {
-	progress = &images.Progress{}
-	if !term.IsTerminal(int(os.Stderr.Fd())) {
-		return progress, func() {}
-	}
-	const clearLine = "\r\x1b[K"
-	stopping := make(chan struct{})
-	go func() {
-		for tick := time.Tick(100 * time.Millisecond); ; {
-			select {
-			case <-tick:
-				if total := progress.Total.Load(); total > 0 {
-					fmt.Fprintf(os.Stderr, clearLine+"%s: %s of %s", action, size(progress.Done.Load()), size(total))
-				}
-			case <-stopping:
-				return
-			}
-		}
-	}()
-	return progress, func() {
-		stopping <- struct{}{}
-		fmt.Fprint(os.Stderr, clearLine)
-	}
-}

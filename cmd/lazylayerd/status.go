@@ -15,21 +15,21 @@ func statusCommand() *cli.Command {
 		Name:        "status",
 		Usage:       "show how a running daemon or snapshotter serves each layer, and at what cost",
 		Description: "Lists the layers that it has met since it started.\n\n  lazylayerd status --addr unix://$XDG_RUNTIME_DIR/buildkit/buildkitd.sock",
-		Flags: []cli.Flag{
-			&cli.StringFlag{Name: "addr", Aliases: []string{"address"}, Usage: "ask at `ADDRESS` (default: this user's buildkitd, or else the system's)", Sources: cli.EnvVars("BUILDKIT_HOST")},
-			&cli.StringFlag{Name: "root", Usage: "ask the one that keeps its state in `DIR`"},
-			jsonFlag(),
-		},
-		Action: withArguments(0, 0, showStatus),
+		Flags:       append(builderFlags(), &cli.StringFlag{Name: "root", Usage: "ask the one that keeps its state in `DIR`, and not at an address"}, jsonFlag()),
+		Action:      withArguments(0, 0, showStatus),
 	}
 }
 
-func showStatus(ctx context.Context, command *cli.Command) error {
-	ask, where := status.OfAddress, command.String("addr")
-	if command.String("root") != "" {
-		ask, where = status.OfRoot, command.String("root")
+func askStatus(ctx context.Context, command *cli.Command) (status.Report, error) {
+	endpoint := endpointOf(command)
+	if dir := command.String("root"); dir != "" {
+		return status.OfRoot(ctx, dir, endpoint.Timeout)
 	}
-	report, err := ask(ctx, where)
+	return status.Of(ctx, endpoint)
+}
+
+func showStatus(ctx context.Context, command *cli.Command) error {
+	report, err := askStatus(ctx, command)
 	if err != nil {
 		return err
 	}

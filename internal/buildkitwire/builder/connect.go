@@ -35,7 +35,7 @@ const DefaultTimeout = 20 * time.Second
 
 // Endpoint says where a builder is. Its fields are buildctl's flags.
 type Endpoint struct {
-	// Address is [DefaultAddress] if it is empty.
+	// Address is this user's buildkitd if it is empty, or else the system's.
 	Address string
 	TLS     TLS
 	// Timeout limits the wait for a connection. Zero is no limit.
@@ -44,8 +44,7 @@ type Endpoint struct {
 	Wait bool
 }
 
-// DefaultAddress is that of this user's buildkitd if there is one, or else the system's.
-func DefaultAddress() string {
+func defaultAddress() string {
 	if _, err := os.Stat(strings.TrimPrefix(appdefaults.UserAddress(), "unix://")); err == nil {
 		return appdefaults.UserAddress()
 	}
@@ -59,7 +58,7 @@ func (e Endpoint) IsOpen() bool {
 
 // Connect returns once the builder has answered. The connection mends itself if it breaks later.
 func (e Endpoint) Connect(ctx context.Context) (*grpc.ClientConn, error) {
-	address, err := parseAddress(cmp.Or(e.Address, DefaultAddress()))
+	address, err := parseAddress(cmp.Or(e.Address, defaultAddress()))
 	if err != nil {
 		return nil, err
 	}

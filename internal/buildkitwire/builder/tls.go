@@ -1,17 +1,16 @@
 package builder
 
 import (
-	"bytes"
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/pemfiles"
 )
 
 // TLS names PEM files, either one by one or by Dir. With none, the connection is plain.
@@ -35,38 +34,16 @@ func (t TLS) credentials() (_ credentials.TransportCredentials, err error) {
 	}
 	config := &tls.Config{}
 	if t.CACert != "" {
-		authority, err := readPEM("tlscacert", t.CACert)
-		if err != nil {
+		if config.RootCAs, err = pemfiles.Authorities(t.CACert); err != nil {
 			return nil, err
-		}
-		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(authority) {
-			return nil, fmt.Errorf("--tlscacert %s holds no PEM certificate", t.CACert)
 		}
 	}
 	if t.Cert != "" || t.Key != "" {
-		pair, err := t.loadPair()
-		if err != nil {
+		if config.Certificates, err = pemfiles.Identity(t.Cert, t.Key); err != nil {
 			return nil, err
 		}
-		config.Certificates = []tls.Certificate{pair}
 	}
 	return credentials.NewTLS(config), nil
-}
-
-func (t TLS) loadPair() (tls.Certificate, error) {
-	if t.Cert == "" || t.Key == "" {
-		return tls.Certificate{}, errors.New("--tlscert and --tlskey go together")
-	}
-	certificate, certificateErr := readPEM("tlscert", t.Cert)
-	key, keyErr := readPEM("tlskey", t.Key)
-	if err := errors.Join(certificateErr, keyErr); err != nil {
-		return tls.Certificate{}, err
-	}
-	pair, err := tls.X509KeyPair(certificate, key)
-	if err != nil {
-		return pair, fmt.Errorf("--tlscert %s with --tlskey %s: %w", t.Cert, t.Key, err)
-	}
-	return pair, nil
 }
 
 func (t TLS) findInDir() (TLS, error) {
@@ -85,14 +62,4 @@ func (t TLS) findInDir() (TLS, error) {
 	}
 	t.CACert, t.Cert, t.Key = either("ca.pem", "ca.crt"), either("cert.pem", "tls.crt"), either("key.pem", "tls.key")
 	return t, missing
-}
-
-func readPEM(flag, path string) ([]byte, error) {
-	text, err := os.ReadFile(path)
-	if failure, ok := errors.AsType[*os.PathError](err); ok && strings.Contains(path, "-----BEGIN") {
-		return nil, fmt.Errorf("--%s takes a file's path, not its contents: %w", flag, failure.Err) // which may be a key
-	} else if err != nil {
-		return nil, fmt.Errorf("--%s: %w", flag, err)
-	}
-	return bytes.TrimPrefix(text, []byte("\ufeff")), nil
 }

@@ -17,7 +17,6 @@ import (
 	"syscall"
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
-	"github.com/gofrs/flock"
 	"github.com/moby/buildkit/util/apicaps"
 	"github.com/moby/buildkit/util/appcontext"
 	"github.com/moby/buildkit/util/cachedigest"
@@ -79,18 +78,6 @@ func adoptBuildKitVersion() {
 	}
 	apicaps.ExportedProduct = "buildkit"
 	stack.SetVersionInfo(version.Version, version.Revision)
-}
-
-// closers undoes a start-up, last step first.
-type closers []func() error
-
-func (c *closers) add(closer func() error) { *c = append(*c, closer) }
-
-func (c *closers) close() (err error) {
-	for i := len(*c) - 1; i >= 0; i-- {
-		err = errors.Join(err, (*c)[i]())
-	}
-	return err
 }
 
 func run(ctx context.Context, command *cli.Command) (err error) {
@@ -162,25 +149,4 @@ func run(ctx context.Context, command *cli.Command) (err error) {
 	defer context.AfterFunc(appcontext.Shutdown(), server.Stop)() // a second signal does not wait for builds
 	server.GracefulStop()
 	return err
-}
-
-// lockState takes, for buildkitd, the same lock as stock, so that neither runs beside the other.
-func lockState(root, role string, started *closers) error {
-	if err := os.MkdirAll(root, 0o700); err != nil {
-		return fmt.Errorf("creating the state directory: %w", err)
-	}
-	lock := flock.New(filepath.Join(root, role+".lock"))
-	locked, err := lock.TryLock()
-	if err != nil {
-		return fmt.Errorf("locking the state directory: %w", err)
-	}
-	if !locked {
-		holder := "another " + role
-		if name, _ := os.ReadFile(lock.Path()); len(name) > 0 {
-			holder = fmt.Sprintf("%.100q", name)
-		}
-		return fmt.Errorf("the state directory %s is in use by %s", root, holder)
-	}
-	started.add(func() error { return errors.Join(os.Truncate(lock.Path(), 0), lock.Unlock()) })
-	return os.WriteFile(lock.Path(), fmt.Appendf(nil, "lazylayerd, process %d", os.Getpid()), 0o600)
 }

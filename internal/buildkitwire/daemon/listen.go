@@ -2,17 +2,17 @@ package daemon
 
 import (
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
-	"os"
 	"strings"
 
 	"github.com/containerd/containerd/v2/pkg/sys"
 	"github.com/coreos/go-systemd/v22/activation"
 	"github.com/moby/buildkit/cmd/buildkitd/config"
 	"github.com/sirupsen/logrus"
+
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/pemfiles"
 )
 
 func listenAll(cfg config.GRPCConfig, started *closers) ([]net.Listener, error) {
@@ -77,21 +77,11 @@ func serverTLS(files config.TLSConfig) (*tls.Config, error) {
 	if files.Cert == "" {
 		return nil, nil
 	}
-	certificate, err := tls.LoadX509KeyPair(files.Cert, files.Key)
-	if err != nil {
-		return nil, fmt.Errorf("loading the TLS certificate and key: %w", err)
+	identity, err := pemfiles.Identity(files.Cert, files.Key)
+	result := &tls.Config{Certificates: identity, NextProtos: []string{"h2"}}
+	if err == nil && files.CA != "" {
+		result.ClientAuth = tls.RequireAndVerifyClientCert
+		result.ClientCAs, err = pemfiles.Authorities(files.CA)
 	}
-	result := &tls.Config{Certificates: []tls.Certificate{certificate}, NextProtos: []string{"h2"}}
-	if files.CA == "" {
-		return result, nil
-	}
-	authority, err := os.ReadFile(files.CA)
-	if err != nil {
-		return nil, fmt.Errorf("loading the CA for clients: %w", err)
-	}
-	result.ClientAuth, result.ClientCAs = tls.RequireAndVerifyClientCert, x509.NewCertPool()
-	if !result.ClientCAs.AppendCertsFromPEM(authority) {
-		return nil, fmt.Errorf("%s holds no PEM certificate", files.CA)
-	}
-	return result, nil
+	return result, err
 }

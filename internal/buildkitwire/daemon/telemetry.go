@@ -3,13 +3,7 @@ package daemon
 import (
 	"context"
 	"errors"
-	"expvar"
-	"fmt"
-	"net/http"
-	"net/http/pprof"
 	"os"
-	"runtime"
-	"strings"
 	"time"
 
 	"github.com/moby/buildkit/cmd/buildkitd/config"
@@ -19,8 +13,6 @@ import (
 	"github.com/moby/buildkit/util/tracing/detect"
 	_ "github.com/moby/buildkit/util/tracing/detect/jaeger" // OTEL_TRACES_EXPORTER=jaeger
 	"github.com/moby/buildkit/util/tracing/transform"
-	prometheusclient "github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/sirupsen/logrus"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/exporters/prometheus"
@@ -28,8 +20,6 @@ import (
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	collector "go.opentelemetry.io/proto/otlp/collector/trace/v1"
 	"google.golang.org/grpc"
-
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/ledger"
 )
 
 // telemetry is where traces and metrics go. Build records take their traces from it.
@@ -118,42 +108,4 @@ type spanReceiver struct {
 
 func (r spanReceiver) Export(ctx context.Context, request *collector.ExportTraceServiceRequest) (*collector.ExportTraceServiceResponse, error) {
 	return &collector.ExportTraceServiceResponse{}, r.destination.ExportSpans(ctx, transform.Spans(request.GetResourceSpans()))
-}
-
-// startLedger offers an account of the layers as metrics, and in the state directory.
-func startLedger(stateDir string, started *closers) (*ledger.Ledger, error) {
-	account := ledger.New()
-	stop, err := account.ServeIn(stateDir)
-	if err != nil {
-		return nil, fmt.Errorf("serving the status: %w", err)
-	}
-	started.add(stop)
-	return account, prometheusclient.Register(account)
-}
-
-func serveDebug(address string, started *closers) error {
-	if address == "" {
-		return nil
-	}
-	if !strings.Contains(address, "://") {
-		address = "tcp://" + address
-	}
-	listener, err := listen(address, os.Getuid(), os.Getgid(), started)
-	if err != nil {
-		return err
-	}
-	mux := http.NewServeMux()
-	mux.Handle("/metrics", promhttp.Handler())
-	mux.Handle("/debug/vars", expvar.Handler())
-	mux.HandleFunc("/debug/gc", func(http.ResponseWriter, *http.Request) { runtime.GC() })
-	for name, handler := range map[string]http.HandlerFunc{
-		"": pprof.Index, "cmdline": pprof.Cmdline, "profile": pprof.Profile, "symbol": pprof.Symbol, "trace": pprof.Trace,
-	} {
-		mux.Handle("/debug/pprof/"+name, handler)
-	}
-	mux.HandleFunc("/", func(w http.ResponseWriter, _ *http.Request) {
-		http.Error(w, "lazylayerd serves only /metrics, /debug/pprof/, /debug/vars and /debug/gc", http.StatusNotFound)
-	})
-	go func() { _ = (&http.Server{Handler: mux, ReadHeaderTimeout: time.Minute}).Serve(listener) }()
-	return nil
 }

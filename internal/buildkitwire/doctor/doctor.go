@@ -18,6 +18,7 @@ import (
 	subids "github.com/moby/sys/user"
 	"github.com/moby/sys/userns"
 
+	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/images"
 )
 
@@ -118,7 +119,7 @@ func checkRanges(ctx context.Context, reference string) Check {
 	switch err := images.CheckRanges(ctx, reference); {
 	case err == nil:
 		return passed(name, "the registry sends parts of blobs")
-	case errors.Is(err, images.ErrNoRanges):
+	case errors.Is(err, fetch.ErrNoRanges):
 		return failed(name, err, "have it, and any proxy or storage behind it, answer Range with 206; until then each layer is downloaded whole")
 	default:
 		return failed(name, err, "name an image or a cache that exists, and that your Docker configuration lets you pull")

@@ -12,6 +12,8 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/scratch"
 )
 
 // spool holds a bundle's blobs until it is written. Its files have no names, so none is ever left behind.
@@ -27,14 +29,14 @@ func newSpool(dir string) *spool { return &spool{dir: dir, blobs: map[digest.Dig
 
 // newFile is open until the spool is closed.
 func (s *spool) newFile() (*os.File, error) {
-	file, err := os.CreateTemp(s.dir, ".lazylayer-")
+	file, err := scratch.File(s.dir)
 	if err != nil {
 		return nil, err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.files = append(s.files, file)
-	return file, os.Remove(file.Name())
+	return file, nil
 }
 
 func (s *spool) addBytes(data []byte) digest.Digest {

@@ -14,6 +14,7 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/chunked"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/manifests"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/scratch"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/stores"
 )
 
@@ -37,7 +38,7 @@ func (c *conversion) layer(ctx context.Context, desc ocispec.Descriptor, diffID 
 		return desc, c.copyBlob(ctx, desc)
 	}
 	once, _ := c.blobs.LoadOrStore(desc.Digest, sync.OnceValues(func() (convertedLayer, error) { return c.storeLayer(ctx, desc, diffID, forStargz) }))
-	converted, err := once.(func() (convertedLayer, error))()
+	converted, err := once()
 	if err == nil && diffID != "" && diffID != converted.diffID {
 		err = fmt.Errorf("its diff ID is %s, but it is listed as %.100q", converted.diffID, diffID)
 	}
@@ -98,7 +99,7 @@ func (c *conversion) rewriteLayer(ctx context.Context, desc ocispec.Descriptor, 
 		return convertedLayer{}, err
 	}
 	defer body.Close()
-	spool, err := namelessFile()
+	spool, err := scratch.File("")
 	if err != nil {
 		return convertedLayer{}, err
 	}

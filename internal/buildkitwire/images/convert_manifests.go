@@ -8,11 +8,9 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"github.com/containerd/containerd/v2/core/images"
-	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/distribution/reference"
 	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
 	"github.com/moby/buildkit/util/attestation"
@@ -23,6 +21,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/manifests"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/stores"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/syncmap"
 )
 
 // conversion copies one image or cache, from its leaves up.
@@ -33,8 +32,8 @@ type conversion struct {
 	// earlier has the layers that dest's tag named before, by diff ID.
 	earlier   map[digest.Digest]ocispec.Descriptor
 	slots     *semaphore.Weighted
-	blobs     sync.Map // source digest → func() (convertedLayer, error), so that each is done once
-	renamed   sync.Map // source digest → the descriptor that takes its place
+	blobs     syncmap.Map[digest.Digest, func() (convertedLayer, error)] // so that each is done once
+	renamed   syncmap.Map[digest.Digest, ocispec.Descriptor]             // what takes its place
 	manifests atomic.Int64
 }
 
@@ -113,7 +112,7 @@ func (c *conversion) manifest(ctx context.Context, desc ocispec.Descriptor) (oci
 		return desc, nil, err
 	}
 	if m.Subject != nil {
-		if subject, ok := c.replacementOf(m.Subject.Digest); ok {
+		if subject, ok := c.renamed.Load(m.Subject.Digest); ok {
 			err = fields.set("subject", ocispec.Descriptor{MediaType: subject.MediaType, Digest: subject.Digest, Size: subject.Size})
 		}
 	}
@@ -157,7 +156,7 @@ func (c *conversion) children(ctx context.Context, before []ocispec.Descriptor, 
 			if (manifests.IsCacheConfig(desc) || manifests.AttestedBy(desc) != "") != last {
 				continue
 			}
-			diffID := digest.Digest(desc.Annotations[labels.LabelUncompressed])
+			diffID := manifests.DiffID(desc)
 			if i < len(diffIDs) {
 				diffID = diffIDs[i]
 			}
@@ -175,12 +174,6 @@ func (c *conversion) children(ctx context.Context, before []ocispec.Descriptor, 
 	return after, nil
 }
 
-func (c *conversion) replacementOf(source digest.Digest) (ocispec.Descriptor, bool) {
-	replacement, _ := c.renamed.Load(source)
-	desc, ok := replacement.(ocispec.Descriptor)
-	return desc, ok
-}
-
 func (c *conversion) child(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, inCache bool) (ocispec.Descriptor, error) {
 	if err := desc.Digest.Validate(); err != nil {
 		return desc, fmt.Errorf("%s lists %.100q: %w", c.from, desc.Digest, err)
@@ -189,7 +182,7 @@ func (c *conversion) child(ctx context.Context, desc ocispec.Descriptor, diffID 
 	var err error
 	switch {
 	case manifests.Is(desc):
-		if image, ok := c.replacementOf(manifests.AttestedBy(desc)); ok {
+		if image, ok := c.renamed.Load(manifests.AttestedBy(desc)); ok {
 			desc.Annotations[attestation.DockerAnnotationReferenceDigest] = image.Digest.String()
 		}
 		desc, text, err = c.manifest(ctx, desc)
@@ -217,7 +210,7 @@ func (c *conversion) cacheConfig(ctx context.Context, desc ocispec.Descriptor) (
 		return desc, nil, err
 	}
 	for i, layer := range config.Layers {
-		if converted, ok := c.replacementOf(layer.Blob); ok {
+		if converted, ok := c.renamed.Load(layer.Blob); ok {
 			config.Layers[i].Blob = converted.Digest
 		}
 	}

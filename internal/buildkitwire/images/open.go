@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,6 +16,7 @@ import (
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/scratch"
 )
 
 // parallelRequests is how many layers are asked for their index at a time.
@@ -86,7 +86,7 @@ func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOp
 
 func (l layer) stream(ctx context.Context, progress *Progress) (streamed *fs.Layer, err error) {
 	progress.expect(l.Size)
-	file, err := namelessFile()
+	file, err := scratch.File("")
 	if err != nil {
 		return nil, err
 	}
@@ -98,17 +98,6 @@ func (l layer) stream(ctx context.Context, progress *Progress) (streamed *fs.Lay
 		return nil, errors.Join(err, file.Close())
 	}
 	return streamed, nil
-}
-
-func namelessFile() (*os.File, error) {
-	file, err := os.CreateTemp("", "lazylayer-")
-	if err != nil {
-		return nil, err
-	}
-	if err := os.Remove(file.Name()); err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	return file, nil
 }
 
 func chooseChain(all []layer, options OpenOptions) (chain []layer, err error) {

@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
-	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"github.com/moby/buildkit/util/flightcontrol"
 	"github.com/opencontainers/go-digest"
@@ -132,7 +131,7 @@ func (c *Catalog) view(blob digest.Digest) (entry, content.Store) {
 // Add records a layer's descriptor, and reports whether FUSE may be able to serve it.
 func (c *Catalog) Add(desc ocispec.Descriptor) (described Description, ok bool) {
 	described = Description{
-		DiffID: digest.Digest(desc.Annotations[labels.LabelUncompressed]), MediaType: desc.MediaType,
+		DiffID: manifests.DiffID(desc), MediaType: desc.MediaType,
 		Profile: chunked.ProfileOf(desc), PodmanAnnotations: chunked.PodmanAnnotationsOf(desc),
 		StargzAnnotations: chunked.StargzAnnotationsOf(chunked.WithTOCDigest(desc)),
 	}

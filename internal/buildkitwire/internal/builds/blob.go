@@ -9,23 +9,17 @@ import (
 	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
-	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
-// ErrGone has the text that pipelines retry on. It is documented, and must never change.
-var ErrGone = errors.New("lazylayer: a cached layer is no longer available; run the build again")
+// errGone has the text that pipelines retry on. It is documented, and must never change.
+var errGone = errors.New("lazylayer: a cached layer is no longer available; run the build again")
 
 // Blob is a layer, and where its build can get it.
 type Blob struct {
 	ocispec.Descriptor
 	Provider content.Provider
-}
-
-// DiffID returns what a descriptor claims of its tar.
-func DiffID(desc ocispec.Descriptor) digest.Digest {
-	return digest.Digest(desc.Annotations[labels.LabelUncompressed])
 }
 
 // ReaderAt and Info make a Blob the provider that BuildKit's exporters want.
@@ -38,8 +32,8 @@ func (b Blob) Info(context.Context, digest.Digest) (content.Info, error) {
 	return content.Info{Digest: b.Digest, Size: b.Size}, nil
 }
 
-// IsThere asks for the blob's last byte.
-func (b Blob) IsThere(ctx context.Context) bool {
+// isThere asks for the blob's last byte.
+func (b Blob) isThere(ctx context.Context) bool {
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
 	blob, err := b.Provider.ReaderAt(ctx, b.Descriptor)
@@ -51,17 +45,17 @@ func (b Blob) IsThere(ctx context.Context) bool {
 	return n == 1 && (err == nil || errors.Is(err, io.EOF))
 }
 
-// MarkGone wraps ErrGone around an error that names a running build's layer, if that
+// MarkGone wraps errGone around an error that names a running build's layer, if that
 // cannot be had any more. Steps, BuildKit's downloads and each exporter fail in words of their own.
 func (t *Tracker) MarkGone(ctx context.Context, err error) error {
 	text := err.Error()
-	if strings.Contains(text, ErrGone.Error()) {
+	if strings.Contains(text, errGone.Error()) {
 		return err
 	}
 	for _, b := range t.all() {
 		for _, layer := range b.Layers() {
-			if strings.Contains(text, layer.Digest.String()) && !layer.IsThere(ctx) && ctx.Err() == nil {
-				return fmt.Errorf("%w: %w", ErrGone, err)
+			if strings.Contains(text, layer.Digest.String()) && !layer.isThere(ctx) && ctx.Err() == nil {
+				return fmt.Errorf("%w: %w", errGone, err)
 			}
 		}
 	}

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/syncmap"
 )
 
 // Tracker knows the running builds. The zero Tracker is ready, and safe for concurrent use.
@@ -26,7 +28,7 @@ type Build struct {
 	Start   time.Time
 	tracker *Tracker
 	session string
-	probes  sync.Map // blob → func() bool
+	probes  syncmap.Map[digest.Digest, func() bool]
 
 	mu     sync.Mutex
 	layers []Blob // in the order in which they were met
@@ -102,5 +104,5 @@ func (b *Build) Misses() []string {
 // IsAvailable calls probe once for each blob, and remembers its answer.
 func (b *Build) IsAvailable(blob digest.Digest, probe func() bool) bool {
 	once, _ := b.probes.LoadOrStore(blob, sync.OnceValue(probe))
-	return once.(func() bool)()
+	return once()
 }

@@ -142,5 +142,5 @@ func (b *Build) BaseLayers(chain []ocispec.Descriptor) map[int]Blob {
 }
 
 func isSameTar(layer Blob, desc ocispec.Descriptor) bool {
-	return DiffID(layer.Descriptor) == DiffID(desc)
+	return manifests.DiffID(layer.Descriptor) == manifests.DiffID(desc)
 }

@@ -49,7 +49,7 @@ func (b *Build) Original(ctx context.Context, diffID digest.Digest, store conten
 			return Blob{original.Descriptor, store}, true
 		}
 		found = original
-		if b.IsAvailable(found.Digest, func() bool { return original.IsThere(ctx) }) {
+		if b.IsAvailable(found.Digest, func() bool { return original.isThere(ctx) }) {
 			b.Use(found)
 			return found, true
 		}

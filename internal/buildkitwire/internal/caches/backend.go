@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
-	"sync"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/distribution/reference"
@@ -19,6 +18,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/mountserver"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/syncmap"
 )
 
 // Layers is the worker's side of a cache.
@@ -42,7 +42,7 @@ type Backend struct {
 	Layers  Layers
 	NotLazy error
 
-	anticipated sync.Map // anticipation → func() (*download, error)
+	anticipated syncmap.Map[anticipation, func() (*download, error)]
 }
 
 // isOff reports whether layers cannot be lazy, and says so in the build's progress.

@@ -16,6 +16,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/chunked"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/manifests"
 )
 
 // Chunked lets one of BuildKit's cache exporters take compression=zstd:chunked.
@@ -138,18 +139,18 @@ func (e *exporter) listLayers(ctx context.Context) (layers []listedLayer) {
 // BuildKit goes by media type when it passes imported results on, and so takes
 // plain zstd for zstd:chunked.
 func (e *exporter) preferIndexedBlobs(ctx context.Context) {
-	byDiffID := map[string]v1.DescriptorProviderPair{}
+	byDiffID := map[digest.Digest]v1.DescriptorProviderPair{}
 	for _, remote := range e.remotes {
 		for _, desc := range remote.Descriptors {
 			if chunked.Is(desc) && e.isLocal(ctx, desc) {
-				byDiffID[desc.Annotations[labels.LabelUncompressed]] = v1.DescriptorProviderPair{Descriptor: desc, Provider: remote.Provider}
+				byDiffID[manifests.DiffID(desc)] = v1.DescriptorProviderPair{Descriptor: desc, Provider: remote.Provider}
 			}
 		}
 	}
 	for _, remote := range e.remotes {
 		provider := contentutil.NewMultiProvider(remote.Provider)
 		for i, desc := range remote.Descriptors {
-			better, found := byDiffID[desc.Annotations[labels.LabelUncompressed]]
+			better, found := byDiffID[manifests.DiffID(desc)]
 			if found && !chunked.Is(desc) {
 				remote.Descriptors[i], remote.Provider = better.Descriptor, provider
 				provider.Add(better.Descriptor.Digest, better)
@@ -162,6 +163,6 @@ func (e *exporter) preferIndexedBlobs(ctx context.Context) {
 // ID more than a claim.
 func (e *exporter) isLocal(ctx context.Context, desc ocispec.Descriptor) bool {
 	info, err := e.backend.Store.Info(ctx, desc.Digest)
-	return err == nil && info.Labels[labels.LabelUncompressed] != "" &&
-		info.Labels[labels.LabelUncompressed] == desc.Annotations[labels.LabelUncompressed]
+	proved := digest.Digest(info.Labels[labels.LabelUncompressed])
+	return err == nil && proved != "" && proved == manifests.DiffID(desc)
 }

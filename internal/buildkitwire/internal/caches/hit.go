@@ -5,9 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
-	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/session"
@@ -22,7 +20,9 @@ import (
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/chunked"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/manifests"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/mountserver"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/syncmap"
 )
 
 // origin tells the catalog where one cache's blobs are.
@@ -97,8 +97,8 @@ type importingWorker struct {
 	chunked.Worker
 	importer importer
 	// loaded spares BuildKit from recording a chain again, layer by layer, for the export.
-	loaded sync.Map // chain key → loadedChain
-	found  sync.Map // blob → nothing, once a probe has found it
+	loaded syncmap.Map[digest.Digest, loadedChain] // by chainKey
+	found  syncmap.Map[digest.Digest, struct{}]    // blobs that a probe has found
 }
 
 type loadedChain struct {
@@ -129,8 +129,7 @@ func (w *importingWorker) FromRemote(ctx context.Context, remote *solver.Remote)
 		remote.Descriptors[i] = chunked.WithTOCDigest(desc)
 	}
 	key := chainKey(remote.Descriptors)
-	if known, ok := w.loaded.Load(key); ok {
-		loaded := known.(loadedChain)
+	if loaded, ok := w.loaded.Load(key); ok {
 		if ref, err := w.CacheManager().Get(ctx, loaded.id, nil, loaded.handlers); err == nil { // else it was pruned
 			return ref, nil
 		}
@@ -185,7 +184,7 @@ func chainKey(descs []ocispec.Descriptor) digest.Digest {
 	key := digest.SHA256.Digester()
 	for _, desc := range descs {
 		ref, _ := chunked.RefOf(desc)
-		fmt.Fprintf(key.Hash(), "%q %q %q\n", desc.Digest, ref.TOCDigest, desc.Annotations[labels.LabelUncompressed])
+		fmt.Fprintf(key.Hash(), "%q %q %q\n", desc.Digest, ref.TOCDigest, manifests.DiffID(desc))
 	}
 	return key.Digest()
 }

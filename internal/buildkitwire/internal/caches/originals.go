@@ -44,8 +44,8 @@ func (e *exporter) addOriginals(ctx context.Context) error {
 	for _, remote := range e.remotes {
 		base := build.BaseLayers(remote.Descriptors)
 		for i, desc := range remote.Descriptors {
-			if _, isBase := base[i]; !isBase && chunked.Is(desc) && !seen[builds.DiffID(desc)] {
-				own, seen[builds.DiffID(desc)] = append(own, desc), true
+			if _, isBase := base[i]; !isBase && chunked.Is(desc) && !seen[manifests.DiffID(desc)] {
+				own, seen[manifests.DiffID(desc)] = append(own, desc), true
 			}
 		}
 	}
@@ -62,7 +62,7 @@ func (e *exporter) addOriginals(ctx context.Context) error {
 		original.Annotations = maps.Clone(original.Annotations)
 		original.Annotations[chunked.OriginalAnnotation] = "v1"
 		remote := &solver.Remote{Descriptors: []ocispec.Descriptor{original.Descriptor}, Provider: original}
-		if _, _, err := e.Add(recordOf(originalKey(builds.DiffID(original.Descriptor))), nil, []solver.CacheExportResult{{Result: remote}}); err != nil {
+		if _, _, err := e.Add(recordOf(originalKey(manifests.DiffID(original.Descriptor))), nil, []solver.CacheExportResult{{Result: remote}}); err != nil {
 			return err
 		}
 	}
@@ -73,12 +73,12 @@ func (e *exporter) addOriginals(ctx context.Context) error {
 // originalOf returns the zero Blob if there is none.
 func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc ocispec.Descriptor) builds.Blob {
 	store := e.backend.Store
-	if imported, isAvailable := build.Original(ctx, builds.DiffID(desc), store); isAvailable {
+	if imported, isAvailable := build.Original(ctx, manifests.DiffID(desc), store); isAvailable {
 		return imported
 	}
 	for _, variant := range blobs.Variants(ctx, store, desc.Digest) {
 		if needsKeeping(variant) {
-			variant.Annotations[labels.LabelUncompressed] = builds.DiffID(desc).String()
+			variant.Annotations[labels.LabelUncompressed] = manifests.DiffID(desc).String()
 			return builds.Blob{Descriptor: variant, Provider: store}
 		}
 	}
@@ -110,7 +110,7 @@ func (c importedCache) Original(ctx context.Context, diffID digest.Digest) (buil
 		for _, record := range records {
 			_, err := c.records.Load(context.WithValue(ctx, lookup{}, true), record)
 			found, ok := errors.AsType[foundRemote](err)
-			if ok && len(found.Descriptors) == 1 && needsKeeping(found.Descriptors[0]) && builds.DiffID(found.Descriptors[0]) == diffID {
+			if ok && len(found.Descriptors) == 1 && needsKeeping(found.Descriptors[0]) && manifests.DiffID(found.Descriptors[0]) == diffID {
 				return builds.Blob{Descriptor: found.Descriptors[0], Provider: found.Provider}, true
 			}
 		}

@@ -62,7 +62,7 @@ func (b *Backend) ResolveRegistryImporter(ctx context.Context, group session.Gro
 	result := func() (*download, error) { return b.download(ctx, repository, group) }
 	for _, id := range sessions {
 		if started, ok := b.anticipated.LoadAndDelete(anticipation{id, repository.Name.String(), repository.Insecure}); ok {
-			result = started.(func() (*download, error))
+			result = started
 		}
 	}
 	cache, err := result()

@@ -13,7 +13,6 @@ import (
 	"github.com/moby/buildkit/snapshot"
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/opencontainers/go-digest"
-	"github.com/opencontainers/image-spec/identity"
 
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/ledger"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/mountserver"
@@ -88,13 +87,9 @@ func (s workerSnapshotter) choicesFor(ctx context.Context, blob digest.Digest, o
 	if !ok {
 		return snapshotter.Choices{}, errors.New("only tars from a registry, or from a local or s3 cache, can be mounted")
 	}
-	var below []digest.Digest
-	if o.parent != "" {
-		parentChainID, ok := snapshot.ParseLayerSnapshotID(o.parent)
-		if !ok {
-			return snapshotter.Choices{}, errors.New("the layer below it was built here")
-		}
-		below = append(below, parentChainID)
+	below, ok := snapshot.ParseLayerSnapshotID(o.parent)
+	if !ok && o.parent != "" {
+		return snapshotter.Choices{}, errors.New("the layer below it was built here")
 	}
 	choices, claims := snapshotter.Choices{Streamed: described.Streamed(blob), WhyNotLazy: snapshotter.NoIndex}, []digest.Digest{described.DiffID}
 	if layer := described.Layer(blob); layer.IsLazy() {
@@ -102,7 +97,7 @@ func (s workerSnapshotter) choicesFor(ctx context.Context, blob digest.Digest, o
 	} else if misplaced := o.labels[estargz.TOCJSONDigestAnnotation]; misplaced != "" {
 		claims = append(claims, digest.Digest(misplaced))
 	}
-	if o.target != snapshot.LayerSnapshotID(identity.ChainID(append(below, identity.ChainID(claims)))) {
+	if o.target != snapshot.LayerSnapshotID(snapshotter.ChainID(below, claims...)) {
 		return choices, errors.New("it was described twice, with different digests")
 	}
 	known, err := records.Of(ctx, s.layers.records, o.target)

@@ -25,7 +25,7 @@ func (l *Layers) seriesOf(ctx context.Context) *series {
 	if !known {
 		context.AfterFunc(ctx, func() { l.series.Delete(ctx.Done()) })
 	}
-	return offers.(*series)
+	return offers
 }
 
 func (s *series) count(whyNotLazy string) {

@@ -12,7 +12,6 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/containerd/containerd/v2/core/snapshots"
@@ -33,6 +32,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/ledger"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/snapshotter"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/syncmap"
 )
 
 // snapshotterName is the only name under which BuildKit offers a snapshotter
@@ -52,7 +52,7 @@ type Layers struct {
 	warmer      *warmer
 	ledger      *ledger.Ledger
 	builds      *builds.Tracker
-	series      sync.Map // the Done of its context → *series
+	series      syncmap.Map[<-chan struct{}, *series] // by the Done of its context
 }
 
 // Supported says why layers cannot be lazy under a state directory that is

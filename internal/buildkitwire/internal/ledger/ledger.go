@@ -4,14 +4,11 @@ package ledger
 
 import (
 	"context"
-	"io"
 	"sync"
 	"time"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"github.com/opencontainers/go-digest"
-
-	"github.com/lazylayer/lazylayer/fetch"
 )
 
 // maxLayers is how many are listed. The totals forget none.
@@ -193,35 +190,4 @@ func (l *Ledger) Report(ctx context.Context) Report {
 		report.Layers = append(report.Layers, *layer)
 	}
 	return report
-}
-
-// Meter charges a blob for what is read from source. A resumed range counts as one request.
-func (l *Ledger) Meter(blob digest.Digest, source fetch.Source) fetch.Source {
-	return meter{l, blob, source}
-}
-
-type meter struct {
-	ledger *Ledger
-	blob   digest.Digest
-	source fetch.Source
-}
-
-func (m meter) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-	m.ledger.Charge(m.blob, Cost{Requests: 1})
-	body, err := m.source.ReadRange(ctx, offset, length)
-	if err != nil {
-		return nil, err
-	}
-	return meteredBody{body, m}, nil
-}
-
-type meteredBody struct {
-	io.ReadCloser
-	meter meter
-}
-
-func (b meteredBody) Read(dest []byte) (int, error) {
-	n, err := b.ReadCloser.Read(dest)
-	b.meter.ledger.Charge(b.meter.blob, Cost{Bytes: int64(n)})
-	return n, err
 }

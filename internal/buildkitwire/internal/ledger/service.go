@@ -4,13 +4,13 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
-	"net"
 	"os"
 
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/emptypb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
+
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/sockets"
 )
 
 // The service has one method, whose answer is a Report as JSON.
@@ -41,10 +41,8 @@ func Ask(ctx context.Context, connection *grpc.ClientConn) (report Report, err e
 	return report, err
 }
 
-// SocketIn goes through an open state directory, whose own path can be too long for an address.
-func SocketIn(stateDir *os.File) string {
-	return fmt.Sprintf("/proc/self/fd/%d/%s", stateDir.Fd(), socketName)
-}
+// SocketIn is where ServeIn listens, for as long as the directory is open.
+func SocketIn(stateDir *os.File) string { return sockets.PathIn(stateDir, socketName) }
 
 // ServeIn offers the service in a state directory that this process has locked.
 func (l *Ledger) ServeIn(stateDir string) (stop func() error, err error) {
@@ -52,11 +50,7 @@ func (l *Ledger) ServeIn(stateDir string) (stop func() error, err error) {
 	if err != nil {
 		return nil, err
 	}
-	_ = os.Remove(SocketIn(dir)) // a killed daemon's
-	listener, err := net.Listen("unix", SocketIn(dir))
-	if err == nil {
-		err = os.Chmod(SocketIn(dir), 0o600)
-	}
+	listener, err := sockets.ListenIn(dir, socketName)
 	if err != nil {
 		return nil, errors.Join(err, dir.Close())
 	}

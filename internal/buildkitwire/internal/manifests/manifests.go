@@ -36,6 +36,11 @@ func IsTar(desc ocispec.Descriptor) bool {
 	return slices.Contains(tarTypes, desc.MediaType) && len(desc.URLs) == 0
 }
 
+// DiffID returns what a descriptor claims of its tar.
+func DiffID(desc ocispec.Descriptor) digest.Digest {
+	return digest.Digest(desc.Annotations[labels.LabelUncompressed])
+}
+
 // SourceRefAnnotation names the image or the cache that a descriptor is from.
 const SourceRefAnnotation = "containerd.io/distribution.source.ref"
 

@@ -14,6 +14,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/ledger"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/sockets"
 )
 
 // Client is the parent's handle on the child, which it starts again when needed.
@@ -55,7 +56,7 @@ func Start(stateDir string, cacheSize int64, blobs Blobs, account *ledger.Ledger
 	if err != nil {
 		return nil, err
 	}
-	listener, err := listen(dir, parentSocket)
+	listener, err := sockets.ListenIn(dir, parentSocket)
 	if err != nil {
 		return nil, errors.Join(err, dir.Close())
 	}
@@ -88,7 +89,7 @@ func (c *Client) Close() error {
 	if c.current != nil {
 		c.current.kill()
 	}
-	return errors.Join(detachAll(c.stateDir.Name()), c.server.Close(), os.RemoveAll(socketPath(c.stateDir, childSocket)), c.stateDir.Close())
+	return errors.Join(detachAll(c.stateDir.Name()), c.server.Close(), os.RemoveAll(sockets.PathIn(c.stateDir, childSocket)), c.stateDir.Close())
 }
 
 func (c *Client) process() (*process, error) {
@@ -113,7 +114,7 @@ func (c *Client) reportExit(p *process) {
 	}
 	for dir := range p.mounted.Range {
 		c.lastLost.Store(p)
-		c.report(dir.(string), p.death)
+		c.report(dir, p.death)
 	}
 }
 

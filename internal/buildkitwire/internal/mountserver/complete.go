@@ -10,6 +10,7 @@ import (
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/scratch"
 )
 
 // PaceBesideSteps is in bytes per second, and leaves them the link and the cores.
@@ -47,7 +48,7 @@ func (c *child) rebuild(ctx context.Context, layer Layer) (io.ReadCloser, error)
 	if chunks.CachedShare() < worthRebuilding {
 		return nil, errors.New("most of its chunks are not here")
 	}
-	file, err := unnamedFile(c.shelf.stateDir)
+	file, err := scratch.File(c.shelf.stateDir)
 	if err != nil {
 		return nil, err
 	}

@@ -6,9 +6,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"sync"
 
 	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/syncmap"
 )
 
 // ErrDisproved means that a lazy layer has served other files than its tar holds.
@@ -17,7 +18,7 @@ var ErrDisproved = errors.New("its index disagrees with its tar")
 // disproved remembers such layers for good, as an empty file each.
 type disproved struct {
 	dir   string
-	names sync.Map // file name → nothing
+	names syncmap.Map[string, nothing]
 }
 
 func loadDisproved(stateDir string) (*disproved, error) {

@@ -10,6 +10,9 @@ import (
 	"strconv"
 	"sync"
 	"syscall"
+
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/sockets"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/syncmap"
 )
 
 // process is one life of the child.
@@ -20,13 +23,13 @@ type process struct {
 	ended chan struct{}
 	death error
 
-	mountMu sync.Mutex // one mount call at a time
-	mounted sync.Map   // directory → nothing
+	mountMu sync.Mutex                   // one mount call at a time
+	mounted syncmap.Map[string, nothing] // directories
 }
 
 // startProcess calls onExit when the child ends.
 func startProcess(stateDir *os.File, cacheSize int64, onExit func(*process)) (*process, error) {
-	listener, err := listen(stateDir, childSocket)
+	listener, err := sockets.ListenIn(stateDir, childSocket)
 	if err != nil {
 		return nil, err
 	}

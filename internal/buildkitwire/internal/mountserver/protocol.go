@@ -12,17 +12,6 @@
 package mountserver
 
 import (
-	"bytes"
-	"context"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io"
-	"net"
-	"net/http"
-	"net/url"
-	"os"
-	"strings"
 	"time"
 
 	"github.com/opencontainers/go-digest"
@@ -82,9 +71,6 @@ type Guess struct {
 
 type nothing struct{}
 
-// method is a call's path, with its types.
-type method[Request, Response any] string
-
 const (
 	methodOpen        method[openRequest, Opened]                      = "/open"
 	methodMount       method[mountRequest, nothing]                    = "/mount"
@@ -102,119 +88,3 @@ const (
 	downloadExpected download[Chain] = "/expected"
 	downloadRebuilt  download[Layer] = "/rebuild"
 )
-
-func (m method[Request, Response]) handle(mux *http.ServeMux, serve func(context.Context, Request) (Response, error)) {
-	mux.HandleFunc(string(m), func(w http.ResponseWriter, r *http.Request) {
-		var response Response
-		request, err := readRequest[Request](r)
-		if err == nil {
-			response, err = serve(r.Context(), request)
-		}
-		if err != nil {
-			http.Error(w, err.Error(), http.StatusInternalServerError)
-			return
-		}
-		_ = json.NewEncoder(w).Encode(response)
-	})
-}
-
-// readRequest reads to the end, after which net/http notices a caller that gives up.
-func readRequest[Request any](r *http.Request) (request Request, err error) {
-	encoded, err := io.ReadAll(r.Body)
-	if err == nil {
-		err = json.Unmarshal(encoded, &request)
-	}
-	return request, err
-}
-
-// download is a method of the child whose response is a stream of bytes.
-type download[Request any] string
-
-func (d download[Request]) handle(mux *http.ServeMux, open func(context.Context, Request) (io.ReadCloser, error)) {
-	handleDownload(mux, string(d), func(r *http.Request) (io.ReadCloser, error) {
-		request, err := readRequest[Request](r)
-		if err != nil {
-			return nil, err
-		}
-		return open(r.Context(), request)
-	})
-}
-
-func (d download[Request]) call(ctx context.Context, c *Client, request Request) (io.ReadCloser, error) {
-	p, processErr := c.process()
-	encoded, err := json.Marshal(request)
-	if err := errors.Join(processErr, err); err != nil {
-		return nil, err
-	}
-	return p.download(ctx, string(d), encoded)
-}
-
-func (m method[Request, Response]) call(ctx context.Context, to peer, request Request) (response Response, err error) {
-	encoded, err := json.Marshal(request)
-	if err != nil {
-		return response, err
-	}
-	reply, err := to.post(ctx, string(m), encoded)
-	if err != nil {
-		return response, err
-	}
-	defer reply.Body.Close()
-	err = json.NewDecoder(reply.Body).Decode(&response)
-	return response, err
-}
-
-const (
-	parentSocket = "parent.sock"
-	childSocket  = "mounts.sock"
-)
-
-// socketPath goes through an open directory, because a state directory's own
-// path can be too long for a socket address.
-func socketPath(dir *os.File, name string) string {
-	return fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), name)
-}
-
-func listen(dir *os.File, name string) (*net.UnixListener, error) {
-	path := socketPath(dir, name)
-	if err := os.Remove(path); err != nil && !errors.Is(err, os.ErrNotExist) {
-		return nil, err
-	}
-	return net.ListenUnix("unix", &net.UnixAddr{Name: path, Net: "unix"})
-}
-
-func newServer(mux *http.ServeMux) *http.Server {
-	return &http.Server{Handler: mux, ReadHeaderTimeout: time.Minute}
-}
-
-// peer is the other process.
-type peer struct{ *http.Client }
-
-func dial(dir *os.File, name string) peer {
-	return peer{&http.Client{Transport: &http.Transport{
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "unix", socketPath(dir, name))
-		},
-		MaxIdleConnsPerHost: 32,
-		DisableCompression:  true,
-	}}}
-}
-
-// post turns the peer's refusal into an error with the peer's own words.
-func (p peer) post(ctx context.Context, path string, body []byte) (*http.Response, error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://lazylayerd"+path, bytes.NewReader(body))
-	if err != nil {
-		return nil, err
-	}
-	response, err := p.Do(request)
-	if urlErr, ok := errors.AsType[*url.Error](err); ok {
-		return nil, fmt.Errorf("between lazylayerd and its FUSE server: %w", urlErr.Err)
-	} else if err != nil {
-		return nil, err
-	}
-	if response.StatusCode != http.StatusOK {
-		defer response.Body.Close()
-		message, _ := io.ReadAll(response.Body)
-		return nil, errors.New(strings.TrimSpace(string(message)))
-	}
-	return response, nil
-}

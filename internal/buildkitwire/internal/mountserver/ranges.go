@@ -7,7 +7,6 @@ import (
 	"io"
 	"net/http"
 	"strconv"
-	"sync"
 
 	"github.com/opencontainers/go-digest"
 
@@ -20,11 +19,6 @@ type Blobs interface {
 	// Keep writes a whole blob to also, and stores it unless it is stored.
 	Keep(ctx context.Context, blob digest.Digest, size int64, also io.Writer) error
 }
-
-// causeTrailer says why a response broke off after its first byte.
-const causeTrailer = "Cause"
-
-var copyBuffers = sync.Pool{New: func() any { return new([128 << 10]byte) }}
 
 // handleBlobs is the parent's side of parentSource.
 func handleBlobs(mux *http.ServeMux, blobs Blobs) {
@@ -51,35 +45,6 @@ func handleBlobs(mux *http.ServeMux, blobs Blobs) {
 	})
 }
 
-// handleDownload is the other side of peer.download.
-func handleDownload(mux *http.ServeMux, pattern string, open func(*http.Request) (io.ReadCloser, error)) {
-	mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
-		body, err := open(r)
-		if err != nil {
-			http.Error(w, err.Error(), http.StatusBadGateway)
-			return
-		}
-		defer body.Close()
-		w.Header().Set("Trailer", causeTrailer)
-		buffer := copyBuffers.Get().(*[128 << 10]byte)
-		defer copyBuffers.Put(buffer)
-		if _, err := io.CopyBuffer(flushingWriter{w}, body, buffer[:]); err != nil {
-			w.Header().Set(causeTrailer, err.Error())
-		}
-	})
-}
-
-// flushingWriter keeps the chunk that a step waits for from sitting in a buffer.
-type flushingWriter struct{ response http.ResponseWriter }
-
-func (w flushingWriter) Write(p []byte) (int, error) {
-	n, err := w.response.Write(p)
-	if err == nil {
-		err = http.NewResponseController(w.response).Flush()
-	}
-	return n, err
-}
-
 // parentSource is the child's view of a blob.
 type parentSource struct {
 	parent peer
@@ -93,28 +58,4 @@ func (s parentSource) ReadRange(ctx context.Context, offset, length int64) (io.R
 // readWhole ends cleanly only once the parent has verified and stored the blob.
 func (s parentSource) readWhole(ctx context.Context, size int64) (io.ReadCloser, error) {
 	return s.parent.download(ctx, fmt.Sprintf("/whole/%s/%d", s.blob, size), nil)
-}
-
-// download returns a response that is a stream of bytes.
-func (p peer) download(ctx context.Context, path string, request []byte) (io.ReadCloser, error) {
-	response, err := p.post(ctx, path, request) //nolint:bodyclose // by the caller
-	if err != nil {
-		return nil, err
-	}
-	return downloadBody{response.Body, response}, nil
-}
-
-type downloadBody struct {
-	io.ReadCloser
-	response *http.Response
-}
-
-func (b downloadBody) Read(dest []byte) (int, error) {
-	n, err := b.ReadCloser.Read(dest)
-	if errors.Is(err, io.EOF) {
-		if cause := b.response.Trailer.Get(causeTrailer); cause != "" {
-			return n, errors.New(cause)
-		}
-	}
-	return n, err
 }

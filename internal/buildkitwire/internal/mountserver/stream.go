@@ -22,10 +22,6 @@ var streamSlots = semaphore.NewWeighted(int64(min(max(runtime.NumCPU(), 8), 12))
 // so a download that fails or is killed leaves nothing behind.
 type tarFile struct{ *os.File }
 
-func unnamedFile(dir string) (*os.File, error) {
-	return os.OpenFile(dir, os.O_RDWR|unix.O_TMPFILE, 0o600)
-}
-
 // stream verifies the tar that an earlier life has left, or else makes it from the blob.
 func stream(ctx context.Context, layer Layer, source parentSource, stateDir string) (*fs.Layer, *tarFile, error) {
 	if err := streamSlots.Acquire(ctx, 1); err != nil {
@@ -39,7 +35,7 @@ func stream(ctx context.Context, layer Layer, source parentSource, stateDir stri
 		}
 		logrus.WithError(errors.Join(err, file.Close(), os.Remove(layer.Tar))).Warn("a streamed layer is damaged, and is made again")
 	}
-	file, err := unnamedFile(stateDir)
+	file, err := os.OpenFile(stateDir, os.O_RDWR|unix.O_TMPFILE, 0o600) // which, unlike a scratch file, can be given a name
 	if err != nil {
 		return nil, nil, err
 	}

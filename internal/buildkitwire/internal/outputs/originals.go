@@ -79,7 +79,7 @@ func (o *output) findOriginals(ctx context.Context, held []ocispec.Descriptor, b
 		probes.Go(func() {
 			original, isAvailable := base[i]
 			if !isAvailable {
-				original, isAvailable = o.build.Original(ctx, builds.DiffID(desc), o.worker.ContentStore())
+				original, isAvailable = o.build.Original(ctx, manifests.DiffID(desc), o.worker.ContentStore())
 			}
 			mu.Lock()
 			defer mu.Unlock()
@@ -97,7 +97,7 @@ func (o *output) findOriginals(ctx context.Context, held []ocispec.Descriptor, b
 // shippedAs keeps the annotations that BuildKit would, and says where a push can mount the blob from.
 func shippedAs(original, held ocispec.Descriptor) ocispec.Descriptor {
 	annotations := chunked.StargzAnnotationsOf(original)
-	annotations[labels.LabelUncompressed] = builds.DiffID(held).String()
+	annotations[labels.LabelUncompressed] = manifests.DiffID(held).String()
 	if source, err := reference.ParseNormalizedNamed(original.Annotations[manifests.SourceRefAnnotation]); err == nil {
 		annotations[manifests.SourceKey(source)] = reference.Path(source)
 	}

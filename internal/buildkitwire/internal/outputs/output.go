@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 
 	"github.com/moby/buildkit/cache"
 	cacheconfig "github.com/moby/buildkit/cache/config"
@@ -16,9 +15,12 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/opencontainers/go-digest"
+
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/chunked"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/syncmap"
 )
 
 // output is one image output of one build.
@@ -30,7 +32,7 @@ type output struct {
 
 	chunked   *compression.Config // nil if it has another compression
 	forStargz bool
-	announced sync.Map // blob → its annotations, since BuildKit asks for the layers twice
+	announced syncmap.Map[digest.Digest, map[string]string] // annotations, since BuildKit asks for the layers twice
 }
 
 func (o *output) Attrs() map[string]string { return o.attrs }
@@ -111,7 +113,7 @@ func (o *output) annotationsFor(ctx context.Context, remote *solver.Remote, desc
 	case o.chunked == nil:
 		return nil, nil
 	case isKnown:
-		return known.(map[string]string), nil
+		return known, nil
 	}
 	ref = o.worker.Catalog.WithTailSize(ctx, desc.Digest, ref)
 	annotations, err := chunked.PodmanAnnotations(fetch.ReaderAt(ctx, o.worker.Catalog.Source(desc.Digest)), ref)

@@ -12,7 +12,6 @@ import (
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/moby/buildkit/snapshot"
 	"github.com/opencontainers/go-digest"
-	"github.com/opencontainers/image-spec/identity"
 	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/fetch"
@@ -58,7 +57,7 @@ func (s *Snapshotter) checkClaim(ctx context.Context, stored snapshots.Info, c c
 		return nil
 	}
 	proof, _ := s.proofs.LoadOrStore(stored.Name, sync.OnceValue(func() error { return s.prove(stored, layer) }))
-	err := proof.(func() error)()
+	err := proof()
 	if err != nil && !errors.Is(err, errPoisoned) {
 		s.proofs.Delete(stored.Name)
 	}
@@ -102,12 +101,9 @@ func checkName(name, parent string, diffID, tocDigest digest.Digest) error {
 }
 
 func isNamedAfter(name, parent string, claims ...digest.Digest) bool {
-	chain := []digest.Digest{identity.ChainID(claims)}
-	if below, ok := chainIDOf(parent); ok {
-		chain = []digest.Digest{below, chain[0]}
-	}
+	below, _ := chainIDOf(parent)
 	want, ok := chainIDOf(name)
-	return ok && want == identity.ChainID(chain)
+	return ok && want == snapshotter.ChainID(below, claims...)
 }
 
 // chainIDOf drops the namespace and the number that containerd puts before a name.

@@ -22,9 +22,12 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/sirupsen/logrus"
 
+	"github.com/opencontainers/go-digest"
+
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/ledger"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/mountserver"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/snapshotter"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/syncmap"
 )
 
 // Options configure a Snapshotter.
@@ -53,9 +56,9 @@ type Snapshotter struct {
 	end  context.CancelFunc
 
 	advice      sync.Once
-	anticipated sync.Map // blob → nothing, while it is being opened or downloaded
-	proofs      sync.Map // snapshot name → func() error
-	watches     sync.Map // active key → the func that stops its watch
+	anticipated syncmap.Map[digest.Digest, struct{}] // while it is being opened or downloaded
+	proofs      syncmap.Map[string, func() error]    // by snapshot name
+	watches     syncmap.Map[string, func()]          // what stops each, by active key
 }
 
 // New starts the FUSE server. The binary must offer [mountserver.Command].

@@ -43,7 +43,7 @@ func (s *Snapshotter) watch(ctx context.Context, key string, mounts []mount.Moun
 
 func (s *Snapshotter) unwatch(key string) {
 	if stop, watched := s.watches.LoadAndDelete(key); watched {
-		stop.(func())()
+		stop()
 	}
 }
 

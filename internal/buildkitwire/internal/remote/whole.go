@@ -10,7 +10,8 @@ import (
 	"github.com/moby/buildkit/util/flightcontrol"
 	"github.com/opencontainers/go-digest"
 	"github.com/sirupsen/logrus"
-	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/scratch"
 )
 
 // wholeBlobs holds those whose registry will not serve ranges. Their files have no name,
@@ -32,7 +33,7 @@ func (o *origins) downloadWhole(ctx context.Context, blob digest.Digest, size in
 		if file, ok := o.whole.files.Get(blob); ok {
 			return file, nil
 		}
-		file, err := os.OpenFile(o.whole.dir, os.O_RDWR|unix.O_TMPFILE, 0o600)
+		file, err := scratch.File(o.whole.dir)
 		if err != nil {
 			return nil, err
 		}

@@ -47,11 +47,11 @@ func (s *Snapshotter) Use(mounts []mount.Mount) (lowers Lowers, release func()) 
 			topFirst = []string{m.Source}
 		}
 		for _, dir := range slices.Backward(topFirst) {
-			layer, _ := s.layersByDir.Load(dir)
-			if layer == nil {
+			layer, isMounted := s.layersByDir.Load(dir)
+			if !isMounted {
 				layer = mountserver.Layer{Extracted: dir}
 			}
-			lowers.add(layer.(mountserver.Layer), dir)
+			lowers.add(layer, dir)
 		}
 		if lowers = lowers.trimmed(); len(lowers.Chain) > 0 {
 			return lowers, sync.OnceFunc(s.inUse.RUnlock)
@@ -108,8 +108,8 @@ func (s *Snapshotter) mountLowers(ctx context.Context, key string) error {
 
 // TarOf returns where a streamed blob's tar is, if it is being served and so has been verified.
 func (s *Snapshotter) TarOf(blob digest.Digest) string {
-	for dir, value := range s.layersByDir.Range {
-		if layer := value.(mountserver.Layer); layer.Blob == blob && layer.IsStreamed() && s.server.IsMounted(dir.(string)) {
+	for dir, layer := range s.layersByDir.Range {
+		if layer.Blob == blob && layer.IsStreamed() && s.server.IsMounted(dir) {
 			return layer.Tar
 		}
 	}

@@ -22,6 +22,7 @@ import (
 	bolt "go.etcd.io/bbolt"
 
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/mountserver"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/syncmap"
 )
 
 // Snapshotter implements snapshots.Snapshotter.
@@ -31,7 +32,7 @@ type Snapshotter struct {
 	records *storage.MetaStore
 	server  *mountserver.Client
 
-	layersByDir sync.Map // a mount point that was handed out → its mountserver.Layer
+	layersByDir syncmap.Map[string, mountserver.Layer] // mount points that were handed out
 	// inUse is held for reading by all who rely on a FUSE mount. Nobody waits to write.
 	inUse sync.RWMutex
 	// layerRemoved is set until Cleanup has removed the chunks too.

@@ -1,15 +1,22 @@
-// Package sockets listens on unix sockets that only their owner can open.
+// Package sockets listens on unix sockets that only their owner can open. Whoever
+// reaches one of ours can run builds or read layers: the mode is their only guard.
 package sockets
 
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
 )
+
+var ownerOnly = net.ListenConfig{Control: func(_, _ string, socket syscall.RawConn) (err error) {
+	controlErr := socket.Control(func(fd uintptr) { err = syscall.Fchmod(int(fd), 0o600) })
+	return errors.Join(controlErr, err)
+}}
 
 // ListenPrivately makes a socket that nobody else can open, not even for a moment.
 func ListenPrivately(path string) (net.Listener, error) {
@@ -28,9 +35,23 @@ func ListenPrivately(path string) (net.Listener, error) {
 		}
 		_ = os.Remove(path) // binding reports it
 	}
-	private := net.ListenConfig{Control: func(_, _ string, socket syscall.RawConn) (err error) {
-		controlErr := socket.Control(func(fd uintptr) { err = syscall.Fchmod(int(fd), 0o600) })
-		return errors.Join(controlErr, err)
-	}}
-	return private.Listen(context.Background(), "unix", path)
+	return ownerOnly.Listen(context.Background(), "unix", path)
+}
+
+// PathIn goes through an open state directory, whose own path can be too long for an address.
+func PathIn(stateDir *os.File, name string) string {
+	return fmt.Sprintf("/proc/self/fd/%d/%s", stateDir.Fd(), name)
+}
+
+// ListenIn takes the place of any socket there, so the caller must have locked the directory.
+func ListenIn(stateDir *os.File, name string) (*net.UnixListener, error) {
+	path := PathIn(stateDir, name)
+	if err := os.Remove(path); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return nil, err
+	}
+	listener, err := ownerOnly.Listen(context.Background(), "unix", path)
+	if err != nil {
+		return nil, err
+	}
+	return listener.(*net.UnixListener), nil
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 
 	"github.com/containerd/containerd/v2/core/images"
-	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/containerd/platforms"
 	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
 	"github.com/opencontainers/go-digest"
@@ -133,7 +132,7 @@ func (l *lister) addCache(ctx context.Context, m *manifests.Manifest, configDesc
 		if !ok {
 			return fmt.Errorf("%s: the cache's manifest lacks layer %.100q", l.store, listed.Blob)
 		}
-		layer := Layer{Descriptor: desc, DiffID: digest.Digest(desc.Annotations[labels.LabelUncompressed]), Parent: -1}
+		layer := Layer{Descriptor: desc, DiffID: manifests.DiffID(desc), Parent: -1}
 		if listed.ParentIndex != -1 {
 			layer.Parent = first + listed.ParentIndex
 		}

@@ -41,7 +41,7 @@ func (s followedStore) Writer(ctx context.Context, opts ...content.WriterOpt) (c
 	}
 	begun := &download{file: file}
 	begun.changed.L = &begun.mu
-	waiting.(chan *download) <- begun
+	waiting <- begun
 	return followedWriter{writer, begun}, nil
 }
 

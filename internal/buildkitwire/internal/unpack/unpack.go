@@ -14,7 +14,6 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
-	"sync"
 	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
@@ -32,6 +31,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/records"
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/syncmap"
 )
 
 // InParallel changes the options of a worker on the overlayfs snapshotter.
@@ -57,8 +57,8 @@ type unpacker struct {
 	store          content.Store
 	records        *metadata.Store
 	slots          *semaphore.Weighted
-	jobs           sync.Map // jobKey → *job
-	awaited        sync.Map // blob → the chan *download of a job, until its download begins
+	jobs           syncmap.Map[jobKey, *job]
+	awaited        syncmap.Map[digest.Digest, chan *download] // a job's, until its download begins
 }
 
 // jobKey is one extraction of a blob. BuildKit gives each a context of its own.
@@ -160,12 +160,11 @@ type applier struct {
 }
 
 func (a applier) Apply(ctx context.Context, desc ocispec.Descriptor, mounts []mount.Mount, opts ...diff.ApplyOpt) (ocispec.Descriptor, error) {
-	begun, ok := a.unpacker.jobs.Load(jobKey{ctx.Done(), desc.Digest})
+	j, ok := a.unpacker.jobs.Load(jobKey{ctx.Done(), desc.Digest})
 	upper := upperDir(mounts)
 	if !ok || upper == "" {
 		return a.Applier.Apply(ctx, desc, mounts, opts...)
 	}
-	j := begun.(*job)
 	<-j.done
 	err := j.err
 	if err == nil {

@@ -1,0 +1,89 @@
+package fetch
+
+import (
+	"slices"
+	"sync"
+)
+
+// recentChunks keeps a few large chunks decoded, since the kernel reads each in parts.
+type recentChunks struct {
+	mu   sync.Mutex
+	list []*decoded // oldest first
+}
+
+var recent recentChunks
+
+// acquire returns the chunk, which is empty if the cache lacks it, until release.
+func (c *recentChunks) acquire(r *Reader, i int) *decoded {
+	c.mu.Lock()
+	at := slices.IndexFunc(c.list, func(d *decoded) bool { return d.reader == r && d.chunk == i })
+	if at < 0 {
+		at = c.add(&decoded{reader: r, chunk: i})
+	}
+	d := c.list[at]
+	d.users++
+	c.mu.Unlock()
+	if d.once.Do(func() { r.decodeCached(i, d) }); d.data == nil {
+		c.drop(func(other *decoded) bool { return other == d })
+	}
+	return d
+}
+
+// offer takes over a chunk that was decoded elsewhere.
+func (c *recentChunks) offer(r *Reader, i int, d *decoded, worthKeeping bool) {
+	if !worthKeeping {
+		d.free()
+		return
+	}
+	d.reader, d.chunk = r, i
+	d.once.Do(func() {})
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.add(d)
+}
+
+func (c *recentChunks) add(d *decoded) (at int) {
+	const maxChunks, maxWeight = 24, 24 << 20 // eStargz has chunks of 4 MiB
+	weight := d.weight()
+	for _, other := range c.list {
+		weight += other.weight()
+	}
+	for len(c.list) == maxChunks || weight > maxWeight {
+		weight -= c.list[0].weight()
+		c.list[0].leave()
+		c.list = slices.Delete(c.list, 0, 1)
+	}
+	d.users, c.list = 1, append(c.list, d)
+	return len(c.list) - 1
+}
+
+func (c *recentChunks) drop(matches func(*decoded) bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.list = slices.DeleteFunc(c.list, func(d *decoded) bool {
+		if matches(d) {
+			d.leave()
+			return true
+		}
+		return false
+	})
+}
+
+func (c *recentChunks) release(d *decoded) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	d.leave()
+}
+
+func (d *decoded) leave() {
+	if d.users--; d.users == 0 {
+		d.free()
+	}
+}
+
+// DecodeAhead has another core get chunk i ready, if the cache has it.
+func (r *Reader) DecodeAhead(i int) {
+	if r.IsCached(i) {
+		go func() { recent.release(recent.acquire(r, i)) }()
+	}
+}
