@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by demo, test and bench. Installs what is missing on Debian or Ubuntu,
+# Sourced by the other scripts here. Installs what is missing on Debian or Ubuntu,
 # and leaves the shell in the root of the checkout.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -87,3 +87,6 @@ install_packages rootlesskit uidmap fuse3 busybox-static zstd ca-certificates
 install_server docker-registry
 install_go
 add_user
+# As in a release, which then finds BuildKit compiled already.
+GOFLAGS="$(go env GOFLAGS) -trimpath"
+export GOFLAGS

@@ -198,7 +198,7 @@ func (s *scene) daemonless(linked harness.Program, variables, rest string, flags
 	s.Helper()
 	dir := tempDir(s.T)
 	script := filepath.Join(dir, "buildctl-daemonless.sh")
-	require.NoError(s, os.WriteFile(script, must(host.DaemonlessScript())(s.T), 0o755))
+	require.NoError(s, os.WriteFile(script, must(harness.DaemonlessScript(host.Checkout))(s.T), 0o755))
 	for name, program := range map[string]harness.Program{"buildkitd": linked, "lazylayerd": harness.Lazylayerd, "buildctl": harness.Buildctl} {
 		require.NoError(s, os.Symlink(must(host.Path(program))(s.T), filepath.Join(dir, name)))
 	}

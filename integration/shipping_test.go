@@ -212,5 +212,5 @@ func TestOurImageAddsOnlyTheBinary(t *testing.T) {
 	require.Equal(t, "usr/\nusr/bin/\nusr/bin/buildkitd\nusr/bin/lazylayerd\n", must(harness.Output(exec.Command("tar", "-tf", s.registry.BlobPath(image.Layers[2].Digest))))(t))
 	config := decode[ocispec.Image](t, must(s.registry.Blob("ours", image.Config))(t)).Config
 	require.Equal(t, []any{settings.Env, settings.User, settings.Entrypoint}, []any{config.Env, config.User, config.Entrypoint})
-	require.Contains(t, s.runImage("ours", "buildkitd", "--version"), "(lazylayerd)")
+	require.Contains(t, s.runImage("ours", "buildkitd", "--version"), "(lazylayerd ")
 }

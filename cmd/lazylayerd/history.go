@@ -16,9 +16,10 @@ import (
 
 func historyCommand() *cli.Command {
 	return &cli.Command{
-		Name:   "history",
-		Usage:  "work with the build records of any buildkitd",
-		Action: needsCommand,
+		Name:        "history",
+		Usage:       "work with the build records of any buildkitd",
+		Description: "  lazylayerd history export -o build.dockerbuild",
+		Action:      needsCommand,
 		Commands: []*cli.Command{{
 			Name:      "export",
 			Usage:     "write build records as a bundle, as `buildx history export` does",

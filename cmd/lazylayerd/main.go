@@ -1,5 +1,8 @@
 // Command lazylayerd is BuildKit's daemon with lazy cache layers, and the tools
 // to make and look into such layers.
+//
+// It starts itself again for its hidden commands, through /proc/self/exe. Text from
+// layers and registries must go through printable on its way to a terminal.
 package main
 
 import (
@@ -27,6 +30,9 @@ const (
 
 func main() {
 	arguments := os.Args
+	if isCompletingPastFlags(arguments) {
+		return
+	}
 	if filepath.Base(arguments[0]) == "buildkitd" {
 		arguments = append([]string{"lazylayerd", "buildkitd"}, arguments[1:]...)
 	}
@@ -46,24 +52,34 @@ func main() {
 
 func rootCommand() *cli.Command {
 	root := &cli.Command{
-		Name:                      "lazylayerd",
-		Usage:                     "BuildKit that mounts cache layers instead of extracting them",
-		DisableSliceFlagSeparator: true,
+		Name:  "lazylayerd",
+		Usage: "BuildKit that mounts cache layers instead of extracting them",
+		Description: "Run `lazylayerd buildkitd` in place of buildkitd, and export caches with compression=zstd:chunked.\n\n" +
+			"  lazylayerd doctor\n" +
+			"  rootlesskit lazylayerd buildkitd",
+		Version:                         versions(),
+		DisableSliceFlagSeparator:       true,
+		EnableShellCompletion:           true,
+		ConfigureShellCompletionCommand: describeCompletion,
 		Commands: []*cli.Command{
-			daemon.Command(), daemon.SnapshotterCommand(), convertCommand(), mountCommand(), lsCommand(), catCommand(),
+			daemon.Command(ownVersion()), daemon.SnapshotterCommand(), convertCommand(), mountCommand(), lsCommand(), catCommand(),
 			inspectCommand(), verifyCommand(), statusCommand(), doctorCommand(), historyCommand(), relayCommand(),
 			daemon.MountServerCommand(), probeCommand(),
 		},
 		ExitErrHandler: func(context.Context, *cli.Command, error) {}, // main prints and exits
 		Action:         needsCommand,
 	}
-	_ = root.Walk(func(command *cli.Command) error { // which never fails
-		command.OnUsageError = func(_ context.Context, command *cli.Command, err error, _ bool) error {
-			return usageError(command, err)
-		}
-		return nil
-	})
+	_ = root.Walk(adoptConventions)
 	return root
+}
+
+// adoptConventions never fails.
+func adoptConventions(command *cli.Command) error {
+	command.ShellComplete = complete
+	command.OnUsageError = func(_ context.Context, command *cli.Command, err error, _ bool) error {
+		return usageError(command, err)
+	}
+	return nil
 }
 
 func needsCommand(_ context.Context, command *cli.Command) error {

@@ -1,6 +1,8 @@
 // Package harness runs the real programs that tests, the demo and the benchmark
 // need: daemons as a non-root user in a user namespace, Debian's registry, and a
 // relay that shapes and counts their traffic. All of it stays on loopback.
+//
+// A daemon's files belong to subordinate IDs: remove them with [Host.RemoveAll].
 package harness
 
 import (

@@ -1,16 +1,13 @@
 package harness
 
 import (
-	"archive/tar"
 	"bytes"
 	"encoding/json"
-	"fmt"
 	"math/rand/v2"
 	"os"
 	"os/exec"
 	"runtime"
 	"strings"
-	"time"
 
 	"github.com/klauspost/compress/gzip"
 	"github.com/opencontainers/go-digest"
@@ -19,25 +16,34 @@ import (
 )
 
 // PushImage stores tars, lowest first, as the gzip layers of repository:latest.
-func (r *Registry) PushImage(repository string, settings ocispec.ImageConfig, tars ...[]byte) (err error) {
-	config := ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: runtime.GOARCH}, Config: settings, RootFS: ocispec.RootFS{Type: "layers"}}
+func (r *Registry) PushImage(repository string, settings ocispec.ImageConfig, tars ...[]byte) error {
+	put := func(mediaType string, blob []byte) (ocispec.Descriptor, error) {
+		return r.PutBlob(repository, mediaType, blob)
+	}
+	manifest, err := PutImage(put, runtime.GOARCH, settings, tars...)
+	if err != nil {
+		return err
+	}
+	return r.PutManifest(repository, "latest", manifest)
+}
+
+// PutImage hands put the blobs of an image, and returns the manifest that lists them.
+func PutImage(put func(mediaType string, blob []byte) (ocispec.Descriptor, error), architecture string, settings ocispec.ImageConfig, tars ...[]byte) (ocispec.Manifest, error) {
+	config := ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: architecture}, Config: settings, RootFS: ocispec.RootFS{Type: "layers"}}
 	manifest := ocispec.Manifest{Versioned: specs.Versioned{SchemaVersion: 2}, MediaType: ocispec.MediaTypeImageManifest}
 	for _, layer := range tars {
-		desc, err := r.PutBlob(repository, ocispec.MediaTypeImageLayerGzip, Gzip(layer))
+		desc, err := put(ocispec.MediaTypeImageLayerGzip, Gzip(layer))
 		if err != nil {
-			return err
+			return manifest, err
 		}
 		manifest.Layers = append(manifest.Layers, desc)
 		config.RootFS.DiffIDs = append(config.RootFS.DiffIDs, digest.FromBytes(layer))
 	}
 	text, err := json.Marshal(config)
-	if err != nil {
-		return err
+	if err == nil {
+		manifest.Config, err = put(ocispec.MediaTypeImageConfig, text)
 	}
-	if manifest.Config, err = r.PutBlob(repository, ocispec.MediaTypeImageConfig, text); err != nil {
-		return err
-	}
-	return r.PutManifest(repository, "latest", manifest)
+	return manifest, err
 }
 
 // Gzip compresses at level 6, as Docker does.
@@ -47,44 +53,6 @@ func Gzip(data []byte) []byte {
 	_, _ = writer.Write(data)
 	_ = writer.Close()
 	return compressed.Bytes()
-}
-
-// TarEntry is a header, and the content if it is a regular file's.
-type TarEntry struct {
-	tar.Header
-	Content []byte
-}
-
-var entryTime = time.Unix(1700000000, 0)
-
-// File returns the entry of a regular file.
-func File(name string, mode int64, content []byte) TarEntry {
-	return TarEntry{tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: mode, ModTime: entryTime}, content}
-}
-
-// Dir returns the entry of a directory.
-func Dir(name string, mode int64) TarEntry {
-	return TarEntry{Header: tar.Header{Typeflag: tar.TypeDir, Name: name + "/", Mode: mode, ModTime: entryTime}}
-}
-
-// Symlink returns the entry of a symbolic link.
-func Symlink(name, target string) TarEntry {
-	return TarEntry{Header: tar.Header{Typeflag: tar.TypeSymlink, Name: name, Linkname: target, Mode: 0o777, ModTime: entryTime}}
-}
-
-// Tar writes entries in order. It panics on a header that tar cannot express.
-func Tar(entries ...TarEntry) []byte {
-	var archive bytes.Buffer
-	writer := tar.NewWriter(&archive)
-	for _, entry := range entries {
-		entry.Size = int64(len(entry.Content))
-		if err := writer.WriteHeader(&entry.Header); err != nil {
-			panic(fmt.Errorf("tar entry %q: %w", entry.Name, err))
-		}
-		_, _ = writer.Write(entry.Content) // the size is right, and the buffer cannot fail
-	}
-	_ = writer.Close()
-	return archive.Bytes()
 }
 
 // BusyboxLayer is a root filesystem made from Debian's busybox-static.

@@ -10,7 +10,7 @@ import (
 )
 
 // Program is a Go program that the harness builds.
-type Program struct{ name, moduleDir, importPath string }
+type Program struct{ name, moduleDir, ImportPath string }
 
 const raceDirectory = "race/"
 
@@ -32,7 +32,7 @@ func (h *Host) Path(p Program) (string, error) {
 		if err := makeOwnDirectory(filepath.Dir(path)); err != nil {
 			return err
 		}
-		if _, err := h.goCommand(p, "build", "-o", path, p.importPath); err != nil {
+		if _, err := Output(p.Go(h.Checkout, "build", "-o", path, p.ImportPath)); err != nil {
 			return err
 		}
 		return os.Chmod(path, 0o755)
@@ -51,20 +51,21 @@ func (h *Host) Tool(name string) (string, error) {
 }
 
 // DaemonlessScript returns the text of BuildKit's own buildctl-daemonless.sh.
-func (h *Host) DaemonlessScript() ([]byte, error) {
-	dir, err := h.goCommand(Buildctl, "list", "-m", "-f", "{{.Dir}}", "github.com/moby/buildkit")
+func DaemonlessScript(checkout string) ([]byte, error) {
+	dir, err := Output(Buildctl.Go(checkout, "list", "-m", "-f", "{{.Dir}}", "github.com/moby/buildkit"))
 	if err != nil {
 		return nil, err
 	}
 	return os.ReadFile(filepath.Join(strings.TrimSpace(dir), "examples/buildctl-daemonless/buildctl-daemonless.sh"))
 }
 
-func (h *Host) goCommand(p Program, arguments ...string) (string, error) {
+// Go returns a go command in the program's module.
+func (p Program) Go(checkout string, arguments ...string) *exec.Cmd {
 	command := exec.Command("go", arguments...)
-	command.Dir = filepath.Join(h.Checkout, p.moduleDir)
+	command.Dir = filepath.Join(checkout, p.moduleDir)
 	command.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if strings.HasPrefix(p.name, raceDirectory) {
 		command.Env = append(command.Env, "CGO_ENABLED=1", "GOFLAGS=-race "+os.Getenv("GOFLAGS"))
 	}
-	return Output(command)
+	return command
 }

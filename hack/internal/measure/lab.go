@@ -1,5 +1,7 @@
 // Package measure times the second build of a workload, for the demo and the
 // benchmark, and checks each build's output.
+//
+// Whatever else runs on the machine meanwhile ends up in the figures.
 package measure
 
 import (

@@ -1,4 +1,7 @@
 // Package builder connects to any buildkitd, in the ways that buildctl does.
+//
+// An address may hold a password, and is redacted in errors. Those of ssh://, kube-pod://
+// and the like start a program.
 package builder
 
 import (

@@ -13,15 +13,12 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
-	"runtime/debug"
 	"syscall"
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
-	"github.com/moby/buildkit/util/apicaps"
 	"github.com/moby/buildkit/util/appcontext"
 	"github.com/moby/buildkit/util/cachedigest"
 	"github.com/moby/buildkit/util/profiler"
-	"github.com/moby/buildkit/util/stack"
 	"github.com/moby/buildkit/version"
 	"github.com/sirupsen/logrus"
 	fscopy "github.com/tonistiigi/fsutil/copy"
@@ -32,17 +29,20 @@ import (
 
 const exitUsage = 2
 
-// Command returns the buildkitd command.
-func Command() *cli.Command {
+// Command returns the buildkitd command of a lazylayerd with the given version.
+func Command(ownVersion string) *cli.Command {
 	adoptBuildKitVersion()
 	command := &cli.Command{
-		Name:                      "buildkitd",
-		Usage:                     "run BuildKit's daemon with lazy layers built in",
+		Name:  "buildkitd",
+		Usage: "run BuildKit's daemon with lazy layers built in",
+		Description: "It takes buildkitd's flags and buildkitd.toml. A link to lazylayerd that is named buildkitd runs it too.\n" +
+			"LAZYLAYER_LAZY=off makes it extract layers as stock does.\n\n" +
+			"  rootlesskit lazylayerd buildkitd --addr unix://$XDG_RUNTIME_DIR/buildkit/buildkitd.sock",
 		DisableSliceFlagSeparator: true,
 		Flags:                     flags(),
 		Action: func(_ context.Context, command *cli.Command) error {
 			if command.Bool("version") {
-				_, err := fmt.Fprintln(command.Root().Writer, "buildkitd", version.Package, version.Version, "(lazylayerd)")
+				_, err := fmt.Fprintln(command.Root().Writer, "buildkitd", version.Package, version.Version, "(lazylayerd "+ownVersion+")")
 				return err
 			}
 			if command.Args().Present() {
@@ -64,20 +64,6 @@ func MountServerCommand() *cli.Command {
 			return mountserver.Serve(command.Args().Get(0), command.Args().Get(1))
 		},
 	}
-}
-
-// adoptBuildKitVersion tells clients which BuildKit is linked in. Its own
-// release builds set this with the linker.
-func adoptBuildKitVersion() {
-	if build, ok := debug.ReadBuildInfo(); ok {
-		for _, module := range build.Deps {
-			if module.Path == version.Package {
-				version.Version = module.Version
-			}
-		}
-	}
-	apicaps.ExportedProduct = "buildkit"
-	stack.SetVersionInfo(version.Version, version.Revision)
 }
 
 func run(ctx context.Context, command *cli.Command) (err error) {

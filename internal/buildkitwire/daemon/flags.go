@@ -24,7 +24,7 @@ func flags() []cli.Flag {
 	all := []cli.Flag{
 		&cli.StringFlag{Name: configFlag, Usage: "read `FILE` as buildkitd.toml", Value: defaultConfigPath(), Sources: cli.EnvVars("BUILDKITD_CONFIG")},
 		&cli.BoolFlag{Name: saveCacheDebugFlag, Usage: "keep what cache keys were computed from, in cache-debug.db"},
-		&cli.BoolFlag{Name: "version", Aliases: []string{"v"}, Usage: "print the version of BuildKit"},
+		&cli.BoolFlag{Name: "version", Aliases: []string{"v"}, Usage: "print BuildKit's version, and ours"},
 	}
 	all = append(all, settingsFlags()...)
 	for _, o := range overrides(&config.Config{}) {

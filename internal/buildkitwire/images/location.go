@@ -1,6 +1,9 @@
 // Package images converts, opens and examines what the command line names: a layer
 // file, or an image or a BuildKit cache in a registry or an OCI layout (oci:DIR[:TAG]).
 // Credentials come from the Docker configuration and its helpers.
+//
+// A layer file is trusted as a whole: no manifest vouches for its index. A layer without
+// an index is downloaded into $TMPDIR.
 package images
 
 import (

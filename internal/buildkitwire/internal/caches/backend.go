@@ -1,5 +1,8 @@
 // Package caches is BuildKit's cache backends, plus compression=zstd:chunked on
 // export and, for registry, local and s3, lazy layers on import.
+//
+// A hit is the last point at which a missing blob can still become a miss. BuildKit's
+// exporter silently drops a step whose layers it cannot find: see [Worker].
 package caches
 
 import (

@@ -1,5 +1,8 @@
 // Package chunked is zstd:chunked as BuildKit and OCI descriptors see it: a
 // compression type, and the annotations that lead to a blob's index.
+//
+// No descriptor may have both podman's annotations and stargz's, so set them only with
+// [Announce]. Deciding whether to convert a layer must never read it.
 package chunked
 
 import (

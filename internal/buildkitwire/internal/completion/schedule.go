@@ -1,6 +1,9 @@
 // Package completion makes a long-lived builder independent of its registries
 // and of FUSE. Under a long step, lazy layers are fetched to their end. While
 // no build runs, all mounted layers become native directories.
+//
+// It works beside builds and prunes, which must call [Completer.Busy] first: a mount
+// can give way to a directory only while nothing uses it.
 package completion
 
 import (

@@ -1,5 +1,7 @@
 // Package contentsource reads blobs through containerd's content API, which builders
 // and their clients both serve. containerd's own client makes a call for every ReadAt.
+//
+// Nothing here verifies the bytes, and a range that is left open holds up its server's shutdown.
 package contentsource
 
 import (

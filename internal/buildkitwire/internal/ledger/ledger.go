@@ -1,5 +1,7 @@
 // Package ledger keeps account of how each layer is served and what that has cost,
 // for `lazylayerd status` and for Prometheus.
+//
+// The JSON of its types is what users parse, and the names of its metrics what they query.
 package ledger
 
 import (

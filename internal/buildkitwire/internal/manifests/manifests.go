@@ -1,4 +1,6 @@
 // Package manifests reads the manifests of images and of BuildKit caches.
+//
+// They come from whoever can push: a digest in them may be invalid, a diff ID a lie, and a chain a cycle.
 package manifests
 
 import (

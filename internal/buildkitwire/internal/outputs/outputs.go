@@ -1,6 +1,9 @@
 // Package outputs keeps a zstd:chunked cache out of image, OCI and Docker outputs,
 // and lets them take that compression when they ask for it. BuildKit's exporters
 // are handed refs that answer with the blobs to be shipped.
+//
+// A substitute is matched by diff ID, which is only a claim. So it may come only from
+// the images and caches that the same build names.
 package outputs
 
 import (

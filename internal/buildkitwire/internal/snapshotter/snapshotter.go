@@ -2,7 +2,8 @@
 // whose directory is a FUSE mount of a layer that was never extracted.
 //
 // Such a snapshot is mounted on first use, not when it is made, and can later
-// turn into an ordinary one.
+// turn into an ordinary one. Unmounted, it is an empty directory: hold
+// [Snapshotter.Use] for as long as a mount that names it may be made.
 package snapshotter
 
 import (

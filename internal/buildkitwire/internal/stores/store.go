@@ -1,6 +1,8 @@
 // Package stores reads and writes images and BuildKit caches in registries and
 // OCI layouts, outside any build. Credentials come from the Docker configuration
 // and its helpers.
+//
+// A [Store]'s sources are unverified. Read through [ReadJSON], [ReadWhole] or an index.
 package stores
 
 import (

@@ -1,5 +1,7 @@
 // Package summary says what one build asked of its layers, for a builder that has
 // exited before anyone can ask for its status.
+//
+// It takes the difference in a ledger that all builds share, so those that overlap count each other's costs.
 package summary
 
 import (

@@ -1,0 +1,23 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"runtime/debug"
+
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/daemon"
+)
+
+// release is set by hack/release. `go install` records a version by itself.
+var release string
+
+func ownVersion() string {
+	if build, ok := debug.ReadBuildInfo(); ok && build.Main.Version != "(devel)" {
+		return cmp.Or(release, build.Main.Version)
+	}
+	return cmp.Or(release, "devel")
+}
+
+func versions() string {
+	return fmt.Sprintf("%s (BuildKit %s)", ownVersion(), daemon.BuildKitVersion())
+}

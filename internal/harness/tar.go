@@ -1,0 +1,46 @@
+package harness
+
+import (
+	"archive/tar"
+	"bytes"
+	"fmt"
+	"time"
+)
+
+// TarEntry is a header, and the content if it is a regular file's.
+type TarEntry struct {
+	tar.Header
+	Content []byte
+}
+
+var entryTime = time.Unix(1700000000, 0)
+
+// File returns the entry of a regular file.
+func File(name string, mode int64, content []byte) TarEntry {
+	return TarEntry{tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: mode, ModTime: entryTime}, content}
+}
+
+// Dir returns the entry of a directory.
+func Dir(name string, mode int64) TarEntry {
+	return TarEntry{Header: tar.Header{Typeflag: tar.TypeDir, Name: name + "/", Mode: mode, ModTime: entryTime}}
+}
+
+// Symlink returns the entry of a symbolic link.
+func Symlink(name, target string) TarEntry {
+	return TarEntry{Header: tar.Header{Typeflag: tar.TypeSymlink, Name: name, Linkname: target, Mode: 0o777, ModTime: entryTime}}
+}
+
+// Tar writes entries in order. It panics on a header that tar cannot express.
+func Tar(entries ...TarEntry) []byte {
+	var archive bytes.Buffer
+	writer := tar.NewWriter(&archive)
+	for _, entry := range entries {
+		entry.Size = int64(len(entry.Content))
+		if err := writer.WriteHeader(&entry.Header); err != nil {
+			panic(fmt.Errorf("tar entry %q: %w", entry.Name, err))
+		}
+		_, _ = writer.Write(entry.Content) // the size is right, and the buffer cannot fail
+	}
+	_ = writer.Close()
+	return archive.Bytes()
+}
