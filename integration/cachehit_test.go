@@ -202,8 +202,15 @@ func (s *scene) daemonless(linked harness.Program, variables, rest string, flags
 	for name, program := range map[string]harness.Program{"buildkitd": linked, "lazylayerd": harness.Lazylayerd, "buildctl": harness.Buildctl} {
 		require.NoError(s, os.Symlink(must(host.Path(program))(s.T), filepath.Join(dir, name)))
 	}
-	command := host.Command(slices.Concat([]string{"sh", "-c", variables + ` "$0" "$@"`, script}, must(harness.BuildArguments(dir, s.dockerfile(rest)))(s.T), flags)...)
-	command.Env = slices.Concat(command.Env, onlyLoopback, []string{"HOME=" + dir, "XDG_RUNTIME_DIR=" + dir, "PATH=" + dir + ":" + os.Getenv("PATH") + ":/usr/sbin"})
+	return s.daemonlessFrom(dir, variables, rest, flags...)
+}
+
+// daemonlessFrom takes the script and the programs from bin.
+func (s *scene) daemonlessFrom(bin, variables, rest string, flags ...string) harness.Build {
+	s.Helper()
+	dir := tempDir(s.T)
+	command := host.Command(slices.Concat([]string{"sh", "-c", variables + ` buildctl-daemonless.sh "$@"`, "sh"}, must(harness.BuildArguments(dir, s.dockerfile(rest)))(s.T), flags)...)
+	command.Env = slices.Concat(command.Env, onlyLoopback, []string{"HOME=" + dir, "XDG_RUNTIME_DIR=" + dir, "PATH=" + bin + ":" + os.Getenv("PATH") + ":/usr/sbin"})
 	output, err := command.CombinedOutput()
 	require.NoError(s, err, "%s", output)
 	require.DirExists(s, filepath.Join(dir, ".local/share/buildkit"))

@@ -3,11 +3,9 @@ package integration
 import (
 	"bytes"
 	"encoding/json"
-	"fmt"
 	"io"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -69,8 +67,6 @@ func (s *scene) requireLazyCopy(tag, format string) {
 	}
 }
 
-const acceptAnything = `{"default":[{"type":"insecureAcceptAnything"}]}`
-
 func TestSkopeosLayersAreLazy(t *testing.T) {
 	s := newScene(t)
 	s.pushVariedImage()
@@ -90,31 +86,6 @@ func TestStocksEStargzIsLazy(t *testing.T) {
 	stamp := s.fill(s.stock(), forced)
 	requireLazyHit(t, s.build(s.ours(), printStamp, s.cacheFlags("compression=estargz,oci-mediatypes=true")...), stamp)
 	require.Less(t, s.link.TakeTraffic().BytesDown, int64(3<<20))
-}
-
-// podman returns the output of a script that runs in a user namespace, with partial pulls on.
-func podman(t *testing.T, dir, script string, arguments ...string) (string, error) {
-	for name, text := range map[string]string{
-		"policy.json": acceptAnything, "registries.conf": "",
-		"containers.conf": fmt.Sprintf("[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'none'\nlock_type = 'file'\nruntime = 'runc'\nconmon_path = [%q]\n"+
-			"helper_binaries_dir = [%[2]q]\ntmp_dir = '%[3]s/tmp'\n[network]\nnetwork_config_dir = '%[3]s/networks'\n",
-			tool(t, "conmon"), filepath.Join(tool(t, "podman"), "../../lib/podman"), dir),
-		"storage.conf": fmt.Sprintf("[storage]\ndriver = 'overlay'\ngraphroot = '%[1]s/graph'\nrunroot = '%[1]s/run'\n"+
-			"[storage.options.pull_options]\nenable_partial_images = 'true'\n", dir),
-	} {
-		require.NoError(t, os.WriteFile(dir+"/"+name, []byte(text), 0o644))
-	}
-	// The home directory's is the only place for signatures that podman can be told of.
-	registries := dir + "/.config/containers/registries.d"
-	require.NoError(t, os.MkdirAll(registries, 0o755))
-	require.NoError(t, os.WriteFile(registries+"/default.yaml", []byte("default-docker:\n  lookaside: file://"+dir+"/signatures\n"), 0o644))
-	command := host.Command(append([]string{"rootlesskit", "sh", "-ec", `pull() { "$0" --log-level=debug pull --tls-verify=false --signature-policy "$HOME/policy.json" "$@"; }; ` + script, tool(t, "podman")}, arguments...)...)
-	command.Env = slices.Concat(command.Env, onlyLoopback, []string{
-		"HOME=" + dir, "XDG_RUNTIME_DIR=" + dir, "TMPDIR=" + dir, "CONTAINERS_CONF=" + dir + "/containers.conf",
-		"CONTAINERS_STORAGE_CONF=" + dir + "/storage.conf", "CONTAINERS_REGISTRIES_CONF=" + dir + "/registries.conf",
-	})
-	output, err := command.CombinedOutput()
-	return string(output), err
 }
 
 func TestPodmanPullsOurLayersPartially(t *testing.T) {
