@@ -126,7 +126,7 @@ const retryText = "lazylayer: a cached layer is no longer available; run the bui
 
 func TestACacheCollectedTooSoonFailsWithTheRetryText(t *testing.T) {
 	t.Parallel()
-	require.Contains(t, string(must(os.ReadFile("../docs/rollout.md"))(t)), "\n"+retryText+"\n")
+	require.Contains(t, string(must(os.ReadFile("../docs/deployment.md"))(t)), "\n"+retryText+"\n")
 	for name, c := range map[string]struct {
 		after string
 		flags func(*scene) []string
