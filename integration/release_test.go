@@ -132,7 +132,7 @@ func testKubernetesRecipe(s *scene, image loadedImage) {
 		daemon := must(harness.StartProcess(image.run(s.T, flags, container.Args...), func(p *harness.Process) bool { return strings.Contains(p.Log(), "running server on") }))(s.T)
 		defer func() { require.NoError(s, daemon.Stop()) }()
 		arguments := slices.Concat([]string{"--addr", address, "--tlscacert", certificate, "--tlscert", certificate, "--tlskey", key},
-			must(harness.BuildArguments(tempDir(s.T), s.dockerfile(rest)))(s.T), s.cacheFlags("compression=zstd"))
+			must(harness.BuildArguments(tempDir(s.T), s.dockerfile(rest)))(s.T), harness.CacheFlags(s.ref("fleet"), "compression=zstd"))
 		_, progress, status := finish(s.T, exec.Command(must(host.Path(harness.Buildctl))(s.T), arguments...))
 		require.Zero(s, status, "%s\n%s", progress, daemon.Log())
 		return harness.Build{Progress: progress}
