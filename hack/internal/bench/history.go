@@ -110,7 +110,8 @@ func (l *historyLab) record(s scenario, in *inputs, builder *harness.Daemon) err
 	log.Printf("%s: the build that is recorded", s.name)
 	in.lab.Link.SetShape(loopback.shape)
 	repository := fmt.Sprintf("%s/%s-%d", in.lab.Address, s.name, time.Now().Unix())
-	flags := append(harness.CacheFlags(repository+":cache", measure.Stock.Export), "--output", "type=image,push=true,name="+repository, "--progress=quiet")
+	// Both go up at once, and Distribution 2.8 refuses a manifest while one of its blobs is pushed to that repository again.
+	flags := append(harness.CacheFlags(repository+"-cache:cache", measure.Stock.Export), "--output", "type=image,push=true,name="+repository, "--progress=quiet")
 	dockerfile, _ := workload.NewLine()
 	if _, err := builder.Build(dockerfile, append(flags, workload.Flags...)...); err != nil {
 		return err
