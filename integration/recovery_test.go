@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -218,6 +219,38 @@ func TestWhatNoRecordNamesIsCollected(t *testing.T) {
 	s.buildAndStop(daemon, s.dockerfile(""))
 	require.NoError(t, os.Remove(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/metadata_v2.db")))
 	daemon = start(t, options)
+	pruneAll(t, daemon)
+	requireNothingLeft(t, daemon)
+}
+
+// An idle daemon downloads under no build's lease, so containerd would keep the part for a day.
+func TestADownloadThatAKillCutShortIsDropped(t *testing.T) {
+	s := newScene(t)
+	s.fill(s.ours(), chunked)
+	const sent = 4 << 20
+	big := s.bigLayer()
+	front := s.faultyFront(func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+		if first, last, ok := rangeOf(r, big.Digest); !ok || first != 0 || last != big.Size-1 {
+			registry.ServeHTTP(w, r)
+			return
+		}
+		w.Header().Set("Content-Range", fmt.Sprintf("bytes 0-%d/%d", big.Size-1, big.Size))
+		w.WriteHeader(http.StatusPartialContent)
+		_, _ = w.Write(make([]byte, sent))
+		<-r.Context().Done()
+	})
+	daemon := start(t, harness.DaemonOptions{Wrapper: supervised})
+	s.build(daemon, printStamp, harness.ImportFlags(front+"/cache")...)
+	require.Eventually(t, func() bool {
+		parts, _ := filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/content/ingest/*/data"))
+		return slices.ContainsFunc(parts, func(part string) bool {
+			info, err := os.Stat(part)
+			return err == nil && info.Size() > sent/2
+		})
+	}, 2*time.Minute, 50*time.Millisecond)
+	_, pid := fuseServer(t, daemon)
+	require.NoError(t, syscall.Kill(pid, syscall.SIGKILL))
+	require.NoError(t, daemon.AwaitLog("running server", 2, time.Minute))
 	pruneAll(t, daemon)
 	requireNothingLeft(t, daemon)
 }

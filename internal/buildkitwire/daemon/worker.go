@@ -14,6 +14,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/sirupsen/logrus"
 
+	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/summary"
 	"github.com/lazylayer/lazylayer/internal/buildkitwire/internal/unpack"
@@ -47,6 +48,9 @@ func (b *builder) newWorker(ctx context.Context, started *closers) (w *base.Work
 	options, err := b.workerOptions(root, snapshotter)
 	if err != nil {
 		return nil, fmt.Errorf("starting the OCI worker: %w", err)
+	}
+	if err := blobs.DropUnfinished(ctx, options.ContentStore); err != nil {
+		logrus.Warnf("clearing what a killed daemon left: %v", err)
 	}
 	if errors.As(b.notLazy, new(noFUSE)) {
 		stop, err := unpack.InParallel(&options, b.cfg.Root)

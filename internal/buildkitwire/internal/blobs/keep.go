@@ -66,6 +66,16 @@ func (c *Catalog) KeptSoFar(ctx context.Context, blob digest.Digest) int64 {
 	return status.Offset
 }
 
+// DropUnfinished removes the blobs that a killed daemon was writing. containerd would keep
+// those under no lease for a day, beyond a prune's reach. Nobody may be writing yet.
+func DropUnfinished(ctx context.Context, store content.IngestManager) error {
+	unfinished, err := store.ListStatuses(ctx)
+	for _, status := range unfinished {
+		err = errors.Join(err, store.Abort(ctx, status.Ref))
+	}
+	return err
+}
+
 func ingestRef(blob digest.Digest) string { return "lazylayer-" + blob.String() }
 
 func copyFrom(dest io.Writer, open func() (io.ReadCloser, error)) error {
