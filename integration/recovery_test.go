@@ -227,25 +227,18 @@ func TestWhatNoRecordNamesIsCollected(t *testing.T) {
 func TestADownloadThatAKillCutShortIsDropped(t *testing.T) {
 	s := newScene(t)
 	s.fill(s.ours(), chunked)
-	const sent = 4 << 20
 	big := s.bigLayer()
-	front := s.faultyFront(func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
-		if first, last, ok := rangeOf(r, big.Digest); !ok || first != 0 || last != big.Size-1 {
-			registry.ServeHTTP(w, r)
-			return
-		}
-		w.Header().Set("Content-Range", fmt.Sprintf("bytes 0-%d/%d", big.Size-1, big.Size))
-		w.WriteHeader(http.StatusPartialContent)
-		_, _ = w.Write(make([]byte, sent))
-		<-r.Context().Done()
-	})
+	front := s.faultyFront(onRanges(new(atomic.Int32), func(r *http.Request) bool {
+		first, last, ok := rangeOf(r, big.Digest)
+		return ok && first == 0 && last == big.Size-1
+	}, stall))
 	daemon := start(t, harness.DaemonOptions{Wrapper: supervised})
 	s.build(daemon, printStamp, harness.ImportFlags(front+"/cache")...)
 	require.Eventually(t, func() bool {
 		parts, _ := filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/content/ingest/*/data"))
 		return slices.ContainsFunc(parts, func(part string) bool {
 			info, err := os.Stat(part)
-			return err == nil && info.Size() > sent/2
+			return err == nil && info.Size() > 2<<20
 		})
 	}, 2*time.Minute, 50*time.Millisecond)
 	_, pid := fuseServer(t, daemon)
