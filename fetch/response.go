@@ -60,7 +60,7 @@ func (b *skippingBody) Read(dest []byte) (int, error) {
 // statusError keeps the registry's own message, and says whether to try again.
 func statusError(response *http.Response, redirected bool) error {
 	code := response.StatusCode
-	err := fmt.Errorf("%d %s", code, http.StatusText(code))
+	var err error = httpStatus(code)
 	var body struct{ Errors []struct{ Message string } }
 	if json.NewDecoder(io.LimitReader(response.Body, 16<<10)).Decode(&body) == nil && len(body.Errors) > 0 && !redirected {
 		err = fmt.Errorf("%w: %.200q", err, body.Errors[0].Message)
@@ -84,3 +84,9 @@ func retryAfter(header string) time.Duration {
 	}
 	return 0
 }
+
+// httpStatus is an answer without bytes. Callers find it with errors.As, by its method.
+type httpStatus int
+
+func (s httpStatus) Error() string       { return fmt.Sprintf("%d %s", int(s), http.StatusText(int(s))) }
+func (s httpStatus) HTTPStatusCode() int { return int(s) }

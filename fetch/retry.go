@@ -30,6 +30,8 @@ type throttledError struct {
 	wait time.Duration
 }
 
+func (e throttledError) Unwrap() error { return e.error }
+
 // Resuming returns a Source that goes on where a range of source breaks off or
 // stalls, as [Client.Registry] does. An error of source's ReadRange itself is final.
 func Resuming(source Source) Source { return retrySource{finalSource{source}, defaultRetryPolicy} }

@@ -121,7 +121,7 @@ func TestBuildsOutliveTheChunkCache(t *testing.T) {
 func TestASmallChunkCacheKeepsItsCapAndALongStepItsLayers(t *testing.T) {
 	s := newScene(t)
 	root, big := s.fillAndDescribe(), s.bigLayer().Digest
-	daemon := start(t, harness.DaemonOptions{Flags: []string{"--chunk-cache-size", "8MiB"}})
+	daemon := start(t, impatient(harness.DaemonOptions{Flags: []string{"--chunk-cache-size", "8MiB"}}))
 	lose := midStep(t, func() {
 		if daemon.AwaitLog("layer "+big.String()+" is local", 1, time.Minute) == nil {
 			_ = os.Remove(s.registry.BlobPath(big))

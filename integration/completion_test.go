@@ -53,7 +53,7 @@ func TestIdleBuilderTurnsLayersNative(t *testing.T) {
 			stamp := s.fill(s.ours(), c.attributes)
 			layers := s.cacheLayers()
 			want := rootOf(t, s.build(s.stock(), describeRoot, s.importFlags()...))
-			options := harness.DaemonOptions{Dir: tempDir(t), Rootful: c.rootful}
+			options := impatient(harness.DaemonOptions{Dir: tempDir(t), Rootful: c.rootful})
 			daemon := start(t, options)
 			s.link.TakeTraffic()
 			requireLazyHit(t, s.build(daemon, printStamp, s.importFlags()...), stamp)
@@ -95,7 +95,7 @@ func TestLongStepOutlivesItsCache(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
 			root := s.fillAndDescribe()
-			layers, big, daemon := s.cacheLayers(), s.bigLayer().Digest, s.ours()
+			layers, big, daemon := s.cacheLayers(), s.bigLayer().Digest, s.impatient()
 			collect := midStep(t, func() {
 				// Of the cache's five layers, the last is not under this step.
 				assert.NoError(t, daemon.AwaitLog(" is local", len(layers)-1, 2*time.Minute))
@@ -175,11 +175,61 @@ func TestRebuiltLayerFetchesOnlyWhatIsNew(t *testing.T) {
 
 func TestPruneRemovesStreamedLayers(t *testing.T) {
 	s := newScene(t)
-	daemon := s.ours()
+	daemon := s.impatient()
 	from := "FROM " + s.ref("base") + "\nRUN ls /base | xargs"
 	must(daemon.Build(from))(t)
 	pruneAll(t, daemon)
 	requireLazyHit(t, must(daemon.Build(from))(t), "data deleted unread")
 	awaitNative(t, daemon, 1)
 	pruneAll(t, daemon)
+}
+
+// Each round's build arrives at another moment of the idle work.
+func TestABuildThatInterruptsExtractionLeavesNoLayerOnFUSE(t *testing.T) {
+	s := newScene(t)
+	root := s.fillAndDescribe()
+	daemon := start(t, harness.DaemonOptions{Env: []string{"LAZYLAYER_TEST_DELAY=1ms"}})
+	const done = "every layer is a native directory"
+	for round := range 3 {
+		before := strings.Count(daemon.Log(), done)
+		s.build(daemon, printStamp, s.importFlags()...)
+		for pause := time.Duration(round) * 10 * time.Millisecond; strings.Count(daemon.Log(), done) == before && pause < 2*time.Second; pause += 30 * time.Millisecond {
+			time.Sleep(pause)
+			must(daemon.Build("FROM scratch"))(t)
+		}
+		awaitNative(t, daemon, before+1)
+		require.Equal(t, root, rootOf(t, s.build(daemon, readAll(""))))
+		pruneAll(t, daemon)
+	}
+	require.NotContains(t, daemon.Log(), "stays on FUSE")
+}
+
+// buildx gets a step's error from the gateway, and hands it back as the result of its build.
+func TestTheRetryTextReachesBuildxOnce(t *testing.T) {
+	t.Parallel()
+	for name, after := range map[string]string{"a step": "; " + carelessRead, "a copy": "\nFROM scratch\nCOPY --from=cached /app/big /"} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			s.fill(s.ours(), chunked)
+			daemon, context := s.ours(), t.TempDir()
+			dockerfile := s.dockerfile("RUN " + midStep(t, sync.OnceFunc(s.collectCache)) + after)
+			require.NoError(t, os.WriteFile(context+"/Dockerfile", []byte(dockerfile), 0o644))
+			buildx := must(harness.NewBuildxClient(must(host.Path(harness.Buildx))(t), t.TempDir(), daemon.Address))(t)
+			output, err := buildx.Command("build", "--progress=plain", "--cache-from", "type=registry,ref="+s.ref("cache"), context).CombinedOutput()
+			require.Error(t, err, "%s", output)
+			_, lastWords, _ := strings.Cut(string(output), "\nERROR: ")
+			require.Equal(t, 1, strings.Count(lastWords, retryText), "%s", output)
+			require.Equal(t, 1, strings.Count(lastWords, "reading a lazy layer failed"), "%s", output)
+		})
+	}
+}
+
+func TestAnErrorsTextDoesNotEarnTheRetryText(t *testing.T) {
+	s := newScene(t)
+	s.fill(s.ours(), chunked)
+	// The step's command, which BuildKit quotes, names a layer that has gone. But it fails by itself.
+	failing := "RUN " + midStep(t, sync.OnceFunc(s.collectCache)) + "; exit 3 # input/output error in " + s.bigLayer().Digest.String()
+	build, err := s.ours().Build(s.dockerfile(failing), s.importFlags()...)
+	requireFailure(t, build, err, "exit code: 3")
+	require.NotContains(t, build.Progress, retryText)
 }

@@ -1,50 +1,104 @@
 package integration
 
 import (
+	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
+const module = "github.com/lazylayer/lazylayer/"
+
+// tiers lists every package, lowest first. A package may import only those in tiers before its own.
+// docs/architecture.md has the same order.
+var tiers = [][]string{
+	{"index", "fetch", "internal/util/pemfiles", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/compat", "internal/contentsource"},
+	{"fs", "internal/layer", "internal/connect", "internal/oci/manifests"},
+	{"internal/oci/chunked", "internal/oci/stores", "internal/account", "internal/mountd/protocol", "internal/history", "internal/history/relay"},
+	{"internal/origin", "internal/mountd/client", "internal/mountd/server", "internal/tools/images", "internal/tools/status"},
+	{"internal/snapshot"},
+	{"internal/prefetch", "internal/tools/doctor"},
+	{"internal/snapshot/proxyplugin"},
+	inWire("buildkitd", "builds", "compress", "worker/localcopy", "worker/unpack", "worker/unsynced"),
+	inWire("caches", "outputs", "worker/lazyworker"),
+	inWire("caches/local", "caches/registry", "caches/s3"),
+	{"buildkitwire"},
+	{"cmd/lazylayerd"},
+}
+
+// onlyImports narrows that, for some packages, to a list.
+var onlyImports = map[string][]string{
+	"fs":                              {"index", "fetch"},
+	"internal/layer":                  {"index", "fetch"},
+	"buildkitwire/internal/buildkitd": {"internal/compat", "internal/util/pemfiles"},
+}
+
+// testTiers are the same for what runs the product from outside, and so imports none of it.
+var testTiers = [][]string{
+	{"internal/harness", "integration", "integration/conformance"},
+	{"hack/internal/measure", "hack/internal/release"},
+	{"hack/internal/bench", "hack/internal/demo"},
+}
+
+var mustNotKnow = map[string][]string{
+	"index":                    {"net/http", "go-fuse", "moby/buildkit"},
+	"fetch":                    {"go-fuse", "moby/buildkit"},
+	"fs":                       {"net/http", "moby/buildkit"},
+	"internal/layer":           {"go-fuse", "moby/buildkit"},
+	"internal/account":         {"moby/buildkit"},
+	"internal/mountd/protocol": {"moby/buildkit"},
+	"internal/mountd/client":   {"moby/buildkit"},
+	"internal/mountd/server":   {"moby/buildkit"},
+}
+
+func inWire(names ...string) (paths []string) {
+	for _, name := range names {
+		paths = append(paths, "buildkitwire/internal/"+name)
+	}
+	return paths
+}
+
+func mayImport(name string) []string {
+	if only, ok := onlyImports[name]; ok {
+		return only
+	}
+	for _, all := range [][][]string{tiers, testTiers} {
+		if i := slices.IndexFunc(all, func(tier []string) bool { return slices.Contains(tier, name) }); i >= 0 {
+			return slices.Concat(all[:i]...)
+		}
+	}
+	return nil
+}
+
 func TestImportsPointOneWay(t *testing.T) {
-	const module = "github.com/lazylayer/lazylayer/"
-	mayImport := map[string][]string{
-		"index":        {},
-		"fetch":        {},
-		"fs":           {"index", "fetch"},
-		"buildkitwire": {"index", "fetch", "fs"},
-		"cmd":          {"index", "fetch", "fs", "buildkitwire"},
-		"harness":      {},
-		"hack":         {"harness"},
-		"integration":  {},
-	}
-	mustNotKnow := map[string][]string{
-		"index": {"net/http", "go-fuse", "moby/buildkit"},
-		"fetch": {"go-fuse", "moby/buildkit"},
-		"fs":    {"net/http", "moby/buildkit"},
-	}
-	folderOf := func(path string) string {
-		return strings.Split(strings.TrimPrefix(strings.TrimPrefix(path, module), "internal/"), "/")[0]
-	}
 	listing := must(harness.Output(exec.Command("go", "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, module+"...")))(t)
-	seen := map[string]bool{}
+	var names []string
 	for line := range strings.Lines(listing) {
 		paths := strings.Fields(line)
-		folder := folderOf(paths[0])
-		seen[folder] = true
-		require.Contains(t, mayImport, folder)
+		name := strings.TrimPrefix(paths[0], module)
+		names = append(names, name)
 		for _, imported := range paths[1:] {
-			if strings.HasPrefix(imported, module) && folderOf(imported) != folder {
-				require.Contains(t, mayImport[folder], folderOf(imported), "%s imports %s", paths[0], imported)
+			if ours, ok := strings.CutPrefix(imported, module); ok {
+				assert.True(t, slices.Contains(mayImport(name), ours), "%s imports %s", name, ours)
 			}
-			for _, foreign := range mustNotKnow[folder] {
-				require.NotContains(t, imported, foreign, paths[0])
+			for _, foreign := range mustNotKnow[name] {
+				assert.NotContains(t, imported, foreign, name)
 			}
 		}
 	}
-	require.Len(t, seen, len(mayImport))
+	require.ElementsMatch(t, names, slices.Concat(slices.Concat(tiers...), slices.Concat(testTiers...)), "each package needs a tier")
+}
+
+func TestTheArchitectureNamesEveryPackage(t *testing.T) {
+	manual := string(must(os.ReadFile("../docs/architecture.md"))(t))
+	for _, name := range slices.Concat(tiers...) {
+		short := strings.TrimPrefix(strings.TrimPrefix(name, "buildkitwire/"), "internal/")
+		assert.True(t, strings.Contains(manual, "`"+short+"`"), "%s is missing", name)
+	}
 }

@@ -23,10 +23,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-var (
-	loadTime   = flag.Duration("load", 15*time.Second, "how long eight builds run at once")
-	raceDaemon = flag.Bool("race-daemon", false, "run that load on a daemon with the race detector")
-)
+var loadTime = flag.Duration("load", 15*time.Second, "how long eight builds run at once")
 
 const (
 	loadImages    = 4
@@ -139,7 +136,11 @@ func medianUse(samples []use) use {
 	return use{memory[len(memory)/2], descriptors[len(descriptors)/2]}
 }
 
-func TestLoad(t *testing.T) {
+func TestLoad(t *testing.T) { runLoad(t, harness.Lazylayerd) }
+
+func TestLoadUnderTheRaceDetector(t *testing.T) { runLoad(t, harness.LazylayerdWithRace) }
+
+func runLoad(t *testing.T, program harness.Program) {
 	l := &load{scene: newScene(t)}
 	l.push()
 	faults := slices.Concat(slices.Collect(maps.Values(passingFaults)), slices.Collect(maps.Values(oddAnswers)))
@@ -155,10 +156,7 @@ func TestLoad(t *testing.T) {
 	}, func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 		faults[int(l.faulted.Load())%len(faults)](w, r, registry)
 	}))
-	options := harness.DaemonOptions{Flags: []string{"--chunk-cache-size=16m"}, Config: "[history]\nmaxAge = \"1s\"\nmaxEntries = 10"}
-	if *raceDaemon {
-		options.Program = harness.LazylayerdWithRace
-	}
+	options := harness.DaemonOptions{Program: program, Flags: []string{"--chunk-cache-size=16m"}, Config: "[history]\nmaxAge = \"1s\"\nmaxEntries = 10"}
 	l.daemon = start(t, options)
 	l.daemon.Patience = 3 * time.Minute
 
@@ -194,8 +192,34 @@ func TestLoad(t *testing.T) {
 		l.builds.Load(), l.failures.Load(), l.faulted.Load(), quarters, l.use())
 	if *loadTime >= 5*time.Minute { // before that, the heap is still finding its size
 		require.Less(t, quarters[3].descriptors, quarters[1].descriptors*115/100)
-		if !*raceDaemon { // memory keeps growing under the detector alone
+		if program == harness.Lazylayerd { // memory keeps growing under the detector alone
 			require.Less(t, quarters[3].mebibytes, quarters[1].mebibytes*115/100)
 		}
 	}
+}
+
+// The load above neither imports, exports nor idles.
+func TestConcurrentPipelinesUnderTheRaceDetector(t *testing.T) {
+	s := newScene(t)
+	root := s.fillAndDescribe()
+	daemon := start(t, impatient(harness.DaemonOptions{Program: harness.LazylayerdWithRace}))
+	for round := range 2 {
+		var builds errgroup.Group
+		for i := range 4 {
+			name := fmt.Sprint("pipeline-", round, "-", i)
+			dockerfile := s.dockerfile("RUN echo " + name + " > /name\n" + readAll(""))
+			flags := slices.Concat(s.importFlags(), harness.ExportFlags(s.ref(name+"-cache"), chunked), pushTo(s.ref(name)))
+			builds.Go(func() error {
+				build, err := daemon.Build(dockerfile, flags...)
+				if err == nil && !build.Printed(root) {
+					err = fmt.Errorf("%s saw other files:\n%s", name, build.Progress)
+				}
+				return err
+			})
+		}
+		require.NoError(t, builds.Wait())
+		awaitNative(t, daemon, 1)
+	}
+	require.NoError(t, daemon.Stop())
+	require.NotContains(t, daemon.Log(), "DATA RACE")
 }

@@ -67,7 +67,7 @@ func TestNothingOutsideALayerIsTouched(t *testing.T) {
 		harness.Tar(harness.Symlink("own", outside), textFile("own/written"), textFile("own/.wh.secret")),
 		harness.Tar(textFile("absolute/below"), textFile("relative/secret")))
 	want, _ := filesOf(t, s.stock(), from)
-	daemon := s.ours()
+	daemon := s.impatient()
 	got, build := filesOf(t, daemon, from)
 	require.Equal(t, want, got)
 	require.Contains(t, build.Progress, "4 layers mounted lazily")

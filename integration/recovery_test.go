@@ -232,7 +232,7 @@ func TestADownloadThatAKillCutShortIsDropped(t *testing.T) {
 		first, last, ok := rangeOf(r, big.Digest)
 		return ok && first == 0 && last == big.Size-1
 	}, stall))
-	daemon := start(t, harness.DaemonOptions{Wrapper: supervised})
+	daemon := start(t, impatient(harness.DaemonOptions{Wrapper: supervised}))
 	s.build(daemon, printStamp, harness.ImportFlags(front+"/cache")...)
 	require.Eventually(t, func() bool {
 		parts, _ := filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/content/ingest/*/data"))

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -142,6 +143,17 @@ func start(t *testing.T, options harness.DaemonOptions) *harness.Daemon {
 }
 
 func (s *scene) ours() *harness.Daemon { return start(s.T, harness.DaemonOptions{}) }
+
+// shortDelay takes the place of the ten seconds before a daemon's background work.
+const shortDelay = time.Second
+
+// impatient is for tests that wait for that work.
+func impatient(options harness.DaemonOptions) harness.DaemonOptions {
+	options.Env = append(slices.Clone(options.Env), "LAZYLAYER_TEST_DELAY="+shortDelay.String())
+	return options
+}
+
+func (s *scene) impatient() *harness.Daemon { return start(s.T, impatient(harness.DaemonOptions{})) }
 
 func (s *scene) stock() *harness.Daemon {
 	return start(s.T, harness.DaemonOptions{Program: harness.Buildkitd})

@@ -9,7 +9,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/lazylayer/lazylayer/index"
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/images"
+	"github.com/lazylayer/lazylayer/internal/tools/images"
 )
 
 func convertCommand() *cli.Command {

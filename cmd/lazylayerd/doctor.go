@@ -8,7 +8,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/doctor"
+	"github.com/lazylayer/lazylayer/internal/tools/doctor"
 )
 
 func doctorCommand() *cli.Command {

@@ -11,7 +11,7 @@ import (
 	"github.com/urfave/cli/v3"
 	"golang.org/x/term"
 
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/history"
+	"github.com/lazylayer/lazylayer/internal/history"
 )
 
 func historyCommand() *cli.Command {

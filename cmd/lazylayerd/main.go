@@ -20,7 +20,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"github.com/urfave/cli/v3"
 
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/daemon"
+	"github.com/lazylayer/lazylayer/buildkitwire"
 )
 
 const (
@@ -62,9 +62,9 @@ func rootCommand() *cli.Command {
 		EnableShellCompletion:           true,
 		ConfigureShellCompletionCommand: describeCompletion,
 		Commands: []*cli.Command{
-			daemon.Command(ownVersion()), daemon.SnapshotterCommand(), convertCommand(), mountCommand(), lsCommand(), catCommand(),
+			buildkitwire.DaemonCommand(ownVersion()), buildkitwire.SnapshotterCommand(), convertCommand(), mountCommand(), lsCommand(), catCommand(),
 			inspectCommand(), verifyCommand(), statusCommand(), doctorCommand(), historyCommand(), relayCommand(),
-			daemon.MountServerCommand(), probeCommand(),
+			buildkitwire.MountServerCommand(), probeCommand(),
 		},
 		ExitErrHandler: func(context.Context, *cli.Command, error) {}, // main prints and exits
 		Action:         needsCommand,

@@ -11,7 +11,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/lazylayer/lazylayer/fs"
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/images"
+	"github.com/lazylayer/lazylayer/internal/tools/images"
 )
 
 func mountCommand() *cli.Command {

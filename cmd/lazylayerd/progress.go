@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/images"
+	"github.com/lazylayer/lazylayer/internal/tools/images"
 )
 
 // showProgress keeps one line up to date, if standard error is a terminal.

@@ -10,7 +10,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/relay"
+	"github.com/lazylayer/lazylayer/internal/history/relay"
 )
 
 func relayCommand() *cli.Command {

@@ -10,7 +10,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/images"
+	"github.com/lazylayer/lazylayer/internal/tools/images"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/status"
+	"github.com/lazylayer/lazylayer/internal/tools/status"
 )
 
 func statusCommand() *cli.Command {
@@ -46,7 +46,7 @@ func showStatus(ctx context.Context, command *cli.Command) error {
 		if l.Size > 0 {
 			known = size(l.Size)
 		}
-		rows = append(rows, []string{shortDigest(l.Digest), known, size(l.Bytes), strconv.FormatInt(l.Requests, 10), seconds(l.WaitedSeconds), string(l.Way), l.Reason})
+		rows = append(rows, []string{shortDigest(l.Digest), known, size(l.Bytes), strconv.FormatInt(l.Requests, 10), seconds(l.WaitedSeconds), string(l.State), l.Reason})
 	}
 	total := report.Total
 	rows = append(rows, []string{"total", "", size(total.Bytes), strconv.FormatInt(total.Requests, 10), seconds(total.WaitedSeconds)})

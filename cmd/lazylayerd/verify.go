@@ -5,7 +5,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/images"
+	"github.com/lazylayer/lazylayer/internal/tools/images"
 )
 
 func verifyCommand() *cli.Command {

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"runtime/debug"
 
-	"github.com/lazylayer/lazylayer/internal/buildkitwire/daemon"
+	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
 // release is set by hack/release. `go install` records a version by itself.
@@ -19,5 +19,5 @@ func ownVersion() string {
 }
 
 func versions() string {
-	return fmt.Sprintf("%s (BuildKit %s)", ownVersion(), daemon.BuildKitVersion())
+	return fmt.Sprintf("%s (BuildKit %s)", ownVersion(), compat.BuildKitVersion())
 }

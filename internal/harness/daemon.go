@@ -57,7 +57,7 @@ func (h *Host) StartDaemon(options DaemonOptions) (*Daemon, error) {
 		Env: []string{"HOME=" + filepath.Join(options.Dir, "client"), searchPath()},
 	}
 	line := []string{program}
-	if options.Program == Lazylayerd || options.Program == LazylayerdWithRace {
+	if options.Program.ImportPath == Lazylayerd.ImportPath {
 		line = append(line, "buildkitd")
 	}
 	if options.Snapshotter {

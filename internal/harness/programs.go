@@ -25,8 +25,16 @@ var (
 	OldBuildkitd       = Program{"stock-buildkitd-0.27", "hack/peers/buildkit-0.27", "github.com/moby/buildkit/cmd/buildkitd"}
 )
 
+// PrebuiltLazylayerd is a binary at an absolute path, such as an earlier release.
+func PrebuiltLazylayerd(path string) Program {
+	return Program{name: path, ImportPath: Lazylayerd.ImportPath}
+}
+
 // Path brings the program up to date, once per process, and returns where it is.
 func (h *Host) Path(p Program) (string, error) {
+	if filepath.IsAbs(p.name) {
+		return p.name, nil
+	}
 	path := filepath.Join(h.WorkDir, "bin", p.name)
 	once, _ := h.programs.LoadOrStore(p, sync.OnceValue(func() error {
 		if err := makeOwnDirectory(filepath.Dir(path)); err != nil {

@@ -17,7 +17,7 @@ const (
 	rowHeight  = 17
 )
 
-// drawSaved joins the reports of several runs, since a whole one takes hours.
+// drawSaved joins the reports of several runs.
 func drawSaved(chart string, reports []string) error {
 	var all report
 	for _, path := range reports {

@@ -71,12 +71,12 @@ RUN cat > go.mod <<'EOF'
 RUN GOPATH=/root/go go mod download
 `
 
-// compileSteps keeps the build cache young. An hour after the first build, Go would
-// start to touch each entry that it uses, and so copy it into the step's layer.
+// compileSteps ages the build cache, as the time between two commits does. Go then
+// touches each entry that it uses, and so copies it into the step's layer.
 const compileSteps = `ENV GOPATH=/root/go CGO_ENABLED=0
 RUN cat > main.go <<'EOF'
 ` + goProgram + `EOF
-RUN go build -mod=mod -o /dev/null main.go && find /root/.cache/go-build -exec touch -d '1 year' {} +
+RUN go build -mod=mod -o /dev/null main.go && find /root/.cache/go-build -exec touch -d '2 hours ago' {} +
 `
 
 // readEverything leaves Go's usage counters, which differ between caches, out of its answer.

@@ -37,7 +37,7 @@ type recordedBuild struct {
 }
 
 var (
-	// The targets are for a record that costs old buildx 200 calls. Each layer adds about five.
+	// It costs old buildx some 300 calls, of which each layer adds about five.
 	typicalRecord = recordedBuild{workload: func(in *inputs) (measure.Workload, error) {
 		w, err := in.compile()
 		w.Dockerfile += strings.Repeat("\nRUN /app >> /runs && cat /runs", 18)
@@ -87,7 +87,7 @@ func runHistory(s scenario, in *inputs, o options, results *report) (err error) 
 	}
 
 	lab.link.SetShape(remote.shape)
-	samples, err := takeTurns(s.contenders, o.runs, func(c measure.Contender, _ time.Duration) (measure.Sample, error) {
+	samples, err := takeTurns(s, o.runs, func(c measure.Contender, _ time.Duration) (measure.Sample, error) {
 		sample, err := lab.timeExport(c)
 		log.Printf("%s: %s %.3f s, %d of %d calls are reads", s.name, c.Name, sample.Build.Seconds(), sample.Traffic.ContentReads(), len(sample.Traffic.Requests))
 		if o.requests {

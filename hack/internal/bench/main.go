@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -33,7 +34,8 @@ var (
 type options struct {
 	scenarios  []scenario
 	links      []link
-	contenders []string
+	contenders []string // nil for those that a target needs
+	before     string
 	runs       int
 	base       string
 	chart      string
@@ -45,18 +47,25 @@ type options struct {
 
 func main() {
 	log.SetFlags(0)
-	o := options{scenarios: allScenarios, links: []link{loopback, cloud}}
+	o := options{scenarios: allScenarios, links: []link{cloud}}
+	var contenders []string
 	for _, s := range allScenarios {
-		for _, c := range s.contenders {
-			if !slices.Contains(o.contenders, c.Name) {
-				o.contenders = append(o.contenders, c.Name)
+		for _, c := range s.all() {
+			if !slices.Contains(contenders, c.Name) {
+				contenders = append(contenders, c.Name)
 			}
 		}
 	}
-	choiceFlag("workloads", &o.scenarios, func(s scenario) string { return s.name })
-	choiceFlag("links", &o.links, func(l link) string { return l.name })
-	choiceFlag("contenders", &o.contenders, func(name string) string { return name })
-	flag.IntVar(&o.runs, "runs", 5, "turns per workload, contender and link")
+	choiceFlag("workloads", "all", allScenarios, &o.scenarios, func(s scenario) string { return s.name })
+	choiceFlag("links", cloud.name, []link{loopback, cloud}, &o.links, func(l link) string { return l.name })
+	choiceFlag("contenders", "those that a target needs", contenders, &o.contenders, func(name string) string { return name })
+	flag.IntVar(&o.runs, "runs", 3, "turns per workload, contender and link")
+	flag.Func("before", "also time this earlier lazylayerd `binary`, in turn with the checkout's", func(path string) (err error) {
+		if o.before, err = filepath.Abs(path); err == nil {
+			_, err = exec.LookPath(o.before)
+		}
+		return err
+	})
 	flag.StringVar(&o.base, "base", "", "start the Go workloads from this `image`, such as golang:1.25, and not from the stand-in")
 	flag.StringVar(&o.chart, "chart", "", "draw the results into this SVG `file`; with JSON reports as arguments, draw those and measure nothing")
 	flag.BoolVar(&o.reuse, "reuse", false, "keep the caches of the last run, and skip the first builds")
@@ -77,14 +86,13 @@ func main() {
 	}
 }
 
-// choiceFlag narrows *chosen to the items that the flag names.
-func choiceFlag[T any](name string, chosen *[]T, nameOf func(T) string) {
-	all := *chosen
+// choiceFlag sets *chosen to the items that the flag names.
+func choiceFlag[T any](name, byDefault string, all []T, chosen *[]T, nameOf func(T) string) {
 	var names []string
 	for _, item := range all {
 		names = append(names, nameOf(item))
 	}
-	flag.Func(name, "`list` out of "+strings.Join(names, ",")+" (default: all)", func(list string) error {
+	flag.Func(name, "`list` out of "+strings.Join(names, ",")+" (default: "+byDefault+")", func(list string) error {
 		*chosen = nil
 		for wanted := range strings.SplitSeq(list, ",") {
 			i := slices.Index(names, wanted)

@@ -50,14 +50,16 @@ type result struct {
 func newReport(runs int) *report { return &report{Cores: runtime.NumCPU(), Runs: runs} }
 
 func (r *report) add(s scenario, link string, samples map[string][]measure.Sample) {
-	for _, contender := range s.contenders {
+	for _, contender := range s.all() {
 		if own := samples[contender.Name]; len(own) > 0 {
 			summary := summarize(own)
 			summary.Workload, summary.Link, summary.Contender = s.name, link, contender.Name
 			r.Results = append(r.Results, summary)
 		}
 	}
-	s.targets(&judge{r, s.name, link})
+	j := &judge{r, s.name, link}
+	s.targets(j)
+	j.memory(s.all())
 }
 
 func (r *report) find(workload, link, contender string) (result, bool) {
@@ -124,7 +126,7 @@ func (r *report) print(out io.Writer) error {
 			x.Workload, x.Link, x.Contender, len(x.AllSeconds), x.Seconds, x.AllSeconds[0], x.AllSeconds[len(x.AllSeconds)-1], x.StartSeconds, x.ExitSeconds,
 			x.CPUSeconds, x.PeakMemory/(1<<20), x.BytesDown/1e6, x.BytesUp/1e6, x.Requests, float64(x.CacheBytes)/1e6)
 	}
-	fmt.Fprintln(table, "\nworkload\tlink\tlazylayer\tmeasured\ttarget\t")
+	fmt.Fprintln(table, "\nworkload\tlink\twhat\tmeasured\ttarget\t")
 	for _, t := range r.Targets {
 		verdict := "MISSED"
 		if t.Met {

@@ -1,12 +1,20 @@
 package main
 
-import "github.com/lazylayer/lazylayer/hack/internal/measure"
+import (
+	"slices"
+
+	"github.com/lazylayer/lazylayer/hack/internal/measure"
+)
 
 // scenario is a workload, who runs it, and what lazylayer is to reach.
 type scenario struct {
 	name       string
 	workload   func(*inputs) (measure.Workload, error)
 	contenders []measure.Contender
+	// once are far behind, or there for a size. They run in the first round only.
+	once []measure.Contender
+	// onRequest run only if --contenders names them.
+	onRequest []measure.Contender
 	// exportOnly times the first build's export, and not a second build.
 	exportOnly bool
 	// refusesMounts makes the registry take each cross-repository mount for an upload.
@@ -16,40 +24,47 @@ type scenario struct {
 	targets func(*judge)
 }
 
-var (
-	peers    = []measure.Contender{measure.Stock, measure.Stargz, measure.StargzOnDemand, measure.Warm}
-	shipping = []measure.Contender{measure.Lazylayer, measure.Stock, measure.Stargz, measure.StargzOnDemand}
-	scaled   = []measure.Contender{measure.Lazylayer, measure.LazylayerOnPlain}
-)
+// all lists the contenders in the order of the report.
+func (s scenario) all() []measure.Contender { return slices.Concat(s.contenders, s.once, s.onRequest) }
 
-func withPeers(others ...measure.Contender) []measure.Contender { return append(others, peers...) }
+func of(contenders ...measure.Contender) []measure.Contender { return contenders }
+
+var (
+	// Of stargz's two settings, this one is as fast or faster on every workload that has it in a target.
+	stargz     = measure.StargzOnDemand
+	bothStargz = of(measure.Stargz, measure.StargzOnDemand)
+	shipping   = of(measure.Lazylayer, measure.Stock, stargz)
+	scaled     = of(measure.Lazylayer, measure.LazylayerOnPlain)
+)
 
 var allScenarios = []scenario{
 	{name: "echo", workload: (*inputs).echo, targets: echoTargets,
-		contenders: withPeers(measure.Lazylayer, measure.Snapshotter, measure.OldSnapshotter, measure.OldStock, measure.Recompute)},
-	{name: "compile", workload: (*inputs).compile, targets: compileTargets,
-		contenders: withPeers(measure.LazylayerProfiled, measure.Lazylayer)},
-	{name: "small-files", workload: (*inputs).smallFiles, targets: smallFilesTargets,
-		contenders: withPeers(measure.LazylayerProfiled, measure.Lazylayer)},
-	{name: "read-all", workload: (*inputs).readAll, targets: readAllTargets,
-		contenders: withPeers(measure.Lazylayer, measure.LazylayerWarm)},
-	{name: "plain", workload: (*inputs).echo, targets: plainTargets,
-		contenders: []measure.Contender{measure.LazylayerOnPlain, measure.SnapshotterOnPlain, measure.Stock, measure.StargzOnPlain}},
+		contenders: of(measure.Lazylayer, stargz, measure.Warm), once: of(measure.Stock),
+		onRequest: of(measure.Stargz, measure.Snapshotter, measure.OldSnapshotter, measure.OldStock, measure.Recompute)},
+	{name: "compile", workload: (*inputs).compile, targets: nearWarm(1.1),
+		contenders: of(measure.LazylayerProfiled, measure.Warm), once: of(measure.Stock), onRequest: append(of(measure.Lazylayer), bothStargz...)},
+	{name: "small-files", workload: (*inputs).smallFiles, targets: nearWarm(1.25),
+		contenders: of(measure.LazylayerProfiled, measure.Warm), once: of(measure.Stock), onRequest: append(of(measure.Lazylayer), bothStargz...)},
+	{name: "read-all", workload: (*inputs).readAll, targets: fasterThanStock(1, measure.Lazylayer),
+		contenders: of(measure.Lazylayer, measure.Stock), onRequest: append(of(measure.LazylayerWarm, measure.Warm), bothStargz...)},
+	{name: "plain", workload: (*inputs).echo, targets: fasterThanStock(2, measure.LazylayerOnPlain),
+		contenders: of(measure.LazylayerOnPlain, measure.Stock), onRequest: of(measure.SnapshotterOnPlain, measure.StargzOnPlain)},
 	{name: "export", workload: (*inputs).echo, targets: exportTargets, exportOnly: true,
-		contenders: []measure.Contender{measure.Lazylayer, measure.ForcedZstd, measure.Stargz}},
-	{name: "push-cache", workload: echoTo(measure.ToCacheRepository), contenders: shipping, targets: outputTargets},
-	{name: "push-no-mounts", workload: echoTo(measure.ToNewRepository), contenders: shipping, targets: outputTargets, refusesMounts: true},
-	{name: "push-second", workload: echoTo(measure.ToSecondRegistry), contenders: shipping, targets: outputTargets},
-	{name: "load", workload: echoTo(measure.ToDockerArchive), contenders: shipping, targets: outputTargets},
-	{name: "scan", workload: (*inputs).scan, targets: scanTargets,
-		contenders: []measure.Contender{measure.Lazylayer, measure.Stock}},
-	{name: "no-fuse", workload: (*inputs).echo, targets: noFUSETargets,
-		contenders: []measure.Contender{measure.NoFUSE, measure.NoFUSEOnPlain, measure.Stock}},
+		once: of(measure.Lazylayer, measure.ForcedZstd), onRequest: of(measure.Stargz)},
+	{name: "push-cache", workload: echoTo(measure.ToCacheRepository), targets: outputTargets,
+		contenders: of(measure.Lazylayer, stargz), once: of(measure.Stock), onRequest: of(measure.Stargz)},
+	{name: "push-no-mounts", workload: echoTo(measure.ToNewRepository), targets: outputTargets, refusesMounts: true,
+		contenders: shipping, onRequest: of(measure.Stargz)},
+	{name: "push-second", workload: echoTo(measure.ToSecondRegistry), targets: outputTargets, contenders: shipping, onRequest: of(measure.Stargz)},
+	{name: "load", workload: echoTo(measure.ToDockerArchive), targets: outputTargets, contenders: shipping, onRequest: of(measure.Stargz)},
+	{name: "scan", workload: (*inputs).scan, targets: fasterThanStock(1, measure.Lazylayer), contenders: of(measure.Lazylayer, measure.Stock)},
+	{name: "no-fuse", workload: (*inputs).echo, targets: fasterThanStock(1, measure.NoFUSE, measure.NoFUSEOnPlain),
+		contenders: of(measure.NoFUSE, measure.NoFUSEOnPlain, measure.Stock)},
 	{name: "scale", workload: scale("scale", scaleFiles, scaleBytes), contenders: scaled, targets: func(*judge) {}},
 	{name: "scale-files", workload: scale("scale-files", 10*scaleFiles, scaleBytes), contenders: scaled, targets: scalingTargets},
 	{name: "scale-bytes", workload: scale("scale-bytes", scaleFiles, 10*scaleBytes), contenders: scaled, targets: scalingTargets},
 	{name: "history", record: &typicalRecord, targets: historyTargets,
-		contenders: []measure.Contender{historyExport, relayedOldBuildx, oldBuildx, newBuildx}},
-	{name: "history-log", record: &longLogRecord, targets: longLogTargets,
-		contenders: []measure.Contender{historyExport, relayedOldBuildx, newBuildx}},
+		contenders: of(historyExport, relayedOldBuildx), onRequest: of(oldBuildx, newBuildx)},
+	{name: "history-log", record: &longLogRecord, targets: (*judge).oneReadPerBlob,
+		once: of(historyExport), onRequest: of(relayedOldBuildx, newBuildx)},
 }

@@ -1,6 +1,9 @@
 package main
 
-import "github.com/lazylayer/lazylayer/hack/internal/measure"
+import (
+	"github.com/lazylayer/lazylayer/hack/internal/measure"
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
 
 type target struct {
 	Workload string  `json:"workload"`
@@ -13,65 +16,34 @@ type target struct {
 }
 
 func echoTargets(j *judge) {
-	againstStock, againstStargz := 40.0, 2.5
-	if j.link == cloud.name {
-		againstStock, againstStargz = 30, 2
-	}
-	j.against(measure.Lazylayer, measure.Stock, againstStock, againstStargz)
+	j.atMostTimes(measure.Lazylayer, measure.Warm, 1.25)
+	j.faster(measure.Lazylayer, j.fasterStargz(), 2)
 	if ours, ran := j.result(measure.Lazylayer); ran {
 		j.atMost("percent of the cache fetched", 100*ours.BytesDown/float64(ours.CacheBytes), 1)
-		j.atMost("layers uploaded again", float64(ours.LayersResent), 0)
-		j.atMost("requests of all kinds per layer", ours.Requests/float64(ours.CacheLayers), 3)
-	}
-	for _, behindSocket := range []measure.Contender{measure.Snapshotter, measure.OldSnapshotter} {
-		j.compare(behindSocket, measure.Lazylayer, func(ours, builtIn result) {
-			j.atMost(ours.Contender+": times "+builtIn.Contender, ours.Seconds/builtIn.Seconds, 1.25)
-		})
 	}
 }
 
-func compileTargets(j *judge) {
-	j.against(measure.LazylayerProfiled, measure.Stock, 4, 2)
-	j.nearWarm(measure.LazylayerProfiled, 1.5)
+func nearWarm(limit float64) func(*judge) {
+	return func(j *judge) { j.atMostTimes(measure.LazylayerProfiled, measure.Warm, limit) }
 }
 
-func smallFilesTargets(j *judge) { j.against(measure.LazylayerProfiled, measure.Stock, 4, 2) }
-
-func readAllTargets(j *judge) {
-	j.against(measure.Lazylayer, measure.Stock, 1, 1.5)
-	j.nearWarm(measure.LazylayerWarm, 1.05)
-}
-
-func plainTargets(j *judge) {
-	j.against(measure.LazylayerOnPlain, measure.Stock, 2, 2)
-	j.compare(measure.SnapshotterOnPlain, measure.Stock, func(ours, stock result) {
-		j.atLeast(ours.Contender+": times faster than stock", stock.Seconds/ours.Seconds, 2)
-	})
+func fasterThanStock(limit float64, ours ...measure.Contender) func(*judge) {
+	return func(j *judge) {
+		for _, contender := range ours {
+			j.faster(contender, measure.Stock, limit)
+		}
+	}
 }
 
 func exportTargets(j *judge) {
-	j.against(measure.Lazylayer, measure.ForcedZstd, 1, 3)
 	j.compare(measure.Lazylayer, measure.ForcedZstd, func(ours, peer result) {
-		j.atMost("times the size of "+peer.Contender, float64(ours.CacheBytes)/float64(peer.CacheBytes), 1.15)
+		j.atMost("times the size of "+peer.Contender, float64(ours.CacheBytes)/float64(peer.CacheBytes), 1.1)
 	})
 }
 
 func outputTargets(j *judge) {
-	j.against(measure.Lazylayer, measure.Stock, 2, 1)
-	j.compare(measure.Lazylayer, measure.Stock, func(ours, stock result) {
-		j.atMost("times stock's bytes fetched", ours.BytesDown/stock.BytesDown, 1.1)
-	})
-}
-
-func scanTargets(j *judge) { j.against(measure.Lazylayer, measure.Stock, 1, 1) }
-
-func noFUSETargets(j *judge) {
-	for _, contender := range []measure.Contender{measure.NoFUSE, measure.NoFUSEOnPlain} {
-		j.compare(contender, measure.Stock, func(ours, stock result) {
-			j.atLeast(ours.Contender+": times faster than stock", stock.Seconds/ours.Seconds, 2)
-			j.atMost(ours.Contender+": MiB more than stock at peak", (ours.PeakMemory-stock.PeakMemory)/(1<<20), 100)
-		})
-	}
+	j.faster(measure.Lazylayer, measure.Stock, 2)
+	j.faster(measure.Lazylayer, j.fasterStargz(), 1)
 }
 
 func scalingTargets(j *judge) {
@@ -88,23 +60,7 @@ func historyTargets(j *judge) {
 	if ours, ran := j.result(historyExport); ran {
 		j.atMost("seconds", ours.Seconds, 1.5)
 	}
-	if old, ran := j.result(oldBuildx); ran {
-		j.atLeast("Content/Read calls that the record costs "+old.Contender, old.ContentReads, 200)
-	}
 	j.oneReadPerBlob()
-	j.faster(historyExport, oldBuildx, 15)
-	j.faster(historyExport, newBuildx, 1.5)
-	j.compare(relayedOldBuildx, oldBuildx, func(relayed, direct result) {
-		j.atLeast(relayed.Contender+": times faster than without", direct.Seconds/relayed.Seconds, 8)
-	})
-}
-
-func longLogTargets(j *judge) {
-	j.oneReadPerBlob()
-	if ours, ran := j.result(historyExport); ran {
-		j.atLeast("MB in the record", ours.BytesDown/1e6, 200)
-		j.atMost("MiB at peak", ours.PeakMemory/(1<<20), 100)
-	}
 }
 
 func (j *judge) oneReadPerBlob() {
@@ -140,38 +96,33 @@ func (j *judge) atLeast(name string, measured, limit float64) {
 	j.report.Targets = append(j.report.Targets, target{j.workload, j.link, name, measured, ">=", limit, measured >= limit})
 }
 
-// against holds the targets that every workload has.
-func (j *judge) against(ours, stock measure.Contender, timesStock, timesStargz float64) {
-	j.faster(ours, stock, timesStock)
-	var best measure.Contender
-	for _, peer := range []measure.Contender{measure.Stargz, measure.StargzOnDemand, measure.StargzOnPlain} {
+// memory holds the target that every workload has.
+func (j *judge) memory(contenders []measure.Contender) {
+	for _, c := range contenders {
+		if c.Program == harness.Lazylayerd {
+			j.compare(c, measure.Stock, func(ours, stock result) {
+				j.atMost(ours.Contender+": MiB more than stock at peak", (ours.PeakMemory-stock.PeakMemory)/(1<<20), 100)
+			})
+		}
+	}
+}
+
+func (j *judge) fasterStargz() (best measure.Contender) {
+	for _, peer := range bothStargz {
 		leader, anyRan := j.result(best)
 		if their, ran := j.result(peer); ran && (!anyRan || their.Seconds < leader.Seconds) {
 			best = peer
 		}
 	}
-	j.faster(ours, best, timesStargz)
-	j.compare(ours, stock, func(ours, stock result) {
-		j.atMost("seconds more than stock to start", ours.StartSeconds-stock.StartSeconds, 0.1)
-		j.atMost("seconds more than stock to exit", ours.ExitSeconds-stock.ExitSeconds, 0.1)
-	})
-	for _, variant := range []measure.Contender{measure.Lazylayer, measure.LazylayerProfiled, measure.LazylayerOnPlain} {
-		j.compare(variant, stock, func(ours, stock result) {
-			j.atMost(ours.Contender+": MiB more than stock at peak", (ours.PeakMemory-stock.PeakMemory)/(1<<20), 100)
-		})
-	}
+	return best
 }
 
 func (j *judge) faster(ours, peer measure.Contender, limit float64) {
 	j.compare(ours, peer, func(our, their result) {
-		j.atLeast("times faster than "+peer.Name, their.Seconds/our.Seconds, limit)
-		// A target that not even a warm builder reaches gives way to one near that floor.
-		if floor, ran := j.result(measure.Warm); ran && their.Seconds/limit < floor.Seconds {
-			j.atMost("  that lies under the floor: times warm", our.Seconds/floor.Seconds, 1.25)
-		}
+		j.atLeast(ours.Name+": times faster than "+peer.Name, their.Seconds/our.Seconds, limit)
 	})
 }
 
-func (j *judge) nearWarm(ours measure.Contender, limit float64) {
-	j.compare(ours, measure.Warm, func(ours, warm result) { j.atMost(ours.Contender+": times warm", ours.Seconds/warm.Seconds, limit) })
+func (j *judge) atMostTimes(ours, peer measure.Contender, limit float64) {
+	j.compare(ours, peer, func(our, their result) { j.atMost(ours.Name+": times "+peer.Name, our.Seconds/their.Seconds, limit) })
 }

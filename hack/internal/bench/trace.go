@@ -50,7 +50,7 @@ func compareSettings(out io.Writer, lab *measure.Lab, workload measure.Workload,
 			return 0, err
 		}
 	}
-	samples, err := takeTurns(contenders, runs, func(c measure.Contender, _ time.Duration) (measure.Sample, error) { return lab.Time(c, workload, 0) })
+	samples, err := takeTurns(scenario{contenders: contenders}, runs, func(c measure.Contender, _ time.Duration) (measure.Sample, error) { return lab.Time(c, workload, 0) })
 	if err != nil {
 		return 0, err
 	}

@@ -13,8 +13,7 @@ import (
 
 // runScenario adds one scenario's results on every link to the report.
 func runScenario(s scenario, in *inputs, o options, results *report) (err error) {
-	s.contenders = slices.DeleteFunc(slices.Clone(s.contenders), func(c measure.Contender) bool { return !slices.Contains(o.contenders, c.Name) })
-	if len(s.contenders) == 0 {
+	if s = o.lineUp(s); len(s.all()) == 0 {
 		return nil
 	}
 	if s.record != nil {
@@ -37,7 +36,7 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 	timeOne := lab.TimeExport
 	if !s.exportOnly {
 		timeOne = lab.Time
-		for _, contender := range s.contenders {
+		for _, contender := range s.all() {
 			if err := lab.Prepare(contender, workload); err != nil {
 				return err
 			}
@@ -47,7 +46,7 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 
 	for _, link := range o.links {
 		lab.Link.SetShape(link.shape)
-		samples, err := takeTurns(s.contenders, o.runs, func(c measure.Contender, patience time.Duration) (measure.Sample, error) {
+		samples, err := takeTurns(s, o.runs, func(c measure.Contender, patience time.Duration) (measure.Sample, error) {
 			sample, err := timeOne(c, workload, patience)
 			log.Printf("%s on %s: %s %.3f s", s.name, link.name, c.Name, sample.Build.Seconds())
 			if o.requests {
@@ -63,6 +62,33 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 	return nil
 }
 
+func hasName(name string) func(measure.Contender) bool {
+	return func(c measure.Contender) bool { return c.Name == name }
+}
+
+// lineUp leaves in a scenario those who are to run. One that the flags name runs in every round.
+func (o options) lineUp(s scenario) scenario {
+	if o.contenders != nil {
+		s.contenders, s.once = slices.DeleteFunc(s.all(), func(c measure.Contender) bool { return !slices.Contains(o.contenders, c.Name) }), nil
+	}
+	s.onRequest = nil
+	if o.before != "" {
+		s.contenders, s.once = withEarlierBinary(s.contenders, o.before), withEarlierBinary(s.once, o.before)
+	}
+	return s
+}
+
+// withEarlierBinary follows each of our daemons with a twin that runs another binary, on caches of its own.
+func withEarlierBinary(contenders []measure.Contender, path string) (all []measure.Contender) {
+	for _, c := range contenders {
+		if all = append(all, c); c.Program == harness.Lazylayerd {
+			c.Name, c.Cache, c.Program = c.Name+"-before", c.Cache+"-before", harness.PrebuiltLazylayerd(path)
+			all = append(all, c)
+		}
+	}
+	return all
+}
+
 // shortBuild is one that is noisy and cheap enough to run three times in each turn.
 const shortBuild = 2 * time.Second
 
@@ -70,11 +96,14 @@ const shortBuild = 2 * time.Second
 //
 // Only the faster of stargz's two settings counts, and the slower can take
 // minutes. One that is far behind in the first round sits out the rest.
-func takeTurns(contenders []measure.Contender, rounds int, timeOne func(measure.Contender, time.Duration) (measure.Sample, error)) (map[string][]measure.Sample, error) {
+func takeTurns(s scenario, rounds int, timeOne func(measure.Contender, time.Duration) (measure.Sample, error)) (map[string][]measure.Sample, error) {
 	farBehind := func(ahead time.Duration) time.Duration { return ahead*3/2 + time.Second }
 	defaults, onDemand := measure.Stargz.Name, measure.StargzOnDemand.Name
-	samples := map[string][]measure.Sample{}
+	samples, contenders := map[string][]measure.Sample{}, s.all()
 	for round := range rounds {
+		if round == 1 {
+			contenders = slices.DeleteFunc(contenders, func(c measure.Contender) bool { return slices.ContainsFunc(s.once, hasName(c.Name)) })
+		}
 		out := ""
 		for turn := range contenders {
 			c := contenders[(round+turn)%len(contenders)]
@@ -102,7 +131,7 @@ func takeTurns(contenders []measure.Contender, rounds int, timeOne func(measure.
 		if out != "" {
 			log.Printf("%s is far behind stargz's other setting, and is left out", out)
 			delete(samples, out)
-			contenders = slices.DeleteFunc(slices.Clone(contenders), func(c measure.Contender) bool { return c.Name == out })
+			contenders = slices.DeleteFunc(slices.Clone(contenders), hasName(out))
 		}
 	}
 	return samples, nil

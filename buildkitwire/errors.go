@@ -1,0 +1,52 @@
+package buildkitwire
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	"google.golang.org/grpc/status"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+// retryText is what pipelines retry on. It is documented, and must never change.
+const retryText = "lazylayer: a cached layer is no longer available; run the build again"
+
+// explain says which layer made a call fail, and if another try is likely to work. build is nil outside a Solve.
+func (e *extension) explain(ctx context.Context, err error, since time.Time, build *builds.Build) error {
+	if err == nil {
+		return nil
+	}
+	if layer.ErrorIn(err) == nil {
+		err = e.withReadFailure(err, since, build)
+	}
+	if failure := layer.ErrorIn(err); failure != nil && failure.Fault == layer.Unavailable && e.builds.IsGone(ctx, failure.Blob) {
+		return &layer.Error{Fault: layer.Gone, Blob: failure.Blob, HTTPStatus: failure.HTTPStatus, Err: fmt.Errorf("%s: %w", retryText, err)}
+	}
+	return err
+}
+
+// withReadFailure adds the cause where BuildKit itself was the reader, as in COPY or an export,
+// and so got nothing but an errno.
+func (e *extension) withReadFailure(err error, since time.Time, build *builds.Build) error {
+	isErrno := errors.Is(err, syscall.EIO) || errors.Is(err, syscall.ENOTCONN) || errors.Is(err, syscall.ECONNABORTED)
+	// An error that a frontend or the client has handed back has lost its errno.
+	_, wasHandedBack := status.FromError(err)
+	if e.lazy == nil || !isErrno && (!wasHandedBack || build == nil) {
+		return err
+	}
+	cause := e.lazy.ReadFailureSince(since)
+	if cause == nil || !isErrno && !concerns(cause, build) {
+		return err
+	}
+	return layer.Classify("", fmt.Errorf("%w: %w", err, cause))
+}
+
+func concerns(failure *layer.Error, build *builds.Build) bool {
+	_, isUsed := build.Find(failure.Blob)
+	return isUsed || failure.Fault == layer.ServerEnded && len(build.Layers()) > 0
+}

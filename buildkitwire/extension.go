@@ -1,0 +1,120 @@
+package buildkitwire
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/remotes/docker"
+	controlapi "github.com/moby/buildkit/api/services/control"
+	"github.com/moby/buildkit/cache/remotecache"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/worker"
+	"google.golang.org/grpc"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
+	localcache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/local"
+	registrycache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/registry"
+	s3cache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/s3"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/account"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+// extension is all that lazylayerd adds to buildkitd. It implements buildkitd.Extension.
+type extension struct {
+	daemon   *buildkitd.Daemon
+	settings settings
+
+	table      *layer.Table
+	registries *origin.Registries
+	catalog    *origin.Catalog
+	builds     builds.Tracker
+
+	lazy   *lazyworker.Worker // nil if layers cannot be lazy
+	worker hookedWorker
+}
+
+func newExtension(ctx context.Context, d *buildkitd.Daemon, own settings) (e *extension, err error) {
+	e = &extension{daemon: d, settings: own}
+	if e.table, err = startTable(d.Config.Root, d.Started); err != nil {
+		return nil, err
+	}
+	concurrency := fetch.DefaultConcurrency
+	if system := d.Config.System; system != nil && system.MaxRegistryConcurrency != nil {
+		concurrency = *system.MaxRegistryConcurrency
+	}
+	e.registries = origin.NewRegistries(d.Config.Registries, d.Sessions, concurrency)
+	if e.catalog, err = origin.NewCatalog(e.registries, e.table); err != nil {
+		return nil, err
+	}
+	if err := e.startWorker(context.WithoutCancel(ctx)); err != nil {
+		return nil, fmt.Errorf("starting the OCI worker: %w", err)
+	}
+	return e, nil
+}
+
+func (e *extension) Worker() worker.Worker { return e.worker }
+
+func (e *extension) RegistryHosts() docker.RegistryHosts { return e.registries.Hosts() }
+
+// DatabaseDir keeps a lazy worker's databases apart from stock's. Each would drop the other's
+// cache keys, and its build records would name blobs that the other does not have.
+func (e *extension) DatabaseDir() string {
+	if e.lazy != nil {
+		return e.lazy.Dir()
+	}
+	return e.daemon.Config.Root
+}
+
+func (e *extension) WrapResults(stock solver.CacheResultStorage) solver.CacheResultStorage {
+	return caches.Results{CacheResultStorage: stock, Worker: e.worker.Worker}
+}
+
+// WrapCache is where a backend of ours takes the place of stock's.
+func (e *extension) WrapCache(cacheType string, importer remotecache.ResolveCacheImporterFunc, exporter remotecache.ResolveCacheExporterFunc) (
+	remotecache.ResolveCacheImporterFunc, remotecache.ResolveCacheExporterFunc,
+) {
+	stock := caches.Stock{Importer: importer, Exporter: exporter}
+	var ours caches.Backend = stock
+	switch cacheType {
+	case "local":
+		ours = localcache.Backend{Stock: stock, Sessions: e.daemon.Sessions}
+	case "registry":
+		ours = registrycache.New(e.registries, e.catalog, e.worker.ContentStore())
+	case "s3":
+		ours = s3cache.Backend{Stock: stock}
+	}
+	wrapped := e.worker.caches.Add(cacheType, stock, ours)
+	return wrapped.Importer, wrapped.Exporter
+}
+
+func (e *extension) Register(server *grpc.Server) { account.RegisterStatus(server, e.table) }
+
+func (e *extension) Intercept(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	if solve, ok := request.(*controlapi.SolveRequest); ok {
+		return e.solve(ctx, solve, handler)
+	}
+	// buildx runs its steps through the gateway's calls, and gets their errors there.
+	start := time.Now()
+	response, err := handler(ctx, request)
+	return response, e.explain(ctx, err, start, nil)
+}
+
+func (e *extension) InterceptStream(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+	if e.lazy != nil && info.FullMethod == controlapi.Control_Prune_FullMethodName {
+		defer e.lazy.PruneBegins()()
+	}
+	return handler(server, stream)
+}
+
+func (e *extension) Stop() error {
+	if e.lazy == nil {
+		return nil
+	}
+	return e.lazy.Stop()
+}

@@ -1,0 +1,62 @@
+package buildkitd
+
+import (
+	"context"
+	"sync"
+
+	"github.com/containerd/containerd/v2/core/remotes/docker"
+	"github.com/moby/buildkit/cache/remotecache"
+	"github.com/moby/buildkit/cmd/buildkitd/config"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/db/compaction"
+	"github.com/moby/buildkit/worker"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"google.golang.org/grpc"
+)
+
+// Daemon is what exists before the worker does.
+type Daemon struct {
+	Config   *config.Config
+	Sessions *session.Manager
+	// Started is closed after the controller and its worker.
+	Started *Closers
+
+	compaction []compaction.Config // none, or the one policy for all databases
+	platforms  func() ([]ocispec.Platform, error)
+}
+
+func newDaemon(cfg *config.Config, t *telemetry, started *Closers) (d *Daemon, err error) {
+	d = &Daemon{Config: cfg, Started: started}
+	// Detecting platforms runs a program for each, which is most of the start-up.
+	d.platforms = sync.OnceValues(func() ([]ocispec.Platform, error) { return workerPlatforms(cfg.Workers.OCI.Platforms) })
+	go d.platforms() //nolint:errcheck // WorkerOptions asks again
+	if d.compaction, err = compactionPolicy(cfg, t); err != nil {
+		return nil, err
+	}
+	d.Sessions, err = session.NewManager()
+	return d, err
+}
+
+// Extension is all that differs from buildkitd.
+type Extension interface {
+	// Worker is the daemon's only one.
+	Worker() worker.Worker
+	// RegistryHosts is what pulls and pushes go through.
+	RegistryHosts() docker.RegistryHosts
+	// DatabaseDir is where the cache keys and the build history are kept.
+	DatabaseDir() string
+	// WrapResults wraps the storage behind the cache keys.
+	WrapResults(solver.CacheResultStorage) solver.CacheResultStorage
+	// WrapCache wraps each cache backend that has both an importer and an exporter.
+	WrapCache(cacheType string, importer remotecache.ResolveCacheImporterFunc, exporter remotecache.ResolveCacheExporterFunc) (
+		remotecache.ResolveCacheImporterFunc, remotecache.ResolveCacheExporterFunc)
+
+	// Register adds gRPC services. The interceptors see errors before they are turned into statuses.
+	Register(*grpc.Server)
+	Intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error)
+	InterceptStream(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error
+
+	// Stop is called before the worker is closed.
+	Stop() error
+}

@@ -1,0 +1,31 @@
+package buildkitd
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/gofrs/flock"
+)
+
+// LockState takes, for buildkitd, the same lock as stock, so that neither runs beside the other.
+func LockState(root, role string, started *Closers) error {
+	if err := os.MkdirAll(root, 0o700); err != nil {
+		return fmt.Errorf("creating the state directory: %w", err)
+	}
+	lock := flock.New(filepath.Join(root, role+".lock"))
+	locked, err := lock.TryLock()
+	if err != nil {
+		return fmt.Errorf("locking the state directory: %w", err)
+	}
+	if !locked {
+		holder := "another " + role
+		if name, _ := os.ReadFile(lock.Path()); len(name) > 0 {
+			holder = fmt.Sprintf("%.100q", name)
+		}
+		return fmt.Errorf("the state directory %s is in use by %s", root, holder)
+	}
+	started.Add(func() error { return errors.Join(os.Truncate(lock.Path(), 0), lock.Unlock()) })
+	return os.WriteFile(lock.Path(), fmt.Appendf(nil, "lazylayerd, process %d", os.Getpid()), 0o600)
+}

@@ -1,0 +1,119 @@
+// Package builds remembers, for each running build, the images and caches that it
+// uses and the layers that they gave it. BuildKit tells its exporters none of this.
+//
+// All of it is a claim by those images and caches, so it is never passed from one
+// build to another: a lying cache could then change what others ship.
+package builds
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// Tracker knows the running builds. The zero Tracker is ready, and safe for concurrent use.
+type Tracker struct {
+	mu      sync.Mutex
+	running []*Build
+	images  []*image
+}
+
+// Build is one Solve call.
+type Build struct {
+	Start   time.Time
+	tracker *Tracker
+	session string
+	probes  syncmap.Map[digest.Digest, func() bool]
+
+	mu     sync.Mutex
+	layers []Blob // in the order in which they were met
+	images map[*image][]Blob
+	caches []Cache
+	misses []string
+}
+
+type buildKey struct{}
+
+// Begin marks the context of a Solve call. Its exports get the mark, and its steps do not.
+// See compat's TestAssumeExportsGetTheSolvesContext.
+func (t *Tracker) Begin(ctx context.Context, session string) (_ context.Context, b *Build, end func()) {
+	b = &Build{Start: time.Now(), tracker: t, session: session, images: map[*image][]Blob{}}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.running = append(t.running, b)
+	return context.WithValue(ctx, buildKey{}, b), b, func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.running = slices.DeleteFunc(t.running, func(other *Build) bool { return other == b })
+	}
+}
+
+// Exporting returns the build whose export ctx belongs to, or nil.
+func Exporting(ctx context.Context) *Build {
+	b, _ := ctx.Value(buildKey{}).(*Build)
+	return b
+}
+
+// Of returns the running builds of the given sessions.
+func (t *Tracker) Of(sessions []string) []*Build {
+	return slices.DeleteFunc(t.all(), func(b *Build) bool { return !slices.Contains(sessions, b.session) })
+}
+
+func (t *Tracker) all() []*Build {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.Clone(t.running)
+}
+
+// Use notes layers that the build may come to need.
+func (b *Build) Use(layers ...Blob) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, layer := range layers {
+		if !slices.ContainsFunc(b.layers, func(known Blob) bool { return known.Digest == layer.Digest }) {
+			b.layers = append(b.layers, layer)
+		}
+	}
+}
+
+// Layers returns what Use was given.
+func (b *Build) Layers() []Blob {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Clone(b.layers)
+}
+
+// Find returns one of those.
+func (b *Build) Find(blob digest.Digest) (Blob, bool) {
+	for _, used := range b.Layers() {
+		if used.Digest == blob {
+			return used, true
+		}
+	}
+	return Blob{}, false
+}
+
+// Missed notes why a cache hit could not be used.
+func (b *Build) Missed(reason string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.misses = append(b.misses, reason)
+}
+
+// Misses returns what Missed was given.
+func (b *Build) Misses() []string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Clone(b.misses)
+}
+
+// IsAvailable calls probe once for each blob, and remembers its answer.
+func (b *Build) IsAvailable(blob digest.Digest, probe func() bool) bool {
+	once, _ := b.probes.LoadOrStore(blob, sync.OnceValue(probe))
+	return once()
+}

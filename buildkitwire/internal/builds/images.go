@@ -1,0 +1,146 @@
+package builds
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"slices"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/source"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+)
+
+// image is one that builds start from, or copy from.
+type image struct {
+	// users is live: a build that comes to share the image's vertex joins it.
+	users  session.Group
+	layers []ocispec.Descriptor
+	// provider takes one build's session, whose credentials outlive the vertex.
+	provider func(session.Group) content.Provider
+}
+
+// Watch has a source of images tell the tracker their layers. BuildKit asks it for
+// each image's cache key, even where a hit then makes the image itself needless.
+func (t *Tracker) Watch(images source.Source, store content.Provider) source.Source {
+	return watchedSource{images, t, store}
+}
+
+type watchedSource struct {
+	source.Source
+	tracker *Tracker
+	store   content.Provider
+}
+
+func (s watchedSource) Resolve(ctx context.Context, id source.Identifier, sessions *session.Manager, vertex solver.Vertex) (source.SourceInstance, error) {
+	instance, err := s.Source.Resolve(ctx, id, sessions, vertex)
+	if err != nil {
+		return nil, err
+	}
+	return watchedImage{instance, s}, nil
+}
+
+type watchedImage struct {
+	source.SourceInstance
+	source watchedSource
+}
+
+func (i watchedImage) CacheKey(ctx context.Context, job solver.JobContext, index int) (key, pin string, handlers solver.CacheOpts, done bool, err error) {
+	key, pin, handlers, done, err = i.SourceInstance.CacheKey(ctx, job, index)
+	if err != nil || job == nil || index > 0 {
+		return key, pin, handlers, done, err
+	}
+	found := &image{users: job.Session()}
+	for _, desc := range i.source.layersOf(ctx, ocispec.Descriptor{Digest: digest.Digest(pin)}, handlers) {
+		handler := compat.ImageLayerHandler(handlers, desc.Digest)
+		desc.Annotations = map[string]string{}
+		maps.Copy(desc.Annotations, handler.Annotations) // they have the diff ID
+		desc.Annotations[manifests.SourceRefAnnotation] = handler.Ref
+		found.layers, found.provider = append(found.layers, desc), handler.Provider
+	}
+	return key, pin, handlers, done, job.Cleanup(i.source.tracker.add(found))
+}
+
+// layersOf finds, under a stored manifest or index, the layers that BuildKit made handlers for.
+func (s watchedSource) layersOf(ctx context.Context, root ocispec.Descriptor, handlers solver.CacheOpts) []ocispec.Descriptor {
+	var manifest manifests.Manifest
+	if text, err := content.ReadBlob(ctx, s.store, root); err != nil || json.Unmarshal(text, &manifest) != nil {
+		return nil // another platform's, which was not pulled
+	}
+	layers := manifest.Layers
+	if i := slices.IndexFunc(layers, func(desc ocispec.Descriptor) bool { return compat.ImageLayerHandler(handlers, desc.Digest) == nil }); i >= 0 {
+		layers = layers[:i]
+	}
+	for _, child := range manifest.Manifests {
+		if candidate := s.layersOf(ctx, child, handlers); len(candidate) > len(layers) {
+			layers = candidate
+		}
+	}
+	return layers
+}
+
+func (t *Tracker) add(found *image) (remove func() error) {
+	t.mu.Lock()
+	t.images = append(t.images, found)
+	t.mu.Unlock()
+	t.share(found)
+	return func() error {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.images = slices.DeleteFunc(t.images, func(other *image) bool { return other == found })
+		return nil
+	}
+}
+
+// share gives an image to the builds that use it by now.
+func (t *Tracker) share(found *image) {
+	for _, b := range t.Of(session.AllSessionIDs(found.users)) {
+		b.mu.Lock()
+		if b.images[found] == nil {
+			for _, desc := range found.layers {
+				b.images[found] = append(b.images[found], Blob{desc, found.provider(session.NewGroup(b.session))})
+			}
+		}
+		layers := b.images[found]
+		b.mu.Unlock()
+		b.Use(layers...)
+	}
+}
+
+// BaseLayers returns, by position, the layers of the build's images that a chain
+// holds under any compression. Only a whole image counts, wherever it lies.
+func (b *Build) BaseLayers(chain []ocispec.Descriptor) map[int]Blob {
+	b.tracker.mu.Lock()
+	resolved := slices.Clone(b.tracker.images)
+	b.tracker.mu.Unlock()
+	for _, found := range resolved {
+		b.tracker.share(found)
+	}
+
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	base := map[int]Blob{}
+	for at := 0; at < len(chain); {
+		var longest []Blob
+		for _, layers := range b.images {
+			if n := len(layers); n > len(longest) && at+n <= len(chain) && slices.EqualFunc(layers, chain[at:at+n], isSameTar) {
+				longest = layers
+			}
+		}
+		for i, layer := range longest {
+			base[at+i] = layer
+		}
+		at += max(len(longest), 1)
+	}
+	return base
+}
+
+func isSameTar(layer Blob, desc ocispec.Descriptor) bool {
+	return manifests.DiffID(layer.Descriptor) == manifests.DiffID(desc)
+}

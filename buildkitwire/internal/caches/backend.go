@@ -1,0 +1,71 @@
+// Package caches adds to BuildKit's cache backends: compression=zstd:chunked on export and,
+// where a backend can read ranges of blobs, lazy layers on import. All that they have in
+// common is here. The folders below have what is particular to each [Backend].
+//
+// A hit is the last point at which a missing blob can still become a miss. BuildKit's
+// exporter silently drops a step whose layers it cannot find: see [Manager.LoadRef].
+package caches
+
+import (
+	"context"
+
+	"github.com/moby/buildkit/cache/remotecache"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+// Backend is one type of cache. Each is run through the suite in integration/backends_suite_test.go.
+type Backend interface {
+	// IsLazy reports whether Import says where the cache's blobs are.
+	IsLazy() bool
+	// Import opens a cache. It is not called if the daemon's layers cannot be lazy.
+	Import(ctx context.Context, group session.Group, attrs map[string]string) (Cache, error)
+	// Export returns the writer of a zstd:chunked cache, though attrs say zstd. It may be an [IndexWriter].
+	Export(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error)
+}
+
+// Cache is one that has been opened.
+type Cache struct {
+	// Importer may be asked to resolve more than once.
+	remotecache.Importer
+	// Manifest is zero if the backend has none.
+	Manifest ocispec.Descriptor
+	// Location is nil if its layers cannot be lazy.
+	Location *origin.Location
+}
+
+// EarlyOpener is a Backend that can start on a cache before BuildKit asks for it.
+type EarlyOpener interface {
+	// OpenEarly returns the chain that a hit is most likely to be on, or none. ctx ends with the build.
+	// It does not block: wait does.
+	OpenEarly(ctx context.Context, sessionID string, attrs map[string]string) (wait func() ([]ocispec.Descriptor, origin.Location))
+}
+
+// IndexWriter is an exporter whose format has no room for annotations.
+type IndexWriter interface {
+	// WriteIndexes stores what the annotations say. It is called before Finalize.
+	WriteIndexes(context.Context, []*solver.Remote) error
+}
+
+// Stock is a backend as BuildKit has it. It is a [Backend] that is not lazy.
+type Stock struct {
+	Importer remotecache.ResolveCacheImporterFunc
+	Exporter remotecache.ResolveCacheExporterFunc
+}
+
+// IsLazy implements Backend.
+func (Stock) IsLazy() bool { return false }
+
+// Import implements Backend.
+func (s Stock) Import(ctx context.Context, group session.Group, attrs map[string]string) (Cache, error) {
+	importer, manifest, err := s.Importer(ctx, group, attrs)
+	return Cache{Importer: importer, Manifest: manifest}, err
+}
+
+// Export implements Backend.
+func (s Stock) Export(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
+	return s.Exporter(ctx, group, attrs)
+}

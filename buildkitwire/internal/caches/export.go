@@ -1,0 +1,178 @@
+package caches
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strconv"
+
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/moby/buildkit/cache/remotecache"
+	v1 "github.com/moby/buildkit/cache/remotecache/v1"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/compression"
+	"github.com/moby/buildkit/util/contentutil"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+// exporterOf uses ours for zstd:chunked, and stock for the rest.
+func (m *Manager) exporterOf(stock Stock, ours Backend) remotecache.ResolveCacheExporterFunc {
+	return func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
+		if attrs["compression"] != compress.Name && (!ours.IsLazy() || !m.upgrades(attrs)) {
+			writer, err := stock.Export(ctx, group, attrs)
+			if err != nil {
+				return nil, err
+			}
+			return markingExporter{writer}, nil
+		}
+		config, err := compress.ParseAttributes(attrs)
+		if err != nil {
+			return nil, err
+		}
+		attrs = maps.Clone(attrs)
+		attrs["compression"] = compression.Zstd.String()
+		writer, err := ours.Export(ctx, group, attrs)
+		if err != nil {
+			return nil, err
+		}
+		return &exporter{Exporter: writer, manager: m, compression: config}, nil
+	}
+}
+
+// upgrades applies UpgradeZstd. An export that forbids converting its layers stays as it is.
+func (m *Manager) upgrades(attrs map[string]string) bool {
+	text, isSet := attrs["force-compression"]
+	mayForce, _ := strconv.ParseBool(text)
+	return m.UpgradeZstd && attrs["compression"] == compression.Zstd.String() && (mayForce || !isSet)
+}
+
+// withMarkedErrors copies results, so that a blob which cannot be read is a [layer.Error].
+func withMarkedErrors(results []solver.CacheExportResult) []solver.CacheExportResult {
+	results = slices.Clone(results)
+	for i, result := range results {
+		if result.Result != nil {
+			results[i].Result = origin.MarkRemoteErrors(result.Result)
+		}
+	}
+	return results
+}
+
+// markingExporter changes nothing else.
+type markingExporter struct{ remotecache.Exporter }
+
+func (e markingExporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []solver.CacheExportResult) (solver.CacheExporterRecord, bool, error) {
+	return e.Exporter.Add(key, deps, withMarkedErrors(results))
+}
+
+// exporter settles the layers' descriptors before the one inside writes them.
+type exporter struct {
+	remotecache.Exporter
+	manager     *Manager
+	compression compression.Config
+	remotes     []*solver.Remote // our copies, which the one inside points to
+}
+
+func (e *exporter) Config() remotecache.Config { return remotecache.Config{Compression: e.compression} }
+
+func (e *exporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []solver.CacheExportResult) (solver.CacheExporterRecord, bool, error) {
+	results = withMarkedErrors(results)
+	for _, result := range results {
+		if result.Result != nil {
+			e.remotes = append(e.remotes, result.Result)
+		}
+	}
+	return e.Exporter.Add(key, deps, results)
+}
+
+func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
+	e.preferIndexedBlobs(ctx)
+	if err := e.addOriginals(ctx); err != nil {
+		return nil, err
+	}
+	layers := e.listLayers(ctx)
+	e.addProfiles(ctx, layers)
+	byBlob := map[digest.Digest]ocispec.Descriptor{}
+	for _, layer := range layers {
+		byBlob[layer.desc.Digest] = layer.desc
+	}
+	for _, remote := range e.remotes {
+		for i, desc := range remote.Descriptors {
+			remote.Descriptors[i] = byBlob[desc.Digest]
+		}
+	}
+	if writer, ok := e.Exporter.(IndexWriter); ok {
+		if err := writer.WriteIndexes(ctx, e.remotes); err != nil {
+			return nil, err
+		}
+	}
+	return e.Exporter.Finalize(ctx)
+}
+
+// listedLayer is a blob of the cache, which lists it once for each chain that it ends.
+type listedLayer struct {
+	desc   ocispec.Descriptor
+	chains map[digest.Digest]bool
+}
+
+// listLayers puts back the annotations that BuildKit does not store.
+func (e *exporter) listLayers(ctx context.Context) (layers []listedLayer) {
+	positions := map[digest.Digest]int{}
+	for _, remote := range e.remotes {
+		var chain digest.Digest
+		for _, desc := range remote.Descriptors {
+			at, seen := positions[desc.Digest]
+			if !seen {
+				at, layers = len(layers), append(layers, listedLayer{chains: map[digest.Digest]bool{}})
+				positions[desc.Digest] = at
+			}
+			if ref, indexed := chunked.RefOf(desc); indexed && !chunked.Is(layers[at].desc) {
+				layers[at].desc = chunked.Announce(desc, chunked.Annotations(e.manager.Catalog.WithTailSize(ctx, desc.Digest, ref)))
+			} else if !seen {
+				desc.Annotations = maps.Clone(desc.Annotations)
+				layers[at].desc = desc
+			}
+			chain = digest.FromString(chain.String() + desc.Digest.String())
+			layers[at].chains[chain] = true
+		}
+	}
+	return layers
+}
+
+// preferIndexedBlobs swaps plain layers for the indexed form of the same tar.
+// BuildKit goes by media type when it passes imported results on, and so takes
+// plain zstd for zstd:chunked.
+func (e *exporter) preferIndexedBlobs(ctx context.Context) {
+	byDiffID := map[digest.Digest]v1.DescriptorProviderPair{}
+	for _, remote := range e.remotes {
+		for _, desc := range remote.Descriptors {
+			if chunked.Is(desc) && e.isLocal(ctx, desc) {
+				byDiffID[manifests.DiffID(desc)] = v1.DescriptorProviderPair{Descriptor: desc, Provider: remote.Provider}
+			}
+		}
+	}
+	for _, remote := range e.remotes {
+		provider := contentutil.NewMultiProvider(remote.Provider)
+		for i, desc := range remote.Descriptors {
+			better, found := byDiffID[manifests.DiffID(desc)]
+			if found && !chunked.Is(desc) {
+				remote.Descriptors[i], remote.Provider = better.Descriptor, provider
+				provider.Add(better.Descriptor.Digest, better)
+			}
+		}
+	}
+}
+
+// isLocal reports whether the blob was compressed here. Only then is its diff
+// ID more than a claim.
+func (e *exporter) isLocal(ctx context.Context, desc ocispec.Descriptor) bool {
+	info, err := e.manager.Store.Info(ctx, desc.Digest)
+	proved := digest.Digest(info.Labels[labels.LabelUncompressed])
+	return err == nil && proved != "" && proved == manifests.DiffID(desc)
+}

@@ -1,0 +1,117 @@
+package caches
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// importingWorker sees each chain of one cache at the moment of a hit.
+type importingWorker struct {
+	compat.Worker
+	importer importer
+	// loaded spares BuildKit from recording a chain again, layer by layer, for the export.
+	loaded syncmap.Map[digest.Digest, loadedChain] // by chainKey
+	found  syncmap.Map[digest.Digest, struct{}]    // blobs that a probe has found
+}
+
+type loadedChain struct {
+	id       string
+	handlers cache.DescHandlers
+}
+
+// FromRemote verifies the chain's indexes while BuildKit records its layers.
+// This is the last point at which a missing blob can become a cache miss.
+func (w *importingWorker) FromRemote(ctx context.Context, remote *solver.Remote) (cache.ImmutableRef, error) {
+	remote = origin.MarkRemoteErrors(remote)
+	for _, build := range w.importer.builds {
+		for _, desc := range remote.Descriptors {
+			build.Use(builds.Blob{Descriptor: desc, Provider: remote.Provider})
+		}
+	}
+	var chain layer.Chain
+	if location := w.importer.cache.Location; location != nil {
+		chain = w.importer.manager.register(remote.Descriptors, *location)
+	}
+	if len(chain) == 0 {
+		return w.Worker.FromRemote(ctx, remote)
+	}
+	for i, desc := range remote.Descriptors {
+		remote.Descriptors[i] = chunked.WithTOCDigest(desc)
+	}
+	key := chainKey(remote.Descriptors)
+	if loaded, ok := w.loaded.Load(key); ok {
+		if ref, err := w.CacheManager().Get(ctx, loaded.id, nil, loaded.handlers); err == nil { // else it was pruned
+			return ref, nil
+		}
+	}
+
+	opened := make(chan error, 1)
+	go func() { opened <- w.verify(ctx, chain) }()
+	ref, err := w.Worker.FromRemote(ctx, remote)
+	if err != nil {
+		return nil, err
+	}
+	if err := <-opened; err != nil {
+		err = fmt.Errorf("the cache cannot be used for this step: %w", err)
+		bklog.G(ctx).Warn(err)
+		for _, build := range w.importer.builds {
+			build.Missed(err.Error())
+		}
+		return nil, errors.Join(err, ref.Release(context.WithoutCancel(ctx)))
+	}
+	w.remember(ref, remote.Descriptors, key)
+	return ref, nil
+}
+
+// verify makes sure that each blob is there, without downloading any.
+func (w *importingWorker) verify(ctx context.Context, chain layer.Chain) error {
+	m := w.importer.manager
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return m.Layers.OpenIndexes(ctx, chain) })
+	for _, l := range chain {
+		if _, found := w.found.Load(l.Blob); l.IsStreamed() && !found {
+			group.Go(func() error {
+				if err := fetch.Probe(ctx, m.Catalog.Source(l.Blob), l.Size()); err != nil {
+					return fmt.Errorf("layer %s: %w", l.Blob, err)
+				}
+				w.found.Store(l.Blob, struct{}{})
+				return nil
+			})
+		}
+	}
+	return group.Wait()
+}
+
+func (w *importingWorker) remember(ref cache.ImmutableRef, descs []ocispec.Descriptor, key digest.Digest) {
+	handlers := cache.DescHandlers{}
+	for _, desc := range descs {
+		handlers[desc.Digest] = ref.DescHandler(desc.Digest)
+	}
+	w.loaded.Store(key, loadedChain{ref.ID(), handlers})
+}
+
+func chainKey(descs []ocispec.Descriptor) digest.Digest {
+	key := digest.SHA256.Digester()
+	for _, desc := range descs {
+		ref, _ := chunked.RefOf(desc)
+		fmt.Fprintf(key.Hash(), "%q %q %q\n", desc.Digest, ref.TOCDigest, manifests.DiffID(desc))
+	}
+	return key.Digest()
+}

@@ -1,0 +1,50 @@
+package caches
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/moby/buildkit/cache/remotecache"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/progress"
+	"github.com/moby/buildkit/worker"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/compat"
+)
+
+func (m *Manager) importerOf(stock Stock, ours Backend) remotecache.ResolveCacheImporterFunc {
+	return func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Importer, ocispec.Descriptor, error) {
+		backend := ours
+		if m.Layers == nil && ours.IsLazy() {
+			_ = progress.OneOff(ctx, fmt.Sprintf("lazylayer: lazy layers are off: %v", m.NotLazy))(nil)
+			backend = stock
+		}
+		opened, err := backend.Import(ctx, group, attrs)
+		if err != nil {
+			return nil, opened.Manifest, err
+		}
+		return importer{opened, m, m.Builds.Of(session.AllSessionIDs(group))}, opened.Manifest, nil
+	}
+}
+
+// importer has a cache load its hits through an importingWorker, and lets its builds know the cache.
+type importer struct {
+	cache   Cache
+	manager *Manager
+	builds  []*builds.Build
+}
+
+func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id string, w worker.Worker) (solver.CacheManager, error) {
+	records, err := i.cache.Resolve(ctx, manifest, id, &importingWorker{Worker: w.(compat.Worker), importer: i})
+	if err != nil {
+		return nil, err
+	}
+	imported := newImportedCache(ctx, i.cache, records)
+	for _, build := range i.builds {
+		build.Import(imported)
+	}
+	return records, nil
+}

@@ -1,0 +1,57 @@
+// Package local is the cache backend type=local: a directory on the client's machine, which is
+// read through the client's session for as long as that lasts.
+package local
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/moby/buildkit/cache/remotecache"
+	"github.com/moby/buildkit/session"
+	sessioncontent "github.com/moby/buildkit/session/content"
+	"github.com/opencontainers/go-digest"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/contentsource"
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+// Backend implements caches.Backend. Its exporter is stock's.
+type Backend struct {
+	caches.Stock
+	Sessions *session.Manager
+}
+
+// IsLazy implements caches.Backend.
+func (Backend) IsLazy() bool { return true }
+
+// Import implements caches.Backend.
+func (b Backend) Import(ctx context.Context, group session.Group, attrs map[string]string) (caches.Cache, error) {
+	stock, err := b.Stock.Import(ctx, group, attrs)
+	if err != nil {
+		return stock, err
+	}
+	id, name := group.SessionIterator().NextSession(), "local:"+attrs["src"]
+	client, err := b.Sessions.Get(ctx, id, true)
+	if client == nil {
+		return caches.Cache{}, errors.Join(errClientGone, err)
+	}
+	store := &origin.Store{Name: id + " " + name, Source: func(blob digest.Digest) fetch.Source {
+		return contentsource.Source{Connection: client.Conn(), Blob: blob, Header: metadata.Pairs(sessioncontent.GRPCHeaderID, name), Explain: explainClientError}
+	}}
+	return caches.Cache{Importer: remotecache.NewImporter(caches.StoreProvider{Store: store}), Manifest: stock.Manifest, Location: &origin.Location{Store: store}}, nil
+}
+
+var errClientGone = errors.New("the client that held the local cache has gone: import the cache again")
+
+func explainClientError(err error) error {
+	if code := status.Code(err); code == codes.Canceled || code == codes.Unavailable {
+		return errClientGone
+	}
+	return fmt.Errorf("reading the client's local cache: %w", err)
+}

@@ -1,0 +1,78 @@
+package caches
+
+import (
+	"context"
+	"maps"
+	"sync"
+
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/moby/buildkit/solver"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+)
+
+// These keys are part of the stored format. The marker is for backends that lose annotations.
+var chunkedMarker = digest.FromString("lazylayer zstd:chunked v1")
+
+func originalKey(diffID digest.Digest) digest.Digest {
+	return digest.FromString("lazylayer original v1 " + diffID.String())
+}
+
+// isStoredAsOriginal is false for zstd, which zstd:chunked can stand in for.
+func isStoredAsOriginal(desc ocispec.Descriptor) bool {
+	return manifests.IsTar(desc) && !chunked.IsZstd(desc)
+}
+
+// addOriginals leaves out the layers of images, which each build finds there.
+func (e *exporter) addOriginals(ctx context.Context) error {
+	build := builds.Exporting(ctx)
+	var own []ocispec.Descriptor
+	seen := map[digest.Digest]bool{}
+	for _, remote := range e.remotes {
+		base := build.BaseLayers(remote.Descriptors)
+		for i, desc := range remote.Descriptors {
+			if _, isBase := base[i]; !isBase && chunked.Is(desc) && !seen[manifests.DiffID(desc)] {
+				own, seen[manifests.DiffID(desc)] = append(own, desc), true
+			}
+		}
+	}
+	originals := make([]builds.Blob, len(own))
+	var probes sync.WaitGroup
+	for i, desc := range own {
+		probes.Go(func() { originals[i] = e.originalOf(ctx, build, desc) })
+	}
+	probes.Wait()
+	for _, original := range originals {
+		if original.Provider == nil {
+			continue
+		}
+		original.Annotations = maps.Clone(original.Annotations)
+		original.Annotations[chunked.OriginalAnnotation] = "v1"
+		remote := &solver.Remote{Descriptors: []ocispec.Descriptor{original.Descriptor}, Provider: original}
+		if _, _, err := e.Add(compat.RootRecordDigest(originalKey(manifests.DiffID(original.Descriptor))), nil, []solver.CacheExportResult{{Result: remote}}); err != nil {
+			return err
+		}
+	}
+	_, _, err := e.Add(compat.RootRecordDigest(chunkedMarker), nil, nil)
+	return err
+}
+
+// originalOf returns the zero Blob if there is none.
+func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc ocispec.Descriptor) builds.Blob {
+	store := e.manager.Store
+	if imported, isAvailable := build.Original(ctx, manifests.DiffID(desc), store); isAvailable {
+		return imported
+	}
+	for _, variant := range compat.Variants(ctx, store, desc.Digest) {
+		if isStoredAsOriginal(variant) {
+			variant.Annotations[labels.LabelUncompressed] = manifests.DiffID(desc).String()
+			return builds.Blob{Descriptor: variant, Provider: store}
+		}
+	}
+	return builds.Blob{}
+}

@@ -1,0 +1,40 @@
+package caches
+
+import (
+	"testing"
+
+	"github.com/containerd/containerd/v2/pkg/labels"
+	v1 "github.com/moby/buildkit/cache/remotecache/v1"
+	"github.com/moby/buildkit/solver"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+)
+
+// This is version 1, as released. Never change it.
+const frozenOriginals = `{
+	"layers": [{"blob": "sha256:bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb", "parent": -1}],
+	"records": [
+		{"digest": "sha256:c6884bfcc5f984da8c9edc54fa8387e15902896f4576e54fd8d42cb3ce953572"},
+		{"digest": "sha256:fea44a5864a3f9eb341699e3d268c48f06fa13be5e25df7080d370868789a5ce", "layers": [{"layer": 0}]}
+	]
+}`
+
+func TestFrozenOriginalsAreFound(t *testing.T) {
+	const blob, diffID digest.Digest = "sha256:bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb",
+		"sha256:dddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddd"
+	desc := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Digest: blob, Size: 1, Annotations: map[string]string{labels.LabelUncompressed: diffID.String()}}
+	chains := v1.NewCacheChains()
+	require.NoError(t, v1.Parse([]byte(frozenOriginals), v1.DescriptorProvider{blob: {Descriptor: desc}}, chains))
+	keys, results, err := v1.NewCacheKeyStorage(chains, describingWorker{})
+	require.NoError(t, err)
+	records := solver.NewCacheManager(t.Context(), "frozen", keys, results)
+	cache := importedCache{records, func() (solver.CacheManager, error) { return records, nil }}
+
+	require.True(t, cache.IsChunked())
+	found, ok := cache.Original(t.Context(), diffID)
+	require.True(t, ok)
+	require.Equal(t, desc, found.Descriptor)
+	_, ok = cache.Original(t.Context(), blob)
+	require.False(t, ok)
+}

@@ -1,0 +1,153 @@
+package registry
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/moby/buildkit/cache/remotecache"
+	v1 "github.com/moby/buildkit/cache/remotecache/v1"
+	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/contentutil"
+	"github.com/moby/buildkit/util/errutil"
+	"github.com/moby/buildkit/util/progress"
+	"github.com/moby/buildkit/util/progress/logs"
+	"github.com/moby/buildkit/util/push"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+// upload writes a cache to a registry. Unlike BuildKit's, it sends the config
+// beside the layers, and does not ask after blobs that it has just read there.
+type upload struct {
+	*v1.CacheChains
+	catalog    *origin.Catalog
+	repository origin.Repository
+	registry   content.Ingester
+	manifest   *remotecache.ExportableCache
+}
+
+// Export implements caches.Backend.
+func (b *Backend) Export(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
+	repository, err := parseRepository(attrs)
+	if err != nil {
+		return nil, err
+	}
+	ociTypes, err := boolAttribute(attrs, "oci-mediatypes", true)
+	if err != nil {
+		return nil, err
+	}
+	asImage, err := boolAttribute(attrs, "image-manifest", ociTypes)
+	if err != nil {
+		return nil, err
+	}
+	manifest, err := remotecache.NewExportableCache(ociTypes, asImage)
+	if err != nil {
+		return nil, err
+	}
+	pusher, err := push.Pusher(ctx, b.registries.Resolver(repository, true, group), repository.Name.String())
+	if err != nil {
+		return nil, err
+	}
+	return &upload{v1.NewCacheChains(), b.catalog, repository, contentutil.FromPusher(pusher), manifest}, nil
+}
+
+func (*upload) Name() string { return "exporting cache to registry" }
+
+// Config is never asked for: the exporter around this one has the compression.
+func (*upload) Config() remotecache.Config { return remotecache.Config{} }
+
+// Finalize moves the tag last, and returns the response that the client expects.
+func (u *upload) Finalize(ctx context.Context) (map[string]string, error) {
+	config, layers, err := u.Marshal(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if len(config.Layers) == 0 {
+		return nil, progress.OneOff(ctx, "no layers to export")(nil)
+	}
+	encodedConfig, err := json.Marshal(config)
+	if err != nil {
+		return nil, err
+	}
+	configDesc := describe(cachetypes.CacheConfigMediaTypeV0, encodedConfig)
+
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.Go(func() error { return u.sendDocument(groupCtx, "config", configDesc, encodedConfig) })
+	var unasked []v1.DescriptorProviderPair
+	for _, layer := range layers {
+		if u.catalog.JustServed(layer.Descriptor.Digest, u.repository) {
+			unasked = append(unasked, layer)
+		} else {
+			group.Go(func() error { return u.sendLayer(groupCtx, layer) })
+		}
+	}
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+
+	for _, layer := range config.Layers {
+		u.manifest.AddCacheBlob(layers[layer.Blob].Descriptor)
+	}
+	u.manifest.FinalizeCache(ctx)
+	u.manifest.SetConfig(configDesc)
+	encodedManifest, err := u.manifest.MarshalJSON()
+	if err != nil {
+		return nil, err
+	}
+	manifestDesc := describe(u.manifest.MediaType(), encodedManifest)
+	if err := u.sendManifest(ctx, manifestDesc, encodedManifest, unasked); err != nil {
+		return nil, err
+	}
+	response, err := json.Marshal(manifestDesc)
+	return map[string]string{remotecache.ExporterResponseManifestDesc: string(response)}, err
+}
+
+// sendManifest asks after the layers that were taken for present only if the registry
+// refuses it: they may have been collected since.
+func (u *upload) sendManifest(ctx context.Context, desc ocispec.Descriptor, manifest []byte, unasked []v1.DescriptorProviderPair) error {
+	err := u.sendDocument(ctx, "cache manifest", desc, manifest)
+	if err == nil || len(unasked) == 0 {
+		return err
+	}
+	group, groupCtx := errgroup.WithContext(ctx)
+	for _, layer := range unasked {
+		group.Go(func() error { return u.sendLayer(groupCtx, layer) })
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	return u.sendDocument(ctx, "cache manifest", desc, manifest)
+}
+
+// sendLayer waits its turn under BuildKit's limit per registry.
+func (u *upload) sendLayer(ctx context.Context, layer v1.DescriptorProviderPair) error {
+	return withProgress(ctx, "layer", layer.Descriptor, func() error {
+		return contentutil.Copy(ctx, u.registry, layer.Provider, layer.Descriptor, u.repository.Name.String(), logs.LoggerFromContext(ctx))
+	})
+}
+
+func (u *upload) sendDocument(ctx context.Context, kind string, desc ocispec.Descriptor, document []byte) error {
+	return withProgress(ctx, kind, desc, func() error {
+		return content.WriteBlob(ctx, u.registry, desc.Digest.String(), bytes.NewReader(document), desc)
+	})
+}
+
+func withProgress(ctx context.Context, kind string, desc ocispec.Descriptor, send func() error) error {
+	action := fmt.Sprintf("writing %s %s", kind, desc.Digest)
+	done := progress.OneOff(ctx, action)
+	if err := send(); err != nil {
+		return done(fmt.Errorf("%s: %w", action, errutil.WithDetails(err)))
+	}
+	return done(nil)
+}
+
+func describe(mediaType string, document []byte) ocispec.Descriptor {
+	return ocispec.Descriptor{MediaType: mediaType, Digest: digest.FromBytes(document), Size: int64(len(document))}
+}

@@ -1,0 +1,148 @@
+package s3
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
+	awsconfig "github.com/aws/aws-sdk-go-v2/config"
+	"github.com/aws/aws-sdk-go-v2/credentials"
+	"github.com/aws/aws-sdk-go-v2/service/s3"
+	s3types "github.com/aws/aws-sdk-go-v2/service/s3/types"
+	"github.com/aws/smithy-go/middleware"
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+// maxObjectSize bounds a JSON document in a bucket.
+const maxObjectSize = 64 << 20
+
+// bucket is an s3 cache. BuildKit's own client is private, and asks only for open-ended ranges.
+type bucket struct {
+	client *s3.Client
+	name   string
+	// Keys, and their prefixes.
+	manifests  []string
+	blobPrefix string
+	endpoint   string
+}
+
+// openBucket takes attributes that BuildKit has accepted, and reads them as it does.
+func openBucket(ctx context.Context, attrs map[string]string) (*bucket, error) {
+	attribute := func(key, fallback string) string {
+		if value, ok := attrs[key]; ok {
+			return value
+		}
+		return fallback
+	}
+	connections := awshttp.NewBuildableClient().WithTransportOptions(func(t *http.Transport) {
+		t.MaxIdleConnsPerHost, t.MaxConnsPerHost = fetch.DefaultConcurrency, 2*fetch.DefaultConcurrency
+	})
+	config, err := awsconfig.LoadDefaultConfig(ctx, awsconfig.WithRegion(attribute("region", os.Getenv("AWS_REGION"))), awsconfig.WithHTTPClient(connections))
+	if err != nil {
+		return nil, fmt.Errorf("loading the AWS configuration: %w", err)
+	}
+	b := &bucket{
+		client: s3.NewFromConfig(config, func(options *s3.Options) { applyS3Attributes(options, attrs) }),
+		name:   attribute("bucket", os.Getenv("AWS_BUCKET")), blobPrefix: attrs["prefix"] + attribute("blobs_prefix", "blobs/"), endpoint: attrs["endpoint_url"],
+	}
+	for name := range strings.SplitSeq(attribute("name", "buildkit"), ";") {
+		b.manifests = append(b.manifests, attrs["prefix"]+attribute("manifests_prefix", "manifests/")+name)
+	}
+	return b, nil
+}
+
+func applyS3Attributes(options *s3.Options, attrs map[string]string) {
+	isOn := func(key string) bool {
+		on, _ := strconv.ParseBool(attrs[key])
+		return on
+	}
+	// Stores other than Amazon's often lack checksums, and a range has none.
+	options.RequestChecksumCalculation = aws.RequestChecksumCalculationWhenRequired
+	options.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
+	if id, secret := attrs["access_key_id"], attrs["secret_access_key"]; id != "" && secret != "" {
+		options.Credentials = credentials.NewStaticCredentialsProvider(id, secret, attrs["session_token"])
+	}
+	if endpoint := attrs["endpoint_url"]; endpoint != "" {
+		options.BaseEndpoint, options.UsePathStyle = &endpoint, isOn("use_path_style")
+	}
+	attempts, _ := strconv.Atoi(attrs["retry_max_attempts"])
+	options.RetryMaxAttempts = cmp.Or(attempts, options.RetryMaxAttempts)
+	options.RetryMode = cmp.Or(aws.RetryMode(attrs["retry_mode"]), options.RetryMode)
+	if isOn("disable_accept_encoding") { // Google's front end alters that header, and so breaks its signature
+		options.APIOptions = append(options.APIOptions, func(stack *middleware.Stack) error {
+			_, _ = stack.Finalize.Remove("DisableAcceptEncodingGzip")
+			return nil
+		})
+	}
+}
+
+func (b *bucket) store() *origin.Store {
+	return &origin.Store{
+		Name:   fmt.Sprintf("s3 %q %q %q", b.endpoint, b.name, b.blobPrefix),
+		Source: func(blob digest.Digest) fetch.Source { return fetch.Resuming(object{b, b.blobPrefix + blob.String()}) },
+	}
+}
+
+// object is one key of a bucket.
+type object struct {
+	bucket *bucket
+	key    string
+}
+
+func (o object) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+	input := &s3.GetObjectInput{Bucket: &o.bucket.name, Key: &o.key, Range: new(fmt.Sprintf("bytes=%d-%d", offset, offset+length-1))}
+	output, err := o.bucket.client.GetObject(ctx, input)
+	if err != nil {
+		return nil, o.describe(err)
+	}
+	if output.ContentRange == nil { // the store ignores ranges
+		if _, err := io.CopyN(io.Discard, output.Body, offset); err != nil {
+			return nil, errors.Join(o.describe(err), output.Body.Close())
+		}
+	}
+	return output.Body, nil
+}
+
+// readJSON returns the zero Document if there is no such object.
+func readJSON[Document any](ctx context.Context, o object) (document Document, err error) {
+	output, err := o.bucket.client.GetObject(ctx, &s3.GetObjectInput{Bucket: &o.bucket.name, Key: &o.key})
+	if _, isMissing := errors.AsType[*s3types.NoSuchKey](err); isMissing {
+		return document, nil
+	} else if err != nil {
+		return document, o.describe(err)
+	}
+	defer output.Body.Close()
+	if size := aws.ToInt64(output.ContentLength); size > maxObjectSize {
+		return document, o.describe(fmt.Errorf("its %d bytes exceed the limit of %d", size, maxObjectSize))
+	}
+	text, err := io.ReadAll(io.LimitReader(output.Body, maxObjectSize))
+	if err == nil {
+		err = json.Unmarshal(text, &document)
+	}
+	return document, o.describe(err)
+}
+
+func (o object) write(ctx context.Context, content []byte) error {
+	_, err := o.bucket.client.PutObject(ctx, &s3.PutObjectInput{Bucket: &o.bucket.name, Key: &o.key, Body: bytes.NewReader(content)})
+	return o.describe(err)
+}
+
+func (o object) describe(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("s3 object %s in %s: %w", o.key, o.bucket.name, err)
+}

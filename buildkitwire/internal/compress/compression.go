@@ -1,0 +1,96 @@
+// Package compress gives BuildKit the compression zstd:chunked, for caches and images alike.
+//
+// Deciding whether to convert a layer must never read it: that would download every lazy layer.
+package compress
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"strconv"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/core/images"
+	"github.com/moby/buildkit/util/compression"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+)
+
+// Name is the value of the compression attribute that selects this type.
+const Name = "zstd:chunked"
+
+// ParseAttributes reads an exporter's attributes that ask for zstd:chunked.
+func ParseAttributes(attrs map[string]string) (compression.Config, error) {
+	if force, err := strconv.ParseBool(attrs["force-compression"]); err == nil && !force {
+		return compression.Config{}, fmt.Errorf("compression=%s cannot be combined with force-compression=false: "+
+			"a layer that keeps its compression has no index", Name)
+	}
+	attrs = maps.Clone(attrs)
+	attrs["compression"] = compression.Zstd.String()
+	config, err := compression.ParseAttributes(attrs)
+	config.Type, config.Force = compressionType{compression.Zstd}, true
+	return config, err
+}
+
+// compressionType is zstd in all but how it compresses.
+type compressionType struct{ compression.Type }
+
+func (compressionType) String() string { return Name }
+
+// NeedsConversion must not read the blob: that would download every lazy layer.
+func (compressionType) NeedsConversion(_ context.Context, _ content.Store, desc ocispec.Descriptor) (bool, error) {
+	return images.IsLayerType(desc.MediaType) && !chunked.Is(desc), nil
+}
+
+func (compressionType) Compress(_ context.Context, config compression.Config) (compression.Compressor, compression.Finalizer) {
+	level := index.DefaultLevel
+	if config.Level != nil {
+		level = *config.Level
+	}
+	var last *blobWriter
+	compressor := func(dest io.Writer, _ string) (io.WriteCloser, error) {
+		last = newBlobWriter(dest, level)
+		return last, nil
+	}
+	finalizer := func(context.Context, content.Store) (map[string]string, error) {
+		if last == nil {
+			return nil, errors.New("no layer was compressed")
+		}
+		// Some of BuildKit's differs drop the error of Close.
+		if err := last.Close(); err != nil {
+			return nil, err
+		}
+		return chunked.Annotations(last.ref), nil
+	}
+	return compressor, finalizer
+}
+
+// blobWriter turns index.Write into the io.WriteCloser that BuildKit wants.
+type blobWriter struct {
+	*io.PipeWriter
+	done chan struct{}
+	ref  index.Ref
+	err  error
+}
+
+func newBlobWriter(dest io.Writer, level int) *blobWriter {
+	tar, input := io.Pipe()
+	w := &blobWriter{PipeWriter: input, done: make(chan struct{})}
+	go func() {
+		defer close(w.done)
+		w.ref, w.err = index.Write(dest, tar, level)
+		tar.CloseWithError(w.err)
+	}()
+	return w
+}
+
+// Close may be called more than once.
+func (w *blobWriter) Close() error {
+	_ = w.PipeWriter.Close()
+	<-w.done
+	return w.err
+}

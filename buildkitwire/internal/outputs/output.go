@@ -1,0 +1,131 @@
+package outputs
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/moby/buildkit/cache"
+	cacheconfig "github.com/moby/buildkit/cache/config"
+	"github.com/moby/buildkit/exporter"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/compression"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// output is one image output of one build.
+type output struct {
+	exporter.ExporterInstance
+	*Outputs
+	attrs map[string]string
+	build *builds.Build
+
+	chunked   *compression.Config // nil if it has another compression
+	forStargz bool
+	announced syncmap.Map[digest.Digest, map[string]string] // annotations, since BuildKit asks for the layers twice
+}
+
+func (o *output) Attrs() map[string]string { return o.attrs }
+
+// Config is where an inline cache learns which blobs the image has.
+func (o *output) Config() *exporter.Config {
+	if o.chunked == nil {
+		return o.ExporterInstance.Config()
+	}
+	return exporter.NewConfigWithCompression(*o.chunked)
+}
+
+func (o *output) Export(ctx context.Context, source *exporter.Source, build exporter.ExportBuildInfo) (
+	map[string]string, exporter.FinalizeFunc, exporter.DescriptorReference, error,
+) {
+	o.build, source = builds.Exporting(ctx), source.Clone()
+	if source.Ref != nil {
+		source.Ref = outputRef{source.Ref, o}
+	}
+	for platform, ref := range source.Refs {
+		if ref != nil {
+			source.Refs[platform] = outputRef{ref, o}
+		}
+	}
+	return o.ExporterInstance.Export(ctx, source, build)
+}
+
+type outputRef struct {
+	cache.ImmutableRef
+	output *output
+}
+
+func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error) {
+	var remotes []*solver.Remote
+	var err error
+	if r.output.chunked != nil {
+		config.Compression = *r.output.chunked
+		remotes, err = r.output.Converter.GetRemotes(ctx, r.ImmutableRef, create, config, all, group)
+	} else {
+		remotes, err = r.originalRemotes(ctx, create, config, group)
+	}
+	if err != nil {
+		return nil, err
+	}
+	const parallelLayers = 4
+	layers, ctx := errgroup.WithContext(ctx)
+	layers.SetLimit(parallelLayers)
+	for _, remote := range remotes {
+		remote.Descriptors = slices.Clone(remote.Descriptors)
+		for i, desc := range remote.Descriptors {
+			layers.Go(func() error {
+				annotations, err := r.output.annotationsFor(ctx, remote, desc)
+				if err != nil {
+					return fmt.Errorf("layer %s: %w", desc.Digest, err)
+				}
+				if annotations != nil {
+					remote.Descriptors[i] = chunked.Announce(desc, maps.Clone(annotations))
+				}
+				return nil
+			})
+		}
+	}
+	return remotes, layers.Wait()
+}
+
+// annotationsFor returns nil for a layer that keeps what BuildKit has stored of it.
+// Under any compression, one that came with podman's annotations leaves with them.
+func (o *output) annotationsFor(ctx context.Context, remote *solver.Remote, desc ocispec.Descriptor) (map[string]string, error) {
+	ref, _ := chunked.RefOf(desc)
+	described, _ := o.Catalog.Describe(desc.Digest)
+	switch known, isKnown := o.announced.Load(desc.Digest); {
+	case !chunked.Is(desc):
+		return nil, nil
+	case o.forStargz:
+		return chunked.Annotations(o.Catalog.WithTailSize(ctx, desc.Digest, ref)), nil
+	case described.PodmanAnnotations != nil && described.Index.TOCDigest == ref.TOCDigest:
+		return described.PodmanAnnotations, nil
+	case o.chunked == nil:
+		return nil, nil
+	case isKnown:
+		return known, nil
+	}
+	ref = o.Catalog.WithTailSize(ctx, desc.Digest, ref)
+	annotations, err := chunked.PodmanAnnotations(fetch.ReaderAt(ctx, o.Catalog.Source(desc.Digest)), ref)
+	if err != nil { // the catalog does not know where a layer is that was never mounted
+		blob, openErr := remote.Provider.ReaderAt(ctx, desc)
+		if openErr != nil {
+			return nil, openErr
+		}
+		defer blob.Close()
+		annotations, err = chunked.PodmanAnnotations(blob, ref)
+	}
+	if err == nil {
+		o.announced.Store(desc.Digest, annotations)
+	}
+	return annotations, err
+}

@@ -1,0 +1,116 @@
+// Package outputs keeps a zstd:chunked cache out of image, OCI and Docker outputs,
+// and lets them take that compression when they ask for it. BuildKit's exporters
+// are handed refs that answer with the blobs to be shipped.
+//
+// A substitute is matched by diff ID, which is only a claim. So it may come only from
+// the images and caches that the same build names.
+package outputs
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/core/leases"
+	controlapi "github.com/moby/buildkit/api/services/control"
+	"github.com/moby/buildkit/client"
+	"github.com/moby/buildkit/exporter"
+	"github.com/moby/buildkit/util/compression"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+// annotationsAttribute chooses who is told of the index: podman, or stargz.
+const annotationsAttribute = "zstd-chunked-annotations"
+
+var imageOutputs = []string{client.ExporterImage, client.ExporterOCI, client.ExporterDocker}
+
+// Outputs wraps a worker's exporters.
+type Outputs struct {
+	Store     content.Store
+	Leases    leases.Manager
+	Catalog   *origin.Catalog
+	Converter *compress.Converter
+}
+
+// Wrap returns the exporter to use in place of stock's of that name.
+func (o *Outputs) Wrap(name string, stock exporter.Exporter) exporter.Exporter {
+	if !slices.Contains(imageOutputs, name) {
+		return stock
+	}
+	return imageExporter{stock, o}
+}
+
+// ApplyInlineCompression passes compression=zstd:chunked on from an inline cache to
+// the images that hold its layers. BuildKit would ignore it.
+func ApplyInlineCompression(request *controlapi.SolveRequest) error {
+	if !slices.ContainsFunc(request.GetCache().GetExports(), func(cache *controlapi.CacheOptionsEntry) bool {
+		return cache.GetType() == "inline" && cache.GetAttrs()["compression"] == compress.Name
+	}) {
+		return nil
+	}
+	for _, output := range request.GetExporters() {
+		switch own := output.GetAttrs()["compression"]; {
+		case !slices.Contains(imageOutputs, output.GetType()) || own == compress.Name:
+		case own != "":
+			return fmt.Errorf("an inline cache has its image's layers, so it cannot be %s while the output has compression=%s", compress.Name, own)
+		case output.Attrs == nil:
+			output.Attrs = map[string]string{"compression": compress.Name}
+		default:
+			output.Attrs["compression"] = compress.Name
+		}
+	}
+	return nil
+}
+
+type imageExporter struct {
+	stock   exporter.Exporter
+	outputs *Outputs
+}
+
+func (e imageExporter) Resolve(ctx context.Context, id int, attrs map[string]string) (_ exporter.ExporterInstance, err error) {
+	o := &output{Outputs: e.outputs, attrs: attrs}
+	if attrs["compression"] == compress.Name {
+		if attrs, err = o.takeChunked(); err != nil {
+			return nil, err
+		}
+	}
+	if o.ExporterInstance, err = e.stock.Resolve(ctx, id, attrs); err != nil {
+		return nil, err
+	}
+	return o, nil
+}
+
+// takeChunked returns the attributes for BuildKit's exporter, which parses the compression itself.
+func (o *output) takeChunked() (map[string]string, error) {
+	config, err := compress.ParseAttributes(o.attrs)
+	if err != nil {
+		return nil, err
+	}
+	switch dialect := o.attrs[annotationsAttribute]; {
+	case isSetTo(o.attrs, "oci-mediatypes", false):
+		return nil, fmt.Errorf("compression=%s cannot be combined with oci-mediatypes=false: only an OCI manifest can announce an index", compress.Name)
+	case isSetTo(o.attrs, "rewrite-timestamp", true):
+		return nil, fmt.Errorf("compression=%s cannot be combined with rewrite-timestamp=true, for which BuildKit compresses each layer itself: "+
+			"run `lazylayerd convert` on the image instead", compress.Name)
+	case dialect != "" && dialect != "podman" && dialect != "stargz":
+		return nil, fmt.Errorf("%s=%q is neither podman nor stargz", annotationsAttribute, dialect)
+	default:
+		o.chunked, o.forStargz = &config, dialect == "stargz"
+	}
+	attrs := maps.Clone(o.attrs)
+	delete(attrs, annotationsAttribute)
+	attrs["compression"], attrs["force-compression"], attrs["oci-mediatypes"] = compression.Zstd.String(), "true", "true"
+	return attrs, nil
+}
+
+// isSetTo takes an empty value for true, as BuildKit does.
+func isSetTo(attrs map[string]string, key string, want bool) bool {
+	text, set := attrs[key]
+	value, err := strconv.ParseBool(text)
+	return set && (text == "" && want || err == nil && value == want)
+}

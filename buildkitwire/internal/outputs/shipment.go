@@ -1,0 +1,83 @@
+package outputs
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/moby/buildkit/util/contentutil"
+	"github.com/moby/buildkit/util/progress"
+	"github.com/moby/buildkit/util/progress/logs"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+// shipment provides an image's layers. Each is downloaded when it is first read, and
+// then stored; the cache's blobs that originals stand in for never are.
+type shipment struct {
+	content.InfoReaderProvider
+	ref       outputRef
+	layers    []ocispec.Descriptor
+	originals map[int]builds.Blob // by position
+}
+
+func (s *shipment) positionOf(blob digest.Digest) (position int, isOriginal bool) {
+	for position, original := range s.originals {
+		if original.Digest == blob {
+			return position, true
+		}
+	}
+	return 0, false
+}
+
+func (s *shipment) Info(ctx context.Context, blob digest.Digest) (content.Info, error) {
+	if position, ok := s.positionOf(blob); ok {
+		return s.originals[position].Info(ctx, blob)
+	}
+	return s.InfoReaderProvider.Info(ctx, blob)
+}
+
+func (s *shipment) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {
+	position, ok := s.positionOf(desc.Digest)
+	if !ok {
+		return s.InfoReaderProvider.ReaderAt(ctx, desc)
+	}
+	if err := s.store(ctx, position); err != nil {
+		return nil, fmt.Errorf("layer %s: %w", desc.Digest, err)
+	}
+	return s.ref.output.Store.ReaderAt(ctx, desc)
+}
+
+// store keeps an original for as long as BuildKit keeps its record of the layer.
+func (s *shipment) store(ctx context.Context, position int) error {
+	o, original := s.ref.output, s.originals[position]
+	chain := s.ref.LayerChain()
+	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
+	err := compat.HoldBlob(ctx, o.Leases, chain[position], original.Digest)
+	if _, missing := o.Store.Info(ctx, original.Digest); err != nil || missing == nil {
+		return err
+	}
+	done := progress.OneOff(ctx, "downloading "+original.Digest.String())
+	return done(contentutil.Copy(ctx, o.Store, origin.MarkProviderErrors(original), original.Descriptor, original.Annotations[manifests.SourceRefAnnotation], logs.LoggerFromContext(ctx)))
+}
+
+// Unlazy is called by exporters that need every blob.
+func (s *shipment) Unlazy(ctx context.Context) error {
+	downloads, ctx := errgroup.WithContext(ctx)
+	for _, layer := range s.layers {
+		downloads.Go(func() error {
+			blob, err := s.ReaderAt(ctx, layer)
+			if err != nil {
+				return err
+			}
+			return blob.Close()
+		})
+	}
+	return downloads.Wait()
+}

@@ -1,0 +1,48 @@
+package lazyworker
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/session"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+// imageAccessor notes the descriptors of pulled images, since BuildKit's
+// snapshot labels give neither a layer's size nor its diff ID.
+type imageAccessor struct {
+	cache.Accessor
+	catalog *origin.Catalog
+}
+
+func (a imageAccessor) GetByBlob(ctx context.Context, desc ocispec.Descriptor, parent cache.ImmutableRef, opts ...cache.RefOption) (cache.ImmutableRef, error) {
+	a.catalog.Add(desc)
+	opts = slices.Clone(opts)
+	for i, opt := range opts {
+		if handlers, ok := opt.(cache.DescHandlers); ok {
+			opts[i] = a.adapted(handlers)
+		}
+	}
+	return a.Accessor.GetByBlob(ctx, chunked.WithTOCDigest(desc), parent, opts...)
+}
+
+// adapted makes the errors of downloads say which layer failed, and keeps an export
+// from converting a layer that was announced to podman.
+func (a imageAccessor) adapted(handlers cache.DescHandlers) cache.DescHandlers {
+	handlers = maps.Clone(handlers)
+	for blob, handler := range handlers {
+		changed := *handler
+		changed.Provider = func(group session.Group) content.Provider { return origin.MarkProviderErrors(handler.Provider(group)) }
+		if described, _ := a.catalog.Describe(blob); described.PodmanAnnotations != nil {
+			changed.Annotations = chunked.WithTOCDigest(ocispec.Descriptor{MediaType: described.MediaType, Annotations: handler.Annotations}).Annotations
+		}
+		handlers[blob] = &changed
+	}
+	return handlers
+}

@@ -1,0 +1,43 @@
+package lazyworker
+
+import (
+	"context"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+// OpenIndexes fetches and verifies the indexes in a chain, but for those of blobs
+// that are here. An error means that a blob is missing, corrupt or out of reach.
+func (w *Worker) OpenIndexes(ctx context.Context, chain layer.Chain) error {
+	var bottom, loose []layer.Layer
+	for i, l := range chain {
+		switch l.Profile = ""; {
+		case !l.IsLazy() || w.catalog.IsStored(ctx, l.Blob):
+		case i == len(bottom):
+			bottom = append(bottom, l)
+		default:
+			loose = append(loose, l)
+		}
+	}
+	if len(bottom)+len(loose) == 0 {
+		return nil
+	}
+	opened, err := w.server.Open(ctx, bottom, loose...)
+	for _, l := range opened.Served {
+		w.catalog.SetTailSize(l.Blob, l.Index.TailSize)
+	}
+	return err
+}
+
+// Profiles returns what builds have read of those layers that they mounted.
+func (w *Worker) Profiles(ctx context.Context, layers []layer.Layer) (map[digest.Digest]fetch.Profile, error) {
+	return w.server.Profiles(ctx, layers)
+}
+
+// StreamedLayer finds a blob among the streamed layers that are being served, whose tars have been verified.
+func (w *Worker) StreamedLayer(blob digest.Digest) (layer.Layer, bool) {
+	return w.snapshotter.StreamedLayer(blob)
+}

@@ -1,0 +1,100 @@
+package lazyworker
+
+import (
+	"context"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/distribution/reference"
+	bksnapshot "github.com/moby/buildkit/snapshot"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/snapshot"
+)
+
+// workerSnapshotter sits above containerd's metadata store. It keeps BuildKit's
+// hints in memory: stored, they cost a hundred commits for nine layers.
+type workerSnapshotter struct {
+	bksnapshot.Snapshotter
+	worker *Worker
+	store  content.InfoProvider
+}
+
+func (s workerSnapshotter) Prepare(ctx context.Context, key, parent string, opts ...snapshots.Opt) error {
+	labels, err := snapshot.LabelsOf(opts)
+	if err != nil {
+		return err
+	}
+	target := labels[snapshots.LabelSnapshotRef]
+	if target == "" {
+		return s.Snapshotter.Prepare(ctx, key, parent, opts...)
+	}
+	return s.answer(ctx, offer{key, target, parent, compat.HintsIn(labels)})
+}
+
+// Stat no longer calls a layer remote once its blob is stored. BuildKit would go on to
+// ask for the source of any blob that it converts from that one, and fail the export.
+func (s workerSnapshotter) Stat(ctx context.Context, name string) (snapshots.Info, error) {
+	info, err := s.Snapshotter.Stat(ctx, name)
+	if l, _ := snapshot.LayerOf(info); l.IsLazy() {
+		if _, err := s.store.Info(ctx, l.Blob); err == nil {
+			delete(info.Labels, compat.RemoteLabel)
+		}
+	}
+	return info, err
+}
+
+// Update is only ever called by BuildKit to set and to clear hints. See compat's TestAssumeHintsPrecedeEachUseOfARemoteSnapshot.
+func (s workerSnapshotter) Update(_ context.Context, info snapshots.Info, _ ...string) (snapshots.Info, error) {
+	s.noteHints(compat.HintsIn(info.Labels))
+	return info, nil
+}
+
+// noteHints tells the catalog where a blob is, and the builds that they use it.
+func (s workerSnapshotter) noteHints(hints compat.Hints) {
+	if hints.Blob == "" {
+		return
+	}
+	s.noteLocation(hints.Blob, hints)
+	if described, ok := s.worker.catalog.Describe(hints.Blob); ok {
+		for _, build := range s.worker.builds.Of(hints.Sessions) {
+			build.Use(builds.Blob{Descriptor: ocispec.Descriptor{Digest: hints.Blob, Size: described.Index.BlobSize}, Provider: s.worker.catalog})
+		}
+	}
+}
+
+func (s workerSnapshotter) noteLocation(blob digest.Digest, hints compat.Hints) {
+	if name, err := reference.ParseNormalizedNamed(hints.Reference); err == nil {
+		s.worker.catalog.AddRepositoryByName(blob, name, hints.Sessions)
+	}
+}
+
+func (s workerSnapshotter) Mounts(ctx context.Context, key string) (bksnapshot.Mountable, error) {
+	return s.guard(s.Snapshotter.Mounts(ctx, key))
+}
+
+func (s workerSnapshotter) View(ctx context.Context, key, parent string, opts ...snapshots.Opt) (bksnapshot.Mountable, error) {
+	return s.guard(s.Snapshotter.View(ctx, key, parent, opts...))
+}
+
+func (s workerSnapshotter) guard(mountable bksnapshot.Mountable, err error) (bksnapshot.Mountable, error) {
+	if err != nil {
+		return nil, err
+	}
+	// BuildKit keeps a Mountable for as long as its ref, which can outlive the FUSE server.
+	return hookedMountable{mountable, func(mounts []mount.Mount) (func(), error) {
+		u, release, err := s.worker.mountLowers(mounts)
+		if u == nil {
+			return release, err
+		}
+		remove := s.worker.writable.add(mounts, u)
+		return func() {
+			remove()
+			release()
+		}, nil
+	}}, nil
+}

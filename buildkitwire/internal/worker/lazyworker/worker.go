@@ -1,0 +1,151 @@
+// Package lazyworker is BuildKit's OCI worker with lazy layers. It wraps that worker's
+// snapshotter, executor and image source.
+package lazyworker
+
+import (
+	"context"
+	"errors"
+	"path/filepath"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/diff"
+	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/moby/buildkit/worker/base"
+	"github.com/moby/buildkit/worker/runc"
+	"github.com/sirupsen/logrus"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/localcopy"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/unsynced"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
+	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/prefetch"
+	"github.com/lazylayer/lazylayer/internal/snapshot"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// Options are what a Worker needs of the daemon.
+type Options struct {
+	// StateDir is BuildKit's.
+	StateDir string
+	// ChunkCacheSize is zero for the default.
+	ChunkCacheSize int64
+	// Delay is how long background work waits, and how long a first build may go unsynced.
+	Delay time.Duration
+	// Runtime is the program that runs containers. It is empty for runc.
+	Runtime string
+
+	Catalog *origin.Catalog
+	Table   *layer.Table
+	Builds  *builds.Tracker
+
+	// Stock returns the options that buildkitd would give a worker with that root and snapshotter.
+	Stock func(root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error)
+	// WrapApplier wraps the one with which BuildKit extracts layers. Background work does not use it.
+	WrapApplier func(diff.Applier) diff.Applier
+}
+
+// Worker is complete once New has returned.
+type Worker struct {
+	*base.Worker
+
+	root    string
+	delay   time.Duration
+	catalog *origin.Catalog
+	table   *layer.Table
+	builds  *builds.Tracker
+
+	unsynced    *unsynced.Period
+	server      *mountclient.Client
+	warmer      *prefetch.Warmer
+	snapshotter *snapshot.Snapshotter
+	writable    *writableOverlays
+	localCopies *localcopy.Scheduler
+	series      syncmap.Map[nextOffer, *series]
+}
+
+// New starts the FUSE server, and BuildKit's worker on top of it. Call [Worker.Stop] before
+// BuildKit closes the worker, and [Worker.Unmount] after.
+func New(ctx context.Context, options Options) (_ *Worker, err error) {
+	w := &Worker{
+		root:  filepath.Join(options.StateDir, "lazylayer-v1"), // apart from stock's stargz worker
+		delay: options.Delay, catalog: options.Catalog, table: options.Table, builds: options.Builds,
+	}
+	if w.unsynced, err = unsynced.Open(w.root); err != nil {
+		return nil, err
+	}
+	if w.server, err = mountclient.Start(w.root, options.ChunkCacheSize, w.catalog, w.table); err != nil {
+		return nil, err
+	}
+	if err := clearLeftovers(ctx, w.root, options.Runtime); err != nil {
+		logrus.Warnf("clearing what a killed daemon left: %v", err)
+	}
+	if err := w.start(ctx, options); err != nil {
+		return nil, errors.Join(err, w.Unmount())
+	}
+	return w, nil
+}
+
+func (w *Worker) start(ctx context.Context, options Options) error {
+	stock, err := options.Stock(w.root, runc.SnapshotterFactory{Name: compat.SnapshotterName, New: func(root string) (_ snapshots.Snapshotter, err error) {
+		w.snapshotter, err = snapshot.New(root, w.server)
+		return w.snapshotter, err
+	}})
+	if err != nil {
+		return err
+	}
+	if err := w.unsynced.StopSyncing(append(compat.Databases(stock), w.snapshotter.UpdateRecords)...); err != nil {
+		return err
+	}
+	w.writable = &writableOverlays{poolDir: stock.MountPoolRoot, uses: map[string][]*use{}}
+	w.warmer = prefetch.StartWarmer(w.server)
+
+	wrapped := stock
+	wrapped.Snapshotter = workerSnapshotter{stock.Snapshotter, w, stock.ContentStore}
+	wrapped.Executor = guardedExecutor{stock.Executor, w}
+	wrapped.Applier = options.WrapApplier(stock.Applier)
+	if w.Worker, err = base.NewWorker(ctx, wrapped); err != nil {
+		return err
+	}
+	if err := compat.DropOrphanedLeases(ctx, stock.LeaseManager, stock.MetadataStore); err != nil {
+		return err
+	}
+	w.ImageSource.CacheAccessor = imageAccessor{w.ImageSource.CacheAccessor, w.catalog}
+	w.localCopies = localcopy.Start(localcopy.Options{
+		Delay: w.delay, Catalog: w.catalog, Table: w.table, Server: w.server, Snapshots: stock.Snapshotter, Backend: w.snapshotter,
+		Applier: stock.Applier, Leases: stock.LeaseManager, Records: stock.MetadataStore, Refs: w.CacheMgr, CollectGarbage: w.GarbageCollect,
+	})
+	return nil
+}
+
+// Dir holds all of the worker's state.
+func (w *Worker) Dir() string { return w.root }
+
+// Stop ends the background work, and syncs the databases.
+func (w *Worker) Stop() error { return errors.Join(w.localCopies.Close(), w.unsynced.End()) }
+
+// Unmount unmounts every layer, and ends the FUSE server.
+func (w *Worker) Unmount() error { return w.server.Close() }
+
+// BuildBegins holds off background work until ended is called, which must be before the client
+// hears the result. An internal build is a client's own, such as a probe.
+func (w *Worker) BuildBegins(isInternal bool) (ended func()) {
+	_, idle := w.localCopies.Busy()
+	if isInternal {
+		return idle
+	}
+	syncDatabases := w.unsynced.BuildBegins(w.delay)
+	return func() {
+		idle()
+		syncDatabases()
+	}
+}
+
+// PruneBegins waits until background work has let go of its layers, which the prune would pass over.
+func (w *Worker) PruneBegins() (ended func()) {
+	stopped, ended := w.localCopies.Busy()
+	<-stopped
+	return ended
+}

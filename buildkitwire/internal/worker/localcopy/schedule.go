@@ -1,0 +1,125 @@
+// Package localcopy copies mounted layers onto this machine, so that a long-lived daemon stops
+// depending on its registries and on FUSE. Under a long step, lazy layers are fetched to their
+// end. While no build runs, all mounted layers are extracted to directories.
+//
+// It works beside builds and prunes, which must call [Scheduler.Busy] first: a mount
+// can give way to a directory only while nothing uses it.
+package localcopy
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/diff"
+	"github.com/containerd/containerd/v2/core/leases"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/cache/metadata"
+	bksnapshot "github.com/moby/buildkit/snapshot"
+
+	"github.com/lazylayer/lazylayer/internal/layer"
+	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
+	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/snapshot"
+)
+
+// Options are the parts of the worker that a Scheduler works on.
+type Options struct {
+	// Delay is how long a step runs, or the daemon idles, before work starts. A
+	// daemon that was started for one short build has exited by then.
+	Delay time.Duration
+
+	Catalog *origin.Catalog
+	Table   *layer.Table
+	Server  *mountclient.Client
+	// Snapshots is containerd's view of the worker's snapshots, and Backend the snapshotter below it.
+	Snapshots      bksnapshot.Snapshotter
+	Backend        *snapshot.Snapshotter
+	Applier        diff.Applier
+	Leases         leases.Manager
+	Records        *metadata.Store
+	Refs           cache.Manager
+	CollectGarbage func(context.Context) error
+}
+
+// Scheduler does that work in the background.
+type Scheduler struct {
+	Options
+	ctx   context.Context
+	close context.CancelFunc
+	tasks sync.WaitGroup
+
+	downloading sync.Mutex // one chain at a time
+
+	mu       sync.Mutex
+	busy     int
+	stopIdle context.CancelFunc
+	idleOver chan struct{}
+}
+
+// Start returns a Scheduler of a daemon that is idle.
+func Start(options Options) *Scheduler {
+	s := &Scheduler{Options: options}
+	s.ctx, s.close = context.WithCancel(context.Background())
+	s.beginIdle()
+	return s
+}
+
+// Close abandons the work under way.
+func (s *Scheduler) Close() error {
+	s.mu.Lock()
+	s.close()
+	s.mu.Unlock()
+	s.tasks.Wait()
+	return nil
+}
+
+// later runs task after the delay, unless ctx ends first. The caller holds s.mu.
+func (s *Scheduler) later(ctx context.Context, task func()) (over chan struct{}) {
+	over = make(chan struct{})
+	if s.ctx.Err() != nil {
+		close(over)
+		return over
+	}
+	s.tasks.Go(func() {
+		defer close(over)
+		select {
+		case <-time.After(s.Delay):
+			task()
+		case <-ctx.Done():
+		}
+	})
+	return over
+}
+
+func (s *Scheduler) beginIdle() {
+	ctx, stop := context.WithCancel(s.ctx)
+	s.stopIdle, s.idleOver = stop, s.later(ctx, func() { s.makeNative(ctx) })
+}
+
+// Busy stops the idle work until done is called. The channel is closed once that
+// work has let go of everything.
+func (s *Scheduler) Busy() (stopped <-chan struct{}, done func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.busy++
+	s.stopIdle()
+	return s.idleOver, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.busy--; s.busy == 0 {
+			s.beginIdle()
+		}
+	}
+}
+
+// Step downloads a chain if the step that runs on it, for as long as ctx lives, turns
+// out to be long. Nothing says that a registry keeps its blobs meanwhile.
+func (s *Scheduler) Step(ctx context.Context, chain layer.Chain) {
+	waiting, stop := context.WithCancel(ctx)
+	detach := context.AfterFunc(s.ctx, stop)
+	context.AfterFunc(waiting, func() { detach() })
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.later(waiting, func() { s.download(waiting, chain) })
+}

@@ -1,0 +1,206 @@
+// Package unpack extracts all layers of a chain at once, for a daemon without FUSE.
+//
+// BuildKit extracts one layer after another, since each may depend on those below.
+// But only its directories and whiteouts do. So containerd unpacks each layer's other
+// entries into a directory of their own, while its blob arrives. When its turn
+// comes, containerd applies the rest, and the files are moved in. In any doubt, the
+// layer is extracted as in stock.
+package unpack
+
+import (
+	"context"
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/core/diff"
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/containerd/errdefs"
+	"github.com/moby/buildkit/cache/metadata"
+	bksnapshot "github.com/moby/buildkit/snapshot"
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/moby/buildkit/worker/base"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// InParallel changes the options of a worker on the overlayfs snapshotter.
+func InParallel(options *base.WorkerOpt, stateDir string) (stop func() error, err error) {
+	u := &unpacker{
+		dir: filepath.Join(stateDir, "lazylayer-unpack"), store: options.ContentStore, records: options.MetadataStore,
+		workerDir: options.Root,
+		slots:     semaphore.NewWeighted(int64(max(runtime.NumCPU(), 8))),
+	}
+	if err := errors.Join(os.RemoveAll(u.dir), os.Mkdir(u.dir, 0o700)); err != nil {
+		return nil, err
+	}
+	options.ContentStore.Store = followedStore{options.ContentStore.Store, u}
+	options.Snapshotter, options.Applier = watchingSnapshotter{options.Snapshotter, u}, applier{options.Applier, u}
+	return func() error {
+		_ = os.RemoveAll(u.dir) // or else the next start does
+		return nil
+	}, nil
+}
+
+type unpacker struct {
+	dir, workerDir string
+	store          content.Store
+	records        *metadata.Store
+	slots          *semaphore.Weighted
+	jobs           syncmap.Map[jobKey, *job]
+	awaited        syncmap.Map[digest.Digest, chan *download] // a job's, until its download begins
+}
+
+// jobKey is the snapshot that a blob is staged for. One blob can be in several.
+type jobKey struct {
+	snapshot string
+	blob     digest.Digest
+}
+
+type job struct {
+	done   chan struct{}
+	staged *staged
+	err    error
+
+	// claimed is set by the one who may use and must remove dir: an Apply, or else the end of the extraction.
+	claimed atomic.Bool
+	dir     string
+}
+
+// discard waits for the job to end.
+func (j *job) discard() {
+	<-j.done
+	_ = os.RemoveAll(j.dir) // or else the next start does
+}
+
+type watchingSnapshotter struct {
+	bksnapshot.Snapshotter
+	unpacker *unpacker
+}
+
+// Stat is the only sign that BuildKit has set about a whole chain: it asks
+// after a snapshot that has no blob yet only when it is going to make it.
+// See compat's TestAssumeAWholeChainIsAskedAfterBeforeItsDownloads.
+func (s watchingSnapshotter) Stat(ctx context.Context, name string) (snapshots.Info, error) {
+	info, err := s.Snapshotter.Stat(ctx, name)
+	if errdefs.IsNotFound(err) && ctx.Done() != nil {
+		known, _ := compat.RecordsOf(ctx, s.unpacker.records, name) // without them, it is extracted in turn
+		for _, record := range known {
+			if !record.IsWindows && record.Blob != "" && !s.unpacker.isStored(ctx, record.Blob) {
+				s.unpacker.begin(ctx, jobKey{name, record.Blob})
+			}
+		}
+	}
+	return info, err
+}
+
+func (u *unpacker) isStored(ctx context.Context, blob digest.Digest) bool {
+	_, err := u.store.Info(ctx, blob)
+	return err == nil
+}
+
+// begin stages a layer, for as long as ctx lives.
+func (u *unpacker) begin(ctx context.Context, key jobKey) {
+	j := &job{done: make(chan struct{})}
+	if _, known := u.jobs.LoadOrStore(key, j); known {
+		return
+	}
+	begun := make(chan *download, 1)
+	u.awaited.Store(key.blob, begun)
+	go func() {
+		if j.dir, j.err = os.MkdirTemp(u.dir, ""); j.err == nil {
+			j.staged, j.err = u.stageBlob(ctx, key.blob, begun, j.dir)
+		}
+		u.awaited.CompareAndDelete(key.blob, begun)
+		close(j.done)
+		<-ctx.Done()
+		if u.jobs.Delete(key); !j.claimed.Swap(true) {
+			j.discard()
+		}
+	}()
+}
+
+// claim returns a job for the blob, or nil. Any will do: staging does not depend on the layers below.
+func (u *unpacker) claim(blob digest.Digest) *job {
+	for key, j := range u.jobs.Range {
+		if key.blob == blob && !j.claimed.Swap(true) {
+			return j
+		}
+	}
+	return nil
+}
+
+func (u *unpacker) stageBlob(ctx context.Context, blob digest.Digest, begun <-chan *download, dir string) (*staged, error) {
+	compressed, err := u.await(ctx, blob, begun)
+	if err != nil {
+		return nil, err
+	}
+	defer compressed.Close()
+	defer context.AfterFunc(ctx, func() { _ = compressed.Close() })()
+	if err := u.slots.Acquire(ctx, 1); err != nil {
+		return nil, err
+	}
+	defer u.slots.Release(1)
+	archive := index.Decompress(compressed)
+	defer archive.Close()
+	return stage(ctx, archive, dir)
+}
+
+// await returns a blob as it arrives or, if its download began earlier, once it is stored.
+func (u *unpacker) await(ctx context.Context, blob digest.Digest, begun <-chan *download) (io.ReadCloser, error) {
+	for ticks := time.Tick(50 * time.Millisecond); ; {
+		select {
+		case growing := <-begun:
+			return growing, nil
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		case <-ticks:
+		}
+		if stored, err := u.store.ReaderAt(ctx, ocispec.Descriptor{Digest: blob}); err == nil {
+			return struct {
+				io.Reader
+				io.Closer
+			}{content.NewReader(stored), stored}, nil
+		}
+	}
+}
+
+type applier struct {
+	diff.Applier
+	unpacker *unpacker
+}
+
+func (a applier) Apply(ctx context.Context, desc ocispec.Descriptor, mounts []mount.Mount, opts ...diff.ApplyOpt) (ocispec.Descriptor, error) {
+	j, upper := a.unpacker.claim(desc.Digest), upperDir(mounts)
+	if j != nil {
+		defer func() { go j.discard() }()
+	}
+	if j == nil || upper == "" {
+		return a.Applier.Apply(ctx, desc, mounts, opts...)
+	}
+	<-j.done
+	err := j.err
+	if err == nil {
+		err = j.staged.commit(ctx, mounts, upper)
+	}
+	if err == nil {
+		bklog.G(ctx).Debugf("layer %s was unpacked beside the others", desc.Digest)
+		return j.staged.tar, nil
+	}
+	if failure := errors.Join(context.Cause(ctx), empty(upper)); failure != nil {
+		return ocispec.Descriptor{}, failure
+	}
+	bklog.G(ctx).Infof("layer %s is extracted in its turn: %v", desc.Digest, err)
+	return a.Applier.Apply(ctx, desc, mounts, opts...)
+}

@@ -1,0 +1,107 @@
+package buildkitwire
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/docker/go-units"
+	"github.com/urfave/cli/v3"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
+	"github.com/lazylayer/lazylayer/internal/account"
+)
+
+const (
+	cacheSizeName   = "chunk-cache-size"
+	upgradeZstdName = "upgrade-zstd-cache"
+	summaryFileName = "summary-file"
+
+	upgradeZstdVariable = "LAZYLAYER_UPGRADE_ZSTD_CACHE"
+	lazyVariable        = "LAZYLAYER_LAZY"
+	// delayVariable is for our own tests, which would otherwise wait out defaultDelay many times.
+	delayVariable = "LAZYLAYER_TEST_DELAY"
+
+	defaultDelay = 10 * time.Second
+	// minCacheSize also catches a number whose unit was left out.
+	minCacheSize = 8 << 20
+)
+
+var errTurnedOff = errors.New(lazyVariable + " turns them off")
+
+// settings are those that stock lacks. Each has an environment variable, which
+// unlike a flag does no harm when stock is put back.
+type settings struct {
+	cacheSize   int64 // zero for the default
+	lazy        bool
+	upgradeZstd bool
+	summaryFile string
+	delay       time.Duration // before background work
+}
+
+func cacheSizeFlag() cli.Flag {
+	return &cli.StringFlag{
+		Name: cacheSizeName, Sources: cli.EnvVars("LAZYLAYER_CHUNK_CACHE_SIZE"),
+		Usage: "keep at most `SIZE` of fetched chunks, such as 2GiB (default: a tenth of the filesystem, and 10GiB at most)",
+	}
+}
+
+func settingsFlags() []cli.Flag {
+	return []cli.Flag{
+		cacheSizeFlag(),
+		&cli.BoolFlag{Name: upgradeZstdName, Usage: "export a cache that asks for compression=zstd as zstd:chunked [$" + upgradeZstdVariable + "]"},
+		&cli.StringFlag{Name: summaryFileName, Sources: cli.EnvVars("LAZYLAYER_SUMMARY_FILE"), Usage: "append a line of JSON to `FILE` for each build"},
+	}
+}
+
+// layerSettings are those that the snapshotter has too.
+func layerSettings(command *cli.Command) (s settings, err error) {
+	if text := strings.TrimSpace(command.String(cacheSizeName)); text != "" {
+		if s.cacheSize, err = units.RAMInBytes(text); err != nil || s.cacheSize < minCacheSize {
+			return s, cli.Exit(fmt.Sprintf("--%s: %q is not a size of %s or more, such as 2GiB", cacheSizeName, text, units.BytesSize(minCacheSize)), buildkitd.ExitUsage)
+		}
+	}
+	s.lazy, err = switchIn(lazyVariable, true)
+	return s, err
+}
+
+func daemonSettings(command *cli.Command) (s settings, err error) {
+	if s, err = layerSettings(command); err != nil {
+		return s, err
+	}
+	if s.upgradeZstd = command.Bool(upgradeZstdName); !command.IsSet(upgradeZstdName) {
+		if s.upgradeZstd, err = switchIn(upgradeZstdVariable, false); err != nil {
+			return s, err
+		}
+	}
+	if s.delay, err = time.ParseDuration(cmp.Or(os.Getenv(delayVariable), defaultDelay.String())); err != nil {
+		return s, cli.Exit(fmt.Sprintf("%s: %v", delayVariable, err), buildkitd.ExitUsage)
+	}
+	if path := strings.TrimSpace(command.String(summaryFileName)); path != "" {
+		if s.summaryFile, err = filepath.Abs(path); err == nil {
+			err = account.AppendToFile(s.summaryFile, nil)
+		}
+		if err != nil {
+			return s, fmt.Errorf("--%s: %w", summaryFileName, err)
+		}
+	}
+	return s, nil
+}
+
+// switchIn takes the words that YAML has for a boolean, since that is where it is typed.
+func switchIn(variable string, fallback bool) (bool, error) {
+	switch text := os.Getenv(variable); strings.ToLower(strings.TrimSpace(text)) {
+	case "":
+		return fallback, nil
+	case "on", "true", "yes", "1":
+		return true, nil
+	case "off", "false", "no", "0":
+		return false, nil
+	default:
+		return false, cli.Exit(fmt.Sprintf("%s=%q is neither on nor off", variable, text), buildkitd.ExitUsage)
+	}
+}

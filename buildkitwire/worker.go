@@ -1,0 +1,156 @@
+package buildkitwire
+
+import (
+	"context"
+	"errors"
+	"os"
+
+	"github.com/moby/buildkit/cache"
+	cacheconfig "github.com/moby/buildkit/cache/config"
+	"github.com/moby/buildkit/exporter"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/worker"
+	"github.com/moby/buildkit/worker/base"
+	"github.com/moby/buildkit/worker/runc"
+	"github.com/sirupsen/logrus"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/unpack"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/snapshot"
+)
+
+// hookedWorker is the worker that BuildKit is given. Each method below hands one hook to the package that needs it.
+type hookedWorker struct {
+	worker.Worker
+	caches    *caches.Manager
+	converter *compress.Converter
+	outputs   *outputs.Outputs
+}
+
+var _ compat.Worker = hookedWorker{}
+
+func (w hookedWorker) LoadRef(ctx context.Context, id string, hidden bool) (cache.ImmutableRef, error) {
+	return w.caches.LoadRef(ctx, w.Worker, id, hidden)
+}
+
+func (w hookedWorker) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error) {
+	return w.converter.GetRemotes(ctx, ref, create, config, all, group)
+}
+
+func (w hookedWorker) Exporter(name string, sessions *session.Manager) (exporter.Exporter, error) {
+	stock, err := w.Worker.Exporter(name, sessions)
+	if err != nil {
+		return nil, err
+	}
+	return w.outputs.Wrap(name, stock), nil
+}
+
+// startWorker makes the OCI worker: with lazy layers if it can, else as stock does.
+func (e *extension) startWorker(ctx context.Context) (err error) {
+	snapshotter, notLazy := e.chooseSnapshotter()
+	var w *base.Worker
+	if notLazy == nil {
+		w, err = e.startLazyWorker(ctx, snapshotter)
+	} else {
+		w, err = e.startExtractingWorker(ctx, snapshotter, notLazy)
+	}
+	if err != nil {
+		return err
+	}
+	store := w.ContentStore()
+	e.catalog.UseStore(store)
+	w.SourceManager.Register(e.builds.Watch(w.ImageSource, store))
+	w.SourceManager.Register(e.builds.Watch(w.OCILayoutSource, store))
+
+	converter := &compress.Converter{Store: store, Leases: w.LeaseManager()}
+	e.worker = hookedWorker{
+		Worker: w, converter: converter,
+		caches:  &caches.Manager{Catalog: e.catalog, Builds: &e.builds, Store: store, UpgradeZstd: e.settings.upgradeZstd, NotLazy: notLazy},
+		outputs: &outputs.Outputs{Store: store, Leases: w.LeaseManager(), Catalog: e.catalog, Converter: converter},
+	}
+	if e.lazy != nil {
+		e.worker.Worker, e.worker.caches.Layers, converter.StreamedLayer = e.lazy, e.lazy, e.lazy.StreamedLayer
+	}
+	return nil
+}
+
+// noFUSE is a reason that nobody chose: overlayfs works, but not on FUSE.
+type noFUSE struct{ error }
+
+// chooseSnapshotter returns what buildkitd would use, and the reason why lazy
+// layers cannot take its place, if there is one.
+func (e *extension) chooseSnapshotter() (stock runc.SnapshotterFactory, notLazy error) {
+	cfg := e.daemon.Config
+	switch stock, notLazy = buildkitd.Snapshotter(cfg); {
+	case notLazy != nil:
+	case cfg.Workers.OCI.UserRemapUnsupported != "":
+		notLazy = errors.New("worker.oci.userRemapUnsupported is set")
+	case !e.settings.lazy:
+		notLazy = errTurnedOff
+	default:
+		if err := snapshot.Supported(cfg.Root); err != nil {
+			notLazy = noFUSE{err}
+		}
+	}
+	return stock, notLazy
+}
+
+func (e *extension) startLazyWorker(ctx context.Context, stock runc.SnapshotterFactory) (_ *base.Worker, err error) {
+	cfg := e.daemon.Config
+	e.lazy, err = lazyworker.New(ctx, lazyworker.Options{
+		StateDir: cfg.Root, ChunkCacheSize: e.settings.cacheSize, Delay: e.settings.delay, Runtime: cfg.Workers.OCI.Binary,
+		Catalog: e.catalog, Table: e.table, Builds: &e.builds, WrapApplier: e.meterExtractions,
+		Stock: func(root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error) {
+			return e.workerOptions(ctx, root, snapshotter)
+		},
+	})
+	if err != nil {
+		return nil, err
+	}
+	e.daemon.Started.Add(e.lazy.Unmount)
+	logrus.Info("lazy layers are on")
+	stockDir := compat.WorkerDir(cfg.Root, stock.Name)
+	if _, err := os.Stat(stockDir); err == nil {
+		logrus.Infof("the local cache in %s is left alone: a lazy worker has its own, in %s", stockDir, e.lazy.Dir())
+	}
+	return e.lazy.Worker, nil
+}
+
+func (e *extension) startExtractingWorker(ctx context.Context, snapshotter runc.SnapshotterFactory, notLazy error) (*base.Worker, error) {
+	e.table.TurnedOff(notLazy)
+	logrus.Warnf("lazy layers are off, so layers are extracted with the %s snapshotter: %v", snapshotter.Name, notLazy)
+	options, err := e.workerOptions(ctx, e.daemon.Config.Root, snapshotter)
+	if err != nil {
+		return nil, err
+	}
+	if errors.As(notLazy, new(noFUSE)) {
+		stop, err := unpack.InParallel(&options, e.daemon.Config.Root)
+		if err != nil {
+			return nil, err
+		}
+		e.daemon.Started.Add(stop)
+		logrus.Info("the layers of a chain are unpacked in parallel")
+	}
+	options.Applier = e.meterExtractions(options.Applier)
+	return base.NewWorker(ctx, options)
+}
+
+// workerOptions are buildkitd's, with what both kinds of worker add.
+func (e *extension) workerOptions(ctx context.Context, root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error) {
+	options, err := e.daemon.WorkerOptions(root, snapshotter, e.registries.Hosts())
+	if err != nil {
+		return options, err
+	}
+	if err := origin.DropUnfinished(ctx, options.ContentStore); err != nil {
+		logrus.Warnf("clearing what a killed daemon left: %v", err)
+	}
+	options.ContentStore.Store = meteredStore{options.ContentStore.Store, e.table}
+	return options, nil
+}

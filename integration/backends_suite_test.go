@@ -1,0 +1,150 @@
+package integration
+
+import (
+	"maps"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"sync"
+	"testing"
+
+	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// backend is one type of cache, as the suite uses it.
+type backend struct {
+	isLazy bool
+	// start returns the attributes of an empty cache, and a way to lose its largest blob.
+	start func(s *scene) testCache
+}
+
+type testCache struct {
+	from, to    string
+	loseLargest func()
+}
+
+func (c testCache) importFlags() []string { return []string{"--import-cache", c.from} }
+
+func (c testCache) flags(attributes string) []string {
+	return append(c.importFlags(), "--export-cache", c.to+",mode=max,"+attributes)
+}
+
+func hosted(standIn func(*testing.T) (string, objects)) func(*scene) testCache {
+	return func(s *scene) testCache {
+		attributes, stored := standIn(s.T)
+		return testCache{attributes, attributes, func() {
+			delete(stored, slices.MaxFunc(slices.Collect(maps.Keys(stored)), func(a, b string) int { return len(stored[a]) - len(stored[b]) }))
+		}}
+	}
+}
+
+var backends = map[string]backend{
+	"registry": {true, func(s *scene) testCache {
+		attributes := "type=registry,ref=" + s.ref("cache")
+		return testCache{attributes, attributes, func() { require.NoError(s, os.Remove(s.registry.BlobPath(s.bigLayer().Digest))) }}
+	}},
+	"local": {true, func(s *scene) testCache {
+		dir := tempDir(s.T)
+		return testCache{"type=local,src=" + dir, "type=local,dest=" + dir, func() {
+			size := func(path string) int { return int(must(os.Stat(path))(s.T).Size()) }
+			require.NoError(s, os.Remove(slices.MaxFunc(must(filepath.Glob(dir+"/blobs/sha256/*"))(s.T), func(a, b string) int { return size(a) - size(b) })))
+		}}
+	}},
+	"s3": {true, func(s *scene) testCache {
+		b := s.startBucket()
+		return testCache{b.attributes, b.attributes, func() {
+			config := decode[cachetypes.CacheConfig](s.T, []byte(get(s.T, b.Files+"app/manifests/buildkit")))
+			largest := slices.MaxFunc(config.Layers, func(a, b cachetypes.CacheLayer) int { return int(a.Annotations.Size - b.Annotations.Size) })
+			request := must(http.NewRequest(http.MethodDelete, b.Files+"app/blobs/"+largest.Blob.String(), nil))(s.T)
+			require.NoError(s, must(http.DefaultClient.Do(request))(s.T).Body.Close()) //nolint:bodyclose // right here
+		}}
+	}},
+	"gha":    {false, hosted(githubStandIn)},
+	"azblob": {false, hosted(azureStandIn)},
+}
+
+// onEveryBackend runs one test of the suite.
+func onEveryBackend(t *testing.T, test func(s *scene, b backend, cache testCache)) {
+	t.Parallel()
+	for name, b := range backends {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			test(s, b, b.start(s))
+		})
+	}
+}
+
+// requireHit also checks that the layers were mounted just if the backend is lazy.
+func (b backend) requireHit(t *testing.T, build harness.Build, stamp string) {
+	t.Helper()
+	require.True(t, build.Printed(stamp), build.Progress)
+	require.Equal(t, b.isLazy, !build.Extracted(), build.Progress)
+}
+
+func TestTheSuiteHasEveryBackend(t *testing.T) {
+	t.Parallel()
+	source := must(os.ReadFile("../buildkitwire/internal/buildkitd/controller.go"))(t)
+	var types []string
+	for _, match := range regexp.MustCompile(`"(\w+)": +\w+\.ResolveCacheImporterFunc`).FindAllSubmatch(source, -1) {
+		types = append(types, string(match[1]))
+	}
+	require.ElementsMatch(t, types, slices.Collect(maps.Keys(backends)))
+}
+
+func TestEveryBackendGivesHitsBuildAfterBuild(t *testing.T) {
+	onEveryBackend(t, func(s *scene, b backend, cache testCache) {
+		stamp := stampOf(s.T, s.buildAndStop(s.ours(), s.dockerfile(""), cache.flags(chunked)...)) // the cache does not exist yet
+		for round := range 2 {
+			daemon := s.ours()
+			b.requireHit(s.T, s.build(daemon, changedStep(round), cache.flags(chunked)...), stamp)
+			if report := statusOf(s.T, daemon); b.isLazy {
+				require.Equal(s, "lazy lazy lazy lazy", waysOf(report))
+				require.Less(s, report.Total.Bytes, int64(2<<20))
+			} else {
+				require.Equal(s, "extracted extracted extracted extracted", waysOf(report))
+			}
+			require.NoError(s, daemon.Stop())
+		}
+		b.requireHit(s.T, s.build(s.ours(), readBig, cache.importFlags()...), "24000000")
+	})
+}
+
+func TestEveryBackendIsSharedWithStock(t *testing.T) {
+	onEveryBackend(t, func(s *scene, b backend, cache testCache) {
+		stamp := stampOf(s.T, s.buildAndStop(s.stock(), s.dockerfile(""), cache.flags(usersFlags)...))
+		b.requireHit(s.T, s.buildAndStop(s.ours(), s.dockerfile(changedStep(0)), cache.flags(chunked)...), stamp)
+		require.True(s, s.buildAndStop(s.stock(), s.dockerfile(changedStep(1)), cache.flags(usersFlags)...).Printed(stamp))
+		b.requireHit(s.T, s.buildAndStop(s.ours(), s.dockerfile(changedStep(2)), cache.importFlags()...), stamp)
+	})
+}
+
+func TestEveryBackendKeepsAnImagesBlobs(t *testing.T) {
+	onEveryBackend(t, func(s *scene, _ backend, cache testCache) {
+		flags := append(cache.flags(chunked), pushTo(s.ref("app"))...)
+		s.buildAndStop(s.ours(), s.smallDockerfile(""), flags...)
+		first := s.layersOf("app")
+		for round, options := range []harness.DaemonOptions{{}, lazinessOff} {
+			s.buildAndStop(start(s.T, options), s.smallDockerfile(changedStep(round)), flags...)
+			require.Equal(s, first, s.layersOf("app")[:4])
+		}
+	})
+}
+
+func TestEveryBackendSurvivesALostBlob(t *testing.T) {
+	onEveryBackend(t, func(s *scene, b backend, cache testCache) {
+		lost := stampOf(s.T, s.buildAndStop(s.ours(), s.dockerfile(""), cache.flags(chunked)...))
+		daemon := s.ours()
+		if b.isLazy {
+			build, err := daemon.Build(s.dockerfile("RUN "+midStep(s.T, sync.OnceFunc(cache.loseLargest))+"; "+carelessRead), cache.importFlags()...)
+			requireFailure(s.T, build, err, retryText)
+		} else {
+			cache.loseLargest()
+		}
+		require.NotEqual(s, lost, stampOf(s.T, s.build(daemon, printStamp, cache.importFlags()...)), "the steps must run again")
+	})
+}

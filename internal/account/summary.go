@@ -1,0 +1,125 @@
+package account
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/docker/go-units"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+// Summary says what one build asked of its layers, for a daemon that has exited before
+// anyone can ask for its status. A layer that builds use at the same time counts for each.
+type Summary struct {
+	// Ref is the build's ID in BuildKit's history.
+	Ref       string              `json:"ref"`
+	Started   time.Time           `json:"started"`
+	Seconds   float64             `json:"seconds"`
+	Succeeded bool                `json:"succeeded"`
+	Lazy      bool                `json:"lazy"`
+	Ways      map[layer.State]int `json:"ways"`
+	Total     layer.Cost          `json:"total"`
+	Fallbacks []string            `json:"fallbacks"`
+	Layers    []layer.Status      `json:"layers"`
+}
+
+// Build is what a summary needs to know of one that has ended.
+type Build struct {
+	Ref       string
+	Started   time.Time
+	Succeeded bool
+	// Layers are those that its images and caches gave it.
+	Layers []ocispec.Descriptor
+	// Misses say why cache hits could not be used.
+	Misses []string
+}
+
+// BeginSummary notes what layers have cost so far, and returns what sums a build up at its end.
+// It takes the difference in a table that all builds share, so those that overlap count each other's costs.
+func BeginSummary(table *layer.Table) (end func(context.Context, Build) Summary) {
+	before := table.Costs()
+	return func(ctx context.Context, build Build) Summary {
+		report := table.Report(ctx)
+		s := Summary{
+			Ref: build.Ref, Started: build.Started.UTC(), Seconds: time.Since(build.Started).Seconds(), Succeeded: build.Succeeded, Lazy: report.Lazy,
+			Ways: map[layer.State]int{}, Fallbacks: []string{}, Layers: []layer.Status{},
+		}
+		if !report.Lazy {
+			s.fellBack("lazy layers are off: " + report.Reason)
+		}
+		for _, miss := range build.Misses {
+			s.fellBack(miss)
+		}
+		byBlob := map[digest.Digest]layer.Status{}
+		for _, l := range report.Layers {
+			byBlob[l.Digest] = l
+		}
+		for _, used := range build.Layers {
+			if l, ok := byBlob[used.Digest]; ok {
+				l.Size, l.Cost = max(l.Size, used.Size), l.Since(before[used.Digest])
+				s.add(l)
+			}
+		}
+		return s
+	}
+}
+
+func (s *Summary) add(l layer.Status) {
+	if l.State == layer.Unused && l.Cost == (layer.Cost{}) {
+		return
+	}
+	s.Layers, s.Total = append(s.Layers, l), s.Total.Plus(l.Cost)
+	s.Ways[l.State]++
+	if s.Lazy && (l.State == layer.Streamed || l.State == layer.Extracted) {
+		s.fellBack(fmt.Sprintf("%s: %s", l.State, l.Reason))
+	}
+	if l.DownloadedWhole != "" && l.Requests > 0 {
+		s.fellBack("downloaded whole: " + l.DownloadedWhole)
+	}
+}
+
+func (s *Summary) fellBack(reason string) {
+	if !slices.Contains(s.Fallbacks, reason) {
+		s.Fallbacks = append(s.Fallbacks, reason)
+	}
+}
+
+// String is the line for the log.
+func (s Summary) String() string {
+	var ways []string
+	for _, way := range slices.Sorted(maps.Keys(s.Ways)) {
+		ways = append(ways, fmt.Sprintf("%d %s", s.Ways[way], way))
+	}
+	if len(ways) == 0 {
+		ways = []string{"none"}
+	}
+	line := fmt.Sprintf("build summary: layers: %s; fetched %s in %d requests; waited %.2f s",
+		strings.Join(ways, ", "), units.HumanSize(float64(s.Total.Bytes)), s.Total.Requests, s.Total.WaitedSeconds)
+	return strings.Join(append([]string{line}, s.Fallbacks...), "; ")
+}
+
+// JSON is one line, without its end.
+func (s Summary) JSON() []byte {
+	text, _ := json.Marshal(s) // nothing in it can fail
+	return text
+}
+
+// AppendToFile opens the file anew each time, so that it can be moved away between builds.
+func AppendToFile(path string, text []byte) error {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(text)
+	return errors.Join(err, file.Close())
+}

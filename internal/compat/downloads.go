@@ -1,0 +1,28 @@
+package compat
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/containerd/containerd/v2/core/content"
+)
+
+// IsLayerDownload tells BuildKit's download of a layer by the name that its writer is given.
+func IsLayerDownload(writer content.WriterOpts) bool {
+	return strings.HasPrefix(writer.Ref, "layer-") && writer.Desc.Digest != ""
+}
+
+// OpenDownload opens the file that a writer of the worker's store is filling. The store itself shows nothing before the end.
+func OpenDownload(workerDir, writerRef string) (*os.File, error) {
+	all := filepath.Join(workerDir, "content", "ingest")
+	ingests, err := os.ReadDir(all)
+	for _, ingest := range ingests {
+		dir := filepath.Join(all, ingest.Name())
+		if stored, _ := os.ReadFile(filepath.Join(dir, "ref")); strings.HasSuffix(string(stored), "/"+writerRef) {
+			return os.Open(filepath.Join(dir, "data"))
+		}
+	}
+	return nil, errors.Join(os.ErrNotExist, err)
+}

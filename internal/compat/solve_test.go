@@ -1,0 +1,129 @@
+package compat_test
+
+import (
+	"context"
+	"net"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"testing"
+
+	"github.com/moby/buildkit/cache"
+	cacheconfig "github.com/moby/buildkit/cache/config"
+	"github.com/moby/buildkit/cache/remotecache"
+	"github.com/moby/buildkit/cache/remotecache/local"
+	"github.com/moby/buildkit/client"
+	"github.com/moby/buildkit/client/llb"
+	"github.com/moby/buildkit/control"
+	"github.com/moby/buildkit/frontend"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/solver/bboltcachestorage"
+	"github.com/moby/buildkit/util/db/boltutil"
+	"github.com/moby/buildkit/worker"
+	"github.com/stretchr/testify/require"
+	bolt "go.etcd.io/bbolt"
+	"google.golang.org/grpc"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+)
+
+type solveMark struct{}
+
+// hookedWorker notes what a whole build does with the hooks that we use.
+type hookedWorker struct {
+	worker.Worker
+	wrappedOps, askedForBlobs, markedLoads, markedExports atomic.Int32
+}
+
+var _ compat.Worker = (*hookedWorker)(nil)
+
+func countIfMarked(ctx context.Context, count *atomic.Int32) {
+	if ctx.Value(solveMark{}) != nil {
+		count.Add(1)
+	}
+}
+
+func (w *hookedWorker) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error) {
+	w.askedForBlobs.Add(1)
+	return ref.GetRemotes(ctx, create, config, all, group)
+}
+
+func (w *hookedWorker) LoadRef(ctx context.Context, id string, hidden bool) (cache.ImmutableRef, error) {
+	countIfMarked(ctx, &w.markedLoads)
+	return w.Worker.LoadRef(ctx, id, hidden)
+}
+
+func (w *hookedWorker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBridge, sessions *session.Manager, proxy worker.ProxyOpt) (solver.Op, error) {
+	op, err := w.Worker.ResolveOp(v, bridge, sessions, proxy)
+	if err == nil && compat.CanWrapOp(v) {
+		w.wrappedOps.Add(1)
+		return struct{ solver.Op }{op}, nil
+	}
+	return op, err
+}
+
+type markedExporter struct {
+	remotecache.Exporter
+	count *atomic.Int32
+}
+
+func (e markedExporter) Finalize(ctx context.Context) (map[string]string, error) {
+	countIfMarked(ctx, e.count)
+	return e.Exporter.Finalize(ctx)
+}
+
+// solve builds two file operations through BuildKit's controller, and exports a cache and the files with their provenance.
+func solve(t *testing.T) (w *hookedWorker, output string) {
+	l, sessions, workers := newLab(t, "overlayfs", 0), must(session.NewManager())(t), &worker.Controller{}
+	w = &hookedWorker{Worker: l.worker}
+	require.NoError(t, workers.Add(w))
+	keys := must(bboltcachestorage.NewStore(filepath.Join(l.root, "cache.db")))(t)
+	controller := must(control.NewController(control.Opt{
+		SessionManager: sessions, WorkerController: workers, LeaseManager: w.LeaseManager(), ContentStore: w.ContentStore(), GarbageCollect: w.GarbageCollect,
+		CacheStore: keys, CacheManager: solver.NewCacheManager(t.Context(), "local", keys, worker.NewCacheResultStorage(workers)),
+		HistoryDB: must(boltutil.SafeOpen(filepath.Join(l.root, "history.db"), 0o600, &bolt.Options{}))(t),
+		ResolveCacheExporterFuncs: map[string]remotecache.ResolveCacheExporterFunc{
+			"local": func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
+				stock, err := local.ResolveCacheExporterFunc(sessions)(ctx, group, attrs)
+				return markedExporter{stock, &w.markedExports}, err
+			},
+		},
+	}))(t)
+	server := grpc.NewServer(grpc.UnaryInterceptor(func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+		return handler(context.WithValue(ctx, solveMark{}, true), request)
+	}))
+	controller.Register(server)
+	listener := must(net.Listen("tcp", "127.0.0.1:0"))(t)
+	go func() { _ = server.Serve(listener) }()
+	defer server.Stop()
+
+	builder := must(client.New(t.Context(), "tcp://"+listener.Addr().String()))(t)
+	defer builder.Close()
+	steps := llb.Scratch().File(llb.Mkfile("first", 0o644, nil)).File(llb.Mkfile("second", 0o644, nil))
+	output = t.TempDir()
+	must(builder.Solve(t.Context(), must(steps.Marshal(t.Context()))(t), client.SolveOpt{
+		FrontendAttrs: map[string]string{"attest:provenance": "mode=max"},
+		Exports:       []client.ExportEntry{{Type: client.ExporterLocal, OutputDir: output}},
+		CacheExports:  []client.CacheOptionsEntry{{Type: "local", Attrs: map[string]string{"dest": t.TempDir(), "mode": "max"}}},
+	}, nil))(t)
+	return w, output
+}
+
+func TestAssumeExportsGetTheSolvesContext(t *testing.T) {
+	w, _ := solve(t)
+	require.Positive(t, w.markedExports.Load())
+	require.Positive(t, w.markedLoads.Load())
+}
+
+func TestAssumeACacheExportAsksTheWorkerForBlobs(t *testing.T) {
+	w, _ := solve(t)
+	require.Positive(t, w.askedForBlobs.Load())
+}
+
+func TestAssumeAFileOpCanBeWrapped(t *testing.T) {
+	w, output := solve(t)
+	require.EqualValues(t, 2, w.wrappedOps.Load())
+	require.FileExists(t, filepath.Join(output, "second"))
+	require.Contains(t, string(must(os.ReadFile(filepath.Join(output, "provenance.json")))(t)), `"/second"`)
+}

@@ -1,0 +1,118 @@
+package compat_test
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"testing"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/moby/buildkit/cache/remotecache"
+	v1 "github.com/moby/buildkit/cache/remotecache/v1"
+	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+	solvererrors "github.com/moby/buildkit/solver/errdefs"
+	"github.com/moby/buildkit/source/containerimage"
+	"github.com/moby/buildkit/util/compression"
+	"github.com/moby/buildkit/util/grpcerrors"
+	"github.com/moby/buildkit/worker"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/harness"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+func TestAssumeAResultsIDEndsInItsRecords(t *testing.T) {
+	l := newLab(t, "overlayfs", 0)
+	ref := l.hit(l.layers(1))
+	stored := must(worker.NewCacheResultStorage(nil).Save(worker.NewWorkerRefResult(ref, l.worker), time.Now()))(t)
+	id, ok := compat.RecordIDOf(stored.ID, l.worker)
+	require.True(t, ok)
+	require.Equal(t, ref.ID(), id)
+}
+
+// cacheOf writes a cache with one record, which has no inputs, and pads its manifest to size.
+func (l *lab) cacheOf(key digest.Digest, layer ocispec.Descriptor, size int) (manifest ocispec.Descriptor) {
+	chains := v1.NewCacheChains()
+	remote := &solver.Remote{Descriptors: []ocispec.Descriptor{layer}, Provider: l.source}
+	_, _, err := chains.Add(compat.RootRecordDigest(key), nil, []solver.CacheExportResult{{Result: remote}})
+	require.NoError(l, err)
+	config, _, err := chains.Marshal(l.Context())
+	require.NoError(l, err)
+	text := must(json.Marshal(ocispec.Manifest{
+		MediaType: ocispec.MediaTypeImageManifest, Layers: remote.Descriptors,
+		Config: l.put(l.source, cachetypes.CacheConfigMediaTypeV0, must(json.Marshal(config))(l.T)),
+	}))(l.T)
+	return l.put(l.source, ocispec.MediaTypeImageManifest, append(text, bytes.Repeat([]byte(" "), max(size-len(text), 0))...))
+}
+
+func TestAssumeARecordWithoutInputsTravelsAndKeepsItsTime(t *testing.T) {
+	l := newLab(t, "overlayfs", 0)
+	key, layer, created := digest.FromString("key"), l.layers(1)[0], time.Unix(1e9, 5).UTC()
+	layer.Annotations[compat.CreatedAtAnnotation] = created.Format(time.RFC3339Nano)
+	imported := must(remotecache.NewImporter(l.source).Resolve(t.Context(), l.cacheOf(key, layer, 0), "id", l.worker))(t)
+	keys := must(imported.Query(nil, 0, key, 0))(t)
+	require.Len(t, keys, 1)
+	records := must(imported.Records(t.Context(), keys[0]))(t)
+	require.Len(t, records, 1)
+	ref := must(imported.Load(t.Context(), records[0]))(t).Sys().(*worker.WorkerRef).ImmutableRef
+	require.Equal(t, layer.Digest, compat.BlobOf(ref))
+	require.True(t, created.Equal(ref.GetCreatedAt()))
+}
+
+func TestAssumeTheLimitOfACachesManifest(t *testing.T) {
+	l := newLab(t, "overlayfs", 0)
+	for size, fits := range map[int]bool{compat.MaxCacheDocumentSize: true, compat.MaxCacheDocumentSize + 1: false} {
+		_, err := remotecache.NewImporter(l.source).Resolve(t.Context(), l.cacheOf(digest.FromString("key"), l.layers(1)[0], size), "id", l.worker)
+		require.Equal(t, fits, err == nil, "%d bytes: %v", size, err)
+	}
+}
+
+func TestAssumeVariantsOfAChainForgetItsLazyBlobs(t *testing.T) {
+	l := newLab(t, compat.SnapshotterName, 1)
+	chain := l.layers(1)
+	step := must(must(l.worker.CacheMgr.New(t.Context(), l.used(chain), nil))(t).Commit(t.Context()))(t)
+	require.NoError(t, step.Finalize(t.Context()))
+	remotes := must(step.GetRemotes(t.Context(), true, as(compression.Gzip), true, nil))(t)
+	require.Len(t, remotes, 2)
+	_, err := remotes[1].Provider.Info(t.Context(), chain[0].Digest)
+	require.Error(t, err, "BuildKit has mended this: remove WithLazyBlobs")
+	must(must(compat.WithLazyBlobs(remotes, nil))(t)[1].Provider.Info(t.Context(), chain[0].Digest))(t)
+}
+
+func TestAssumeAnImagesFirstCacheKeyComesWithItsLayers(t *testing.T) {
+	l := newLab(t, "overlayfs", 0)
+	registry, archive := must(harness.StartRegistry(t.TempDir()))(t), harness.Tar(harness.File("file", 0o644, nil))
+	defer func() { require.NoError(t, registry.Stop()) }()
+	require.NoError(t, registry.PushImage("image", ocispec.ImageConfig{}, archive))
+
+	name := must(containerimage.NewImageIdentifier(registry.Address + "/image:latest"))(t)
+	image := must(l.worker.ImageSource.Resolve(t.Context(), name, must(session.NewManager())(t), nil))(t)
+	_, pin, options, _, err := image.CacheKey(t.Context(), nil, 0)
+	require.NoError(t, err)
+	var manifest ocispec.Manifest
+	require.NoError(t, json.Unmarshal(must(content.ReadBlob(t.Context(), l.worker.ContentStore(), ocispec.Descriptor{Digest: digest.Digest(pin)}))(t), &manifest))
+	handler := compat.ImageLayerHandler(options, manifest.Layers[0].Digest)
+	require.Equal(t, digest.FromBytes(archive).String(), handler.Annotations[labels.LabelUncompressed])
+	require.Equal(t, registry.Address+"/image:latest", handler.Ref)
+}
+
+func TestAssumeAnErrorsDetailsSurviveAFrontend(t *testing.T) {
+	sent := &layer.Error{Fault: layer.Unavailable, Blob: digest.FromString("blob"), HTTPStatus: http.StatusNotFound, Err: errors.New("cause")}
+	err := solvererrors.WrapVertex(fmt.Errorf("step: %w", sent), digest.FromString("vertex"))
+	for range 2 { // to the frontend, and back
+		err = grpcerrors.FromGRPC(grpcerrors.ToGRPC(t.Context(), err))
+	}
+	got := layer.ErrorIn(fmt.Errorf("solving: %w", err))
+	require.NotNil(t, got)
+	require.Equal(t, []any{sent.Fault, sent.Blob, sent.HTTPStatus}, []any{got.Fault, got.Blob, got.HTTPStatus})
+	require.EqualError(t, err, "step: cause")
+}

@@ -1,0 +1,32 @@
+package compat
+
+import (
+	"path/filepath"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/moby/buildkit/util/db"
+	"github.com/moby/buildkit/worker/base"
+	bolt "go.etcd.io/bbolt"
+)
+
+// WorkerDir is where the OCI worker with that snapshotter keeps its state.
+func WorkerDir(root, snapshotterName string) string {
+	return filepath.Join(root, "runc-"+snapshotterName)
+}
+
+// BundlesDir has a directory for each running step, which is named after its container.
+func BundlesDir(workerDir string) string { return filepath.Join(workerDir, "executor") }
+
+// Database runs a function in a writable transaction, and rolls back on error.
+type Database func(func(*bolt.Tx) error) error
+
+// Databases returns those that the OCI worker writes to for each layer: BuildKit's records, and containerd's.
+func Databases(options base.WorkerOpt) []Database {
+	return []Database{options.MetadataStore.DB().Update, options.ContentMetadata.(db.Transactor).Update}
+}
+
+// IsPooled reports whether BuildKit has mounted a writable overlay itself, as it does for a step's
+// root. It then shows the executor only a bind mount from its pool.
+func IsPooled(mounts []mount.Mount, poolDir string) bool {
+	return len(mounts) == 1 && filepath.Dir(mounts[0].Source) == poolDir
+}

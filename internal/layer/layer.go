@@ -1,0 +1,93 @@
+// Package layer says what a layer is, what state it is in, and how it can fail.
+//
+// A [Layer] is a value that says how to read one. The [Table] holds each one's state, and
+// nothing but its methods changes that. An [Error] keeps its meaning from a blob's source,
+// through the FUSE server, to the end of a build.
+package layer
+
+import (
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/index"
+)
+
+// Kind is how a layer's files are read.
+type Kind string
+
+// The kinds. FUSE serves the first two.
+const (
+	// KindLazy is read in chunks, by its index.
+	KindLazy Kind = "lazy"
+	// KindStreamed is downloaded whole, and read from its tar.
+	KindStreamed Kind = "streamed"
+	// KindDirectory is extracted. It is in a chain only because other layers stand on it.
+	KindDirectory Kind = "directory"
+)
+
+// Layer says how to read a layer. Make one with [Description.Lazy], [Description.Streamed] or [InDirectory].
+type Layer struct {
+	Kind Kind
+	Blob digest.Digest
+	// Index has only its BlobSize if the layer is streamed.
+	Index index.Ref
+	// DiffID is what a streamed layer's tar must hash to.
+	DiffID digest.Digest
+	// Tar is where a streamed layer's tar is kept between runs of the FUSE server.
+	Tar string
+	// Profile lists the chunks of a lazy layer that are worth prefetching.
+	Profile fetch.Profile
+	// Dir holds the files of a KindDirectory.
+	Dir string
+}
+
+// InDirectory returns a layer that has been extracted to dir.
+func InDirectory(dir string) Layer { return Layer{Kind: KindDirectory, Dir: dir} }
+
+// IsLazy reports whether the layer is read by its index.
+func (l Layer) IsLazy() bool { return l.Kind == KindLazy }
+
+// IsStreamed reports whether the layer is downloaded whole.
+func (l Layer) IsStreamed() bool { return l.Kind == KindStreamed }
+
+// Size is that of the blob.
+func (l Layer) Size() int64 { return l.Index.BlobSize }
+
+// Identity leaves out the fields that are only hints, so that two layers can be compared.
+func (l Layer) Identity() Layer {
+	l.Index.TailSize, l.Tar, l.Profile = 0, "", ""
+	return l
+}
+
+// Chain is a stack of layers, lowest first.
+type Chain []Layer
+
+// Description is what an image or a cache claims of a layer. None of it is verified.
+type Description struct {
+	Blob digest.Digest
+	// Index has only its BlobSize if the layer announces none.
+	Index   index.Ref
+	DiffID  digest.Digest
+	Profile fetch.Profile
+}
+
+// HasIndex reports whether the layer can be lazy.
+func (d Description) HasIndex() bool { return d.Index.TOCDigest != "" }
+
+// Lazy is the layer as it is read by its index.
+func (d Description) Lazy() Layer {
+	return Layer{Kind: KindLazy, Blob: d.Blob, Index: d.Index, Profile: d.Profile}
+}
+
+// Streamed is the layer as it is read without an index.
+func (d Description) Streamed() Layer {
+	return Layer{Kind: KindStreamed, Blob: d.Blob, Index: index.Ref{BlobSize: d.Index.BlobSize}, DiffID: d.DiffID}
+}
+
+// Preferred is lazy if the layer has an index, and otherwise streamed.
+func (d Description) Preferred() Layer {
+	if d.HasIndex() {
+		return d.Lazy()
+	}
+	return d.Streamed()
+}

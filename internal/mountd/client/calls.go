@@ -1,0 +1,114 @@
+package client
+
+import (
+	"context"
+	"encoding/gob"
+	"errors"
+	"io"
+	"iter"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+)
+
+// ask calls the server.
+func ask[Request, Response any](ctx context.Context, c *Client, m protocol.Method[Request, Response], request Request) (response Response, err error) {
+	p, err := c.process()
+	if err != nil {
+		return response, err
+	}
+	return m.Call(ctx, p.Peer, request)
+}
+
+// download is ask, for a stream of bytes.
+func download[Request any](ctx context.Context, c *Client, d protocol.Download[Request], request Request) (io.ReadCloser, error) {
+	p, err := c.process()
+	if err != nil {
+		return nil, err
+	}
+	return d.Call(ctx, p.Peer, request)
+}
+
+// CheckIndex reads a lazy layer's whole blob, which must have been verified, and makes sure that
+// its index agrees with its tar. If not, the fault is [layer.Disproved], and that index is never
+// used again. The chunks are kept, for later layers that share them.
+func (c *Client) CheckIndex(ctx context.Context, l layer.Layer) error {
+	_, err := ask(ctx, c, protocol.CheckIndex, l)
+	if layer.FaultOf(err) == layer.Disproved {
+		return errors.Join(err, c.disproved.Add(l))
+	}
+	return err
+}
+
+// FetchRemaining slowly fetches the chunks that a lazy layer lacks, if it has most of them.
+// It reports whether the cache holds them all.
+func (c *Client) FetchRemaining(ctx context.Context, l layer.Layer) (allHeld bool, err error) {
+	return ask(ctx, c, protocol.FetchRemaining, l)
+}
+
+// RebuildBlob returns a lazy layer's blob, made from its chunks. It refuses if most of
+// them would have to be fetched first.
+func (c *Client) RebuildBlob(ctx context.Context, l layer.Layer) (io.ReadCloser, error) {
+	return download(ctx, c, protocol.RebuildBlob, l)
+}
+
+// Anticipate starts on layers whose files a build is about to need: it downloads
+// those without an index, for as long as ctx lives, and prefetches the profiles
+// of the others. It returns when the downloads have ended.
+func (c *Client) Anticipate(ctx context.Context, layers []layer.Layer) error {
+	_, err := ask(ctx, c, protocol.Anticipate, layers)
+	return err
+}
+
+// Profiles returns what has been read of those lazy layers that were mounted.
+func (c *Client) Profiles(ctx context.Context, layers []layer.Layer) (map[digest.Digest]fetch.Profile, error) {
+	return ask(ctx, c, protocol.Profiles, layers)
+}
+
+// ExpectedFiles yields the files that a chain's profiles list, until ctx ends. It
+// yields nothing if the server fails.
+func (c *Client) ExpectedFiles(ctx context.Context, chain layer.Chain) iter.Seq[fs.Expected] {
+	return func(yield func(fs.Expected) bool) {
+		encoded, err := download(ctx, c, protocol.ExpectedFiles, chain)
+		if err != nil {
+			return
+		}
+		defer encoded.Close()
+		for decoder := gob.NewDecoder(encoded); ctx.Err() == nil; {
+			var file fs.Expected
+			if decoder.Decode(&file) != nil || !yield(file) {
+				return
+			}
+		}
+	}
+}
+
+// DropAllBut closes all other layers and removes their chunks, each as soon as nothing uses it.
+func (c *Client) DropAllBut(ctx context.Context, blobs []digest.Digest) error {
+	_, err := ask(ctx, c, protocol.DropAllBut, blobs)
+	return err
+}
+
+// Prefetch starts fetching a chain's profiles, and files of its merged view.
+func (c *Client) Prefetch(ctx context.Context, chain layer.Chain, paths []string) error {
+	_, err := ask(ctx, c, protocol.Prefetch, protocol.PrefetchRequest{Chain: chain, Paths: paths})
+	return err
+}
+
+// collectWaits moves what the server has counted into the table. It starts no server.
+func (c *Client) collectWaits(ctx context.Context) {
+	c.mu.Lock()
+	p := c.current
+	c.mu.Unlock()
+	if p.hasEnded() {
+		return
+	}
+	waits, _ := protocol.Waits.Call(ctx, p.Peer, protocol.Nothing{}) // the report then lacks the latest
+	for blob, wait := range waits {
+		c.table.Waited(blob, wait)
+	}
+}

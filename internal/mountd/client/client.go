@@ -1,0 +1,187 @@
+// Package client is the daemon's side of the FUSE server. It starts that process, again
+// whenever it has died, and answers its requests for ranges of blobs.
+//
+// An unmounted layer is an empty directory, which would make a build silently
+// wrong. Call [Client.Mount] before every use of one.
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/sirupsen/logrus"
+
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+	"github.com/lazylayer/lazylayer/internal/util/sockets"
+)
+
+// Client is safe for concurrent use.
+type Client struct {
+	Failures
+	// Warmer is the thread that reads expected files. It must be set before the
+	// first mount, and live as long as this process.
+	Warmer atomic.Uint32
+
+	table     *layer.Table
+	stateDir  *os.File
+	cacheSize int64
+	server    *http.Server
+	disproved *layer.DisprovedIndexes
+	closed    atomic.Bool
+	lastLost  atomic.Pointer[process] // the last server that died with layers mounted
+
+	mu       sync.Mutex
+	current  *process
+	accepted []layer.Chain // the most recent first
+}
+
+// Start clears the dead mounts under stateDir and starts the server, without
+// waiting for it. cacheSize is as for [fetch.OpenCache].
+func Start(stateDir string, cacheSize int64, blobs protocol.Blobs, table *layer.Table) (*Client, error) {
+	// Layers hold set-ID programs, and files of every build: the mode is set even if it exists.
+	if err := errors.Join(os.MkdirAll(stateDir, 0o700), os.Chmod(stateDir, 0o700)); err != nil {
+		return nil, err
+	}
+	disproved, err := layer.LoadDisprovedIndexes(stateDir)
+	if err != nil {
+		return nil, err
+	}
+	if err := detachAll(stateDir); err != nil {
+		return nil, err
+	}
+	dir, err := os.Open(stateDir)
+	if err != nil {
+		return nil, err
+	}
+	listener, err := sockets.ListenIn(dir, protocol.DaemonSocket)
+	if err != nil {
+		return nil, errors.Join(err, dir.Close())
+	}
+	mux := http.NewServeMux()
+	c := &Client{table: table, stateDir: dir, cacheSize: cacheSize, server: protocol.NewServer(mux), disproved: disproved}
+	protocol.HandleBlobs(mux, blobs)
+	protocol.ReportReadFailure.Handle(mux, func(_ context.Context, failure protocol.ReadFailure) (protocol.Nothing, error) {
+		logrus.Errorf("a read from a lazy layer failed: %s", failure.Cause)
+		table.ReadFailed()
+		c.report(failure.Dir, failure.Cause)
+		return protocol.Nothing{}, nil
+	})
+	go func() { _ = c.server.Serve(listener) }()
+	if _, err := c.process(); err != nil {
+		return nil, errors.Join(err, c.Close())
+	}
+	table.BeforeReports(c.collectWaits)
+	return c, nil
+}
+
+// Close unmounts everything and ends the server.
+func (c *Client) Close() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.closed.Store(true)
+	if c.current != nil {
+		c.current.kill()
+	}
+	return errors.Join(detachAll(c.stateDir.Name()), c.server.Close(), os.RemoveAll(sockets.PathIn(c.stateDir, protocol.ServerSocket)), c.stateDir.Close())
+}
+
+func (c *Client) process() (*process, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed.Load() {
+		return nil, errors.New("lazylayerd is shutting down")
+	}
+	if c.current == nil || c.current.hasEnded() {
+		p, err := startProcess(c.stateDir, c.cacheSize, c.reportExit)
+		if err != nil {
+			return nil, fmt.Errorf("starting the FUSE server: %w", err)
+		}
+		c.current = p
+	}
+	return c.current, nil
+}
+
+func (c *Client) reportExit(p *process) {
+	if !c.closed.Load() {
+		logrus.Errorf("%v; it is started again when a layer is next needed", p.death)
+	}
+	for dir := range p.mounted.Range {
+		c.lastLost.Store(p)
+		c.report(dir, p.death)
+	}
+}
+
+// Open fetches and verifies, all at once, a chain and some loose layers that
+// lie further up. An error means that a blob is missing, corrupt or out of reach.
+func (c *Client) Open(ctx context.Context, chain layer.Chain, loose ...layer.Layer) (protocol.Opened, error) {
+	sound, declined := c.disproved.First(slices.Concat(chain, loose))
+	opened, err := ask(ctx, c, protocol.Open, protocol.OpenRequest{Chain: chain[:min(sound, len(chain))], Loose: loose[:max(sound-len(chain), 0)]})
+	opened.Declined = cmp.Or(opened.Declined, declined)
+	// A streamed layer is asked about each time: the server may have let go of it.
+	if accepted := chain[:min(len(chain), len(opened.Served))]; err == nil && len(accepted) > 0 && !slices.ContainsFunc(accepted, layer.Layer.IsStreamed) {
+		const remembered = 16
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.accepted = slices.Insert(c.accepted[:min(len(c.accepted), remembered-1)], 0, slices.Clone(accepted))
+	}
+	return opened, err
+}
+
+// Accepts returns why a chain cannot be served, or nil. BuildKit asks layer by
+// layer, just after the whole chain was opened, so the server is rarely called.
+func (c *Client) Accepts(ctx context.Context, chain layer.Chain) error {
+	c.mu.Lock()
+	known := slices.ContainsFunc(c.accepted, func(accepted layer.Chain) bool {
+		return len(accepted) >= len(chain) && slices.EqualFunc(accepted[:len(chain)], chain, func(a, b layer.Layer) bool { return a.Identity() == b.Identity() })
+	})
+	c.mu.Unlock()
+	if _, declined := c.disproved.First(chain); known && declined == nil {
+		return nil
+	}
+	opened, err := c.Open(ctx, chain)
+	if err == nil && opened.Declined != nil {
+		return opened.Declined
+	}
+	return err
+}
+
+// Mount makes sure that each layer of the chain is served at its directory.
+func (c *Client) Mount(ctx context.Context, chain layer.Chain, dirs []string) (Instance, error) {
+	if _, declined := c.disproved.First(chain); declined != nil {
+		return Instance{}, fmt.Errorf("%w; `buildctl prune --all` removes what was built on it", declined)
+	}
+	p, err := c.process()
+	if err != nil {
+		return Instance{}, err
+	}
+	for _, l := range chain {
+		if l.Kind != layer.KindDirectory {
+			c.table.Mounted(l)
+		}
+	}
+	return Instance{p}, p.mount(ctx, chain, dirs, c.Warmer.Load())
+}
+
+// IsMounted reports whether the server has mounted a layer at dir.
+func (c *Client) IsMounted(dir string) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_, mounted := c.current.mounted.Load(dir)
+	return mounted
+}
+
+// Unmount detaches a layer. The server lets go of it once nothing uses it.
+func (c *Client) Unmount(dir string) error {
+	c.mu.Lock()
+	c.current.mounted.Delete(dir)
+	c.mu.Unlock()
+	return detach(dir)
+}

@@ -1,0 +1,126 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"strconv"
+	"sync"
+	"syscall"
+
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+	"github.com/lazylayer/lazylayer/internal/util/sockets"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// process is one run of the server.
+type process struct {
+	protocol.Peer
+	command *exec.Cmd
+	// ended is closed once the server is gone and its death has been reported.
+	ended chan struct{}
+	death *layer.Error
+
+	mountMu sync.Mutex                    // one mount call at a time
+	mounted syncmap.Map[string, struct{}] // directories
+}
+
+// startProcess calls onExit when the server ends.
+func startProcess(stateDir *os.File, cacheSize int64, onExit func(*process)) (*process, error) {
+	listener, err := sockets.ListenIn(stateDir, protocol.ServerSocket)
+	if err != nil {
+		return nil, err
+	}
+	listener.SetUnlinkOnClose(false)
+	defer listener.Close()
+	socket, err := listener.File()
+	if err != nil {
+		return nil, err
+	}
+	defer socket.Close()
+
+	p := &process{Peer: protocol.Dial(stateDir, protocol.ServerSocket), ended: make(chan struct{}), command: &exec.Cmd{
+		Path:        "/proc/self/exe", // still ours if the binary is replaced on disk
+		Args:        []string{"lazylayerd", protocol.Command, stateDir.Name(), strconv.FormatInt(cacheSize, 10)},
+		Stderr:      os.Stderr,
+		ExtraFiles:  []*os.File{socket},
+		SysProcAttr: &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL},
+	}}
+	started := make(chan error)
+	go func() {
+		// Pdeathsig is tied to the thread that forked, so that thread must live on.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		err := p.command.Start()
+		if started <- err; err != nil {
+			return
+		}
+		defer close(p.ended)
+		p.death = &layer.Error{Fault: layer.ServerEnded, Err: fmt.Errorf("lazylayerd's FUSE server ended: %w", p.command.Wait())}
+		onExit(p)
+		p.CloseIdleConnections()
+	}()
+	return p, <-started
+}
+
+func (p *process) hasEnded() bool {
+	select {
+	case <-p.ended:
+		return true
+	default:
+		return false
+	}
+}
+
+func (p *process) kill() {
+	_ = p.command.Process.Kill()
+	<-p.ended
+}
+
+func (p *process) mount(ctx context.Context, chain layer.Chain, dirs []string, warmer uint32) error {
+	if p.unmounted(dirs) == nil {
+		return nil
+	}
+	// Whatever needs the network happens outside the lock.
+	if _, err := protocol.Open.Call(ctx, p.Peer, protocol.OpenRequest{Chain: chain}); err != nil {
+		return err
+	}
+	p.mountMu.Lock()
+	defer p.mountMu.Unlock()
+	needed := p.unmounted(dirs)
+	if needed == nil {
+		return nil
+	}
+	// Not cancelled: the server must not still be mounting when the lock is free.
+	if _, err := protocol.Mount.Call(context.WithoutCancel(ctx), p.Peer, protocol.MountRequest{Chain: chain, Dirs: needed, Warmer: warmer}); err != nil {
+		return err
+	}
+	for _, dir := range dirs {
+		if dir != "" {
+			p.mounted.Store(dir, struct{}{})
+		}
+	}
+	if p.unmounted(dirs) != nil {
+		return errors.New("a lazy layer was unmounted as soon as it was mounted")
+	}
+	return nil
+}
+
+// unmounted blanks the directories that this process serves. It returns nil if
+// that is all of them.
+func (p *process) unmounted(dirs []string) []string {
+	var needed []string
+	for i, dir := range dirs {
+		if _, ok := p.mounted.Load(dir); dir != "" && (!ok || !isMountPoint(dir)) {
+			if needed == nil {
+				needed = make([]string, len(dirs))
+			}
+			needed[i] = dir
+		}
+	}
+	return needed
+}

@@ -1,0 +1,90 @@
+// Package protocol is the calls between the daemon and its FUSE server.
+//
+// FUSE is served by a child process because BuildKit reads snapshots itself, and a process
+// that reads its own mount can deadlock beyond the reach of SIGKILL.
+//
+// Both directions are HTTP over unix sockets in the state directory, between two copies of
+// one binary, so the protocol needs no version. A call that the other side fails returns a [layer.Error].
+package protocol
+
+import (
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+const (
+	// Command is the hidden subcommand that runs the server.
+	Command = "serve-mounts"
+	// ListenerFD is the server's socket. The daemon opens it, so that calls can queue while the server starts.
+	ListenerFD = 3
+
+	// ServerSocket and DaemonSocket are names in the state directory.
+	ServerSocket = "mounts.sock"
+	DaemonSocket = "parent.sock"
+
+	// PaceBesideSteps is the bytes per second of background downloads. It leaves steps the link and the cores.
+	PaceBesideSteps = 32 << 20
+)
+
+// The daemon's calls to the server. The client's methods say what each does.
+const (
+	Open           Method[OpenRequest, Opened]                            = "/open"
+	Mount          Method[MountRequest, Nothing]                          = "/mount"
+	Anticipate     Method[[]layer.Layer, Nothing]                         = "/anticipate"
+	Prefetch       Method[PrefetchRequest, Nothing]                       = "/prefetch"
+	Profiles       Method[[]layer.Layer, map[digest.Digest]fetch.Profile] = "/profiles"
+	FetchRemaining Method[layer.Layer, bool]                              = "/fetch-remaining"
+	DropAllBut     Method[[]digest.Digest, Nothing]                       = "/drop-all-but"
+	CheckIndex     Method[layer.Layer, Nothing]                           = "/check-index"
+	Waits          Method[Nothing, map[digest.Digest]time.Duration]       = "/waits"
+	Ping           Method[Nothing, Nothing]                               = "/ping"
+
+	ExpectedFiles Download[layer.Chain] = "/expected"
+	RebuildBlob   Download[layer.Layer] = "/rebuild"
+)
+
+// ReportReadFailure is the server's only call to the daemon, beside those of a [BlobSource].
+const ReportReadFailure Method[ReadFailure, Nothing] = "/read-failure"
+
+// Nothing is an empty request or response.
+type Nothing struct{}
+
+// OpenRequest names layers to fetch and verify.
+type OpenRequest struct {
+	Chain layer.Chain
+	// Loose layers are opened after it, without knowing what they stand on.
+	Loose []layer.Layer
+}
+
+// Opened says how much of a chain can be served.
+type Opened struct {
+	// Served holds each layer up to the first that FUSE cannot serve. A lazy one has the true size of its tail.
+	Served []layer.Layer
+	// Declined says why that layer cannot be served, if there is one.
+	Declined *layer.Error
+}
+
+// MountRequest names a chain to mount.
+type MountRequest struct {
+	Chain layer.Chain
+	// Dirs has a mount point for each layer, and is empty where nothing is to be mounted.
+	Dirs []string
+	// Warmer is the ID of the daemon's thread that reads ahead of steps.
+	Warmer uint32
+}
+
+// PrefetchRequest names files in a chain's merged view.
+type PrefetchRequest struct {
+	Chain layer.Chain
+	Paths []string
+}
+
+// ReadFailure says why a read of the layer mounted at Dir is about to get EIO.
+type ReadFailure struct {
+	Dir   string
+	Cause *layer.Error
+}

@@ -1,0 +1,137 @@
+package server
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+)
+
+// openLayers opens each layer and each stack once, however many builds and snapshots want it.
+type openLayers struct {
+	daemon   protocol.Peer
+	cache    *fetch.Cache
+	stateDir string
+
+	mu     sync.Mutex
+	layers map[layer.Layer]*openLayer
+	stacks map[stackKey]*stack
+	waits  map[digest.Digest]time.Duration // that the daemon has not collected
+}
+
+// stack is one layer on top of one particular parent: its tree depends on both.
+type stack struct {
+	opening
+	stackKey
+	tree *fs.Tree
+}
+
+type stackKey struct {
+	parent *stack
+	// One of these is set.
+	layer     *openLayer
+	extracted string
+}
+
+func newOpenLayers(daemon protocol.Peer, cache *fetch.Cache, stateDir string) *openLayers {
+	return &openLayers{
+		daemon: daemon, cache: cache, stateDir: stateDir,
+		layers: map[layer.Layer]*openLayer{}, stacks: map[stackKey]*stack{}, waits: map[digest.Digest]time.Duration{},
+	}
+}
+
+// layer starts opening a layer. A download goes on only while the ctx of some
+// caller lives; an index is small, and is fetched regardless. The layer stays open for as long.
+func (all *openLayers) layer(ctx context.Context, described layer.Layer) *openLayer {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	return all.layerLocked(ctx, described)
+}
+
+func (all *openLayers) layerLocked(ctx context.Context, described layer.Layer) *openLayer {
+	l := all.layers[described.Identity()]
+	if l == nil || l.worthRetrying() {
+		l = &openLayer{opening: opening{ready: make(chan struct{})}, key: described.Identity(), source: protocol.BlobSource{Daemon: all.daemon, Blob: described.Blob}}
+		all.layers[l.key] = l
+		var shared context.Context
+		shared, l.abandon = context.WithCancel(context.Background())
+		go l.open(shared, described, all)
+	}
+	all.holdUntilLocked(&l.opening, ctx.Done())
+	if described.IsStreamed() && !l.isReady() {
+		l.callers++
+		context.AfterFunc(ctx, func() {
+			all.mu.Lock()
+			defer all.mu.Unlock()
+			if l.callers--; l.callers == 0 && !l.isReady() {
+				all.dropLayer(l)
+			}
+		})
+	}
+	return l
+}
+
+// find returns a layer only if it is open already.
+func (all *openLayers) find(described layer.Layer) *openLayer {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	if l := all.layers[described.Identity()]; l != nil && l.isReady() && l.err == nil {
+		return l
+	}
+	return nil
+}
+
+// chain returns a chain's stacks, and starts on all missing layers at once.
+func (all *openLayers) chain(ctx context.Context, chain layer.Chain) []*stack {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	found := make([]*stack, len(chain))
+	var below *stack
+	for i, described := range chain {
+		key := stackKey{parent: below, extracted: described.Dir}
+		if described.Kind != layer.KindDirectory {
+			key.layer = all.layerLocked(ctx, described)
+		}
+		s := all.stacks[key]
+		if s == nil {
+			s = &stack{opening: opening{ready: make(chan struct{})}, stackKey: key}
+			all.stacks[key] = s
+			key.hold(+1)
+			go s.build()
+		}
+		all.holdUntilLocked(&s.opening, ctx.Done())
+		found[i], below = s, s
+	}
+	return found
+}
+
+func (k stackKey) hold(change int) {
+	if k.parent != nil {
+		k.parent.holders += change
+	}
+	if k.layer != nil {
+		k.layer.holders += change
+	}
+}
+
+func (s *stack) build() {
+	defer close(s.ready)
+	var below *fs.Tree
+	if s.parent != nil {
+		if s.err = s.parent.wait(context.Background()); s.err != nil {
+			return
+		}
+		below = s.parent.tree
+	}
+	if s.layer == nil {
+		s.tree, s.err = fs.Extracted(below, s.extracted)
+	} else if s.err = s.layer.wait(context.Background()); s.err == nil {
+		s.tree, s.err = fs.Stack(below, s.layer.Layer)
+	}
+}

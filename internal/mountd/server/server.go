@@ -1,0 +1,169 @@
+// Package server is the FUSE server's process. It holds indexes, trees, streamed tars and the
+// chunk cache. It has no network and no credentials: it asks the daemon for ranges of blobs.
+package server
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/sirupsen/logrus"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+)
+
+// Serve runs until the daemon kills this process.
+func Serve(stateDir, cacheSize string) error {
+	// A signal to the whole process group must not take the layers away from
+	// builds that the daemon is still finishing.
+	signal.Ignore(syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+	listener, err := net.FileListener(os.NewFile(protocol.ListenerFD, protocol.ServerSocket))
+	maxBytes, sizeErr := strconv.ParseInt(cacheSize, 10, 64)
+	if err != nil || sizeErr != nil {
+		return errors.New("this command is only for lazylayerd's own use")
+	}
+	dir, err := os.Open(stateDir)
+	if err != nil {
+		return err
+	}
+	cache, err := fetch.OpenCache(stateDir, maxBytes)
+	if err != nil {
+		return err
+	}
+	paceCollections()
+	// Decoding can fill every core, and a goroutine then waits 10 ms for its
+	// turn. With threads to spare, the kernel lets an answer go first.
+	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 2)
+
+	srv := &server{daemon: protocol.Dial(dir, protocol.DaemonSocket)}
+	srv.layers = newOpenLayers(srv.daemon, cache, stateDir)
+	go func() {
+		for range time.Tick(idleLifetime) {
+			srv.layers.dropIdle()
+		}
+	}()
+	mux := http.NewServeMux()
+	protocol.Open.Handle(mux, srv.open)
+	protocol.Mount.Handle(mux, srv.mount)
+	protocol.Prefetch.Handle(mux, srv.prefetch)
+	protocol.Anticipate.Handle(mux, srv.anticipate)
+	protocol.Profiles.Handle(mux, srv.profiles)
+	protocol.FetchRemaining.Handle(mux, srv.fetchRemaining)
+	protocol.CheckIndex.Handle(mux, srv.checkIndex)
+	protocol.DropAllBut.Handle(mux, srv.dropAllBut)
+	protocol.Waits.Handle(mux, srv.waits)
+	protocol.ExpectedFiles.Handle(mux, srv.expected)
+	protocol.RebuildBlob.Handle(mux, srv.rebuildBlob)
+	protocol.Ping.Handle(mux, func(context.Context, protocol.Nothing) (protocol.Nothing, error) { return protocol.Nothing{}, nil })
+	return protocol.NewServer(mux).Serve(listener)
+}
+
+type server struct {
+	daemon protocol.Peer
+	layers *openLayers
+	warmer atomic.Uint32 // the ID of a thread of the daemon
+}
+
+func (srv *server) open(ctx context.Context, request protocol.OpenRequest) (opened protocol.Opened, err error) {
+	var layers []*openLayer
+	var steps []*opening
+	for _, s := range srv.layers.chain(ctx, request.Chain) {
+		layers, steps = append(layers, s.layer), append(steps, &s.opening)
+	}
+	for _, loose := range request.Loose {
+		l := srv.layers.layer(ctx, loose)
+		layers, steps = append(layers, l), append(steps, &l.opening)
+	}
+	for i, l := range slices.Concat(request.Chain, request.Loose) {
+		err := steps[i].wait(ctx)
+		if errors.Is(err, index.ErrUnsupported) {
+			if opened.Declined = layer.Classify(l.Blob, err); l.IsLazy() && layers[i].isReady() && layers[i].err != nil {
+				opened.Declined.Fault = layer.UnsupportedIndex
+			}
+			break
+		}
+		if err == nil && l.IsLazy() {
+			l.Index, err = layers[i].Chunks().Index.Ref, layers[i].recheck(ctx)
+		}
+		if err != nil {
+			return opened, layer.Classify(l.Blob, err)
+		}
+		l.Profile = ""
+		opened.Served = append(opened.Served, l)
+	}
+	return opened, nil
+}
+
+func (srv *server) mount(ctx context.Context, request protocol.MountRequest) (protocol.Nothing, error) {
+	srv.warmer.Store(request.Warmer)
+	var group errgroup.Group
+	for i, s := range srv.layers.chain(ctx, request.Chain) {
+		if dir := request.Dirs[i]; dir != "" {
+			group.Go(func() error { return srv.mountOne(ctx, s, dir, request.Chain[i].Tar) })
+		}
+	}
+	return protocol.Nothing{}, group.Wait()
+}
+
+func (srv *server) mountOne(ctx context.Context, s *stack, dir, tar string) error {
+	if err := s.wait(ctx); err != nil {
+		return err
+	}
+	// What a dead server left stays underneath. Whoever was told of that mount must never find an empty directory.
+	if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
+		return err
+	}
+	if err := os.Mkdir(dir, 0o700); err != nil && !errors.Is(err, os.ErrExist) {
+		return err
+	}
+	s.layer.used.Store(true)
+	if s.layer.tar != nil {
+		if err := s.layer.tar.linkAt(tar); err != nil {
+			return err
+		}
+	}
+	report := func(cause error) {
+		s.layer.failed.Store(true)
+		// The reader gets its EIO only after the daemon knows. If the daemon
+		// cannot be told, dying is the one way left to fail the step.
+		if _, err := protocol.ReportReadFailure.Call(context.Background(), srv.daemon, protocol.ReadFailure{Dir: dir, Cause: layer.Classify(s.layer.key.Blob, cause)}); err != nil {
+			logrus.WithError(err).Fatalf("could not report a failed read: %v", cause)
+		}
+	}
+	server, err := fs.Mount(dir, s.tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report, IsWarmer: srv.isWarmer})
+	if err != nil {
+		return err
+	}
+	srv.layers.holdUntil(&s.opening, server.Done())
+	return nil
+}
+
+func (srv *server) prefetch(ctx context.Context, request protocol.PrefetchRequest) (protocol.Nothing, error) {
+	stacks := srv.layers.chain(ctx, request.Chain)
+	layers := make([]*openLayer, len(stacks))
+	for i, s := range stacks {
+		layers[i] = s.layer
+	}
+	srv.replay(ctx, layers, request.Chain)
+	top := stacks[len(stacks)-1]
+	err := top.wait(ctx)
+	if err == nil {
+		top.tree.Prefetch(request.Paths)
+	}
+	return protocol.Nothing{}, err
+}

@@ -1,0 +1,68 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+
+	"github.com/sirupsen/logrus"
+	"golang.org/x/sync/semaphore"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+)
+
+// streamSlots bounds memory, of which a decoder takes up to about 10 MiB. It
+// also leaves some of a registry's connections to the reads of running steps.
+var streamSlots = semaphore.NewWeighted(int64(min(max(runtime.NumCPU(), 8), 12)))
+
+// tarFile holds a streamed layer. It has no name until its snapshot is mounted,
+// so a download that fails or is killed leaves nothing behind.
+type tarFile struct{ *os.File }
+
+// stream verifies the tar that an earlier run has left, or else makes it from the blob.
+func stream(ctx context.Context, l layer.Layer, source protocol.BlobSource, stateDir string) (*fs.Layer, *tarFile, error) {
+	if err := streamSlots.Acquire(ctx, 1); err != nil {
+		return nil, nil, err
+	}
+	defer streamSlots.Release(1)
+	if file, err := os.Open(l.Tar); err == nil {
+		opened, err := fs.ReopenLayer(l.Blob.String(), l.DiffID, file)
+		if err == nil {
+			return opened, &tarFile{file}, nil
+		}
+		logrus.WithError(errors.Join(err, file.Close(), os.Remove(l.Tar))).Warn("a streamed layer is damaged, and is made again")
+	}
+	file, err := os.OpenFile(stateDir, os.O_RDWR|unix.O_TMPFILE, 0o600) // which, unlike a scratch file, can be given a name
+	if err != nil {
+		return nil, nil, err
+	}
+	blob, err := source.ReadWhole(ctx, l.Size())
+	if err != nil {
+		return nil, nil, errors.Join(fmt.Errorf("layer %s: %w", l.Blob, err), file.Close())
+	}
+	defer blob.Close()
+	opened, err := fs.StreamLayer(l.Blob.String(), blob, l.DiffID, file)
+	if err != nil {
+		return nil, nil, errors.Join(err, file.Close())
+	}
+	return opened, &tarFile{file}, nil
+}
+
+// linkAt gives the file a name. Without one, it is made again after a restart.
+// Any other file there goes: nothing has verified it, and an export would read it.
+func (t *tarFile) linkAt(path string) error {
+	own, err := t.Stat()
+	if there, _ := os.Stat(path); err != nil || os.SameFile(own, there) {
+		return err
+	}
+	if err := os.RemoveAll(path); err != nil {
+		return err
+	}
+	_ = unix.Linkat(unix.AT_FDCWD, fmt.Sprintf("/proc/self/fd/%d", t.Fd()), unix.AT_FDCWD, path, unix.AT_SYMLINK_FOLLOW)
+	return nil
+}

@@ -1,0 +1,31 @@
+package server
+
+import (
+	"context"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+)
+
+func (srv *server) waits(context.Context, protocol.Nothing) (map[digest.Digest]time.Duration, error) {
+	all := srv.layers
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	for _, l := range all.layers {
+		all.noteWait(l)
+	}
+	waits := all.waits
+	all.waits = map[digest.Digest]time.Duration{}
+	return waits, nil
+}
+
+// noteWait needs the lock.
+func (all *openLayers) noteWait(l *openLayer) {
+	if l.isReady() && l.err == nil && l.key.IsLazy() {
+		if wait := l.Chunks().TakeWaited(); wait > 0 {
+			all.waits[l.key.Blob] += wait
+		}
+	}
+}

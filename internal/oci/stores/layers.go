@@ -1,0 +1,142 @@
+package stores
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/containerd/containerd/v2/core/images"
+	"github.com/containerd/platforms"
+	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+)
+
+// Layer is a blob at one place in an image or a cache.
+type Layer struct {
+	ocispec.Descriptor
+	DiffID digest.Digest
+	// Parent is the position of the layer below, or -1.
+	Parent int
+	// ImagePlatform is empty in a cache.
+	ImagePlatform string
+}
+
+// Layers lists what the store's tag names. Of an index it takes the image that suits
+// platform best, or all if platform is nil. Digests are valid, and parents form no cycle.
+func Layers(ctx context.Context, store Store, platform *ocispec.Platform) ([]Layer, error) {
+	top, err := store.Resolve(ctx)
+	if err != nil {
+		return nil, err
+	}
+	l := lister{store: store, platform: platform}
+	if err := l.add(ctx, top); err != nil {
+		return nil, err
+	}
+	for _, layer := range l.layers {
+		if layer.Digest.Validate() != nil || layer.DiffID.Validate() != nil || layer.Size < 0 {
+			return nil, fmt.Errorf("%s: layer %.100q has no valid digest, diff ID or size", store, layer.Digest)
+		}
+	}
+	return l.layers, nil
+}
+
+type lister struct {
+	store     Store
+	platform  *ocispec.Platform
+	layers    []Layer
+	manifests int
+}
+
+// ErrNoSuchPlatform is the middle of a sentence about an index.
+var ErrNoSuchPlatform = errors.New("has no image for")
+
+// MaxManifests bounds the work that nested indexes can cause.
+const MaxManifests = 1000
+
+func (l *lister) add(ctx context.Context, desc ocispec.Descriptor) error {
+	if !manifests.Is(desc) {
+		return fmt.Errorf("%s is of type %.100q, and neither an image nor a cache", l.store, desc.MediaType)
+	}
+	if l.manifests++; l.manifests > MaxManifests {
+		return fmt.Errorf("%s has more than %d manifests", l.store, MaxManifests)
+	}
+	m, err := ReadJSON[manifests.Manifest](ctx, l.store, desc)
+	if err != nil {
+		return err
+	}
+	if config, isCache := m.CacheConfig(); isCache {
+		return l.addCache(ctx, &m, config)
+	}
+	if !images.IsIndexType(desc.MediaType) {
+		return l.addImage(ctx, &m.Manifest)
+	}
+	chosen, err := l.choose(m.Manifests)
+	for i := 0; err == nil && i < len(chosen); i++ {
+		err = l.add(ctx, chosen[i])
+	}
+	return err
+}
+
+func (l *lister) choose(candidates []ocispec.Descriptor) (chosen []ocispec.Descriptor, err error) {
+	var offered []string
+	for _, candidate := range candidates {
+		switch {
+		case !manifests.Is(candidate) || manifests.AttestedBy(candidate) != "":
+		case l.platform == nil:
+			chosen = append(chosen, candidate)
+		case candidate.Platform != nil && !platforms.Only(*l.platform).Match(*candidate.Platform):
+			offered = append(offered, platforms.Format(*candidate.Platform))
+		case chosen == nil || candidate.Platform != nil && (chosen[0].Platform == nil || platforms.Only(*l.platform).Less(*candidate.Platform, *chosen[0].Platform)):
+			chosen = []ocispec.Descriptor{candidate}
+		}
+	}
+	if chosen == nil && l.platform != nil {
+		return nil, fmt.Errorf("%s %w %s, only for %.40q", l.store, ErrNoSuchPlatform, platforms.Format(*l.platform), offered)
+	}
+	return chosen, nil
+}
+
+func (l *lister) addImage(ctx context.Context, manifest *ocispec.Manifest) error {
+	if !images.IsConfigType(manifest.Config.MediaType) {
+		return fmt.Errorf("%s has a config of type %.100q, and is neither an image nor a cache", l.store, manifest.Config.MediaType)
+	}
+	config, err := ReadJSON[ocispec.Image](ctx, l.store, manifest.Config)
+	if err != nil {
+		return err
+	}
+	if len(config.RootFS.DiffIDs) != len(manifest.Layers) {
+		return fmt.Errorf("%s lists %d layers, but its config %d", l.store, len(manifest.Layers), len(config.RootFS.DiffIDs))
+	}
+	parent := -1
+	for i, desc := range manifest.Layers {
+		l.layers = append(l.layers, Layer{desc, config.RootFS.DiffIDs[i], parent, platforms.Format(config.Platform)})
+		parent = len(l.layers) - 1
+	}
+	return nil
+}
+
+func (l *lister) addCache(ctx context.Context, m *manifests.Manifest, configDesc ocispec.Descriptor) error {
+	config, err := ReadJSON[cachetypes.CacheConfig](ctx, l.store, configDesc)
+	if err != nil {
+		return err
+	}
+	if _, err := m.LongestChain(&config); err != nil {
+		return fmt.Errorf("%s: %w", l.store, err)
+	}
+	first, byDigest := len(l.layers), m.Blobs()
+	for _, listed := range config.Layers {
+		desc, ok := byDigest[listed.Blob]
+		if !ok {
+			return fmt.Errorf("%s: the cache's manifest lacks layer %.100q", l.store, listed.Blob)
+		}
+		layer := Layer{Descriptor: desc, DiffID: manifests.DiffID(desc), Parent: -1}
+		if listed.ParentIndex != -1 {
+			layer.Parent = first + listed.ParentIndex
+		}
+		l.layers = append(l.layers, layer)
+	}
+	return nil
+}

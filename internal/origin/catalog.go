@@ -1,0 +1,137 @@
+// Package origin knows where a blob can be had. Its [Catalog] remembers what builds have said
+// about layers, reads their ranges with the builds' own credentials, and downloads them whole.
+//
+// Descriptors come from caches and images, so nothing in the catalog is
+// verified. Readers check every byte against a digest.
+package origin
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+	"github.com/moby/buildkit/util/flightcontrol"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+)
+
+const maxBlobs = 1 << 16
+
+// Catalog is safe for concurrent use.
+type Catalog struct {
+	registries *Registries
+	table      *layer.Table
+	downloads  flightcontrol.Group[struct{}]
+
+	mu      sync.Mutex
+	store   content.Store
+	entries *simplelru.LRU[digest.Digest, *entry]
+}
+
+// Description is what a descriptor claims about a layer.
+type Description struct {
+	layer.Description
+	MediaType string
+	// PodmanAnnotations are nil unless it came with them.
+	PodmanAnnotations map[string]string
+	// StargzAnnotations are those that BuildKit keeps.
+	StargzAnnotations map[string]string
+}
+
+type entry struct {
+	description Description
+	locations   []knownLocation // the most recently named first
+	named       time.Time
+}
+
+// NewCatalog returns an empty catalog.
+func NewCatalog(registries *Registries, table *layer.Table) (*Catalog, error) {
+	entries, err := simplelru.NewLRU[digest.Digest, *entry](maxBlobs, nil)
+	return &Catalog{registries: registries, table: table, entries: entries}, err
+}
+
+// UseStore names the worker's store, before the first build. Blobs that it has are read from there.
+func (c *Catalog) UseStore(store content.Store) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.store = store
+}
+
+// update calls change, under the lock, on the blob's entry.
+func (c *Catalog) update(blob digest.Digest, change func(*entry)) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	e, ok := c.entries.Get(blob)
+	if !ok {
+		e = &entry{}
+		c.entries.Add(blob, e)
+	}
+	change(e)
+}
+
+// view returns a copy of what is known about a blob.
+func (c *Catalog) view(blob digest.Digest) (entry, content.Store) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if e, ok := c.entries.Get(blob); ok {
+		return entry{e.description, slices.Clone(e.locations), e.named}, c.store
+	}
+	return entry{}, c.store
+}
+
+// Add records a layer's descriptor, and reports whether FUSE may be able to serve it.
+func (c *Catalog) Add(desc ocispec.Descriptor) (described Description, ok bool) {
+	described = Description{
+		Description: chunked.Describe(desc, manifests.DiffID(desc)), MediaType: desc.MediaType,
+		PodmanAnnotations: chunked.PodmanAnnotationsOf(desc),
+		StargzAnnotations: chunked.StargzAnnotationsOf(chunked.WithTOCDigest(desc)),
+	}
+	if !manifests.IsTar(desc) || desc.Size <= 0 || desc.Digest.Validate() != nil || described.DiffID.Validate() != nil {
+		return Description{}, false
+	}
+	c.update(desc.Digest, func(e *entry) {
+		if old := e.description; old.Index.TOCDigest == described.Index.TOCDigest {
+			described.Index.TailSize = cmp.Or(described.Index.TailSize, old.Index.TailSize)
+			described.Profile = cmp.Or(described.Profile, old.Profile)
+			if described.PodmanAnnotations == nil {
+				described.PodmanAnnotations = old.PodmanAnnotations
+			}
+		}
+		e.description = described
+	})
+	return described, true
+}
+
+// SetTailSize replaces a descriptor's hint by what the blob itself said.
+func (c *Catalog) SetTailSize(blob digest.Digest, size int64) {
+	c.update(blob, func(e *entry) { e.description.Index.TailSize = size })
+}
+
+// WithTailSize puts back what BuildKit does not store of a blob's index, if that costs no request.
+func (c *Catalog) WithTailSize(ctx context.Context, blob digest.Digest, ref index.Ref) index.Ref {
+	known, store := c.view(blob)
+	if size := known.description.Index.TailSize; size > 0 {
+		ref.TailSize = size
+	} else if stored, err := store.ReaderAt(ctx, ocispec.Descriptor{Digest: blob}); err == nil {
+		defer stored.Close()
+		if claimed, err := index.Describe(stored, ref.BlobSize); err == nil {
+			ref.TailSize = claimed.TailSize
+		}
+	}
+	return ref
+}
+
+// Describe returns what Add was last told about a blob.
+func (c *Catalog) Describe(blob digest.Digest) (Description, bool) {
+	e, _ := c.view(blob)
+	return e.description, e.description.DiffID != ""
+}

@@ -1,0 +1,89 @@
+package origin
+
+import (
+	"slices"
+	"time"
+
+	"github.com/distribution/reference"
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/fetch"
+)
+
+const (
+	maxLocationsPerBlob    = 3
+	maxSessionsPerLocation = 16
+)
+
+// Location is where a cache's or an image's blobs are: in a Store if that is set, and otherwise in a Repository.
+type Location struct {
+	Store      *Store
+	Repository Repository
+	// Sessions can log in to the repository. The most recent is first.
+	Sessions []string
+}
+
+// Store holds blobs outside a registry. Its name tells it from others.
+type Store struct {
+	Name   string
+	Source func(blob digest.Digest) fetch.Source
+}
+
+func (l Location) isRepository(repository Repository) bool {
+	return l.Store == nil && l.Repository.equal(repository)
+}
+
+func (l Location) isSameAs(other Location) bool {
+	if other.Store == nil {
+		return l.isRepository(other.Repository)
+	}
+	return l.Store != nil && l.Store.Name == other.Store.Name
+}
+
+type knownLocation struct {
+	Location
+	lastServed time.Time
+}
+
+// AddLocation records where a blob is.
+func (c *Catalog) AddLocation(blob digest.Digest, location Location) {
+	c.update(blob, func(e *entry) { e.putFirst(location, location.isSameAs) })
+}
+
+// AddRepositoryByName is AddLocation for a caller that does not know whether the repository was imported as insecure.
+func (c *Catalog) AddRepositoryByName(blob digest.Digest, name reference.Named, sessions []string) {
+	c.update(blob, func(e *entry) {
+		e.putFirst(Location{Repository: Repository{Name: name}, Sessions: sessions}, func(known Location) bool {
+			return known.Store == nil && known.Repository.Name.Name() == name.Name()
+		})
+	})
+}
+
+// putFirst moves the first matching location to the front, or else adds the named one there.
+func (e *entry) putFirst(named Location, matches func(Location) bool) {
+	first := knownLocation{Location: named}
+	if i := slices.IndexFunc(e.locations, func(known knownLocation) bool { return matches(known.Location) }); i >= 0 {
+		first = e.locations[i]
+		e.locations = slices.Delete(e.locations, i, i+1)
+	}
+	first.Store = named.Store // it may have newer credentials
+	older := slices.DeleteFunc(slices.Clone(first.Sessions), func(id string) bool { return slices.Contains(named.Sessions, id) })
+	first.Sessions = slices.Concat(named.Sessions, older)
+	first.Sessions = first.Sessions[:min(len(first.Sessions), maxSessionsPerLocation)]
+	e.locations, e.named = slices.Insert(e.locations[:min(len(e.locations), maxLocationsPerBlob-1)], 0, first), time.Now()
+}
+
+// NamedSince reports whether a build has said where the blob is, since start.
+func (c *Catalog) NamedSince(blob digest.Digest, start time.Time) bool {
+	e, _ := c.view(blob)
+	return e.named.After(start)
+}
+
+// JustServed reports whether the repository itself, and no mirror, has sent
+// bytes of the blob within the last minute: as good as its answer to a HEAD.
+func (c *Catalog) JustServed(blob digest.Digest, repository Repository) bool {
+	e, _ := c.view(blob)
+	return slices.ContainsFunc(e.locations, func(o knownLocation) bool {
+		return o.isRepository(repository) && time.Since(o.lastServed) < time.Minute
+	}) && !c.registries.isMirrored(repository)
+}

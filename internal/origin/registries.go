@@ -1,0 +1,96 @@
+package origin
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	"github.com/containerd/containerd/v2/core/remotes/docker"
+	"github.com/distribution/reference"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/resolver"
+	resolverconfig "github.com/moby/buildkit/util/resolver/config"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/compat"
+)
+
+// Repository is a reference, with the registry.insecure attribute that came with it.
+type Repository struct {
+	Name     reference.Named
+	Insecure bool
+}
+
+func (r Repository) equal(other Repository) bool {
+	return r.Name.Name() == other.Name.Name() && r.Insecure == other.Insecure
+}
+
+// Registries reaches registries as buildkitd.toml says, through BuildKit's resolvers.
+type Registries struct {
+	configured docker.RegistryHosts
+	sessions   *session.Manager
+	ranges     *fetch.Client
+
+	mu sync.Mutex // over the transports' settings
+}
+
+// NewRegistries allows concurrency range requests per registry.
+func NewRegistries(config map[string]resolverconfig.RegistryConfig, sessions *session.Manager, concurrency int) *Registries {
+	r := &Registries{sessions: sessions, ranges: fetch.NewClient(concurrency)}
+	r.configured = r.withMoreIdleConnections(resolver.NewRegistryConfig(config))
+	return r
+}
+
+// Hosts is what the rest of BuildKit must use too, so that pulls, ranges and
+// pushes share warm connections.
+func (r *Registries) Hosts() docker.RegistryHosts { return r.configured }
+
+// Resolver returns BuildKit's resolver for a repository, with the group's credentials.
+func (r *Registries) Resolver(repository Repository, push bool, group session.Group) *resolver.Resolver {
+	scope := resolver.ScopeType{Push: push, Insecure: repository.Insecure}
+	return resolver.DefaultPool.GetResolver(r.hostsFor(repository), repository.Name.String(), scope, r.sessions, group)
+}
+
+func (r *Registries) hostsFor(repository Repository) docker.RegistryHosts {
+	if !repository.Insecure {
+		return r.configured
+	}
+	return r.withMoreIdleConnections(resolver.NewRegistryConfig(map[string]resolverconfig.RegistryConfig{
+		reference.Domain(repository.Name): {Insecure: new(true), PlainHTTP: new(true)},
+	}))
+}
+
+func (r *Registries) isMirrored(repository Repository) bool {
+	hosts, err := r.Resolver(repository, false, nil).HostsFunc(reference.Domain(repository.Name))
+	return err != nil || len(hosts) != 1
+}
+
+// liveSessions leaves out clients that have gone, for each of which BuildKit
+// would wait five seconds. If all have gone, the last one's token may still work.
+func (r *Registries) liveSessions(ctx context.Context, ids []string) session.Group {
+	live := slices.DeleteFunc(slices.Clone(ids), func(id string) bool {
+		caller, err := r.sessions.Get(ctx, id, true)
+		return err != nil || caller == nil
+	})
+	if len(live) == 0 {
+		live = ids[:min(len(ids), 1)]
+	}
+	return session.NewGroup(live...)
+}
+
+// withMoreIdleConnections raises BuildKit's limit of four idle connections per host,
+// above which every burst of ranges would pay for handshakes again.
+func (r *Registries) withMoreIdleConnections(hosts docker.RegistryHosts) docker.RegistryHosts {
+	return func(domain string) ([]docker.RegistryHost, error) {
+		found, err := hosts(domain)
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		for _, host := range found {
+			// A transport comes through here before its first request.
+			if t := compat.TransportOf(host.Client); t != nil && t.MaxIdleConnsPerHost < fetch.DefaultConcurrency {
+				t.MaxIdleConnsPerHost = fetch.DefaultConcurrency
+			}
+		}
+		return found, err
+	}
+}

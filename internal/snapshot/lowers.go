@@ -1,0 +1,116 @@
+package snapshot
+
+import (
+	"context"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/containerd/v2/core/snapshots/storage"
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+// Lowers are a snapshot's layers, lowest first, up to the last that FUSE serves.
+type Lowers struct {
+	Chain layer.Chain
+	// Dirs has each layer's mount point, and is empty for an extracted one.
+	Dirs []string
+}
+
+func (l *Lowers) add(top layer.Layer, dir string) {
+	if top.Kind == layer.KindDirectory {
+		dir = ""
+	}
+	l.Chain, l.Dirs = append(l.Chain, top), append(l.Dirs, dir)
+}
+
+// trimmed drops the extracted layers on top.
+func (l Lowers) trimmed() Lowers {
+	n := len(l.Dirs)
+	for n > 0 && l.Dirs[n-1] == "" {
+		n--
+	}
+	return Lowers{l.Chain[:n], l.Dirs[:n]}
+}
+
+// Use returns the layers that FUSE has to serve for mounts that this snapshotter
+// has handed out, which may be none. They stay what they are until release.
+func (s *Snapshotter) Use(mounts []mount.Mount) (lowers Lowers, release func()) {
+	s.inUse.RLock()
+	for _, m := range mounts {
+		topFirst := LowerDirs(m)
+		if topFirst == nil {
+			topFirst = []string{m.Source}
+		}
+		for _, dir := range slices.Backward(topFirst) {
+			l, isMounted := s.layersByDir.Load(dir)
+			if !isMounted {
+				l = layer.InDirectory(dir)
+			}
+			lowers.add(l, dir)
+		}
+		if lowers = lowers.trimmed(); len(lowers.Chain) > 0 {
+			return lowers, sync.OnceFunc(s.inUse.RUnlock)
+		}
+	}
+	s.inUse.RUnlock()
+	return Lowers{}, func() {}
+}
+
+// ancestry lists key and all its ancestors.
+func (s *Snapshotter) ancestry(ctx context.Context, key string) (all Lowers, err error) {
+	err = s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
+		for key != "" {
+			id, info, _, err := storage.GetInfo(ctx, key)
+			if err != nil {
+				return err
+			}
+			l := layer.InDirectory(s.dir(id))
+			if label := info.Labels[layerLabel]; label != "" {
+				if l, err = parseLayerLabel(label); err != nil {
+					return err
+				}
+				l.Tar = tarBeside(s.dir(id))
+			}
+			all.add(l, s.dir(id))
+			key = info.Parent
+		}
+		return nil
+	})
+	slices.Reverse(all.Chain)
+	slices.Reverse(all.Dirs)
+	return all, err
+}
+
+// tarBeside is where a streamed layer is kept, so that it goes with its snapshot.
+func tarBeside(dir string) string { return filepath.Join(filepath.Dir(dir), "layer.tar") }
+
+func (s *Snapshotter) mountLowers(ctx context.Context, key string) error {
+	s.inUse.RLock()
+	defer s.inUse.RUnlock()
+	all, err := s.ancestry(ctx, key)
+	lowers := all.trimmed()
+	if err != nil || len(lowers.Chain) == 0 {
+		return err
+	}
+	for i, dir := range lowers.Dirs {
+		if dir != "" {
+			s.layersByDir.Store(dir, lowers.Chain[i])
+		}
+	}
+	_, err = s.server.Mount(ctx, lowers.Chain, lowers.Dirs)
+	return err
+}
+
+// StreamedLayer finds a blob among the streamed layers that are being served, whose tars have therefore been verified.
+func (s *Snapshotter) StreamedLayer(blob digest.Digest) (layer.Layer, bool) {
+	for dir, l := range s.layersByDir.Range {
+		if l.Blob == blob && l.IsStreamed() && s.server.IsMounted(dir) {
+			return l, true
+		}
+	}
+	return layer.Layer{}, false
+}

@@ -1,0 +1,35 @@
+package snapshot
+
+import (
+	"strings"
+
+	"github.com/containerd/containerd/v2/core/mount"
+)
+
+// These read the mounts that the snapshotter hands out. They are not for the kernel's
+// list of mounts, in which paths are escaped.
+
+// UpperDir returns where an active snapshot's own files go, or "".
+func UpperDir(m mount.Mount) string {
+	if m.Type == "bind" { // a base layer
+		return m.Source
+	}
+	return mountOption(m, "upperdir=")
+}
+
+// LowerDirs returns the directories under an overlay, top first. A bind mount has none.
+func LowerDirs(m mount.Mount) []string {
+	if dirs := mountOption(m, "lowerdir="); dirs != "" {
+		return strings.Split(dirs, ":")
+	}
+	return nil
+}
+
+func mountOption(m mount.Mount, prefix string) string {
+	for _, candidate := range m.Options {
+		if value, ok := strings.CutPrefix(candidate, prefix); ok {
+			return value
+		}
+	}
+	return ""
+}

@@ -1,0 +1,147 @@
+// Package snapshot is containerd's overlayfs snapshotter, with snapshots
+// whose directory is a FUSE mount of a layer that was never extracted.
+//
+// Such a snapshot is mounted on first use, not when it is made, and can later
+// turn into an ordinary one. Unmounted, it is an empty directory: hold
+// [Snapshotter.Use] for as long as a mount that names it may be made.
+package snapshot
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/containerd/containerd/v2/core/snapshots/storage"
+	"github.com/containerd/containerd/v2/plugins/snapshots/overlay"
+	"github.com/containerd/errdefs"
+	bolt "go.etcd.io/bbolt"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// Snapshotter implements snapshots.Snapshotter.
+type Snapshotter struct {
+	snapshots.Snapshotter
+	root    string
+	records *storage.MetaStore
+	server  *mountclient.Client
+
+	layersByDir syncmap.Map[string, layer.Layer] // mount points that were handed out
+	// inUse is held for reading by all who rely on a FUSE mount. Nobody waits to write.
+	inUse sync.RWMutex
+	// layerRemoved is set until Cleanup has removed the chunks too.
+	layerRemoved atomic.Bool
+}
+
+// New opens the snapshots under root.
+func New(root string, server *mountclient.Client) (*Snapshotter, error) {
+	records, err := storage.NewMetaStore(filepath.Join(root, "metadata.db"))
+	if err != nil {
+		return nil, err
+	}
+	plain, err := overlay.NewSnapshotter(root, overlay.WithMetaStore(records), overlay.AsynchronousRemove)
+	if err != nil {
+		return nil, err
+	}
+	return &Snapshotter{Snapshotter: plain, root: root, records: records, server: server}, nil
+}
+
+// Prepare follows containerd's protocol for remote snapshots if it is given
+// [Acceptance.Labels]: it commits the target at once and returns ErrAlreadyExists. Any
+// other error then says why the layer has to be extracted.
+func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...snapshots.Opt) ([]mount.Mount, error) {
+	labels, err := LabelsOf(opts)
+	if err != nil {
+		return nil, err
+	}
+	if target := labels[snapshots.LabelSnapshotRef]; target != "" && labels[layerLabel] != "" {
+		l, err := parseLayerLabel(labels[layerLabel])
+		if err != nil {
+			return nil, err
+		}
+		stored := map[string]string{snapshots.LabelSnapshotRef: target}
+		if l.IsLazy() {
+			stored[compat.RemoteLabel] = "lazylayer"
+		}
+		return nil, s.commitLayer(ctx, key, target, parent, l, stored)
+	}
+	if err := s.mountLowers(ctx, parent); err != nil {
+		return nil, err
+	}
+	return s.Snapshotter.Prepare(ctx, key, parent, opts...)
+}
+
+// CommitLayer makes the snapshot name, which FUSE will serve. As the protocol of
+// remote snapshots has it, it succeeds by returning ErrAlreadyExists.
+func (s *Snapshotter) CommitLayer(ctx context.Context, key, name, parent string, accepted Acceptance, labels map[string]string) error {
+	return s.commitLayer(ctx, key, name, parent, accepted.layer, labels)
+}
+
+func (s *Snapshotter) commitLayer(ctx context.Context, key, name, parent string, l layer.Layer, labels map[string]string) error {
+	below, err := s.ancestry(ctx, parent)
+	if err != nil {
+		return err
+	}
+	if err := s.server.Accepts(ctx, append(below.Chain, l)); err != nil {
+		return err
+	}
+	labels[layerLabel] = formatLayerLabel(l)
+	err = s.records.WithTransaction(ctx, true, func(ctx context.Context) error {
+		if _, err := storage.CreateSnapshot(ctx, snapshots.KindActive, key, parent); err != nil {
+			return err
+		}
+		_, err := storage.CommitActive(ctx, key, name, snapshots.Usage{}, snapshots.WithLabels(labels))
+		return err
+	})
+	return cmp.Or(err, fmt.Errorf("lazy snapshot %q: %w", name, errdefs.ErrAlreadyExists))
+}
+
+// View implements snapshots.Snapshotter.
+func (s *Snapshotter) View(ctx context.Context, key, parent string, opts ...snapshots.Opt) ([]mount.Mount, error) {
+	if err := s.mountLowers(ctx, parent); err != nil {
+		return nil, err
+	}
+	return s.Snapshotter.View(ctx, key, parent, opts...)
+}
+
+// Mounts implements snapshots.Snapshotter.
+func (s *Snapshotter) Mounts(ctx context.Context, key string) ([]mount.Mount, error) {
+	if err := s.mountLowers(ctx, key); err != nil {
+		return nil, err
+	}
+	return s.Snapshotter.Mounts(ctx, key)
+}
+
+// UpdateRecords runs change in a writable transaction on the snapshots' database.
+func (s *Snapshotter) UpdateRecords(change func(*bolt.Tx) error) error {
+	_, transaction, err := s.records.TransactionContext(context.Background(), true)
+	if err != nil {
+		return err
+	}
+	if err := change(transaction.(*bolt.Tx)); err != nil {
+		return errors.Join(err, transaction.Rollback())
+	}
+	return transaction.Commit()
+}
+
+// DirOf returns where a snapshot's files are.
+func (s *Snapshotter) DirOf(ctx context.Context, key string) (dir string, err error) {
+	err = s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
+		id, _, _, err := storage.GetInfo(ctx, key)
+		dir = s.dir(id)
+		return err
+	})
+	return dir, err
+}
+
+// dir is where the overlayfs snapshotter expects a snapshot's files.
+func (s *Snapshotter) dir(id string) string { return filepath.Join(s.root, "snapshots", id, "fs") }

@@ -1,0 +1,134 @@
+package images
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"sync"
+
+	"github.com/distribution/reference"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/oci/stores"
+	"github.com/lazylayer/lazylayer/internal/util/scratch"
+)
+
+// parallelLayers keeps the cores busy while other layers are on the wire.
+const parallelLayers = 3
+
+// findEarlierLayers lets a conversion that is run again pass over the layers of the last.
+func (c *conversion) findEarlierLayers(ctx context.Context) {
+	c.earlier = map[digest.Digest]ocispec.Descriptor{}
+	layers, _ := stores.Layers(ctx, c.to, nil) // usually there is no such tag yet
+	for _, l := range layers {
+		if chunked.Is(l.Descriptor) {
+			c.earlier[l.DiffID] = l.Descriptor
+		}
+	}
+}
+
+// layer takes an empty diffID if the manifest gives none.
+func (c *conversion) layer(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, forStargz bool) (ocispec.Descriptor, error) {
+	if chunked.IsOriginal(desc) {
+		return desc, c.copyBlob(ctx, desc)
+	}
+	once, _ := c.blobs.LoadOrStore(desc.Digest, sync.OnceValues(func() (convertedLayer, error) { return c.storeLayer(ctx, desc, diffID, forStargz) }))
+	converted, err := once()
+	if err == nil && diffID != "" && diffID != converted.diffID {
+		err = fmt.Errorf("its diff ID is %s, but it is listed as %.100q", converted.diffID, diffID)
+	}
+	if err != nil {
+		return desc, fmt.Errorf("%s: layer %s: %w", c.from, desc.Digest, err)
+	}
+	result := chunked.Announce(desc, converted.annotations)
+	if converted.blob != desc.Digest {
+		delete(result.Annotations, chunked.ProfileAnnotation) // it counts the old blob's chunks
+	}
+	return ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: converted.blob, Size: converted.index.BlobSize, Annotations: result.Annotations}, nil
+}
+
+func (c *conversion) storeLayer(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, forStargz bool) (convertedLayer, error) {
+	if done, ok := alreadyConverted(ctx, c.from, desc, diffID, forStargz); ok {
+		return done, c.copyBlob(ctx, desc)
+	}
+	if done, ok := alreadyConverted(ctx, c.to, c.earlier[diffID], diffID, forStargz); ok {
+		return done, nil
+	}
+	c.options.Progress.expect(desc.Size)
+	if err := c.slots.Acquire(ctx, 1); err != nil {
+		return convertedLayer{}, err
+	}
+	defer c.slots.Release(1)
+	return c.rewriteLayer(ctx, desc, forStargz)
+}
+
+// alreadyConverted recognizes a blob of ours. Another tool's is written again, for the compact table.
+func alreadyConverted(ctx context.Context, store stores.Store, desc ocispec.Descriptor, diffID digest.Digest, forStargz bool) (convertedLayer, bool) {
+	if !chunked.Is(desc) {
+		return convertedLayer{}, false
+	}
+	announced, _ := chunked.RefOf(desc)
+	blob := fetch.ReaderAt(ctx, store.Source(desc.Digest))
+	ref, err := index.Describe(blob, desc.Size)
+	if err != nil || ref.TOCDigest != announced.TOCDigest {
+		return convertedLayer{}, false
+	}
+	done := convertedLayer{blob: desc.Digest, diffID: diffID, index: ref, annotations: chunked.PodmanAnnotationsOf(desc)}
+	if forStargz || done.annotations == nil {
+		done.annotations, err = annotationsFor(blob, ref, forStargz)
+	}
+	return done, err == nil
+}
+
+func annotationsFor(blob io.ReaderAt, ref index.Ref, forStargz bool) (map[string]string, error) {
+	if forStargz {
+		return chunked.Annotations(ref), nil
+	}
+	return chunked.PodmanAnnotations(blob, ref)
+}
+
+// rewriteLayer goes through a file, because storing a blob starts with its digest.
+func (c *conversion) rewriteLayer(ctx context.Context, desc ocispec.Descriptor, forStargz bool) (convertedLayer, error) {
+	body, err := stores.ReadWhole(ctx, c.from.Source(desc.Digest), desc)
+	if err != nil {
+		return convertedLayer{}, err
+	}
+	defer body.Close()
+	spool, err := scratch.File("")
+	if err != nil {
+		return convertedLayer{}, err
+	}
+	defer spool.Close()
+	converted, err := convertLayer(spool, c.options.Progress.watch(ctx, body), c.options.Level)
+	if err == nil {
+		converted.annotations, err = annotationsFor(spool, converted.index, forStargz)
+	}
+	if err != nil {
+		return converted, err
+	}
+	stored := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: converted.blob, Size: converted.index.BlobSize}
+	return converted, c.to.Put(ctx, stored, stores.Reopener(spool, stored.Size))
+}
+
+func (c *conversion) copyBlob(ctx context.Context, desc ocispec.Descriptor) error {
+	desc.Annotations = nil
+	if from, ok := c.from.(*stores.Repository); ok { // within one registry, the blob is then mounted
+		desc.Annotations = map[string]string{manifests.SourceKey(from.Name): reference.Path(from.Name)}
+	}
+	return c.to.Put(ctx, desc, func() (io.ReadCloser, error) {
+		c.options.Progress.expect(desc.Size)
+		body, err := c.from.Source(desc.Digest).ReadRange(ctx, 0, desc.Size)
+		if err != nil {
+			return nil, err
+		}
+		return struct {
+			io.Reader
+			io.Closer
+		}{c.options.Progress.watch(ctx, body), body}, nil
+	})
+}

@@ -1,0 +1,159 @@
+// Package images converts, opens and examines what the command line names: a layer
+// file, or an image or a BuildKit cache in a registry or an OCI layout (oci:DIR[:TAG]).
+// Credentials come from the Docker configuration and its helpers.
+//
+// A layer file is trusted as a whole: no manifest vouches for its index. A layer without
+// an index is downloaded into $TMPDIR.
+package images
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/containerd/containerd/v2/pkg/archive/compression"
+	"github.com/containerd/platforms"
+	"github.com/distribution/reference"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/stores"
+)
+
+// isFile tells a layer file's path from a registry reference. What looks like a
+// path counts as one even if it is missing, so that a typo is not sent to a registry.
+func isFile(location string) bool {
+	if strings.HasPrefix(location, stores.LayoutPrefix) {
+		return false
+	}
+	if _, err := os.Lstat(location); err == nil {
+		return true
+	}
+	return strings.HasPrefix(location, "/") || strings.HasPrefix(location, ".") ||
+		!strings.Contains(location, ":") && slices.Contains([]string{".tar", ".gz", ".tgz", ".zst", ".zstd"}, strings.ToLower(filepath.Ext(location)))
+}
+
+// PathOf returns the file or the directory that a location is read from, or "" for a registry.
+func PathOf(location string) string {
+	if isFile(location) {
+		return location
+	}
+	if layout, err := stores.NewLayout(location); err == nil && strings.HasPrefix(location, stores.LayoutPrefix) {
+		return layout.Dir()
+	}
+	return ""
+}
+
+func openStore(location string) (stores.Store, error) {
+	if strings.HasPrefix(location, stores.LayoutPrefix) {
+		return stores.NewLayout(location)
+	}
+	name, err := reference.ParseDockerRef(location)
+	if err != nil {
+		return nil, fmt.Errorf("%q is neither a file nor a registry reference: %w", location, err)
+	}
+	return stores.NewRepository(stores.Hosts(nil), name), nil
+}
+
+func openLayerFile(path string) (*os.File, int64, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, 0, err
+	}
+	info, err := file.Stat()
+	if err == nil && info.IsDir() {
+		err = fmt.Errorf("%s is a directory, not a layer; if it is an OCI layout, write oci:%[1]s", path)
+	}
+	if err != nil {
+		return nil, 0, errors.Join(err, file.Close())
+	}
+	return file, info.Size(), nil
+}
+
+// layer is one of a location's. A file has neither a digest nor a diff ID.
+type layer struct {
+	stores.Layer
+	name   string
+	source fetch.Source
+	// index has no digest if the layer announces none.
+	index       index.Ref
+	compression string
+}
+
+// listLayers takes every image of an index if platform is empty.
+func listLayers(ctx context.Context, location, platform string) ([]layer, error) {
+	if isFile(location) {
+		only, err := describeFile(location)
+		return []layer{only}, err
+	}
+	var wanted *ocispec.Platform
+	if platform != "" {
+		parsed, err := platforms.Parse(platform)
+		if err != nil {
+			return nil, err
+		}
+		wanted = &parsed
+	}
+	store, err := openStore(location)
+	if err != nil {
+		return nil, err
+	}
+	listed, err := stores.Layers(ctx, store, wanted)
+	layers := make([]layer, len(listed))
+	for i, l := range listed {
+		layers[i] = layer{Layer: l, name: l.Digest.String(), source: store.Source(l.Digest), compression: compressionOfType(l.MediaType)}
+		layers[i].index, _ = chunked.RefOf(l.Descriptor)
+	}
+	return layers, err
+}
+
+var compressionNames = map[compression.Compression]string{compression.Uncompressed: "tar", compression.Gzip: "gzip", compression.Zstd: "zstd"}
+
+func compressionOfType(mediaType string) string {
+	for _, name := range []string{"gzip", "zstd"} {
+		if strings.Contains(mediaType, name) {
+			return name
+		}
+	}
+	return "tar"
+}
+
+func describeFile(path string) (layer, error) {
+	file, size, err := openLayerFile(path)
+	if err != nil {
+		return layer{}, err
+	}
+	defer file.Close()
+	l := layer{Layer: stores.Layer{Descriptor: ocispec.Descriptor{Size: size}, Parent: -1}, name: path, source: stores.FileSource(path)}
+	magic := make([]byte, 10)
+	_, _ = file.ReadAt(magic, 0) // a failure shows again below
+	l.compression = compressionNames[compression.DetectCompression(magic)]
+	if l.index, err = index.DescribeAny(file, size); errors.Is(err, index.ErrUnsupported) {
+		l.index, err = index.Ref{}, checkIsTar(io.NewSectionReader(file, 0, size))
+	}
+	if err != nil {
+		return l, fmt.Errorf("%s: %w", path, err)
+	}
+	return l, nil
+}
+
+// readWhole verifies the blob, if it has a digest, and counts it as progress.
+func (l layer) readWhole(ctx context.Context, progress *Progress, use func(blob io.Reader) error) error {
+	body, err := l.source.ReadRange(ctx, 0, l.Size)
+	if err != nil {
+		return fmt.Errorf("layer %s: %w", l.name, err)
+	}
+	defer body.Close()
+	blob := progress.watch(ctx, body)
+	if l.Digest != "" {
+		blob = stores.Verified(blob, l.Descriptor)
+	}
+	return use(blob)
+}

@@ -1,0 +1,152 @@
+package images
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/containerd/platforms"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/util/scratch"
+)
+
+// parallelRequests is how many layers are asked for their index at a time.
+const parallelRequests = 16
+
+// OpenOptions chooses among a source's layers. A layer is named by its number
+// in [Inspect], or by its digest or a prefix of that.
+type OpenOptions struct {
+	// Platform chooses an index's image; empty means this machine's.
+	Platform string
+	// Top is the layer that the chain ends in; empty means that of the longest.
+	Top string
+	// Alone leaves out the layers below Top.
+	Alone    bool
+	Progress *Progress
+}
+
+// Root is the merged filesystem of a source.
+type Root struct {
+	Tree   *fs.Tree
+	layers []*fs.Layer
+}
+
+// Close ends the requests and closes the files behind the tree.
+func (r *Root) Close() (err error) {
+	for _, layer := range r.layers {
+		if layer != nil {
+			err = errors.Join(err, layer.Close())
+		}
+	}
+	return err
+}
+
+// Open fetches the indexes of a chain of layers. File contents come later, through
+// cache. A layer without a usable index is downloaded, into a temporary file.
+func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOptions) (*Root, error) {
+	if options.Top == "" { // else the numbers must be those of Inspect
+		options.Platform = cmp.Or(options.Platform, platforms.DefaultString())
+	}
+	all, err := listLayers(ctx, source, options.Platform)
+	if err != nil {
+		return nil, err
+	}
+	chain, err := chooseChain(all, options)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", source, err)
+	}
+	root := &Root{layers: make([]*fs.Layer, len(chain))}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(parallelRequests)
+	for i, l := range chain {
+		group.Go(func() (err error) {
+			if root.layers[i], err = fs.OpenLayer(ctx, l.name, l.source, l.index, cache); errors.Is(err, index.ErrUnsupported) {
+				root.layers[i], err = l.stream(ctx, options.Progress)
+			}
+			return err
+		})
+	}
+	if err = group.Wait(); err == nil {
+		root.Tree, err = fs.Merge(root.layers)
+	}
+	if err != nil {
+		return nil, errors.Join(err, root.Close())
+	}
+	return root, nil
+}
+
+func (l layer) stream(ctx context.Context, progress *Progress) (streamed *fs.Layer, err error) {
+	progress.expect(l.Size)
+	file, err := scratch.File("")
+	if err != nil {
+		return nil, err
+	}
+	err = l.readWhole(ctx, progress, func(blob io.Reader) (err error) {
+		streamed, err = fs.StreamLayer(l.name, blob, l.DiffID, file)
+		return err
+	})
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return streamed, nil
+}
+
+func chooseChain(all []layer, options OpenOptions) (chain []layer, err error) {
+	if options.Top == "" {
+		for top := range all {
+			if candidate := chainUpTo(all, top); len(candidate) > len(chain) {
+				chain = candidate
+			}
+		}
+		return chain, nil
+	}
+	top, err := findLayer(all, options.Top)
+	if err != nil {
+		return nil, err
+	}
+	if options.Alone {
+		return all[top : top+1], nil
+	}
+	return chainUpTo(all, top), nil
+}
+
+func chainUpTo(all []layer, top int) (chain []layer) {
+	for i := top; i != -1; i = all[i].Parent {
+		chain = append(chain, all[i])
+	}
+	slices.Reverse(chain)
+	return chain
+}
+
+func findLayer(all []layer, name string) (int, error) {
+	const shortestPrefix = 6
+	if number, err := strconv.Atoi(name); err == nil && len(name) < shortestPrefix {
+		if number < 1 || number > len(all) {
+			return 0, fmt.Errorf("there is no layer %d: they are numbered from 1 to %d", number, len(all))
+		}
+		return number - 1, nil
+	}
+	found, prefix := -1, strings.TrimPrefix(strings.ToLower(name), "sha256:")
+	for i, l := range all {
+		switch {
+		case l.Digest == "" || !strings.HasPrefix(l.Digest.Encoded(), prefix):
+		case found == -1:
+			found = i
+		case all[found].Digest != l.Digest:
+			return 0, fmt.Errorf("the digests of layers %d and %d both start with %q", found+1, i+1, name)
+		}
+	}
+	if found == -1 {
+		return 0, fmt.Errorf("there is no layer %q: `lazylayerd inspect` lists them", name)
+	}
+	return found, nil
+}

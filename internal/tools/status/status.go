@@ -1,0 +1,58 @@
+// Package status asks a running lazylayerd how it serves its layers. The report is
+// another process's text, and must be escaped before it is printed.
+package status
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	grpcstatus "google.golang.org/grpc/status"
+
+	"github.com/lazylayer/lazylayer/internal/account"
+	"github.com/lazylayer/lazylayer/internal/connect"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+// Report lists the layers that a daemon has met since it started.
+type Report = layer.Report
+
+// OfRoot asks the daemon or the snapshotter that was given dir as --root.
+func OfRoot(ctx context.Context, dir string, timeout time.Duration) (Report, error) {
+	opened, err := os.Open(dir)
+	if err != nil {
+		return Report{}, err
+	}
+	defer opened.Close()
+	report, err := Of(ctx, connect.Endpoint{Address: account.SocketIn(opened), Timeout: timeout})
+	if err != nil {
+		err = fmt.Errorf("in the state directory %s: %w", dir, err)
+	}
+	return report, err
+}
+
+// Of asks a daemon or a snapshotter where its clients reach it.
+func Of(ctx context.Context, daemon connect.Endpoint) (Report, error) {
+	connection, err := daemon.Connect(ctx)
+	if err != nil {
+		return Report{}, err
+	}
+	defer connection.Close()
+	if daemon.Timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, daemon.Timeout)
+		defer cancel()
+	}
+	report, err := account.AskStatus(ctx, connection)
+	switch grpcstatus.Code(err) {
+	case codes.OK:
+		return report, nil
+	case codes.Unimplemented:
+		return report, errors.New("that daemon is not lazylayerd; if it uses our snapshotter, name that one's --addr or --root")
+	default:
+		return report, fmt.Errorf("the daemon gave no status: %w", err)
+	}
+}
