@@ -21,6 +21,8 @@ const (
 	MaxCacheDocumentSize = 1 << 20
 	// CreatedAtAnnotation gives an imported layer's record its time.
 	CreatedAtAnnotation = "buildkit/createdat"
+	// SourceRefAnnotation names the image or the cache that a descriptor is from. A push can mount a lazy blob from there.
+	SourceRefAnnotation = "containerd.io/distribution.source.ref"
 )
 
 // Worker has the optional method through which BuildKit asks for a ref's blobs. A wrapper

@@ -11,6 +11,7 @@ import (
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/cache/remotecache"
 	v1 "github.com/moby/buildkit/cache/remotecache/v1"
 	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
@@ -37,6 +38,26 @@ func TestAssumeAResultsIDEndsInItsRecords(t *testing.T) {
 	id, ok := compat.RecordIDOf(stored.ID, l.worker)
 	require.True(t, ok)
 	require.Equal(t, ref.ID(), id)
+}
+
+func TestAssumeALazyResultExistsOnlyForOneWhoKnowsItsBlobs(t *testing.T) {
+	l, workers := newLab(t, "overlayfs", 0), &worker.Controller{}
+	require.NoError(t, workers.Add(l.worker))
+	chain, results := l.layers(1), worker.NewCacheResultStorage(workers)
+	ref := l.hit(chain)
+	id := worker.NewWorkerRefResult(ref, l.worker).ID()
+	require.False(t, results.Exists(t.Context(), id))
+	require.True(t, results.Exists(solver.WithCacheOptGetter(t.Context(), func(bool, ...any) map[any]any {
+		return map[any]any{cache.DescHandlerKey(chain[0].Digest): ref.DescHandler(chain[0].Digest)}
+	}), id))
+}
+
+func TestAssumeALazyBlobIsPushedFromItsSourceRef(t *testing.T) {
+	l := newLab(t, "overlayfs", 0)
+	chain := l.layers(1)
+	chain[0].Annotations[compat.SourceRefAnnotation] = cacheRef
+	pushed := must(l.hit(chain).GetRemotes(t.Context(), false, as(compression.Default), false, nil))(t)[0].Descriptors[0]
+	require.Equal(t, "app", pushed.Annotations[labels.LabelDistributionSource+".registry.example"])
 }
 
 // cacheOf writes a cache with one record, which has no inputs, and pads its manifest to size.

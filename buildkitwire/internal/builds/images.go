@@ -61,7 +61,7 @@ func (i watchedImage) CacheKey(ctx context.Context, job solver.JobContext, index
 		handler := compat.ImageLayerHandler(handlers, desc.Digest)
 		desc.Annotations = map[string]string{}
 		maps.Copy(desc.Annotations, handler.Annotations) // they have the diff ID
-		desc.Annotations[manifests.SourceRefAnnotation] = handler.Ref
+		desc.Annotations[compat.SourceRefAnnotation] = handler.Ref
 		found.layers, found.provider = append(found.layers, desc), handler.Provider
 	}
 	return key, pin, handlers, done, job.Cleanup(i.source.tracker.add(found))

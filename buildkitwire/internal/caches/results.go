@@ -13,6 +13,7 @@ import (
 
 // Results keeps the steps that were built on lazy layers. BuildKit forgets a result that it
 // cannot load, and after each prune or garbage collection it tries with no build to say where blobs are.
+// See compat's TestAssumeALazyResultExistsOnlyForOneWhoKnowsItsBlobs.
 type Results struct {
 	solver.CacheResultStorage
 	Worker worker.Worker

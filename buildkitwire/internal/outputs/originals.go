@@ -16,6 +16,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 )
@@ -98,7 +99,7 @@ func (o *output) findOriginals(ctx context.Context, held []ocispec.Descriptor, b
 func shippedAs(original, held ocispec.Descriptor) ocispec.Descriptor {
 	annotations := chunked.StargzAnnotationsOf(original)
 	annotations[labels.LabelUncompressed] = manifests.DiffID(held).String()
-	if source, err := reference.ParseNormalizedNamed(original.Annotations[manifests.SourceRefAnnotation]); err == nil {
+	if source, err := reference.ParseNormalizedNamed(original.Annotations[compat.SourceRefAnnotation]); err == nil {
 		annotations[manifests.SourceKey(source)] = reference.Path(source)
 	}
 	return ocispec.Descriptor{MediaType: original.MediaType, Digest: original.Digest, Size: original.Size, URLs: original.URLs, Annotations: annotations}

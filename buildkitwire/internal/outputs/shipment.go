@@ -14,7 +14,6 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
-	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
@@ -64,7 +63,7 @@ func (s *shipment) store(ctx context.Context, position int) error {
 		return err
 	}
 	done := progress.OneOff(ctx, "downloading "+original.Digest.String())
-	return done(contentutil.Copy(ctx, o.Store, origin.MarkProviderErrors(original), original.Descriptor, original.Annotations[manifests.SourceRefAnnotation], logs.LoggerFromContext(ctx)))
+	return done(contentutil.Copy(ctx, o.Store, origin.MarkProviderErrors(original), original.Descriptor, original.Annotations[compat.SourceRefAnnotation], logs.LoggerFromContext(ctx)))
 }
 
 // Unlazy is called by exporters that need every blob.

@@ -22,8 +22,9 @@ const (
 	// ListenerFD is the server's socket. The daemon opens it, so that calls can queue while the server starts.
 	ListenerFD = 3
 
-	// ServerSocket and DaemonSocket are names in the state directory.
+	// ServerSocket is where the server listens, in the state directory.
 	ServerSocket = "mounts.sock"
+	// DaemonSocket is where the daemon listens for it.
 	DaemonSocket = "parent.sock"
 
 	// PaceBesideSteps is the bytes per second of background downloads. It leaves steps the link and the cores.

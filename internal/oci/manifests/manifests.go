@@ -43,9 +43,6 @@ func DiffID(desc ocispec.Descriptor) digest.Digest {
 	return digest.Digest(desc.Annotations[labels.LabelUncompressed])
 }
 
-// SourceRefAnnotation names the image or the cache that a descriptor is from.
-const SourceRefAnnotation = "containerd.io/distribution.source.ref"
-
 // SourceKey is the label or annotation that lists a registry's repositories which have a blob.
 func SourceKey(repository reference.Named) string {
 	return labels.LabelDistributionSource + "." + (&url.URL{Host: reference.Domain(repository)}).Hostname()

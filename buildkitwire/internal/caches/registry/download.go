@@ -125,7 +125,7 @@ func (d *download) SetDistributionSourceLabel(ctx context.Context, blob digest.D
 func (d *download) SetDistributionSourceAnnotation(desc ocispec.Descriptor) ocispec.Descriptor {
 	annotations := map[string]string{}
 	maps.Copy(annotations, desc.Annotations)
-	annotations[manifests.SourceRefAnnotation] = d.ref()
+	annotations[compat.SourceRefAnnotation] = d.ref()
 	desc.Annotations = annotations
 	return desc
 }
