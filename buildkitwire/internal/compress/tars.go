@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/plugins/content/local"
@@ -32,29 +33,26 @@ func (c *Converter) convertTars(ctx context.Context, ref cache.ImmutableRef, cre
 	}
 	chain := ref.LayerChain()
 	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
-	work, ctx := errgroup.WithContext(ctx)
-	anyTar := false
-	for _, record := range chain {
-		if l, ok := c.StreamedLayer(compat.BlobOf(record)); ok && c.lacksIndex(ctx, l.Blob) {
-			anyTar = true
-			work.Go(func() error {
-				_, err := c.conversions.Do(ctx, l.Blob.String(), func(ctx context.Context) (struct{}, error) {
-					return struct{}{}, c.convertTar(ctx, record, l, config.Compression)
-				})
-				if err != nil && ctx.Err() == nil {
-					bklog.G(ctx).Warnf("layer %s is converted from its blob: %v", l.Blob, err)
-				}
-				return nil
-			})
-		}
-	}
-	if anyTar {
-		work.Go(func() error {
+	ownLayers, ctx := errgroup.WithContext(ctx)
+	startOwnLayers := sync.OnceFunc(func() {
+		ownLayers.Go(func() error {
 			_, err := unforcedRemotes(ctx, ref, create, config, group)
 			return err
 		})
+	})
+	// One at a time: a conversion uses every core, and each would have buffers of its own.
+	for _, record := range chain {
+		if l, ok := c.StreamedLayer(compat.BlobOf(record)); ok && ctx.Err() == nil && c.lacksIndex(ctx, l.Blob) {
+			startOwnLayers()
+			_, err := c.conversions.Do(ctx, l.Blob.String(), func(ctx context.Context) (struct{}, error) {
+				return struct{}{}, c.convertTar(ctx, record, l, config.Compression)
+			})
+			if err != nil && ctx.Err() == nil {
+				bklog.G(ctx).Warnf("layer %s is converted from its blob: %v", l.Blob, err)
+			}
+		}
 	}
-	return work.Wait()
+	return ownLayers.Wait()
 }
 
 // lacksIndex reports whether a blob is stored, and has no zstd:chunked form yet.

@@ -100,9 +100,11 @@ func (j *judge) atLeast(name string, measured, limit float64) {
 func (j *judge) memory(contenders []measure.Contender) {
 	for _, c := range contenders {
 		if c.Program == harness.Lazylayerd {
-			j.compare(c, measure.Stock, func(ours, stock result) {
-				j.atMost(ours.Contender+": MiB more than stock at peak", (ours.PeakMemory-stock.PeakMemory)/(1<<20), 100)
-			})
+			for _, stock := range of(measure.Stock, measure.ForcedZstd) {
+				j.compare(c, stock, func(ours, stock result) {
+					j.atMost(ours.Contender+": MiB more than "+stock.Contender+" at peak", (ours.PeakMemory-stock.PeakMemory)/(1<<20), 100)
+				})
+			}
 		}
 	}
 }
