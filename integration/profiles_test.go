@@ -111,11 +111,12 @@ func TestWarmingNeverUndoesAStepsChanges(t *testing.T) {
 	s := newScene(t)
 	const many = "RUN mkdir /many && for i in $(seq 1000 2999); do echo $i > /many/$i.js; done\n"
 	s.build(s.ours(), many, s.cacheFlags(chunked)...)
-	// Of every four files, the step changes two just before it would be guessed to read them.
+	// Of every four files, the step changes two that a profile may be warming at that moment.
 	const change = `RUN cd /many && for i in $(seq 1000 4 2999); do read first < $i.js && rm $((i+1)).js && ` +
 		`echo 0 > $((i+2)).js && read last < $((i+3)).js && test $first-$last = $i-$((i+3)) || exit 1; done && ` +
 		`cat * | awk '{sum += $1} END {print NR, "files add up to", sum}'`
-	for _, round := range []string{" # with guesses", " # with the profile"} {
-		requireLazyHit(t, s.build(s.ours(), many+change+round, s.cacheFlags(chunked)...), "1500 files add up to 1999500")
-	}
+	requireLazyHit(t, s.build(s.ours(), many+change+" # without a profile", s.cacheFlags(chunked)...), "1500 files add up to 1999500")
+	// This puts every file into the profile, also those that the step changes.
+	requireLazyHit(t, s.build(s.ours(), many+`RUN echo "read $(cat /many/* | wc -l) files"`, s.cacheFlags(chunked)...), "read 2000 files")
+	requireLazyHit(t, s.build(s.ours(), many+change+" # with the profile", s.cacheFlags(chunked)...), "1500 files add up to 1999500")
 }
