@@ -43,7 +43,7 @@ var onlyImports = map[string][]string{
 var testTiers = [][]string{
 	{"internal/harness", "integration", "integration/conformance"},
 	{"hack/internal/measure", "hack/internal/release"},
-	{"hack/internal/bench", "hack/internal/demo"},
+	{"hack/internal/bench", "hack/internal/demo", "hack/internal/upstream"},
 }
 
 var mustNotKnow = map[string][]string{

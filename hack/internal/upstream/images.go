@@ -1,0 +1,96 @@
+package main
+
+import (
+	"archive/tar"
+	"bytes"
+	"errors"
+	"io"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// busyboxStandIns are images that the tests copy from Docker Hub unless their mirror has them.
+// A test that needs more of one than busybox fails on both daemons.
+var busyboxStandIns = []string{
+	"library/busybox:latest", "library/busybox:stable-musl", "library/busybox_amd64:latest", "library/alpine:latest",
+	"amd64/debian:bullseye-20230109-slim", "cpuguy83/buildkit-foreign:latest", "tonistiigi/hellofs:latest",
+}
+
+const emptyStandIn = "tonistiigi/test:nolayers"
+
+// storeStandIns fills the tests' mirror, and returns the digests of the images' configs.
+func storeStandIns(mirrorDir string) (configs []digest.Digest, err error) {
+	// As in the real images, the mount points exist: a step's diff would otherwise contain them.
+	layer, err := busyboxWith(
+		harness.Dir("dev", 0o755), harness.Dir("proc", 0o755), harness.Dir("sys", 0o755), harness.Dir("home", 0o755),
+		harness.Dir("usr", 0o755), harness.Dir("usr/bin", 0o755), harness.Symlink("usr/bin/env", "../../bin/env"),
+		harness.Dir("usr/sbin", 0o755), harness.Dir("var", 0o755),
+		harness.File("etc/group", 0o644, []byte(groups)), harness.File("etc/passwd", 0o644, []byte(users)))
+	if err != nil {
+		return nil, err
+	}
+	registry, err := harness.StartRegistry(filepath.Join(mirrorDir, "data"))
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, registry.Stop()) }()
+	for _, name := range append(busyboxStandIns, emptyStandIn) {
+		layers := [][]byte{layer}
+		if name == emptyStandIn {
+			layers = nil
+		}
+		repository, tag, _ := strings.Cut(name, ":")
+		put := func(mediaType string, blob []byte) (ocispec.Descriptor, error) {
+			return registry.PutBlob(repository, mediaType, blob)
+		}
+		manifest, err := harness.PutImage(put, runtime.GOARCH, settings, layers...)
+		if err == nil {
+			err = registry.PutManifest(repository, tag, manifest)
+		}
+		if err != nil {
+			return nil, err
+		}
+		configs = append(configs, manifest.Config.Digest)
+	}
+	return configs, nil
+}
+
+// busyboxWith returns one tar, since the tests count an image's layers. An entry replaces one of the same name.
+func busyboxWith(more ...harness.TarEntry) ([]byte, error) {
+	busybox, err := harness.BusyboxLayer()
+	if err != nil {
+		return nil, err
+	}
+	var entries []harness.TarEntry
+	for reader := tar.NewReader(bytes.NewReader(busybox)); ; {
+		header, err := reader.Next()
+		if errors.Is(err, io.EOF) {
+			return harness.Tar(append(entries, more...)...), nil
+		}
+		if err != nil {
+			return nil, err
+		}
+		content, err := io.ReadAll(reader)
+		if err != nil {
+			return nil, err
+		}
+		if !slices.ContainsFunc(more, func(entry harness.TarEntry) bool { return entry.Name == header.Name }) {
+			entries = append(entries, harness.TarEntry{Header: *header, Content: content})
+		}
+	}
+}
+
+var settings = ocispec.ImageConfig{Env: []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}, Cmd: []string{"sh"}}
+
+// The accounts that the tests run steps as.
+const (
+	users  = "root:x:0:0:root:/root:/bin/sh\ndaemon:x:1:1:daemon:/usr/sbin:/bin/false\nbin:x:2:2:bin:/bin:/bin/false\nmail:x:8:8:mail:/var/spool/mail:/bin/false\nnobody:x:65534:65534:nobody:/home:/bin/false\n"
+	groups = "root:x:0:\ndaemon:x:1:\nbin:x:2:\nmail:x:8:\nwheel:x:10:root\nnobody:x:65534:\n"
+)
