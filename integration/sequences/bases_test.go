@@ -1,0 +1,95 @@
+package sequences
+
+// The base images that the generated Dockerfiles start from.
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+const (
+	gzipBase    = "base-gzip"
+	chunkedBase = "base-chunked"
+)
+
+// stepScript ends every RUN. What it writes depends only on the step's inputs. What depends on
+// earlier builds, such as a cache mount's content, it prints.
+//
+// Its files get a random time. Otherwise two runs within one second would make the same layer,
+// and BuildKit's choice of blobs would depend on the clock.
+const stepScript = `#!/bin/sh
+# usage: step NAME VERSION
+echo "ran $1 $2"
+if [ -d /cache ]; then
+	echo "saw $1 in its cache mount:" $(stat -c %u:%a /cache) $(find /cache -type f | sort) "written by" $(cat /cache/log 2>/dev/null)
+	echo "$1-$2" >> /cache/log
+fi
+paths=$(find /data /out /bound /copy-* 2>/dev/null | sort)
+sum=$({ stat -c '%N %f %u:%g' $paths; cat $paths; } 2>/dev/null | md5sum)
+set -e
+mkdir /out/$1
+cd /out/$1
+echo "$1 $2 $sum" > file
+ln file hard
+ln -s file soft
+read -r random < /proc/sys/kernel/random/uuid
+touch -h -d @$((0x${random:0:7})) file soft .
+`
+
+const applets = "sh cat chmod du echo find ln md5sum mkdir mv rm sort stat touch wc"
+
+// baseLayers names the blobs of the base images.
+type baseLayers map[digest.Digest]string
+
+// pushBases gives the two images no layer in common. BuildKit keeps whichever blob of a tar it
+// meets first, which is a race if two stages start at once.
+func pushBases(t *testing.T, registry *harness.Registry) baseLayers {
+	path, err := exec.LookPath("busybox")
+	require.NoError(t, err)
+	busybox, err := os.ReadFile(path)
+	require.NoError(t, err)
+	lazylayerd, err := host.Path(harness.Lazylayerd)
+	require.NoError(t, err)
+
+	names := baseLayers{}
+	for _, base := range []string{gzipBase, chunkedBase} {
+		require.NoError(t, registry.PushImage(base, ocispec.ImageConfig{Env: []string{"PATH=/bin"}}, programsLayer(base, busybox), dataLayer(base)))
+		if ref := registry.Address + "/" + base; base == chunkedBase {
+			_, err := harness.Output(exec.Command(lazylayerd, "convert", ref, ref))
+			require.NoError(t, err)
+		}
+		manifest, err := registry.Manifest(base, "latest")
+		require.NoError(t, err)
+		for i, layer := range manifest.Layers {
+			names[layer.Digest] = fmt.Sprintf("blob %d of %s", i, base)
+		}
+	}
+	return names
+}
+
+func programsLayer(base string, busybox []byte) []byte {
+	entries := []harness.TarEntry{
+		harness.Dir("bin", 0o755), harness.File("bin/busybox", 0o755, busybox), harness.File("bin/step", 0o755, []byte(stepScript)),
+		harness.Dir("etc", 0o755), harness.File("etc/base", 0o644, []byte(base)), harness.Dir("out", 0o777),
+	}
+	for applet := range strings.FieldsSeq(applets) {
+		entries = append(entries, harness.Symlink("bin/"+applet, "busybox"))
+	}
+	return harness.Tar(entries...)
+}
+
+// dataLayer is for steps to change, as any user.
+func dataLayer(base string) []byte {
+	return harness.Tar(
+		harness.Dir("data", 0o777), harness.File("data/a", 0o666, []byte(base)), harness.File("data/b", 0o666, harness.Content(1, 20_000)),
+		harness.Dir("data/dir", 0o777), harness.File("data/dir/c", 0o640, []byte("c")), harness.Symlink("data/link", "dir/c"))
+}

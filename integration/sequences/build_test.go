@@ -1,0 +1,160 @@
+package sequences
+
+// Running one build, through BuildKit's Go client.
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/moby/buildkit/client"
+	"github.com/opencontainers/go-digest"
+	"github.com/tonistiigi/fsutil"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// result is what one build did, as lines that are the same for two daemons that behave alike.
+type result struct {
+	// ran and saw are the lines of steps that start with those words.
+	ran, saw []string
+	contents
+	// mountedLazily is from our line in the progress.
+	mountedLazily bool
+}
+
+var lazyLine = regexp.MustCompile(`lazylayer: [1-9]\d* layers? mounted lazily`)
+
+func (p *player) build(ctx context.Context, r request) (built result, err error) {
+	outputDir, err := os.MkdirTemp(p.clientDir, "output")
+	if err != nil {
+		return built, err
+	}
+	files, err := fsutil.NewFS(p.contextDir())
+	if err != nil {
+		return built, err
+	}
+	options := client.SolveOpt{
+		Frontend: "dockerfile.v0", FrontendAttrs: map[string]string{"target": r.target},
+		LocalMounts: map[string]fsutil.FS{"context": files, "dockerfile": files},
+	}
+	for _, c := range r.imports {
+		options.CacheImports = append(options.CacheImports, p.importEntry(c))
+	}
+	if r.export != nil {
+		options.CacheExports = append(options.CacheExports, p.exportEntry(*r.export))
+	}
+	var archive outputBuffer
+	if r.output.kind != noOutput {
+		options.Exports = append(options.Exports, p.outputEntry(r.output, outputDir, &archive))
+	}
+	if r.output.provenance {
+		options.FrontendAttrs["attest:provenance"] = "mode=max"
+	}
+
+	statuses, read := make(chan *client.SolveStatus), make(chan result)
+	go func() { read <- readProgress(statuses) }()
+	response, err := p.client.Solve(ctx, nil, options, statuses)
+	if built = <-read; err != nil {
+		return built, fmt.Errorf("%s: %w", r, err)
+	}
+	switch r.output.kind {
+	case noOutput:
+	case tarOutput:
+		built.files, err = listTar(&archive)
+	case localOutput:
+		built.files, err = listDirectory(outputDir)
+	case imageOutput:
+		built.contents, err = p.describeImage(p.registryBlobs, digest.Digest(response.ExporterResponse["containerimage.digest"]))
+	case ociOutput:
+		built.contents, err = p.describeOCIArchive(&archive, digest.Digest(response.ExporterResponse["containerimage.digest"]))
+	}
+	if err != nil {
+		return built, fmt.Errorf("reading the output of %s: %w", r, err)
+	}
+	return built, nil
+}
+
+func readProgress(statuses <-chan *client.SolveStatus) (r result) {
+	printed := map[digest.Digest]string{}
+	for status := range statuses {
+		for _, log := range status.Logs {
+			printed[log.Vertex] += string(log.Data)
+		}
+		for _, vertex := range status.Vertexes {
+			r.mountedLazily = r.mountedLazily || lazyLine.MatchString(vertex.Name)
+		}
+		for _, part := range status.Statuses {
+			r.mountedLazily = r.mountedLazily || lazyLine.MatchString(part.ID)
+		}
+	}
+	for _, text := range printed {
+		r.mountedLazily = r.mountedLazily || lazyLine.MatchString(text)
+		for line := range strings.SplitSeq(text, "\n") {
+			switch word, rest, _ := strings.Cut(line, " "); word {
+			case "ran":
+				r.ran = append(r.ran, rest)
+			case "saw":
+				r.saw = append(r.saw, rest)
+			}
+		}
+	}
+	return r
+}
+
+func (p *player) ref(name string) string { return p.registry.Address + "/" + p.namespace + "/" + name }
+
+func (p *player) compressionName(c compression) string {
+	if c == chunked && p.program == harness.Buildkitd {
+		return string(plainZstd)
+	}
+	return string(c)
+}
+
+func (p *player) importEntry(c cache) client.CacheOptionsEntry {
+	if c.kind == localCache {
+		return client.CacheOptionsEntry{Type: "local", Attrs: map[string]string{"src": filepath.Join(p.clientDir, c.name)}}
+	}
+	return client.CacheOptionsEntry{Type: "registry", Attrs: map[string]string{"ref": p.ref(c.name)}}
+}
+
+func (p *player) exportEntry(e export) client.CacheOptionsEntry {
+	attributes := map[string]string{"mode": e.mode, "compression": p.compressionName(e.compression)}
+	switch e.kind {
+	case registryCache:
+		attributes["ref"] = p.ref(e.name)
+	case localCache:
+		attributes["dest"] = filepath.Join(p.clientDir, e.name)
+	case inlineCache:
+		clear(attributes)
+	}
+	return client.CacheOptionsEntry{Type: string(e.kind), Attrs: attributes}
+}
+
+type outputBuffer struct{ bytes.Buffer }
+
+func (*outputBuffer) Close() error { return nil }
+
+func (p *player) outputEntry(o output, dir string, archive *outputBuffer) client.ExportEntry {
+	entry := client.ExportEntry{Type: string(o.kind), Attrs: map[string]string{}}
+	switch o.kind {
+	case localOutput:
+		entry.OutputDir = dir
+	case imageOutput:
+		entry.Attrs["name"], entry.Attrs["push"] = p.ref(o.name), "true"
+	default:
+		entry.Output = func(map[string]string) (io.WriteCloser, error) { return archive, nil }
+	}
+	if o.compression != unspecified {
+		entry.Attrs["compression"] = p.compressionName(o.compression)
+		entry.Attrs["force-compression"] = strconv.FormatBool(o.forced)
+		entry.Attrs["oci-mediatypes"] = "true"
+	}
+	return entry
+}

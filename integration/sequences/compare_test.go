@@ -1,0 +1,155 @@
+package sequences
+
+// Comparing two recordings of one sequence.
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// aspect is a kind of difference.
+type aspect string
+
+const (
+	failure     aspect = "an action failed"
+	stepsRun    aspect = "steps that ran"
+	stepsSaw    aspect = "what steps saw"
+	outputFiles aspect = "the output's files"
+	imageLayers aspect = "the image's layers"
+	inlineHits  aspect = "the inline cache"
+	provenance  aspect = "layers in provenance"
+)
+
+type difference struct {
+	aspect aspect
+	// build counts within an action, for the aspects of an output.
+	build               int
+	onlyStock, onlyOurs []string
+}
+
+func (d difference) String() string {
+	text := string(d.aspect)
+	if d.build > 0 {
+		text += fmt.Sprintf(", in build %d of those at once", d.build+1)
+	}
+	text += ":\n"
+	for _, line := range d.onlyStock {
+		text += "  only stock: " + line + "\n"
+	}
+	for _, line := range d.onlyOurs {
+		text += "  only ours:  " + line + "\n"
+	}
+	return text
+}
+
+// verdict is about a whole sequence.
+type verdict struct {
+	// differences are those of the first action that has any, and last is that action.
+	differences []difference
+	last        int
+	// extraHits are steps that we took from a cache while stock ran them, which the promise allows.
+	extraHits []string
+	// stockErr ended the comparison early.
+	stockErr error
+}
+
+func compare(stock, ours recording) (v verdict) {
+	for i := range min(len(stock.outcomes), len(ours.outcomes)) {
+		want, got := stock.outcomes[i], ours.outcomes[i]
+		v.last = i
+		if v.stockErr = want.err; want.err != nil {
+			return v
+		}
+		if got.err != nil {
+			v.differences = []difference{{aspect: failure, onlyOurs: []string{got.err.Error()}}}
+			return v
+		}
+		v.compareBuilds(want, got)
+		if len(v.differences) > 0 {
+			return v
+		}
+	}
+	return v
+}
+
+// compareBuilds compares only files once we have had an extra hit. From then on the two sides hold
+// other records, blobs and cache mounts, and only the files do not depend on those.
+func (v *verdict) compareBuilds(want, got outcome) {
+	note := func(a aspect, build int, want, got []string) {
+		if d := (difference{a, build, without(want, got), without(got, want)}); len(d.onlyStock)+len(d.onlyOurs) > 0 {
+			v.differences = append(v.differences, d)
+		}
+	}
+	for i := range want.builds {
+		note(outputFiles, i, want.builds[i].files, got.builds[i].files)
+	}
+	if len(v.extraHits) > 0 {
+		return
+	}
+	if len(without(got.ran(), want.ran())) > 0 {
+		note(stepsRun, 0, want.ran(), got.ran())
+		return
+	}
+	for _, step := range without(want.ran(), got.ran()) {
+		v.extraHits = append(v.extraHits, fmt.Sprintf("%s in action %d", step, v.last))
+	}
+	if len(v.extraHits) > 0 {
+		return
+	}
+	note(stepsSaw, 0, want.saw(), got.saw())
+	for i := range want.builds {
+		note(imageLayers, i, want.builds[i].layers, got.builds[i].layers)
+		note(inlineHits, i, want.builds[i].inlineCache, got.builds[i].inlineCache)
+		note(provenance, i, want.builds[i].provenance, got.builds[i].provenance)
+	}
+}
+
+// ran is the union over builds at once, each of which reports the steps that it shares.
+func (o outcome) ran() (steps []string) {
+	for _, b := range o.builds {
+		steps = append(steps, b.ran...)
+	}
+	return without(steps, nil)
+}
+
+func (o outcome) saw() (lines []string) {
+	for _, b := range o.builds {
+		lines = append(lines, b.saw...)
+	}
+	return lines
+}
+
+// without is the difference of two sets, sorted.
+func without(lines, others []string) []string {
+	rest := slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return slices.Contains(others, line) })
+	slices.Sort(rest)
+	return slices.Compact(rest)
+}
+
+// report has all that is needed to understand a verdict.
+func (v verdict) report(s sequence, stock, ours recording) string {
+	var text strings.Builder
+	text.WriteString(s.describe(v.last) + "\nSteps that ran:\n")
+	for i, a := range s.actions[:v.last+1] {
+		if a.kind == build {
+			fmt.Fprintf(&text, "  %2d. stock %q, ours %q\n", i, stock.outcomes[i].ran(), ours.outcomes[i].ran())
+		}
+	}
+	for _, d := range v.differences {
+		fmt.Fprintf(&text, "\nAction %d differs in %s", v.last, d)
+	}
+	text.WriteString("\nOur warnings and errors, over the whole sequence:\n")
+	for line := range strings.Lines(ours.log) {
+		if !strings.Contains(line, "level=info") && !isStartUpWarning(line) {
+			text.WriteString("  " + line)
+		}
+	}
+	return text.String()
+}
+
+// isStartUpWarning knows those that stock prints at every start.
+func isStartUpWarning(line string) bool {
+	return slices.ContainsFunc([]string{"using host network", "only the default worker", "containerd worker", "CDI", "fsverity", "children may not be fetched", "[rootlesskit"},
+		func(text string) bool { return strings.Contains(line, text) })
+}

@@ -1,0 +1,218 @@
+package sequences
+
+// Playing a sequence on one daemon.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/moby/buildkit/client"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+const (
+	// patience is how long an action may take before it counts as a hang.
+	patience = 2 * time.Minute
+	// idleDelay replaces the delay before background work, for a daemon that is going to idle.
+	idleDelay = 200 * time.Millisecond
+	pollEvery = 10 * time.Millisecond
+)
+
+// world is what all players share.
+type world struct {
+	registry *harness.Registry
+	bases    baseLayers
+	players  atomic.Int64
+	// listings maps a blob's digest to its layerListing.
+	listings sync.Map
+}
+
+// outcome is what one action did.
+type outcome struct {
+	err    error
+	builds []result
+	// wentNative says that an idle daemon replaced mounts with directories.
+	wentNative bool
+}
+
+// recording is what a sequence did. It ends early at the first action that failed.
+type recording struct {
+	outcomes []outcome
+	log      string
+}
+
+// player is one daemon, with caches and images of its own.
+type player struct {
+	*world
+	program harness.Program
+	// namespace is the start of its repositories' names.
+	namespace string
+	// clientDir holds the context, local caches and outputs, and daemonDir the state.
+	clientDir, daemonDir string
+	daemon               *harness.Daemon
+	client               *client.Client
+	log                  strings.Builder
+}
+
+// play returns an error only if the test itself could not be set up or cleared away.
+func (w *world) play(ctx context.Context, program harness.Program, actions []action) (r recording, err error) {
+	p := &player{world: w, program: program, namespace: fmt.Sprint("player", w.players.Add(1))}
+	if p.clientDir, err = host.TempDir(); err != nil {
+		return r, err
+	}
+	defer func() {
+		err = errors.Join(err, p.stop(), host.RemoveAll(p.clientDir), p.removeState())
+		r.log = p.log.String()
+	}()
+	if err := p.start(ctx, actions); err != nil {
+		return r, err
+	}
+	for i := range actions {
+		o := p.act(ctx, actions[i], actions[i+1:])
+		r.outcomes = append(r.outcomes, o)
+		if o.err != nil {
+			break
+		}
+	}
+	return r, nil
+}
+
+func (p *player) act(ctx context.Context, a action, later []action) (o outcome) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	switch a.kind {
+	case edit: // each build brings its source
+	case build:
+		o.builds, o.err = p.buildAll(ctx, a)
+	case pruneAll:
+		o.err = p.prune(ctx)
+	case pruneCacheMounts:
+		o.err = p.prune(ctx, "type==exec.cachemount")
+	case restart:
+		o.err = errors.Join(p.awaitRelease(ctx), p.stop(), p.start(ctx, later))
+	case freshState:
+		o.err = errors.Join(p.stop(), p.removeState(), p.start(ctx, later))
+	case idle:
+		o.wentNative = p.idle()
+	}
+	return o
+}
+
+// start keeps background work from ever beginning, unless this run of the daemon is to idle.
+func (p *player) start(ctx context.Context, coming []action) (err error) {
+	delay := time.Hour
+	next := slices.IndexFunc(coming, func(a action) bool { return a.kind == idle || a.kind == restart || a.kind == freshState })
+	if next >= 0 && coming[next].kind == idle {
+		delay = idleDelay
+	}
+	if p.daemonDir == "" {
+		if p.daemonDir, err = host.TempDir(); err != nil {
+			return err
+		}
+	}
+	p.daemon, err = host.StartDaemon(harness.DaemonOptions{
+		Program: p.program, Dir: p.daemonDir, Env: append([]string{"LAZYLAYER_TEST_DELAY=" + delay.String()}, onlyLoopback...),
+	})
+	if err == nil {
+		p.client, err = client.New(ctx, p.daemon.Address)
+	}
+	return err
+}
+
+func (p *player) stop() (err error) {
+	if p.client != nil {
+		err = p.client.Close()
+	}
+	if p.daemon != nil {
+		err = errors.Join(err, p.daemon.Stop())
+		p.log.WriteString(p.daemon.Log())
+	}
+	p.client, p.daemon = nil, nil
+	return err
+}
+
+func (p *player) removeState() error {
+	dir := p.daemonDir
+	if p.daemonDir = ""; dir == "" {
+		return nil
+	}
+	return host.RemoveAll(dir)
+}
+
+func (p *player) buildAll(ctx context.Context, a action) ([]result, error) {
+	if err := p.writeSource(a.source); err != nil {
+		return nil, err
+	}
+	results, errs := make([]result, len(a.builds)), make([]error, len(a.builds))
+	var builds sync.WaitGroup
+	for i, r := range a.builds {
+		builds.Go(func() { results[i], errs[i] = p.build(ctx, r) })
+	}
+	builds.Wait()
+	return results, errors.Join(errs...)
+}
+
+func (p *player) contextDir() string { return filepath.Join(p.clientDir, "context") }
+
+// writeSource gives each version of a file its own fixed time, by which BuildKit sees the change.
+func (p *player) writeSource(s source) error {
+	dir := p.contextDir()
+	dockerfile := strings.ReplaceAll(s.dockerfile, registryPlaceholder, p.registry.Address)
+	err := errors.Join(os.MkdirAll(filepath.Join(dir, "dir"), 0o755), os.WriteFile(filepath.Join(dir, "Dockerfile"), []byte(dockerfile), 0o644))
+	epoch := time.Unix(1700000000, 0)
+	for i, name := range contextFiles {
+		path, modified := filepath.Join(dir, name), epoch.Add(time.Duration(s.versions[i])*time.Second)
+		err = errors.Join(err, os.WriteFile(path, fmt.Appendln(nil, name, s.versions[i]), 0o644), os.Chtimes(path, modified, modified))
+	}
+	return errors.Join(err, os.Chtimes(filepath.Join(dir, "dir"), epoch, epoch))
+}
+
+// awaitRelease waits until the builds have let go of their records, which they do after they return.
+func (p *player) awaitRelease(ctx context.Context) error {
+	for ; ; time.Sleep(pollEvery) {
+		records, err := p.client.DiskUsage(ctx)
+		if err != nil {
+			return fmt.Errorf("waiting until no record is in use: %w", err)
+		}
+		if !slices.ContainsFunc(records, func(r *client.UsageInfo) bool { return r.InUse }) {
+			return nil
+		}
+	}
+}
+
+// prune goes on until nothing matches, since a record that is in use is passed over.
+func (p *player) prune(ctx context.Context, filters ...string) error {
+	for ; ; time.Sleep(pollEvery) {
+		if err := p.client.Prune(ctx, nil, client.PruneAll, client.WithFilter(filters)); err != nil {
+			return fmt.Errorf("pruning until no record is left: %w", err)
+		}
+		if left, err := p.client.DiskUsage(ctx, client.WithFilter(filters)); err != nil || len(left) == 0 {
+			return err
+		}
+	}
+}
+
+// idle does not insist that the work ends: whenever the next build comes, it has to be right.
+func (p *player) idle() (wentNative bool) {
+	if p.program == harness.Buildkitd {
+		return false
+	}
+	const finished, gaveUp = "every layer is a native directory", "stays on FUSE"
+	before := len(p.daemon.Log())
+	time.Sleep(idleDelay + 5*pollEvery)
+	for deadline := time.Now().Add(5 * time.Second); time.Now().Before(deadline); time.Sleep(pollEvery) {
+		if log := p.daemon.Log()[before:]; strings.Contains(log, finished) || strings.Contains(log, gaveUp) || p.daemon.Holdings().Mounts == 0 {
+			break
+		}
+	}
+	return strings.Contains(p.daemon.Log(), finished)
+}

@@ -1,0 +1,127 @@
+package sequences
+
+import (
+	"flag"
+	"fmt"
+	"maps"
+	"runtime"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+var (
+	sequenceCount = flag.Uint64("sequences", 16, "how many sequences TestSequences plays")
+	firstSeed     = flag.Uint64("first-seed", 1, "the seed of the first sequence")
+	stockTwice    = flag.Bool("stock-twice", false, "play stock against stock, which checks the test itself")
+)
+
+func TestSequences(t *testing.T) {
+	t.Parallel()
+	w := &world{registry: startRegistry(t)}
+	w.bases = pushBases(t, w.registry)
+	tested := harness.Lazylayerd
+	if *stockTwice {
+		tested = harness.Buildkitd
+	}
+	for _, program := range []harness.Program{harness.Buildkitd, harness.Buildctl} {
+		_, err := host.Path(program)
+		require.NoError(t, err)
+	}
+
+	total := tally{seeds: map[string][]uint64{}}
+	began := time.Now()
+	// Not t.Parallel: TestGrowth mostly waits, and would take one of its few places.
+	var running errgroup.Group
+	running.SetLimit(runtime.GOMAXPROCS(0))
+	for i := range *sequenceCount {
+		s := newSequence(*firstSeed + i)
+		running.Go(func() error {
+			t.Run(fmt.Sprint("seed ", s.seed), func(t *testing.T) { w.check(t, s, tested, &total) })
+			return nil
+		})
+	}
+	require.NoError(t, running.Wait())
+
+	t.Logf("%d sequences with %d builds, %.1f s each. %d built again after a lazy mount, and %d went native.",
+		total.sequences, total.builds, time.Since(began).Seconds()/float64(total.sequences), total.builtOnLazy, total.wentNative)
+	for _, event := range slices.Sorted(maps.Keys(total.seeds)) {
+		t.Logf("%s: seeds %v", event, slices.Sorted(slices.Values(total.seeds[event])))
+	}
+	if total.sequences >= 10 {
+		require.LessOrEqual(t, len(total.seeds[stockFailed]), total.sequences/10, "too few sequences were compared to their end")
+		if !*stockTwice {
+			require.Greater(t, total.builtOnLazy, total.sequences/3, "too few sequences had lazily mounted layers")
+		}
+	}
+}
+
+const (
+	stockFailed = "stock failed"
+	extraHits   = "we cached a step that stock ran"
+)
+
+func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *tally) {
+	var stock, ours recording
+	var sides errgroup.Group
+	sides.Go(func() (err error) { stock, err = w.play(t.Context(), harness.Buildkitd, s.actions); return err })
+	sides.Go(func() (err error) { ours, err = w.play(t.Context(), tested, s.actions); return err })
+	require.NoError(t, sides.Wait(), s.describe(len(s.actions)-1))
+	total.count(ours)
+
+	v := compare(stock, ours)
+	if v.stockErr != nil {
+		total.note(stockFailed, s.seed)
+		t.Logf("%s\nStock failed: %v", s.describe(v.last), v.stockErr)
+	}
+	if len(v.extraHits) > 0 {
+		total.note(extraHits, s.seed)
+		t.Logf("%s\nWe cached what stock ran: %q", s.describe(v.last), v.extraHits)
+	}
+	for _, d := range v.differences {
+		total.note("DIFFERENT: "+string(d.aspect), s.seed)
+	}
+	if len(v.differences) > 0 {
+		t.Error(v.report(s, stock, ours))
+	}
+}
+
+// tally is for the summary of a run.
+type tally struct {
+	mu                                         sync.Mutex
+	sequences, builds, builtOnLazy, wentNative int
+	// seeds lists where each event happened.
+	seeds map[string][]uint64
+}
+
+func (t *tally) note(event string, seed uint64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !slices.Contains(t.seeds[event], seed) {
+		t.seeds[event] = append(t.seeds[event], seed)
+	}
+}
+
+func (t *tally) count(r recording) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.sequences++
+	for _, o := range r.outcomes {
+		t.builds += len(o.builds)
+	}
+	firstLazy := slices.IndexFunc(r.outcomes, func(o outcome) bool {
+		return slices.ContainsFunc(o.builds, func(b result) bool { return b.mountedLazily })
+	})
+	if firstLazy >= 0 && firstLazy < len(r.outcomes)-1 {
+		t.builtOnLazy++
+	}
+	if slices.ContainsFunc(r.outcomes, func(o outcome) bool { return o.wentNative }) {
+		t.wentNative++
+	}
+}
