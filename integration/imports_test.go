@@ -41,7 +41,7 @@ var onlyImports = map[string][]string{
 
 // testTiers are the same for what runs the product from outside, and so imports none of it.
 var testTiers = [][]string{
-	{"internal/harness", "integration", "integration/conformance"},
+	{"internal/harness", "integration", "integration/conformance", "integration/sequences"},
 	{"hack/internal/measure", "hack/internal/release"},
 	{"hack/internal/bench", "hack/internal/demo", "hack/internal/upstream"},
 }
