@@ -48,7 +48,7 @@ func New(root string, server *mountclient.Client) (*Snapshotter, error) {
 	if err != nil {
 		return nil, err
 	}
-	plain, err := overlay.NewSnapshotter(root, overlay.WithMetaStore(records), overlay.AsynchronousRemove)
+	plain, err := overlay.NewSnapshotter(root, overlay.WithMetaStore(records), overlay.AsynchronousRemove, mountOptions(filepath.Dir(root)))
 	if err != nil {
 		return nil, err
 	}
