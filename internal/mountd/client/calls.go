@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"iter"
+	"time"
 
 	"github.com/opencontainers/go-digest"
 
@@ -17,7 +18,7 @@ import (
 
 // ask calls the server.
 func ask[Request, Response any](ctx context.Context, c *Client, m protocol.Method[Request, Response], request Request) (response Response, err error) {
-	p, err := c.process()
+	p, err := c.provenProcess(ctx)
 	if err != nil {
 		return response, err
 	}
@@ -26,7 +27,7 @@ func ask[Request, Response any](ctx context.Context, c *Client, m protocol.Metho
 
 // download is ask, for a stream of bytes.
 func download[Request any](ctx context.Context, c *Client, d protocol.Download[Request], request Request) (io.ReadCloser, error) {
-	p, err := c.process()
+	p, err := c.provenProcess(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -66,6 +67,8 @@ func (c *Client) Anticipate(ctx context.Context, layers []layer.Layer) error {
 
 // Profiles returns what has been read of those lazy layers that were mounted.
 func (c *Client) Profiles(ctx context.Context, layers []layer.Layer) (map[digest.Digest]fetch.Profile, error) {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // an export can do without them
+	defer cancel()
 	return ask(ctx, c, protocol.Profiles, layers)
 }
 
@@ -88,9 +91,16 @@ func (c *Client) ExpectedFiles(ctx context.Context, chain layer.Chain) iter.Seq[
 }
 
 // DropAllBut closes all other layers and removes their chunks, each as soon as nothing uses it.
+// It does not wait for a server that is slow to answer.
 func (c *Client) DropAllBut(ctx context.Context, blobs []digest.Digest) error {
-	_, err := ask(ctx, c, protocol.DropAllBut, blobs)
-	return err
+	p, err := c.process()
+	if err != nil {
+		return err
+	}
+	return p.waitBriefly(ctx, func(ctx context.Context) error {
+		_, err := protocol.DropAllBut.Call(ctx, p.Peer, blobs)
+		return err
+	})
 }
 
 // Prefetch starts fetching a chain's profiles, and files of its merged view.
@@ -104,11 +114,17 @@ func (c *Client) collectWaits(ctx context.Context) {
 	c.mu.Lock()
 	p := c.current
 	c.mu.Unlock()
-	if p.hasEnded() {
+	if p.hasEnded() || p.overdue.Load() > 0 {
 		return
 	}
-	waits, _ := protocol.Waits.Call(ctx, p.Peer, protocol.Nothing{}) // the report then lacks the latest
-	for blob, wait := range waits {
-		c.table.Waited(blob, wait)
-	}
+	_ = p.waitBriefly(ctx, func(ctx context.Context) error { // the report then lacks the latest
+		waits, err := protocol.Waits.Call(ctx, p.Peer, protocol.Nothing{})
+		for blob, wait := range waits {
+			c.table.Waited(blob, wait)
+		}
+		if err == nil {
+			<-p.probed // so that the first report already says whether layers can be lazy
+		}
+		return err
+	})
 }

@@ -36,7 +36,10 @@ type Client struct {
 	server    *http.Server
 	disproved *layer.DisprovedIndexes
 	closed    atomic.Bool
-	lastLost  atomic.Pointer[process] // the last server that died with layers mounted
+	// probePassed spares later servers the probe.
+	probePassed atomic.Bool
+	wasOff      bool                    // for another reason than the probe's, which then stays
+	lastLost    atomic.Pointer[process] // the last server that died with layers mounted
 
 	mu       sync.Mutex
 	current  *process
@@ -44,7 +47,7 @@ type Client struct {
 }
 
 // Start clears the dead mounts under stateDir and starts the server, without
-// waiting for it. cacheSize is as for [fetch.OpenCache].
+// waiting for it. If the kernel then fails the probe, every layer is declined. cacheSize is as for [fetch.OpenCache].
 func Start(stateDir string, cacheSize int64, blobs protocol.Blobs, table *layer.Table) (*Client, error) {
 	// Layers hold set-ID programs, and files of every build: the mode is set even if it exists.
 	if err := errors.Join(os.MkdirAll(stateDir, 0o700), os.Chmod(stateDir, 0o700)); err != nil {
@@ -54,7 +57,7 @@ func Start(stateDir string, cacheSize int64, blobs protocol.Blobs, table *layer.
 	if err != nil {
 		return nil, err
 	}
-	if err := detachAll(stateDir); err != nil {
+	if err := errors.Join(detach(probeDir(stateDir).overlay()), detachAll(stateDir)); err != nil {
 		return nil, err
 	}
 	dir, err := os.Open(stateDir)
@@ -67,6 +70,7 @@ func Start(stateDir string, cacheSize int64, blobs protocol.Blobs, table *layer.
 	}
 	mux := http.NewServeMux()
 	c := &Client{table: table, stateDir: dir, cacheSize: cacheSize, server: protocol.NewServer(mux), disproved: disproved}
+	c.wasOff = !table.Report(context.Background()).Lazy
 	protocol.HandleBlobs(mux, blobs)
 	protocol.ReportReadFailure.Handle(mux, func(_ context.Context, failure protocol.ReadFailure) (protocol.Nothing, error) {
 		logrus.Errorf("a read from a lazy layer failed: %s", failure.Cause)
@@ -89,6 +93,7 @@ func (c *Client) Close() error {
 	c.closed.Store(true)
 	if c.current != nil {
 		c.current.kill()
+		<-c.current.probeCleared
 	}
 	return errors.Join(detachAll(c.stateDir.Name()), c.server.Close(), os.RemoveAll(sockets.PathIn(c.stateDir, protocol.ServerSocket)), c.stateDir.Close())
 }
@@ -100,11 +105,15 @@ func (c *Client) process() (*process, error) {
 		return nil, errors.New("lazylayerd is shutting down")
 	}
 	if c.current == nil || c.current.hasEnded() {
+		if c.current != nil {
+			<-c.current.probeCleared
+		}
 		p, err := startProcess(c.stateDir, c.cacheSize, c.reportExit)
 		if err != nil {
 			return nil, fmt.Errorf("starting the FUSE server: %w", err)
 		}
 		c.current = p
+		go c.probe(p)
 	}
 	return c.current, nil
 }
@@ -124,6 +133,9 @@ func (c *Client) reportExit(p *process) {
 func (c *Client) Open(ctx context.Context, chain layer.Chain, loose ...layer.Layer) (protocol.Opened, error) {
 	sound, declined := c.disproved.First(slices.Concat(chain, loose))
 	opened, err := ask(ctx, c, protocol.Open, protocol.OpenRequest{Chain: chain[:min(sound, len(chain))], Loose: loose[:max(sound-len(chain), 0)]})
+	if errors.Is(err, errCannotServe) {
+		return protocol.Opened{Declined: layer.ErrorIn(err)}, nil
+	}
 	opened.Declined = cmp.Or(opened.Declined, declined)
 	// A streamed layer is asked about each time: the server may have let go of it.
 	if accepted := chain[:min(len(chain), len(opened.Served))]; err == nil && len(accepted) > 0 && !slices.ContainsFunc(accepted, layer.Layer.IsStreamed) {
@@ -158,8 +170,10 @@ func (c *Client) Mount(ctx context.Context, chain layer.Chain, dirs []string) (I
 	if _, declined := c.disproved.First(chain); declined != nil {
 		return Instance{}, fmt.Errorf("%w; `buildctl prune --all` removes what was built on it", declined)
 	}
-	p, err := c.process()
-	if err != nil {
+	p, err := c.provenProcess(ctx)
+	if errors.Is(err, errCannotServe) {
+		return Instance{}, fmt.Errorf("%w; `buildctl prune --all` removes what was built on mounted layers", err)
+	} else if err != nil {
 		return Instance{}, err
 	}
 	for _, l := range chain {

@@ -31,6 +31,9 @@ import (
 // TestMain plays the FUSE server when the client starts this binary again.
 func TestMain(m *testing.M) {
 	if len(os.Args) == 4 && os.Args[1] == protocol.Command {
+		if fault := os.Getenv(faultVariable); fault != "" {
+			log.Fatal(serveWithFault(fault))
+		}
 		log.Fatal(mountserver.Serve(os.Args[2], os.Args[3]))
 	}
 	harness.MainWithMounts(m.Run)

@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -24,6 +25,13 @@ type process struct {
 	// ended is closed once the server is gone and its death has been reported.
 	ended chan struct{}
 	death *layer.Error
+	lock  *os.File // see isAlive
+
+	// probed is closed once cannotServe is set, and probeCleared once the probe's mounts are gone.
+	probed, probeCleared chan struct{}
+	cannotServe          error
+	// overdue counts the calls that nobody waits for any more.
+	overdue atomic.Int32
 
 	mountMu sync.Mutex                    // one mount call at a time
 	mounted syncmap.Map[string, struct{}] // directories
@@ -42,19 +50,28 @@ func startProcess(stateDir *os.File, cacheSize int64, onExit func(*process)) (*p
 		return nil, err
 	}
 	defer socket.Close()
+	lock, err := newLockFile(stateDir.Name())
+	if err != nil {
+		return nil, err
+	}
 
-	p := &process{Peer: protocol.Dial(stateDir, protocol.ServerSocket), ended: make(chan struct{}), command: &exec.Cmd{
+	p := &process{
+		Peer: protocol.Dial(stateDir, protocol.ServerSocket), lock: lock,
+		ended: make(chan struct{}), probed: make(chan struct{}), probeCleared: make(chan struct{}),
+	}
+	p.command = &exec.Cmd{
 		Path:        "/proc/self/exe", // still ours if the binary is replaced on disk
 		Args:        []string{"lazylayerd", protocol.Command, stateDir.Name(), strconv.FormatInt(cacheSize, 10)},
 		Stderr:      os.Stderr,
-		ExtraFiles:  []*os.File{socket},
+		ExtraFiles:  []*os.File{socket, lock},
 		SysProcAttr: &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL},
-	}}
+	}
 	started := make(chan error)
 	go func() {
 		// Pdeathsig is tied to the thread that forked, so that thread must live on.
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
+		defer lock.Close()
 		err := p.command.Start()
 		if started <- err; err != nil {
 			return

@@ -21,6 +21,8 @@ const (
 	Command = "serve-mounts"
 	// ListenerFD is the server's socket. The daemon opens it, so that calls can queue while the server starts.
 	ListenerFD = 3
+	// LockFD is the file on which the server holds a POSIX lock for as long as it lives.
+	LockFD = 4
 
 	// ServerSocket is where the server listens, in the state directory.
 	ServerSocket = "mounts.sock"
@@ -42,7 +44,7 @@ const (
 	DropAllBut     Method[[]digest.Digest, Nothing]                       = "/drop-all-but"
 	CheckIndex     Method[layer.Layer, Nothing]                           = "/check-index"
 	Waits          Method[Nothing, map[digest.Digest]time.Duration]       = "/waits"
-	Ping           Method[Nothing, Nothing]                               = "/ping"
+	MountTars      Method[[]TarMount, Nothing]                            = "/mount-tars"
 
 	ExpectedFiles Download[layer.Chain] = "/expected"
 	RebuildBlob   Download[layer.Layer] = "/rebuild"
@@ -76,6 +78,12 @@ type MountRequest struct {
 	Dirs []string
 	// Warmer is the ID of the daemon's thread that reads ahead of steps.
 	Warmer uint32
+}
+
+// TarMount is a small layer that is given whole. In a list, each lies on the one before.
+type TarMount struct {
+	Tar []byte
+	Dir string
 }
 
 // PrefetchRequest names files in a chain's merged view.

@@ -37,6 +37,9 @@ func Serve(stateDir, cacheSize string) error {
 	if err != nil || sizeErr != nil {
 		return errors.New("this command is only for lazylayerd's own use")
 	}
+	if err := syscall.FcntlFlock(protocol.LockFD, syscall.F_SETLK, &syscall.Flock_t{Type: syscall.F_WRLCK}); err != nil {
+		return os.NewSyscallError("locking the FUSE server's file", err)
+	}
 	dir, err := os.Open(stateDir)
 	if err != nil {
 		return err
@@ -69,7 +72,7 @@ func Serve(stateDir, cacheSize string) error {
 	protocol.Waits.Handle(mux, srv.waits)
 	protocol.ExpectedFiles.Handle(mux, srv.expected)
 	protocol.RebuildBlob.Handle(mux, srv.rebuildBlob)
-	protocol.Ping.Handle(mux, func(context.Context, protocol.Nothing) (protocol.Nothing, error) { return protocol.Nothing{}, nil })
+	protocol.MountTars.Handle(mux, mountTars)
 	return protocol.NewServer(mux).Serve(listener)
 }
 

@@ -54,7 +54,7 @@ func Probe(output io.Writer, arguments []string) error {
 	}
 	if err != nil {
 		found.Overlayfs = failed(overlayCheck, fmt.Errorf("in %s: %w", filepath.Dir(dir), err),
-			orConfinement(err, "give the daemon a --root on ext4, xfs, btrfs or tmpfs (in a container, a volume); rootless, it needs Linux 5.11"))
+			orConfinement(err, "give the daemon a --root on ext4, xfs, btrfs or tmpfs (in a container, a volume); rootless, it needs Linux 5.11, and 6.6 on tmpfs"))
 	}
 	if !found.FUSE.OK || !found.Overlayfs.OK {
 		found.Programs = failed(programCheck, errors.New("not tried, for want of FUSE or overlayfs"), "see those")

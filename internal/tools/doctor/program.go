@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"archive/tar"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -16,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/fs"
+	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
 )
 
 // The roles in which the probe starts this binary again. It serves the mount, and
@@ -35,8 +37,12 @@ func playProgram(output io.Writer, role, argument string) (err error) {
 	return err
 }
 
-// checkProgram runs a copy of this binary as a step's program is run: from a layer on FUSE, under overlayfs.
+// checkProgram runs the daemon's own probe. It then runs a copy of this binary as a step's program
+// is run: from a layer on FUSE, under overlayfs.
 func checkProgram(dir string) Check {
+	if err := mountclient.ProbeOverlay(context.Background(), filepath.Join(dir, "server")); err != nil {
+		return failed(programCheck, err, orConfinement(err, "use a kernel that can, which is Linux 5.1 or later and not gVisor; until then layers are extracted"))
+	}
 	layer, err := layerOfThisProgram(filepath.Join(dir, "layer.tar"))
 	if err != nil {
 		return failed(programCheck, fmt.Errorf("not tried: %w", err), "make room for a copy of lazylayerd in the state directory")

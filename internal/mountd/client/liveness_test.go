@@ -1,0 +1,43 @@
+package client
+
+import (
+	"context"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+func TestAStoppedServerIsNeitherWaitedForNorTakenForDead(t *testing.T) {
+	c, _, described := start(t)
+	instance, err := c.Mount(t.Context(), layer.Chain{described.Lazy()}, []string{filepath.Join(c.stateDir.Name(), "mounted")})
+	require.NoError(t, err)
+	server, survived := c.current.command.Process, c.Guard()
+	require.NoError(t, server.Signal(syscall.SIGSTOP))
+	require.NoError(t, unix.Waitid(unix.P_PID, server.Pid, &unix.Siginfo{}, unix.WSTOPPED|unix.WNOWAIT, nil))
+
+	// Each of these would return only once the server had been killed for its silence.
+	require.Nil(t, instance.Check())
+	require.True(t, c.table.Report(context.Background()).Lazy)
+	require.NoError(t, c.DropAllBut(context.Background(), nil))
+	require.NoError(t, survived())
+	require.False(t, c.current.hasEnded())
+}
+
+func TestADeathIsKnownAsSoonAsAReaderCanSeeIt(t *testing.T) {
+	c, _, described := start(t)
+	dir := filepath.Join(c.stateDir.Name(), "mounted")
+	for range 20 {
+		_, err := c.Mount(t.Context(), layer.Chain{described.Lazy()}, []string{dir})
+		require.NoError(t, err)
+		survived := c.Guard()
+		require.NoError(t, c.current.command.Process.Kill())
+		for unix.Statfs(dir, &unix.Statfs_t{}) == nil { //nolint:revive // the kernel asks the server each time
+		}
+		require.Equal(t, layer.ServerEnded, layer.FaultOf(survived()))
+	}
+}

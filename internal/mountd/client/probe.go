@@ -1,0 +1,115 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/moby/sys/userns"
+	"github.com/sirupsen/logrus"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+)
+
+// Some kernels mount FUSE, and then serve it wrongly: gVisor and Linux before 5.1 fail to open its
+// directories. So a new server first serves a small tree, which this process reads through an overlay.
+// The daemon goes on starting meanwhile. Only calls about layers wait for the result.
+
+var errCannotServe = errors.New("overlayfs on FUSE does not work here")
+
+// ProbeOverlay starts a server in an empty directory only to say why this kernel cannot serve layers, if that is so.
+func ProbeOverlay(ctx context.Context, dir string) error {
+	c, err := Start(dir, 0, nil, layer.NewTable())
+	if err != nil {
+		return err
+	}
+	_, err = c.provenProcess(ctx)
+	return errors.Join(err, c.Close())
+}
+
+// provenProcess is process, once the kernel has passed the probe.
+func (c *Client) provenProcess(ctx context.Context) (*process, error) {
+	p, err := c.process()
+	if err != nil {
+		return nil, err
+	}
+	select {
+	case <-p.probed:
+		return p, p.cannotServe
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+func (c *Client) probe(p *process) {
+	defer close(p.probeCleared)
+	if c.probePassed.Load() {
+		close(p.probed)
+		return
+	}
+	dir := probeDir(c.stateDir.Name())
+	defer dir.clear()
+	defer close(p.probed)
+	wasAsked, err := dir.try(p.Peer)
+	switch {
+	case err == nil:
+		c.probePassed.Store(true)
+	case wasAsked && !p.isAlive():
+		p.kill()
+		p.cannotServe = p.death // which is not the kernel's fault: the next server tries again
+	default:
+		p.cannotServe = &layer.Error{Fault: layer.Unsupported, Err: fmt.Errorf("%w: %w", errCannotServe, err)}
+		if !c.wasOff {
+			c.table.TurnedOff(p.cannotServe)
+			logrus.Warnf("lazy layers are off after all, so layers are extracted: %v", p.cannotServe)
+		}
+	}
+}
+
+// probeDir is the state directory, in which the probe has a directory of its own.
+type probeDir string
+
+func (d probeDir) path(name string) string { return filepath.Join(string(d), "probe", name) }
+func (d probeDir) overlay() string         { return d.path("overlay") }
+
+// try reports wasAsked once the server has had its part, and so must hold its lock unless it has died.
+func (d probeDir) try(server protocol.Peer) (wasAsked bool, err error) {
+	d.clear() // what a killed daemon left
+	for _, name := range []string{"", "bottom", "top", "upper", "work", "overlay"} {
+		if err := os.MkdirAll(d.path(name), 0o700); err != nil {
+			return false, err
+		}
+	}
+	mounts := []protocol.TarMount{{Tar: probeTar(probeBottom), Dir: d.path("bottom")}, {Tar: probeTar(probeTop), Dir: d.path("top")}}
+	if _, err := protocol.MountTars.Call(context.Background(), server, mounts); err != nil {
+		return true, err
+	}
+	if err := unix.Mount("overlay", d.overlay(), "overlay", 0, d.overlayOptions()); err != nil {
+		return true, fmt.Errorf("mounting the overlay: %w", err)
+	}
+	return true, checkProbeTree(d.overlay())
+}
+
+// overlayOptions are those of a step's root.
+func (d probeDir) overlayOptions() string {
+	escaped := func(name string) string {
+		return strings.NewReplacer(`\`, `\\`, `,`, `\,`, `:`, `\:`).Replace(d.path(name))
+	}
+	options := fmt.Sprintf("lowerdir=%s:%s,upperdir=%s,workdir=%s,index=off,xino=on", escaped("top"), escaped("bottom"), escaped("upper"), escaped("work"))
+	if userns.RunningInUserNS() {
+		options += ",userxattr"
+	}
+	return options
+}
+
+// clear leaves what it cannot remove to the next start.
+func (d probeDir) clear() {
+	if errors.Join(detach(d.overlay()), detach(d.path("top")), detach(d.path("bottom"))) == nil {
+		_ = os.RemoveAll(d.path(""))
+	}
+}

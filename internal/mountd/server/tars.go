@@ -1,0 +1,50 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+)
+
+// mountTars serves the layers of the daemon's probe, each until it is unmounted.
+func mountTars(_ context.Context, mounts []protocol.TarMount) (protocol.Nothing, error) {
+	var tree *fs.Tree
+	for _, mount := range mounts {
+		opened, err := layerInMemory(mount.Tar)
+		if err != nil {
+			return protocol.Nothing{}, err
+		}
+		var server *fs.Server
+		if tree, err = fs.Stack(tree, opened); err == nil {
+			server, err = fs.Mount(mount.Dir, tree, fs.MountOptions{HonorPrivileges: true})
+		}
+		if err != nil {
+			return protocol.Nothing{}, errors.Join(err, opened.Close())
+		}
+		go func() {
+			<-server.Done()
+			_ = opened.Close()
+		}()
+	}
+	return protocol.Nothing{}, nil
+}
+
+func layerInMemory(archive []byte) (opened *fs.Layer, err error) {
+	fd, err := unix.MemfdCreate("layer", unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("memfd_create", err)
+	}
+	file := os.NewFile(uintptr(fd), "layer")
+	if _, err = file.Write(archive); err == nil {
+		opened, err = fs.ReopenLayer("of the probe", "", file)
+	}
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return opened, nil
+}
