@@ -52,6 +52,7 @@ func newExtension(ctx context.Context, d *buildkitd.Daemon, own settings) (e *ex
 	if e.catalog, err = origin.NewCatalog(e.registries, e.table); err != nil {
 		return nil, err
 	}
+	e.catalog.ReopenStore, e.builds.Catalog = s3cache.Reopen, e.catalog
 	if err := e.startWorker(context.WithoutCancel(ctx)); err != nil {
 		return nil, fmt.Errorf("starting the OCI worker: %w", err)
 	}
@@ -72,7 +73,7 @@ func (e *extension) DatabaseDir() string {
 }
 
 func (e *extension) WrapResults(stock solver.CacheResultStorage) solver.CacheResultStorage {
-	return caches.Results{CacheResultStorage: stock, Worker: e.worker.Worker}
+	return caches.Results{CacheResultStorage: stock}
 }
 
 // WrapCache is where a backend of ours takes the place of stock's.

@@ -9,6 +9,7 @@ import (
 	"github.com/moby/buildkit/util/bklog"
 	"google.golang.org/grpc"
 
+	localcache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/local"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
 	"github.com/lazylayer/lazylayer/internal/account"
 )
@@ -19,6 +20,10 @@ const summaryKey = "lazylayer.summary"
 // solve runs one build.
 func (e *extension) solve(ctx context.Context, request *controlapi.SolveRequest, handler grpc.UnaryHandler) (*controlapi.SolveResponse, error) {
 	if err := outputs.ApplyInlineCompression(request); err != nil {
+		return nil, err
+	}
+	keepsLayers, err := localcache.KeepsLayers(request.GetCache().GetImports())
+	if err != nil {
 		return nil, err
 	}
 	check := func() error { return nil }
@@ -38,6 +43,9 @@ func (e *extension) solve(ctx context.Context, request *controlapi.SolveRequest,
 	result, err := handler(ctx, request)
 	if err == nil {
 		err = check()
+	}
+	if e.lazy != nil && keepsLayers {
+		e.lazy.CopyFromClient(ctx, build)
 	}
 	response, _ := result.(*controlapi.SolveResponse)
 	if !request.GetInternal() { // a client's own, such as a probe, gets no summary

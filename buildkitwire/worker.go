@@ -29,9 +29,8 @@ import (
 // hookedWorker is the worker that BuildKit is given. Each method below hands one hook to the package that needs it.
 type hookedWorker struct {
 	worker.Worker
-	caches    *caches.Manager
-	converter *compress.Converter
-	outputs   *outputs.Outputs
+	caches  *caches.Manager
+	outputs *outputs.Outputs
 }
 
 var _ compat.Worker = hookedWorker{}
@@ -41,7 +40,7 @@ func (w hookedWorker) LoadRef(ctx context.Context, id string, hidden bool) (cach
 }
 
 func (w hookedWorker) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error) {
-	return w.converter.GetRemotes(ctx, ref, create, config, all, group)
+	return w.outputs.GetRemotes(ctx, ref, create, config, all, group)
 }
 
 func (w hookedWorker) Exporter(name string, sessions *session.Manager) (exporter.Exporter, error) {
@@ -69,9 +68,9 @@ func (e *extension) startWorker(ctx context.Context) (err error) {
 	w.SourceManager.Register(e.builds.Watch(w.ImageSource, store))
 	w.SourceManager.Register(e.builds.Watch(w.OCILayoutSource, store))
 
-	converter := &compress.Converter{Store: store, Leases: w.LeaseManager()}
+	converter := &compress.Converter{Store: store, Leases: w.LeaseManager(), Catalog: e.catalog}
 	e.worker = hookedWorker{
-		Worker: w, converter: converter,
+		Worker:  w,
 		caches:  &caches.Manager{Catalog: e.catalog, Builds: &e.builds, Store: store, UpgradeZstd: e.settings.upgradeZstd, NotLazy: notLazy},
 		outputs: &outputs.Outputs{Store: store, Leases: w.LeaseManager(), Catalog: e.catalog, Converter: converter},
 	}

@@ -49,6 +49,8 @@ func ownerOf(name string) owner {
 	return owner(fmt.Sprintf(".%x", sum[:8]))
 }
 
+func ownerOfPack(path string) owner { return owner(filepath.Ext(strings.TrimSuffix(path, packSuffix))) }
+
 func (p *pack) diskSize() int64 { return p.size + p.records*recordSize }
 
 func createPack(dir string, blob owner) (*pack, error) {
@@ -77,7 +79,7 @@ func openPack(path string, places map[[sha256.Size]byte]place) (*pack, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &pack{owner: owner(filepath.Ext(strings.TrimSuffix(filepath.Base(path), packSuffix))), data: data, size: info.Size()}
+	p := &pack{owner: ownerOfPack(path), data: data, size: info.Size()}
 	records := readRecords(path + recordsSuffix)
 	p.records = int64(len(records) / recordSize)
 	for record := range slices.Chunk(records[:p.records*recordSize], recordSize) {

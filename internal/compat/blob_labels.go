@@ -79,5 +79,5 @@ func AddVariant(ctx context.Context, store content.Manager, manager leases.Manag
 	if err := link(variant.Digest, BlobOf(record), DescriptorLabels(variant.MediaType, variant.Annotations)); err != nil {
 		return err
 	}
-	return errors.Join(link(BlobOf(record), variant.Digest, map[string]string{}), forgetSize(record))
+	return errors.Join(link(BlobOf(record), variant.Digest, map[string]string{}), ForgetSize(record))
 }

@@ -23,6 +23,17 @@ func HoldBlob(ctx context.Context, manager leases.Manager, record cache.RefMetad
 	return manager.AddResource(ctx, leases.Lease{ID: record.ID()}, contentResource(blob))
 }
 
+// HeldBlobs returns those that go with a record, its own among them.
+func HeldBlobs(ctx context.Context, manager leases.Manager, record Record) (blobs []digest.Digest) {
+	resources, _ := manager.ListResources(ctx, leases.Lease{ID: record.ID}) // it may just have been pruned
+	for _, resource := range resources {
+		if blob := digest.Digest(resource.ID); resource == contentResource(blob) {
+			blobs = append(blobs, blob)
+		}
+	}
+	return blobs
+}
+
 func holdVariant(ctx context.Context, manager leases.Manager, record cache.RefMetadata, blob digest.Digest) error {
 	lease := leases.Lease{ID: record.ID() + variantsLeaseSuffix}
 	if _, err := manager.Create(ctx, leases.WithID(lease.ID)); err != nil && !errdefs.IsAlreadyExists(err) {

@@ -48,6 +48,11 @@ func HintsIn(labels map[string]string) Hints {
 	}
 }
 
+// HintLabels are what a handler needs for BuildKit to send Hints of one layer.
+func HintLabels(blob, tocDigest digest.Digest) map[string]string {
+	return map[string]string{hintPrefix + "digest": blob.String(), estargz.TOCJSONDigestAnnotation: tocDigest.String()}
+}
+
 // hint prefers the exact key. That one is BuildKit's own, and hides those that a manifest's annotations can add.
 func hint(labels map[string]string, key string) string {
 	return cmp.Or(labels[key], cmp.Or(suffixed(labels, key)...))

@@ -104,7 +104,7 @@ func TestAssumeAWholeChainIsAskedAfterBeforeItsDownloads(t *testing.T) {
 		switch verb, subject, _ := strings.Cut(event, " "); verb {
 		case "stat":
 			for _, record := range must(compat.RecordsOf(t.Context(), l.options.MetadataStore, subject))(t) {
-				asked[record.Blob] = true
+				asked[record.Layer.Digest] = true
 			}
 		case "write":
 			require.True(t, asked[digest.Digest(subject)], l.events)

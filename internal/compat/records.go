@@ -3,23 +3,34 @@ package compat
 import (
 	"context"
 	"errors"
+	"maps"
 	"slices"
 
 	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/cache/metadata"
 	"github.com/moby/buildkit/session"
 	bksnapshot "github.com/moby/buildkit/snapshot"
 	"github.com/moby/buildkit/util/contentutil"
 	"github.com/opencontainers/go-digest"
+	"github.com/opencontainers/image-spec/identity"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
 // The keys of BuildKit's database of cache records.
 const (
-	chainIndex   = "chainid:"
-	snapshotKey  = "cache.snapshot"
-	blobKey      = "cache.blob"
-	layerTypeKey = "cache.layerType"
+	chainIndex     = "chainid:"
+	blobChainIndex = "blobchainid:"
+	chainKey       = "cache.chainID"
+	parentKey      = "cache.parent"
+	diffIDKey      = "cache.diffID"
+	identityKey    = "cache.layerIdentity"
+	mediaTypeKey   = "cache.mediatype"
+	blobSizeKey    = "cache.blobsize"
+	snapshotKey    = "cache.snapshot"
+	blobKey        = "cache.blob"
+	layerTypeKey   = "cache.layerType"
 	// blobOnlyKey is set until BuildKit has extracted the layer. Until then it counts only the blob's size.
 	blobOnlyKey = "cache.blobonly"
 	// sizeKey saves BuildKit from measuring a record again.
@@ -28,10 +39,17 @@ const (
 
 // Record is one of BuildKit's records of a layer. Several can share a snapshot.
 type Record struct {
-	ID   string
-	Blob digest.Digest
+	ID string
+	// Layer has the diff ID as its only annotation.
+	Layer ocispec.Descriptor
+	// ParentName is the snapshot's name that the parent would have, had it been pulled and not built here.
+	ParentName string
 	// IsWindows is set for a layer that BuildKit extracts in a way of its own.
 	IsWindows bool
+	// IsExtracted is set once BuildKit counts the snapshot's files.
+	IsExtracted bool
+
+	chainID string
 }
 
 // RecordsOf returns the records whose snapshot has the given name, which is a chain ID.
@@ -41,19 +59,82 @@ func RecordsOf(ctx context.Context, store *metadata.Store, snapshotName string) 
 		return nil, nil
 	}
 	items, err := store.Search(ctx, chainIndex+chainID.String(), false)
-	items = slices.DeleteFunc(items, func(item *metadata.StorageItem) bool { return storedText(item, snapshotKey) != snapshotName })
-	found := make([]Record, len(items))
-	for i, item := range items {
-		found[i] = Record{ID: item.ID(), Blob: digest.Digest(storedText(item, blobKey)), IsWindows: storedText(item, layerTypeKey) == "windows"}
+	var found []Record
+	for _, item := range items {
+		if stored[string](item, snapshotKey) != snapshotName {
+			continue
+		}
+		record := recordOf(item)
+		if parent, ok := store.Get(stored[string](item, parentKey)); ok {
+			record.ParentName = bksnapshot.LayerSnapshotID(stored[digest.Digest](parent, chainKey))
+		}
+		found = append(found, record)
 	}
 	return found, err
 }
 
-func storedText(item *metadata.StorageItem, key string) (value string) {
-	if stored := item.Get(key); stored != nil {
-		_ = stored.Unmarshal(&value)
+// RecordsWithBlobs returns all that have one, without their ParentName.
+func RecordsWithBlobs(store *metadata.Store) (found []Record, err error) {
+	items, err := store.All()
+	for _, item := range items {
+		if stored[string](item, blobKey) != "" {
+			found = append(found, recordOf(item))
+		}
+	}
+	return found, err
+}
+
+func recordOf(item *metadata.StorageItem) Record {
+	return Record{
+		ID: item.ID(), chainID: stored[string](item, chainKey),
+		IsWindows: stored[string](item, layerTypeKey) == "windows", IsExtracted: !stored[bool](item, blobOnlyKey),
+		Layer: ocispec.Descriptor{
+			MediaType: stored[string](item, mediaTypeKey), Digest: stored[digest.Digest](item, blobKey), Size: stored[int64](item, blobSizeKey),
+			Annotations: map[string]string{labels.LabelUncompressed: stored[string](item, diffIDKey)},
+		},
+	}
+}
+
+// stored is zero for a key that is missing.
+func stored[Value ~string | bool | int64](item *metadata.StorageItem, key string) (value Value) {
+	if found := item.Get(key); found != nil {
+		_ = found.Unmarshal(&value)
 	}
 	return value
+}
+
+// Change applies MarkExtracted or ForgetSize, unless the record has gone. It does not open the record.
+func (r Record) Change(ctx context.Context, records cache.MetadataStore, change func(cache.RefMetadata) error) error {
+	sharing, err := records.Search(ctx, chainIndex+r.chainID, false)
+	if i := slices.IndexFunc(sharing, func(other cache.RefMetadata) bool { return other.ID() == r.ID }); i >= 0 {
+		return change(sharing[i])
+	}
+	return err
+}
+
+// BlobChain stands for a stack of blobs. That of no blobs is empty.
+type BlobChain digest.Digest
+
+// With returns the stack that has one more.
+func (c BlobChain) With(blob, diffID digest.Digest) BlobChain {
+	top := identity.ChainID([]digest.Digest{blob, diffID})
+	if c == "" {
+		return BlobChain(top)
+	}
+	return BlobChain(identity.ChainID([]digest.Digest{digest.Digest(c), top}))
+}
+
+// Find reports which records BuildKit has for the stack. It hands out one that was made here, or
+// pulled without an index, only for a descriptor without toc.digest; and the other kind only for one with it.
+func (c BlobChain) Find(ctx context.Context, records cache.MetadataStore) (withIndex, withoutIndex bool) {
+	found, _ := records.Search(ctx, blobChainIndex+string(c), false) // BuildKit then makes a new record
+	for _, record := range found {
+		if BlobOf(record) != "" { // else it is a merge
+			isPlain := record.GetString(identityKey) == record.GetString(diffIDKey)
+			withIndex, withoutIndex = withIndex || !isPlain, withoutIndex || isPlain
+		}
+	}
+	return withIndex, withoutIndex
 }
 
 // BlobOf is empty for a step's result that has not been compressed yet.
@@ -61,24 +142,39 @@ func BlobOf(record cache.RefMetadata) digest.Digest { return digest.Digest(recor
 
 // MarkExtracted tells BuildKit that a layer's snapshot is now a directory, whose size it must count.
 func MarkExtracted(record cache.RefMetadata) error {
-	return errors.Join(record.ClearValueAndIndex(blobOnlyKey, ""), forgetSize(record))
+	return errors.Join(record.ClearValueAndIndex(blobOnlyKey, ""), ForgetSize(record))
 }
 
-func forgetSize(record cache.RefMetadata) error { return record.ClearValueAndIndex(sizeKey, "") }
+// ForgetSize has BuildKit measure a record again.
+func ForgetSize(record cache.RefMetadata) error { return record.ClearValueAndIndex(sizeKey, "") }
 
-// GetWithoutSources opens a record even if it is lazy, for which BuildKit wants to be told
-// where each blob of its chain is. The ref can read only blobs that are stored.
-func GetWithoutSources(ctx context.Context, records cache.Accessor, id string) (cache.ImmutableRef, error) {
+// OpenWith calls open, and once more if BuildKit lacks handlers for lazy blobs of which
+// handlerFor has some. BuildKit looks only at the first set of handlers among the options.
+func OpenWith[Ref cache.Ref](options []cache.RefOption, handlerFor func(digest.Digest) *cache.DescHandler, open func(...cache.RefOption) (Ref, error)) (Ref, error) {
+	ref, err := open(options...)
+	missing, _ := errors.AsType[cache.NeedsRemoteProviderError](err)
 	handlers := cache.DescHandlers{}
-	for {
-		ref, err := records.Get(ctx, id, nil, cache.NoUpdateLastUsed, handlers)
-		missing, _ := errors.AsType[cache.NeedsRemoteProviderError](err)
-		known := len(handlers)
-		for _, blob := range missing {
-			handlers[blob] = &cache.DescHandler{Provider: func(session.Group) content.Provider { return contentutil.NewBuffer() }}
-		}
-		if len(handlers) == known {
-			return ref, err
+	for _, blob := range missing {
+		if handler := handlerFor(blob); handler != nil {
+			handlers[blob] = handler
 		}
 	}
+	if len(handlers) == 0 {
+		return ref, err
+	}
+	for _, option := range options {
+		if given, ok := option.(cache.DescHandlers); ok {
+			maps.Copy(handlers, given)
+		}
+	}
+	return open(append([]cache.RefOption{handlers}, options...)...)
+}
+
+// GetWithoutSources opens a record even if it is lazy. The ref can read only blobs that are stored.
+func GetWithoutSources(ctx context.Context, records cache.Accessor, id string) (cache.ImmutableRef, error) {
+	nowhere := &cache.DescHandler{Provider: func(session.Group) content.Provider { return contentutil.NewBuffer() }}
+	return OpenWith([]cache.RefOption{cache.NoUpdateLastUsed}, func(digest.Digest) *cache.DescHandler { return nowhere },
+		func(options ...cache.RefOption) (cache.ImmutableRef, error) {
+			return records.Get(ctx, id, nil, options...)
+		})
 }

@@ -8,11 +8,13 @@ package origin
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"github.com/moby/buildkit/util/flightcontrol"
 	"github.com/opencontainers/go-digest"
@@ -35,6 +37,10 @@ type Catalog struct {
 	mu      sync.Mutex
 	store   content.Store
 	entries *simplelru.LRU[digest.Digest, *entry]
+	dir     string // of the saved entries; empty if none are saved
+
+	// ReopenStore makes a Store again from its SavedAttributes. Set it before calling Restore.
+	ReopenStore func(attributes map[string]string) *Store
 }
 
 // Description is what a descriptor claims about a layer.
@@ -47,10 +53,27 @@ type Description struct {
 	StargzAnnotations map[string]string
 }
 
+// Descriptor gives the same Description again, but for its profile.
+func (d Description) Descriptor() ocispec.Descriptor {
+	annotations := maps.Clone(d.PodmanAnnotations)
+	if annotations == nil {
+		annotations = map[string]string{}
+		if d.HasIndex() {
+			annotations = chunked.Annotations(d.Index)
+		}
+		maps.Copy(annotations, d.StargzAnnotations)
+	}
+	annotations[labels.LabelUncompressed] = d.DiffID.String()
+	return ocispec.Descriptor{MediaType: d.MediaType, Digest: d.Blob, Size: d.Index.BlobSize, Annotations: annotations}
+}
+
 type entry struct {
 	description Description
 	locations   []knownLocation // the most recently named first
 	named       time.Time
+	kept        bool
+	original    *ocispec.Descriptor
+	saved       string // the text of its file, if it has one
 }
 
 // NewCatalog returns an empty catalog.
@@ -76,6 +99,7 @@ func (c *Catalog) update(blob digest.Digest, change func(*entry)) {
 		c.entries.Add(blob, e)
 	}
 	change(e)
+	c.save(blob, e)
 }
 
 // view returns a copy of what is known about a blob.
@@ -83,7 +107,9 @@ func (c *Catalog) view(blob digest.Digest) (entry, content.Store) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if e, ok := c.entries.Get(blob); ok {
-		return entry{e.description, slices.Clone(e.locations), e.named}, c.store
+		copied := *e
+		copied.locations = slices.Clone(e.locations)
+		return copied, c.store
 	}
 	return entry{}, c.store
 }

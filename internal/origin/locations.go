@@ -19,7 +19,7 @@ const (
 type Location struct {
 	Store      *Store
 	Repository Repository
-	// Sessions can log in to the repository. The most recent is first.
+	// Sessions have named it, and can log in to a repository. The most recent is first.
 	Sessions []string
 }
 
@@ -27,7 +27,13 @@ type Location struct {
 type Store struct {
 	Name   string
 	Source func(blob digest.Digest) fetch.Source
+	// ClientHasGone is set only for a store on a client's machine.
+	ClientHasGone func() bool
+	// SavedAttributes lead to it again after a restart. They hold no secret, and are nil if it needs one.
+	SavedAttributes map[string]string
 }
+
+func (l Location) isOnClient() bool { return l.Store != nil && l.Store.ClientHasGone != nil }
 
 func (l Location) isRepository(repository Repository) bool {
 	return l.Store == nil && l.Repository.equal(repository)
@@ -70,7 +76,29 @@ func (e *entry) putFirst(named Location, matches func(Location) bool) {
 	older := slices.DeleteFunc(slices.Clone(first.Sessions), func(id string) bool { return slices.Contains(named.Sessions, id) })
 	first.Sessions = slices.Concat(named.Sessions, older)
 	first.Sessions = first.Sessions[:min(len(first.Sessions), maxSessionsPerLocation)]
-	e.locations, e.named = slices.Insert(e.locations[:min(len(e.locations), maxLocationsPerBlob-1)], 0, first), time.Now()
+	e.locations, e.named = slices.Insert(e.locations, 0, first), time.Now()
+
+	// A client's store stays for as long as its client, whose build may have no other.
+	others := 0
+	e.locations = slices.DeleteFunc(e.locations, func(known knownLocation) bool {
+		if known.isOnClient() {
+			return known.Store.ClientHasGone()
+		}
+		others++
+		return others > maxLocationsPerBlob
+	})
+}
+
+// LocationsFor returns where a blob was last seen, as places that the given sessions are to log in to.
+func (c *Catalog) LocationsFor(blob digest.Digest, sessions []string) (locations []Location) {
+	e, _ := c.view(blob)
+	for _, known := range e.locations {
+		// Another client's store could go at any moment.
+		if !known.isOnClient() {
+			locations = append(locations, Location{Store: known.Store, Repository: known.Repository, Sessions: sessions})
+		}
+	}
+	return locations
 }
 
 // NamedSince reports whether a build has said where the blob is, since start.
@@ -86,4 +114,10 @@ func (c *Catalog) JustServed(blob digest.Digest, repository Repository) bool {
 	return slices.ContainsFunc(e.locations, func(o knownLocation) bool {
 		return o.isRepository(repository) && time.Since(o.lastServed) < time.Minute
 	}) && !c.registries.isMirrored(repository)
+}
+
+// IsOnlyOnClients reports whether a blob's only known places go with their clients.
+func (c *Catalog) IsOnlyOnClients(blob digest.Digest) bool {
+	e, _ := c.view(blob)
+	return len(e.locations) > 0 && !slices.ContainsFunc(e.locations, func(known knownLocation) bool { return !known.isOnClient() })
 }

@@ -16,6 +16,8 @@ import (
 	"github.com/lazylayer/lazylayer/fetch"
 )
 
+var errNoLocation = errors.New("no build has said where this blob is: import its cache again")
+
 // Source reads a blob from the worker's store if it is there, and otherwise
 // from the first of its locations that answers.
 func (c *Catalog) Source(blob digest.Digest) fetch.Source {
@@ -62,7 +64,7 @@ func (s source) ReadRange(ctx context.Context, offset, length int64) (io.ReadClo
 		}
 		firstErr = cmp.Or(firstErr, err)
 	}
-	return nil, cmp.Or(firstErr, errors.New("no build has said where this blob is: import its cache again"))
+	return nil, cmp.Or(firstErr, errNoLocation)
 }
 
 // WantsWhole reports whether a range failed because its blob is better downloaded whole.

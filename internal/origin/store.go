@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/errdefs"
@@ -27,7 +28,12 @@ func (c *Catalog) IsStored(ctx context.Context, blob digest.Digest) bool {
 // Download writes a whole blob to dest. Unless the worker's store has the blob, it
 // is downloaded, and stored there if it matches its digest.
 func (c *Catalog) Download(ctx context.Context, blob digest.Digest, size int64, dest io.Writer) error {
-	return c.StoreFrom(ctx, blob, size, dest, func() (io.ReadCloser, error) { return c.Source(blob).ReadRange(ctx, 0, size) })
+	return c.StoreFrom(ctx, blob, size, dest, func() (io.ReadCloser, error) {
+		if size == 0 { // no range can ask for that
+			return http.NoBody, nil
+		}
+		return c.Source(blob).ReadRange(ctx, 0, size)
+	})
 }
 
 // StoreFrom is Download, for a blob that comes from elsewhere.

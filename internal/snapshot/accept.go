@@ -21,6 +21,7 @@ var (
 // Offer is a client's request to make a snapshot from a layer, without extracting it.
 type Offer struct {
 	// Name is what the snapshot will be shared under, with every build that computes the same.
+	// Parent is such a name too.
 	Name, Parent string
 	// Layer is what we found in the manifest. Without a diff ID, it can only be lazy.
 	Layer layer.Description

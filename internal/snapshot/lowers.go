@@ -53,7 +53,11 @@ func (s *Snapshotter) Use(mounts []mount.Mount) (lowers Lowers, release func()) 
 			lowers.add(l, dir)
 		}
 		if lowers = lowers.trimmed(); len(lowers.Chain) > 0 {
-			return lowers, sync.OnceFunc(s.inUse.RUnlock)
+			release := s.hold(lowers.Dirs)
+			return lowers, sync.OnceFunc(func() {
+				release()
+				s.inUse.RUnlock()
+			})
 		}
 	}
 	s.inUse.RUnlock()
@@ -88,21 +92,23 @@ func (s *Snapshotter) ancestry(ctx context.Context, key string) (all Lowers, err
 // tarBeside is where a streamed layer is kept, so that it goes with its snapshot.
 func tarBeside(dir string) string { return filepath.Join(filepath.Dir(dir), "layer.tar") }
 
-func (s *Snapshotter) mountLowers(ctx context.Context, key string) error {
+// mountLowers returns a release, even with an error.
+func (s *Snapshotter) mountLowers(ctx context.Context, key string) (release func(), err error) {
 	s.inUse.RLock()
 	defer s.inUse.RUnlock()
 	all, err := s.ancestry(ctx, key)
 	lowers := all.trimmed()
 	if err != nil || len(lowers.Chain) == 0 {
-		return err
+		return func() {}, err
 	}
 	for i, dir := range lowers.Dirs {
 		if dir != "" {
 			s.layersByDir.Store(dir, lowers.Chain[i])
 		}
 	}
+	release = s.hold(lowers.Dirs)
 	_, err = s.server.Mount(ctx, lowers.Chain, lowers.Dirs)
-	return err
+	return release, err
 }
 
 // StreamedLayer finds a blob among the streamed layers that are being served, whose tars have therefore been verified.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/containerd/v2/core/snapshots/storage"
+	"github.com/containerd/errdefs"
 	"github.com/opencontainers/go-digest"
 )
 
@@ -73,4 +74,26 @@ func (s *Snapshotter) Usage(ctx context.Context, key string) (snapshots.Usage, e
 		return usage, err
 	}
 	return s.Snapshotter.Usage(ctx, key)
+}
+
+// TarSizes returns, by blob, the room that the tars of streamed layers take.
+func (s *Snapshotter) TarSizes(ctx context.Context) (map[digest.Digest]int64, error) {
+	sizes := map[digest.Digest]int64{}
+	err := s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
+		return storage.WalkInfo(ctx, func(ctx context.Context, info snapshots.Info) error {
+			l, _ := LayerOf(info)
+			if !l.IsStreamed() {
+				return nil
+			}
+			id, _, _, err := storage.GetInfo(ctx, info.Name)
+			if tar, missing := os.Stat(tarBeside(s.dir(id))); missing == nil {
+				sizes[l.Blob] = tar.Size()
+			}
+			return err
+		})
+	})
+	if errdefs.IsNotFound(err) { // there is no snapshot yet
+		err = nil
+	}
+	return sizes, err
 }

@@ -38,6 +38,7 @@ type Snapshotter struct {
 	layersByDir syncmap.Map[string, layer.Layer] // mount points that were handed out
 	// inUse is held for reading by all who rely on a FUSE mount. Nobody waits to write.
 	inUse sync.RWMutex
+	uses  uses
 	// layerRemoved is set until Cleanup has removed the chunks too.
 	layerRemoved atomic.Bool
 }
@@ -52,7 +53,7 @@ func New(root string, server *mountclient.Client) (*Snapshotter, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Snapshotter{Snapshotter: plain, root: root, records: records, server: server}, nil
+	return &Snapshotter{Snapshotter: plain, root: root, records: records, server: server, uses: uses{byDir: map[string]*use{}}}, nil
 }
 
 // Prepare follows containerd's protocol for remote snapshots if it is given
@@ -74,7 +75,9 @@ func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...s
 		}
 		return nil, s.commitLayer(ctx, key, target, parent, l, stored)
 	}
-	if err := s.mountLowers(ctx, parent); err != nil {
+	release, err := s.mountLowers(ctx, parent)
+	defer release()
+	if err != nil {
 		return nil, err
 	}
 	return s.Snapshotter.Prepare(ctx, key, parent, opts...)
@@ -107,7 +110,9 @@ func (s *Snapshotter) commitLayer(ctx context.Context, key, name, parent string,
 
 // View implements snapshots.Snapshotter.
 func (s *Snapshotter) View(ctx context.Context, key, parent string, opts ...snapshots.Opt) ([]mount.Mount, error) {
-	if err := s.mountLowers(ctx, parent); err != nil {
+	release, err := s.mountLowers(ctx, parent)
+	defer release()
+	if err != nil {
 		return nil, err
 	}
 	return s.Snapshotter.View(ctx, key, parent, opts...)
@@ -115,7 +120,9 @@ func (s *Snapshotter) View(ctx context.Context, key, parent string, opts ...snap
 
 // Mounts implements snapshots.Snapshotter.
 func (s *Snapshotter) Mounts(ctx context.Context, key string) ([]mount.Mount, error) {
-	if err := s.mountLowers(ctx, key); err != nil {
+	release, err := s.mountLowers(ctx, key)
+	defer release()
+	if err != nil {
 		return nil, err
 	}
 	return s.Snapshotter.Mounts(ctx, key)

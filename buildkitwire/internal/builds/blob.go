@@ -2,7 +2,6 @@ package builds
 
 import (
 	"context"
-	"errors"
 	"io"
 	"time"
 
@@ -27,23 +26,23 @@ func (b Blob) Info(context.Context, digest.Digest) (content.Info, error) {
 	return content.Info{Digest: b.Digest, Size: b.Size}, nil
 }
 
-// isThere asks for the blob's last byte.
-func (b Blob) isThere(ctx context.Context) bool {
+// probe asks for the blob's last byte.
+func (b Blob) probe(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
 	blob, err := b.Provider.ReaderAt(ctx, b.Descriptor)
 	if err != nil {
-		return false
+		return err
 	}
 	defer blob.Close()
-	n, err := blob.ReadAt(make([]byte, 1), max(b.Size-1, 0))
-	return n == 1 && (err == nil || errors.Is(err, io.EOF))
+	_, err = io.ReadFull(io.NewSectionReader(blob, max(b.Size-1, 0), 1), make([]byte, 1))
+	return err
 }
 
 // IsGone reports whether a blob is a layer of a running build, and cannot be had any more.
 func (t *Tracker) IsGone(ctx context.Context, blob digest.Digest) bool {
 	for _, b := range t.all() {
-		if used, ok := b.Find(blob); ok && !used.isThere(ctx) && ctx.Err() == nil {
+		if used, ok := b.Find(blob); ok && used.probe(ctx) != nil && ctx.Err() == nil {
 			return true
 		}
 	}

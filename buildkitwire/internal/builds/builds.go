@@ -1,8 +1,8 @@
 // Package builds remembers, for each running build, the images and caches that it
 // uses and the layers that they gave it. BuildKit tells its exporters none of this.
 //
-// All of it is a claim by those images and caches, so it is never passed from one
-// build to another: a lying cache could then change what others ship.
+// All of it is a claim by those images and caches, so a build goes by its own. Only for
+// a layer that an earlier build has imported does it take what that import said.
 package builds
 
 import (
@@ -13,11 +13,14 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
-// Tracker knows the running builds. The zero Tracker is ready, and safe for concurrent use.
+// Tracker knows the running builds. It is safe for concurrent use.
 type Tracker struct {
+	Catalog *origin.Catalog
+
 	mu      sync.Mutex
 	running []*Build
 	images  []*image
@@ -28,7 +31,7 @@ type Build struct {
 	Start   time.Time
 	tracker *Tracker
 	session string
-	probes  syncmap.Map[digest.Digest, func() bool]
+	probes  syncmap.Map[digest.Digest, func() error]
 
 	mu     sync.Mutex
 	layers []Blob // in the order in which they were met
@@ -112,8 +115,8 @@ func (b *Build) Misses() []string {
 	return slices.Clone(b.misses)
 }
 
-// IsAvailable calls probe once for each blob, and remembers its answer.
-func (b *Build) IsAvailable(blob digest.Digest, probe func() bool) bool {
+// Check calls probe once for each blob, and remembers its answer.
+func (b *Build) Check(blob digest.Digest, probe func() error) error {
 	once, _ := b.probes.LoadOrStore(blob, sync.OnceValue(probe))
 	return once()
 }

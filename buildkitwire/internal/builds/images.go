@@ -43,18 +43,22 @@ func (s watchedSource) Resolve(ctx context.Context, id source.Identifier, sessio
 	if err != nil {
 		return nil, err
 	}
-	return watchedImage{instance, s}, nil
+	return watchedImage{instance, s, is32BitImage(id)}, nil
 }
 
 type watchedImage struct {
 	source.SourceInstance
-	source watchedSource
+	source  watchedSource
+	is32Bit bool
 }
 
 func (i watchedImage) CacheKey(ctx context.Context, job solver.JobContext, index int) (key, pin string, handlers solver.CacheOpts, done bool, err error) {
 	key, pin, handlers, done, err = i.SourceInstance.CacheKey(ctx, job, index)
 	if err != nil || job == nil || index > 0 {
 		return key, pin, handlers, done, err
+	}
+	if handlers = WithUsers(handlers, job); i.is32Bit {
+		handlers[has32BitImage{}] = true
 	}
 	found := &image{users: job.Session()}
 	for _, desc := range i.source.layersOf(ctx, ocispec.Descriptor{Digest: digest.Digest(pin)}, handlers) {

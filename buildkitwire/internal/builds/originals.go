@@ -3,18 +3,26 @@ package builds
 import (
 	"context"
 	"slices"
+	"sync"
 
 	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // Cache is one that a build has imported.
 type Cache interface {
 	// IsChunked reports whether it was exported as zstd:chunked.
 	IsChunked() bool
+	// Location is nil if its layers cannot be lazy.
+	Location() *origin.Location
 	// Original returns the blob that a layer had before it was made zstd:chunked, if the cache keeps it.
 	Original(ctx context.Context, diffID digest.Digest) (Blob, bool)
 }
@@ -32,27 +40,94 @@ func (b *Build) imported() []Cache {
 	return slices.Clone(b.caches)
 }
 
+// Reach makes sure that this build's own client can get a blob: from a cache that it imports, or
+// from where the layer was last seen. That is the blob itself, or the one that it is the original of.
+func (b *Build) Reach(ctx context.Context, layer digest.Digest, blob ocispec.Descriptor) error {
+	var locations []origin.Location
+	for _, cache := range b.imported() {
+		if location := cache.Location(); location != nil {
+			locations = append(locations, *location)
+		}
+	}
+	catalog := b.tracker.Catalog
+	return catalog.Reach(ctx, blob.Digest, blob.Size, append(locations, catalog.LocationsFor(layer, []string{b.session})...))
+}
+
 // MayBeConverted reports whether a layer may have had another blob before a cache made it zstd:chunked.
 func (b *Build) MayBeConverted(desc ocispec.Descriptor) bool {
-	return chunked.Is(desc) || chunked.IsZstd(desc) && slices.ContainsFunc(b.imported(), Cache.IsChunked)
+	return chunked.Is(desc) || chunked.IsZstd(desc) && (b.tracker.Catalog.Original(desc.Digest) != nil || slices.ContainsFunc(b.imported(), Cache.IsChunked))
 }
 
 // Original looks for the blob of a layer that this or an earlier build made. One that the
 // caches list may have been collected since: then only its media type is of use.
-func (b *Build) Original(ctx context.Context, diffID digest.Digest, store content.InfoReaderProvider) (found Blob, isAvailable bool) {
-	for _, cache := range b.imported() {
-		original, ok := cache.Original(ctx, diffID)
-		if !ok {
-			continue
-		}
+func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store content.InfoReaderProvider) (found Blob, isAvailable bool) {
+	use := func(original Blob, probe func() error) bool {
 		if _, err := store.Info(ctx, original.Digest); err == nil {
-			return Blob{original.Descriptor, store}, true
+			found = Blob{original.Descriptor, store}
+			return true
 		}
-		found = original
-		if b.IsAvailable(found.Digest, func() bool { return original.isThere(ctx) }) {
-			b.Use(found)
+		if found = original; b.Check(original.Digest, probe) != nil {
+			return false
+		}
+		b.Use(original)
+		return true
+	}
+	for _, cache := range b.imported() {
+		if original, ok := cache.Original(ctx, manifests.DiffID(held)); ok && use(original, func() error { return original.probe(ctx) }) {
 			return found, true
 		}
 	}
-	return found, false
+	catalog := b.tracker.Catalog
+	if earlier := catalog.Original(held.Digest); found.Provider == nil && earlier != nil && manifests.DiffID(*earlier) == manifests.DiffID(held) {
+		isAvailable = use(Blob{*earlier, catalog}, func() error { return b.Reach(ctx, held.Digest, *earlier) })
+	}
+	return found, isAvailable
+}
+
+// Originals says, by position, where a chain has other blobs than it would have after a hit on a plain zstd cache.
+type Originals struct {
+	// Found has an image's own blobs for its layers, and for the build's those that an earlier output made.
+	Found map[int]Blob
+	// Lost has the media types of those that have gone.
+	Lost map[int]string
+}
+
+// OriginalsOf asks after all of a chain's at once.
+func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, store content.InfoReaderProvider) Originals {
+	originals, base := Originals{map[int]Blob{}, map[int]string{}}, b.BaseLayers(held)
+	var mu sync.Mutex
+	var probes sync.WaitGroup
+	for i, desc := range held {
+		if !b.MayBeConverted(desc) || base[i].Digest == desc.Digest {
+			continue
+		}
+		probes.Go(func() {
+			original, isAvailable := base[i]
+			if !isAvailable {
+				original, isAvailable = b.Original(ctx, desc, store)
+			}
+			mu.Lock()
+			defer mu.Unlock()
+			if isAvailable {
+				originals.Found[i] = original
+			} else if original.MediaType != "" {
+				originals.Lost[i] = original.MediaType
+			}
+		})
+	}
+	probes.Wait()
+	return originals
+}
+
+// InPlaceOf keeps the annotations that BuildKit would, and says where a push can mount the blob from.
+func (b Blob) InPlaceOf(held ocispec.Descriptor) ocispec.Descriptor {
+	annotations := chunked.StargzAnnotationsOf(b.Descriptor)
+	annotations[labels.LabelUncompressed] = manifests.DiffID(held).String()
+	if created, ok := held.Annotations[compat.CreatedAtAnnotation]; ok {
+		annotations[compat.CreatedAtAnnotation] = created
+	}
+	if source, err := reference.ParseNormalizedNamed(b.Annotations[compat.SourceRefAnnotation]); err == nil {
+		annotations[manifests.SourceKey(source)] = reference.Path(source)
+	}
+	return ocispec.Descriptor{MediaType: b.MediaType, Digest: b.Digest, Size: b.Size, URLs: b.URLs, Annotations: annotations}
 }

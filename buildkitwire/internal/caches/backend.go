@@ -29,7 +29,6 @@ type Backend interface {
 
 // Cache is one that has been opened.
 type Cache struct {
-	// Importer may be asked to resolve more than once.
 	remotecache.Importer
 	// Manifest is zero if the backend has none.
 	Manifest ocispec.Descriptor

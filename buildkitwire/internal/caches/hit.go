@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/containerd/errdefs"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/bklog"
@@ -25,7 +26,9 @@ import (
 // importingWorker sees each chain of one cache at the moment of a hit.
 type importingWorker struct {
 	compat.Worker
-	importer importer
+	manager *Manager
+	builds  []*builds.Build
+	cache   importedCache
 	// loaded spares BuildKit from recording a chain again, layer by layer, for the export.
 	loaded syncmap.Map[digest.Digest, loadedChain] // by chainKey
 	found  syncmap.Map[digest.Digest, struct{}]    // blobs that a probe has found
@@ -38,30 +41,29 @@ type loadedChain struct {
 
 // FromRemote verifies the chain's indexes while BuildKit records its layers.
 // This is the last point at which a missing blob can become a cache miss.
-func (w *importingWorker) FromRemote(ctx context.Context, remote *solver.Remote) (cache.ImmutableRef, error) {
-	remote = origin.MarkRemoteErrors(remote)
-	for _, build := range w.importer.builds {
-		for _, desc := range remote.Descriptors {
-			build.Use(builds.Blob{Descriptor: desc, Provider: remote.Provider})
-		}
-	}
-	var chain layer.Chain
-	if location := w.importer.cache.Location; location != nil {
-		chain = w.importer.manager.register(remote.Descriptors, *location)
-	}
-	if len(chain) == 0 {
-		return w.Worker.FromRemote(ctx, remote)
-	}
-	for i, desc := range remote.Descriptors {
-		remote.Descriptors[i] = chunked.WithTOCDigest(desc)
-	}
-	key := chainKey(remote.Descriptors)
+func (w *importingWorker) FromRemote(ctx context.Context, listed *solver.Remote) (cache.ImmutableRef, error) {
+	key := chainKey(listed.Descriptors)
 	if loaded, ok := w.loaded.Load(key); ok {
 		if ref, err := w.CacheManager().Get(ctx, loaded.id, nil, loaded.handlers); err == nil { // else it was pruned
 			return ref, nil
 		}
 	}
-
+	held, reused := w.asHeld(ctx, listed)
+	remote := origin.MarkRemoteErrors(held)
+	for _, build := range w.builds {
+		for _, desc := range remote.Descriptors {
+			build.Use(builds.Blob{Descriptor: desc, Provider: remote.Provider})
+		}
+	}
+	var chain layer.Chain
+	if location := w.cache.location; location != nil {
+		chain = w.manager.register(listed.Descriptors, *location)
+		for i, desc := range remote.Descriptors {
+			if i >= reused {
+				remote.Descriptors[i] = chunked.WithTOCDigest(desc)
+			}
+		}
+	}
 	opened := make(chan error, 1)
 	go func() { opened <- w.verify(ctx, chain) }()
 	ref, err := w.Worker.FromRemote(ctx, remote)
@@ -69,20 +71,44 @@ func (w *importingWorker) FromRemote(ctx context.Context, remote *solver.Remote)
 		return nil, err
 	}
 	if err := <-opened; err != nil {
-		err = fmt.Errorf("the cache cannot be used for this step: %w", err)
-		bklog.G(ctx).Warn(err)
-		for _, build := range w.importer.builds {
-			build.Missed(err.Error())
-		}
-		return nil, errors.Join(err, ref.Release(context.WithoutCancel(ctx)))
+		return nil, errors.Join(missed(ctx, w.builds, err), ref.Release(context.WithoutCancel(ctx)))
 	}
 	w.remember(ref, remote.Descriptors, key)
+	w.noteOriginals(ctx, listed.Descriptors)
 	return ref, nil
+}
+
+// missed reports a hit that cannot be used. An export passes over a result that is "not found", and fails on any other error.
+func missed(ctx context.Context, users []*builds.Build, cause error) error {
+	err := fmt.Errorf("the cache cannot be used for this step: %w", cause)
+	bklog.G(ctx).Warn(err)
+	for _, build := range users {
+		build.Missed(err.Error())
+	}
+	return notFound{err}
+}
+
+type notFound struct{ error }
+
+func (e notFound) Unwrap() []error { return []error{e.error, errdefs.ErrNotFound} }
+
+// noteOriginals is for later builds, which may get these layers without importing the cache.
+func (w *importingWorker) noteOriginals(ctx context.Context, layers []ocispec.Descriptor) {
+	for _, desc := range layers {
+		if original, ok := w.cache.Original(ctx, manifests.DiffID(desc)); ok && chunked.IsZstd(desc) {
+			w.manager.Catalog.SetOriginal(desc.Digest, &original.Descriptor)
+		} else {
+			w.manager.Catalog.SetOriginal(desc.Digest, nil)
+		}
+	}
 }
 
 // verify makes sure that each blob is there, without downloading any.
 func (w *importingWorker) verify(ctx context.Context, chain layer.Chain) error {
-	m := w.importer.manager
+	if len(chain) == 0 {
+		return nil
+	}
+	m := w.manager
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return m.Layers.OpenIndexes(ctx, chain) })
 	for _, l := range chain {

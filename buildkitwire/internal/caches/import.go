@@ -3,6 +3,7 @@ package caches
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/session"
@@ -38,13 +39,21 @@ type importer struct {
 }
 
 func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id string, w worker.Worker) (solver.CacheManager, error) {
-	records, err := i.cache.Resolve(ctx, manifest, id, &importingWorker{Worker: w.(compat.Worker), importer: i})
+	loader := &importingWorker{Worker: w.(compat.Worker), manager: i.manager, builds: i.builds}
+	records, err := i.cache.Resolve(ctx, manifest, id, loader)
 	if err != nil {
 		return nil, err
 	}
-	imported := newImportedCache(ctx, i.cache, records)
+	loader.cache = importedCache{compat.PartsOf(records), i.cache.Location}
 	for _, build := range i.builds {
-		build.Import(imported)
+		build.Import(loader.cache)
 	}
-	return records, nil
+	if !loader.cache.IsChunked() {
+		return records, nil
+	}
+	parts := slices.Clone(loader.cache.parts)
+	for j := range parts {
+		parts[j].Results = chunkedResults{parts[j].Results, loader}
+	}
+	return compat.Combine(ctx, parts), nil
 }

@@ -72,12 +72,14 @@ func (m *Manager) Anticipate(ctx context.Context, sessionID, cacheType string, a
 // register notes where the layers are, and returns those that may be mounted:
 // the ones below the first that is not a plain tar.
 func (m *Manager) register(layers []ocispec.Descriptor, location origin.Location) (chain layer.Chain) {
-	for i, desc := range layers {
+	mountable := true
+	for _, desc := range layers {
 		described, ok := m.Catalog.Add(desc)
 		if !ok {
+			mountable = mountable && desc.Size == 0
 			continue
 		}
-		if m.Catalog.AddLocation(desc.Digest, location); i == len(chain) {
+		if m.Catalog.AddLocation(desc.Digest, location); mountable {
 			chain = append(chain, described.Preferred())
 		}
 	}

@@ -65,7 +65,7 @@ func (e *exporter) addOriginals(ctx context.Context) error {
 // originalOf returns the zero Blob if there is none.
 func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc ocispec.Descriptor) builds.Blob {
 	store := e.manager.Store
-	if imported, isAvailable := build.Original(ctx, manifests.DiffID(desc), store); isAvailable {
+	if imported, isAvailable := build.Original(ctx, desc, store); isAvailable {
 		return imported
 	}
 	for _, variant := range compat.Variants(ctx, store, desc.Digest) {

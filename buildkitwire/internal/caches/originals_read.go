@@ -2,93 +2,79 @@ package caches
 
 import (
 	"context"
-	"sync"
-	"time"
+	"slices"
 
-	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
-	"github.com/moby/buildkit/util/bklog"
-	"github.com/moby/buildkit/util/progress"
-	"github.com/moby/buildkit/worker"
+	"github.com/moby/buildkit/util/compression"
+	"github.com/moby/buildkit/util/contentutil"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // importedCache implements builds.Cache.
-//
-// BuildKit shows a record's descriptors only to the worker that loads it. So the cache
-// is resolved a second time, for a worker that loads nothing and hands them back.
 type importedCache struct {
-	records     solver.CacheManager
-	descriptors func() (solver.CacheManager, error)
+	parts    []compat.ImportedPart
+	location *origin.Location
 }
 
-func newImportedCache(ctx context.Context, opened Cache, records solver.CacheManager) importedCache {
-	const patience = time.Minute
-	c := importedCache{records, sync.OnceValues(func() (solver.CacheManager, error) {
-		quiet, cancel := context.WithTimeout(progress.WithProgress(context.WithoutCancel(ctx), nil), patience)
-		defer cancel()
-		return opened.Resolve(quiet, opened.Manifest, records.ID(), describingWorker{})
-	})}
-	// Without a digest to ask for, a later reading could find that another build has replaced the cache.
-	if opened.Manifest.Digest == "" && c.IsChunked() {
-		go c.descriptors() //nolint:errcheck // Original asks again
-	}
-	return c
+func (c importedCache) Location() *origin.Location { return c.location }
+
+func (c importedCache) IsChunked() bool {
+	return slices.ContainsFunc(c.parts, func(part compat.ImportedPart) bool {
+		return part.Keys.Exists(compat.RootRecordDigest(chunkedMarker).String())
+	})
 }
 
-func (c importedCache) IsChunked() bool { return hasKey(c.records, chunkedMarker) }
-
-func hasKey(records solver.CacheManager, key digest.Digest) bool {
-	keys, _ := records.Query(nil, 0, key, 0) // a cache that fails has none
-	return len(keys) > 0
-}
-
-func (c importedCache) Original(ctx context.Context, diffID digest.Digest) (builds.Blob, bool) {
-	if !hasKey(c.records, originalKey(diffID)) {
-		return builds.Blob{}, false
-	}
-	described, err := c.descriptors()
-	if err != nil {
-		bklog.G(ctx).Warnf("the cache's original of layer %s cannot be used: %v", diffID, err)
-		return builds.Blob{}, false
-	}
-	for _, remote := range remotesOf(ctx, described, originalKey(diffID)) {
-		if layers := remote.Descriptors; len(layers) == 1 && isStoredAsOriginal(layers[0]) && manifests.DiffID(layers[0]) == diffID {
-			return builds.Blob{Descriptor: layers[0], Provider: remote.Provider}, true
-		}
-	}
-	return builds.Blob{}, false
-}
-
-// remotesOf takes a cache that was resolved for a describingWorker.
-func remotesOf(ctx context.Context, described solver.CacheManager, key digest.Digest) (remotes []*solver.Remote) {
-	keys, _ := described.Query(nil, 0, key, 0)
-	for _, key := range keys {
-		records, _ := described.Records(ctx, key)
-		for _, record := range records {
-			if result, err := described.Load(ctx, record); err == nil {
-				remotes = append(remotes, result.Sys().(*worker.WorkerRef).ImmutableRef.(describedRef).remote)
+func (c importedCache) Original(ctx context.Context, diffID digest.Digest) (found builds.Blob, ok bool) {
+	for _, part := range c.parts {
+		_ = part.Keys.WalkResults(compat.RootRecordDigest(originalKey(diffID)).String(), func(result solver.CacheResult) error {
+			remotes, err := part.Results.LoadRemotes(ctx, result, nil, nil)
+			for _, remote := range remotes {
+				if layers := remote.Descriptors; !ok && len(layers) == 1 && isStoredAsOriginal(layers[0]) && manifests.DiffID(layers[0]) == diffID {
+					found, ok = builds.Blob{Descriptor: layers[0], Provider: remote.Provider}, true
+				}
 			}
+			return err
+		})
+	}
+	return found, ok
+}
+
+// chunkedResults answer for a zstd:chunked cache as if it were plain zstd. BuildKit takes the blobs of a step
+// that was a hit straight from here, for provenance and for other caches.
+type chunkedResults struct {
+	compat.ImportedResults
+	worker *importingWorker
+}
+
+func (r chunkedResults) LoadRemotes(ctx context.Context, result solver.CacheResult, wanted *compression.Config, group session.Group) ([]*solver.Remote, error) {
+	build := builds.Exporting(ctx)
+	if build == nil || wanted != nil && compress.IsChunked(*wanted) {
+		return r.ImportedResults.LoadRemotes(ctx, result, wanted, group)
+	}
+	remotes, err := r.ImportedResults.LoadRemotes(ctx, result, nil, group)
+	if err != nil || len(remotes) == 0 {
+		return nil, err
+	}
+	held, _ := r.worker.asHeld(ctx, remotes[0])
+	layers, provider := slices.Clone(held.Descriptors), contentutil.NewMultiProvider(held.Provider)
+	for i, original := range build.OriginalsOf(ctx, layers, r.worker.manager.Store).Found {
+		layers[i] = original.InPlaceOf(layers[i])
+		provider.Add(original.Digest, original)
+	}
+	if wanted != nil {
+		if !compat.FitsCompression(layers, *wanted) {
+			return nil, nil
+		}
+		if _, isInline := wanted.Type.(*compress.ByPosition); isInline {
+			return []*solver.Remote{held}, nil
 		}
 	}
-	return remotes
+	return []*solver.Remote{{Descriptors: layers, Provider: provider}}, nil
 }
-
-// describingWorker and its refs have nothing behind them. Loading calls only the methods below.
-type describingWorker struct{ worker.Worker }
-
-func (describingWorker) ID() string { return "describing" }
-func (describingWorker) FromRemote(_ context.Context, remote *solver.Remote) (cache.ImmutableRef, error) {
-	return describedRef{remote: remote}, nil
-}
-
-type describedRef struct {
-	cache.ImmutableRef
-	remote *solver.Remote
-}
-
-func (describedRef) ID() string                    { return "described" }
-func (describedRef) Release(context.Context) error { return nil }

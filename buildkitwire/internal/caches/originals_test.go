@@ -9,6 +9,8 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
 // This is version 1, as released. Never change it.
@@ -26,10 +28,9 @@ func TestFrozenOriginalsAreFound(t *testing.T) {
 	desc := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Digest: blob, Size: 1, Annotations: map[string]string{labels.LabelUncompressed: diffID.String()}}
 	chains := v1.NewCacheChains()
 	require.NoError(t, v1.Parse([]byte(frozenOriginals), v1.DescriptorProvider{blob: {Descriptor: desc}}, chains))
-	keys, results, err := v1.NewCacheKeyStorage(chains, describingWorker{})
+	keys, results, err := v1.NewCacheKeyStorage(chains, nil)
 	require.NoError(t, err)
-	records := solver.NewCacheManager(t.Context(), "frozen", keys, results)
-	cache := importedCache{records, func() (solver.CacheManager, error) { return records, nil }}
+	cache := importedCache{parts: compat.PartsOf(solver.NewCacheManager(t.Context(), "frozen", keys, results))}
 
 	require.True(t, cache.IsChunked())
 	found, ok := cache.Original(t.Context(), diffID)

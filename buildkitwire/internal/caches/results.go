@@ -4,30 +4,19 @@ import (
 	"context"
 	"errors"
 
-	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
-	"github.com/moby/buildkit/worker"
-
-	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/moby/buildkit/util/compression"
 )
 
-// Results keeps the steps that were built on lazy layers. BuildKit forgets a result that it
-// cannot load, and after each prune or garbage collection it tries with no build to say where blobs are.
-// See compat's TestAssumeALazyResultExistsOnlyForOneWhoKnowsItsBlobs.
-type Results struct {
-	solver.CacheResultStorage
-	Worker worker.Worker
-}
+// Results is the storage behind the daemon's own cache keys.
+type Results struct{ solver.CacheResultStorage }
 
-// Exists implements solver.CacheResultStorage.
-func (r Results) Exists(ctx context.Context, id string) bool {
-	refID, ours := compat.RecordIDOf(id, r.Worker)
-	if !ours || solver.CacheOptGetterOf(ctx) != nil {
-		return r.CacheResultStorage.Exists(ctx, id)
+// LoadRemotes passes over a step whose blobs cannot be had. BuildKit would drop all that follows it from the export too.
+func (r Results) LoadRemotes(ctx context.Context, result solver.CacheResult, wanted *compression.Config, group session.Group) ([]*solver.Remote, error) {
+	remotes, err := r.CacheResultStorage.LoadRemotes(ctx, result, wanted, group)
+	if errors.As(err, new(notFound)) {
+		return nil, nil
 	}
-	ref, err := r.Worker.LoadRef(ctx, refID, true)
-	if ref != nil {
-		_ = ref.Release(context.WithoutCancel(ctx))
-	}
-	return err == nil || errors.As(err, new(cache.NeedsRemoteProviderError))
+	return remotes, err
 }

@@ -94,3 +94,24 @@ func (w *blobWriter) Close() error {
 	<-w.done
 	return w.err
 }
+
+// ByPosition is the compression that an image output tells its inline cache. That cache names layers
+// by their position in the image, so it can go by the blobs that BuildKit holds, and none need be converted for it.
+type ByPosition struct {
+	compression.Type
+	// IsReplaced reports whether the image may ship another blob in a layer's place.
+	IsReplaced func(ocispec.Descriptor) bool
+}
+
+// NeedsConversion implements compression.Type.
+func (p *ByPosition) NeedsConversion(ctx context.Context, store content.Store, desc ocispec.Descriptor) (bool, error) {
+	if p.IsReplaced(desc) {
+		return false, nil
+	}
+	return p.Type.NeedsConversion(ctx, store, desc)
+}
+
+// IsChunked reports whether config asks for zstd:chunked.
+func IsChunked(config compression.Config) bool {
+	return config.Type != nil && config.Type.String() == Name
+}

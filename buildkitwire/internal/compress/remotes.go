@@ -17,13 +17,15 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // Converter answers for a ref's blobs. It makes exports as zstd:chunked cheaper where
 // nothing has to be converted, or where a layer's tar is on disk.
 type Converter struct {
-	Store  content.Store
-	Leases leases.Manager
+	Store   content.Store
+	Leases  leases.Manager
+	Catalog *origin.Catalog
 	// StreamedLayer finds a blob whose verified tar is on disk. It is nil if layers cannot be lazy.
 	StreamedLayer func(blob digest.Digest) (layer.Layer, bool)
 
@@ -37,7 +39,13 @@ func (c *Converter) GetRemotes(ctx context.Context, ref cache.ImmutableRef, crea
 	if ref == nil {
 		return nil, nil
 	}
-	if config.Compression.Type == nil || config.Compression.Type.String() != Name {
+	if config.Compression.Force {
+		var err error
+		if config.Compression.Type, err = c.prepareKeptLayers(ctx, ref, config.Compression.Type); err != nil {
+			return nil, err
+		}
+	}
+	if !IsChunked(config.Compression) {
 		return compat.WithLazyBlobs(ref.GetRemotes(ctx, create, config, all, group))
 	}
 	// With a plain base, going straight on keeps all conversions in parallel.

@@ -3,6 +3,7 @@ package outputs
 import (
 	"context"
 	"fmt"
+	"io"
 	"maps"
 	"slices"
 
@@ -17,8 +18,11 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -38,10 +42,12 @@ func (o *output) Attrs() map[string]string { return o.attrs }
 
 // Config is where an inline cache learns which blobs the image has.
 func (o *output) Config() *exporter.Config {
-	if o.chunked == nil {
-		return o.ExporterInstance.Config()
+	if o.chunked != nil {
+		return exporter.NewConfigWithCompression(*o.chunked)
 	}
-	return exporter.NewConfigWithCompression(*o.chunked)
+	config := o.ExporterInstance.Config().Compression()
+	config.Type = &compress.ByPosition{Type: config.Type, IsReplaced: func(desc ocispec.Descriptor) bool { return o.build.MayBeConverted(desc) }}
+	return exporter.NewConfigWithCompression(config)
 }
 
 func (o *output) Export(ctx context.Context, source *exporter.Source, build exporter.ExportBuildInfo) (
@@ -71,7 +77,7 @@ func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconf
 		config.Compression = *r.output.chunked
 		remotes, err = r.output.Converter.GetRemotes(ctx, r.ImmutableRef, create, config, all, group)
 	} else {
-		remotes, err = r.originalRemotes(ctx, create, config, group)
+		remotes, err = r.output.originalRemotes(ctx, r.output.build, r.ImmutableRef, create, config, false, group)
 	}
 	if err != nil {
 		return nil, err
@@ -81,7 +87,12 @@ func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconf
 	layers.SetLimit(parallelLayers)
 	for _, remote := range remotes {
 		remote.Descriptors = slices.Clone(remote.Descriptors)
+		base := r.output.build.BaseLayers(remote.Descriptors)
 		for i, desc := range remote.Descriptors {
+			if r.output.chunked == nil && chunked.Is(desc) && base[i].Digest != desc.Digest {
+				remote.Descriptors[i] = chunked.Announce(desc, nil) // to all who pull it, it is plain zstd
+				continue
+			}
 			layers.Go(func() error {
 				annotations, err := r.output.annotationsFor(ctx, remote, desc)
 				if err != nil {
@@ -95,6 +106,30 @@ func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconf
 		}
 	}
 	return remotes, layers.Wait()
+}
+
+// LayerChain is what an SBOM's files are looked up in.
+func (r outputRef) LayerChain() cache.RefList {
+	chain := r.ImmutableRef.LayerChain()
+	for i, record := range chain {
+		chain[i] = listedRef{record, r.output.Catalog}
+	}
+	return chain
+}
+
+type listedRef struct {
+	cache.ImmutableRef
+	catalog *origin.Catalog
+}
+
+// FileList downloads a mounted layer's blob. BuildKit would extract it too, and after a restart would not find it.
+func (r listedRef) FileList(ctx context.Context, group session.Group) ([]string, error) {
+	if described, ok := r.catalog.Describe(compat.BlobOf(r)); ok && r.catalog.IsKept(described.Blob) {
+		if err := r.catalog.Download(ctx, described.Blob, described.Index.BlobSize, io.Discard); err != nil {
+			return nil, err
+		}
+	}
+	return r.ImmutableRef.FileList(ctx, group)
 }
 
 // annotationsFor returns nil for a layer that keeps what BuildKit has stored of it.

@@ -3,7 +3,7 @@
 // are handed refs that answer with the blobs to be shipped.
 //
 // A substitute is matched by diff ID, which is only a claim. So it may come only from
-// the images and caches that the same build names.
+// the images and caches that the same build names, or from the cache that gave the layer itself.
 package outputs
 
 import (

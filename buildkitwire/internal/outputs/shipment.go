@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/containerd/containerd/v2/core/content"
+	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/util/contentutil"
 	"github.com/moby/buildkit/util/progress"
 	"github.com/moby/buildkit/util/progress/logs"
@@ -21,9 +22,20 @@ import (
 // then stored; the cache's blobs that originals stand in for never are.
 type shipment struct {
 	content.InfoReaderProvider
-	ref       outputRef
+	outputs   *Outputs
+	records   []cache.RefMetadata
 	layers    []ocispec.Descriptor
 	originals map[int]builds.Blob // by position
+}
+
+func (o *Outputs) newShipment(ctx context.Context, ref cache.ImmutableRef, held content.InfoReaderProvider, layers []ocispec.Descriptor, originals map[int]builds.Blob) *shipment {
+	s := &shipment{InfoReaderProvider: held, outputs: o, layers: layers, originals: originals}
+	chain := ref.LayerChain()
+	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
+	for _, record := range chain {
+		s.records = append(s.records, record)
+	}
+	return s
 }
 
 func (s *shipment) positionOf(blob digest.Digest) (position int, isOriginal bool) {
@@ -50,15 +62,17 @@ func (s *shipment) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (conte
 	if err := s.store(ctx, position); err != nil {
 		return nil, fmt.Errorf("layer %s: %w", desc.Digest, err)
 	}
-	return s.ref.output.Store.ReaderAt(ctx, desc)
+	return s.outputs.Store.ReaderAt(ctx, desc)
 }
 
 // store keeps an original for as long as BuildKit keeps its record of the layer.
 func (s *shipment) store(ctx context.Context, position int) error {
-	o, original := s.ref.output, s.originals[position]
-	chain := s.ref.LayerChain()
-	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
-	err := compat.HoldBlob(ctx, o.Leases, chain[position], original.Digest)
+	o, original := s.outputs, s.originals[position]
+	// Stock would now have this blob, and may well have those of the base image.
+	for _, record := range s.records[:position+1] {
+		o.Catalog.Keep(compat.BlobOf(record))
+	}
+	err := compat.HoldBlob(ctx, o.Leases, s.records[position], original.Digest)
 	if _, missing := o.Store.Info(ctx, original.Digest); err != nil || missing == nil {
 		return err
 	}

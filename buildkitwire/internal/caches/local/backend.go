@@ -3,10 +3,13 @@
 package local
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 
+	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/session"
 	sessioncontent "github.com/moby/buildkit/session/content"
@@ -44,7 +47,30 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 	store := &origin.Store{Name: id + " " + name, Source: func(blob digest.Digest) fetch.Source {
 		return contentsource.Source{Connection: client.Conn(), Blob: blob, Header: metadata.Pairs(sessioncontent.GRPCHeaderID, name), Explain: explainClientError}
 	}}
+	store.ClientHasGone = func() bool {
+		still, _ := b.Sessions.Get(context.WithoutCancel(ctx), id, true)
+		return still == nil
+	}
 	return caches.Cache{Importer: remotecache.NewImporter(caches.StoreProvider{Store: store}), Manifest: stock.Manifest, Location: &origin.Location{Store: store}}, nil
+}
+
+// keepAttribute is for a daemon that is thrown away after its build.
+const keepAttribute = "keep-layers"
+
+// KeepsLayers reports whether a build's local caches are to be copied, as far as it has mounted them,
+// before their client leaves. Later builds then get the hits that they would get from stock.
+func KeepsLayers(imports []*controlapi.CacheOptionsEntry) (keeps bool, err error) {
+	for _, cache := range imports {
+		if cache.GetType() == "local" {
+			text := cmp.Or(cache.GetAttrs()[keepAttribute], "true")
+			wanted, err := strconv.ParseBool(text)
+			if err != nil {
+				return false, fmt.Errorf("%s=%q is neither true nor false", keepAttribute, text)
+			}
+			keeps = keeps || wanted
+		}
+	}
+	return keeps, nil
 }
 
 var errClientGone = errors.New("the client that held the local cache has gone: import the cache again")

@@ -12,6 +12,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
@@ -37,6 +38,7 @@ type bucket struct {
 	manifests  []string
 	blobPrefix string
 	endpoint   string
+	saved      map[string]string // the attributes that lead to its blobs
 }
 
 // openBucket takes attributes that BuildKit has accepted, and reads them as it does.
@@ -57,6 +59,12 @@ func openBucket(ctx context.Context, attrs map[string]string) (*bucket, error) {
 	b := &bucket{
 		client: s3.NewFromConfig(config, func(options *s3.Options) { applyS3Attributes(options, attrs) }),
 		name:   attribute("bucket", os.Getenv("AWS_BUCKET")), blobPrefix: attrs["prefix"] + attribute("blobs_prefix", "blobs/"), endpoint: attrs["endpoint_url"],
+	}
+	if attrs["secret_access_key"] == "" {
+		b.saved = map[string]string{"region": config.Region, "bucket": b.name, "blobs_prefix": b.blobPrefix}
+		for _, key := range []string{"endpoint_url", "use_path_style", "disable_accept_encoding"} {
+			b.saved[key] = attrs[key]
+		}
 	}
 	for name := range strings.SplitSeq(attribute("name", "buildkit"), ";") {
 		b.manifests = append(b.manifests, attrs["prefix"]+attribute("manifests_prefix", "manifests/")+name)
@@ -90,10 +98,37 @@ func applyS3Attributes(options *s3.Options, attrs map[string]string) {
 }
 
 func (b *bucket) store() *origin.Store {
+	return &origin.Store{Name: storeName(b.endpoint, b.name, b.blobPrefix), Source: b.source, SavedAttributes: b.saved}
+}
+
+func storeName(endpoint, bucket, blobPrefix string) string {
+	return fmt.Sprintf("s3 %q %q %q", endpoint, bucket, blobPrefix)
+}
+
+func (b *bucket) source(blob digest.Digest) fetch.Source {
+	return fetch.Resuming(object{b, b.blobPrefix + blob.String()})
+}
+
+// Reopen is the [origin.Catalog]'s ReopenStore. It logs in with the daemon's own credentials, when a blob is first read.
+func Reopen(saved map[string]string) *origin.Store {
+	open := sync.OnceValues(func() (*bucket, error) { return openBucket(context.Background(), saved) })
 	return &origin.Store{
-		Name:   fmt.Sprintf("s3 %q %q %q", b.endpoint, b.name, b.blobPrefix),
-		Source: func(blob digest.Digest) fetch.Source { return fetch.Resuming(object{b, b.blobPrefix + blob.String()}) },
+		Name: storeName(saved["endpoint_url"], saved["bucket"], saved["blobs_prefix"]), SavedAttributes: saved,
+		Source: func(blob digest.Digest) fetch.Source { return reopened{open, blob} },
 	}
+}
+
+type reopened struct {
+	open func() (*bucket, error)
+	blob digest.Digest
+}
+
+func (r reopened) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+	b, err := r.open()
+	if err != nil {
+		return nil, err
+	}
+	return b.source(r.blob).ReadRange(ctx, offset, length)
 }
 
 // object is one key of a bucket.

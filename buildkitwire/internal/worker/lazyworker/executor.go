@@ -4,11 +4,13 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/executor"
 	resourcestypes "github.com/moby/buildkit/executor/resources/types"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
 	"github.com/lazylayer/lazylayer/internal/prefetch"
@@ -25,7 +27,8 @@ func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount
 	process executor.ProcessInfo, started chan<- struct{},
 ) (resourcestypes.Recorder, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
-	s := &step{worker: e.worker, running: ctx, cancel: cancel}
+	s := &step{worker: e.worker, running: ctx, cancel: cancel, programs: programsNamedBy(process.Meta)}
+	s.is32Bit.Store(builds.Has32BitImage(ctx))
 	root.Src = watchedSource{root.Src, s, true}
 	mounts = slices.Clone(mounts)
 	for i := range mounts {
@@ -43,9 +46,11 @@ func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount
 
 // step watches the lazy layers of one container.
 type step struct {
-	worker  *Worker
-	running context.Context
-	cancel  context.CancelCauseFunc
+	worker   *Worker
+	running  context.Context
+	cancel   context.CancelCauseFunc
+	programs []string
+	is32Bit  atomic.Bool
 
 	mu      sync.Mutex
 	watches []watch
@@ -125,11 +130,14 @@ type watchedSource struct {
 }
 
 func (w watchedSource) Mount(ctx context.Context, readonly bool) (executor.MountableRef, error) {
+	if !readonly {
+		ctx = context.WithValue(ctx, writableMountKey{}, w.step.withOneDevice)
+	}
 	mountable, err := w.Mountable.Mount(ctx, readonly)
 	if err != nil {
 		return nil, err
 	}
-	return hookedMountable{mountable, func(mounts []mount.Mount) (func(), error) {
+	return adjustedMountable{hookedMountable{mountable, func(mounts []mount.Mount) (func(), error) {
 		return w.step.watch(ctx, mounts, w.isRoot)
-	}}, nil
+	}}, w.step.withOneDevice}, nil
 }

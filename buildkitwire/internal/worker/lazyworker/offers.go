@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"time"
 
 	"github.com/containerd/errdefs"
 	"github.com/moby/buildkit/util/bklog"
+	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/internal/compat"
@@ -28,19 +30,27 @@ type offer struct {
 func (s workerSnapshotter) answer(ctx context.Context, o offer) error {
 	s.noteHints(o.Hints)
 	offers := s.worker.takeSeries(o)
-	accepted, err := s.accept(ctx, o, offers)
+	records, err := compat.RecordsOf(ctx, s.worker.MetadataStore, o.target)
 	if err != nil {
+		return err
+	}
+	switch accepted, err := s.accept(ctx, o, records, offers); {
+	case err == nil:
+		if l := accepted.Layer(); l.IsStreamed() {
+			bklog.G(ctx).Infof("layer %s is streamed: %s", o.Blob, accepted.WhyNotLazy)
+			s.storeBlob(ctx, l)
+		}
+		offers.count(accepted.WhyNotLazy)
+	case s.extractAlone(ctx, o, records, err):
+		offers.extracted = append(offers.extracted, fmt.Sprintf("extracted layer %s: %v", o.Blob, err))
+	default:
 		if ctx.Err() == nil {
 			s.noteDeclined(o, err)
 			offers.summarize(ctx, extractionNotice(o.Blob, err))
 		}
 		return err
 	}
-	if l := accepted.Layer(); l.IsStreamed() {
-		bklog.G(ctx).Infof("layer %s is streamed: %s", o.Blob, accepted.WhyNotLazy)
-		s.storeBlob(ctx, l)
-	}
-	if offers.count(accepted.WhyNotLazy); len(o.Above) == 0 {
+	if len(o.Above) == 0 {
 		offers.summarize(ctx, "")
 	} else {
 		s.worker.continueSeries(ctx, o, offers)
@@ -48,25 +58,42 @@ func (s workerSnapshotter) answer(ctx context.Context, o offer) error {
 	return fmt.Errorf("lazy snapshot %q: %w", o.target, errdefs.ErrAlreadyExists)
 }
 
-func (s workerSnapshotter) accept(ctx context.Context, o offer, offers *series) (snapshot.Acceptance, error) {
+func (s workerSnapshotter) accept(ctx context.Context, o offer, records []compat.Record, offers *series) (snapshot.Acceptance, error) {
 	described, ok := s.worker.catalog.Describe(o.Blob)
-	if !ok {
+	if o.Blob == digest.FromBytes(nil) {
+		return snapshot.Acceptance{}, &layer.Error{Fault: layer.Unsupported, Blob: o.Blob, Err: errors.New("it has no bytes")}
+	} else if !ok {
 		return snapshot.Acceptance{}, errors.New("only tars from a registry, or from a local or s3 cache, can be mounted")
 	}
-	records, err := compat.RecordsOf(ctx, s.worker.MetadataStore, o.target)
 	if slices.ContainsFunc(records, func(r compat.Record) bool { return r.IsWindows }) {
-		err = errors.New("it belongs to a Windows image")
-	}
-	if err != nil {
-		return snapshot.Acceptance{}, err
+		return snapshot.Acceptance{}, errors.New("it belongs to a Windows image")
 	}
 	offered := snapshot.Offer{Name: o.target, Parent: o.parent, Layer: described.Description, HintedTOCDigest: o.TOCDigest}
+	if len(records) > 0 && o.parent != "" {
+		offered.Parent = records[0].ParentName
+	}
 	return offered.Accept(s.worker.table, func() { s.anticipate(ctx, o, offers, offered.Preferred()) }, func(a snapshot.Acceptance) error {
 		if a.Layer().IsStreamed() {
 			defer s.showProgress(ctx, a.Layer())()
 		}
 		return s.Snapshotter.Prepare(ctx, o.key, o.parent, a.Labels(o.target))
 	})
+}
+
+// extractAlone extracts a layer that FUSE cannot serve, and reports whether that worked. Left to BuildKit,
+// it would cost all layers above it their laziness.
+func (s workerSnapshotter) extractAlone(ctx context.Context, o offer, records []compat.Record, why error) bool {
+	i := slices.IndexFunc(records, func(r compat.Record) bool { return r.Layer.Digest == o.Blob && !r.IsWindows })
+	if i < 0 || len(o.Above) == 0 || layer.FaultOf(why) != layer.Unsupported {
+		return false
+	}
+	defer func(start time.Time) { s.worker.table.Waited(o.Blob, time.Since(start)) }(time.Now())
+	done := progress.OneOff(ctx, "extracting "+o.Blob.String())
+	if done(s.worker.localCopies.ExtractAs(ctx, o.target, o.parent, records[i])) != nil {
+		return false // BuildKit tries too, and fails as stock does
+	}
+	s.worker.table.Declined(o.Blob, records[i].Layer.Size, why.Error())
+	return true
 }
 
 func extractionNotice(blob digest.Digest, cause error) string {

@@ -18,7 +18,8 @@ import (
 type series struct {
 	anticipated    map[digest.Digest]bool
 	lazy, streamed int
-	whyStreamed    string // of the first
+	whyStreamed    string   // of the first
+	extracted      []string // a notice for each
 }
 
 // nextOffer is the one that continues a series.
@@ -59,6 +60,9 @@ func (s *series) summarize(ctx context.Context, extraction string) {
 	}
 	if s.streamed > 0 {
 		line += fmt.Sprintf(", %d streamed (%s)", s.streamed, s.whyStreamed)
+	}
+	for _, notice := range s.extracted {
+		line += "; " + notice
 	}
 	if extraction != "" {
 		line += "; " + extraction

@@ -10,6 +10,7 @@ import (
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/worker"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
@@ -48,6 +49,14 @@ func (w *Worker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBridge, s
 type guardedOp struct {
 	solver.Op
 	worker *Worker
+}
+
+func (o guardedOp) CacheMap(ctx context.Context, job solver.JobContext, index int) (*solver.CacheMap, bool, error) {
+	keys, done, err := o.Op.CacheMap(ctx, job, index)
+	if err == nil {
+		keys.Opts = builds.WithUsers(keys.Opts, job)
+	}
+	return keys, done, err
 }
 
 func (o guardedOp) Exec(ctx context.Context, job solver.JobContext, inputs []solver.Result) ([]solver.Result, error) {

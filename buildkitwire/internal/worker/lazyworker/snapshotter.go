@@ -61,6 +61,9 @@ func (s workerSnapshotter) noteHints(hints compat.Hints) {
 	}
 	s.noteLocation(hints.Blob, hints)
 	if described, ok := s.worker.catalog.Describe(hints.Blob); ok {
+		if described.HasIndex() { // any other is stored as it is accepted
+			s.worker.catalog.Keep(hints.Blob)
+		}
 		for _, build := range s.worker.builds.Of(hints.Sessions) {
 			build.Use(builds.Blob{Descriptor: ocispec.Descriptor{Digest: hints.Blob, Size: described.Index.BlobSize}, Provider: s.worker.catalog})
 		}
@@ -74,7 +77,11 @@ func (s workerSnapshotter) noteLocation(blob digest.Digest, hints compat.Hints) 
 }
 
 func (s workerSnapshotter) Mounts(ctx context.Context, key string) (bksnapshot.Mountable, error) {
-	return s.guard(s.Snapshotter.Mounts(ctx, key))
+	mountable, err := s.guard(s.Snapshotter.Mounts(ctx, key))
+	if adjust, ok := ctx.Value(writableMountKey{}).(func([]mount.Mount) []mount.Mount); ok && err == nil {
+		return adjustedMountable{mountable, adjust}, nil
+	}
+	return mountable, err
 }
 
 func (s workerSnapshotter) View(ctx context.Context, key, parent string, opts ...snapshots.Opt) (bksnapshot.Mountable, error) {

@@ -6,6 +6,8 @@ import (
 	"context"
 	"errors"
 	"path/filepath"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/containerd/containerd/v2/core/diff"
@@ -25,6 +27,9 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
+
+// delaysBeforeUnmount leaves a layer in the kernel's caches for a build that follows soon.
+const delaysBeforeUnmount = 3
 
 // Options are what a Worker needs of the daemon.
 type Options struct {
@@ -64,6 +69,11 @@ type Worker struct {
 	writable    *writableOverlays
 	localCopies *localcopy.Scheduler
 	series      syncmap.Map[nextOffer, *series]
+	hasStarted  atomic.Bool
+	measured    struct {
+		sync.Mutex
+		totals map[string]int64 // by record, at the last measuring
+	}
 }
 
 // New starts the FUSE server, and BuildKit's worker on top of it. Call [Worker.Stop] before
@@ -74,6 +84,9 @@ func New(ctx context.Context, options Options) (_ *Worker, err error) {
 		delay: options.Delay, catalog: options.Catalog, table: options.Table, builds: options.Builds,
 	}
 	if w.unsynced, err = unsynced.Open(w.root); err != nil {
+		return nil, err
+	}
+	if err := w.catalog.Restore(w.root); err != nil {
 		return nil, err
 	}
 	if w.server, err = mountclient.Start(w.root, options.ChunkCacheSize, w.catalog, w.table); err != nil {
@@ -102,6 +115,8 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	w.writable = &writableOverlays{poolDir: stock.MountPoolRoot, uses: map[string][]*use{}}
 	w.warmer = prefetch.StartWarmer(w.server)
 
+	w.snapshotter.UnmountUnusedAfter(delaysBeforeUnmount * w.delay)
+	stock.ContentStore.Store = countingStore{stock.ContentStore.Store, w}
 	wrapped := stock
 	wrapped.Snapshotter = workerSnapshotter{stock.Snapshotter, w, stock.ContentStore}
 	wrapped.Executor = guardedExecutor{stock.Executor, w}
@@ -109,13 +124,16 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	if w.Worker, err = base.NewWorker(ctx, wrapped); err != nil {
 		return err
 	}
-	if err := compat.DropOrphanedLeases(ctx, stock.LeaseManager, stock.MetadataStore); err != nil {
+	w.hasStarted.Store(true)
+	w.CacheMgr = records{w.CacheMgr, w}
+	if err := errors.Join(compat.DropOrphanedLeases(ctx, stock.LeaseManager, stock.MetadataStore), w.forgetPruned()); err != nil {
 		return err
 	}
 	w.ImageSource.CacheAccessor = imageAccessor{w.ImageSource.CacheAccessor, w.catalog}
 	w.localCopies = localcopy.Start(localcopy.Options{
 		Delay: w.delay, Catalog: w.catalog, Table: w.table, Server: w.server, Snapshots: stock.Snapshotter, Backend: w.snapshotter,
 		Applier: stock.Applier, Leases: stock.LeaseManager, Records: stock.MetadataStore, Refs: w.CacheMgr, CollectGarbage: w.GarbageCollect,
+		Dir: w.root, GCPolicy: stock.GCPolicy,
 	})
 	return nil
 }
@@ -141,6 +159,17 @@ func (w *Worker) BuildBegins(isInternal bool) (ended func()) {
 		idle()
 		syncDatabases()
 	}
+}
+
+// CopyFromClient stores the kept layers that a build got from its client, which is about to leave.
+func (w *Worker) CopyFromClient(ctx context.Context, build *builds.Build) {
+	var chain layer.Chain
+	for _, used := range build.Layers() {
+		if described, _ := w.catalog.Describe(used.Digest); w.catalog.IsKept(used.Digest) && w.catalog.IsOnlyOnClients(used.Digest) {
+			chain = append(chain, described.Preferred())
+		}
+	}
+	w.localCopies.StoreNow(ctx, chain)
 }
 
 // PruneBegins waits until background work has let go of its layers, which the prune would pass over.

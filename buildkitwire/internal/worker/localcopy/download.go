@@ -3,6 +3,7 @@ package localcopy
 import (
 	"context"
 	"io"
+	"sync"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -35,6 +36,28 @@ func (s *Scheduler) download(step context.Context, chain layer.Chain) {
 	})
 }
 
+// StoreNow downloads the blobs of some layers at full speed, as far as the disk has room.
+func (s *Scheduler) StoreNow(ctx context.Context, layers []layer.Layer) {
+	var downloads sync.WaitGroup
+	var growth int64
+	for _, l := range layers {
+		if s.Catalog.IsStored(ctx, l.Blob) {
+			continue
+		}
+		growth += l.Size()
+		_, err := s.checkDisk(growth)
+		downloads.Go(func() {
+			if err == nil {
+				err = s.Catalog.Download(ctx, l.Blob, l.Size(), io.Discard)
+			}
+			if err != nil {
+				logrus.Warnf("layer %s is a hit only for builds that import its cache: %v", l.Blob, err)
+			}
+		})
+	}
+	downloads.Wait()
+}
+
 func (s *Scheduler) eachUnstored(chain layer.Chain, work func(layer.Layer) error) {
 	s.downloading.Lock()
 	defer s.downloading.Unlock()
@@ -42,7 +65,11 @@ func (s *Scheduler) eachUnstored(chain layer.Chain, work func(layer.Layer) error
 		if !l.IsLazy() || s.Catalog.IsStored(s.ctx, l.Blob) {
 			continue
 		}
-		if err := work(l); s.ctx.Err() != nil {
+		err := s.checkRoom(s.ctx, l.Size())
+		if err == nil {
+			err = work(l)
+		}
+		if s.ctx.Err() != nil {
 			return
 		} else if err != nil {
 			logrus.Warnf("layer %s still depends on its registry: %v", l.Blob, err)

@@ -5,13 +5,13 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/errdefs"
-	cacheconfig "github.com/moby/buildkit/cache/config"
-	"github.com/moby/buildkit/util/compression"
 	"github.com/moby/buildkit/util/leaseutil"
+	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/sirupsen/logrus"
 
@@ -35,12 +35,15 @@ func (s *Scheduler) makeNative(ctx context.Context) {
 	}
 	slices.SortFunc(mounted, func(a, b snapshots.Info) int { return a.Created.Compare(b.Created) })
 
-	allNative := true
+	allNative, cramped := true, 0
+	known := s.extractedSizes
+	s.extractedSizes = map[digest.Digest]int64{}
 	for _, info := range mounted {
 		if _, err := s.Snapshots.Stat(ctx, info.Name); errdefs.IsNotFound(err) {
 			continue
 		}
 		l, _ := snapshot.LayerOf(info)
+		s.extractedSizes[l.Blob] = known[l.Blob]
 		switch err := s.extract(ctx, info, l); {
 		case err == nil:
 			s.Table.ReplacedByDirectory(l)
@@ -50,6 +53,9 @@ func (s *Scheduler) makeNative(ctx context.Context) {
 			logrus.Errorf("layer %s is discarded with all that was built on it, and is streamed from now on: %v", l.Blob, err)
 		case ctx.Err() != nil:
 			return
+		case errors.Is(err, errNoRoom):
+			allNative, cramped = false, cramped+1
+			logrus.Debugf("layer %s stays on FUSE: %v", l.Blob, err)
 		default:
 			allNative = false
 			logrus.Warnf("layer %s stays on FUSE: %v", l.Blob, err)
@@ -57,13 +63,15 @@ func (s *Scheduler) makeNative(ctx context.Context) {
 	}
 	if allNative {
 		logrus.Info("every layer is a native directory")
+	} else if cramped > 0 {
+		logrus.Infof("layers that stay on FUSE, since the disk or the GC policy has no room for them: %d", cramped)
 	}
 }
 
 // extract stores a layer's blob, checks its index, and puts a directory in the place of its mount.
 func (s *Scheduler) extract(ctx context.Context, mounted snapshots.Info, l layer.Layer) error {
 	records, err := compat.RecordsOf(ctx, s.Records, mounted.Name)
-	i := slices.IndexFunc(records, func(r compat.Record) bool { return r.Blob == l.Blob })
+	i := slices.IndexFunc(records, func(r compat.Record) bool { return r.Layer.Digest == l.Blob })
 	if i < 0 {
 		return errors.Join(errors.New("BuildKit no longer has a record of it"), err)
 	}
@@ -73,28 +81,50 @@ func (s *Scheduler) extract(ctx context.Context, mounted snapshots.Info, l layer
 	}
 	defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // nothing is left to do about it
 
-	if l.IsLazy() {
+	if !s.Catalog.IsStored(ctx, l.Blob) {
+		if err := s.checkRoom(ctx, l.Size()); err != nil {
+			return err
+		}
 		if err := s.storeBlob(ctx, l); err != nil {
 			return err
 		}
+	}
+	if err := s.checkRoomToExtract(ctx, l); err != nil {
+		return err
+	}
+	if l.IsLazy() {
 		if err := s.Server.CheckIndex(ctx, l); err != nil {
 			return err
 		}
 	}
-	remotes, err := ref.GetRemotes(ctx, false, cacheconfig.RefConfig{Compression: compression.New(compression.Default)}, false, nil)
+	err = s.extractThen(ctx, mounted.Parent, records[i].Layer, func(ctx context.Context, key, dir string) error {
+		usage, err := s.Snapshots.Usage(ctx, key)
+		if err != nil {
+			return err
+		}
+		return s.Backend.Adopt(context.WithoutCancel(ctx), s.Snapshots, mounted.Name, dir, usage)
+	})
 	if err != nil {
-		return err
-	}
-	chain := remotes[0].Descriptors
-	if err := s.replaceMount(ctx, mounted, chain[len(chain)-1]); err != nil {
 		return err
 	}
 	return compat.MarkExtracted(ref)
 }
 
-// replaceMount extracts the blob into a snapshot of its own, and then moves the files. Until
-// that last step, builds see only the mounted snapshot, so this can be interrupted at any time.
-func (s *Scheduler) replaceMount(ctx context.Context, mounted snapshots.Info, desc ocispec.Descriptor) error {
+// ExtractAs makes the snapshot name from a record's blob, as BuildKit would.
+func (s *Scheduler) ExtractAs(ctx context.Context, name, parent string, record compat.Record) error {
+	if err := s.Catalog.Download(ctx, record.Layer.Digest, record.Layer.Size, io.Discard); err != nil {
+		return err
+	}
+	err := s.extractThen(ctx, parent, record.Layer, func(ctx context.Context, key, _ string) error { return s.Snapshots.Commit(ctx, name, key) })
+	if err != nil && !errdefs.IsAlreadyExists(err) { // another build was quicker
+		return err
+	}
+	return record.Change(ctx, s.Refs, compat.MarkExtracted)
+}
+
+// extractThen extracts a stored blob into a snapshot of its own, and hands that to finish.
+// Until then no build sees it, so this can be interrupted at any time.
+func (s *Scheduler) extractThen(ctx context.Context, parent string, desc ocispec.Descriptor, finish func(ctx context.Context, key, dir string) error) error {
 	ctx, dropLease, err := leaseutil.WithLease(ctx, s.Leases, leaseutil.MakeTemporary)
 	if err != nil {
 		return err
@@ -107,18 +137,14 @@ func (s *Scheduler) replaceMount(ctx context.Context, mounted snapshots.Info, de
 	}()
 
 	key := "lazylayer-extract-" + rand.Text()
-	if err := s.Snapshots.Prepare(ctx, key, mounted.Parent); err != nil {
+	if err := s.Snapshots.Prepare(ctx, key, parent); err != nil {
 		return err
 	}
 	dir, err := s.apply(ctx, key, desc)
 	if err != nil {
 		return err
 	}
-	usage, err := s.Snapshots.Usage(ctx, key)
-	if err != nil {
-		return err
-	}
-	return s.Backend.Adopt(uncancelled, s.Snapshots, mounted.Name, dir, usage)
+	return finish(ctx, key, dir)
 }
 
 // apply extracts a blob as BuildKit does, and returns where the files are.

@@ -15,7 +15,9 @@ import (
 	"github.com/containerd/containerd/v2/core/leases"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/cache/metadata"
+	"github.com/moby/buildkit/client"
 	bksnapshot "github.com/moby/buildkit/snapshot"
+	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
@@ -40,6 +42,10 @@ type Options struct {
 	Records        *metadata.Store
 	Refs           cache.Manager
 	CollectGarbage func(context.Context) error
+
+	// Dir is on the disk that holds all that.
+	Dir      string
+	GCPolicy []client.PruneInfo
 }
 
 // Scheduler does that work in the background.
@@ -50,6 +56,8 @@ type Scheduler struct {
 	tasks sync.WaitGroup
 
 	downloading sync.Mutex // one chain at a time
+
+	extractedSizes map[digest.Digest]int64 // of the layers that had no room; only the idle work uses it
 
 	mu       sync.Mutex
 	busy     int

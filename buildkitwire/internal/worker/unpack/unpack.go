@@ -97,8 +97,8 @@ func (s watchingSnapshotter) Stat(ctx context.Context, name string) (snapshots.I
 	if errdefs.IsNotFound(err) && ctx.Done() != nil {
 		known, _ := compat.RecordsOf(ctx, s.unpacker.records, name) // without them, it is extracted in turn
 		for _, record := range known {
-			if !record.IsWindows && record.Blob != "" && !s.unpacker.isStored(ctx, record.Blob) {
-				s.unpacker.begin(ctx, jobKey{name, record.Blob})
+			if !record.IsWindows && record.Layer.Digest != "" && !s.unpacker.isStored(ctx, record.Layer.Digest) {
+				s.unpacker.begin(ctx, jobKey{name, record.Layer.Digest})
 			}
 		}
 	}

@@ -1,0 +1,63 @@
+package caches
+
+import (
+	"context"
+	"slices"
+
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/contentutil"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+)
+
+// asHeld returns a chain with the blobs of the records that the daemon has for it already, and how
+// many layers that covers. An export to zstd:chunked has converted them, and BuildKit would take them for
+// other layers: it would mount what is on its disk, and give a cache mount on them a new directory.
+func (w *importingWorker) asHeld(ctx context.Context, listed *solver.Remote) (_ *solver.Remote, reused int) {
+	held := w.longestHeld(ctx, "", listed.Descriptors)
+	provider := contentutil.NewMultiProvider(listed.Provider)
+	for i, desc := range held {
+		if desc.Digest != listed.Descriptors[i].Digest {
+			provider.Add(desc.Digest, w.manager.Store)
+		}
+	}
+	return &solver.Remote{Descriptors: slices.Concat(held, listed.Descriptors[len(held):]), Provider: provider}, len(held)
+}
+
+func (w *importingWorker) longestHeld(ctx context.Context, below compat.BlobChain, listed []ocispec.Descriptor) (longest []ocispec.Descriptor) {
+	if len(listed) == 0 {
+		return nil
+	}
+	for _, form := range w.formsOf(ctx, listed[0]) {
+		stack := below.With(form.Digest, manifests.DiffID(form))
+		switch withIndex, withoutIndex := stack.Find(ctx, w.CacheManager()); {
+		case withoutIndex && w.manager.Catalog.IsStored(ctx, form.Digest):
+			form = chunked.Announce(form, nil) // the stored blob keeps its annotations
+		case withIndex:
+			form = chunked.WithTOCDigest(form)
+		default:
+			continue
+		}
+		if above := w.longestHeld(ctx, stack, listed[1:]); len(above) >= len(longest) {
+			longest = slices.Insert(above, 0, form)
+		}
+	}
+	return longest
+}
+
+// formsOf returns a layer, and the blobs that this daemon has converted it from.
+func (w *importingWorker) formsOf(ctx context.Context, desc ocispec.Descriptor) []ocispec.Descriptor {
+	forms := []ocispec.Descriptor{desc}
+	if !w.cache.IsChunked() {
+		return forms
+	}
+	for _, variant := range compat.Variants(ctx, w.manager.Store, desc.Digest) {
+		variant.Annotations[labels.LabelUncompressed] = manifests.DiffID(desc).String()
+		forms = append(forms, variant)
+	}
+	return forms
+}

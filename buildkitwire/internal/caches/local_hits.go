@@ -1,0 +1,116 @@
+package caches
+
+import (
+	"context"
+	"errors"
+
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/moby/buildkit/worker"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/compat"
+)
+
+// LoadRef loads a result of the daemon's own cache. If it stands on lazy layers that the build's client
+// cannot reach, a step gets a miss, and an export leaves it out.
+func (m *Manager) LoadRef(ctx context.Context, w worker.Worker, id string, hidden bool) (cache.ImmutableRef, error) {
+	if current := builds.Exporting(ctx); current != nil {
+		ref, err := m.loadStage(ctx, w, current, id, hidden)
+		if err == nil {
+			err = m.releaseIfUnreachable(ctx, ref, func(desc ocispec.Descriptor) error { return m.reachForExport(ctx, current, desc) })
+		} else if !errors.As(err, new(cache.NeedsRemoteProviderError)) {
+			return nil, err
+		}
+		if err != nil {
+			bklog.G(ctx).Warnf("a step is left out of the export: %v", err)
+			return nil, notFound{err}
+		}
+		return ref, nil
+	}
+	ref, err := w.LoadRef(ctx, id, hidden)
+	if err != nil || hidden { // BuildKit only asks whether it exists, and would forget it for good
+		return ref, err
+	}
+	users := m.Builds.Loading(ctx)
+	if err := m.releaseIfUnreachable(ctx, ref, func(desc ocispec.Descriptor) error { return m.reachForStep(ctx, users, desc) }); err != nil {
+		return nil, missed(ctx, users, err)
+	}
+	return ref, nil
+}
+
+// releaseIfUnreachable asks after all of a ref's kept layers at once.
+func (m *Manager) releaseIfUnreachable(ctx context.Context, ref cache.ImmutableRef, reach func(ocispec.Descriptor) error) error {
+	if ref == nil {
+		return nil
+	}
+	var probes errgroup.Group
+	chain := ref.LayerChain()
+	for _, record := range chain {
+		if blob := compat.BlobOf(record); m.Catalog.IsKept(blob) && !m.Catalog.IsStored(ctx, blob) {
+			described, _ := m.Catalog.Describe(blob)
+			probes.Go(func() error { return reach(described.Descriptor()) })
+		}
+	}
+	uncancelled := context.WithoutCancel(ctx)
+	if err := errors.Join(probes.Wait(), chain.Release(uncancelled)); err != nil {
+		return errors.Join(err, ref.Release(uncancelled))
+	}
+	return nil
+}
+
+func (m *Manager) reachForStep(ctx context.Context, users []*builds.Build, desc ocispec.Descriptor) (err error) {
+	if len(users) == 0 {
+		return m.Catalog.Reach(ctx, desc.Digest, desc.Size, m.Catalog.LocationsFor(desc.Digest, nil))
+	}
+	for _, build := range users {
+		// Other steps share the answer, so it must not depend on this one's cancellation.
+		if err = build.Check(desc.Digest, func() error { return build.Reach(context.WithoutCancel(ctx), desc.Digest, desc) }); err == nil {
+			build.Use(builds.Blob{Descriptor: desc, Provider: m.Catalog})
+			return nil
+		}
+	}
+	return err
+}
+
+// reachForExport costs no request for a blob that the build's images and imports have named.
+func (m *Manager) reachForExport(ctx context.Context, current *builds.Build, desc ocispec.Descriptor) error {
+	return current.Check(desc.Digest, func() error {
+		if _, isUsed := current.Find(desc.Digest); isUsed && m.Catalog.NamedSince(desc.Digest, current.Start) {
+			return nil
+		}
+		return current.Reach(ctx, desc.Digest, desc)
+	})
+}
+
+// loadStage keeps every stage in a mode=max export. BuildKit's exporter knows where only
+// the result's own blobs are, and silently drops a stage that has other layers which nothing has read.
+func (m *Manager) loadStage(ctx context.Context, w worker.Worker, current *builds.Build, id string, hidden bool) (cache.ImmutableRef, error) {
+	stock := solver.CacheOptGetterOf(ctx)
+	return w.LoadRef(solver.WithCacheOptGetter(ctx, func(ancestors bool, keys ...any) map[any]any {
+		found := map[any]any{}
+		if stock != nil {
+			found = stock(ancestors, keys...)
+		}
+		for _, key := range keys {
+			if blob, ok := key.(cache.DescHandlerKey); ok && found[key] == nil {
+				if handler := m.handlerFor(ctx, current, digest.Digest(blob)); handler != nil {
+					found[key] = handler
+				}
+			}
+		}
+		return found
+	}), id, hidden)
+}
+
+// handlerFor returns nil for a blob that may be gone, which would fail the whole export.
+func (m *Manager) handlerFor(ctx context.Context, current *builds.Build, blob digest.Digest) *cache.DescHandler {
+	if described, ok := m.Catalog.Describe(blob); ok && m.reachForExport(ctx, current, described.Descriptor()) == nil {
+		return m.Catalog.Handler(described)
+	}
+	return nil
+}

@@ -1,0 +1,54 @@
+package compress
+
+import (
+	"context"
+	"io"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/util/compression"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+)
+
+// Sparing has BuildKit convert only some of a chain's layers, and keep the results as it always does.
+type Sparing struct {
+	compression.Type
+	Spared map[digest.Digest]bool
+}
+
+// NeedsConversion implements compression.Type.
+func (s *Sparing) NeedsConversion(ctx context.Context, store content.Store, desc ocispec.Descriptor) (bool, error) {
+	if s.Spared[desc.Digest] {
+		return false, nil
+	}
+	return s.Type.NeedsConversion(ctx, store, desc)
+}
+
+// prepareKeptLayers downloads the lazy layers that are about to be converted, and spares the others.
+// BuildKit would go by the handlers with which each record below ref was made, and after a restart there are none.
+func (c *Converter) prepareKeptLayers(ctx context.Context, ref cache.ImmutableRef, wanted compression.Type) (compression.Type, error) {
+	chain := ref.LayerChain()
+	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
+	sparing := &Sparing{wanted, map[digest.Digest]bool{}}
+	downloads, downloading := errgroup.WithContext(ctx)
+	for _, record := range chain {
+		blob := compat.BlobOf(record)
+		if record.DescHandler(blob) != nil || !c.Catalog.IsKept(blob) || c.Catalog.IsStored(ctx, blob) {
+			continue
+		}
+		described, _ := c.Catalog.Describe(blob)
+		if needed, err := wanted.NeedsConversion(ctx, c.Store, described.Descriptor()); needed || err != nil {
+			downloads.Go(func() error { return c.Catalog.Download(downloading, blob, described.Index.BlobSize, io.Discard) })
+		} else {
+			sparing.Spared[blob] = true
+		}
+	}
+	if err := downloads.Wait(); err != nil || len(sparing.Spared) == 0 {
+		return wanted, err
+	}
+	return sparing, nil
+}

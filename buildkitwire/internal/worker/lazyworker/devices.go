@@ -1,0 +1,114 @@
+package lazyworker
+
+import (
+	"debug/elf"
+	"io"
+	"os"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/moby/buildkit/executor"
+	bksnapshot "github.com/moby/buildkit/snapshot"
+
+	"github.com/lazylayer/lazylayer/internal/snapshot"
+)
+
+// overlayfs gives the files of each FUSE mount an st_dev of their own, and tools that stay on one filesystem
+// then skip them in silence. With xino they all have the overlay's, but inode numbers that need 64 bits.
+// Only a step's own mounts get it: BuildKit's differ is slow on an option that it does not know.
+const oneDeviceOption = "xino=on"
+
+// loaders32 are what 32-bit programs start with, on x86 and on ARM.
+var loaders32 = []string{"ld-linux.so.2", "ld-linux.so.3", "ld-linux-armhf.so.3"}
+
+// writableMountKey carries a step's withOneDevice to the snapshotter. BuildKit mounts a writable
+// snapshot itself, before the executor sees it. See compat's TestAssumeAWritableOverlayIsShownAsABindMountFromThePool.
+type writableMountKey struct{}
+
+// withOneDevice returns mounts with that option, if they need it and the step can bear it.
+func (s *step) withOneDevice(mounts []mount.Mount) []mount.Mount {
+	lowers, release := s.worker.snapshotter.Use(mounts)
+	defer release()
+	if len(lowers.Chain) == 0 || mounts[0].Type != "overlay" {
+		return mounts
+	}
+	if s.mayRun32Bit(snapshot.LowerDirs(mounts[0])) {
+		return mounts
+	}
+	mounts = slices.Clone(mounts)
+	mounts[0].Options = append(slices.Clone(mounts[0].Options), oneDeviceOption)
+	return mounts
+}
+
+// programsNamedBy returns the paths in a command line, which may be a script for a shell.
+func programsNamedBy(meta executor.Meta) (paths []string) {
+	const maxPaths = 32
+	for _, argument := range meta.Args {
+		for word := range strings.FieldsFuncSeq(argument, func(r rune) bool { return strings.ContainsRune(" \t\n;&|()<>`'\"", r) }) {
+			// The shell has its image's platform, and reading it here would hold up every step.
+			if !strings.Contains(word, "/") || word == "/bin/sh" || len(paths) == maxPaths {
+				continue
+			}
+			if !path.IsAbs(word) {
+				word = path.Join(meta.Cwd, word)
+			}
+			paths = append(paths, word)
+		}
+	}
+	return paths
+}
+
+// mayRun32Bit looks at one more mount. A 32-bit program that lacks large file support cannot stat
+// such inode numbers. The root is mounted first, so what it has counts for the step's other mounts too.
+func (s *step) mayRun32Bit(layerDirs []string) bool {
+	if !s.is32Bit.Load() && slices.ContainsFunc(layerDirs, func(dir string) bool { return has32BitProgram(dir, s.programs) }) {
+		s.is32Bit.Store(true)
+	}
+	return s.is32Bit.Load()
+}
+
+func has32BitProgram(layerDir string, programs []string) bool {
+	root, err := os.OpenRoot(layerDir)
+	if err != nil {
+		return false
+	}
+	defer root.Close()
+	for _, loader := range loaders32 {
+		for _, dir := range []string{"lib/", "usr/lib/"} {
+			if _, err := root.Lstat(dir + loader); err == nil {
+				return true
+			}
+		}
+	}
+	return slices.ContainsFunc(programs, func(name string) bool { return is32BitProgram(root, path.Clean("./"+name)) })
+}
+
+func is32BitProgram(root *os.Root, name string) bool {
+	if info, err := root.Stat(name); err != nil || !info.Mode().IsRegular() || info.Mode()&0o111 == 0 {
+		return false
+	}
+	file, err := root.Open(name)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	start := make([]byte, elf.EI_CLASS+1)
+	_, err = io.ReadFull(file, start)
+	return err == nil && string(start[:elf.EI_CLASS]) == elf.ELFMAG && elf.Class(start[elf.EI_CLASS]) == elf.ELFCLASS32
+}
+
+// adjustedMountable changes mounts on their way out.
+type adjustedMountable struct {
+	bksnapshot.Mountable
+	adjust func([]mount.Mount) []mount.Mount
+}
+
+func (m adjustedMountable) Mount() ([]mount.Mount, func() error, error) {
+	mounts, release, err := m.Mountable.Mount()
+	if err != nil {
+		return nil, nil, err
+	}
+	return m.adjust(mounts), release, nil
+}

@@ -1,0 +1,72 @@
+package lazyworker
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/client"
+	"github.com/moby/buildkit/util/progress"
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+)
+
+// records makes lazy layers full members of BuildKit's cache. BuildKit opens such a record, and any
+// above it, only for a caller who says where its blob is. For layers that are kept, the catalog does.
+// See compat's TestAssumeALazyRecordOpensWithAnyHandlers.
+type records struct {
+	cache.Manager
+	worker *Worker
+}
+
+func (r records) handlerFor(blob digest.Digest) *cache.DescHandler {
+	if described, ok := r.worker.catalog.Describe(blob); ok && r.worker.catalog.IsKept(blob) {
+		return r.worker.catalog.Handler(described)
+	}
+	return nil
+}
+
+func (r records) Get(ctx context.Context, id string, progress progress.Controller, options ...cache.RefOption) (cache.ImmutableRef, error) {
+	return compat.OpenWith(options, r.handlerFor, func(options ...cache.RefOption) (cache.ImmutableRef, error) {
+		return r.Manager.Get(ctx, id, progress, options...)
+	})
+}
+
+func (r records) GetMutable(ctx context.Context, id string, options ...cache.RefOption) (cache.MutableRef, error) {
+	return compat.OpenWith(options, r.handlerFor, func(options ...cache.RefOption) (cache.MutableRef, error) {
+		return r.Manager.GetMutable(ctx, id, options...)
+	})
+}
+
+func (r records) DiskUsage(ctx context.Context, info client.DiskUsageInfo) ([]*client.UsageInfo, error) {
+	ctx, err := r.worker.measuring(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return r.Manager.DiskUsage(ctx, info)
+}
+
+// Prune is also BuildKit's garbage collection.
+func (r records) Prune(ctx context.Context, pruned chan client.UsageInfo, rules ...client.PruneInfo) error {
+	measuring, err := r.worker.measuring(ctx)
+	if err == nil {
+		err = r.Manager.Prune(measuring, pruned, rules...)
+	}
+	return errors.Join(err, r.worker.forgetPruned())
+}
+
+// forgetPruned has the catalog let go of blobs that no record has.
+func (w *Worker) forgetPruned() error {
+	start, blobs := time.Now(), map[digest.Digest]bool{}
+	all, err := compat.RecordsWithBlobs(w.MetadataStore)
+	if err != nil {
+		return err
+	}
+	for _, record := range all {
+		blobs[record.Layer.Digest] = true
+	}
+	w.catalog.KeepOnly(blobs, start)
+	return nil
+}

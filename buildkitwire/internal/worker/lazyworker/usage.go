@@ -1,0 +1,78 @@
+package lazyworker
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/errdefs"
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/compat"
+)
+
+// BuildKit measures a record only if it is not lazy, and at its start drops all that are. It tells by asking
+// the content store for each blob. See compat's TestAssumeABlobsInfoDecidesWhatIsMeasuredAndWhatSurvives.
+
+// extraSizes has, for each blob that is lazy or mounted, what its layer takes on disk beside that blob.
+type extraSizes map[digest.Digest]int64
+
+type extraSizesKey struct{}
+
+// countingStore claims to have lazy blobs while BuildKit starts, and while it measures.
+type countingStore struct {
+	content.Store
+	worker *Worker
+}
+
+func (s countingStore) Info(ctx context.Context, blob digest.Digest) (content.Info, error) {
+	info, err := s.Store.Info(ctx, blob)
+	sizes, _ := ctx.Value(extraSizesKey{}).(extraSizes)
+	extra, isMeasured := sizes[blob]
+	if errdefs.IsNotFound(err) && (isMeasured || !s.worker.hasStarted.Load() && s.worker.catalog.IsKept(blob)) {
+		info, err = content.Info{Digest: blob}, nil
+	}
+	info.Size += extra
+	return info, err
+}
+
+// measuring returns a context under which BuildKit counts chunks, streamed tars and
+// an output's originals with their layers, and counts what is built on lazy layers.
+func (w *Worker) measuring(ctx context.Context) (context.Context, error) {
+	w.measured.Lock()
+	defer w.measured.Unlock()
+	all, recordsErr := compat.RecordsWithBlobs(w.MetadataStore)
+	tars, tarsErr := w.snapshotter.TarSizes(ctx)
+	if err := errors.Join(recordsErr, tarsErr); err != nil {
+		return nil, err
+	}
+	chunksOf, sizes, totals := fetch.CacheUsage(w.root), extraSizes{}, map[string]int64{}
+	for _, record := range all {
+		blob := record.Layer.Digest
+		extra := chunksOf(blob.String()) + tars[blob]
+		if w.catalog.IsKept(blob) {
+			extra += w.sizeOf(ctx, slices.DeleteFunc(compat.HeldBlobs(ctx, w.LeaseManager(), record), func(held digest.Digest) bool { return held == blob })...)
+		} else if extra == 0 && record.IsExtracted {
+			continue
+		}
+		sizes[blob], totals[record.ID] = extra, extra+w.sizeOf(ctx, blob)
+		if last, ok := w.measured.totals[record.ID]; !ok || last != totals[record.ID] {
+			if err := record.Change(ctx, w.CacheMgr, compat.ForgetSize); err != nil {
+				return nil, err
+			}
+		}
+	}
+	w.measured.totals = totals
+	return context.WithValue(ctx, extraSizesKey{}, sizes), nil
+}
+
+// sizeOf adds up those blobs that are stored.
+func (w *Worker) sizeOf(ctx context.Context, blobs ...digest.Digest) (total int64) {
+	for _, blob := range blobs {
+		info, _ := w.ContentStore().Info(ctx, blob)
+		total += info.Size
+	}
+	return total
+}

@@ -1,0 +1,94 @@
+package localcopy
+
+import (
+	"archive/tar"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/docker/go-units"
+	"github.com/moby/buildkit/client"
+	"github.com/moby/buildkit/util/disk"
+
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+var errNoRoom = errors.New("there is no room for it")
+
+// checkDisk refuses to take the last tenth of the disk, or its last 5 GiB if that is less. Builds need them more.
+func (s *Scheduler) checkDisk(growth int64) (disk.DiskStat, error) {
+	space, err := disk.GetDiskStat(s.Dir)
+	if err == nil && space.Available-growth < min(space.Total/10, 5<<30) {
+		err = fmt.Errorf("%w: the disk has %s left", errNoRoom, units.HumanSize(float64(space.Available)))
+	}
+	return space, err
+}
+
+// checkRoom also refuses to give garbage collection a reason to drop what builds have made.
+func (s *Scheduler) checkRoom(ctx context.Context, growth int64) error {
+	space, err := s.checkDisk(growth)
+	if err != nil {
+		return err
+	}
+	usage, err := s.Refs.DiskUsage(ctx, client.DiskUsageInfo{})
+	if err != nil {
+		return err
+	}
+	total := growth
+	for _, record := range usage {
+		total += record.Size
+	}
+	if slices.ContainsFunc(s.GCPolicy, func(rule client.PruneInfo) bool { return exceeds(rule, total, space.Free-growth) }) {
+		return fmt.Errorf("%w: %s would exceed the GC policy", errNoRoom, units.HumanSize(float64(total)))
+	}
+	return nil
+}
+
+// exceeds reports whether a rule would collect records just because of their size.
+func exceeds(rule client.PruneInfo, total, free int64) bool {
+	if len(rule.Filter) > 0 || rule.KeepDuration > 0 || total < rule.ReservedSpace {
+		return false
+	}
+	if rule.MaxUsedSpace == 0 && rule.MinFreeSpace == 0 {
+		return rule.ReservedSpace > 0
+	}
+	return rule.MaxUsedSpace > 0 && total >= rule.MaxUsedSpace || free < rule.MinFreeSpace
+}
+
+// checkRoomToExtract takes a layer whose blob is stored.
+func (s *Scheduler) checkRoomToExtract(ctx context.Context, l layer.Layer) (err error) {
+	if s.extractedSizes[l.Blob] == 0 {
+		if s.extractedSizes[l.Blob], err = s.extractedSize(ctx, l); err != nil {
+			return err
+		}
+	}
+	growth := s.extractedSizes[l.Blob]
+	if l.IsStreamed() { // the files take the place of its tar
+		_, err = s.checkDisk(growth)
+		return cmp.Or(err, s.checkRoom(ctx, 0))
+	}
+	return s.checkRoom(ctx, growth+l.Size()) // checking its index fills in its chunks
+}
+
+// extractedSize counts a block for each entry, beside its content.
+func (s *Scheduler) extractedSize(ctx context.Context, l layer.Layer) (size int64, err error) {
+	const blockSize = 4096
+	blob, err := s.Catalog.Source(l.Blob).ReadRange(ctx, 0, l.Size())
+	if err != nil {
+		return 0, err
+	}
+	defer blob.Close()
+	archive := index.Decompress(blob)
+	defer archive.Close()
+	for entries := tar.NewReader(archive); ctx.Err() == nil; {
+		header, _ := entries.Next()
+		if header == nil { // the check of its index reports a tar that is not sound
+			return size, nil
+		}
+		size += header.Size + blockSize
+	}
+	return 0, context.Cause(ctx)
+}

@@ -1,0 +1,73 @@
+package compat
+
+import (
+	"context"
+	"reflect"
+	"slices"
+	"unsafe"
+
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/compression"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+)
+
+// ImportedResults is the storage behind an imported cache's keys. Without its optional
+// method, a hit would not bring the steps below it into the local cache.
+type ImportedResults interface {
+	solver.CacheResultStorage
+	LoadWithParents(context.Context, solver.CacheResult) (map[string]solver.Result, error)
+}
+
+// ImportedPart is one cache's keys and results. An import has several if it spans scopes or platforms.
+type ImportedPart struct {
+	ID      string
+	Keys    solver.CacheKeyStorage
+	Results ImportedResults
+}
+
+// PartsOf returns what an importer has built its manager from. BuildKit offers no accessor.
+func PartsOf(manager solver.CacheManager) (parts []ImportedPart) {
+	if combined, ok := privateField[[]solver.CacheManager](manager); ok {
+		for _, part := range combined {
+			parts = append(parts, PartsOf(part)...)
+		}
+		return parts
+	}
+	keys, hasKeys := privateField[solver.CacheKeyStorage](manager)
+	results, _ := privateField[solver.CacheResultStorage](manager)
+	if imported, ok := results.(ImportedResults); ok && hasKeys {
+		parts = append(parts, ImportedPart{manager.ID(), keys, imported})
+	}
+	return parts
+}
+
+// Combine is the reverse of PartsOf.
+func Combine(ctx context.Context, parts []ImportedPart) solver.CacheManager {
+	var managers []solver.CacheManager
+	for _, part := range parts {
+		managers = append(managers, solver.NewCacheManager(ctx, part.ID, part.Keys, part.Results))
+	}
+	if len(managers) == 1 {
+		return managers[0]
+	}
+	return solver.NewCombinedCacheManager(managers, nil)
+}
+
+// privateField reads the first field that has the given type.
+func privateField[Field any](manager solver.CacheManager) (none Field, ok bool) {
+	if pointer := reflect.ValueOf(manager); pointer.Kind() == reflect.Pointer && pointer.Elem().Kind() == reflect.Struct {
+		for _, field := range pointer.Elem().Fields() {
+			if field.Type() == reflect.TypeFor[Field]() {
+				return *(*Field)(unsafe.Pointer(field.UnsafeAddr())), true
+			}
+		}
+	}
+	return none, false
+}
+
+// FitsCompression is BuildKit's rule for whether an export takes an imported result as it is.
+func FitsCompression(chain []ocispec.Descriptor, wanted compression.Config) bool {
+	fits := func(desc ocispec.Descriptor) bool { return compression.IsMediaType(wanted.Type, desc.MediaType) }
+	isWrong := func(desc ocispec.Descriptor) bool { return !fits(desc) }
+	return slices.ContainsFunc(chain, fits) && (!wanted.Force || !slices.ContainsFunc(chain, isWrong))
+}

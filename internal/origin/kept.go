@@ -1,0 +1,86 @@
+package origin
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/session"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+// Keep notes that stock BuildKit would have downloaded a blob by now. Its layer, and all that
+// is built on it, then stay cache hits for later builds, also after a restart.
+func (c *Catalog) Keep(blob digest.Digest) {
+	c.update(blob, func(e *entry) { e.kept = e.description.DiffID != "" })
+}
+
+// IsKept reports whether Keep was called.
+func (c *Catalog) IsKept(blob digest.Digest) bool {
+	e, _ := c.view(blob)
+	return e.kept
+}
+
+// SetOriginal notes which blob a zstd:chunked one was made from, as its latest import says. It may be nil.
+func (c *Catalog) SetOriginal(blob digest.Digest, original *ocispec.Descriptor) {
+	c.update(blob, func(e *entry) { e.original, e.named = original, time.Now() })
+}
+
+// Original returns what SetOriginal was last given.
+func (c *Catalog) Original(blob digest.Digest) *ocispec.Descriptor {
+	e, _ := c.view(blob)
+	return e.original
+}
+
+// KeepOnly undoes Keep and SetOriginal for all other blobs. It spares those that
+// a build has named since the list was begun.
+func (c *Catalog) KeepOnly(blobs map[digest.Digest]bool, listed time.Time) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, blob := range c.entries.Keys() {
+		if e, _ := c.entries.Peek(blob); !blobs[blob] && e.named.Before(listed) {
+			e.kept, e.original = false, nil
+			c.save(blob, e)
+		}
+	}
+}
+
+// Reach makes sure that a blob is stored, or that one of the locations serves it.
+// That one is asked first from then on.
+func (c *Catalog) Reach(ctx context.Context, blob digest.Digest, size int64, locations []Location) error {
+	if c.IsStored(ctx, blob) {
+		return nil
+	}
+	var firstErr error
+	for i, location := range locations {
+		if slices.ContainsFunc(locations[:i], location.isSameAs) {
+			continue
+		}
+		from := source{catalog: c, blob: blob}.reach(ctx, knownLocation{Location: location})
+		err := fetch.Probe(ctx, Metered(c.table, blob, from), size)
+		if err == nil || WantsWhole(err) {
+			c.AddLocation(blob, location)
+			return nil
+		}
+		firstErr = cmp.Or(firstErr, err)
+	}
+	return layer.SourceError(blob, fmt.Errorf("layer %s: %w", blob, cmp.Or(firstErr, errNoLocation)))
+}
+
+// Handler lets BuildKit open a lazy record, and get its blob from here.
+func (c *Catalog) Handler(described Description) *cache.DescHandler {
+	return &cache.DescHandler{
+		Provider:       func(session.Group) content.Provider { return c },
+		Annotations:    described.StargzAnnotations,
+		SnapshotLabels: compat.HintLabels(described.Blob, described.Index.TOCDigest),
+	}
+}

@@ -1,0 +1,69 @@
+package snapshot
+
+import (
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/sirupsen/logrus"
+)
+
+// uses counts who relies on each FUSE mount.
+type uses struct {
+	mu    sync.Mutex
+	byDir map[string]*use
+	// patience is how long a mount stays after its last use. Zero is for ever.
+	patience time.Duration
+}
+
+type use struct {
+	holders int
+	unmount *time.Timer
+}
+
+// UnmountUnusedAfter frees the thread, the descriptor and the memory of each mount that has gone unused
+// for so long. It is only for a caller that holds [Snapshotter.Use] around every use. Call it before the first.
+func (s *Snapshotter) UnmountUnusedAfter(patience time.Duration) { s.uses.patience = patience }
+
+// hold keeps the given mount points mounted until release. Some may be empty.
+func (s *Snapshotter) hold(dirs []string) (release func()) {
+	if s.uses.patience == 0 {
+		return func() {}
+	}
+	dirs = slices.DeleteFunc(slices.Clone(dirs), func(dir string) bool { return dir == "" })
+	s.uses.mu.Lock()
+	defer s.uses.mu.Unlock()
+	for _, dir := range dirs {
+		if s.uses.byDir[dir] == nil {
+			s.uses.byDir[dir] = &use{unmount: time.AfterFunc(s.uses.patience, func() { s.unmountIfUnused(dir) })}
+		}
+		s.uses.byDir[dir].holders++
+	}
+	return func() {
+		s.uses.mu.Lock()
+		defer s.uses.mu.Unlock()
+		for _, dir := range dirs {
+			s.uses.byDir[dir].holders--
+			s.uses.byDir[dir].unmount.Reset(s.uses.patience)
+		}
+	}
+}
+
+func (s *Snapshotter) unmountIfUnused(dir string) {
+	s.inUse.RLock() // so that no directory takes the mount's place meanwhile
+	defer s.inUse.RUnlock()
+	s.uses.mu.Lock()
+	defer s.uses.mu.Unlock()
+	if u := s.uses.byDir[dir]; u == nil || u.holders > 0 {
+		return
+	}
+	delete(s.uses.byDir, dir)
+	if _, isLayer := s.layersByDir.Load(dir); !isLayer {
+		return
+	}
+	if err := s.server.Unmount(dir); err != nil {
+		logrus.Warnf("unmounting an unused layer: %v", err)
+	}
+	_ = os.Remove(dir) // an overlay that names it must fail, and not see it empty
+}
