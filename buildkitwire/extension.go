@@ -84,7 +84,7 @@ func (e *extension) WrapCache(cacheType string, importer remotecache.ResolveCach
 	var ours caches.Backend = stock
 	switch cacheType {
 	case "local":
-		ours = localcache.Backend{Stock: stock, Sessions: e.daemon.Sessions}
+		ours = localcache.Backend{Stock: stock, Sessions: e.daemon.Sessions, Catalog: e.catalog}
 	case "registry":
 		ours = registrycache.New(e.registries, e.catalog, e.worker.ContentStore())
 	case "s3":

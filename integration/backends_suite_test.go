@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -29,6 +30,12 @@ type testCache struct {
 }
 
 func (c testCache) importFlags() []string { return []string{"--import-cache", c.from} }
+
+// forOneBuild spares a daemon the copy of a local cache's layers.
+func (c testCache) forOneBuild() testCache {
+	c.from = strings.Replace(c.from, "type=local", "type=local,keep-layers=false", 1)
+	return c
+}
 
 func (c testCache) flags(attributes string) []string {
 	return append(c.importFlags(), "--export-cache", c.to+",mode=max,"+attributes)
@@ -101,7 +108,7 @@ func TestEveryBackendGivesHitsBuildAfterBuild(t *testing.T) {
 		stamp := stampOf(s.T, s.buildAndStop(s.ours(), s.dockerfile(""), cache.flags(chunked)...)) // the cache does not exist yet
 		for round := range 2 {
 			daemon := s.ours()
-			b.requireHit(s.T, s.build(daemon, changedStep(round), cache.flags(chunked)...), stamp)
+			b.requireHit(s.T, s.build(daemon, changedStep(round), cache.forOneBuild().flags(chunked)...), stamp)
 			if report := statusOf(s.T, daemon); b.isLazy {
 				require.Equal(s, "lazy lazy lazy lazy", waysOf(report))
 				require.Less(s, report.Total.Bytes, int64(2<<20))

@@ -33,7 +33,7 @@ func TestLocalCacheIsLazy(t *testing.T) {
 	require.Contains(t, printed(t, "verify", "oci:"+dir), "its index agrees")
 	for round := range 2 {
 		daemon := s.ours()
-		requireLazyHit(t, s.build(daemon, changedStep(round), localFlags(dir, chunked)...), stamp)
+		requireLazyHit(t, s.build(daemon, changedStep(round), "--import-cache", "type=local,keep-layers=false,src="+dir, "--export-cache", "type=local,mode=max,dest="+dir+","+chunked), stamp)
 		report := statusOf(t, daemon)
 		require.Equal(t, "lazy lazy lazy lazy", waysOf(report))
 		require.Less(t, report.Total.Bytes, int64(2<<20))

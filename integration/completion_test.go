@@ -72,11 +72,7 @@ func TestIdleBuilderTurnsLayersNative(t *testing.T) {
 			require.Zero(t, lazyMounts(t, daemon))
 			require.Subset(t, indexesOf(must(s.registry.Manifest("again", "latest"))(t).Layers), indexesOf(layers))
 
-			var used int64
-			for size := range strings.FieldsSeq(must(harness.Output(daemon.Buildctl("du", "--format", "{{range .}}{{.Size}} {{end}}")))(t)) {
-				used += must(strconv.ParseInt(size, 10, 64))(t)
-			}
-			require.Greater(t, used, sizeOf(layers)+32_000_000, "garbage collection must count the extracted files")
+			require.Greater(t, diskUsage(t, daemon), sizeOf(layers)+32_000_000, "garbage collection must count the extracted files")
 		})
 	}
 }

@@ -1,11 +1,13 @@
 package integration
 
 import (
+	"bytes"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -208,15 +210,30 @@ func requireNoPoisoning(s *scene, dialect string) {
 	require.True(t, must(daemon.Build("FROM "+s.ref("base")+"\nRUN cat /etc/group"))(t).Printed("root:x:0:"))
 }
 
-func TestLayerThatCannotBeLazyIsExtractedWithAReason(t *testing.T) {
+func TestALayerThatCannotBeLazyCostsOnlyItself(t *testing.T) {
 	s := newScene(t)
-	odd := harness.Tar(harness.Dir("real", 0o755), harness.Symlink("one", "real"), harness.Symlink("two", "one"), harness.File("two/file", 0o644, []byte("odd\n")))
+	odd := harness.Tar(harness.File("real/file", 0o644, nil), harness.File(".wh.real", 0o644, nil), harness.File("real/file", 0o644, []byte("odd\n")))
 	require.NoError(t, s.registry.PushImage("odd", ocispec.ImageConfig{}, must(harness.BusyboxLayer())(t), odd))
 	from := "FROM " + s.ref("odd") + "\nRUN touch /cached\n"
 	must(s.ours().Build(from, s.cacheFlags(chunked)...))(t)
-	daemon := s.ours()
+	daemon := start(t, patient)
 	build := must(daemon.Build(from+"RUN cat /real/file /cached", s.cacheFlags(chunked)...))(t)
 	require.True(t, build.Printed("odd") && build.Extracted(), build.Progress)
-	require.Contains(t, build.Progress, `"two/file": it lies under more than one symlink`)
-	require.Equal(t, 1, lazyMounts(t, daemon), "the layer below stays lazy")
+	require.Contains(t, build.Progress, `".wh.real": it removes something`)
+	require.Equal(t, "lazy extracted lazy", waysOf(statusOf(t, daemon)))
+	requireLazyHit(t, must(restarted(t, daemon, patient).Build(from+"RUN cat /real/file"))(t), "odd")
+}
+
+func TestALayerOfNoBytesCostsNoLaziness(t *testing.T) {
+	s := newScene(t)
+	put := func(mediaType string, blob []byte) (ocispec.Descriptor, error) {
+		if bytes.Equal(blob, harness.Gzip(nil)) {
+			mediaType, blob = ocispec.MediaTypeImageLayer, nil
+		}
+		return s.registry.PutBlob("empty", mediaType, blob)
+	}
+	require.NoError(t, s.registry.PutManifest("empty", "latest", must(harness.PutImage(put, runtime.GOARCH, ocispec.ImageConfig{}, nil, must(harness.BusyboxLayer())(t)))(t)))
+	daemon := start(t, patient)
+	require.True(t, must(daemon.Build("FROM "+s.ref("empty")+"\nRUN echo built"))(t).Printed("built"))
+	require.Equal(t, 1, lazyMounts(t, daemon))
 }

@@ -23,7 +23,13 @@ func TestAssumeRecordsAreFoundByTheirSnapshotsName(t *testing.T) {
 	recordsOfTop := func() []compat.Record {
 		return must(compat.RecordsOf(t.Context(), l.options.MetadataStore, l.offers[1].name))(t)
 	}
-	require.Equal(t, []compat.Record{{ID: ref.ID(), Blob: chain[1].Digest}}, recordsOfTop())
+	require.Len(t, recordsOfTop(), 1)
+	top := recordsOfTop()[0]
+	require.Equal(t, []any{ref.ID(), chain[1], l.offers[0].name, false}, []any{top.ID, top.Layer, top.ParentName, top.IsExtracted})
+	require.NoError(t, top.Change(t.Context(), l.worker.CacheMgr, compat.MarkExtracted))
+	require.True(t, recordsOfTop()[0].IsExtracted)
+	require.Len(t, must(compat.RecordsWithBlobs(l.options.MetadataStore))(t), 2)
+	require.Equal(t, []digest.Digest{chain[1].Digest}, compat.HeldBlobs(t.Context(), l.worker.LeaseManager(), top))
 	require.Equal(t, chain[1].Digest, compat.BlobOf(ref))
 	require.NoError(t, ref.SetLayerType("windows"))
 	require.True(t, recordsOfTop()[0].IsWindows)

@@ -33,7 +33,7 @@ type solveMark struct{}
 // hookedWorker notes what a whole build does with the hooks that we use.
 type hookedWorker struct {
 	worker.Worker
-	wrappedOps, askedForBlobs, markedLoads, markedExports atomic.Int32
+	wrappedOps, askedForBlobs, markedLoads, markedExports, sawOptionBelow atomic.Int32
 }
 
 var _ compat.Worker = (*hookedWorker)(nil)
@@ -58,9 +58,31 @@ func (w *hookedWorker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBri
 	op, err := w.Worker.ResolveOp(v, bridge, sessions, proxy)
 	if err == nil && compat.CanWrapOp(v) {
 		w.wrappedOps.Add(1)
-		return struct{ solver.Op }{op}, nil
+		return wrappedOp{op, w, len(v.Inputs()) == 0}, nil
 	}
 	return op, err
+}
+
+// wrappedOp gives the lowest step's cache key an option, and has the others look for it.
+type wrappedOp struct {
+	solver.Op
+	worker   *hookedWorker
+	isLowest bool
+}
+
+func (o wrappedOp) CacheMap(ctx context.Context, job solver.JobContext, index int) (*solver.CacheMap, bool, error) {
+	keys, done, err := o.Op.CacheMap(ctx, job, index)
+	if err == nil && o.isLowest {
+		keys.Opts = solver.CacheOpts{solveMark{}: true}
+	}
+	return keys, done, err
+}
+
+func (o wrappedOp) Exec(ctx context.Context, job solver.JobContext, inputs []solver.Result) ([]solver.Result, error) {
+	if !o.isLowest && len(solver.CacheOptGetterOf(ctx)(true, solveMark{})) == 1 {
+		o.worker.sawOptionBelow.Add(1)
+	}
+	return o.Op.Exec(ctx, job, inputs)
 }
 
 type markedExporter struct {
@@ -126,4 +148,9 @@ func TestAssumeAFileOpCanBeWrapped(t *testing.T) {
 	require.EqualValues(t, 2, w.wrappedOps.Load())
 	require.FileExists(t, filepath.Join(output, "second"))
 	require.Contains(t, string(must(os.ReadFile(filepath.Join(output, "provenance.json")))(t)), `"/second"`)
+}
+
+func TestAssumeACacheKeysOptionsReachTheStepsAboveIt(t *testing.T) {
+	w, _ := solve(t)
+	require.EqualValues(t, 1, w.sawOptionBelow.Load())
 }

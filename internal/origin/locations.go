@@ -33,7 +33,8 @@ type Store struct {
 	SavedAttributes map[string]string
 }
 
-func (l Location) isOnClient() bool { return l.Store != nil && l.Store.ClientHasGone != nil }
+// IsOnClient reports whether it goes with a client.
+func (l Location) IsOnClient() bool { return l.Store != nil && l.Store.ClientHasGone != nil }
 
 func (l Location) isRepository(repository Repository) bool {
 	return l.Store == nil && l.Repository.equal(repository)
@@ -81,7 +82,7 @@ func (e *entry) putFirst(named Location, matches func(Location) bool) {
 	// A client's store stays for as long as its client, whose build may have no other.
 	others := 0
 	e.locations = slices.DeleteFunc(e.locations, func(known knownLocation) bool {
-		if known.isOnClient() {
+		if known.IsOnClient() {
 			return known.Store.ClientHasGone()
 		}
 		others++
@@ -94,7 +95,7 @@ func (c *Catalog) LocationsFor(blob digest.Digest, sessions []string) (locations
 	e, _ := c.view(blob)
 	for _, known := range e.locations {
 		// Another client's store could go at any moment.
-		if !known.isOnClient() {
+		if !known.IsOnClient() {
 			locations = append(locations, Location{Store: known.Store, Repository: known.Repository, Sessions: sessions})
 		}
 	}
@@ -119,5 +120,5 @@ func (c *Catalog) JustServed(blob digest.Digest, repository Repository) bool {
 // IsOnlyOnClients reports whether a blob's only known places go with their clients.
 func (c *Catalog) IsOnlyOnClients(blob digest.Digest) bool {
 	e, _ := c.view(blob)
-	return len(e.locations) > 0 && !slices.ContainsFunc(e.locations, func(known knownLocation) bool { return !known.isOnClient() })
+	return len(e.locations) > 0 && !slices.ContainsFunc(e.locations, func(known knownLocation) bool { return !known.IsOnClient() })
 }

@@ -75,6 +75,11 @@ func (w *importingWorker) FromRemote(ctx context.Context, listed *solver.Remote)
 	}
 	w.remember(ref, remote.Descriptors, key)
 	w.noteOriginals(ctx, listed.Descriptors)
+	if location := w.cache.location; location != nil && location.IsOnClient() {
+		for _, desc := range remote.Descriptors { // stock downloads these at the hit, used or not
+			w.manager.Catalog.Keep(desc.Digest)
+		}
+	}
 	return ref, nil
 }
 

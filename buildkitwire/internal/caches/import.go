@@ -48,6 +48,12 @@ func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id s
 	for _, build := range i.builds {
 		build.Import(loader.cache)
 	}
+	if location := i.cache.Location; location != nil && location.IsOnClient() {
+		// A build may share another's hit, and outlive that one's client.
+		for blob := range loader.cache.blobs(ctx) {
+			i.manager.Catalog.AddLocation(blob, *location)
+		}
+	}
 	if !loader.cache.IsChunked() {
 		return records, nil
 	}

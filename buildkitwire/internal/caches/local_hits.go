@@ -14,6 +14,8 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // LoadRef loads a result of the daemon's own cache. If it stands on lazy layers that the build's client
@@ -22,7 +24,9 @@ func (m *Manager) LoadRef(ctx context.Context, w worker.Worker, id string, hidde
 	if current := builds.Exporting(ctx); current != nil {
 		ref, err := m.loadStage(ctx, w, current, id, hidden)
 		if err == nil {
-			err = m.releaseIfUnreachable(ctx, ref, func(desc ocispec.Descriptor) error { return m.reachForExport(ctx, current, desc) })
+			if err = reachAll(m.unstoredLayers(ctx, ref), func(desc ocispec.Descriptor) error { return m.reachForExport(ctx, current, desc) }); err != nil {
+				err = errors.Join(err, ref.Release(context.WithoutCancel(ctx)))
+			}
 		} else if !errors.As(err, new(cache.NeedsRemoteProviderError)) {
 			return nil, err
 		}
@@ -37,30 +41,43 @@ func (m *Manager) LoadRef(ctx context.Context, w worker.Worker, id string, hidde
 		return ref, err
 	}
 	users := m.Builds.Loading(ctx)
-	if err := m.releaseIfUnreachable(ctx, ref, func(desc ocispec.Descriptor) error { return m.reachForStep(ctx, users, desc) }); err != nil {
-		return nil, missed(ctx, users, err)
+	layers := m.unstoredLayers(ctx, ref)
+	err = reachAll(layers, func(desc ocispec.Descriptor) error { return m.reachForStep(ctx, users, desc) })
+	if err == nil && len(layers) > 0 {
+		chain := make(layer.Chain, len(layers))
+		for i, described := range layers {
+			chain[i] = described.Preferred()
+		}
+		err = m.Layers.OpenIndexes(ctx, chain)
+	}
+	if err != nil {
+		return nil, errors.Join(missed(ctx, users, err), ref.Release(context.WithoutCancel(ctx)))
 	}
 	return ref, nil
 }
 
-// releaseIfUnreachable asks after all of a ref's kept layers at once.
-func (m *Manager) releaseIfUnreachable(ctx context.Context, ref cache.ImmutableRef, reach func(ocispec.Descriptor) error) error {
-	if ref == nil {
+// unstoredLayers returns those of a ref's kept layers that still depend on their sources.
+func (m *Manager) unstoredLayers(ctx context.Context, ref cache.ImmutableRef) (layers []origin.Description) {
+	if ref == nil || m.Layers == nil {
 		return nil
 	}
-	var probes errgroup.Group
 	chain := ref.LayerChain()
+	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
 	for _, record := range chain {
 		if blob := compat.BlobOf(record); m.Catalog.IsKept(blob) && !m.Catalog.IsStored(ctx, blob) {
 			described, _ := m.Catalog.Describe(blob)
-			probes.Go(func() error { return reach(described.Descriptor()) })
+			layers = append(layers, described)
 		}
 	}
-	uncancelled := context.WithoutCancel(ctx)
-	if err := errors.Join(probes.Wait(), chain.Release(uncancelled)); err != nil {
-		return errors.Join(err, ref.Release(uncancelled))
+	return layers
+}
+
+func reachAll(layers []origin.Description, reach func(ocispec.Descriptor) error) error {
+	var probes errgroup.Group
+	for _, described := range layers {
+		probes.Go(func() error { return reach(described.Descriptor()) })
 	}
-	return nil
+	return probes.Wait()
 }
 
 func (m *Manager) reachForStep(ctx context.Context, users []*builds.Build, desc ocispec.Descriptor) (err error) {

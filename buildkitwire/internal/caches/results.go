@@ -3,10 +3,16 @@ package caches
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/compression"
+	"github.com/moby/buildkit/util/contentutil"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
 // Results is the storage behind the daemon's own cache keys.
@@ -19,4 +25,37 @@ func (r Results) LoadRemotes(ctx context.Context, result solver.CacheResult, wan
 		return nil, nil
 	}
 	return remotes, err
+}
+
+// chunkedResults answer for a zstd:chunked cache as if it were plain zstd. BuildKit takes the blobs of a step
+// that was a hit straight from here, for provenance and for other caches.
+type chunkedResults struct {
+	compat.ImportedResults
+	worker *importingWorker
+}
+
+func (r chunkedResults) LoadRemotes(ctx context.Context, result solver.CacheResult, wanted *compression.Config, group session.Group) ([]*solver.Remote, error) {
+	build := builds.Exporting(ctx)
+	if build == nil || wanted != nil && compress.IsChunked(*wanted) {
+		return r.ImportedResults.LoadRemotes(ctx, result, wanted, group)
+	}
+	remotes, err := r.ImportedResults.LoadRemotes(ctx, result, nil, group)
+	if err != nil || len(remotes) == 0 {
+		return nil, err
+	}
+	held, _ := r.worker.asHeld(ctx, remotes[0])
+	layers, provider := slices.Clone(held.Descriptors), contentutil.NewMultiProvider(held.Provider)
+	for i, original := range build.OriginalsOf(ctx, layers, r.worker.manager.Store).Found {
+		layers[i] = original.InPlaceOf(layers[i])
+		provider.Add(original.Digest, original)
+	}
+	if wanted != nil {
+		if !compat.FitsCompression(layers, *wanted) {
+			return nil, nil
+		}
+		if _, isInline := wanted.Type.(*compress.ByPosition); isInline {
+			return []*solver.Remote{held}, nil
+		}
+	}
+	return []*solver.Remote{{Descriptors: layers, Provider: provider}}, nil
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/util/compression"
+	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
@@ -29,7 +30,8 @@ func (s *Sparing) NeedsConversion(ctx context.Context, store content.Store, desc
 }
 
 // prepareKeptLayers downloads the lazy layers that are about to be converted, and spares the others.
-// BuildKit would go by the handlers with which each record below ref was made, and after a restart there are none.
+// BuildKit would go by the handlers with which each record below ref was made. Their client may have gone,
+// and after a restart there are none.
 func (c *Converter) prepareKeptLayers(ctx context.Context, ref cache.ImmutableRef, wanted compression.Type) (compression.Type, error) {
 	chain := ref.LayerChain()
 	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
@@ -37,12 +39,15 @@ func (c *Converter) prepareKeptLayers(ctx context.Context, ref cache.ImmutableRe
 	downloads, downloading := errgroup.WithContext(ctx)
 	for _, record := range chain {
 		blob := compat.BlobOf(record)
-		if record.DescHandler(blob) != nil || !c.Catalog.IsKept(blob) || c.Catalog.IsStored(ctx, blob) {
+		if !c.Catalog.IsKept(blob) || c.Catalog.IsStored(ctx, blob) {
 			continue
 		}
 		described, _ := c.Catalog.Describe(blob)
 		if needed, err := wanted.NeedsConversion(ctx, c.Store, described.Descriptor()); needed || err != nil {
-			downloads.Go(func() error { return c.Catalog.Download(downloading, blob, described.Index.BlobSize, io.Discard) })
+			downloads.Go(func() error {
+				done := progress.OneOff(ctx, "downloading "+blob.String())
+				return done(c.Catalog.Download(downloading, blob, described.Index.BlobSize, io.Discard))
+			})
 		} else {
 			sparing.Spared[blob] = true
 		}

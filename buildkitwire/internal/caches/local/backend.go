@@ -28,6 +28,7 @@ import (
 type Backend struct {
 	caches.Stock
 	Sessions *session.Manager
+	Catalog  *origin.Catalog
 }
 
 // IsLazy implements caches.Backend.
@@ -51,13 +52,20 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 		still, _ := b.Sessions.Get(context.WithoutCancel(ctx), id, true)
 		return still == nil
 	}
-	return caches.Cache{Importer: remotecache.NewImporter(caches.StoreProvider{Store: store}), Manifest: stock.Manifest, Location: &origin.Location{Store: store}}, nil
+	// What BuildKit reads itself, it reads through the import that it met first.
+	anyClient := &origin.Store{Source: func(blob digest.Digest) fetch.Source {
+		if store.ClientHasGone() {
+			return b.Catalog.Source(blob)
+		}
+		return store.Source(blob)
+	}}
+	return caches.Cache{Importer: remotecache.NewImporter(caches.StoreProvider{Store: anyClient}), Manifest: stock.Manifest, Location: &origin.Location{Store: store}}, nil
 }
 
 // keepAttribute is for a daemon that is thrown away after its build.
 const keepAttribute = "keep-layers"
 
-// KeepsLayers reports whether a build's local caches are to be copied, as far as it has mounted them,
+// KeepsLayers reports whether the layers of a build's hits on local caches are to be copied
 // before their client leaves. Later builds then get the hits that they would get from stock.
 func KeepsLayers(imports []*controlapi.CacheOptionsEntry) (keeps bool, err error) {
 	for _, cache := range imports {

@@ -2,6 +2,7 @@ package lazyworker
 
 import (
 	"context"
+	"slices"
 
 	"github.com/opencontainers/go-digest"
 
@@ -22,14 +23,17 @@ func (w *Worker) OpenIndexes(ctx context.Context, chain layer.Chain) error {
 			loose = append(loose, l)
 		}
 	}
-	if len(bottom)+len(loose) == 0 {
-		return nil
+	for len(bottom)+len(loose) > 0 {
+		opened, err := w.server.Open(ctx, bottom, loose...)
+		for _, l := range opened.Served {
+			w.catalog.SetTailSize(l.Blob, l.Index.TailSize)
+		}
+		if err != nil || opened.Declined == nil {
+			return err
+		}
+		bottom, loose = nil, slices.Concat(bottom, loose)[len(opened.Served)+1:] // those above it can still be lazy
 	}
-	opened, err := w.server.Open(ctx, bottom, loose...)
-	for _, l := range opened.Served {
-		w.catalog.SetTailSize(l.Blob, l.Index.TailSize)
-	}
-	return err
+	return nil
 }
 
 // Profiles returns what builds have read of those layers that they mounted.

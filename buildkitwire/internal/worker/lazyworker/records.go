@@ -3,6 +3,8 @@ package lazyworker
 import (
 	"context"
 	"errors"
+	"reflect"
+	"slices"
 	"time"
 
 	"github.com/moby/buildkit/cache"
@@ -50,6 +52,9 @@ func (r records) DiskUsage(ctx context.Context, info client.DiskUsageInfo) ([]*c
 
 // Prune is also BuildKit's garbage collection.
 func (r records) Prune(ctx context.Context, pruned chan client.UsageInfo, rules ...client.PruneInfo) error {
+	if slices.EqualFunc(rules, r.worker.GCPolicy(), func(a, b client.PruneInfo) bool { return reflect.DeepEqual(a, b) }) {
+		r.worker.localCopies.ShedChunks(ctx)
+	}
 	measuring, err := r.worker.measuring(ctx)
 	if err == nil {
 		err = r.Manager.Prune(measuring, pruned, rules...)

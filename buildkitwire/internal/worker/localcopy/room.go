@@ -8,12 +8,16 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/docker/go-units"
 	"github.com/moby/buildkit/client"
 	"github.com/moby/buildkit/util/disk"
+	"github.com/opencontainers/go-digest"
+	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
 var errNoRoom = errors.New("there is no room for it")
@@ -91,4 +95,25 @@ func (s *Scheduler) extractedSize(ctx context.Context, l layer.Layer) (size int6
 		size += header.Size + blockSize
 	}
 	return 0, context.Cause(ctx)
+}
+
+// ShedChunks drops the chunks of extracted layers if room is short. They only might save a
+// later layer some requests, and must not cost a step its place in the cache.
+func (s *Scheduler) ShedChunks(ctx context.Context) {
+	if !errors.Is(s.checkRoom(ctx, 0), errNoRoom) {
+		return
+	}
+	var mounted []digest.Digest
+	err := s.Snapshots.Walk(ctx, func(_ context.Context, info snapshots.Info) error {
+		if l, ok := snapshot.LayerOf(info); ok {
+			mounted = append(mounted, l.Blob)
+		}
+		return nil
+	})
+	if err == nil {
+		err = s.Server.DropAllBut(ctx, mounted)
+	}
+	if err != nil {
+		logrus.Warnf("dropping the chunks of extracted layers: %v", err)
+	}
 }

@@ -1,0 +1,71 @@
+package origin
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+const (
+	frozenBlob = "sha256:bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"
+	// frozenEntry is version 1. Never change it.
+	frozenEntry = `{"layer":{"mediaType":"application/vnd.oci.image.layer.v1.tar+zstd","digest":"` + frozenBlob + `","size":900,"annotations":{` +
+		`"containerd.io/snapshot/stargz/toc.digest":"sha256:cccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccc",` +
+		`"containerd.io/uncompressed":"sha256:dddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddd","io.github.lazylayer.tail-size":"300"}},` +
+		`"kept":true,"original":{"mediaType":"application/vnd.oci.image.layer.v1.tar+gzip","digest":"sha256:eeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeee","size":800},` +
+		`"locations":[{"repository":"registry.example/app:cache","insecure":true},{"store":{"bucket":"cache"}}]}`
+)
+
+func restored(t *testing.T, files map[string]string) (_ *Catalog, dir string) {
+	stateDir := t.TempDir()
+	dir = filepath.Join(stateDir, "sources-v1")
+	require.NoError(t, os.Mkdir(dir, 0o700))
+	for name, text := range files {
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
+	}
+	catalog, err := NewCatalog(nil, layer.NewTable())
+	require.NoError(t, err)
+	catalog.ReopenStore = func(saved map[string]string) *Store { return &Store{Name: saved["bucket"], SavedAttributes: saved} }
+	require.NoError(t, catalog.Restore(stateDir))
+	return catalog, dir
+}
+
+func TestAFrozenEntryOpens(t *testing.T) {
+	catalog, _ := restored(t, map[string]string{strings.Replace(frozenBlob, ":", "-", 1): frozenEntry})
+	require.True(t, catalog.IsKept(frozenBlob))
+	described, _ := catalog.Describe(frozenBlob)
+	require.Equal(t, index.Ref{TOCDigest: digest.Digest("sha256:" + strings.Repeat("c", 64)), BlobSize: 900, TailSize: 300}, described.Index)
+	require.EqualValues(t, 800, catalog.Original(frozenBlob).Size)
+	locations := catalog.LocationsFor(frozenBlob, []string{"later"})
+	require.Len(t, locations, 2)
+	require.Equal(t, []any{"registry.example/app:cache", true, []string{"later"}, "cache"},
+		[]any{locations[0].Repository.Name.String(), locations[0].Repository.Insecure, locations[0].Sessions, locations[1].Store.Name})
+
+	e, _ := catalog.view(frozenBlob)
+	written, err := json.Marshal(e.toSaved())
+	require.NoError(t, err)
+	require.JSONEq(t, frozenEntry, string(written))
+}
+
+func TestEntriesThatAreDamagedOrPrunedAreRemoved(t *testing.T) {
+	catalog, dir := restored(t, map[string]string{fileName(frozenBlob): frozenEntry, fileName(frozenBlob) + ".new": frozenEntry, "torn": frozenEntry[:50], "empty": ""})
+	remaining := func() int {
+		files, err := os.ReadDir(dir)
+		require.NoError(t, err)
+		return len(files)
+	}
+	catalog.KeepOnly(map[digest.Digest]bool{frozenBlob: true}, time.Now())
+	require.Equal(t, 1, remaining())
+	catalog.KeepOnly(nil, time.Now())
+	require.Zero(t, remaining())
+	require.False(t, catalog.IsKept(frozenBlob))
+}
