@@ -18,7 +18,7 @@ func TestAStepsFilesAreOnOneDevice(t *testing.T) {
 	devices := func(dir string) string {
 		return "$(find " + dir + " -xdev ! -name resolv.conf ! -name hosts ! -name proc ! -name sys ! -name dev ! -name mounted ! -name cache | xargs stat -c %d | sort -u | wc -l)"
 	}
-	step := "RUN --mount=from=cached,target=/mounted --mount=type=cache,from=cached,target=/cache touch /new /cache/new && echo " +
+	step := "FROM cached\nRUN --mount=from=cached,target=/mounted --mount=type=cache,from=cached,target=/cache touch /new /cache/new && echo " +
 		devices("/") + " " + devices("/mounted/") + " " + devices("/cache/") + " $(($(du -xsm /app | cut -f1) > 20))"
 	daemon := s.ours()
 	requireLazyHit(t, s.build(daemon, step, s.cacheFlags(chunked)...), "1 1 1 1")

@@ -126,8 +126,7 @@ func TestRestartOnTheSameState(t *testing.T) {
 			return len(line) == 0
 		}, 10*time.Second, 10*time.Millisecond, "the FUSE server outlived the daemon")
 	}
-	// Without the cache, what was lazy is built again.
-	require.NotEqual(t, stamp, stampOf(t, s.build(start(t, options), printStamp)))
+	requireLazyHit(t, s.build(start(t, options), printStamp), stamp)
 }
 
 func TestMachineGoesDownDuringTheFirstBuild(t *testing.T) {
@@ -220,7 +219,7 @@ func TestALayerThatCannotBeLazyCostsOnlyItself(t *testing.T) {
 	build := must(daemon.Build(from+"RUN cat /real/file /cached", s.cacheFlags(chunked)...))(t)
 	require.True(t, build.Printed("odd") && build.Extracted(), build.Progress)
 	require.Contains(t, build.Progress, `".wh.real": it removes something`)
-	require.Equal(t, "lazy extracted lazy", waysOf(statusOf(t, daemon)))
+	require.Equal(t, 2, lazyMounts(t, daemon), "the layers below and above it")
 	requireLazyHit(t, must(restarted(t, daemon, patient).Build(from+"RUN cat /real/file"))(t), "odd")
 }
 

@@ -34,12 +34,14 @@ func restarted(t *testing.T, daemon *harness.Daemon, options harness.DaemonOptio
 var patient = harness.DaemonOptions{Env: []string{"LAZYLAYER_TEST_DELAY=1h"}}
 
 func TestEveryBackendsLayersAreHitsForLaterBuilds(t *testing.T) {
-	onEveryBackend(t, func(s *scene, _ backend, cache testCache) {
+	onEveryBackend(t, func(s *scene, b backend, cache testCache) {
 		stamp := stampOf(s.T, s.buildAndStop(s.ours(), s.dockerfile(""), cache.flags(chunked)...))
 		// The bucket's credentials must be the daemon's own to outlive a restart.
 		options := patient
 		options.Env = append(options.Env, "AWS_ACCESS_KEY_ID="+harness.S3KeyID, "AWS_SECRET_ACCESS_KEY="+harness.S3Secret)
-		cache.from = regexp.MustCompile(`,(access_key_id|secret_access_key)=[^,]*`).ReplaceAllString(cache.from, "")
+		if b.isLazy {
+			cache.from = regexp.MustCompile(`,(access_key_id|secret_access_key)=[^,]*`).ReplaceAllString(cache.from, "")
+		}
 
 		daemon := start(s.T, options)
 		later := laterStampOf(s.build(daemon, laterStamp, cache.importFlags()...))
@@ -117,7 +119,7 @@ func TestABuilderThatImportsItsOwnCacheKeepsItsRecords(t *testing.T) {
 		s.run(name, func(s *scene) {
 			daemon, flags := start(s.T, options), harness.CacheFlags(s.ref("own"+strconv.Itoa(len(name))), chunked)
 			for _, want := range []string{"1 1", "2 2"} {
-				step := "RUN --mount=type=cache,target=/a,uid=5 --mount=type=cache,target=/b,from=cached echo >> /a/n && echo >> /b/n && echo $(wc -l < /a/n) $(wc -l < /b/n) # " + want
+				step := "FROM cached\nRUN --mount=type=cache,target=/a,uid=5 --mount=type=cache,target=/b,from=cached echo >> /a/n && echo >> /b/n && echo $(wc -l < /a/n) $(wc -l < /b/n) # " + want
 				build := s.build(daemon, step, flags...)
 				require.True(s, build.Printed(want), build.Progress)
 			}
