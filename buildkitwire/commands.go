@@ -39,9 +39,6 @@ func DaemonCommand(ownVersion string) *cli.Command {
 				_, err := fmt.Fprintln(command.Root().Writer, "buildkitd", version.Package, version.Version, "(lazylayerd "+ownVersion+")")
 				return err
 			}
-			if command.Args().Present() {
-				return cli.Exit(fmt.Sprintf("buildkitd takes only flags, and not %q", command.Args().First()), buildkitd.ExitUsage)
-			}
 			return runDaemon(appcontext.Context(), command)
 		},
 	}
@@ -50,7 +47,7 @@ func DaemonCommand(ownVersion string) *cli.Command {
 }
 
 func runDaemon(ctx context.Context, command *cli.Command) error {
-	cfg, err := buildkitd.LoadConfig(command)
+	cfg, warnings, err := buildkitd.LoadConfig(command)
 	if err != nil {
 		return err
 	}
@@ -58,7 +55,7 @@ func runDaemon(ctx context.Context, command *cli.Command) error {
 	if err != nil {
 		return err
 	}
-	return buildkitd.Run(ctx, command, cfg, func(ctx context.Context, d *buildkitd.Daemon) (buildkitd.Extension, error) {
+	return buildkitd.Run(ctx, command, cfg, warnings, func(ctx context.Context, d *buildkitd.Daemon) (buildkitd.Extension, error) {
 		return newExtension(ctx, d, own)
 	})
 }

@@ -115,12 +115,14 @@ func snapshotterOptions(command *cli.Command, started *buildkitd.Closers) (optio
 	cfg := &config.Config{}
 	if path := command.String(buildkitd.ConfigFlag); path != "" {
 		text, err := os.ReadFile(path)
+		var warnings buildkitd.Warnings
 		if err == nil {
-			cfg, err = buildkitd.ParseConfig(text)
+			cfg, warnings, err = buildkitd.ParseConfig(text)
 		}
 		if err != nil {
 			return options, fmt.Errorf("--%s %s: %w", buildkitd.ConfigFlag, path, err)
 		}
+		warnings.Log()
 	}
 	own, err := layerSettings(command)
 	if err != nil {

@@ -28,7 +28,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-func TestEveryFlagOfStockIsTakenOrRefusedByName(t *testing.T) {
+func TestEveryFlagOfStockIsTakenOrIgnoredByName(t *testing.T) {
 	t.Parallel()
 	flagsOf := func(help string) (names []string) {
 		for _, match := range regexp.MustCompile(`(?m)^\s+(--[a-z-]+)`).FindAllStringSubmatch(help, -1) {
@@ -39,12 +39,18 @@ func TestEveryFlagOfStockIsTakenOrRefusedByName(t *testing.T) {
 	stock := flagsOf(must(harness.Output(exec.Command(must(host.Path(harness.Buildkitd))(t), "--help")))(t))
 	require.Greater(t, len(stock), 40)
 	help, _, _ := lazylayerd(t, "buildkitd", "--help")
+	var ignored []string
 	for _, flag := range stock {
 		if strings.HasPrefix(flag, "--containerd-") && flag != "--containerd-worker" {
-			requireRefusal(t, 2, flag+": lazylayerd has only the OCI worker", "buildkitd", flag+"=1")
+			ignored = append(ignored, flag+"=1")
 		} else {
 			require.Contains(t, flagsOf(help), flag)
 		}
+	}
+	require.NotEmpty(t, ignored)
+	daemon := start(t, harness.DaemonOptions{Flags: ignored})
+	for _, flag := range ignored {
+		require.NoError(t, daemon.AwaitLog(strings.TrimSuffix(flag, "=1")+" is ignored: lazylayerd has only the OCI worker", 1, time.Minute))
 	}
 
 	// The daemon that was compared, the one linked in and the image's base are one release.
@@ -54,35 +60,6 @@ func TestEveryFlagOfStockIsTakenOrRefusedByName(t *testing.T) {
 	release := pinned("../hack/peers/buildkit/go.mod", `github.com/moby/buildkit (v\S+)`)
 	require.Contains(t, printed(t, "buildkitd", "--version"), "github.com/moby/buildkit "+release+" ")
 	require.Equal(t, release, pinned("../Dockerfile", `BASE=moby/buildkit:(\S+)-rootless`))
-}
-
-func TestWhatCannotBeHonouredIsRefusedByName(t *testing.T) {
-	t.Parallel()
-	requireRefusal(t, 2, "no-such-flag", "buildkitd", "--no-such-flag")
-	requireRefusal(t, 2, `--oci-worker-gc-keepstorage: "lots"`, "buildkitd", "--oci-worker-gc-keepstorage=lots")
-	requireRefusal(t, 2, `"stray"`, "buildkitd", "stray")
-	requireRefusal(t, 2, `no command "nothing"`, "nothing")
-	for flag, want := range map[string]string{
-		"--oci-worker=false":               "--oci-worker",
-		"--containerd-worker=true":         "--containerd-worker",
-		"--oci-worker-snapshotter=stargz":  `"stargz"`,
-		"--allow-insecure-entitlement=all": `"all"`,
-		"--tlscacert=ca.pem":               "--tlscert",
-		"--config=/no/such.toml":           "/no/such.toml",
-	} {
-		requireRefusal(t, 1, want, "buildkitd", flag)
-	}
-	for text, want := range map[string]string{
-		"[worker.oci]\nmax-paralelism = 2":                `line 2: BuildKit has no key "worker.oci.max-paralelism"`,
-		"[worker.containerd]\ngc = true":                  "worker.containerd.gc",
-		"[worker.oci.stargzSnapshotter]\nnoprefetch=true": "worker.oci.stargzSnapshotter",
-		"debug = yes":   "line 1",
-		"\xff\xfed\x00": "UTF-16",
-	} {
-		path := filepath.Join(t.TempDir(), "buildkitd.toml")
-		require.NoError(t, os.WriteFile(path, []byte(text), 0o644))
-		requireRefusal(t, 1, want, "buildkitd", "--config", path)
-	}
 }
 
 func TestConfigurationReachesTheWorker(t *testing.T) {

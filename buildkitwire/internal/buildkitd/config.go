@@ -34,46 +34,60 @@ func defaultConfigPath() string {
 }
 
 // LoadConfig layers the flags over the file, and both over the defaults.
-func LoadConfig(command *cli.Command) (*config.Config, error) {
+func LoadConfig(command *cli.Command) (*config.Config, Warnings, error) {
 	path := command.String(ConfigFlag)
 	text, err := os.ReadFile(path)
-	if err != nil && (path != defaultConfigPath() && path != "" || !errors.Is(err, os.ErrNotExist)) {
-		return nil, fmt.Errorf("--%s: %w", ConfigFlag, err)
+	isMissing := errors.Is(err, os.ErrNotExist)
+	if err != nil && !isMissing {
+		return nil, nil, fmt.Errorf("--%s: %w", ConfigFlag, err)
 	}
-	cfg, err := ParseConfig(text)
+	cfg, warnings, err := ParseConfig(text)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+		return nil, nil, fmt.Errorf("%s: %w", path, err)
+	}
+	if isMissing && path != "" && path != defaultConfigPath() {
+		warnings.ignored("--"+ConfigFlag+" "+path, "there is no such file")
+	}
+	for _, argument := range command.Args().Slice() {
+		warnings.ignored(fmt.Sprintf("the argument %q", argument), "buildkitd takes only flags, and a switch is turned off as --name=false")
 	}
 	cfg.Workers.OCI.Rootless = cfg.Workers.OCI.Rootless || userns.RunningInUserNS()
-	for _, o := range overrides(cfg) {
+	for _, o := range overrides(cfg, &warnings) {
 		if name := o.flag.Names()[0]; command.IsSet(name) {
 			if err := o.apply(command); err != nil {
-				return nil, cli.Exit(fmt.Sprintf("--%s: %v", name, err), ExitUsage)
+				return nil, nil, cli.Exit(fmt.Sprintf("--%s: %v", name, err), ExitUsage)
 			}
 		}
 	}
 	if err := checkConfig(cfg); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return cfg, fillDefaults(cfg)
+	dropIgnored(cfg, &warnings)
+	return cfg, warnings, fillDefaults(cfg)
 }
 
-// ParseConfig is stricter than BuildKit's loader, which skips unknown keys.
-func ParseConfig(text []byte) (*config.Config, error) {
+// ParseConfig skips unknown keys as BuildKit's loader does, but names them.
+func ParseConfig(text []byte) (*config.Config, Warnings, error) {
 	if bytes.HasPrefix(text, []byte{0xff, 0xfe}) || bytes.HasPrefix(text, []byte{0xfe, 0xff}) {
-		return nil, errors.New("the file is UTF-16: save it as UTF-8")
+		return nil, nil, errors.New("the file is UTF-16: save it as UTF-8")
 	}
-	var cfg config.Config
-	err := toml.NewDecoder(bytes.NewReader(withoutBOM(text))).DisallowUnknownFields().Decode(&cfg)
-	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
-		line, _ := unknown.Errors[0].Position()
-		return nil, fmt.Errorf("line %d: BuildKit has no key %q", line, strings.Join(unknown.Errors[0].Key(), "."))
-	}
+	text = withoutBOM(text)
+	cfg, err := config.Load(bytes.NewReader(text))
 	if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
 		line, column := syntax.Position()
-		return nil, fmt.Errorf("line %d, column %d: %w", line, column, err)
+		return nil, nil, fmt.Errorf("line %d, column %d: %w", line, column, syntax)
+	} else if err != nil {
+		return nil, nil, err
 	}
-	return &cfg, err
+	var warnings Warnings
+	err = toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(&config.Config{})
+	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
+		for _, key := range unknown.Errors {
+			line, _ := key.Position()
+			warnings.ignored(fmt.Sprintf("%q, in line %d of the configuration,", strings.Join(key.Key(), "."), line), "this release of BuildKit has no such key")
+		}
+	}
+	return &cfg, warnings, nil
 }
 
 func withoutBOM(text []byte) []byte { return bytes.TrimPrefix(text, []byte("\ufeff")) }

@@ -1,22 +1,27 @@
 package buildkitd
 
 import (
+	"bytes"
 	"testing"
 
 	"github.com/moby/buildkit/cmd/buildkitd/config"
 	"github.com/stretchr/testify/require"
 )
 
-// FuzzSettings wants a reason for whatever it refuses.
+// FuzzSettings wants every file that BuildKit's loader takes to be taken, and sizes not to overflow.
 func FuzzSettings(f *testing.F) {
 	f.Add("\ufeffdebug = true\r\n[worker.oci]\r\nreservedSpace = \"10%\"\r\n[registry.\"a\"]\r\nmirrors = [\"b\"]\r\n[worker.containerd]\r\nenabled = false", "1,2,3")
+	f.Add("later = 1\n[worker.containerd]\ngc = true\n[[later-too]]\nkey = 1", "9223372036855")
 	f.Fuzz(func(t *testing.T, file, sizes string) {
-		cfg, err := ParseConfig([]byte(file))
-		if err == nil {
-			err = checkConfig(cfg)
+		cfg, warnings, err := ParseConfig([]byte(file))
+		if _, stockErr := config.Load(bytes.NewReader([]byte(file))); stockErr == nil {
+			require.NoError(t, err)
 		}
-		for _, err := range []error{err, setGCSizes(&config.GCConfig{}, sizes)} {
-			require.True(t, err == nil || err.Error() != "")
+		if err == nil && checkConfig(cfg) == nil {
+			dropIgnored(cfg, &warnings)
+		}
+		if gc := (config.GCConfig{}); setGCSizes(&gc, sizes) == nil && gc.GCReservedSpace.Bytes < 0 {
+			require.Contains(t, sizes, "-")
 		}
 	})
 }

@@ -2,6 +2,7 @@ package buildkitd
 
 import (
 	"fmt"
+	"math"
 	"os/user"
 	"strconv"
 	"strings"
@@ -36,6 +37,16 @@ func assign[T any](field *T) func(T) error {
 	}
 }
 
+// unlessEmpty leaves the file's value in force, as stock does for some flags that a script may pass empty.
+func unlessEmpty(set func(string) error) func(string) error {
+	return func(text string) error {
+		if text == "" {
+			return nil
+		}
+		return set(text)
+	}
+}
+
 func assignPointer(field **bool) func(bool) error {
 	return func(value bool) error { return assign(field)(&value) }
 }
@@ -64,9 +75,6 @@ func logLevelIfOn(cfg *config.Config, level string) func(bool) error {
 }
 
 func parseGroup(group string) (*int, error) {
-	if group == "" {
-		return nil, nil
-	}
 	if gid, err := strconv.Atoi(group); err == nil {
 		return &gid, nil
 	}
@@ -93,6 +101,7 @@ func addLabels(labels *map[string]string, pairs []string) error {
 }
 
 func setGCSizes(gc *config.GCConfig, sizes string) error {
+	const maxMegabytes = math.MaxInt64 / 1_000_000
 	fields := []*config.DiskSpace{&gc.GCReservedSpace, &gc.GCMinFreeSpace, &gc.GCMaxUsedSpace}
 	for _, field := range fields {
 		*field = config.DiskSpace{}
@@ -101,11 +110,11 @@ func setGCSizes(gc *config.GCConfig, sizes string) error {
 		return nil
 	}
 	for i, size := range strings.SplitN(sizes, ",", len(fields)) {
-		megabytes, err := strconv.ParseInt(size, 10, 40)
+		megabytes, err := strconv.ParseInt(size, 10, 64)
 		if err != nil {
 			return fmt.Errorf("%q is not a number of megabytes", size)
 		}
-		fields[i].Bytes = megabytes * 1e6
+		fields[i].Bytes = min(max(megabytes, -maxMegabytes), maxMegabytes) * 1e6
 	}
 	return nil
 }

@@ -29,32 +29,39 @@ func Flags(more ...cli.Flag) []cli.Flag {
 		&cli.BoolFlag{Name: "version", Aliases: []string{"v"}, Usage: "print BuildKit's version, and ours"},
 	}
 	all = append(all, more...)
-	for _, o := range overrides(&config.Config{}) {
+	for _, o := range overrides(&config.Config{}, &Warnings{}) {
 		all = append(all, o.flag)
 	}
 	return all
 }
 
 // overrides lists buildkitd's flags. Where two set one value, the later wins.
-func overrides(cfg *config.Config) []override {
+func overrides(cfg *config.Config, warnings *Warnings) []override {
 	oci := &cfg.Workers.OCI
 	all := []override{
 		parsed("root", "keep state in `DIR`", assign(&cfg.Root)),
 		list("addr", "listen on `ADDRESS`: unix://, tcp:// or fd://", assign(&cfg.GRPC.Address)),
-		parsed("group", "give unix sockets to `GROUP`, a name or a number", func(group string) (err error) {
+		parsed("group", "give unix sockets to `GROUP`, a name or a number", unlessEmpty(func(group string) (err error) {
 			cfg.GRPC.GID, err = parseGroup(group)
 			return err
-		}),
-		parsed("tlscert", "serve TLS with the certificate in `FILE`", assign(&cfg.GRPC.TLS.Cert)),
-		parsed("tlskey", "serve TLS with the key in `FILE`", assign(&cfg.GRPC.TLS.Key)),
-		parsed("tlscacert", "require client certificates signed by the CA in `FILE`", assign(&cfg.GRPC.TLS.CA)),
+		})),
+		parsed("tlscert", "serve TLS with the certificate in `FILE`", unlessEmpty(assign(&cfg.GRPC.TLS.Cert))),
+		parsed("tlskey", "serve TLS with the key in `FILE`", unlessEmpty(assign(&cfg.GRPC.TLS.Key))),
+		parsed("tlscacert", "require client certificates signed by the CA in `FILE`", unlessEmpty(assign(&cfg.GRPC.TLS.CA))),
 		toggle("debug", "short for --log-level=debug", logLevelIfOn(cfg, "debug")),
 		toggle("trace", "short for --log-level=trace", logLevelIfOn(cfg, "trace")),
 		parsed("log-level", "log at `LEVEL` and above (default: info)", assign(&cfg.Log.Level), "BUILDKITD_LOG_LEVEL"),
 		parsed("log-format", "log as `FORMAT`: text or json", assign(&cfg.Log.Format)),
 		parsed("debugaddr", "serve profiles and metrics on `ADDRESS`", assign(&cfg.GRPC.DebugAddress), "BUILDKITD_DEBUGADDR"),
 		parsed("otel-socket-path", "collect traces from steps on the socket `PATH`", assign(&cfg.OTEL.SocketPath)),
-		list("allow-insecure-entitlement", "let builds ask for `NAME`: "+strings.Join(knownEntitlements, ", "), assign(&cfg.Entitlements)),
+		list("allow-insecure-entitlement", "let builds ask for `NAME`: "+strings.Join(knownEntitlements, ", "), func(names []string) error {
+			for _, name := range names {
+				if err := checkEntitlement(name); err != nil {
+					return err
+				}
+			}
+			return assign(&cfg.Entitlements)(names)
+		}),
 		toggle("proxy-network", "send the traffic of all builds through BuildKit's proxy", assign(&cfg.ProxyNetwork)),
 		toggle("cdi-disabled", "turn the Container Device Interface off", assignPointer(&cfg.CDI.Disabled)),
 		list("cdi-spec-dir", "look for CDI specifications in `DIR`", assign(&cfg.CDI.SpecDirs)),
@@ -85,20 +92,25 @@ func overrides(cfg *config.Config) []override {
 		number("oci-cni-pool-size", "keep `N` network namespaces ready", assign(&oci.CNIPoolSize)),
 		number("oci-max-parallelism", "run `N` steps at a time at most", assign(&oci.MaxParallelism)),
 
-		parsed("containerd-worker", "`WHETHER` to run the containerd worker: false or auto, since there is none", assignBoolOrAuto(&cfg.Workers.Containerd.Enabled)),
+		parsed("containerd-worker", "`WHETHER` to run the containerd worker: ignored, since there is none", assignBoolOrAuto(&cfg.Workers.Containerd.Enabled)),
 	}
-	return append(all, containerdWorkerFlags()...)
+	return append(all, containerdWorkerFlags(warnings)...)
 }
 
-// containerdWorkerFlags exist only to be refused with a reason.
-func containerdWorkerFlags() (all []override) {
-	refuse := func(*cli.Command) error { return errNoContainerdWorker }
+// containerdWorkerFlags exist only to be ignored with a warning.
+func containerdWorkerFlags(warnings *Warnings) (all []override) {
+	ignore := func(flag cli.Flag) override {
+		return override{flag, func(*cli.Command) error {
+			warnings.ignored("--"+flag.Names()[0], onlyOCIWorker)
+			return nil
+		}}
+	}
 	for name := range strings.FieldsSeq(`worker-addr worker-labels worker-platform worker-namespace worker-runtime worker-net
 		worker-snapshotter worker-apparmor-profile worker-gc-keepstorage cni-config-path cni-binary-dir cni-pool-size max-parallelism`) {
-		all = append(all, override{&cli.StringFlag{Name: "containerd-" + name, Hidden: true}, refuse})
+		all = append(all, ignore(&cli.StringFlag{Name: "containerd-" + name, Hidden: true}))
 	}
 	for name := range strings.FieldsSeq("worker-rootless worker-selinux worker-gc worker-hyperv-isolation") {
-		all = append(all, override{&cli.BoolFlag{Name: "containerd-" + name, Hidden: true}, refuse})
+		all = append(all, ignore(&cli.BoolFlag{Name: "containerd-" + name, Hidden: true}))
 	}
 	return all
 }

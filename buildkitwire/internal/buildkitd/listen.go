@@ -28,7 +28,7 @@ func listenAll(cfg config.GRPCConfig, started *Closers) ([]net.Listener, error) 
 		}
 		// As in buildkitd, a unix:// socket is guarded by its file mode alone.
 		switch {
-		case tlsConfig != nil && !strings.HasPrefix(address, "unix://"):
+		case tlsConfig != nil && !strings.HasPrefix(address, "unix://") && !strings.HasPrefix(address, "npipe://"):
 			listener = tls.NewListener(listener, tlsConfig)
 		case tlsConfig != nil:
 			logrus.Warnf("%s does not use TLS", address)
@@ -44,7 +44,10 @@ func listen(address string, uid, gid int, started *Closers) (listener net.Listen
 	switch scheme, rest, _ := strings.Cut(address, "://"); {
 	case scheme == "unix" && rest != "":
 		listener, err = sys.GetLocalListener(rest, uid, gid)
-	case scheme == "tcp" && rest != "":
+	case scheme == "npipe" && rest != "": // stock makes one too, but open to every user
+		logrus.Warnf("%s is served as a unix socket: named pipes exist only on Windows", address)
+		listener, err = sys.GetLocalListener(rest, uid, gid)
+	case scheme == "tcp":
 		listener, err = net.Listen("tcp", rest)
 	case address == "fd://":
 		listener, err = activatedListener()

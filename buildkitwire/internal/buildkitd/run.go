@@ -34,13 +34,16 @@ import (
 const ExitUsage = 2
 
 // Run serves until ctx ends. It calls extend once the state directory is locked.
-func Run(ctx context.Context, command *cli.Command, cfg *config.Config, extend func(context.Context, *Daemon) (Extension, error)) (err error) {
+func Run(ctx context.Context, command *cli.Command, cfg *config.Config, warnings Warnings,
+	extend func(context.Context, *Daemon) (Extension, error),
+) (err error) {
 	if os.Geteuid() != 0 {
 		return errors.New("buildkitd must run as root, or as the root of a user namespace: try `rootlesskit lazylayerd buildkitd`")
 	}
 	if err := applyProcessSettings(cfg); err != nil {
 		return err
 	}
+	warnings.Log()
 	// Files in snapshots get exactly the modes that BuildKit asks for.
 	syscall.Umask(0)
 	fscopy.UmaskIsZero = true

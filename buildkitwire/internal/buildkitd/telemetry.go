@@ -68,16 +68,17 @@ func (t *telemetry) startTraces(ctx context.Context) error {
 }
 
 func (t *telemetry) startMetrics(ctx context.Context) error {
-	scraped, err := prometheus.New()
-	if err != nil {
-		return err
-	}
 	// The shape that dashboards for stock buildkitd expect of this histogram.
 	durations := sdkmetric.NewView(sdkmetric.Instrument{Name: "buildkit.build.duration"}, sdkmetric.Stream{
 		Aggregation:     sdkmetric.AggregationBase2ExponentialHistogram{MaxSize: 160, MaxScale: 20},
 		AttributeFilter: attribute.NewAllowKeysFilter("status"),
 	})
-	options := []sdkmetric.Option{sdkmetric.WithResource(detect.Resource()), sdkmetric.WithReader(scraped), sdkmetric.WithView(durations)}
+	options := []sdkmetric.Option{sdkmetric.WithResource(detect.Resource()), sdkmetric.WithView(durations)}
+	if scraped, err := prometheus.New(); err != nil {
+		logrus.WithError(err).Warn("BuildKit's own metrics are left out of /metrics")
+	} else {
+		options = append(options, sdkmetric.WithReader(scraped))
+	}
 	pushed, err := detect.NewMetricExporter(ctx)
 	if err != nil {
 		return err

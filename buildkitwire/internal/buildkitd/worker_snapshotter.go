@@ -22,6 +22,9 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 )
 
+// stargzName is stock's own lazy snapshotter, which is not linked in.
+const stargzName = "stargz"
+
 var snapshotterNames = []string{"", "auto", "overlayfs", "fuse-overlayfs", "native"}
 
 var (
@@ -62,7 +65,7 @@ func Snapshotter(cfg *config.Config) (factory runc.SnapshotterFactory, notOverla
 func proxySnapshotter(oci config.OCIConfig) runc.SnapshotterFactory {
 	name := cmp.Or(oci.Snapshotter, "auto")
 	return runc.SnapshotterFactory{Name: name, New: func(string) (snapshots.Snapshotter, error) {
-		if _, err := os.Stat(oci.ProxySnapshotterPath); err != nil {
+		if _, err := os.Stat(oci.ProxySnapshotterPath); errors.Is(err, os.ErrNotExist) {
 			return nil, fmt.Errorf("the proxy snapshotter's socket (a path, without unix://): %w", err)
 		}
 		reconnect := backoff.DefaultConfig

@@ -122,9 +122,11 @@ func (c *Client) collectWaits(ctx context.Context) {
 		for blob, wait := range waits {
 			c.table.Waited(blob, wait)
 		}
-		if err == nil {
-			<-p.probed // so that the first report already says whether layers can be lazy
+		select {
+		case <-p.probed: // so that the first report already says whether layers can be lazy
+			return err
+		case <-ctx.Done():
+			return context.Cause(ctx)
 		}
-		return err
 	})
 }
