@@ -1,0 +1,199 @@
+package sequences
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/moby/buildkit/client"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+var growthBuilds = flag.Int("growth-builds", 14, "how many builds with new layers TestGrowth runs")
+
+const (
+	layerSize  = 10_000_000
+	gcLimit    = 50_000_000
+	buildEvery = 3 * time.Second
+	// gcPeriod is the least time between two of BuildKit's collections. The first comes a second after the start.
+	gcPeriod = time.Minute
+	// backgroundDelay is how long ours waits, without a build, before its background work.
+	backgroundDelay = 10 * time.Second
+)
+
+// growth is two daemons under one limit, and a third that makes the layers that they import.
+type growth struct {
+	*testing.T
+	registry           *harness.Registry
+	ours, stock, maker *harness.Daemon
+}
+
+func TestGrowth(t *testing.T) {
+	t.Parallel()
+	g := &growth{T: t, registry: startRegistry(t)}
+	busybox, err := harness.BusyboxLayer()
+	require.NoError(t, err)
+	require.NoError(t, g.registry.PushImage("base", ocispec.ImageConfig{Env: []string{"PATH=/bin"}}, busybox))
+	g.maker, g.stock, g.ours = g.start(harness.Lazylayerd), g.start(harness.Buildkitd), g.start(harness.Lazylayerd)
+
+	var samples []harness.Holdings
+	pace := time.Tick(buildEvery)
+	for i := range *growthBuilds {
+		dockerfile, flags := g.newLayer(i)
+		built := g.buildOnBoth(dockerfile+"RUN echo read $(cat /new | wc -c) && md5sum /new > /sum\n", flags...)
+		require.True(t, built.Printed(fmt.Sprint("read ", layerSize)), built.Progress)
+		require.Regexp(t, lazyLine, built.Progress)
+		samples = append(samples, g.ours.Holdings())
+		<-pace
+	}
+	t.Logf("after the last build: %s", g.figures())
+
+	g.awaitCollection(pace)
+	g.assertBounded("once collected, and never idle")
+	g.awaitIdle()
+	g.assertBounded("once idle")
+	g.assertFlat(samples)
+}
+
+func (g *growth) start(program harness.Program) *harness.Daemon {
+	dir, err := host.TempDir()
+	require.NoError(g, err)
+	g.Cleanup(func() { require.NoError(g, host.RemoveAll(dir)) })
+	config := fmt.Sprintf("[[worker.oci.gcpolicy]]\nall = true\nreservedSpace = %d\nmaxUsedSpace = %[1]d\n", gcLimit)
+	daemon, err := host.StartDaemon(harness.DaemonOptions{Program: program, Dir: dir, Config: config, Env: onlyLoopback})
+	require.NoError(g, err)
+	g.Cleanup(func() { require.NoError(g, daemon.Stop()) })
+	daemon.Patience = patience
+	return daemon
+}
+
+// newLayer publishes an indexed layer with the file /new, by turns in a cache and in an image.
+// It returns the start of a Dockerfile that uses the layer, and the flags that it needs.
+func (g *growth) newLayer(i int) (dockerfile string, flags []string) {
+	const indexed = "compression=zstd:chunked,compression-level=1"
+	ref := fmt.Sprint(g.registry.Address, "/layers:", i)
+	making := fmt.Sprintf("FROM %s/base\nRUN head -c %d /dev/urandom > /new # %d\n", g.registry.Address, layerSize, i)
+	dockerfile, flags, publish := making, harness.ImportFlags(ref), harness.ExportFlags(ref, indexed)
+	if i%2 == 1 {
+		dockerfile, flags, publish = "FROM "+ref+"\n", nil, []string{"--output", "type=image,push=true,name=" + ref + "," + indexed}
+	}
+	_, err := g.maker.Build(making, publish...)
+	require.NoError(g, err)
+	return dockerfile, flags
+}
+
+// buildOnBoth returns our build.
+func (g *growth) buildOnBoth(dockerfile string, flags ...string) (ours harness.Build) {
+	var builds errgroup.Group
+	builds.Go(func() (err error) { ours, err = g.ours.Build(dockerfile, flags...); return err })
+	builds.Go(func() error { _, err := g.stock.Build(dockerfile, flags...); return err })
+	require.NoError(g, builds.Wait())
+	return ours
+}
+
+// awaitCollection keeps both daemons busy with empty builds, each of which asks for a collection.
+// It returns once stock is within the limit, and ours is within its bounds or must have had its turn.
+func (g *growth) awaitCollection(pace <-chan time.Time) {
+	for began := time.Now(); ; <-pace {
+		g.buildOnBoth("FROM scratch\n")
+		waited := time.Since(began)
+		if g.counted(g.stock) <= gcLimit && (len(g.excesses()) == 0 || waited > gcPeriod+5*buildEvery) {
+			return
+		}
+		require.Less(g, waited, 3*gcPeriod, "stock does not keep to the limit")
+	}
+}
+
+// counted is the total of `buildctl du`.
+func (g *growth) counted(daemon *harness.Daemon) (bytes int64) {
+	ctx, cancel := context.WithTimeout(g.Context(), patience)
+	defer cancel()
+	c, err := client.New(ctx, daemon.Address)
+	require.NoError(g, err)
+	defer c.Close()
+	records, err := c.DiskUsage(ctx)
+	require.NoError(g, err)
+	for _, record := range records {
+		bytes += record.Size
+	}
+	return bytes
+}
+
+// awaitIdle returns once background work has been due, and ours has then used next to no CPU for two seconds.
+func (g *growth) awaitIdle() {
+	time.Sleep(backgroundDelay)
+	for deadline := time.Now().Add(10 * time.Minute); ; {
+		before := g.ours.CPUSoFar()
+		time.Sleep(2 * time.Second)
+		if g.ours.CPUSoFar()-before <= 20*time.Millisecond {
+			return
+		}
+		require.True(g, time.Now().Before(deadline), "the background work does not end")
+	}
+}
+
+func (g *growth) diskUsed(daemon *harness.Daemon) int64 {
+	bytes, err := host.DiskUsed(daemon)
+	require.NoError(g, err)
+	return bytes
+}
+
+func (g *growth) figures() string {
+	describe := func(d *harness.Daemon) string {
+		return fmt.Sprintf("%d MB on disk, %d MB in du, %+v", g.diskUsed(d)/1e6, g.counted(d)/1e6, d.Holdings())
+	}
+	return fmt.Sprintf("\n  ours:  %s\n  stock: %s", describe(g.ours), describe(g.stock))
+}
+
+// excesses names what ours holds too much of, after a collection.
+func (g *growth) excesses() (found []string) {
+	if ours, stock := g.diskUsed(g.ours), g.diskUsed(g.stock); ours > 2*stock {
+		found = append(found, fmt.Sprintf("our state takes %d bytes, and stock's %d", ours, stock))
+	}
+	// Each layer was read to its end, so the limit has room for only so many, and the base.
+	if mounts, room := g.ours.Holdings().Mounts, gcLimit/layerSize+1; mounts > room {
+		found = append(found, fmt.Sprintf("%d layers are mounted, and the limit has room for %d", mounts, room))
+	}
+	return found
+}
+
+func (g *growth) assertBounded(when string) {
+	g.Logf("%s: %s", when, g.figures())
+	assert.Empty(g, g.excesses(), when)
+}
+
+// assertFlat compares the peaks of the second and the last quarter. The figures rise and fall with
+// each collection, so that needs quarters that each span one.
+func (g *growth) assertFlat(samples []harness.Holdings) {
+	quarter := len(samples) / 4
+	if quarter == 0 {
+		return
+	}
+	spansCollection := time.Duration(quarter)*buildEvery >= gcPeriod
+	for _, figure := range []struct {
+		name  string
+		of    func(harness.Holdings) int
+		slack int
+	}{
+		{"mounts", func(h harness.Holdings) int { return h.Mounts }, 2},
+		{"threads", func(h harness.Holdings) int { return h.Threads }, 4},
+		{"descriptors", func(h harness.Holdings) int { return h.Descriptors }, 8},
+		{"KiB of anonymous memory", func(h harness.Holdings) int { return h.AnonymousKiB }, 8 << 10},
+	} {
+		var peaks [4]int
+		for i, sample := range samples[len(samples)-4*quarter:] {
+			peaks[i/quarter] = max(peaks[i/quarter], figure.of(sample))
+		}
+		g.Logf("peak of our %s, by quarter: %v", figure.name, peaks)
+		if spansCollection {
+			assert.LessOrEqual(g, peaks[3], peaks[1]*115/100+figure.slack, "our %s keep growing", figure.name)
+		}
+	}
+}
