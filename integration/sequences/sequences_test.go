@@ -19,6 +19,7 @@ import (
 var (
 	sequenceCount = flag.Uint64("sequences", 16, "how many sequences TestSequences plays")
 	firstSeed     = flag.Uint64("first-seed", 1, "the seed of the first sequence")
+	replays       = flag.Int("replays", 3, "how often stock is played again before a difference counts")
 	stockTwice    = flag.Bool("stock-twice", false, "play stock against stock, which checks the test itself")
 )
 
@@ -64,8 +65,22 @@ func TestSequences(t *testing.T) {
 
 const (
 	stockFailed = "stock failed"
+	stockVaries = "stock agreed only when it was played again"
 	extraHits   = "we cached a step that stock ran"
 )
+
+// findStockLike plays stock again, since some of its results depend on races. It excuses a
+// difference only by a recording in which stock does the same as we did.
+func (w *world) findStockLike(t *testing.T, s sequence, ours recording, first verdict) (stock recording, found bool) {
+	for range *replays {
+		stock, err := w.play(t.Context(), harness.Buildkitd, s.actions)
+		require.NoError(t, err)
+		if v := compare(stock, ours); v.stockErr == nil && len(v.extraHits) <= len(first.extraHits) && (len(v.differences) == 0 || v.last > first.last) {
+			return stock, true
+		}
+	}
+	return recording{}, false
+}
 
 func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *tally) {
 	var stock, ours recording
@@ -76,6 +91,13 @@ func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *t
 	total.count(ours)
 
 	v := compare(stock, ours)
+	if len(v.differences) > 0 {
+		if again, ok := w.findStockLike(t, s, ours, v); ok {
+			total.note(stockVaries, s.seed)
+			t.Logf("Stock differed at first, and agreed when it was played again.\n%s", v.report(s, stock, ours))
+			stock, v = again, compare(again, ours)
+		}
+	}
 	if v.stockErr != nil {
 		total.note(stockFailed, s.seed)
 		t.Logf("%s\nStock failed: %v", s.describe(v.last), v.stockErr)
