@@ -137,14 +137,14 @@ func (r *runner) runSuite(d daemon, suite, pattern, logPath string) (_ results, 
 	}
 	defer func() { err = errors.Join(err, logFile.Close()) }()
 
-	// Whatever the tests leave running or mounted ends with these namespaces.
-	command := exec.Command("unshare", "--net", "--mount", "--pid", "--mount-proc", "--kill-child",
-		"sh", "-c", `busybox ip link set lo up && mount -t tmpfs none /run && "$@"`, "sh",
+	// Whatever the tests leave running or mounted ends with these namespaces. Their sockets need a short TMPDIR.
+	const setUp = `busybox ip link set lo up; mount -t tmpfs none /run; mkdir "$TMPDIR"; mount --bind . "$TMPDIR"; "$@"`
+	command := exec.Command("unshare", "--net", "--mount", "--pid", "--mount-proc", "--kill-child", "sh", "-ec", setUp, "sh",
 		r.test2json, filepath.Join(r.scratch, suite+".test"), "-test.v=test2json", "-test.timeout=1h", "-test.run="+pattern, "-test.skip="+needsCNI)
 	command.Dir, command.Stderr = tmp, os.Stderr
 	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	command.Env = []string{
-		"PATH=" + r.programDir(d) + ":" + os.Getenv("PATH") + ":/usr/sbin:/sbin", "HOME=" + tmp, "TMPDIR=" + tmp,
+		"PATH=" + r.programDir(d) + ":" + os.Getenv("PATH") + ":/usr/sbin:/sbin", "HOME=" + tmp, "TMPDIR=/run/t",
 		"BUILDKIT_REGISTRY_MIRROR_DIR=" + r.mirrorDir(), "FRONTEND_BUILTIN_ONLY=1", "LAZYLAYER_SUMMARY_FILE=" + r.summaryFile(),
 	}
 	events, err := command.StdoutPipe()
