@@ -72,30 +72,9 @@ func (c content) ReadAt(dest []byte, fileOffset int64) (int, error) {
 
 // find resolves a path in the merged view, following symlinks.
 func (t *Tree) find(name string) *node {
-	const maxLinks = 40
-	ancestors := []*node{t.root}
-	pending := components(name)
-	for links := 0; len(pending) > 0; {
-		current, part := ancestors[len(ancestors)-1], pending[0]
-		pending = pending[1:]
-		if current.dir == nil {
-			return nil
-		}
-		switch n := lookup(current, part); {
-		case part == ".":
-		case part == "..":
-			ancestors = ancestors[:max(1, len(ancestors)-1)]
-		case n == nil || links > maxLinks:
-			return nil
-		case n.is(unix.S_IFLNK):
-			links++
-			pending = append(components(n.target), pending...)
-			if path.IsAbs(n.target) {
-				ancestors = ancestors[:1]
-			}
-		default:
-			ancestors = append(ancestors, n)
-		}
+	names, ok := resolveInContainer(t.root, name, lookup)
+	if !ok {
+		return nil
 	}
-	return ancestors[len(ancestors)-1]
+	return (&resolver{root: t.root, child: lookup}).at(names)
 }

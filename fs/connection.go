@@ -38,12 +38,12 @@ type message [maxTransfer + 4096]byte
 var messages = sync.Pool{New: func() any { return new([2]message) }}
 
 // serve returns a channel that is closed when the kernel has ended the connection.
-func serve(device int, tree *Tree, firstInode uint64, options MountOptions) <-chan struct{} {
-	guesses := &guesser{trails: map[*directory]*trail{}}
-	c := &connection{device: device, protocol: &protocol{fuse.NewDefaultRawFileSystem(), tree, options, guesses, firstInode}}
+func serve(device int, answers *protocol, checkACLs bool) <-chan struct{} {
+	c := &connection{device: device, protocol: answers}
 	c.server = fuse.NewProtocolServer(c.protocol, &fuse.MountOptions{
 		MaxWrite:                 maxTransfer,
 		MaxBackground:            64,
+		EnableAcl:                checkACLs,
 		EnableSymlinkCaching:     true,
 		ExplicitDataCacheControl: true,
 		ExtraCapabilities:        fuse.CAP_NO_OPENDIR_SUPPORT,

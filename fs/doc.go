@@ -2,7 +2,7 @@
 // the directory that extraction would have left for overlayfs, [Merge] builds
 // an image's root, and [Mount] serves either through FUSE.
 //
-// A tree is exact or it is refused: where a tar does something whose extracted
+// A stacked tree is exact or it is refused: where a tar does something whose extracted
 // result we cannot vouch for, the error wraps [index.ErrUnsupported].
 //
 // A process that reads its own mount can deadlock in the Go runtime, and can be

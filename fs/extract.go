@@ -19,37 +19,70 @@ type extraction struct {
 	// upperOnly is set where Apply sees the layer's own directory, and not the
 	// merged view that a mounted overlay gives.
 	upperOnly bool
+	// lenient gives the likeliest tree where the exact one is in doubt.
+	lenient bool
 
-	followed    map[*node]bool // symlinks that entries were placed through
-	emptied     map[*node]bool // directories whose opaque marker was seen
-	directories []listedDirectory
-	implied     int // directories
+	emptied       map[*node]bool // directories whose opaque marker was seen
+	globalHeaders map[place]bool // Apply counts their names as unpacked
+	allowedLabels map[index.Xattr]bool
+	directories   []listedDirectory
+	implied       int // directories
+	linkLookups   int
 
-	// opened spares most entries the walk from the root. It cannot go stale,
-	// because an extraction that removes one of these directories is refused.
+	// opened spares most entries the walk from the root. It has no path through
+	// a symlink, and is cleared if one of its directories is removed.
 	opened     map[string]*node // by path as the tar spells it, with a final slash
 	spareNodes []node
+}
+
+type place struct {
+	dir  *node
+	name string
 }
 
 type listedDirectory struct {
 	node  *node
 	entry *index.Entry
+	// throughLink is set if its name may lead elsewhere by the end of the tar.
+	throughLink bool
 }
 
-func extract(tree *Tree, layer *Layer, host host, upperOnly bool) error {
+func extract(tree *Tree, layer *Layer, host host, lenient bool) error {
 	x := extraction{
-		tree: tree, layer: layer, host: host, upperOnly: upperOnly,
-		followed: map[*node]bool{}, emptied: map[*node]bool{}, opened: map[string]*node{},
+		tree: tree, layer: layer, host: host, lenient: lenient,
+		// As root, containerd writes into the upper directory behind overlayfs's back.
+		upperOnly: tree.parent != nil && !host.rootless,
+		emptied:   map[*node]bool{}, globalHeaders: map[place]bool{}, allowedLabels: map[index.Xattr]bool{}, opened: map[string]*node{},
+	}
+	refusal := func(entry *index.Entry, err error) error {
+		return fmt.Errorf("layer %s: %w: %.200q: %w", layer.name, index.ErrUnsupported, entry.Name, err)
 	}
 	for i := range layer.entries {
-		entry := &layer.entries[i]
-		if err := x.apply(entry); err != nil {
-			return fmt.Errorf("layer %s: %w: %.200q: %w", layer.name, index.ErrUnsupported, entry.Name, err)
+		if err := x.apply(&layer.entries[i]); err != nil {
+			return refusal(&layer.entries[i], err)
 		}
 	}
 	for _, listed := range x.directories {
-		listed.node.modTime, listed.node.accessTime = listed.entry.ModTime, listed.entry.AccessTime
+		if err := x.setTimes(listed); err != nil {
+			return refusal(listed.entry, err)
+		}
 	}
+	return nil
+}
+
+// setTimes is Apply's last pass, which looks each listed directory up again.
+func (x *extraction) setTimes(listed listedDirectory) error {
+	if listed.throughLink && !x.lenient {
+		r := x.resolver()
+		names, err := r.resolve(path.Clean(listed.entry.Name))
+		if err != nil {
+			return err
+		}
+		if r.at(names) != listed.node {
+			return errUndoesItself
+		}
+	}
+	listed.node.modTime, listed.node.accessTime = listed.entry.ModTime, listed.entry.AccessTime
 	return nil
 }
 
@@ -57,7 +90,7 @@ func (x *extraction) apply(entry *index.Entry) error {
 	if x.host.rootless && (entry.Type == tar.TypeChar || entry.Type == tar.TypeBlock) {
 		return nil
 	}
-	parent, name, err := x.locate(entry.Name)
+	parent, name, throughLink, err := x.locate(entry.Name)
 	if err != nil || name == "" { // the root's own entry is skipped
 		return err
 	}
@@ -66,14 +99,14 @@ func (x *extraction) apply(entry *index.Entry) error {
 	}
 
 	n, err := x.create(parent, name, entry)
-	if err != nil {
+	if err != nil || n == nil {
 		return err
 	}
 	parent.dir.children[name] = child{node: n, unpackedBy: x.layer}
 	if n.dir != nil {
 		n.dir.changedBy = x.layer
-		x.directories = append(x.directories, listedDirectory{n, entry})
-		if parent.dir.depth < maxDepth { // what is in a deeper one takes the walk, which refuses it
+		x.directories = append(x.directories, listedDirectory{n, entry, throughLink})
+		if parent.dir.depth < maxDepth && !throughLink { // what is in a deeper one takes the walk, which refuses it
 			x.opened[strings.TrimSuffix(entry.Name, "/")+"/"] = n
 		}
 	}
@@ -81,20 +114,28 @@ func (x *extraction) apply(entry *index.Entry) error {
 }
 
 // locate returns the directory that an entry goes into, and its name there.
-func (x *extraction) locate(entryName string) (parent *node, name string, err error) {
+func (x *extraction) locate(entryName string) (parent *node, name string, throughLink bool, err error) {
 	parentPath, name := path.Split(strings.TrimSuffix(entryName, "/"))
 	if name == "" || name == "." || name == ".." {
-		if parentPath, name = path.Split(insideRoot(entryName)); name == "" {
-			return nil, "", nil
+		if insideRoot(entryName) == "" {
+			return nil, "", false, nil
 		}
+		parentPath, name = path.Split(path.Clean(entryName))
 	}
 	if parent = x.opened[parentPath]; parent == nil {
-		if parent, err = x.openDirectory(insideRoot(parentPath)); err != nil {
-			return nil, "", err
+		cleanParent, _ := path.Split(path.Clean(entryName))
+		var names []string
+		if names, throughLink, err = x.resolveDirectory(cleanParent); err == nil {
+			parent, err = x.openDirectory(names)
 		}
-		x.opened[parentPath] = parent
+		if err != nil {
+			return nil, "", false, err
+		}
+		if !throughLink {
+			x.opened[parentPath] = parent
+		}
 	}
-	return parent, name, checkName(name)
+	return parent, name, throughLink, checkName(name)
 }
 
 // newNode allocates in bulk: trees are built while a step waits to start.
@@ -108,6 +149,7 @@ func (x *extraction) newNode() *node {
 }
 
 // create returns the node for an entry, having removed what stood in its place.
+// It returns nil for an entry that leaves nothing.
 func (x *extraction) create(parent *node, name string, entry *index.Entry) (*node, error) {
 	existing := x.visible(parent, name)
 	if existing != nil && existing.dir != nil && entry.Type == tar.TypeDir {
@@ -117,6 +159,10 @@ func (x *extraction) create(parent *node, name string, entry *index.Entry) (*nod
 		if err := x.remove(parent, name); err != nil {
 			return nil, err
 		}
+	}
+	if entry.Type == tar.TypeXGlobalHeader { // Apply ignores it only now, with its parents made and its name cleared
+		x.globalHeaders[place{parent, name}] = true
+		return nil, nil
 	}
 	parent.modTime = x.tree.created
 
@@ -143,17 +189,18 @@ func (x *extraction) create(parent *node, name string, entry *index.Entry) (*nod
 		if entry.Type == tar.TypeChar {
 			n.mode = unix.S_IFCHR
 		}
-		if entry.DevMajor > maxMajor || entry.DevMinor > maxMinor || n.isWhiteout() {
+		if !x.lenient && (entry.DevMajor > maxMajor || entry.DevMinor > maxMinor || n.isWhiteout()) {
 			return nil, fmt.Errorf("device %d:%d cannot be shown", entry.DevMajor, entry.DevMinor)
 		}
 	}
+	n.inheritACLs(parent)
 	return n, nil
 }
 
 // visible is the node that Apply's lstat would find.
 func (x *extraction) visible(dir *node, name string) *node {
 	if x.upperOnly {
-		return dir.dir.children[name].node
+		return ownChild(dir, name)
 	}
 	return lookup(dir, name)
 }
@@ -165,22 +212,23 @@ func (x *extraction) copyUp(parent *node, name string, n *node) *node {
 	}
 	own := &node{attributes: n.attributes, device: n.device, target: n.target, content: n.content}
 	if n.dir != nil {
-		own = newDirectory(parent, n.attributes)
+		own = newDirectory(parent, name, n.attributes)
 		own.dir.lower = n
-		own.removeXattr(x.host.opaqueXattr())
 	}
+	own.removeXattrs(x.host.isOverlays)
 	parent.dir.children[name] = child{node: own}
 	return own
 }
 
 func (x *extraction) makeDirectory(parent *node, name string) *node {
-	n := newDirectory(parent, x.tree.impliedDirectory())
+	n := newDirectory(parent, name, x.tree.impliedDirectory())
+	n.inheritACLs(parent)
 	if parent.mode&unix.S_ISGID != 0 {
 		n.gid = parent.gid
 	}
 	// Through an overlay, a directory that takes a whiteout's place is opaque.
 	_, overWhiteout := parent.dir.children[name]
-	n.dir.opaque = overWhiteout
+	n.dir.opaque = overWhiteout && x.tree.parent != nil
 	parent.modTime = x.tree.created
 	parent.dir.children[name] = child{node: n}
 	return n

@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -22,47 +23,82 @@ func (x *extraction) setAttributes(n *node, entry *index.Entry) error {
 		n.removeXattr(capabilityXattr) // chown drops it
 	}
 	for _, xattr := range entry.Xattrs {
-		stored, err := isStored(n, xattr)
-		if err != nil {
-			return err
-		}
-		if stored {
-			n.setXattr(xattr)
+		if err := x.applyXattr(n, xattr); err != nil && !x.lenient {
+			return fmt.Errorf("it has the extended attribute %.200q: %w", xattr.Name, err)
 		}
 	}
 	if !n.is(unix.S_IFLNK) {
-		n.mode = n.mode&unix.S_IFMT | entry.Mode
+		n.chmod(entry.Mode)
 	}
 	n.modTime, n.accessTime = entry.ModTime, entry.AccessTime
 	return nil
 }
 
-// isStored reports whether extraction keeps an attribute. It refuses those that
-// the kernel interprets or may reject: ACLs, labels and overlayfs's own.
-func isStored(n *node, xattr index.Xattr) (bool, error) {
+// applyXattr stores an attribute, drops one that Apply or the kernel ignores,
+// and refuses one that the kernel would reject.
+func (x *extraction) applyXattr(n *node, xattr index.Xattr) error {
 	const maxValue, capabilityV2, capabilityV3 = 64 << 10, 20, 24
 	namespace, rest, dotted := strings.Cut(xattr.Name, ".")
 	switch {
 	case namespace == "trusted" && dotted:
-		return false, nil
+		return nil
 	case rest == "" || checkName(xattr.Name) != nil || len(xattr.Value) > maxValue:
+		return errors.New("its name or size is not valid")
+	case isACL(xattr):
+		return n.setACL(xattr, x.host)
 	case xattr.Name == capabilityXattr:
-		if len(xattr.Value) == capabilityV2 || len(xattr.Value) == capabilityV3 {
-			return true, nil
+		if len(xattr.Value) != capabilityV2 && len(xattr.Value) != capabilityV3 {
+			return errors.New("its size is not valid")
 		}
-	case namespace == "user":
-		if !strings.HasPrefix(rest, "overlay.") {
-			return n.dir != nil || n.is(unix.S_IFREG), nil
+	case namespace == "security":
+		if !x.allowedLabels[xattr] {
+			if err := x.host.checkLabel(xattr); err != nil {
+				return err
+			}
+			x.allowedLabels[xattr] = true
 		}
-	case namespace != "security" && namespace != "system":
-		return false, nil // Linux has no such namespace
+	case namespace != "user" || n.dir == nil && !n.is(unix.S_IFREG):
+		return nil // a local filesystem supports no others
+	case strings.HasPrefix(xattr.Name, x.host.overlayPrefix()):
+		return x.applyOverlayXattr(n, xattr)
 	}
-	return false, fmt.Errorf("it has the extended attribute %.200q", xattr.Name)
+	n.setXattr(xattr)
+	return nil
 }
 
-// removeXattr and setXattr copy the slice, which a lower tree may share.
+// applyOverlayXattr takes an attribute in the namespace of a rootless overlayfs.
+func (x *extraction) applyOverlayXattr(n *node, xattr index.Xattr) error {
+	if x.tree.parent == nil { // a base layer is written straight to its directory
+		if x.host.changesLookups(xattr, true) {
+			return errors.New("overlayfs would act on it")
+		}
+	} else {
+		// overlayfs escapes the name since Linux 6.7. Before, it ignored the attribute, and hides an escaped one.
+		prefix := x.host.overlayPrefix()
+		if xattr.Name = prefix + overlayEscape + xattr.Name[len(prefix):]; checkName(xattr.Name) != nil {
+			return nil
+		}
+	}
+	n.setXattr(xattr)
+	return nil
+}
+
+func (a *attributes) xattr(name string) (value string, ok bool) {
+	for _, xattr := range a.xattrs {
+		if xattr.Name == name {
+			return xattr.Value, true
+		}
+	}
+	return "", false
+}
+
+// removeXattrs and setXattr copy the slice, which a lower tree may share.
+func (a *attributes) removeXattrs(matches func(index.Xattr) bool) {
+	a.xattrs = slices.DeleteFunc(slices.Clone(a.xattrs), matches)
+}
+
 func (a *attributes) removeXattr(name string) {
-	a.xattrs = slices.DeleteFunc(slices.Clone(a.xattrs), func(x index.Xattr) bool { return x.Name == name })
+	a.removeXattrs(func(x index.Xattr) bool { return x.Name == name })
 }
 
 func (a *attributes) setXattr(xattr index.Xattr) {

@@ -4,10 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
-	"slices"
 	"strings"
-
-	"golang.org/x/sys/unix"
 )
 
 // Limits on what a few bytes of a tar can cost. They stand far above real layers.
@@ -16,25 +13,40 @@ const (
 	maxImpliedDirectories = 1 << 18
 )
 
-func components(name string) []string {
-	return strings.FieldsFunc(name, func(r rune) bool { return r == '/' })
+// resolver finds paths in what Apply can see.
+func (x *extraction) resolver() *resolver {
+	return &resolver{root: x.tree.root, child: x.visible, lookups: &x.linkLookups}
 }
 
-// openDirectory returns this tree's own directory for a clean path, and makes
-// the directories that the tar only implies.
-func (x *extraction) openDirectory(dirPath string) (*node, error) {
-	names, err := x.resolve(components(dirPath))
-	if err != nil {
-		return nil, err
+// resolveDirectory returns the names that lead to a directory, and whether a symlink was on the way.
+func (x *extraction) resolveDirectory(dirPath string) (names []string, throughLink bool, err error) {
+	r := x.resolver()
+	names, err = r.resolve(dirPath)
+	switch {
+	case err == nil || !x.lenient || errors.Is(err, errTooManyLookups):
+		return names, r.links > 0, err
+	case errors.Is(err, errDependsOnHost):
+		if names, ok := resolveInContainer(x.tree.root, dirPath, x.visible); ok {
+			return names, true, nil
+		}
 	}
-	if len(names) > maxDepth {
+	return components(insideRoot(dirPath)), true, nil
+}
+
+// openDirectory returns this tree's own directory for resolved names, and makes
+// the directories that the tar only implies.
+func (x *extraction) openDirectory(names []string) (*node, error) {
+	if len(names) > maxDepth && !x.lenient {
 		return nil, fmt.Errorf("its depth of %d directories exceeds the limit of %d", len(names), maxDepth)
 	}
 	dir := x.tree.root
 	for depth, name := range names {
-		if n := x.visible(dir, name); n != nil {
+		switch n := x.visible(dir, name); {
+		case n != nil && n.dir != nil:
 			dir = x.copyUp(dir, name, n)
-		} else {
+		case n != nil && !x.lenient: // as root, a directory can take the place of a lower layer's file
+			return nil, fmt.Errorf("%q is not a directory", name)
+		default:
 			if err := checkName(name); err != nil {
 				return nil, err
 			}
@@ -42,44 +54,14 @@ func (x *extraction) openDirectory(dirPath string) (*node, error) {
 				return nil, fmt.Errorf("the directories that the tar implies but does not list exceed the limit of %d", maxImpliedDirectories)
 			}
 			dir = x.makeDirectory(dir, name)
-			if err := x.inherit(dir, names[:depth+1]); err != nil {
-				return nil, err
+			dir.chmod(dir.mode)
+			if err := x.inherit(dir, names[:depth+1]); err != nil && !x.lenient {
+				return nil, fmt.Errorf("its parent %q is missing from the tar, and in a layer below, %w", name, err)
 			}
 		}
 		dir.dir.changedBy = x.layer
 	}
 	return dir, nil
-}
-
-// resolve replaces a symlink among a directory's path by its target. It follows
-// one link at most: over several, containerd's result can depend on the host.
-func (x *extraction) resolve(names []string) ([]string, error) {
-	hasFollowed := false
-	dir := x.tree.root
-	for i := 0; i < len(names); i++ {
-		n := x.visible(dir, names[i])
-		switch {
-		case n == nil:
-			return names, nil
-		case n.dir != nil:
-			dir = n
-		case !n.is(unix.S_IFLNK):
-			return nil, fmt.Errorf("%q is not a directory", names[i])
-		case hasFollowed:
-			return nil, errors.New("it lies under more than one symlink")
-		default:
-			hasFollowed, x.followed[n] = true, true
-			target := n.target
-			if !path.IsAbs(target) {
-				target = path.Join(path.Join(names[:i]...), target)
-			} else if slices.Contains(components(target), "..") {
-				return nil, errors.New(`it lies under an absolute symlink with ".."`)
-			}
-			names = append(components(insideRoot(target)), names[i+1:]...)
-			dir, i = x.tree.root, -1
-		}
-	}
-	return names, nil
 }
 
 // inherit gives an implied directory the attributes of the same path in the
@@ -88,24 +70,29 @@ func (x *extraction) inherit(dir *node, names []string) error {
 	if !x.upperOnly {
 		return nil
 	}
+	dirPath := "/" + strings.Join(names, "/")
 	for tree := x.tree.parent; tree != nil; tree = tree.parent {
-		n := tree.root
-		for depth, name := range names {
-			if n = n.dir.listed()[name].node; n == nil {
-				break
-			}
-			if n.dir == nil {
-				if depth == len(names)-1 && !n.is(unix.S_IFLNK) {
-					return nil
+		r := resolver{root: tree.root, child: ownChild, lookups: &x.linkLookups}
+		resolved, err := r.resolve(dirPath)
+		switch lower := r.at(resolved); {
+		case err != nil:
+			return err
+		case lower == nil:
+			continue
+		case lower == tree.root:
+			return errors.New("it is a symlink to the root")
+		case lower.dir != nil:
+			fromDefaultACL := dir.xattrs
+			dir.attributes = lower.attributes
+			dir.removeXattrs(isTrusted)
+			for _, xattr := range fromDefaultACL {
+				if _, ok := dir.xattr(xattr.Name); !ok {
+					dir.setXattr(xattr)
 				}
-				return fmt.Errorf("its parent %q is missing from the tar and no directory below", name)
 			}
+			dir.chmod(dir.mode)
 		}
-		if n != nil {
-			dir.attributes = n.attributes
-			dir.removeXattr(x.host.opaqueXattr())
-			return nil
-		}
+		return nil
 	}
 	return nil
 }
@@ -113,21 +100,21 @@ func (x *extraction) inherit(dir *node, names []string) error {
 // linkTarget returns the node that a hard link shares. Through an overlay, a
 // lower layer's file is copied up first.
 func (x *extraction) linkTarget(linkName string) (*node, error) {
-	if slices.Contains(components(linkName), "..") || strings.HasSuffix(linkName, "/") || path.Base(linkName) == "." {
-		return nil, fmt.Errorf("its link target %.200q is not a plain path", linkName)
-	}
-	parentPath, name := path.Split(insideRoot(linkName))
-	parent, err := x.openDirectory(parentPath)
+	parentPath, base := path.Split(linkName)
+	names, _, err := x.resolveDirectory(parentPath)
 	if err != nil {
 		return nil, err
 	}
-	n := x.visible(parent, name)
+	if base != "" && base != "." {
+		names = append(names, base)
+	}
+	n := x.resolver().at(names)
 	if n == nil || n.dir != nil || n.isWhiteout() {
 		return nil, fmt.Errorf("its link target %.200q is missing or a directory", linkName)
 	}
-	own := x.copyUp(parent, name, n)
-	if x.followed[n] {
-		x.followed[own] = true
+	parent, err := x.openDirectory(names[:len(names)-1])
+	if err != nil {
+		return nil, err
 	}
-	return own, nil
+	return x.copyUp(parent, names[len(names)-1], n), nil
 }

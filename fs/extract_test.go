@@ -4,6 +4,7 @@ import (
 	"archive/tar"
 	"bytes"
 	"fmt"
+	"maps"
 	"os"
 	"path"
 	"strings"
@@ -33,7 +34,11 @@ func with(entry harness.TarEntry, change func(*tar.Header)) harness.TarEntry {
 }
 
 func withXattr(entry harness.TarEntry, name, value string) harness.TarEntry {
-	return with(entry, func(h *tar.Header) { h.PAXRecords = map[string]string{"SCHILY.xattr." + name: value} })
+	return with(entry, func(h *tar.Header) {
+		records := map[string]string{"SCHILY.xattr." + name: value}
+		maps.Copy(records, h.PAXRecords)
+		h.PAXRecords = records
+	})
 }
 
 const netRawCapability = "\x01\x00\x00\x02\x00\x20\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00"
@@ -88,10 +93,11 @@ func implying(branches, depth int) (layer entries) {
 
 func TestLayersThatCannotBeReproducedSayWhy(t *testing.T) {
 	cases := map[string]entries{
-		`extended attribute "system.posix_acl_access"`:      {withXattr(file("f"), "system.posix_acl_access", "x")},
-		`extended attribute "user.overlay.redirect"`:        {withXattr(harness.Dir("d", 0o755), "user.overlay.redirect", "/etc")},
+		"the ACL is not valid":                              {withXattr(file("f"), accessACL, "x")},
+		"only a directory can have a default ACL":           {withXattr(file("f"), defaultACL, aclOf("user:7:r--"))},
+		"out of the layer":                                  {harness.Symlink("a", "b"), harness.Symlink("b", "/etc"), file("a/sub/f")},
 		`link target "nowhere" is missing`:                  {special(tar.TypeLink, "l", "nowhere")},
-		"more than one symlink":                             {harness.Symlink("loop", "loop"), file("loop/f")},
+		"too many symlinks":                                 {harness.Symlink("loop", "loop"), file("loop/f")},
 		"depth of 513 directories exceeds the limit of 512": {file(strings.Repeat("d/", 513) + "f")},
 		"513 directories exceeds the limit":                 nested(514),
 		"does not list exceed the limit of 262144":          implying(600, 500),
@@ -99,6 +105,9 @@ func TestLayersThatCannotBeReproducedSayWhy(t *testing.T) {
 	}
 	if userns.RunningInUserNS() {
 		cases["owner 70000000:0 is outside the user namespace"] = entries{with(file("f"), func(h *tar.Header) { h.Uid = 70000000 })}
+		cases["ACL names an ID outside the user namespace"] = entries{withXattr(file("f"), accessACL, aclOf("user:70000000:r--"))}
+		cases[`"user.overlay.metacopy": overlayfs would act on it`] = entries{withXattr(file("f"), "user.overlay.metacopy", "y")}
+		cases[`"security.ima": setxattr: operation not permitted`] = entries{withXattr(file("f"), "security.ima", imaHash)}
 	}
 	for want, layer := range cases {
 		_, err := fs.Stack(nil, layerOf(t, harness.Tar(layer...)))

@@ -28,7 +28,7 @@ func (x *extraction) applyWhiteout(dir *node, name string) error {
 		return x.removeAllNotUnpacked(dir)
 	case name == "" || name == "." || name == "..":
 		return errors.New("it is not a valid whiteout")
-	case own.unpackedBy == x.layer || isOwn && x.upperOnly:
+	case isOwn && x.upperOnly, own.unpackedBy == x.layer && !x.lenient:
 		return errUndoesItself
 	case x.upperOnly:
 		x.addWhiteout(dir, name)
@@ -41,9 +41,9 @@ func (x *extraction) applyWhiteout(dir *node, name string) error {
 func (x *extraction) removeAllNotUnpacked(dir *node) error {
 	for _, name := range mergedNames(dir) {
 		var err error
-		if c := dir.dir.children[name]; c.unpackedBy != x.layer {
+		if c := dir.dir.children[name]; c.unpackedBy != x.layer && !x.globalHeaders[place{dir, name}] {
 			err = x.remove(dir, name)
-		} else if c.node.dir != nil {
+		} else if c.node != nil && c.node.dir != nil {
 			err = x.removeAllNotUnpacked(c.node)
 		}
 		if err != nil {
@@ -55,8 +55,11 @@ func (x *extraction) removeAllNotUnpacked(dir *node) error {
 
 // remove deletes a visible name, with everything under it.
 func (x *extraction) remove(dir *node, name string) error {
-	if n := x.visible(dir, name); x.followed[n] || n.dir != nil && n.dir.changedBy == x.layer {
-		return errUndoesItself
+	if n := x.visible(dir, name); n.dir != nil && n.dir.changedBy == x.layer {
+		if !x.lenient {
+			return errUndoesItself
+		}
+		x.opened = map[string]*node{}
 	}
 	delete(dir.dir.children, name)
 	dir.modTime = x.tree.created

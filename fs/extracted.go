@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 
 	"github.com/containerd/continuity/sysx"
@@ -23,7 +22,7 @@ func Extracted(parent *Tree, dir string) (*Tree, error) {
 		return nil, err
 	}
 	tree := newTree(parent)
-	tree.disk = &diskTree{dir: dir, opaqueXattr: host.opaqueXattr()}
+	tree.disk = &diskTree{dir: dir, host: host, isBase: parent == nil}
 	tree.disk.layer = &Layer{name: dir, files: tree.disk}
 	tree.disk.listLater(tree.root, "")
 	return tree, nil
@@ -31,8 +30,10 @@ func Extracted(parent *Tree, dir string) (*Tree, error) {
 
 // diskTree reads an extracted layer.
 type diskTree struct {
-	dir, opaqueXattr string
-	layer            *Layer
+	dir    string
+	host   host
+	isBase bool
+	layer  *Layer
 
 	mu  sync.Mutex
 	err error // the first failure, after which the tree is incomplete
@@ -77,7 +78,7 @@ func (d *diskTree) list(dir *node, path string) error {
 			return fmt.Errorf("%.200q: %w", name, err)
 		}
 		if n.is(unix.S_IFDIR) {
-			n = newDirectory(dir, n.attributes)
+			n = newDirectory(dir, entry.Name(), n.attributes)
 			if !opaque {
 				n.dir.lower = lookupDirectory(dir.dir.lower, entry.Name())
 			}
@@ -109,27 +110,24 @@ func (d *diskTree) stat(name string) (n *node, opaque bool, err error) {
 	if err != nil && !errors.Is(err, unix.ENOTSUP) {
 		return nil, false, err
 	}
-	for _, xattr := range names {
-		value, err := sysx.LGetxattr(path, xattr)
+	for _, name := range names {
+		value, err := sysx.LGetxattr(path, name)
 		if err != nil {
 			return nil, false, err
 		}
-		switch kind, isOverlays := strings.CutPrefix(xattr, strings.TrimSuffix(d.opaqueXattr, "opaque")); {
-		case kind == "opaque" && string(value) == "y":
-			opaque = true
-		case isOverlays && (kind == "origin" || kind == "impure" || kind == "uuid"): // bookkeeping
-		case isOverlays || strings.HasPrefix(xattr, "system."): // what we do not reproduce, such as ACLs
-			return nil, false, fmt.Errorf("it has the extended attribute %.200q", xattr)
-		default:
-			n.setXattr(index.Xattr{Name: xattr, Value: string(value)})
+		xattr := index.Xattr{Name: name, Value: string(value)}
+		if d.host.changesLookups(xattr, d.isBase) {
+			return nil, false, fmt.Errorf("it has the extended attribute %.200q", name)
 		}
+		opaque = opaque || xattr == index.Xattr{Name: d.host.opaqueXattr(), Value: "y"}
+		n.setXattr(xattr)
 	}
 	return n, opaque, nil
 }
 
 // fill serves a layer above that has a hard link to one of these files.
 func (d *diskTree) fill(dest []byte, entry *index.Entry, fileOffset int64, _ bool) error {
-	file, err := os.Open(filepath.Join(d.dir, entry.Name))
+	file, err := os.OpenFile(filepath.Join(d.dir, entry.Name), os.O_RDONLY|unix.O_NOATIME, 0)
 	if err != nil {
 		return err
 	}

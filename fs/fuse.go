@@ -22,6 +22,7 @@ type protocol struct {
 	options    MountOptions
 	guesser    *guesser
 	firstInode uint64
+	inodeFlags uint32
 }
 
 func (p *protocol) inode(n *node) uint64 { return p.firstInode + n.id - 1 }
@@ -144,10 +145,8 @@ func (p *protocol) list(in *fuse.ReadIn, add func(fuse.DirEntry, *node) bool) {
 }
 
 func (p *protocol) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
-	for _, xattr := range p.node(in.NodeId).xattrs {
-		if xattr.Name == name {
-			return sizedReply(dest, xattr.Value)
-		}
+	if value, ok := p.node(in.NodeId).xattr(name); ok {
+		return sizedReply(dest, value)
 	}
 	return 0, fuse.ENODATA
 }
@@ -165,11 +164,6 @@ func sizedReply(dest []byte, value string) (uint32, fuse.Status) {
 		return uint32(len(value)), fuse.ERANGE
 	}
 	return uint32(len(value)), fuse.OK
-}
-
-// Ioctl is reached by overlayfs's copy-up, which takes ENOTTY for "no flags".
-func (p *protocol) Ioctl(<-chan struct{}, *fuse.IoctlIn, []byte, *fuse.IoctlOut, []byte) fuse.Status {
-	return fuse.Status(unix.ENOTTY)
 }
 
 func (p *protocol) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {

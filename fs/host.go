@@ -1,21 +1,30 @@
 package fs
 
 import (
+	"errors"
 	"fmt"
+	"os"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/moby/sys/user"
 	"github.com/moby/sys/userns"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/index"
 )
 
 // host is what about this process changes the result of an extraction.
 type host struct {
 	rootless   bool
 	uids, gids []user.IDMap
+	// checkLabel returns why an attribute under "security." cannot be set.
+	checkLabel func(index.Xattr) error
 }
 
 var currentHost = sync.OnceValues(func() (h host, err error) {
+	h.checkLabel = tryLabel
 	if h.rootless = userns.RunningInUserNS(); !h.rootless {
 		return h, nil
 	}
@@ -28,6 +37,27 @@ var currentHost = sync.OnceValues(func() (h host, err error) {
 	return h, nil
 })
 
+// usualHost stands for a process that cannot be asked.
+func usualHost(rootless bool) host {
+	ids := []user.IDMap{{Count: 1 + 65536}}
+	return host{rootless, ids, ids, func(label index.Xattr) error {
+		if rootless && label.Name != "security.selinux" { // which SELinux may let any owner set
+			return errors.New("only root can set it")
+		}
+		return nil
+	}}
+}
+
+// tryLabel asks the kernel, whose security modules decide who may set which value.
+func tryLabel(label index.Xattr) error {
+	file, err := unix.MemfdCreate("label", unix.MFD_CLOEXEC)
+	if err != nil {
+		return os.NewSyscallError("memfd_create", err)
+	}
+	defer unix.Close(file)
+	return os.NewSyscallError("setxattr", unix.Fsetxattr(file, label.Name, []byte(label.Value), 0))
+}
+
 func (h host) canOwn(uid, gid uint32) bool {
 	mapped := func(ranges []user.IDMap, id int64) bool {
 		return slices.ContainsFunc(ranges, func(r user.IDMap) bool { return r.ID <= id && id < r.ID+r.Count })
@@ -35,9 +65,30 @@ func (h host) canOwn(uid, gid uint32) bool {
 	return !h.rootless || mapped(h.uids, int64(uid)) && mapped(h.gids, int64(gid))
 }
 
-func (h host) opaqueXattr() string {
+// overlayPrefix starts the names of overlayfs's own extended attributes.
+func (h host) overlayPrefix() string {
 	if h.rootless {
-		return "user.overlay.opaque"
+		return "user.overlay."
 	}
-	return "trusted.overlay.opaque"
+	return "trusted.overlay."
 }
+
+// overlayEscape follows that prefix in an attribute that overlayfs only passes on.
+const overlayEscape = "overlay."
+
+func (h host) opaqueXattr() string { return h.overlayPrefix() + "opaque" }
+
+// isOverlays reports whether overlayfs hides an attribute, and leaves it out of a copy-up.
+func (h host) isOverlays(xattr index.Xattr) bool {
+	kind, ok := strings.CutPrefix(xattr.Name, h.overlayPrefix())
+	return ok && !strings.HasPrefix(kind, overlayEscape)
+}
+
+// changesLookups reports whether an attribute makes overlayfs find files in a way that
+// trees do not reproduce. Its others, such as "origin" and "impure", mean nothing in a lower layer.
+func (h host) changesLookups(xattr index.Xattr, inBaseLayer bool) bool {
+	kind, ok := strings.CutPrefix(xattr.Name, h.overlayPrefix())
+	return ok && (kind == "metacopy" || kind == "whiteout" || kind == "redirect" && !inBaseLayer)
+}
+
+func isTrusted(xattr index.Xattr) bool { return strings.HasPrefix(xattr.Name, "trusted.") }

@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 )
 
@@ -34,15 +36,22 @@ type Server struct {
 // Mount serves tree at dir, read-only. Root, also of a user namespace, mounts
 // directly; any other user needs fusermount3.
 func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
-	mount := mountWithHelper
-	if os.Geteuid() == 0 {
+	mount, isRoot := mountWithHelper, os.Geteuid() == 0
+	if isRoot {
 		mount = mountDirectly
 	}
+	inodeFlags := inodeFlagsOnDisk(filepath.Dir(dir))
 	device, err := mount(dir, options)
 	if err != nil {
 		return nil, fmt.Errorf("mounting FUSE at %s: %w", dir, err)
 	}
-	return &Server{dir, serve(device, tree, reserveInodes(dir, len(tree.nodes)), options)}, nil
+	answers := &protocol{
+		RawFileSystem: fuse.NewDefaultRawFileSystem(), tree: tree, options: options, guesser: &guesser{trails: map[*directory]*trail{}},
+		firstInode: reserveInodes(dir, len(tree.nodes)), inodeFlags: inodeFlags,
+	}
+	// Checking ACLs costs a request for each file, so only a tree that has one pays. Under
+	// fusermount3, it would also turn on permission checks, against the only user who can enter.
+	return &Server{dir, serve(device, answers, tree.hasACLs && isRoot)}, nil
 }
 
 func mountDirectly(dir string, options MountOptions) (device int, err error) {

@@ -28,8 +28,8 @@ type attributes struct {
 
 type directory struct {
 	parent   *node
-	depth    int    // the root has 0
-	name     string // set when the tree is finished
+	depth    int // the root has 0
+	name     string
 	children map[string]child
 	// list fills children on first use. Only a directory on disk has it.
 	list func()
@@ -54,8 +54,8 @@ func (n *node) is(fileType uint32) bool { return n.mode&unix.S_IFMT == fileType 
 
 func (n *node) isWhiteout() bool { return n.is(unix.S_IFCHR) && n.device == 0 }
 
-func newDirectory(parent *node, attrs attributes) *node {
-	dir := &directory{parent: parent, children: map[string]child{}}
+func newDirectory(parent *node, name string, attrs attributes) *node {
+	dir := &directory{parent: parent, name: name, children: map[string]child{}}
 	if parent != nil {
 		dir.depth = parent.dir.depth + 1
 	}
@@ -69,6 +69,9 @@ func (d *directory) listed() map[string]child {
 	}
 	return d.children
 }
+
+// ownChild finds a name in one layer's directory, where a whiteout is a device.
+func ownChild(dir *node, name string) *node { return dir.dir.listed()[name].node }
 
 // lookup finds a name as overlayfs would, in dir and the directories below it.
 // dir may be nil.

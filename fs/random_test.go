@@ -91,9 +91,26 @@ func (d dice) decorate(header *tar.Header, coarse bool) {
 	} else if d.oneIn(8) && header.Typeflag == tar.TypeReg {
 		header.PAXRecords = map[string]string{"SCHILY.xattr.security.capability": netRawCapability}
 	}
+	if name, value := d.interpretedXattr(header.Typeflag); d.oneIn(3) {
+		*header = withXattr(harness.TarEntry{Header: *header}, name, value).Header
+	}
 	if tar.NewWriter(io.Discard).WriteHeader(header) != nil {
 		header.Format = tar.FormatPAX
 	}
+}
+
+// interpretedXattr draws one that means something to the kernel.
+func (d dice) interpretedXattr(kind byte) (name, value string) {
+	acl := pick(d, aclOf(), aclOf("user:7:rw-"), aclOf("user:7:r-x", "user:60000:---", "group:2:rwx"))
+	switch {
+	case kind == tar.TypeDir && d.oneIn(2):
+		return defaultACL, acl
+	case d.oneIn(2):
+		return accessACL, acl
+	case d.oneIn(4):
+		return pick(d, "security.selinux", "system.nfs4_acl"), selinuxLabel
+	}
+	return "user.overlay." + pick(d, "origin", "impure", "opaque", "redirect", "overlay.opaque"), "y"
 }
 
 func (d dice) layer() servedLayer {
@@ -104,6 +121,9 @@ func (d dice) layer() servedLayer {
 	for range 1 + d.IntN(6) {
 		entry := d.entry(l.entries)
 		d.decorate(&entry.Header, l.format.coarse)
+		if d.oneIn(30) {
+			entry = globalHeader(entry.Name)
+		}
 		l.entries = append(l.entries, entry)
 	}
 	if d.oneIn(2) { // parents first, as in most tars

@@ -2,6 +2,7 @@ package fs
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/lazylayer/lazylayer/index"
@@ -16,6 +17,7 @@ type Tree struct {
 	nodes   []*node   // by ID, from 1
 	disk    *diskTree // of an extracted layer
 	created int64     // stands for the time of extraction
+	hasACLs bool
 }
 
 // Stack returns the overlayfs directory that containerd, run by this process,
@@ -26,10 +28,25 @@ func Stack(parent *Tree, layer *Layer) (*Tree, error) {
 	if err != nil {
 		return nil, err
 	}
+	return stack(parent, layer, host, false)
+}
+
+// Predict returns the error that [Stack] would in another process: one of root's,
+// or a rootless one with the usual 65,536 subordinate IDs. Even with an error it
+// returns about what extraction leaves, for the layers above, unless that fails too.
+// Its trees are not to be mounted.
+func Predict(parent *Tree, layer *Layer, rootless bool) (*Tree, error) {
+	tree, refusal := stack(parent, layer, usualHost(rootless), false)
+	if refusal != nil {
+		tree, _ = stack(parent, layer, usualHost(rootless), true)
+	}
+	return tree, refusal
+}
+
+func stack(parent *Tree, layer *Layer, host host, lenient bool) (*Tree, error) {
 	tree := newTree(parent)
 	tree.layer = layer
-	// As root, containerd writes into the upper directory behind overlayfs's back.
-	if err := extract(tree, layer, host, parent != nil && !host.rootless); err != nil {
+	if err := extract(tree, layer, host, lenient); err != nil {
 		return nil, err
 	}
 	tree.finish(host.opaqueXattr())
@@ -40,11 +57,12 @@ func Stack(parent *Tree, layer *Layer) (*Tree, error) {
 }
 
 // Merge returns the root filesystem that results from the layers, lowest
-// first. It holds no whiteouts and needs no overlayfs.
+// first. It holds no whiteouts and needs no overlayfs. It is for looking at:
+// where [Stack] would refuse a layer that can be extracted, it gives the likeliest tree.
 func Merge(layers []*Layer) (*Tree, error) {
 	tree := newTree(nil)
 	for _, layer := range layers {
-		if err := extract(tree, layer, host{}, false); err != nil {
+		if err := extract(tree, layer, usualHost(false), true); err != nil {
 			return nil, err
 		}
 	}
@@ -54,7 +72,7 @@ func Merge(layers []*Layer) (*Tree, error) {
 
 func newTree(parent *Tree) *Tree {
 	tree := &Tree{parent: parent, created: time.Now().UnixNano()}
-	tree.root = newDirectory(nil, tree.impliedDirectory())
+	tree.root = newDirectory(nil, "", tree.impliedDirectory())
 	if parent != nil {
 		tree.root.dir.lower = parent.root
 	}
@@ -74,6 +92,7 @@ func (t *Tree) finish(opaqueXattr string) {
 		if n.id == 0 {
 			t.nodes = append(t.nodes, n)
 			n.id = uint64(len(t.nodes))
+			t.hasACLs = t.hasACLs || slices.ContainsFunc(n.xattrs, isACL)
 		}
 		if n.dir == nil {
 			return
@@ -85,7 +104,6 @@ func (t *Tree) finish(opaqueXattr string) {
 			}
 			if sub := c.node.dir; sub != nil {
 				n.links++ // its ".."
-				sub.name = name
 				if sub.opaque {
 					sub.lower = nil
 					c.node.setXattr(index.Xattr{Name: opaqueXattr, Value: "y"})

@@ -78,7 +78,7 @@ type Entry struct {
 	FirstChunk, EndChunk int32
 	// TarOffset is where that content starts in the tar. Only List sets it.
 	TarOffset int64
-	Type      byte // a type flag of archive/tar
+	Type      byte // a type flag of archive/tar; a global header is an entry too, which makes no file
 }
 
 // Xattr is an extended attribute.

@@ -121,3 +121,22 @@ func TestVersion1Fixture(t *testing.T) {
 		Xattrs: []index.Xattr{{Name: "user.note", Value: "kept"}},
 	}, opened.Entries[2])
 }
+
+// This fixture is frozen too.
+func TestVersion2Fixture(t *testing.T) {
+	blob, err := os.ReadFile("testdata/v2.tar.zst")
+	require.NoError(t, err)
+	opened := open(t, blob, index.Ref{TOCDigest: "sha256:c50dd0987f67b2281040959679b7163a39357bd43f0813b7d2a8874cfc7384c3", BlobSize: int64(len(blob))})
+	require.Equal(t, index.Entry{Type: 'g', Name: "pax_global_header"}, opened.Entries[0])
+	require.Equal(t, map[string][]byte{"motd": []byte("hello\n")}, contents(t, blob, opened))
+	require.NoError(t, opened.Check(index.Decompress(bytes.NewReader(blob))))
+}
+
+func TestOnlyALayerThatNeedsVersion2HasIt(t *testing.T) {
+	for fixture, version := range map[string]byte{"testdata/v1.tar.zst": 1, "testdata/v2.tar.zst": 2} {
+		frozen, err := os.ReadFile(fixture)
+		require.NoError(t, err)
+		blob, ref := write(t, decompress(t, frozen))
+		require.Equal(t, version, blob[ref.BlobSize-ref.TailSize], fixture)
+	}
+}

@@ -16,8 +16,8 @@ const minRowSize = 9
 // parseTable treats the table as hostile: its digest only says who wrote it.
 func parseTable(table []byte, ref Ref) (*Index, error) {
 	head := cursor{data: table}
-	if version := head.number(math.MaxUint64); head.err == nil && version != tableVersion {
-		return nil, fmt.Errorf("%w: its index has version %d, and this release reads version %d", ErrUnsupported, version, tableVersion)
+	if version := head.number(math.MaxUint64); head.err == nil && (version < firstTableVersion || version > globalHeaderVersion) {
+		return nil, fmt.Errorf("%w: its index has version %d, and this release reads versions %d to %d", ErrUnsupported, version, firstTableVersion, globalHeaderVersion)
 	}
 	chunkSize := head.limited("bytes in a chunk", maxChunkSize)
 	entries := head.limited("entries", maxEntries)
@@ -128,7 +128,7 @@ func (p *rowParser) entry(e *Entry) {
 		e.DevMajor, e.DevMinor = p.id(), p.id()
 	case tar.TypeReg:
 		p.content(e)
-	case tar.TypeDir, tar.TypeFifo:
+	case tar.TypeDir, tar.TypeFifo, tar.TypeXGlobalHeader:
 	default:
 		p.fail(malformed("an entry has an unknown type"))
 	}

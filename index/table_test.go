@@ -33,7 +33,7 @@ func tableOf(t testing.TB, header *tar.Header, chunks ...Chunk) []byte {
 func TestHostileTablesAreRefusedCheaply(t *testing.T) {
 	file := &tar.Header{Typeflag: tar.TypeReg, Name: "f", Size: 10}
 	for want, table := range map[string][]byte{
-		"has version 2":                        varints(2),
+		"has version 3":                        varints(3),
 		"bytes in a chunk exceed the limit":    varints(1, 1<<40, 1, 1, 9, 0, 0),
 		"entries exceed the limit of 4194304":  varints(1, chunkSize, 1<<40, 1, 9, 0, 0),
 		"bytes of names exceed the limit":      varints(1, chunkSize, 1, 1<<40, 9, 0, 0),

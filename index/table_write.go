@@ -13,12 +13,18 @@ import (
 	"github.com/klauspost/compress/zstd"
 )
 
-const tableVersion = 1
+// A table has the lowest version that can hold its rows, so that older releases read as many as they can.
+const (
+	firstTableVersion = 1
+	// globalHeaderVersion adds a row for each PAX global header.
+	globalHeaderVersion = 2
+)
 
 // tableWriter builds the compact table, the index that lazylayer itself reads.
 type tableWriter struct {
 	rows, digests      []byte
 	entries, nameBytes int
+	hasGlobalHeader    bool
 	// unsupported says why the tar cannot be served from a table. The table
 	// then holds that reason and nothing else.
 	unsupported string
@@ -37,6 +43,7 @@ func (t *tableWriter) add(header *tar.Header, chunks []Chunk) {
 		return
 	}
 	t.entries++
+	t.hasGlobalHeader = t.hasGlobalHeader || header.Typeflag == tar.TypeXGlobalHeader
 	t.nameBytes += len(header.Name)
 
 	shared := 0
@@ -88,8 +95,12 @@ func (t *tableWriter) text(s string) {
 }
 
 func (t *tableWriter) finish(encoder *zstd.Encoder) []byte {
+	version := firstTableVersion
+	if t.hasGlobalHeader {
+		version = globalHeaderVersion
+	}
 	var table []byte
-	for _, field := range []int{tableVersion, chunkSize, t.entries, t.nameBytes, len(t.rows), len(t.unsupported)} {
+	for _, field := range []int{version, chunkSize, t.entries, t.nameBytes, len(t.rows), len(t.unsupported)} {
 		table = binary.AppendUvarint(table, uint64(field))
 	}
 	table = append(table, t.unsupported...)
@@ -104,7 +115,7 @@ func unrepresentable(header *tar.Header) string {
 	switch {
 	case isSparse(header):
 		return "is a sparse file"
-	case tocTypes[header.Typeflag] == "":
+	case tocTypes[header.Typeflag] == "" && header.Typeflag != tar.TypeXGlobalHeader:
 		return fmt.Sprintf("has tar type %q", header.Typeflag)
 	case len(header.Name) > maxNameLength || len(header.Linkname) > maxNameLength:
 		return fmt.Sprintf("has a name or link target over the limit of %d bytes", maxNameLength)
