@@ -16,10 +16,10 @@ import (
 
 type inspection struct {
 	Layers []struct {
-		Number, Parent           int
-		Digest, DiffID           digest.Digest
-		Platform, Format, Reason string
-		Lazy                     bool
+		Number, Parent                 int
+		Digest, DiffID                 digest.Digest
+		Platform, Format, Reason       string
+		Lazy, LazyRootless, LazyAsRoot bool
 	}
 }
 
@@ -101,8 +101,7 @@ func TestNamesFromLayersStayText(t *testing.T) {
 func TestInspectSaysWhyALayerCannotBeLazy(t *testing.T) {
 	s := newScene(t)
 	file := harness.Tar(harness.File("file", 0o644, []byte("x")))
-	odd := harness.Tar(harness.Dir("real", 0o755), harness.Symlink("one", "real"), harness.Symlink("two", "one"), harness.File("two/file", 0o644, nil))
-	require.NoError(t, s.registry.PushImage("odd", ocispec.ImageConfig{}, file, odd, file))
+	require.NoError(t, s.registry.PushImage("odd", ocispec.ImageConfig{}, file, undoingLayer, file))
 	reasons := func(source string) (all []string) {
 		for _, layer := range reported[inspection](t, "inspect", source).Layers {
 			require.Equal(t, layer.Reason == "", layer.Lazy)
@@ -114,11 +113,16 @@ func TestInspectSaysWhyALayerCannotBeLazy(t *testing.T) {
 	convert(t, s.ref("odd"), s.ref("odd"))
 	found := reasons(s.ref("odd"))
 	require.Equal(t, "zstd:chunked: ", found[0])
-	require.Contains(t, found[1], `"two/file": it lies under more than one symlink`)
-	require.Contains(t, found[2], "layer 2, below it, has to be extracted")
-	require.Regexp(t, `\n2 +1 .* no: .*more than one symlink`, printed(t, "inspect", s.ref("odd")))
+	require.Contains(t, found[1], `"undone": it removes something`)
+	require.Equal(t, "zstd:chunked: ", found[2])
+	require.Regexp(t, `\n2 +1 .* no: .*it removes something`, printed(t, "inspect", s.ref("odd")))
 
-	first := must(s.registry.Manifest("odd", "latest"))(t).Layers[0]
+	foreign := must(s.registry.Manifest("odd", "latest"))(t).Manifest
+	foreign.Layers[0].URLs = []string{"http://" + s.address + "/elsewhere"}
+	require.NoError(t, s.registry.PutManifest("odd", "foreign", foreign))
+	require.Contains(t, reasons(s.ref("odd:foreign"))[2], "layer 1, below it, is encrypted, or kept outside the registry")
+
+	first := foreign.Layers[0]
 	s.flipByte(first.Digest, first.Size-170)
 	require.Contains(t, reasons(s.ref("odd"))[0], "corrupt")
 }

@@ -96,13 +96,17 @@ func TestAnOwnerOutsideTheNamespaceFailsAsInStock(t *testing.T) {
 	s.requireSameFailureAsStock(s.ours(), s.pushLazy("foreign", harness.Tar(foreign))+"RUN ls -l /foreign", "UID 70000000")
 }
 
-func TestSparseFilesAreAsInStock(t *testing.T) {
-	s := newScene(t)
+// sparseLayer holds "holes": 8 MiB, of which all but the first word is a hole.
+func sparseLayer(t *testing.T) []byte {
 	dir := t.TempDir()
 	require.NoError(t, os.WriteFile(dir+"/holes", []byte("start"), 0o644))
 	require.NoError(t, os.Truncate(dir+"/holes", 8<<20))
-	archive := must(exec.Command("tar", "--create", "--sparse", "--format=pax", "--owner=0", "--group=0", "--directory", dir, "holes").Output())(t)
-	from := s.pushLazy("sparse", archive)
+	return must(exec.Command("tar", "--create", "--sparse", "--format=pax", "--owner=0", "--group=0", "--directory", dir, "holes").Output())(t)
+}
+
+func TestSparseFilesAreAsInStock(t *testing.T) {
+	s := newScene(t)
+	from := s.pushLazy("sparse", sparseLayer(t))
 	want, _ := filesOf(t, s.stock(), from)
 	got, build := filesOf(t, s.ours(), from)
 	require.Equal(t, want, got)

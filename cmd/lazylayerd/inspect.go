@@ -19,14 +19,16 @@ func inspectCommand() *cli.Command {
 		Name:        "inspect",
 		Usage:       "say of each layer whether it can be lazy, and why not",
 		ArgsUsage:   "SOURCE",
-		Description: sourceHelp + " Only indexes are fetched.\n\n  lazylayerd inspect localhost:5000/app:cache",
+		Description: sourceHelp + " Indexes are fetched, and a layer\nwithout one only if the answer for another depends on it.\n\n  lazylayerd inspect localhost:5000/app:cache",
 		Flags:       everyLayerFlags(),
 		Action:      withArguments(1, 1, inspect),
 	}
 }
 
 func inspect(ctx context.Context, command *cli.Command) error {
-	layers, err := images.Inspect(ctx, command.Args().First(), command.String("platform"))
+	progress, stop := showProgress("downloading layers without an index")
+	layers, err := images.Inspect(ctx, command.Args().First(), command.String("platform"), progress)
+	stop()
 	if err != nil {
 		return err
 	}
@@ -41,7 +43,13 @@ func inspect(ctx context.Context, command *cli.Command) error {
 		if l.Parent != 0 {
 			parent = strconv.Itoa(l.Parent)
 		}
-		if !l.Lazy {
+		switch {
+		case l.Lazy:
+		case l.LazyRootless:
+			lazy = "only rootless: " + l.Reason
+		case l.LazyAsRoot:
+			lazy = "only as root: " + l.Reason
+		default:
 			lazy = "no: " + l.Reason
 		}
 		rows = append(rows, []string{strconv.Itoa(l.Number), parent, shortDigest(l.Digest), cmp.Or(l.Platform, "-"), size(l.Size), l.Format, lazy})

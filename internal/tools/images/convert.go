@@ -80,9 +80,7 @@ func convertLayer(dest io.Writer, source io.Reader, level int) (convertedLayer, 
 	decompressed := index.Decompress(source)
 	defer decompressed.Close()
 	tar := bufio.NewReader(decompressed)
-	if _, err := tar.Peek(tarBlockSize); errors.Is(err, io.EOF) {
-		return convertedLayer{}, errNoLayer
-	} else if err != nil {
+	if err := checkTarLength(tar); err != nil {
 		return convertedLayer{}, err
 	}
 	blob, diffID := digest.SHA256.Digester(), digest.SHA256.Digester()
@@ -96,22 +94,32 @@ func convertLayer(dest io.Writer, source io.Reader, level int) (convertedLayer, 
 	return convertedLayer{blob: blob.Digest(), diffID: diffID.Digest(), index: ref}, err
 }
 
-const tarBlockSize = 512
-
 var errNoLayer = errors.New("it is not a layer: a tar, plain or compressed with gzip or zstd")
+
+// checkTarLength lets a tar of no bytes pass, which extracts to nothing.
+func checkTarLength(tar *bufio.Reader) error {
+	const blockSize = 512
+	switch start, err := tar.Peek(blockSize); {
+	case !errors.Is(err, io.EOF):
+		return err
+	case len(start) > 0:
+		return errNoLayer
+	}
+	return nil
+}
 
 // checkIsTar reads only the first header.
 func checkIsTar(blob io.Reader) error {
 	decompressed := index.Decompress(blob)
 	defer decompressed.Close()
 	tar := bufio.NewReader(decompressed)
-	_, err := tar.Peek(tarBlockSize)
+	err := checkTarLength(tar)
 	if err == nil {
 		if _, err = archivetar.NewReader(tar).Next(); err == nil || errors.Is(err, io.EOF) || errors.Is(err, archivetar.ErrInsecurePath) {
 			return nil
 		}
 	}
-	if errors.Is(err, io.EOF) || errors.Is(err, archivetar.ErrHeader) {
+	if errors.Is(err, archivetar.ErrHeader) {
 		return errNoLayer
 	}
 	return err

@@ -27,21 +27,24 @@ type Inspected struct {
 	// Format is an [index.Format], or "gzip", "zstd" or "tar" if there is no usable index.
 	Format  string `json:"format"`
 	Entries int    `json:"entries,omitempty"`
-	Lazy    bool   `json:"lazy"`
+	// Lazy is set if both a rootless daemon and one of root's would mount it.
+	Lazy         bool `json:"lazy"`
+	LazyRootless bool `json:"lazyRootless"`
+	LazyAsRoot   bool `json:"lazyAsRoot"`
 	// Reason says why not.
 	Reason string `json:"reason,omitempty"`
 }
 
-// Inspect fetches and verifies the index of each layer, and nothing else of it.
-// An empty platform means every image of an index.
-func Inspect(ctx context.Context, source, platform string) ([]Inspected, error) {
+// Inspect fetches and verifies the index of each layer. It downloads a layer without one only
+// if the answer for a layer above depends on it. An empty platform means every image of an index.
+func Inspect(ctx context.Context, source, platform string, progress *Progress) ([]Inspected, error) {
 	layers, err := listLayers(ctx, source, platform)
 	if err != nil {
 		return nil, err
 	}
-	x := inspection{
-		layers: layers, found: make([]Inspected, len(layers)),
-		opened: make([]*fs.Layer, len(layers)), stacked: make([]*stacked, len(layers)),
+	x := &inspection{
+		layers: layers, progress: progress, found: make([]Inspected, len(layers)),
+		opened: make([]*fs.Layer, len(layers)), downloads: map[int]download{},
 	}
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.SetLimit(parallelRequests)
@@ -51,23 +54,29 @@ func Inspect(ctx context.Context, source, platform string) ([]Inspected, error) 
 	if err := group.Wait(); err != nil {
 		return nil, err
 	}
+	rootless, asRoot := &prediction{x, true, map[int]stacked{}}, &prediction{x, false, map[int]stacked{}}
 	for i := range layers {
-		x.stack(i)
+		if reason := x.whyNeverMounted(i); reason != "" {
+			x.found[i].Reason = reason
+		} else if x.opened[i] != nil {
+			x.judge(i, rootless.refusal(ctx, i), asRoot.refusal(ctx, i))
+		}
 	}
-	return x.found, nil
+	return x.found, context.Cause(ctx)
 }
 
 type inspection struct {
-	layers  []layer
-	found   []Inspected
-	opened  []*fs.Layer // nil where there is no usable index
-	stacked []*stacked
+	layers    []layer
+	progress  *Progress
+	found     []Inspected
+	opened    []*fs.Layer // nil where there is no usable index
+	downloads map[int]download
 }
 
-type stacked struct {
-	tree *fs.Tree // nil if a layer would have to be downloaded to know it
-	// extracted is the number of the lowest layer that has to be, or 0.
-	extracted int
+// download is a layer whose entries are known, but whose files are gone.
+type download struct {
+	layer *fs.Layer
+	err   error
 }
 
 func (x *inspection) open(ctx context.Context, i int) (err error) {
@@ -87,7 +96,7 @@ func (x *inspection) open(ctx context.Context, i int) (err error) {
 		found.Reason, err = l.reasonFrom(err), nil
 	} else if err == nil {
 		opened := x.opened[i].Chunks().Index
-		found.Lazy, found.Format, found.Entries = true, string(opened.Format), len(opened.Entries)
+		found.Format, found.Entries = string(opened.Format), len(opened.Entries)
 	}
 	return err
 }
@@ -96,32 +105,45 @@ func (l layer) reasonFrom(err error) string {
 	return strings.TrimPrefix(strings.TrimPrefix(err.Error(), "layer "+l.name+": "), index.ErrUnsupported.Error()+": ")
 }
 
-// stack builds the layer's tree, as the daemon would: that too can be refused.
-func (x *inspection) stack(i int) *stacked {
-	if x.stacked[i] != nil {
-		return x.stacked[i]
+// listed returns a layer for its entries alone.
+func (x *inspection) listed(ctx context.Context, i int) (*fs.Layer, error) {
+	if x.opened[i] != nil {
+		return x.opened[i], nil
 	}
-	l, found, below := x.layers[i], &x.found[i], &stacked{}
-	if l.Parent != -1 {
-		below = x.stack(l.Parent)
+	if _, ok := x.downloads[i]; !ok {
+		opened, err := x.layers[i].download(ctx, nil, x.progress)
+		x.downloads[i] = download{opened.Layer, errors.Join(err, opened.close())}
 	}
-	s := &stacked{extracted: below.extracted}
-	x.stacked[i] = s
-	var refusal error
-	switch {
-	case s.extracted != 0:
-		refusal = fmt.Errorf("layer %d, below it, has to be extracted", s.extracted)
-	case l.Digest != "" && !manifests.IsTar(l.Descriptor):
-		refusal, s.extracted = errors.New("it is encrypted, or kept outside the registry"), i+1
-	case strings.HasPrefix(l.ImagePlatform, "windows/"):
-		refusal, s.extracted = errors.New("it belongs to a Windows image"), i+1
-	case x.opened[i] != nil && (l.Parent == -1 || below.tree != nil):
-		if s.tree, refusal = fs.Stack(below.tree, x.opened[i]); refusal != nil {
-			s.extracted = i + 1
+	return x.downloads[i].layer, x.downloads[i].err
+}
+
+// whyNeverMounted names what leaves a layer to BuildKit, with all those above it.
+func (x *inspection) whyNeverMounted(top int) string {
+	if strings.HasPrefix(x.layers[top].ImagePlatform, "windows/") {
+		return "it belongs to a Windows image"
+	}
+	for i := top; i != -1; i = x.layers[i].Parent {
+		switch l := x.layers[i]; {
+		case l.Digest == "" || manifests.IsTar(l.Descriptor):
+		case i == top:
+			return "it is encrypted, or kept outside the registry"
+		default:
+			return fmt.Sprintf("layer %d, below it, is encrypted, or kept outside the registry", i+1)
 		}
 	}
-	if refusal != nil {
-		found.Lazy, found.Reason = false, l.reasonFrom(refusal)
+	return ""
+}
+
+func (x *inspection) judge(i int, rootlessRefusal, rootRefusal error) {
+	l, found := x.layers[i], &x.found[i]
+	found.LazyRootless, found.LazyAsRoot = rootlessRefusal == nil, rootRefusal == nil
+	switch found.Lazy = found.LazyRootless && found.LazyAsRoot; {
+	case found.Lazy:
+	case found.LazyAsRoot:
+		found.Reason = "rootless, " + l.reasonFrom(rootlessRefusal)
+	case found.LazyRootless:
+		found.Reason = "as root, " + l.reasonFrom(rootRefusal)
+	default:
+		found.Reason = l.reasonFrom(rootlessRefusal)
 	}
-	return s
 }

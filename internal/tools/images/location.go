@@ -70,6 +70,8 @@ func openLayerFile(path string) (*os.File, int64, error) {
 	info, err := file.Stat()
 	if err == nil && info.IsDir() {
 		err = fmt.Errorf("%s is a directory, not a layer; if it is an OCI layout, write oci:%[1]s", path)
+	} else if err == nil && info.Size() == 0 { // with no digest to say so, more likely a failed download than an empty layer
+		err = fmt.Errorf("%s: %w", path, errNoLayer)
 	}
 	if err != nil {
 		return nil, 0, errors.Join(err, file.Close())

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 	"strconv"
 	"strings"
@@ -16,7 +15,6 @@ import (
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/index"
-	"github.com/lazylayer/lazylayer/internal/util/scratch"
 )
 
 // parallelRequests is how many layers are asked for their index at a time.
@@ -37,15 +35,13 @@ type OpenOptions struct {
 // Root is the merged filesystem of a source.
 type Root struct {
 	Tree   *fs.Tree
-	layers []*fs.Layer
+	layers []openedLayer
 }
 
 // Close ends the requests and closes the files behind the tree.
 func (r *Root) Close() (err error) {
 	for _, layer := range r.layers {
-		if layer != nil {
-			err = errors.Join(err, layer.Close())
-		}
+		err = errors.Join(err, layer.close())
 	}
 	return err
 }
@@ -64,40 +60,30 @@ func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOp
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", source, err)
 	}
-	root := &Root{layers: make([]*fs.Layer, len(chain))}
+	root := &Root{layers: make([]openedLayer, len(chain))}
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(parallelRequests)
 	for i, l := range chain {
 		group.Go(func() (err error) {
-			if root.layers[i], err = fs.OpenLayer(ctx, l.name, l.source, l.index, cache); errors.Is(err, index.ErrUnsupported) {
-				root.layers[i], err = l.stream(ctx, options.Progress)
+			root.layers[i].Layer, err = fs.OpenLayer(ctx, l.name, l.source, l.index, cache)
+			// A build does without a corrupt index too, if the blob matches its digest.
+			if errors.Is(err, index.ErrUnsupported) || errors.Is(err, index.ErrCorrupt) && l.Digest != "" {
+				root.layers[i], err = l.download(ctx, cache, options.Progress)
 			}
 			return err
 		})
 	}
 	if err = group.Wait(); err == nil {
-		root.Tree, err = fs.Merge(root.layers)
+		layers := make([]*fs.Layer, len(chain))
+		for i, opened := range root.layers {
+			layers[i] = opened.Layer
+		}
+		root.Tree, err = fs.Merge(layers)
 	}
 	if err != nil {
 		return nil, errors.Join(err, root.Close())
 	}
 	return root, nil
-}
-
-func (l layer) stream(ctx context.Context, progress *Progress) (streamed *fs.Layer, err error) {
-	progress.expect(l.Size)
-	file, err := scratch.File("")
-	if err != nil {
-		return nil, err
-	}
-	err = l.readWhole(ctx, progress, func(blob io.Reader) (err error) {
-		streamed, err = fs.StreamLayer(l.name, blob, l.DiffID, file)
-		return err
-	})
-	if err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	return streamed, nil
 }
 
 func chooseChain(all []layer, options OpenOptions) (chain []layer, err error) {

@@ -62,10 +62,7 @@ func Verify(ctx context.Context, source, platform string, progress *Progress) ([
 
 // verify takes a nil index for a layer that has none.
 func (l layer) verify(blob io.Reader, opened *index.Index) (Verified, error) {
-	blobDigest, diffID := digest.SHA256.Digester(), digest.SHA256.Digester()
-	if l.DiffID != "" {
-		diffID = l.DiffID.Algorithm().Digester()
-	}
+	blobDigest, diffID := digest.SHA256.Digester(), l.diffIDDigester()
 	blob = io.TeeReader(blob, blobDigest.Hash())
 	checkTar := func(archive io.Reader) error {
 		_, err := index.List(archive)
@@ -91,8 +88,22 @@ func (l layer) verify(blob io.Reader, opened *index.Index) (Verified, error) {
 	if err := cmp.Or(err, chunks.Wait()); err != nil {
 		return Verified{}, err
 	}
-	if l.DiffID != "" && diffID.Digest() != l.DiffID {
-		return Verified{}, fmt.Errorf("its diff ID is %s, but it is listed as %s", diffID.Digest(), l.DiffID)
+	if err := l.checkDiffID(diffID.Digest()); err != nil {
+		return Verified{}, err
 	}
 	return Verified{Digest: cmp.Or(l.Digest, blobDigest.Digest()), DiffID: diffID.Digest(), Size: l.Size, Indexed: opened != nil}, nil
+}
+
+func (l layer) diffIDDigester() digest.Digester {
+	if l.DiffID == "" {
+		return digest.SHA256.Digester()
+	}
+	return l.DiffID.Algorithm().Digester()
+}
+
+func (l layer) checkDiffID(actual digest.Digest) error {
+	if l.DiffID != "" && actual != l.DiffID {
+		return fmt.Errorf("its diff ID is %s, but it is listed as %s", actual, l.DiffID)
+	}
+	return nil
 }
