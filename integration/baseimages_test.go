@@ -11,13 +11,20 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
 // undoingLayer fills a directory, and then puts a file in its place. A daemon has to extract it.
 var undoingLayer = harness.Tar(textFile("undone/inside"), textFile("undone"), harness.Symlink("to-etc", "etc"))
+
+// privileges names the values of DaemonOptions.Rootful that this user can run.
+func privileges() map[string]bool {
+	if os.Geteuid() != 0 {
+		return map[string]bool{"rootless": false}
+	}
+	return map[string]bool{"rootless": false, "as root": true}
+}
 
 func withXattrs(entry harness.TarEntry, namesAndValues ...string) harness.TarEntry {
 	entry.PAXRecords = map[string]string{}
@@ -40,11 +47,6 @@ func TestEntriesOfRealBaseImagesCostNoLaziness(t *testing.T) {
 		withXattrs(harness.Dir("shared", 0o755), "system.posix_acl_default", readableBy7), harness.File("shared/old", 0o640, []byte("inherited\n")),
 		harness.Dir("usr", 0o755), harness.Dir("usr/lib", 0o755), harness.Symlink("usr/lib64", "lib"), harness.Symlink("lib64", "usr/lib64"), textFile("lib64/ld.so"),
 	}
-	const label = "system_u:object_r:container_file_t:s0\x00"
-	var domain [256]byte
-	if _, err := unix.Getxattr("/proc/self", "security.selinux", domain[:]); err == nil { // without SELinux, only root can label
-		entries = append(entries, withXattrs(textFile("labelled"), "security.selinux", label))
-	}
 	layer := harness.Tar(entries...)
 	require.NoError(t, s.registry.PushImage("real", ocispec.ImageConfig{}, layer, must(harness.BusyboxLayer())(t), layer))
 	convert(t, s.ref("real"), s.ref("real:lazy"))
@@ -54,11 +56,8 @@ func TestEntriesOfRealBaseImagesCostNoLaziness(t *testing.T) {
 	require.Equal(t, "lib64/ld.so\n", printed(t, "cat", s.ref("real"), "usr/lib/ld.so"))
 
 	const steps = "\nRUN echo new > /shared/new && touch /buildah/new\nUSER 7\nRUN cat /secret /shared/old /shared/new /usr/lib/ld.so > /tmp/read\n"
-	for name, rootful := range map[string]bool{"rootless": false, "as root": true} {
+	for name, rootful := range privileges() {
 		s.run(name, func(s *scene) {
-			if rootful && os.Geteuid() != 0 {
-				s.Skip("needs root")
-			}
 			// Steps stamp what they write with the time.
 			listing := steps + "RUN cat /tmp/read && ls -lnR /buildah /shared /usr/lib | awk '{print $1, $3, $NF}' | md5sum | sed 's/^/listing /'"
 			stock := must(start(s.T, harness.DaemonOptions{Program: harness.Buildkitd, Rootful: rootful}).Build("FROM " + s.ref("real") + listing))(s.T)
@@ -70,6 +69,30 @@ func TestEntriesOfRealBaseImagesCostNoLaziness(t *testing.T) {
 				require.Contains(s, build.Progress, "listing "+want[:32])
 				require.False(s, build.Extracted(), build.Progress)
 				require.Subset(s, []string{way}, strings.Fields(waysOf(statusOf(s.T, daemon))))
+			}
+		})
+	}
+}
+
+// Whether a rootless daemon may set a label depends on the kernel's security modules.
+func TestSecurityLabelsAreLazyWhereStockCanSetThem(t *testing.T) {
+	s := newScene(t)
+	images := []string{
+		s.pushLazy("selinux", harness.Tar(withXattrs(textFile("f"), "security.selinux", "system_u:object_r:container_file_t:s0\x00"))),
+		s.pushLazy("ima", harness.Tar(withXattrs(textFile("f"), "security.ima", "\x04\x04"+strings.Repeat("h", 32)))),
+	}
+	for name, rootful := range privileges() {
+		s.run(name, func(s *scene) {
+			stock, ours := start(s.T, harness.DaemonOptions{Program: harness.Buildkitd, Rootful: rootful}), start(s.T, harness.DaemonOptions{Rootful: rootful})
+			for _, from := range images {
+				_, stockErr := stock.Build(from + "RUN echo more >> /f")
+				build, err := ours.Build(from + "RUN echo more >> /f")
+				if stockErr != nil {
+					requireFailure(s.T, build, err, "failed to setxattr")
+					continue
+				}
+				require.NoError(s, err)
+				require.False(s, build.Extracted(), build.Progress)
 			}
 		})
 	}
@@ -129,7 +152,7 @@ func TestInspectAgreesWithABuild(t *testing.T) {
 		undoingLayer,
 		harness.Tar(textFile("to-etc/through-an-extracted-layer")),
 		harness.Tar(harness.Symlink("one", "two"), harness.Symlink("two", "/etc")),
-		harness.Tar(textFile("one/lazylayer-test/f")), // as root, the links are followed in the layer below alone
+		harness.Tar(textFile("one/lazylayer-test/f")),
 		harness.Tar(textFile("own"), harness.TarEntry{Header: tar.Header{Typeflag: tar.TypeChar, Name: "zero-zero"}}),
 	}
 	require.NoError(t, s.registry.PushImage("mixed", ocispec.ImageConfig{}, layers...))
@@ -140,11 +163,8 @@ func TestInspectAgreesWithABuild(t *testing.T) {
 
 	inspected := reported[inspection](t, "inspect", s.ref("mixed:lazy")).Layers
 	require.Regexp(t, `\n7 +6 .* only rootless: as root, "zero-zero"`, printed(t, "inspect", s.ref("mixed:lazy")))
-	for name, rootful := range map[string]bool{"rootless": false, "as root": true} {
+	for name, rootful := range privileges() {
 		s.run(name, func(s *scene) {
-			if rootful && os.Geteuid() != 0 {
-				s.Skip("needs root")
-			}
 			daemon := start(s.T, harness.DaemonOptions{Rootful: rootful})
 			must(daemon.Build("FROM " + s.ref("mixed:lazy") + "\nRUN true"))(s.T)
 			var said, mounted []digest.Digest
