@@ -13,8 +13,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/moby/sys/userns"
 	"github.com/stretchr/testify/require"
 
+	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
@@ -159,4 +161,41 @@ func TestRandomStacksAreExact(t *testing.T) {
 		require.Len(t, byFormat, len(indexedFormats)+len(plainFormats))
 		require.Len(t, byWay, 4)
 	}
+}
+
+// Whatever containerd extracts, the tools must be able to show, and to say whether it is mounted.
+func TestRandomStacksAreMergedAndPredicted(t *testing.T) {
+	var declined int
+	for seed := range uint64(*stacks) / 2 {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			d := dice{rand.New(rand.NewPCG(seed, 2))}
+			var kept []servedLayer
+			var layers []*fs.Layer
+			var dirs []string
+			var onDisk, predicted *fs.Tree
+			for range 5 {
+				described := servedLayer{d.layer().entries, plainFormats[0], streamed}
+				layer, blob := described.open(t)
+				dir, err := extractWithContainerd(t, dirs, described.format.mediaType, blob)
+				if err != nil {
+					continue
+				}
+				kept, layers, dirs = append(kept, described), append(layers, layer), append(dirs, dir)
+				_, err = fs.Merge(layers)
+				require.NoError(t, err, "%s", kept)
+
+				_, want := fs.Stack(onDisk, layer)
+				var got error
+				predicted, got = fs.Predict(predicted, layer, userns.RunningInUserNS())
+				require.Equal(t, want == nil, got == nil, "%v, %v: %s", want, got, kept)
+				require.NotNil(t, predicted, "%s", kept)
+				if want != nil {
+					declined++
+				}
+				onDisk, err = fs.Extracted(onDisk, dir)
+				require.NoError(t, err)
+			}
+		})
+	}
+	require.NotZero(t, declined)
 }

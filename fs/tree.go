@@ -60,9 +60,20 @@ func stack(parent *Tree, layer *Layer, host host, lenient bool) (*Tree, error) {
 // first. It holds no whiteouts and needs no overlayfs. It is for looking at:
 // where [Stack] would refuse a layer that can be extracted, it gives the likeliest tree.
 func Merge(layers []*Layer) (*Tree, error) {
+	tree, err := merge(layers, usualHost(false))
+	if err != nil {
+		// Rootless extraction skips devices, and so gets through some layers that root's does not.
+		if tree, rootlessErr := merge(layers, usualHost(true)); rootlessErr == nil {
+			return tree, nil
+		}
+	}
+	return tree, err
+}
+
+func merge(layers []*Layer, host host) (*Tree, error) {
 	tree := newTree(nil)
 	for _, layer := range layers {
-		if err := extract(tree, layer, usualHost(false), true); err != nil {
+		if err := extract(tree, layer, host, true); err != nil {
 			return nil, err
 		}
 	}
