@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 	"path/filepath"
+	"runtime"
 	"syscall"
 	"testing"
 
@@ -36,7 +37,8 @@ func TestADeathIsKnownAsSoonAsAReaderCanSeeIt(t *testing.T) {
 		require.NoError(t, err)
 		survived := c.Guard()
 		require.NoError(t, c.current.command.Process.Kill())
-		for unix.Statfs(dir, &unix.Statfs_t{}) == nil { //nolint:revive // the kernel asks the server each time
+		for unix.Statfs(dir, &unix.Statfs_t{}) == nil { // the kernel asks the server each time
+			runtime.Gosched()
 		}
 		require.Equal(t, layer.ServerEnded, layer.FaultOf(survived()))
 	}

@@ -18,22 +18,22 @@ const (
 // if an earlier one is. A server that is stopped or hung thus holds up only those who read its layers,
 // and them only until it is replaced.
 func (p *process) waitBriefly(ctx context.Context, call func(context.Context) error) error {
-	result := make(chan error, 1)
+	var err error
+	done := make(chan struct{})
 	go func() {
+		defer close(done)
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), hungAfter)
 		defer cancel()
-		err := call(ctx)
-		if err != nil && ctx.Err() != nil {
+		if err = call(ctx); err != nil && ctx.Err() != nil {
 			logrus.Errorf("the FUSE server has not answered for %s, and is killed", hungAfter)
 			p.kill()
 		}
-		result <- err
 	}()
 	if p.overdue.Load() > 0 {
 		return nil
 	}
 	select {
-	case err := <-result:
+	case <-done:
 		return err
 	case <-ctx.Done():
 		return context.Cause(ctx)
@@ -41,7 +41,7 @@ func (p *process) waitBriefly(ctx context.Context, call func(context.Context) er
 	}
 	p.overdue.Add(1)
 	go func() {
-		<-result
+		<-done
 		p.overdue.Add(-1)
 	}()
 	return nil
