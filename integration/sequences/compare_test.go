@@ -141,15 +141,18 @@ func (v verdict) report(s sequence, stock, ours recording) string {
 	}
 	text.WriteString("\nOur warnings and errors, over the whole sequence:\n")
 	for line := range strings.Lines(ours.log) {
-		if !strings.Contains(line, "level=info") && !isStartUpWarning(line) {
+		if !strings.Contains(line, "level=info") && !isRoutineWarning(line) {
 			text.WriteString("  " + line)
 		}
 	}
 	return text.String()
 }
 
-// isStartUpWarning knows those that stock prints at every start.
-func isStartUpWarning(line string) bool {
-	return slices.ContainsFunc([]string{"using host network", "only the default worker", "containerd worker", "CDI", "fsverity", "children may not be fetched", "[rootlesskit"},
-		func(text string) bool { return strings.Contains(line, text) })
+// isRoutineWarning knows those that stock prints too, when all is well.
+func isRoutineWarning(line string) bool {
+	routine := []string{
+		"using host network", "only the default worker", "containerd worker", "CDI", "fsverity", "[rootlesskit", "got SIGTERM",
+		"children may not be fetched", "failed to update distribution source", "mismatching manifest and config",
+	}
+	return slices.ContainsFunc(routine, func(text string) bool { return strings.Contains(line, text) })
 }

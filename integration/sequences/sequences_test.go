@@ -72,7 +72,14 @@ const (
 // findStockLike plays stock again, since some of its results depend on races. It excuses a
 // difference only by a recording in which stock does the same as we did.
 func (w *world) findStockLike(t *testing.T, s sequence, ours recording, first verdict) (stock recording, found bool) {
-	for range *replays {
+	if first.differences[0].aspect == failure {
+		return recording{}, false
+	}
+	tries := *replays
+	if slices.ContainsFunc(s.actions[:first.last+1], func(a action) bool { return len(a.builds) > 1 }) {
+		tries *= 4 // builds at once have races whose one outcome is rare
+	}
+	for range tries {
 		stock, err := w.play(t.Context(), harness.Buildkitd, s.actions)
 		require.NoError(t, err)
 		if v := compare(stock, ours); v.stockErr == nil && len(v.extraHits) <= len(first.extraHits) && (len(v.differences) == 0 || v.last > first.last) {
