@@ -7,6 +7,7 @@ import (
 	"maps"
 	"os"
 	"path"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -101,6 +102,7 @@ func TestLayersThatCannotBeReproducedSayWhy(t *testing.T) {
 		"depth of 513 directories exceeds the limit of 512": {file(strings.Repeat("d/", 513) + "f")},
 		"513 directories exceeds the limit":                 nested(514),
 		"does not list exceed the limit of 262144":          implying(600, 500),
+		"through symlinks exceed the limit of 33554432":     append(entries{harness.Symlink("l", "d")}, slices.Repeat(entries{file("l/" + strings.Repeat("d/", 500) + "f")}, 200)...),
 		`"f" is not a directory`:                            {file("f"), file("f/g")},
 	}
 	if userns.RunningInUserNS() {
