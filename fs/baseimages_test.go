@@ -2,7 +2,6 @@ package fs_test
 
 import (
 	"archive/tar"
-	"bytes"
 	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
@@ -106,15 +105,6 @@ func TestEntriesOfRealBaseImagesAreExactAndAccepted(t *testing.T) {
 
 func canSet(t *testing.T, xattr index.Xattr) bool {
 	return unix.Setxattr(t.TempDir(), xattr.Name, []byte(xattr.Value), 0) == nil
-}
-
-// The tables of other tools leave out an attribute without a value, which is no lie.
-func TestAnEmptyAttributeDisprovesNoIndex(t *testing.T) {
-	for _, format := range indexedFormats {
-		served := servedLayer{entries{withXattr(file("f"), "user.overlay.origin", "")}, format, lazy}
-		layer, blob := served.open(t)
-		require.NoError(t, layer.Chunks().Index.Check(index.Decompress(bytes.NewReader(blob))), format.name)
-	}
 }
 
 // runIn runs a script as a user who is in no other group.

@@ -75,7 +75,7 @@ func (x *extraction) applyOverlayXattr(n *node, xattr index.Xattr) error {
 	} else {
 		// overlayfs escapes the name since Linux 6.7. Before, it ignored the attribute, and hides an escaped one.
 		prefix := x.host.overlayPrefix()
-		if xattr.Name = prefix + overlayEscape + xattr.Name[len(prefix):]; checkName(xattr.Name) != nil {
+		if xattr.Name = prefix + overlayEscape + xattr.Name[len(prefix):]; len(xattr.Name) > unix.NAME_MAX {
 			return nil
 		}
 	}

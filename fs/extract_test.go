@@ -92,6 +92,11 @@ func implying(branches, depth int) (layer entries) {
 	return layer
 }
 
+func throughLongSymlink(files int) entries {
+	links := entries{harness.Symlink("l", "m"), harness.Symlink("m", "missing"+strings.Repeat("/.", 2000))}
+	return append(links, slices.Repeat(entries{harness.File("l/"+strings.Repeat("d/", 20)+"f", 0o644, nil)}, files)...)
+}
+
 func TestLayersThatCannotBeReproducedSayWhy(t *testing.T) {
 	cases := map[string]entries{
 		"the ACL is not valid":                              {withXattr(file("f"), accessACL, "x")},
@@ -102,7 +107,7 @@ func TestLayersThatCannotBeReproducedSayWhy(t *testing.T) {
 		"depth of 513 directories exceeds the limit of 512": {file(strings.Repeat("d/", 513) + "f")},
 		"513 directories exceeds the limit":                 nested(514),
 		"does not list exceed the limit of 262144":          implying(600, 500),
-		"through symlinks exceed the limit of 33554432":     append(entries{harness.Symlink("l", "d")}, slices.Repeat(entries{file("l/" + strings.Repeat("d/", 500) + "f")}, 200)...),
+		"through symlinks exceed the limit of 33554432":     throughLongSymlink(1000),
 		`"f" is not a directory`:                            {file("f"), file("f/g")},
 	}
 	if userns.RunningInUserNS() {

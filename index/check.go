@@ -37,18 +37,8 @@ func disagrees(name string) error {
 	return fmt.Errorf("index is %w: it disagrees with the tar at %.200q", ErrCorrupt, name)
 }
 
-// coarsened drops what other tools' tables leave out: attributes without a value,
-// and in stargz's also access times and fractions of a second.
+// coarsened drops what stargz's tables cannot say: access times, and fractions of a second.
 func (x *Index) coarsened(entry Entry) Entry {
-	if x.Format != Lazylayer {
-		all := entry.Xattrs
-		entry.Xattrs = nil
-		for _, xattr := range all {
-			if xattr.Value != "" {
-				entry.Xattrs = append(entry.Xattrs, xattr)
-			}
-		}
-	}
 	if x.Format == Stargz || x.Format == EStargz {
 		entry.ModTime = time.Unix(0, entry.ModTime).Round(time.Second).UnixNano()
 		entry.AccessTime = entry.ModTime
