@@ -103,6 +103,7 @@ func (e *extension) chooseSnapshotter() (stock runc.SnapshotterFactory, notLazy 
 
 func (e *extension) startLazyWorker(ctx context.Context, stock runc.SnapshotterFactory) (_ *base.Worker, err error) {
 	cfg := e.daemon.Config
+	logrus.Info("lazy layers are on") // before the probe, which may take it back
 	e.lazy, err = lazyworker.New(ctx, lazyworker.Options{
 		StateDir: cfg.Root, ChunkCacheSize: e.settings.cacheSize, Delay: e.settings.delay, Runtime: cfg.Workers.OCI.Binary,
 		Catalog: e.catalog, Table: e.table, Builds: &e.builds, WrapApplier: e.meterExtractions,
@@ -114,7 +115,6 @@ func (e *extension) startLazyWorker(ctx context.Context, stock runc.SnapshotterF
 		return nil, err
 	}
 	e.daemon.Started.Add(e.lazy.Unmount)
-	logrus.Info("lazy layers are on")
 	stockDir := compat.WorkerDir(cfg.Root, stock.Name)
 	if _, err := os.Stat(stockDir); err == nil {
 		logrus.Infof("the local cache in %s is left alone: a lazy worker has its own, in %s", stockDir, e.lazy.Dir())

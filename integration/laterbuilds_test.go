@@ -70,6 +70,10 @@ func TestALaterBuildShipsAndExportsTheSameLayers(t *testing.T) {
 	require.Equal(t, s.layersOf("tested"), must(elsewhere.Manifest("pushed", "latest"))(t).Layers)
 	requireLazyHit(t, must(s.ours().Build(dockerfile+`RUN echo "later $(cat /later)"`, harness.ImportFlags(s.ref("again"))...))(t), later)
 
+	daemon = restarted(t, daemon, patient)
+	must(daemon.Build(dockerfile+changedStep(0), append(pushTo(s.ref("inline"), "compression=zstd:chunked"), "--export-cache", "type=inline")...))(t)
+	requireLazyHit(t, must(s.ours().Build(dockerfile+`RUN echo "later $(cat /later)"`, harness.ImportFlags(s.ref("inline"))...))(t), later)
+
 	must(daemon.Build(dockerfile, pushTo(s.ref("converted"), "compression=uncompressed", "force-compression=true")...))(t)
 	require.Equal(t, strings.TrimPrefix(later, "later ")+"\n", s.runImage("converted", "cat", "/later"))
 }

@@ -156,6 +156,12 @@ func (c *Catalog) WithTailSize(ctx context.Context, blob digest.Digest, ref inde
 	return ref
 }
 
+// IsChunked reports whether a layer is zstd:chunked. After a restart, BuildKit's descriptors of lazy layers may not say so.
+func (c *Catalog) IsChunked(desc ocispec.Descriptor) bool {
+	e, _ := c.view(desc.Digest)
+	return chunked.Is(desc) || chunked.IsZstd(desc) && e.kept && e.description.HasIndex()
+}
+
 // Describe returns what Add was last told about a blob.
 func (c *Catalog) Describe(blob digest.Digest) (Description, bool) {
 	e, _ := c.view(blob)

@@ -55,7 +55,8 @@ func (b *Build) Reach(ctx context.Context, layer digest.Digest, blob ocispec.Des
 
 // MayBeConverted reports whether a layer may have had another blob before a cache made it zstd:chunked.
 func (b *Build) MayBeConverted(desc ocispec.Descriptor) bool {
-	return chunked.Is(desc) || chunked.IsZstd(desc) && (b.tracker.Catalog.Original(desc.Digest) != nil || slices.ContainsFunc(b.imported(), Cache.IsChunked))
+	catalog := b.tracker.Catalog
+	return catalog.IsChunked(desc) || chunked.IsZstd(desc) && (catalog.Original(desc.Digest) != nil || slices.ContainsFunc(b.imported(), Cache.IsChunked))
 }
 
 // Original looks for the blob of a layer that this or an earlier build made. One that the
@@ -78,6 +79,9 @@ func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store con
 		}
 	}
 	catalog := b.tracker.Catalog
+	if stored, _ := store.Info(ctx, held.Digest); stored.Labels[labels.LabelUncompressed] != "" && !catalog.IsKept(held.Digest) {
+		return found, false // its step has run here since, and made the same blob
+	}
 	if earlier := catalog.Original(held.Digest); found.Provider == nil && earlier != nil && manifests.DiffID(*earlier) == manifests.DiffID(held) {
 		isAvailable = use(Blob{*earlier, catalog}, func() error { return b.Reach(ctx, held.Digest, *earlier) })
 	}

@@ -99,13 +99,13 @@ func (w *blobWriter) Close() error {
 // by their position in the image, so it can go by the blobs that BuildKit holds, and none need be converted for it.
 type ByPosition struct {
 	compression.Type
-	// IsReplaced reports whether the image may ship another blob in a layer's place.
-	IsReplaced func(ocispec.Descriptor) bool
+	// IsSpared reports whether a layer is right as it is, or the image may ship another blob in its place.
+	IsSpared func(ocispec.Descriptor) bool
 }
 
 // NeedsConversion implements compression.Type.
 func (p *ByPosition) NeedsConversion(ctx context.Context, store content.Store, desc ocispec.Descriptor) (bool, error) {
-	if p.IsReplaced(desc) {
+	if p.IsSpared(desc) {
 		return false, nil
 	}
 	return p.Type.NeedsConversion(ctx, store, desc)

@@ -42,11 +42,12 @@ func (o *output) Attrs() map[string]string { return o.attrs }
 
 // Config is where an inline cache learns which blobs the image has.
 func (o *output) Config() *exporter.Config {
-	if o.chunked != nil {
-		return exporter.NewConfigWithCompression(*o.chunked)
-	}
 	config := o.ExporterInstance.Config().Compression()
-	config.Type = &compress.ByPosition{Type: config.Type, IsReplaced: func(desc ocispec.Descriptor) bool { return o.build.MayBeConverted(desc) }}
+	isSpared := func(desc ocispec.Descriptor) bool { return o.build.MayBeConverted(desc) }
+	if o.chunked != nil {
+		config, isSpared = *o.chunked, o.Catalog.IsChunked
+	}
+	config.Type = &compress.ByPosition{Type: config.Type, IsSpared: isSpared}
 	return exporter.NewConfigWithCompression(config)
 }
 
