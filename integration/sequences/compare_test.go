@@ -52,9 +52,12 @@ type verdict struct {
 	extraHits []string
 	// stockErr ended the comparison early.
 	stockErr error
+	// compared counts stock's lines, by aspect.
+	compared map[aspect]int
 }
 
 func compare(stock, ours recording) (v verdict) {
+	v.compared = map[aspect]int{}
 	for i := range min(len(stock.outcomes), len(ours.outcomes)) {
 		want, got := stock.outcomes[i], ours.outcomes[i]
 		v.last = i
@@ -77,6 +80,7 @@ func compare(stock, ours recording) (v verdict) {
 // other records, blobs and cache mounts, and only the files do not depend on those.
 func (v *verdict) compareBuilds(want, got outcome) {
 	note := func(a aspect, build int, want, got []string) {
+		v.compared[a] += len(want)
 		if d := (difference{a, build, without(want, got), without(got, want)}); len(d.onlyStock)+len(d.onlyOurs) > 0 {
 			v.differences = append(v.differences, d)
 		}
@@ -87,6 +91,7 @@ func (v *verdict) compareBuilds(want, got outcome) {
 	if len(v.extraHits) > 0 {
 		return
 	}
+	v.compared[stepsRun] += len(want.ran())
 	if len(without(got.ran(), want.ran())) > 0 {
 		note(stepsRun, 0, want.ran(), got.ran())
 		return

@@ -36,7 +36,7 @@ func TestSequences(t *testing.T) {
 		require.NoError(t, err)
 	}
 
-	total := tally{seeds: map[string][]uint64{}}
+	total := tally{seeds: map[string][]uint64{}, compared: map[aspect]int{}}
 	began := time.Now()
 	// Not t.Parallel: TestGrowth mostly waits, and would take one of its few places.
 	var running errgroup.Group
@@ -52,11 +52,15 @@ func TestSequences(t *testing.T) {
 
 	t.Logf("%d sequences with %d builds, %.1f s each. %d built again after a lazy mount, and %d went native.",
 		total.sequences, total.builds, time.Since(began).Seconds()/float64(total.sequences), total.builtOnLazy, total.wentNative)
+	t.Logf("Lines compared: %v", total.compared)
 	for _, event := range slices.Sorted(maps.Keys(total.seeds)) {
 		t.Logf("%s: seeds %v", event, slices.Sorted(slices.Values(total.seeds[event])))
 	}
 	if total.sequences >= 10 {
 		require.LessOrEqual(t, len(total.seeds[stockFailed]), total.sequences/10, "too few sequences were compared to their end")
+		for _, a := range []aspect{stepsRun, stepsSaw, outputFiles, imageLayers, inlineHits, provenance} {
+			require.Positive(t, total.compared[a], "no sequence had anything to compare of %s", a)
+		}
 		if !*stockTwice {
 			require.Greater(t, total.builtOnLazy, total.sequences/3, "too few sequences had lazily mounted layers")
 		}
@@ -95,7 +99,6 @@ func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *t
 	sides.Go(func() (err error) { stock, err = w.play(t.Context(), harness.Buildkitd, s.actions); return err })
 	sides.Go(func() (err error) { ours, err = w.play(t.Context(), tested, s.actions); return err })
 	require.NoError(t, sides.Wait(), s.describe(len(s.actions)-1))
-	total.count(ours)
 
 	v := compare(stock, ours)
 	if len(v.differences) > 0 {
@@ -105,6 +108,7 @@ func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *t
 			stock, v = again, compare(again, ours)
 		}
 	}
+	total.count(ours, v)
 	if v.stockErr != nil {
 		total.note(stockFailed, s.seed)
 		t.Logf("%s\nStock failed: %v", s.describe(v.last), v.stockErr)
@@ -126,7 +130,8 @@ type tally struct {
 	mu                                         sync.Mutex
 	sequences, builds, builtOnLazy, wentNative int
 	// seeds lists where each event happened.
-	seeds map[string][]uint64
+	seeds    map[string][]uint64
+	compared map[aspect]int
 }
 
 func (t *tally) note(event string, seed uint64) {
@@ -137,10 +142,13 @@ func (t *tally) note(event string, seed uint64) {
 	}
 }
 
-func (t *tally) count(r recording) {
+func (t *tally) count(r recording, v verdict) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.sequences++
+	for a, lines := range v.compared {
+		t.compared[a] += lines
+	}
 	for _, o := range r.outcomes {
 		t.builds += len(o.builds)
 	}
