@@ -157,7 +157,7 @@ func newSequence(seed uint64) sequence {
 	p.addEdits(75)
 	p.addBuilds(p.newRequest(p.pickImports(100)))
 
-	mayIdle := d.percent(30)
+	mayIdle := d.percent(40)
 	for range 2 + d.IntN(3) {
 		importChance := 45
 		switch {

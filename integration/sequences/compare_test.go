@@ -50,6 +50,8 @@ type verdict struct {
 	last        int
 	// extraHits are steps that we took from a cache while stock ran them, which the promise allows.
 	extraHits []string
+	// hasExtraInlineResults is allowed too. Stock drops a step whose blob has another compression than the image.
+	hasExtraInlineResults bool
 	// stockErr ended the comparison early.
 	stockErr error
 	// compared counts stock's lines, by aspect.
@@ -105,7 +107,9 @@ func (v *verdict) compareBuilds(want, got outcome) {
 	note(stepsSaw, 0, want.saw(), got.saw())
 	for i := range want.builds {
 		note(imageLayers, i, want.builds[i].layers, got.builds[i].layers)
-		note(inlineHits, i, want.builds[i].inlineCache, got.builds[i].inlineCache)
+		extra := without(got.builds[i].inlineCache, want.builds[i].inlineCache)
+		v.hasExtraInlineResults = v.hasExtraInlineResults || len(extra) > 0
+		note(inlineHits, i, want.builds[i].inlineCache, without(got.builds[i].inlineCache, extra))
 		note(provenance, i, want.builds[i].provenance, got.builds[i].provenance)
 	}
 }

@@ -71,6 +71,7 @@ const (
 	stockFailed = "stock failed"
 	stockVaries = "stock agreed only when it was played again"
 	extraHits   = "we cached a step that stock ran"
+	extraInline = "our inline cache had a step that stock's lacked"
 )
 
 // findStockLike plays stock again, since some of its results depend on races. It excuses a
@@ -116,6 +117,9 @@ func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *t
 	if len(v.extraHits) > 0 {
 		total.note(extraHits, s.seed)
 		t.Logf("%s\nWe cached what stock ran: %q", s.describe(v.last), v.extraHits)
+	}
+	if v.hasExtraInlineResults {
+		total.note(extraInline, s.seed)
 	}
 	for _, d := range v.differences {
 		total.note("DIFFERENT: "+string(d.aspect), s.seed)
