@@ -123,7 +123,7 @@ func TestABuilderThatImportsItsOwnCacheKeepsItsRecords(t *testing.T) {
 		s.run(name, func(s *scene) {
 			daemon, flags := start(s.T, options), harness.CacheFlags(s.ref("own"+strconv.Itoa(len(name))), chunked)
 			for _, want := range []string{"1 1", "2 2"} {
-				step := "FROM cached\nRUN --mount=type=cache,target=/a,uid=5 --mount=type=cache,target=/b,from=cached echo >> /a/n && echo >> /b/n && echo $(wc -l < /a/n) $(wc -l < /b/n) # " + want
+				step := "FROM cached AS linked\nCOPY --link --from=cached /stamp /copy\nRUN touch /top\nFROM cached\nRUN --mount=type=cache,target=/a,uid=5 --mount=type=cache,target=/b,from=linked echo >> /a/n && echo >> /b/n && echo $(wc -l < /a/n) $(wc -l < /b/n) # " + want
 				build := s.build(daemon, step, flags...)
 				require.True(s, build.Printed(want), build.Progress)
 			}

@@ -40,21 +40,19 @@ func TestAssumeABlobsInfoDecidesWhatIsMeasuredAndWhatSurvives(t *testing.T) {
 	require.False(t, survivesAStart())
 }
 
-func TestAssumeAStackOfBlobsIsFoundWithOrWithoutItsIndex(t *testing.T) {
+func TestAssumeARecordIsFoundByItsBlobsAndTheirIndexes(t *testing.T) {
 	l := newLab(t, compat.SnapshotterName, 0)
-	chain := l.layers(2)
-	stack := compat.BlobChain("").With(chain[0].Digest, diffIDOf(chain[0])).With(chain[1].Digest, diffIDOf(chain[1]))
-	found := func() [2]bool {
-		withIndex, withoutIndex := stack.Find(t.Context(), l.worker.CacheMgr)
-		return [2]bool{withIndex, withoutIndex}
+	chain, toc := l.layers(2), digest.FromString("index")
+	hasRecord := func(tocDigest digest.Digest) bool {
+		return compat.Stack{}.With(chain[0].Digest, diffIDOf(chain[0]), "").With(chain[1].Digest, diffIDOf(chain[1]), tocDigest).HasRecord(t.Context(), l.worker.CacheMgr)
 	}
-	require.Equal(t, [2]bool{false, false}, found())
+	require.False(t, hasRecord(""))
 	plain := l.hit(chain)
-	require.Equal(t, [2]bool{false, true}, found())
+	require.Equal(t, []bool{true, false}, []bool{hasRecord(""), hasRecord(toc)})
 	require.Equal(t, plain.ID(), l.hit(chain).ID())
-	chain[1].Annotations[estargz.TOCJSONDigestAnnotation] = digest.FromString("index").String()
+	chain[1].Annotations[estargz.TOCJSONDigestAnnotation] = toc.String()
 	require.NotEqual(t, plain.ID(), l.hit(chain).ID())
-	require.Equal(t, [2]bool{true, true}, found())
+	require.True(t, hasRecord(toc))
 }
 
 func TestAssumeAnImportedCacheCanBeTakenApart(t *testing.T) {

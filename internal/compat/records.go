@@ -14,7 +14,6 @@ import (
 	bksnapshot "github.com/moby/buildkit/snapshot"
 	"github.com/moby/buildkit/util/contentutil"
 	"github.com/opencontainers/go-digest"
-	"github.com/opencontainers/image-spec/identity"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
@@ -25,7 +24,6 @@ const (
 	chainKey       = "cache.chainID"
 	parentKey      = "cache.parent"
 	diffIDKey      = "cache.diffID"
-	identityKey    = "cache.layerIdentity"
 	mediaTypeKey   = "cache.mediatype"
 	blobSizeKey    = "cache.blobsize"
 	snapshotKey    = "cache.snapshot"
@@ -110,31 +108,6 @@ func (r Record) Change(ctx context.Context, records cache.MetadataStore, change 
 		return change(sharing[i])
 	}
 	return err
-}
-
-// BlobChain stands for a stack of blobs. That of no blobs is empty.
-type BlobChain digest.Digest
-
-// With returns the stack that has one more.
-func (c BlobChain) With(blob, diffID digest.Digest) BlobChain {
-	top := identity.ChainID([]digest.Digest{blob, diffID})
-	if c == "" {
-		return BlobChain(top)
-	}
-	return BlobChain(identity.ChainID([]digest.Digest{digest.Digest(c), top}))
-}
-
-// Find reports which records BuildKit has for the stack. It hands out one that was made here, or
-// pulled without an index, only for a descriptor without toc.digest; and the other kind only for one with it.
-func (c BlobChain) Find(ctx context.Context, records cache.MetadataStore) (withIndex, withoutIndex bool) {
-	found, _ := records.Search(ctx, blobChainIndex+string(c), false) // BuildKit then makes a new record
-	for _, record := range found {
-		if BlobOf(record) != "" { // else it is a merge
-			isPlain := record.GetString(identityKey) == record.GetString(diffIDKey)
-			withIndex, withoutIndex = withIndex || !isPlain, withoutIndex || isPlain
-		}
-	}
-	return withIndex, withoutIndex
 }
 
 // BlobOf is empty for a step's result that has not been compressed yet.

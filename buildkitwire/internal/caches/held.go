@@ -18,7 +18,7 @@ import (
 // many layers that covers. An export to zstd:chunked has converted them, and BuildKit would take them for
 // other layers: it would mount what is on its disk, and give a cache mount on them a new directory.
 func (w *importingWorker) asHeld(ctx context.Context, listed *solver.Remote) (_ *solver.Remote, reused int) {
-	held := w.longestHeld(ctx, "", listed.Descriptors)
+	held := w.longestHeld(ctx, compat.Stack{}, listed.Descriptors)
 	provider := contentutil.NewMultiProvider(listed.Provider)
 	for i, desc := range held {
 		if desc.Digest != listed.Descriptors[i].Digest {
@@ -28,18 +28,14 @@ func (w *importingWorker) asHeld(ctx context.Context, listed *solver.Remote) (_ 
 	return &solver.Remote{Descriptors: slices.Concat(held, listed.Descriptors[len(held):]), Provider: provider}, len(held)
 }
 
-func (w *importingWorker) longestHeld(ctx context.Context, below compat.BlobChain, listed []ocispec.Descriptor) (longest []ocispec.Descriptor) {
+func (w *importingWorker) longestHeld(ctx context.Context, below compat.Stack, listed []ocispec.Descriptor) (longest []ocispec.Descriptor) {
 	if len(listed) == 0 {
 		return nil
 	}
 	for _, form := range w.formsOf(ctx, listed[0]) {
-		stack := below.With(form.Digest, manifests.DiffID(form))
-		switch withIndex, withoutIndex := stack.Find(ctx, w.CacheManager()); {
-		case withoutIndex && w.manager.Catalog.IsStored(ctx, form.Digest):
-			form = chunked.Announce(form, nil) // the stored blob keeps its annotations
-		case withIndex:
-			form = chunked.WithTOCDigest(form)
-		default:
+		ref, _ := chunked.RefOf(form)
+		stack := below.With(form.Digest, manifests.DiffID(form), ref.TOCDigest)
+		if !stack.HasRecord(ctx, w.CacheManager()) {
 			continue
 		}
 		if above := w.longestHeld(ctx, stack, listed[1:]); len(above) >= len(longest) {
@@ -49,15 +45,21 @@ func (w *importingWorker) longestHeld(ctx context.Context, below compat.BlobChai
 	return longest
 }
 
-// formsOf returns a layer, and the blobs that this daemon has converted it from.
-func (w *importingWorker) formsOf(ctx context.Context, desc ocispec.Descriptor) []ocispec.Descriptor {
-	forms := []ocispec.Descriptor{desc}
-	if !w.cache.IsChunked() {
-		return forms
+// formsOf returns a layer, and the blobs that this daemon has converted it from. One that was made here has
+// a record that does not know its index, though the stored blob does.
+func (w *importingWorker) formsOf(ctx context.Context, desc ocispec.Descriptor) (forms []ocispec.Descriptor) {
+	blobs := []ocispec.Descriptor{desc}
+	if w.cache.IsChunked() {
+		for _, variant := range compat.Variants(ctx, w.manager.Store, desc.Digest) {
+			variant.Annotations[labels.LabelUncompressed] = manifests.DiffID(desc).String()
+			blobs = append(blobs, variant)
+		}
 	}
-	for _, variant := range compat.Variants(ctx, w.manager.Store, desc.Digest) {
-		variant.Annotations[labels.LabelUncompressed] = manifests.DiffID(desc).String()
-		forms = append(forms, variant)
+	for _, blob := range blobs {
+		if _, isIndexed := chunked.RefOf(blob); isIndexed && w.manager.Catalog.IsStored(ctx, blob.Digest) {
+			forms = append(forms, chunked.Announce(blob, nil))
+		}
+		forms = append(forms, chunked.WithTOCDigest(blob))
 	}
 	return forms
 }
