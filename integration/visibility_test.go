@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"unsafe"
 
@@ -153,20 +154,33 @@ func refusing(t *testing.T, call uint32, check func()) {
 		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)},
 		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW},
 	}
-	runtime.LockOSThread() // for good: the thread ends with this test
-	require.NoError(t, unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
-	program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-	_, _, errno := unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_SECCOMP, unix.SECCOMP_MODE_FILTER, uintptr(unsafe.Pointer(program)))
-	require.Zero(t, errno)
-	check()
+	// The thread keeps its filter for good. It must not end: that would kill the daemons that other tests have started from it.
+	run := make(chan func())
+	go func() {
+		runtime.LockOSThread()
+		for task := range run {
+			task()
+		}
+	}()
+	done := make(chan syscall.Errno)
+	run <- func() {
+		_ = unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) // the next call fails without it
+		program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+		_, _, errno := unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_SECCOMP, unix.SECCOMP_MODE_FILTER, uintptr(unsafe.Pointer(program)))
+		if errno == 0 {
+			check()
+		}
+		done <- errno
+	}
+	require.Zero(t, <-done)
 }
 
 func TestDoctorNamesSeccomp(t *testing.T) {
 	t.Parallel()
 	must(host.Path(harness.Lazylayerd))(t)
-	refusing(t, unix.SYS_MOUNT, func() {
-		stdout, _, exit := lazylayerd(t, "doctor", "--root", t.TempDir())
-		require.Equal(t, 1, exit)
-		require.Contains(t, stdout, "a seccomp filter is the likely cause")
-	})
+	var stdout string
+	var exit int
+	refusing(t, unix.SYS_MOUNT, func() { stdout, _, exit = lazylayerd(t, "doctor", "--root", t.TempDir()) })
+	require.Equal(t, 1, exit)
+	require.Contains(t, stdout, "a seccomp filter is the likely cause")
 }

@@ -52,17 +52,20 @@ type verdict struct {
 	extraHits []string
 	// hasExtraInlineResults is allowed too. Stock drops a step whose blob has another compression than the image.
 	hasExtraInlineResults bool
+	// restoredBase is allowed once importedChunkedImage is set. We ship a base image's own blobs
+	// after a hit on that, and stock ships the zstd ones of its own stand-in for that image.
+	importedChunkedImage, restoredBase bool
 	// stockErr ended the comparison early.
 	stockErr error
 	// compared counts stock's lines, by aspect.
 	compared map[aspect]int
 }
 
-func compare(stock, ours recording) (v verdict) {
+func compare(s sequence, stock, ours recording) (v verdict) {
 	v.compared = map[aspect]int{}
 	for i := range min(len(stock.outcomes), len(ours.outcomes)) {
 		want, got := stock.outcomes[i], ours.outcomes[i]
-		v.last = i
+		v.last, v.importedChunkedImage = i, s.importsChunkedImageBy(i)
 		if v.stockErr = want.err; want.err != nil {
 			return v
 		}
@@ -106,12 +109,39 @@ func (v *verdict) compareBuilds(want, got outcome) {
 	}
 	note(stepsSaw, 0, want.saw(), got.saw())
 	for i := range want.builds {
-		note(imageLayers, i, want.builds[i].layers, got.builds[i].layers)
+		note(imageLayers, i, want.builds[i].layers, v.withStocksBase(want.builds[i].layers, got.builds[i].layers))
 		extra := without(got.builds[i].inlineCache, want.builds[i].inlineCache)
 		v.hasExtraInlineResults = v.hasExtraInlineResults || len(extra) > 0
 		note(inlineHits, i, want.builds[i].inlineCache, without(got.builds[i].inlineCache, extra))
 		note(provenance, i, want.builds[i].provenance, got.builds[i].provenance)
 	}
+}
+
+// withStocksBase takes stock's line where ours is a base image's own gzip blob, and stock's is zstd.
+func (v *verdict) withStocksBase(want, got []string) []string {
+	got = slices.Clone(got)
+	for i := range min(len(want), len(got)) {
+		if v.importedChunkedImage && strings.HasSuffix(got[i], "of base-gzip") && strings.HasSuffix(want[i], "holding zstd") {
+			got[i], v.restoredBase = want[i], true
+		}
+	}
+	return got
+}
+
+// importsChunkedImageBy reports whether an action up to last has imported the inline cache of a zstd:chunked image.
+func (s sequence) importsChunkedImageBy(last int) bool {
+	var images []cache
+	for _, a := range s.actions[:last+1] {
+		for _, r := range a.builds {
+			if slices.ContainsFunc(r.imports, func(c cache) bool { return slices.Contains(images, c) }) {
+				return true
+			}
+			if r.output.compression == chunked {
+				images = append(images, cache{inlineCache, r.output.name})
+			}
+		}
+	}
+	return false
 }
 
 // ran is the union over builds at once, each of which reports the steps that it shares.

@@ -68,10 +68,11 @@ func TestSequences(t *testing.T) {
 }
 
 const (
-	stockFailed = "stock failed"
-	stockVaries = "stock agreed only when it was played again"
-	extraHits   = "we cached a step that stock ran"
-	extraInline = "our inline cache had a step that stock's lacked"
+	stockFailed  = "stock failed"
+	stockVaries  = "stock agreed only when it was played again"
+	extraHits    = "we cached a step that stock ran"
+	extraInline  = "our inline cache had a step that stock's lacked"
+	restoredBase = "we shipped the base's own blobs after a hit on a zstd:chunked image"
 )
 
 // findStockLike plays stock again, since some of its results depend on races. It excuses a
@@ -87,7 +88,7 @@ func (w *world) findStockLike(t *testing.T, s sequence, ours recording, first ve
 	for range tries {
 		stock, err := w.play(t.Context(), harness.Buildkitd, s.actions)
 		require.NoError(t, err)
-		if v := compare(stock, ours); v.stockErr == nil && len(v.extraHits) <= len(first.extraHits) && (len(v.differences) == 0 || v.last > first.last) {
+		if v := compare(s, stock, ours); v.stockErr == nil && len(v.extraHits) <= len(first.extraHits) && (len(v.differences) == 0 || v.last > first.last) {
 			return stock, true
 		}
 	}
@@ -101,12 +102,12 @@ func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *t
 	sides.Go(func() (err error) { ours, err = w.play(t.Context(), tested, s.actions); return err })
 	require.NoError(t, sides.Wait(), s.describe(len(s.actions)-1))
 
-	v := compare(stock, ours)
+	v := compare(s, stock, ours)
 	if len(v.differences) > 0 {
 		if again, ok := w.findStockLike(t, s, ours, v); ok {
 			total.note(stockVaries, s.seed)
 			t.Logf("Stock differed at first, and agreed when it was played again.\n%s", v.report(s, stock, ours))
-			stock, v = again, compare(again, ours)
+			stock, v = again, compare(s, again, ours)
 		}
 	}
 	total.count(ours, v)
@@ -117,6 +118,9 @@ func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *t
 	if len(v.extraHits) > 0 {
 		total.note(extraHits, s.seed)
 		t.Logf("%s\nWe cached what stock ran: %q", s.describe(v.last), v.extraHits)
+	}
+	if v.restoredBase {
+		total.note(restoredBase, s.seed)
 	}
 	if v.hasExtraInlineResults {
 		total.note(extraInline, s.seed)

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"sync"
 	"syscall"
 
 	"github.com/containerd/containerd/v2/core/images"
@@ -58,13 +59,21 @@ func StartRegistry(dir string, env ...string) (*Registry, error) {
 	return r, nil
 }
 
-// FreeAddress returns a loopback address that nothing listened on a moment ago.
+var addressesGiven sync.Map
+
+// FreeAddress returns a loopback address that nothing listened on a moment ago, and that it has not returned before.
 func FreeAddress() (string, error) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		return "", err
+	for {
+		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		if err != nil {
+			return "", err
+		}
+		address := listener.Addr().String()
+		if _, wasGiven := addressesGiven.LoadOrStore(address, true); !wasGiven {
+			return address, listener.Close()
+		}
+		_ = listener.Close()
 	}
-	return listener.Addr().String(), listener.Close()
 }
 
 // BlobPath is where the registry stores a blob, for those who read or damage it.

@@ -32,6 +32,8 @@ type Build struct {
 	tracker *Tracker
 	session string
 	probes  syncmap.Map[digest.Digest, func() error]
+	// Converted has, by zstd:chunked blob, the blob of the record that this build's exports have made it for.
+	Converted syncmap.Map[digest.Digest, digest.Digest]
 
 	mu     sync.Mutex
 	layers []Blob // in the order in which they were met

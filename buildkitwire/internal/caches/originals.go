@@ -65,11 +65,14 @@ func (e *exporter) addOriginals(ctx context.Context) error {
 // originalOf returns the zero Blob if there is none.
 func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc ocispec.Descriptor) builds.Blob {
 	store := e.manager.Store
-	if imported, isAvailable := build.Original(ctx, desc, store); isAvailable {
+	imported, isAvailable := build.Original(ctx, desc, store)
+	if isAvailable {
 		return imported
 	}
+	own, _ := build.Converted.Load(desc.Digest)
 	for _, variant := range compat.Variants(ctx, store, desc.Digest) {
-		if isStoredAsOriginal(variant) {
+		// The second is one that had gone, and that an output has made again. Any other was forced on an output.
+		if isStoredAsOriginal(variant) && (variant.Digest == own || variant.MediaType == imported.MediaType) {
 			variant.Annotations[labels.LabelUncompressed] = manifests.DiffID(desc).String()
 			return builds.Blob{Descriptor: variant, Provider: store}
 		}

@@ -14,19 +14,37 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
 // GetRemotes stands in for a ref's own method in all that a build writes beside its images:
 // provenance, an inline cache, and caches of any compression.
 func (o *Outputs) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error) {
 	build := builds.Exporting(ctx)
-	if ref == nil || build == nil || config.Compression.Type == nil || compress.IsChunked(config.Compression) {
+	if ref == nil || build == nil || config.Compression.Type == nil {
 		return o.Converter.GetRemotes(ctx, ref, create, config, all, group)
+	}
+	if compress.IsChunked(config.Compression) {
+		remotes, err := o.Converter.GetRemotes(ctx, ref, create, config, all, group)
+		if err == nil {
+			noteConversions(ctx, build, ref, remotes[0].Descriptors)
+		}
+		return remotes, err
 	}
 	if _, isInline := config.Compression.Type.(*compress.ByPosition); isInline {
 		return o.Converter.GetRemotes(ctx, ref, create, config, false, group) // it would drop a step for a variant that is not in the image
 	}
 	return o.originalRemotes(ctx, build, ref, create, config, all, group)
+}
+
+func noteConversions(ctx context.Context, build *builds.Build, ref cache.ImmutableRef, layers []ocispec.Descriptor) {
+	chain := ref.LayerChain()
+	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
+	for i, record := range chain {
+		if own := compat.BlobOf(record); own != layers[i].Digest {
+			build.Converted.Store(layers[i].Digest, own)
+		}
+	}
 }
 
 // originalRemotes returns the blobs that stock would have, had the cache been plain zstd.
