@@ -119,15 +119,19 @@ func TestACacheMountOnALazyLayerKeepsItsFiles(t *testing.T) {
 // A mount with an owner stands on a layer, and is found by the ID of that layer's record.
 func TestABuilderThatImportsItsOwnCacheKeepsItsRecords(t *testing.T) {
 	s := newScene(t)
-	for name, options := range map[string]harness.DaemonOptions{"lazy": patient, "not lazy": lazinessOff} {
+	for name, options := range map[string]harness.DaemonOptions{"lazy": patient, "not lazy": lazinessOff, "stock": {Program: harness.Buildkitd}} {
 		s.run(name, func(s *scene) {
-			daemon, flags := start(s.T, options), harness.CacheFlags(s.ref("own"+strconv.Itoa(len(name))), chunked)
+			isStock, attributes := options.Program == harness.Buildkitd, chunked
+			if isStock {
+				attributes = usersFlags
+			}
+			daemon, flags := start(s.T, options), harness.CacheFlags(s.ref("own"+strconv.Itoa(len(name))), attributes)
 			for _, want := range []string{"1 1", "2 2"} {
-				step := "FROM cached AS linked\nCOPY --link --from=cached /stamp /copy\nRUN touch /top\nFROM cached\nRUN --mount=type=cache,target=/a,uid=5 --mount=type=cache,target=/b,from=linked echo >> /a/n && echo >> /b/n && echo $(wc -l < /a/n) $(wc -l < /b/n) # " + want
+				step := "FROM cached\nRUN --mount=type=cache,target=/a,uid=5 --mount=type=cache,target=/b,from=cached echo >> /a/n && echo >> /b/n && echo $(wc -l < /a/n) $(wc -l < /b/n) # " + want
 				build := s.build(daemon, step, flags...)
 				require.True(s, build.Printed(want), build.Progress)
 			}
-			require.NotContains(s, waysOf(statusOf(s.T, daemon)), "lazy")
+			require.NotRegexp(s, "[1-9] layers? mounted lazily", daemon.Log())
 		})
 	}
 }

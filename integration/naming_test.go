@@ -5,7 +5,7 @@ import (
 	"slices"
 	"testing"
 
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
@@ -28,30 +28,40 @@ func TestAnInlineCacheAfterAHitHasEveryStep(t *testing.T) {
 	}
 }
 
+var withProvenance = []string{"--opt", "attest:provenance=mode=max"}
+
+// layersAndProvenanceOf returns an image's layers, and those that its provenance names.
+func (s *scene) layersAndProvenanceOf(repository string) (layers, named []digest.Digest) {
+	listed := must(s.registry.Manifest(repository, "latest"))(s.T).Manifests
+	attestations := must(s.registry.Manifest(repository, listed[1].Digest.String()))(s.T)
+	provenance := must(s.registry.Blob(repository, attestations.Layers[0]))(s.T)
+	for _, match := range regexp.MustCompile(`tar[+.]\w+",\s*"digest":\s*"([^"]+)"`).FindAllSubmatch(provenance, -1) {
+		named = append(named, digest.Digest(match[1]))
+	}
+	slices.Sort(named)
+	return digestsOf(must(s.registry.Manifest(repository, listed[0].Digest.String()))(s.T).Layers), slices.Compact(named)
+}
+
 func TestProvenanceAndPlainCachesAfterAHitNameTheImagesLayers(t *testing.T) {
 	s := newScene(t)
 	s.buildAndStop(s.ours(), s.smallDockerfile(""), append(s.cacheFlags(chunked), pushTo(s.ref("first"))...)...)
-	digests := func(layers []ocispec.Descriptor) (all []string) {
-		for _, layer := range layers {
-			all = append(all, layer.Digest.String())
-		}
-		return all
-	}
 	for name, rest := range map[string]string{"all": "", "some": changedStep(0)} {
 		s.run(name, func(s *scene) {
 			s.buildAndStop(s.ours(), s.smallDockerfile(rest), slices.Concat(s.importFlags(), pushTo(s.ref(name)),
-				harness.ExportFlags(s.ref("plain-"+name), "compression=gzip"), []string{"--opt", "attest:provenance=mode=max"})...)
-			listed := must(s.registry.Manifest(name, "latest"))(s.T).Manifests
-			layers := digests(must(s.registry.Manifest(name, listed[0].Digest.String()))(s.T).Layers)
-			require.Equal(s, digests(s.layersOf("first")), layers[:4])
-			require.ElementsMatch(s, layers, digests(s.layersOf("plain-"+name)))
-
-			provenance := must(s.registry.Blob(name, must(s.registry.Manifest(name, listed[1].Digest.String()))(s.T).Layers[0]))(s.T)
-			var named []string
-			for _, match := range regexp.MustCompile(`tar[+.]\w+",\s*"digest":\s*"([^"]+)"`).FindAllSubmatch(provenance, -1) {
-				named = append(named, string(match[1]))
-			}
-			require.ElementsMatch(s, layers, slices.Compact(slices.Sorted(slices.Values(named))))
+				harness.ExportFlags(s.ref("plain-"+name), "compression=gzip"), withProvenance)...)
+			layers, named := s.layersAndProvenanceOf(name)
+			require.Equal(s, digestsOf(s.layersOf("first")), layers[:4])
+			require.ElementsMatch(s, layers, digestsOf(s.layersOf("plain-"+name)))
+			require.ElementsMatch(s, layers, named)
 		})
 	}
+}
+
+func TestProvenanceAfterAHitOnALazyImageNamesTheShippedBase(t *testing.T) {
+	s := newScene(t)
+	s.buildAndStop(s.ours(), s.smallDockerfile(""), append(pushTo(s.ref("lazy"), "compression=zstd:chunked"), "--export-cache", "type=inline")...)
+	s.buildAndStop(s.ours(), s.smallDockerfile(""), slices.Concat(harness.ImportFlags(s.ref("lazy")), pushTo(s.ref("app")), withProvenance)...)
+	layers, named := s.layersAndProvenanceOf("app")
+	require.Equal(t, digestsOf(s.layersOf("base")), layers[:2])
+	require.ElementsMatch(t, layers, named)
 }

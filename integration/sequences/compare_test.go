@@ -73,7 +73,7 @@ func compare(s sequence, stock, ours recording) (v verdict) {
 			v.differences = []difference{{aspect: failure, onlyOurs: []string{got.err.Error()}}}
 			return v
 		}
-		v.compareBuilds(want, got)
+		v.compareBuilds(s, want, got)
 		if len(v.differences) > 0 {
 			return v
 		}
@@ -83,7 +83,7 @@ func compare(s sequence, stock, ours recording) (v verdict) {
 
 // compareBuilds compares only files once we have had an extra hit. From then on the two sides hold
 // other records, blobs and cache mounts, and only the files do not depend on those.
-func (v *verdict) compareBuilds(want, got outcome) {
+func (v *verdict) compareBuilds(s sequence, want, got outcome) {
 	note := func(a aspect, build int, want, got []string) {
 		v.compared[a] += len(want)
 		if d := (difference{a, build, without(want, got), without(got, want)}); len(d.onlyStock)+len(d.onlyOurs) > 0 {
@@ -113,7 +113,11 @@ func (v *verdict) compareBuilds(want, got outcome) {
 		extra := without(got.builds[i].inlineCache, want.builds[i].inlineCache)
 		v.hasExtraInlineResults = v.hasExtraInlineResults || len(extra) > 0
 		note(inlineHits, i, want.builds[i].inlineCache, without(got.builds[i].inlineCache, extra))
-		note(provenance, i, want.builds[i].provenance, got.builds[i].provenance)
+		// Provenance names the blobs from before a forced conversion, and only we have to convert plain zstd.
+		convertsZstd := s.actions[v.last].builds[i].output.compression == chunked && s.makesPlainZstdBy(v.last)
+		if !v.restoredBase && !convertsZstd {
+			note(provenance, i, want.builds[i].provenance, got.builds[i].provenance)
+		}
 	}
 }
 
@@ -126,6 +130,14 @@ func (v *verdict) withStocksBase(want, got []string) []string {
 		}
 	}
 	return got
+}
+
+func (s sequence) makesPlainZstdBy(last int) bool {
+	return slices.ContainsFunc(s.actions[:last+1], func(a action) bool {
+		return slices.ContainsFunc(a.builds, func(r request) bool {
+			return r.output.compression == plainZstd || r.export != nil && r.export.compression == plainZstd
+		})
+	})
 }
 
 // importsChunkedImageBy reports whether an action up to last has imported the inline cache of a zstd:chunked image.

@@ -49,8 +49,8 @@ func HintsIn(labels map[string]string) Hints {
 }
 
 // HintLabels are what a handler needs for BuildKit to send Hints of one layer.
-func HintLabels(blob, tocDigest digest.Digest) map[string]string {
-	return map[string]string{hintPrefix + "digest": blob.String(), estargz.TOCJSONDigestAnnotation: tocDigest.String()}
+func HintLabels(reference string, blob, tocDigest digest.Digest) map[string]string {
+	return map[string]string{hintPrefix + "reference": reference, hintPrefix + "digest": blob.String(), estargz.TOCJSONDigestAnnotation: tocDigest.String()}
 }
 
 // hint prefers the exact key. That one is BuildKit's own, and hides those that a manifest's annotations can add.

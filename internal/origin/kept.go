@@ -78,9 +78,13 @@ func (c *Catalog) Reach(ctx context.Context, blob digest.Digest, size int64, loc
 
 // Handler lets BuildKit open a lazy record, and get its blob from here.
 func (c *Catalog) Handler(described Description) *cache.DescHandler {
+	var reference string // with it come the sessions of all builds that share a step
+	if e, _ := c.view(described.Blob); len(e.locations) > 0 && e.locations[0].Store == nil {
+		reference = e.locations[0].Repository.Name.String()
+	}
 	return &cache.DescHandler{
 		Provider:       func(session.Group) content.Provider { return c },
 		Annotations:    described.StargzAnnotations,
-		SnapshotLabels: compat.HintLabels(described.Blob, described.Index.TOCDigest),
+		SnapshotLabels: compat.HintLabels(reference, described.Blob, described.Index.TOCDigest),
 	}
 }

@@ -54,12 +54,12 @@ func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id s
 			i.manager.Catalog.AddLocation(blob, *location)
 		}
 	}
-	if !loader.cache.IsChunked() {
+	if len(loader.cache.parts) == 0 { // as for an image without an inline cache
 		return records, nil
 	}
 	parts := slices.Clone(loader.cache.parts)
 	for j := range parts {
-		parts[j].Results = chunkedResults{parts[j].Results, loader}
+		parts[j].Results = importedResults{parts[j].Results, loader}
 	}
 	return compat.Combine(ctx, parts), nil
 }

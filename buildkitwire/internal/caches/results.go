@@ -27,14 +27,14 @@ func (r Results) LoadRemotes(ctx context.Context, result solver.CacheResult, wan
 	return remotes, err
 }
 
-// chunkedResults answer for a zstd:chunked cache as if it were plain zstd. BuildKit takes the blobs of a step
+// importedResults answer for zstd:chunked layers as if their cache were plain zstd. BuildKit takes the blobs of a step
 // that was a hit straight from here, for provenance and for other caches.
-type chunkedResults struct {
+type importedResults struct {
 	compat.ImportedResults
 	worker *importingWorker
 }
 
-func (r chunkedResults) LoadRemotes(ctx context.Context, result solver.CacheResult, wanted *compression.Config, group session.Group) ([]*solver.Remote, error) {
+func (r importedResults) LoadRemotes(ctx context.Context, result solver.CacheResult, wanted *compression.Config, group session.Group) ([]*solver.Remote, error) {
 	build := builds.Exporting(ctx)
 	if build == nil || wanted != nil && compress.IsChunked(*wanted) {
 		return r.ImportedResults.LoadRemotes(ctx, result, wanted, group)
@@ -42,6 +42,9 @@ func (r chunkedResults) LoadRemotes(ctx context.Context, result solver.CacheResu
 	remotes, err := r.ImportedResults.LoadRemotes(ctx, result, nil, group)
 	if err != nil || len(remotes) == 0 {
 		return nil, err
+	}
+	if !slices.ContainsFunc(remotes[0].Descriptors, build.MayBeConverted) {
+		return r.ImportedResults.LoadRemotes(ctx, result, wanted, group)
 	}
 	held, _ := r.worker.asHeld(ctx, remotes[0])
 	layers, provider := slices.Clone(held.Descriptors), contentutil.NewMultiProvider(held.Provider)
