@@ -2,18 +2,39 @@ package fs
 
 import (
 	"path/filepath"
-	"sync/atomic"
+	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
 
-var inodesTaken atomic.Uint64
+// inodesTaken lists the numbers of this process's mounts, in order. They are used again, or
+// a server that lives long would run out of those that fit 32 bits.
+var inodesTaken struct {
+	sync.Mutex
+	ranges []inodeRange
+}
+
+type inodeRange struct{ start, end uint64 }
 
 // reserveInodes returns the first of count numbers that no other mount of this process
 // has, nor any file on the disk that holds dir. overlayfs passes each layer's numbers on,
 // and BuildKit takes two files with one number for hard links, whatever their devices.
-func reserveInodes(dir string, count int) uint64 {
-	return pastDisksInodes(filepath.Dir(dir)) + inodesTaken.Add(uint64(count)) - uint64(count)
+func reserveInodes(dir string, count int) (first uint64, release func()) {
+	first = pastDisksInodes(filepath.Dir(dir))
+	inodesTaken.Lock()
+	defer inodesTaken.Unlock()
+	at := 0
+	for ; at < len(inodesTaken.ranges) && inodesTaken.ranges[at].start < first+uint64(count); at++ {
+		first = max(first, inodesTaken.ranges[at].end)
+	}
+	own := inodeRange{first, first + uint64(count)}
+	inodesTaken.ranges = slices.Insert(inodesTaken.ranges, at, own)
+	return first, func() {
+		inodesTaken.Lock()
+		defer inodesTaken.Unlock()
+		inodesTaken.ranges = slices.DeleteFunc(inodesTaken.ranges, func(taken inodeRange) bool { return taken == own })
+	}
 }
 
 // pastDisksInodes stays within 32 bits where it can, since old programs cannot stat a file beyond.

@@ -45,13 +45,19 @@ func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("mounting FUSE at %s: %w", dir, err)
 	}
+	firstInode, release := reserveInodes(dir, len(tree.nodes))
 	answers := &protocol{
 		RawFileSystem: fuse.NewDefaultRawFileSystem(), tree: tree, options: options, guesser: &guesser{trails: map[*directory]*trail{}},
-		firstInode: reserveInodes(dir, len(tree.nodes)), inodeFlags: inodeFlags,
+		firstInode: firstInode, inodeFlags: inodeFlags,
 	}
 	// Checking ACLs costs a request for each file, so only a tree that has one pays. Under
 	// fusermount3, it would also turn on permission checks, against the only user who can enter.
-	return &Server{dir, serve(device, answers, tree.hasACLs && isRoot)}, nil
+	done := serve(device, answers, tree.hasACLs && isRoot)
+	go func() {
+		<-done
+		release()
+	}()
+	return &Server{dir, done}, nil
 }
 
 func mountDirectly(dir string, options MountOptions) (device int, err error) {
