@@ -24,6 +24,8 @@ import (
 type result struct {
 	// ran and saw are the lines of steps that start with those words.
 	ran, saw []string
+	// copied names the COPY steps that were not cached. They print nothing.
+	copied []string
 	contents
 	// mountedLazily is from our line in the progress.
 	mountedLazily bool
@@ -82,16 +84,27 @@ func (p *player) build(ctx context.Context, r request) (built result, err error)
 }
 
 func readProgress(statuses <-chan *client.SolveStatus) (r result) {
-	printed := map[digest.Digest]string{}
+	printed, copies, cached := map[digest.Digest]string{}, map[digest.Digest]string{}, map[digest.Digest]bool{}
 	for status := range statuses {
 		for _, log := range status.Logs {
-			printed[log.Vertex] += string(log.Data)
+			if log.Stream == 1 { // standard error could cut into a line
+				printed[log.Vertex] += string(log.Data)
+			}
 		}
 		for _, vertex := range status.Vertexes {
 			r.mountedLazily = r.mountedLazily || lazyLine.MatchString(vertex.Name)
+			cached[vertex.Digest] = cached[vertex.Digest] || vertex.Cached // a hit that is extracted later says so only at first
+			if _, step, _ := strings.Cut(vertex.Name, "] "); strings.HasPrefix(step, "COPY ") && vertex.Completed != nil {
+				copies[vertex.Digest] = step
+			}
 		}
 		for _, part := range status.Statuses {
 			r.mountedLazily = r.mountedLazily || lazyLine.MatchString(part.ID)
+		}
+	}
+	for vertex, step := range copies {
+		if !cached[vertex] {
+			r.copied = append(r.copied, step)
 		}
 	}
 	for _, text := range printed {

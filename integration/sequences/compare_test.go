@@ -52,9 +52,8 @@ type verdict struct {
 	extraHits []string
 	// hasExtraInlineResults is allowed too. Stock drops a step whose blob has another compression than the image.
 	hasExtraInlineResults bool
-	// restoredBase is allowed once importedChunkedImage is set. We ship a base image's own blobs
-	// after a hit on that, and stock ships the zstd ones of its own stand-in for that image.
-	importedChunkedImage, restoredBase bool
+	// shippedOriginal is allowed once stockKeepsZstd is set. We then ship the blob that a layer had at first.
+	stockKeepsZstd, shippedOriginal bool
 	// stockErr ended the comparison early.
 	stockErr error
 	// compared counts stock's lines, by aspect.
@@ -65,7 +64,7 @@ func compare(s sequence, stock, ours recording) (v verdict) {
 	v.compared = map[aspect]int{}
 	for i := range min(len(stock.outcomes), len(ours.outcomes)) {
 		want, got := stock.outcomes[i], ours.outcomes[i]
-		v.last, v.importedChunkedImage = i, s.importsChunkedImageBy(i)
+		v.last, v.stockKeepsZstd = i, s.importsForcedZstdBy(i)
 		if v.stockErr = want.err; want.err != nil {
 			return v
 		}
@@ -109,24 +108,25 @@ func (v *verdict) compareBuilds(s sequence, want, got outcome) {
 	}
 	note(stepsSaw, 0, want.saw(), got.saw())
 	for i := range want.builds {
-		note(imageLayers, i, want.builds[i].layers, v.withStocksBase(want.builds[i].layers, got.builds[i].layers))
+		note(imageLayers, i, want.builds[i].layers, v.withStocksZstd(want.builds[i].layers, got.builds[i].layers))
 		extra := without(got.builds[i].inlineCache, want.builds[i].inlineCache)
 		v.hasExtraInlineResults = v.hasExtraInlineResults || len(extra) > 0
 		note(inlineHits, i, want.builds[i].inlineCache, without(got.builds[i].inlineCache, extra))
 		// Provenance names the blobs from before a forced conversion, and only we have to convert plain zstd.
 		convertsZstd := s.actions[v.last].builds[i].output.compression == chunked && s.makesPlainZstdBy(v.last)
-		if !v.restoredBase && !convertsZstd {
+		if !v.stockKeepsZstd && !convertsZstd {
 			note(provenance, i, want.builds[i].provenance, got.builds[i].provenance)
 		}
 	}
 }
 
-// withStocksBase takes stock's line where ours is a base image's own gzip blob, and stock's is zstd.
-func (v *verdict) withStocksBase(want, got []string) []string {
+// withStocksZstd takes stock's line where that comes from its zstd blob, and ours is an original.
+func (v *verdict) withStocksZstd(want, got []string) []string {
 	got = slices.Clone(got)
 	for i := range min(len(want), len(got)) {
-		if v.importedChunkedImage && strings.HasSuffix(got[i], "of base-gzip") && strings.HasSuffix(want[i], "holding zstd") {
-			got[i], v.restoredBase = want[i], true
+		isConvertedBack := strings.HasPrefix(got[i], want[i]+" blob ")
+		if v.stockKeepsZstd && got[i] != want[i] && (strings.HasSuffix(want[i], "holding zstd") || isConvertedBack) {
+			got[i], v.shippedOriginal = want[i], true
 		}
 	}
 	return got
@@ -140,16 +140,20 @@ func (s sequence) makesPlainZstdBy(last int) bool {
 	})
 }
 
-// importsChunkedImageBy reports whether an action up to last has imported the inline cache of a zstd:chunked image.
-func (s sequence) importsChunkedImageBy(last int) bool {
-	var images []cache
+// importsForcedZstdBy reports whether an action up to last has imported blobs that an output forced to zstd: from
+// that image's inline cache, or from a cache that the same daemon exported afterwards. Stock goes on shipping those.
+func (s sequence) importsForcedZstdBy(last int) bool {
+	var carriers []cache
+	var daemonHasThem bool
 	for _, a := range s.actions[:last+1] {
+		daemonHasThem = daemonHasThem && a.kind != freshState && a.kind != pruneAll
 		for _, r := range a.builds {
-			if slices.ContainsFunc(r.imports, func(c cache) bool { return slices.Contains(images, c) }) {
+			if slices.ContainsFunc(r.imports, func(c cache) bool { return slices.Contains(carriers, c) }) {
 				return true
 			}
-			if r.output.compression == chunked {
-				images = append(images, cache{inlineCache, r.output.name})
+			daemonHasThem = daemonHasThem || r.output.forced && (r.output.compression == chunked || r.output.compression == plainZstd)
+			if e := r.export; e != nil && (e.kind == inlineCache && r.output.compression == chunked || e.kind != inlineCache && daemonHasThem) {
+				carriers = append(carriers, e.cache)
 			}
 		}
 	}
@@ -159,7 +163,7 @@ func (s sequence) importsChunkedImageBy(last int) bool {
 // ran is the union over builds at once, each of which reports the steps that it shares.
 func (o outcome) ran() (steps []string) {
 	for _, b := range o.builds {
-		steps = append(steps, b.ran...)
+		steps = slices.Concat(steps, b.ran, b.copied)
 	}
 	return without(steps, nil)
 }

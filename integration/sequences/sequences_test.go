@@ -68,11 +68,11 @@ func TestSequences(t *testing.T) {
 }
 
 const (
-	stockFailed  = "stock failed"
-	stockVaries  = "stock agreed only when it was played again"
-	extraHits    = "we cached a step that stock ran"
-	extraInline  = "our inline cache had a step that stock's lacked"
-	restoredBase = "we shipped the base's own blobs after a hit on a zstd:chunked image"
+	stockFailed     = "stock failed"
+	stockVaries     = "stock agreed only when it was played again"
+	extraHits       = "we cached a step that stock ran"
+	extraInline     = "our inline cache had a step that stock's lacked"
+	shippedOriginal = "we shipped a layer's first blob where stock kept one that was forced to zstd"
 )
 
 // findStockLike plays stock again, since some of its results depend on races. It excuses a
@@ -119,8 +119,8 @@ func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *t
 		total.note(extraHits, s.seed)
 		t.Logf("%s\nWe cached what stock ran: %q", s.describe(v.last), v.extraHits)
 	}
-	if v.restoredBase {
-		total.note(restoredBase, s.seed)
+	if v.shippedOriginal {
+		total.note(shippedOriginal, s.seed)
 	}
 	if v.hasExtraInlineResults {
 		total.note(extraInline, s.seed)

@@ -25,6 +25,8 @@ func (s *Snapshotter) Adopt(ctx context.Context, top Labeller, target, extracted
 		return errors.New("a build is using the layers")
 	}
 	defer s.inUse.Unlock()
+	s.uses.mu.Lock() // or the mount could be taken for unused meanwhile, and the directory removed
+	defer s.uses.mu.Unlock()
 	dir, blob, err := s.findTarget(ctx, target)
 	if err != nil {
 		return err

@@ -51,8 +51,6 @@ func (s *Snapshotter) hold(dirs []string) (release func()) {
 }
 
 func (s *Snapshotter) unmountIfUnused(dir string) {
-	s.inUse.RLock() // so that no directory takes the mount's place meanwhile
-	defer s.inUse.RUnlock()
 	s.uses.mu.Lock()
 	defer s.uses.mu.Unlock()
 	if u := s.uses.byDir[dir]; u == nil || u.holders > 0 {

@@ -23,8 +23,8 @@ type Cache interface {
 	IsChunked() bool
 	// Location is nil if its layers cannot be lazy.
 	Location() *origin.Location
-	// Original returns the blob that a layer had before it was made zstd:chunked, if the cache keeps it.
-	Original(ctx context.Context, diffID digest.Digest) (Blob, bool)
+	// Original returns the blob that a layer had before it was made zstd:chunked, if the cache lists the one and keeps the other.
+	Original(ctx context.Context, held ocispec.Descriptor) (Blob, bool)
 }
 
 // Import notes a cache.
@@ -74,7 +74,7 @@ func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store con
 		return true
 	}
 	for _, cache := range b.imported() {
-		if original, ok := cache.Original(ctx, manifests.DiffID(held)); ok && use(original, func() error { return original.probe(ctx) }) {
+		if original, ok := cache.Original(ctx, held); ok && use(original, func() error { return original.probe(ctx) }) {
 			return found, true
 		}
 	}

@@ -100,7 +100,7 @@ func (e notFound) Unwrap() []error { return []error{e.error, errdefs.ErrNotFound
 // noteOriginals is for later builds, which may get these layers without importing the cache.
 func (w *importingWorker) noteOriginals(ctx context.Context, layers []ocispec.Descriptor) {
 	for _, desc := range layers {
-		if original, ok := w.cache.Original(ctx, manifests.DiffID(desc)); ok && chunked.IsZstd(desc) {
+		if original, ok := w.cache.Original(ctx, desc); ok && chunked.IsZstd(desc) {
 			w.manager.Catalog.SetOriginal(desc.Digest, &original.Descriptor)
 		} else {
 			w.manager.Catalog.SetOriginal(desc.Digest, nil)

@@ -44,13 +44,13 @@ func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id s
 	if err != nil {
 		return nil, err
 	}
-	loader.cache = importedCache{compat.PartsOf(records), i.cache.Location}
+	loader.cache = newImportedCache(ctx, records, i.cache.Location)
 	for _, build := range i.builds {
 		build.Import(loader.cache)
 	}
 	if location := i.cache.Location; location != nil && location.IsOnClient() {
 		// A build may share another's hit, and outlive that one's client.
-		for blob := range loader.cache.blobs(ctx) {
+		for blob := range loader.cache.blobs() {
 			i.manager.Catalog.AddLocation(blob, *location)
 		}
 	}

@@ -9,8 +9,6 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
-
-	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
 // This is version 1, as released. Never change it.
@@ -30,12 +28,14 @@ func TestFrozenOriginalsAreFound(t *testing.T) {
 	require.NoError(t, v1.Parse([]byte(frozenOriginals), v1.DescriptorProvider{blob: {Descriptor: desc}}, chains))
 	keys, results, err := v1.NewCacheKeyStorage(chains, nil)
 	require.NoError(t, err)
-	cache := importedCache{parts: compat.PartsOf(solver.NewCacheManager(t.Context(), "frozen", keys, results))}
+	cache := newImportedCache(t.Context(), solver.NewCacheManager(t.Context(), "frozen", keys, results), nil)
 
 	require.True(t, cache.IsChunked())
-	found, ok := cache.Original(t.Context(), diffID)
+	found, ok := cache.Original(t.Context(), desc)
 	require.True(t, ok)
 	require.Equal(t, desc, found.Descriptor)
-	_, ok = cache.Original(t.Context(), blob)
-	require.False(t, ok)
+	_, ok = cache.Original(t.Context(), ocispec.Descriptor{Digest: blob, Annotations: map[string]string{labels.LabelUncompressed: blob.String()}})
+	require.False(t, ok, "another tar")
+	_, ok = cache.Original(t.Context(), ocispec.Descriptor{Digest: diffID, Annotations: desc.Annotations})
+	require.False(t, ok, "the same tar, in a blob that the cache does not list")
 }

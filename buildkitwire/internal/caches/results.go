@@ -36,7 +36,8 @@ type importedResults struct {
 
 func (r importedResults) LoadRemotes(ctx context.Context, result solver.CacheResult, wanted *compression.Config, group session.Group) ([]*solver.Remote, error) {
 	build := builds.Exporting(ctx)
-	if build == nil || wanted != nil && compress.IsChunked(*wanted) {
+	isInline := wanted != nil && compress.IsByPosition(*wanted)
+	if build == nil || wanted != nil && compress.IsChunked(*wanted) && !isInline {
 		return r.ImportedResults.LoadRemotes(ctx, result, wanted, group)
 	}
 	remotes, err := r.ImportedResults.LoadRemotes(ctx, result, nil, group)
@@ -47,18 +48,16 @@ func (r importedResults) LoadRemotes(ctx context.Context, result solver.CacheRes
 		return r.ImportedResults.LoadRemotes(ctx, result, wanted, group)
 	}
 	held, _ := r.worker.asHeld(ctx, remotes[0])
+	if isInline {
+		return []*solver.Remote{held}, nil
+	}
 	layers, provider := slices.Clone(held.Descriptors), contentutil.NewMultiProvider(held.Provider)
 	for i, original := range build.OriginalsOf(ctx, layers, r.worker.manager.Store).Found {
 		layers[i] = original.InPlaceOf(layers[i])
 		provider.Add(original.Digest, original)
 	}
-	if wanted != nil {
-		if !compat.FitsCompression(layers, *wanted) {
-			return nil, nil
-		}
-		if _, isInline := wanted.Type.(*compress.ByPosition); isInline {
-			return []*solver.Remote{held}, nil
-		}
+	if wanted != nil && !compat.FitsCompression(layers, *wanted) {
+		return nil, nil
 	}
 	return []*solver.Remote{{Descriptors: layers, Provider: provider}}, nil
 }

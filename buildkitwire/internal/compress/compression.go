@@ -97,18 +97,17 @@ func (w *blobWriter) Close() error {
 
 // ByPosition is the compression that an image output tells its inline cache. That cache names layers
 // by their position in the image, so it can go by the blobs that BuildKit holds, and none need be converted for it.
-type ByPosition struct {
-	compression.Type
-	// IsSpared reports whether a layer is right as it is, or the image may ship another blob in its place.
-	IsSpared func(ocispec.Descriptor) bool
-}
+type ByPosition struct{ compression.Type }
 
 // NeedsConversion implements compression.Type.
-func (p *ByPosition) NeedsConversion(ctx context.Context, store content.Store, desc ocispec.Descriptor) (bool, error) {
-	if p.IsSpared(desc) {
-		return false, nil
-	}
-	return p.Type.NeedsConversion(ctx, store, desc)
+func (ByPosition) NeedsConversion(context.Context, content.Store, ocispec.Descriptor) (bool, error) {
+	return false, nil
+}
+
+// IsByPosition reports whether config is an inline cache's.
+func IsByPosition(config compression.Config) bool {
+	_, is := config.Type.(ByPosition)
+	return is
 }
 
 // IsChunked reports whether config asks for zstd:chunked.

@@ -15,6 +15,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
 
 // GetRemotes stands in for a ref's own method in all that a build writes beside its images:
@@ -24,15 +25,16 @@ func (o *Outputs) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create
 	if ref == nil || build == nil || config.Compression.Type == nil {
 		return o.Converter.GetRemotes(ctx, ref, create, config, all, group)
 	}
+	if compress.IsByPosition(config.Compression) {
+		config.Compression.Force = false
+		return ref.GetRemotes(ctx, create, config, false, group) // it would drop a step for a variant that is not in the image
+	}
 	if compress.IsChunked(config.Compression) {
 		remotes, err := o.Converter.GetRemotes(ctx, ref, create, config, all, group)
 		if err == nil {
 			noteConversions(ctx, build, ref, remotes[0].Descriptors)
 		}
 		return remotes, err
-	}
-	if _, isInline := config.Compression.Type.(*compress.ByPosition); isInline {
-		return o.Converter.GetRemotes(ctx, ref, create, config, false, group) // it would drop a step for a variant that is not in the image
 	}
 	return o.originalRemotes(ctx, build, ref, create, config, all, group)
 }
@@ -79,7 +81,11 @@ func (o *Outputs) originalRemotes(ctx context.Context, build *builds.Build, ref 
 		}
 	}
 	if len(originals.Found) == 0 {
-		return remotes, nil
+		// BuildKit also offers each mix of the layers' other blobs. Stock would have none that are zstd:chunked.
+		own := remotes[0].Descriptors
+		return slices.DeleteFunc(remotes, func(remote *solver.Remote) bool {
+			return !slices.EqualFunc(remote.Descriptors, own, func(other, desc ocispec.Descriptor) bool { return other.Digest == desc.Digest || !chunked.Is(other) })
+		}), nil
 	}
 	layers := slices.Clone(remotes[0].Descriptors)
 	for i, original := range originals.Found {

@@ -43,11 +43,10 @@ func (o *output) Attrs() map[string]string { return o.attrs }
 // Config is where an inline cache learns which blobs the image has.
 func (o *output) Config() *exporter.Config {
 	config := o.ExporterInstance.Config().Compression()
-	isSpared := func(desc ocispec.Descriptor) bool { return o.build.MayBeConverted(desc) }
 	if o.chunked != nil {
-		config, isSpared = *o.chunked, o.Catalog.IsChunked
+		config = *o.chunked
 	}
-	config.Type = &compress.ByPosition{Type: config.Type, IsSpared: isSpared}
+	config.Type = compress.ByPosition{Type: config.Type}
 	return exporter.NewConfigWithCompression(config)
 }
 
