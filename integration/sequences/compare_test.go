@@ -115,7 +115,11 @@ func (v *verdict) compareBuilds(s sequence, want, got outcome) {
 		// Provenance names the blobs from before a forced conversion, and only we have to convert plain zstd.
 		convertsZstd := s.actions[v.last].builds[i].output.compression == chunked && s.makesPlainZstdBy(v.last)
 		if !v.stockKeepsZstd && !convertsZstd {
-			note(provenance, i, want.builds[i].provenance, got.builds[i].provenance)
+			named := got.builds[i].provenance
+			if v.hasExtraInlineResults { // a hit on that image names those steps' layers too
+				named = without(named, without(named, want.builds[i].provenance))
+			}
+			note(provenance, i, want.builds[i].provenance, named)
 		}
 	}
 }
