@@ -24,8 +24,8 @@ import (
 type result struct {
 	// ran and saw are the lines of steps that start with those words.
 	ran, saw []string
-	// copied names the COPY steps that were not cached. They print nothing.
-	copied []string
+	// COPY steps print nothing, so the progress has to say which were cached.
+	copied, copiesCached []string
 	contents
 	// mountedLazily is from our line in the progress.
 	mountedLazily bool
@@ -103,7 +103,9 @@ func readProgress(statuses <-chan *client.SolveStatus) (r result) {
 		}
 	}
 	for vertex, step := range copies {
-		if !cached[vertex] {
+		if cached[vertex] {
+			r.copiesCached = append(r.copiesCached, step)
+		} else {
 			r.copied = append(r.copied, step)
 		}
 	}

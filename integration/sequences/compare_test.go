@@ -165,11 +165,13 @@ func (s sequence) importsForcedZstdBy(last int) bool {
 }
 
 // ran is the union over builds at once, each of which reports the steps that it shares.
+// One that joins a step late may not be told that it was cached.
 func (o outcome) ran() (steps []string) {
+	var cached []string
 	for _, b := range o.builds {
-		steps = slices.Concat(steps, b.ran, b.copied)
+		steps, cached = slices.Concat(steps, b.ran, b.copied), append(cached, b.copiesCached...)
 	}
-	return without(steps, nil)
+	return without(steps, cached)
 }
 
 func (o outcome) saw() (lines []string) {
