@@ -30,6 +30,22 @@ func (c *Catalog) IsKept(blob digest.Digest) bool {
 	return e.kept
 }
 
+// UnstoredLayers returns those of a ref's kept layers that still depend on their sources.
+func (c *Catalog) UnstoredLayers(ctx context.Context, ref cache.ImmutableRef) (layers []Description) {
+	if ref == nil {
+		return nil
+	}
+	chain := ref.LayerChain()
+	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
+	for _, record := range chain {
+		blob := compat.BlobOf(record)
+		if e, _ := c.view(blob); e.kept && !c.IsStored(ctx, blob) {
+			layers = append(layers, e.description)
+		}
+	}
+	return layers
+}
+
 // SetOriginal notes which blob a zstd:chunked one was made from, as its latest import says. It may be nil.
 func (c *Catalog) SetOriginal(blob digest.Digest, original *ocispec.Descriptor) {
 	c.update(blob, func(e *entry) { e.original, e.named = original, time.Now() })

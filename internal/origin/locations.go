@@ -19,7 +19,7 @@ const (
 type Location struct {
 	Store      *Store
 	Repository Repository
-	// Sessions have named it, and can log in to a repository. The most recent is first.
+	// Sessions can log in to the repository. The most recent is first.
 	Sessions []string
 }
 
@@ -106,6 +106,19 @@ func (c *Catalog) LocationsFor(blob digest.Digest, sessions []string) (locations
 func (c *Catalog) NamedSince(blob digest.Digest, start time.Time) bool {
 	e, _ := c.view(blob)
 	return e.named.After(start)
+}
+
+// noteServed is called for every range. It changes nothing that is saved, so it does without update.
+func (c *Catalog) noteServed(blob digest.Digest, repository Repository) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if e, ok := c.entries.Get(blob); ok {
+		for i := range e.locations {
+			if e.locations[i].isRepository(repository) {
+				e.locations[i].lastServed = time.Now()
+			}
+		}
+	}
 }
 
 // JustServed reports whether the repository itself, and no mirror, has sent

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/opencontainers/go-digest"
@@ -95,13 +94,9 @@ func (s source) readFrom(ctx context.Context, from knownLocation, offset, length
 	if err != nil {
 		return nil, err
 	}
-	s.catalog.update(s.blob, func(e *entry) {
-		for i := range e.locations {
-			if from.Store == nil && e.locations[i].isRepository(from.Repository) {
-				e.locations[i].lastServed = time.Now()
-			}
-		}
-	})
+	if from.Store == nil {
+		s.catalog.noteServed(s.blob, from.Repository)
+	}
 	return body, nil
 }
 

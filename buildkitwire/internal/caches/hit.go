@@ -58,10 +58,8 @@ func (w *importingWorker) FromRemote(ctx context.Context, listed *solver.Remote)
 	var chain layer.Chain
 	if location := w.cache.location; location != nil {
 		chain = w.manager.register(listed.Descriptors, *location)
-		for i, desc := range remote.Descriptors {
-			if i >= reused {
-				remote.Descriptors[i] = chunked.WithTOCDigest(desc)
-			}
+		for i := reused; i < len(remote.Descriptors); i++ {
+			remote.Descriptors[i] = chunked.WithTOCDigest(remote.Descriptors[i])
 		}
 	}
 	opened := make(chan error, 1)

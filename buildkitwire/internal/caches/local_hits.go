@@ -13,7 +13,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
-	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
@@ -22,26 +21,14 @@ import (
 // cannot reach, a step gets a miss, and an export leaves it out.
 func (m *Manager) LoadRef(ctx context.Context, w worker.Worker, id string, hidden bool) (cache.ImmutableRef, error) {
 	if current := builds.Exporting(ctx); current != nil {
-		ref, err := m.loadStage(ctx, w, current, id, hidden)
-		if err == nil {
-			if err = reachAll(m.unstoredLayers(ctx, ref), func(desc ocispec.Descriptor) error { return m.reachForExport(ctx, current, desc) }); err != nil {
-				err = errors.Join(err, ref.Release(context.WithoutCancel(ctx)))
-			}
-		} else if !errors.As(err, new(cache.NeedsRemoteProviderError)) {
-			return nil, err
-		}
-		if err != nil {
-			bklog.G(ctx).Warnf("a step is left out of the export: %v", err)
-			return nil, notFound{err}
-		}
-		return ref, nil
+		return m.loadForExport(ctx, w, current, id, hidden)
 	}
 	ref, err := w.LoadRef(ctx, id, hidden)
 	if err != nil || hidden { // BuildKit only asks whether it exists, and would forget it for good
 		return ref, err
 	}
 	users := m.Builds.Loading(ctx)
-	layers := m.unstoredLayers(ctx, ref)
+	layers := m.Catalog.UnstoredLayers(ctx, ref)
 	err = reachAll(layers, func(desc ocispec.Descriptor) error { return m.reachForStep(ctx, users, desc) })
 	if err == nil && len(layers) > 0 {
 		chain := make(layer.Chain, len(layers))
@@ -56,20 +43,22 @@ func (m *Manager) LoadRef(ctx context.Context, w worker.Worker, id string, hidde
 	return ref, nil
 }
 
-// unstoredLayers returns those of a ref's kept layers that still depend on their sources.
-func (m *Manager) unstoredLayers(ctx context.Context, ref cache.ImmutableRef) (layers []origin.Description) {
-	if ref == nil || m.Layers == nil {
-		return nil
+func (m *Manager) loadForExport(ctx context.Context, w worker.Worker, current *builds.Build, id string, hidden bool) (cache.ImmutableRef, error) {
+	ref, err := m.loadStage(ctx, w, current, id, hidden)
+	if errors.As(err, new(cache.NeedsRemoteProviderError)) {
+		return nil, leftOut(ctx, err)
+	} else if err != nil {
+		return nil, err
 	}
-	chain := ref.LayerChain()
-	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
-	for _, record := range chain {
-		if blob := compat.BlobOf(record); m.Catalog.IsKept(blob) && !m.Catalog.IsStored(ctx, blob) {
-			described, _ := m.Catalog.Describe(blob)
-			layers = append(layers, described)
-		}
+	if err := reachAll(m.Catalog.UnstoredLayers(ctx, ref), func(desc ocispec.Descriptor) error { return m.reachForExport(ctx, current, desc) }); err != nil {
+		return nil, leftOut(ctx, errors.Join(err, ref.Release(context.WithoutCancel(ctx))))
 	}
-	return layers
+	return ref, nil
+}
+
+func leftOut(ctx context.Context, cause error) error {
+	bklog.G(ctx).Warnf("a step is left out of the export: %v", cause)
+	return notFound{cause}
 }
 
 func reachAll(layers []origin.Description, reach func(ocispec.Descriptor) error) error {

@@ -11,8 +11,6 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
-
-	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
 // Sparing has BuildKit convert only some of a chain's layers, and keep the results as it always does.
@@ -33,16 +31,10 @@ func (s *Sparing) NeedsConversion(ctx context.Context, store content.Store, desc
 // BuildKit would go by the handlers with which each record below ref was made. Their client may have gone,
 // and after a restart there are none.
 func (c *Converter) prepareKeptLayers(ctx context.Context, ref cache.ImmutableRef, wanted compression.Type) (compression.Type, error) {
-	chain := ref.LayerChain()
-	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
 	sparing := &Sparing{wanted, map[digest.Digest]bool{}}
 	downloads, downloading := errgroup.WithContext(ctx)
-	for _, record := range chain {
-		blob := compat.BlobOf(record)
-		if !c.Catalog.IsKept(blob) || c.Catalog.IsStored(ctx, blob) {
-			continue
-		}
-		described, _ := c.Catalog.Describe(blob)
+	for _, described := range c.Catalog.UnstoredLayers(ctx, ref) {
+		blob := described.Blob
 		if needed, err := wanted.NeedsConversion(ctx, c.Store, described.Descriptor()); needed || err != nil {
 			downloads.Go(func() error {
 				done := progress.OneOff(ctx, "downloading "+blob.String())
