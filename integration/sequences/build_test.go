@@ -24,8 +24,6 @@ import (
 type result struct {
 	// ran and saw are the lines of steps that start with those words.
 	ran, saw []string
-	// COPY steps print nothing, so the progress has to say which were cached.
-	copied, copiesCached []string
 	contents
 	// mountedLazily is from our line in the progress.
 	mountedLazily bool
@@ -84,7 +82,7 @@ func (p *player) build(ctx context.Context, r request) (built result, err error)
 }
 
 func readProgress(statuses <-chan *client.SolveStatus) (r result) {
-	printed, copies, cached := map[digest.Digest]string{}, map[digest.Digest]string{}, map[digest.Digest]bool{}
+	printed := map[digest.Digest]string{}
 	for status := range statuses {
 		for _, log := range status.Logs {
 			if log.Stream == 1 { // standard error could cut into a line
@@ -93,20 +91,9 @@ func readProgress(statuses <-chan *client.SolveStatus) (r result) {
 		}
 		for _, vertex := range status.Vertexes {
 			r.mountedLazily = r.mountedLazily || lazyLine.MatchString(vertex.Name)
-			cached[vertex.Digest] = cached[vertex.Digest] || vertex.Cached // a hit that is extracted later says so only at first
-			if _, step, _ := strings.Cut(vertex.Name, "] "); strings.HasPrefix(step, "COPY ") && vertex.Completed != nil {
-				copies[vertex.Digest] = step
-			}
 		}
 		for _, part := range status.Statuses {
 			r.mountedLazily = r.mountedLazily || lazyLine.MatchString(part.ID)
-		}
-	}
-	for vertex, step := range copies {
-		if cached[vertex] {
-			r.copiesCached = append(r.copiesCached, step)
-		} else {
-			r.copied = append(r.copied, step)
 		}
 	}
 	for _, text := range printed {

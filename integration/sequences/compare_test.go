@@ -165,13 +165,13 @@ func (s sequence) importsForcedZstdBy(last int) bool {
 }
 
 // ran is the union over builds at once, each of which reports the steps that it shares.
-// One that joins a step late may not be told that it was cached.
-func (o outcome) ran() (steps []string) {
-	var cached []string
+func (o outcome) ran() []string {
+	steps := slices.Clone(o.copied)
 	for _, b := range o.builds {
-		steps, cached = slices.Concat(steps, b.ran, b.copied), append(cached, b.copiesCached...)
+		steps = append(steps, b.ran...)
 	}
-	return without(steps, cached)
+	slices.Sort(steps)
+	return slices.Compact(steps)
 }
 
 func (o outcome) saw() (lines []string) {

@@ -40,6 +40,8 @@ type world struct {
 type outcome struct {
 	err    error
 	builds []result
+	// copied lists the COPY steps that ran in any of the builds.
+	copied []string
 	// wentNative says that an idle daemon replaced mounts with directories.
 	wentNative bool
 }
@@ -92,7 +94,10 @@ func (p *player) act(ctx context.Context, a action, later []action) (o outcome) 
 	switch a.kind {
 	case edit: // each build brings its source
 	case build:
-		o.builds, o.err = p.buildAll(ctx, a)
+		began := time.Now()
+		if o.builds, o.err = p.buildAll(ctx, a); o.err == nil {
+			o.copied, o.err = p.copiedSince(ctx, began)
+		}
 	case pruneAll:
 		o.err = p.prune(ctx)
 	case pruneCacheMounts:
@@ -159,6 +164,18 @@ func (p *player) buildAll(ctx context.Context, a action) ([]result, error) {
 	}
 	builds.Wait()
 	return results, errors.Join(errs...)
+}
+
+// copiedSince goes by the records that COPY steps leave, since they print nothing. The progress
+// cannot tell: of two builds that share a step, either may be told that it was cached, or that it was not.
+func (p *player) copiedSince(ctx context.Context, began time.Time) (steps []string, err error) {
+	records, err := p.client.DiskUsage(ctx)
+	for _, r := range records {
+		if _, step, _ := strings.Cut(r.Description, "] "); strings.HasPrefix(step, "COPY ") && r.CreatedAt.After(began) {
+			steps = append(steps, step)
+		}
+	}
+	return steps, err
 }
 
 func (p *player) contextDir() string { return filepath.Join(p.clientDir, "context") }
