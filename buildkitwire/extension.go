@@ -94,6 +94,10 @@ func (e *extension) WrapCache(cacheType string, importer remotecache.ResolveCach
 	return wrapped.Importer, wrapped.Exporter
 }
 
+func (e *extension) WrapInlineCache(stock remotecache.ResolveCacheExporterFunc) remotecache.ResolveCacheExporterFunc {
+	return caches.InlineByDiffID(stock)
+}
+
 func (e *extension) Register(server *grpc.Server) { account.RegisterStatus(server, e.table) }
 
 func (e *extension) Intercept(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {

@@ -2,11 +2,11 @@ package compat
 
 import (
 	"context"
-	"strings"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/moby/buildkit/cache"
 	cacheconfig "github.com/moby/buildkit/cache/config"
+	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/solver/pb"
@@ -38,9 +38,11 @@ type HintingProvider interface {
 	SnapshotLabels(chain []ocispec.Descriptor, i int) map[string]string
 }
 
-// RecordIDOf takes the ID under which the solver stores a result. ok is false if that is another worker's.
-func RecordIDOf(resultID string, w worker.Worker) (id string, ok bool) {
-	return strings.CutPrefix(resultID, w.ID()+"::")
+// InlineExporter has the method by which BuildKit tells an inline cache from the others. It takes
+// the image's layers as blobs or as diff IDs.
+type InlineExporter interface {
+	remotecache.Exporter
+	ExportForLayers(ctx context.Context, layers []digest.Digest) ([]byte, error)
 }
 
 // RootRecordDigest is what a cache stores for a key without inputs. Such a record is

@@ -13,6 +13,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/cache/remotecache"
+	"github.com/moby/buildkit/cache/remotecache/inline"
 	v1 "github.com/moby/buildkit/cache/remotecache/v1"
 	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
 	"github.com/moby/buildkit/session"
@@ -31,13 +32,13 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-func TestAssumeAResultsIDEndsInItsRecords(t *testing.T) {
+func TestAssumeAnInlineCacheTakesDiffIDs(t *testing.T) {
 	l := newLab(t, "overlayfs", 0)
-	ref := l.hit(l.layers(1))
-	stored := must(worker.NewCacheResultStorage(nil).Save(worker.NewWorkerRefResult(ref, l.worker), time.Now()))(t)
-	id, ok := compat.RecordIDOf(stored.ID, l.worker)
-	require.True(t, ok)
-	require.Equal(t, ref.ID(), id)
+	exporter, chain := inline.NewExporter().(compat.InlineExporter), l.layers(1)
+	_, _, err := exporter.Add(digest.FromString("key"), nil, []solver.CacheExportResult{{Result: &solver.Remote{Descriptors: chain, Provider: l.source}}})
+	require.NoError(t, err)
+	require.Empty(t, must(exporter.ExportForLayers(t.Context(), []digest.Digest{digest.FromString("other")}))(t))
+	require.NotEmpty(t, must(exporter.ExportForLayers(t.Context(), []digest.Digest{digest.Digest(chain[0].Annotations[labels.LabelUncompressed])}))(t))
 }
 
 func TestAssumeALazyResultExistsOnlyForOneWhoKnowsItsBlobs(t *testing.T) {

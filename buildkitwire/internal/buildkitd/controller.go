@@ -103,7 +103,7 @@ func (d *Daemon) addCacheBackends(options *control.Opt, extension Extension) {
 	exporters := map[string]remotecache.ResolveCacheExporterFunc{
 		"azblob":   azblob.ResolveCacheExporterFunc(),
 		"gha":      gha.ResolveCacheExporterFunc(signing, verifier),
-		"inline":   inline.ResolveCacheExporterFunc(),
+		"inline":   extension.WrapInlineCache(inline.ResolveCacheExporterFunc()),
 		"local":    local.ResolveCacheExporterFunc(d.Sessions),
 		"registry": registry.ResolveCacheExporterFunc(d.Sessions, extension.RegistryHosts()),
 		"s3":       s3.ResolveCacheExporterFunc(),

@@ -51,6 +51,8 @@ type Extension interface {
 	// WrapCache wraps each cache backend that has both an importer and an exporter.
 	WrapCache(cacheType string, importer remotecache.ResolveCacheImporterFunc, exporter remotecache.ResolveCacheExporterFunc) (
 		remotecache.ResolveCacheImporterFunc, remotecache.ResolveCacheExporterFunc)
+	// WrapInlineCache wraps the one that has only an exporter.
+	WrapInlineCache(remotecache.ResolveCacheExporterFunc) remotecache.ResolveCacheExporterFunc
 
 	// Register adds gRPC services. The interceptors see errors before they are turned into statuses.
 	Register(*grpc.Server)
