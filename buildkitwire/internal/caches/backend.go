@@ -8,6 +8,8 @@ package caches
 
 import (
 	"context"
+	"fmt"
+	"strconv"
 
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/session"
@@ -67,4 +69,17 @@ func (s Stock) Import(ctx context.Context, group session.Group, attrs map[string
 // Export implements Backend.
 func (s Stock) Export(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
 	return s.Exporter(ctx, group, attrs)
+}
+
+// BoolAttribute returns fallback for an attribute that is not set.
+func BoolAttribute(attrs map[string]string, key string, fallback bool) (bool, error) {
+	text, ok := attrs[key]
+	if !ok {
+		return fallback, nil
+	}
+	value, err := strconv.ParseBool(text)
+	if err != nil {
+		return false, fmt.Errorf("%s=%q is neither true nor false", key, text)
+	}
+	return value, nil
 }

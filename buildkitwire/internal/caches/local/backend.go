@@ -3,11 +3,9 @@
 package local
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
 
 	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/cache/remotecache"
@@ -70,10 +68,9 @@ const keepAttribute = "keep-layers"
 func KeepsLayers(imports []*controlapi.CacheOptionsEntry) (keeps bool, err error) {
 	for _, cache := range imports {
 		if cache.GetType() == "local" {
-			text := cmp.Or(cache.GetAttrs()[keepAttribute], "true")
-			wanted, err := strconv.ParseBool(text)
+			wanted, err := caches.BoolAttribute(cache.GetAttrs(), keepAttribute, true)
 			if err != nil {
-				return false, fmt.Errorf("%s=%q is neither true nor false", keepAttribute, text)
+				return false, err
 			}
 			keeps = keeps || wanted
 		}

@@ -3,10 +3,10 @@ package registry
 import (
 	"errors"
 	"fmt"
-	"strconv"
 
 	"github.com/distribution/reference"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
@@ -18,18 +18,6 @@ func parseRepository(attrs map[string]string) (origin.Repository, error) {
 	if err != nil {
 		return origin.Repository{}, fmt.Errorf("ref %q: %w", attrs["ref"], err)
 	}
-	insecure, err := boolAttribute(attrs, "registry.insecure", false)
+	insecure, err := caches.BoolAttribute(attrs, "registry.insecure", false)
 	return origin.Repository{Name: reference.TagNameOnly(name), Insecure: insecure}, err
-}
-
-func boolAttribute(attrs map[string]string, key string, fallback bool) (bool, error) {
-	text, ok := attrs[key]
-	if !ok {
-		return fallback, nil
-	}
-	value, err := strconv.ParseBool(text)
-	if err != nil {
-		return false, fmt.Errorf("%s=%q is neither true nor false", key, text)
-	}
-	return value, nil
 }

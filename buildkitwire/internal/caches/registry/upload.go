@@ -20,6 +20,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
@@ -39,11 +40,11 @@ func (b *Backend) Export(ctx context.Context, group session.Group, attrs map[str
 	if err != nil {
 		return nil, err
 	}
-	ociTypes, err := boolAttribute(attrs, "oci-mediatypes", true)
+	ociTypes, err := caches.BoolAttribute(attrs, "oci-mediatypes", true)
 	if err != nil {
 		return nil, err
 	}
-	asImage, err := boolAttribute(attrs, "image-manifest", ociTypes)
+	asImage, err := caches.BoolAttribute(attrs, "image-manifest", ociTypes)
 	if err != nil {
 		return nil, err
 	}

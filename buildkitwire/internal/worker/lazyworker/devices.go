@@ -10,7 +10,6 @@ import (
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/executor"
-	bksnapshot "github.com/moby/buildkit/snapshot"
 
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
@@ -97,18 +96,4 @@ func is32BitProgram(root *os.Root, name string) bool {
 	start := make([]byte, elf.EI_CLASS+1)
 	_, err = io.ReadFull(file, start)
 	return err == nil && string(start[:elf.EI_CLASS]) == elf.ELFMAG && elf.Class(start[elf.EI_CLASS]) == elf.ELFCLASS32
-}
-
-// adjustedMountable changes mounts on their way out.
-type adjustedMountable struct {
-	bksnapshot.Mountable
-	adjust func([]mount.Mount) []mount.Mount
-}
-
-func (m adjustedMountable) Mount() ([]mount.Mount, func() error, error) {
-	mounts, release, err := m.Mountable.Mount()
-	if err != nil {
-		return nil, nil, err
-	}
-	return m.adjust(mounts), release, nil
 }

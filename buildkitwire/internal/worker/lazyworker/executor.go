@@ -137,7 +137,11 @@ func (w watchedSource) Mount(ctx context.Context, readonly bool) (executor.Mount
 	if err != nil {
 		return nil, err
 	}
-	return adjustedMountable{hookedMountable{mountable, func(mounts []mount.Mount) (func(), error) {
-		return w.step.watch(ctx, mounts, w.isRoot)
-	}}, w.step.withOneDevice}, nil
+	return hookedMountable{mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) {
+		released, err := w.step.watch(ctx, mounts, w.isRoot)
+		if err != nil {
+			return nil, nil, err
+		}
+		return w.step.withOneDevice(mounts), released, nil
+	}}, nil
 }

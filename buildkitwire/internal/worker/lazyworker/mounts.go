@@ -32,11 +32,10 @@ func (w *Worker) mountLowers(mounts []mount.Mount) (_ *use, release func(), _ er
 	return &use{lowers, server}, release, nil
 }
 
-// hookedMountable calls hook whenever it yields mounts, and what hook returns
-// when they are released.
+// hookedMountable passes its mounts through hook whenever it yields them, and calls released when they are released.
 type hookedMountable struct {
 	bksnapshot.Mountable
-	hook func([]mount.Mount) (released func(), err error)
+	hook func([]mount.Mount) (_ []mount.Mount, released func(), _ error)
 }
 
 func (m hookedMountable) Mount() ([]mount.Mount, func() error, error) {
@@ -47,7 +46,7 @@ func (m hookedMountable) Mount() ([]mount.Mount, func() error, error) {
 	if release == nil {
 		release = func() error { return nil }
 	}
-	released, err := m.hook(mounts)
+	mounts, released, err := m.hook(mounts)
 	if err != nil {
 		return nil, nil, errors.Join(err, release())
 	}

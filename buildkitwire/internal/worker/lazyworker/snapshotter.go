@@ -79,7 +79,7 @@ func (s workerSnapshotter) noteLocation(blob digest.Digest, hints compat.Hints) 
 func (s workerSnapshotter) Mounts(ctx context.Context, key string) (bksnapshot.Mountable, error) {
 	mountable, err := s.guard(s.Snapshotter.Mounts(ctx, key))
 	if adjust, ok := ctx.Value(writableMountKey{}).(func([]mount.Mount) []mount.Mount); ok && err == nil {
-		return adjustedMountable{mountable, adjust}, nil
+		return hookedMountable{mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) { return adjust(mounts), func() {}, nil }}, nil
 	}
 	return mountable, err
 }
@@ -93,13 +93,13 @@ func (s workerSnapshotter) guard(mountable bksnapshot.Mountable, err error) (bks
 		return nil, err
 	}
 	// BuildKit keeps a Mountable for as long as its ref, which can outlive the FUSE server.
-	return hookedMountable{mountable, func(mounts []mount.Mount) (func(), error) {
+	return hookedMountable{mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) {
 		u, release, err := s.worker.mountLowers(mounts)
 		if u == nil {
-			return release, err
+			return mounts, release, err
 		}
 		remove := s.worker.writable.add(mounts, u)
-		return func() {
+		return mounts, func() {
 			remove()
 			release()
 		}, nil
