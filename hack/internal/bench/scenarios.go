@@ -49,6 +49,8 @@ var allScenarios = []scenario{
 		contenders: of(measure.Lazylayer, measure.Stock), onRequest: append(of(measure.LazylayerWarm, measure.Warm), bothStargz...)},
 	{name: "plain", workload: (*inputs).echo, targets: fasterThanStock(2, measure.LazylayerOnPlain),
 		contenders: of(measure.LazylayerOnPlain, measure.Stock), onRequest: of(measure.SnapshotterOnPlain, measure.StargzOnPlain)},
+	{name: "local", workload: (*inputs).echo, targets: localTargets,
+		contenders: of(measure.LazylayerOnLocal, measure.LazylayerNotKeeping, measure.StockOnLocal)},
 	{name: "export", workload: (*inputs).echo, targets: exportTargets, exportOnly: true,
 		once: of(measure.Lazylayer, measure.ForcedZstd), onRequest: of(measure.Stargz)},
 	{name: "push-cache", workload: echoTo(measure.ToCacheRepository), targets: outputTargets,

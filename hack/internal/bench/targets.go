@@ -35,6 +35,8 @@ func fasterThanStock(limit float64, ours ...measure.Contender) func(*judge) {
 	}
 }
 
+func localTargets(j *judge) { j.faster(measure.LazylayerOnLocal, measure.StockOnLocal, 1) }
+
 func exportTargets(j *judge) {
 	j.compare(measure.Lazylayer, measure.ForcedZstd, func(ours, peer result) {
 		j.atMost("times the size of "+peer.Contender, float64(ours.CacheBytes)/float64(peer.CacheBytes), 1.1)

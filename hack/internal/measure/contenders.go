@@ -16,6 +16,8 @@ type Contender struct {
 	Lazy, Warm bool
 	// Profiled ones run the third build: they import what a second build exported.
 	Profiled bool
+	// LocalImport, if it is set, has the attributes of an import from a copy of the cache on the client. Nothing is exported then.
+	LocalImport string
 	// Snapshotter puts stock behind `lazylayerd snapshotter`.
 	Snapshotter bool
 	// ConvertedFrom is who fills the cache that `lazylayerd convert` makes this one's from.
@@ -42,6 +44,19 @@ var (
 	NoFUSE        = Contender{Name: "no-fuse", Program: harness.Lazylayerd, Wrapper: hideFUSE, Cache: "chunked", Export: chunkedExport}
 	NoFUSEOnPlain = Contender{Name: "no-fuse-plain", Program: harness.Lazylayerd, Wrapper: hideFUSE, Cache: "plain", Export: plainExport}
 )
+
+// With a cache of type local.
+var (
+	LazylayerOnLocal = withLocalCache(Lazylayer, "lazylayer-local", "type=local")
+	// LazylayerNotKeeping leaves the layers on the client.
+	LazylayerNotKeeping = withLocalCache(Lazylayer, "lazylayer-not-keeping", "type=local,keep-layers=false")
+	StockOnLocal        = withLocalCache(Stock, "stock-local", "type=local")
+)
+
+func withLocalCache(c Contender, name, attributes string) Contender {
+	c.Name, c.LocalImport = name, attributes
+	return c
+}
 
 var hideFUSE = []string{"sh", "-c", `mount --bind /dev/null /dev/fuse && exec "$@"`, "sh"}
 

@@ -64,6 +64,7 @@ type Lab struct {
 
 	second        *harness.Registry
 	secondAddress string
+	localCaches   string
 
 	warmDirs map[string]string // by contender
 	answers  map[string]string // by workload
@@ -83,6 +84,9 @@ func NewLab(host *harness.Host, registryDir string) (*Lab, error) {
 		return nil, err
 	}
 	lab := &Lab{Host: host, Registry: registry, Link: &harness.Link{}, warmDirs: map[string]string{}, answers: map[string]string{}}
+	if lab.localCaches, err = host.TempDir(); err != nil {
+		return nil, errors.Join(err, registry.Stop())
+	}
 	if lab.second, err = harness.StartRegistry(filepath.Join(registryDir, "second")); err != nil {
 		return nil, errors.Join(err, registry.Stop())
 	}
@@ -95,10 +99,10 @@ func NewLab(host *harness.Host, registryDir string) (*Lab, error) {
 	return lab, nil
 }
 
-// Close stops the registries and removes the warm contenders' state.
+// Close stops the registries and removes the warm contenders' state and the local caches.
 func (l *Lab) Close() error {
 	l.Link.Close()
-	return errors.Join(l.Registry.Stop(), l.second.Stop(), l.ForgetWarmStates())
+	return errors.Join(l.Registry.Stop(), l.second.Stop(), l.ForgetWarmStates(), l.Host.RemoveAll(l.localCaches))
 }
 
 // ForgetWarmStates readies the lab for another workload.
@@ -132,12 +136,18 @@ func (l *Lab) Prepare(c Contender, w Workload) (err error) {
 	switch _, missing := l.Registry.Manifest(repository(c, w), c.Name); {
 	case c.Profiled && missing != nil:
 		_, err = l.Build(c, w, append(harness.ImportFlags(l.Ref(c, w, firstTag)), harness.ExportFlags(l.Ref(c, w, c.Name), c.Export)...)...)
+	case c.LocalImport != "":
+		_, err = l.Build(c, w, append(harness.ImportFlags(l.Ref(c, w, firstTag)), "--export-cache", "type=local,mode=max,dest="+l.localCache(c, w)+","+c.Export)...)
 	case c.Warm:
 		if l.warmDirs[c.Name], err = l.Host.TempDir(); err == nil {
 			_, err = l.Run(c, func(daemon *harness.Daemon) (harness.Build, error) { return l.warmUp(daemon, c, w) })
 		}
 	}
 	return err
+}
+
+func (l *Lab) localCache(c Contender, w Workload) string {
+	return filepath.Join(l.localCaches, repository(c, w))
 }
 
 func (l *Lab) fillCache(c Contender, w Workload) error {
@@ -169,6 +179,9 @@ func (l *Lab) warmUp(daemon *harness.Daemon, c Contender, w Workload) (harness.B
 func (l *Lab) CacheFlags(c Contender, w Workload) (flags []string, cache harness.Manifest, err error) {
 	if c.Cache == "" {
 		return nil, cache, nil
+	}
+	if c.LocalImport != "" {
+		return []string{"--import-cache", c.LocalImport + ",src=" + l.localCache(c, w)}, cache, nil
 	}
 	from := firstTag
 	if c.Profiled {
