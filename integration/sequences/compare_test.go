@@ -145,9 +145,9 @@ func (s sequence) makesPlainZstdBy(last int) bool {
 }
 
 // importsForcedZstdBy reports whether an action up to last has imported blobs that an output forced to zstd: from
-// that image's inline cache, or from a cache of a daemon that had made or imported them. Stock goes on shipping those.
+// that image's inline cache, or from a cache that the same daemon exported afterwards. Stock goes on shipping those.
 func (s sequence) importsForcedZstdBy(last int) bool {
-	var carriers, plainImages []cache
+	var carriers []cache
 	var daemonHasThem bool
 	for _, a := range s.actions[:last+1] {
 		daemonHasThem = daemonHasThem && a.kind != freshState && a.kind != pruneAll
@@ -156,13 +156,9 @@ func (s sequence) importsForcedZstdBy(last int) bool {
 				return true
 			}
 			isForced := r.output.forced && (r.output.compression == chunked || r.output.compression == plainZstd)
-			daemonHasThem = daemonHasThem || isForced || slices.ContainsFunc(r.imports, func(c cache) bool { return slices.Contains(plainImages, c) })
-			switch e := r.export; {
-			case e == nil:
-			case e.kind == inlineCache && r.output.compression == chunked, e.kind != inlineCache && daemonHasThem:
+			daemonHasThem = daemonHasThem || isForced
+			if e := r.export; e != nil && (isForced || e.kind != inlineCache && daemonHasThem) {
 				carriers = append(carriers, e.cache)
-			case isForced: // a hit on plain zstd is stock's own, until a cache converts it
-				plainImages = append(plainImages, e.cache)
 			}
 		}
 	}

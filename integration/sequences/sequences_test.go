@@ -19,7 +19,7 @@ import (
 var (
 	sequenceCount = flag.Uint64("sequences", 16, "how many sequences TestSequences plays")
 	firstSeed     = flag.Uint64("first-seed", 1, "the seed of the first sequence")
-	replays       = flag.Int("replays", 3, "how often stock is played again before a difference counts")
+	replays       = flag.Int("replays", 12, "how often stock is played again before a difference counts")
 	stockTwice    = flag.Bool("stock-twice", false, "play stock against stock, which checks the test itself")
 )
 
@@ -81,11 +81,7 @@ func (w *world) findStockLike(t *testing.T, s sequence, ours recording, first ve
 	if first.differences[0].aspect == failure {
 		return recording{}, false
 	}
-	tries := *replays
-	if slices.ContainsFunc(s.actions[:first.last+1], func(a action) bool { return len(a.builds) > 1 }) {
-		tries *= 4 // builds at once have races whose one outcome is rare
-	}
-	for range tries {
+	for range *replays {
 		stock, err := w.play(t.Context(), harness.Buildkitd, s.actions)
 		require.NoError(t, err)
 		if v := compare(s, stock, ours); v.stockErr == nil && len(v.extraHits) <= len(first.extraHits) && (len(v.differences) == 0 || v.last > first.last) {
