@@ -117,11 +117,30 @@ func (v *verdict) compareBuilds(s sequence, want, got outcome) {
 		if !v.stockKeepsZstd && !convertsZstd {
 			named := got.builds[i].provenance
 			if v.hasExtraInlineResults { // a hit on that image names those steps' layers too
-				named = without(named, without(named, want.builds[i].provenance))
+				named = likeStocks(want.builds[i].provenance, named, s.importsInlineBy(v.last))
 			}
 			note(provenance, i, want.builds[i].provenance, named)
 		}
 	}
+}
+
+// likeStocks returns those of stock's lines of provenance that we have too. Once an inline cache has given us a
+// second result for a step, BuildKit may name the blobs of either, and only their number can be compared.
+func likeStocks(want, got []string, mayHaveTwoResults bool) []string {
+	return slices.DeleteFunc(slices.Clone(want), func(line string) bool {
+		return !slices.ContainsFunc(got, func(ours string) bool {
+			a, b := strings.Fields(line), strings.Fields(ours)
+			return ours == line || mayHaveTwoResults && a[0] == b[0] && len(a) == len(b)
+		})
+	})
+}
+
+func (s sequence) importsInlineBy(last int) bool {
+	return slices.ContainsFunc(s.actions[:last+1], func(a action) bool {
+		return slices.ContainsFunc(a.builds, func(r request) bool {
+			return slices.ContainsFunc(r.imports, func(c cache) bool { return c.kind == inlineCache })
+		})
+	})
 }
 
 // withStocksZstd takes stock's line where that comes from its zstd blob, and ours is an original.
