@@ -9,9 +9,12 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
@@ -205,4 +208,22 @@ func TestToolsRefuseBadInputAndLeaveNothing(t *testing.T) {
 	require.Empty(t, must(os.ReadDir(out))(t))
 	_, err := s.registry.Manifest("x", "latest")
 	require.ErrorContains(t, err, "404")
+}
+
+func TestTwoBlobsOfOneTarArePushedOnce(t *testing.T) {
+	s := newScene(t)
+	archive := harness.Tar(harness.File("file", 0o644, harness.Content(1, 1<<20)))
+	require.NoError(t, s.registry.PushImage("twice", ocispec.ImageConfig{}, archive, archive))
+	manifest := must(s.registry.Manifest("twice", "latest"))(t).Manifest
+	manifest.Layers[1] = must(s.registry.PutBlob("twice", ocispec.MediaTypeImageLayer, archive))(t)
+	require.NoError(t, s.registry.PutManifest("twice", "latest", manifest))
+	var uploads atomic.Int32
+	front := s.front(func(r *http.Request) {
+		if r.Method == http.MethodPost {
+			uploads.Add(1)
+			time.Sleep(300 * time.Millisecond) // by then the other has been converted too
+		}
+	})
+	convert(t, s.ref("twice"), front+"/twice:lazy")
+	require.EqualValues(t, 1, uploads.Load())
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"sync"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/remotes"
@@ -18,6 +19,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
 // Repository is a [Store] in a registry.
@@ -26,11 +28,13 @@ type Repository struct {
 	hosts    docker.RegistryHosts
 	resolver remotes.Resolver
 	ranges   *fetch.Client
+	// pushing has a lock for each digest. containerd counts two pushes of one blob in one place, and fails them.
+	pushing syncmap.Map[digest.Digest, *sync.Mutex]
 }
 
 // NewRepository makes no request.
 func NewRepository(hosts docker.RegistryHosts, name reference.Named) *Repository {
-	return &Repository{name, hosts, docker.NewResolver(docker.ResolverOptions{Hosts: hosts}), fetch.NewClient(fetch.DefaultConcurrency)}
+	return &Repository{Name: name, hosts: hosts, resolver: docker.NewResolver(docker.ResolverOptions{Hosts: hosts}), ranges: fetch.NewClient(fetch.DefaultConcurrency)}
 }
 
 func (r *Repository) String() string { return r.Name.String() }
@@ -84,6 +88,9 @@ func (r *Repository) OpenDocument(ctx context.Context, desc ocispec.Descriptor) 
 
 // Put implements [Store].
 func (r *Repository) Put(ctx context.Context, desc ocispec.Descriptor, open func() (io.ReadCloser, error)) error {
+	lock, _ := r.pushing.LoadOrStore(desc.Digest, &sync.Mutex{})
+	lock.Lock()
+	defer lock.Unlock()
 	return r.push(ctx, r.Name.Name()+"@"+desc.Digest.String(), desc, open)
 }
 
