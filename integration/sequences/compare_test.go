@@ -113,11 +113,11 @@ func (v *verdict) compareBuilds(s sequence, want, got outcome) {
 		v.hasExtraInlineResults = v.hasExtraInlineResults || len(extra) > 0
 		note(inlineHits, i, want.builds[i].inlineCache, without(got.builds[i].inlineCache, extra))
 		// Provenance names the blobs from before a forced conversion, and only we have to convert plain zstd.
-		convertsZstd := s.actions[v.last].builds[i].output.compression == chunked && s.makesPlainZstdBy(v.last)
+		convertsZstd := s.actions[v.last].builds[i].output.compression == chunked && s.anyBuildBy(v.last, request.makesPlainZstd)
 		if !v.stockKeepsZstd && !convertsZstd {
 			named := got.builds[i].provenance
 			if v.hasExtraInlineResults { // a hit on that image names those steps' layers too
-				named = likeStocks(want.builds[i].provenance, named, s.importsInlineBy(v.last))
+				named = likeStocks(want.builds[i].provenance, named, s.anyBuildBy(v.last, request.importsInline))
 			}
 			note(provenance, i, want.builds[i].provenance, named)
 		}
@@ -135,14 +135,6 @@ func likeStocks(want, got []string, mayHaveTwoResults bool) []string {
 	})
 }
 
-func (s sequence) importsInlineBy(last int) bool {
-	return slices.ContainsFunc(s.actions[:last+1], func(a action) bool {
-		return slices.ContainsFunc(a.builds, func(r request) bool {
-			return slices.ContainsFunc(r.imports, func(c cache) bool { return c.kind == inlineCache })
-		})
-	})
-}
-
 // withStocksZstd takes stock's line where that comes from its zstd blob, and ours is an original.
 func (v *verdict) withStocksZstd(want, got []string) []string {
 	got = slices.Clone(got)
@@ -155,12 +147,17 @@ func (v *verdict) withStocksZstd(want, got []string) []string {
 	return got
 }
 
-func (s sequence) makesPlainZstdBy(last int) bool {
-	return slices.ContainsFunc(s.actions[:last+1], func(a action) bool {
-		return slices.ContainsFunc(a.builds, func(r request) bool {
-			return r.output.compression == plainZstd || r.export != nil && r.export.compression == plainZstd
-		})
-	})
+// anyBuildBy looks at the builds of all actions up to last.
+func (s sequence) anyBuildBy(last int, matches func(request) bool) bool {
+	return slices.ContainsFunc(s.actions[:last+1], func(a action) bool { return slices.ContainsFunc(a.builds, matches) })
+}
+
+func (r request) makesPlainZstd() bool {
+	return r.output.compression == plainZstd || r.export != nil && r.export.compression == plainZstd
+}
+
+func (r request) importsInline() bool {
+	return slices.ContainsFunc(r.imports, func(c cache) bool { return c.kind == inlineCache })
 }
 
 // importsForcedZstdBy reports whether an action up to last has imported blobs that an output forced to zstd: from
@@ -190,8 +187,7 @@ func (o outcome) ran() []string {
 	for _, b := range o.builds {
 		steps = append(steps, b.ran...)
 	}
-	slices.Sort(steps)
-	return slices.Compact(steps)
+	return without(steps, nil)
 }
 
 func (o outcome) saw() (lines []string) {
