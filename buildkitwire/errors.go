@@ -16,7 +16,7 @@ import (
 // retryText is what pipelines retry on. It is documented, and must never change.
 const retryText = "lazylayer: a cached layer is no longer available; run the build again"
 
-// explain says which layer made a call fail, and if another try is likely to work. build is nil outside a Solve.
+// explain says which layer made a call fail, and whether another try can work. build is nil outside a Solve.
 func (e *extension) explain(ctx context.Context, err error, since time.Time, build *builds.Build) error {
 	if err == nil {
 		return nil
@@ -24,7 +24,7 @@ func (e *extension) explain(ctx context.Context, err error, since time.Time, bui
 	if layer.ErrorIn(err) == nil {
 		err = e.withReadFailure(err, since, build)
 	}
-	if failure := layer.ErrorIn(err); failure != nil && failure.Fault == layer.Unavailable && e.builds.IsGone(ctx, failure.Blob) {
+	if failure := layer.ErrorIn(err); failure != nil && failure.Fault == layer.Unavailable && e.builds.MayWorkNextTime(ctx, failure.Blob) {
 		return &layer.Error{Fault: layer.Gone, Blob: failure.Blob, HTTPStatus: failure.HTTPStatus, Err: fmt.Errorf("%s: %w", retryText, err)}
 	}
 	return err

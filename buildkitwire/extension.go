@@ -19,10 +19,10 @@ import (
 	registrycache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/registry"
 	s3cache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/s3"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/account"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // extension is all that lazylayerd adds to buildkitd. It implements buildkitd.Extension.
@@ -44,14 +44,12 @@ func newExtension(ctx context.Context, d *buildkitd.Daemon, own settings) (e *ex
 	if e.table, err = startTable(d.Config.Root, d.Started); err != nil {
 		return nil, err
 	}
-	concurrency := fetch.DefaultConcurrency
+	reads := ranges.Options{Patience: own.patience}
 	if system := d.Config.System; system != nil && system.MaxRegistryConcurrency != nil {
-		concurrency = *system.MaxRegistryConcurrency
+		reads.Concurrency = max(*system.MaxRegistryConcurrency, 1)
 	}
-	e.registries = origin.NewRegistries(d.Config.Registries, d.Sessions, concurrency)
-	if e.catalog, err = origin.NewCatalog(e.registries, e.table); err != nil {
-		return nil, err
-	}
+	e.registries = origin.NewRegistries(d.Config.Registries, d.Sessions, reads)
+	e.catalog = origin.NewCatalog(e.registries, &e.builds, e.table)
 	e.catalog.ReopenStore, e.builds.Catalog = s3cache.Reopen, e.catalog
 	if err := e.startWorker(context.WithoutCancel(ctx)); err != nil {
 		return nil, fmt.Errorf("starting the OCI worker: %w", err)
@@ -88,7 +86,7 @@ func (e *extension) WrapCache(cacheType string, importer remotecache.ResolveCach
 	case "registry":
 		ours = registrycache.New(e.registries, e.catalog, e.worker.ContentStore())
 	case "s3":
-		ours = s3cache.Backend{Stock: stock}
+		ours = s3cache.Backend{Stock: stock, Catalog: e.catalog}
 	}
 	wrapped := e.worker.caches.Add(cacheType, stock, ours)
 	return wrapped.Importer, wrapped.Exporter

@@ -11,12 +11,14 @@ import (
 
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// meteredStore charges layers for BuildKit's own downloads.
+// meteredStore charges layers for BuildKit's own downloads. The catalog counts those of lazy layers.
 type meteredStore struct {
 	content.Store
-	table *layer.Table
+	table   *layer.Table
+	catalog *origin.Catalog
 }
 
 func (s meteredStore) Writer(ctx context.Context, opts ...content.WriterOpt) (content.Writer, error) {
@@ -27,7 +29,7 @@ func (s meteredStore) Writer(ctx context.Context, opts ...content.WriterOpt) (co
 		}
 	}
 	writer, err := s.Store.Writer(ctx, opts...)
-	if err != nil || !compat.IsLayerDownload(settings) {
+	if err != nil || !compat.IsLayerDownload(settings) || s.catalog.IsLazy(settings.Desc.Digest) {
 		return writer, err
 	}
 	charge := func(cost layer.Cost) { s.table.Charge(settings.Desc.Digest, cost) }

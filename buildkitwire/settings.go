@@ -14,6 +14,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
 	"github.com/lazylayer/lazylayer/internal/account"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 const (
@@ -23,10 +24,13 @@ const (
 
 	upgradeZstdVariable = "LAZYLAYER_UPGRADE_ZSTD_CACHE"
 	lazyVariable        = "LAZYLAYER_LAZY"
-	// delayVariable is for our own tests, which would otherwise wait out defaultDelay many times.
-	delayVariable = "LAZYLAYER_TEST_DELAY"
+	completeVariable    = "LAZYLAYER_COMPLETE_AFTER"
+	// These two are for our own tests, which would otherwise wait out the defaults many times.
+	delayVariable    = "LAZYLAYER_TEST_DELAY"
+	patienceVariable = "LAZYLAYER_TEST_PATIENCE"
 
-	defaultDelay = 10 * time.Second
+	defaultDelay         = 10 * time.Second
+	defaultCompleteAfter = 5 * time.Minute
 	// minCacheSize also catches a number whose unit was left out.
 	minCacheSize = 8 << 20
 )
@@ -40,7 +44,10 @@ type settings struct {
 	lazy        bool
 	upgradeZstd bool
 	summaryFile string
-	delay       time.Duration // before background work
+	delay       time.Duration // before idle work
+	patience    time.Duration // of a read
+	// completeAfter is how long a step runs before its layers are fetched whole. Negative is never.
+	completeAfter time.Duration
 }
 
 func cacheSizeFlag() cli.Flag {
@@ -65,6 +72,9 @@ func layerSettings(command *cli.Command) (s settings, err error) {
 			return s, cli.Exit(fmt.Sprintf("--%s: %q is not a size of %s or more, such as 2GiB", cacheSizeName, text, units.BytesSize(minCacheSize)), buildkitd.ExitUsage)
 		}
 	}
+	if s.patience, err = durationIn(patienceVariable, ranges.DefaultPatience); err != nil {
+		return s, err
+	}
 	s.lazy, err = switchIn(lazyVariable, true)
 	return s, err
 }
@@ -78,8 +88,11 @@ func daemonSettings(command *cli.Command) (s settings, err error) {
 			return s, err
 		}
 	}
-	if s.delay, err = time.ParseDuration(cmp.Or(os.Getenv(delayVariable), defaultDelay.String())); err != nil {
-		return s, cli.Exit(fmt.Sprintf("%s: %v", delayVariable, err), buildkitd.ExitUsage)
+	if s.delay, err = durationIn(delayVariable, defaultDelay); err != nil {
+		return s, err
+	}
+	if s.completeAfter, err = completionDelay(); err != nil {
+		return s, err
 	}
 	if path := strings.TrimSpace(command.String(summaryFileName)); path != "" {
 		if s.summaryFile, err = filepath.Abs(path); err == nil {
@@ -90,6 +103,25 @@ func daemonSettings(command *cli.Command) (s settings, err error) {
 		}
 	}
 	return s, nil
+}
+
+func completionDelay() (time.Duration, error) {
+	delay, err := durationIn(completeVariable, defaultCompleteAfter)
+	if isOn, switchErr := switchIn(completeVariable, true); err != nil && switchErr == nil && !isOn {
+		return -1, nil
+	} else if err != nil {
+		return 0, cli.Exit(err.Error()+", nor off", buildkitd.ExitUsage)
+	}
+	return delay, nil
+}
+
+func durationIn(variable string, fallback time.Duration) (time.Duration, error) {
+	text := os.Getenv(variable)
+	duration, err := time.ParseDuration(cmp.Or(strings.ToLower(strings.TrimSpace(text)), fallback.String()))
+	if err != nil || duration < 0 {
+		return 0, cli.Exit(fmt.Sprintf("%s=%q is not a duration such as 90s or 5m", variable, text), buildkitd.ExitUsage)
+	}
+	return duration, nil
 }
 
 // switchIn takes the words that YAML has for a boolean, since that is where it is typed.

@@ -131,7 +131,7 @@ func snapshotterOptions(command *cli.Command, started *buildkitd.Closers) (optio
 	if os.Geteuid() != 0 {
 		return options, errors.New("the snapshotter must run as root, or as the root of its client's user namespace: try `rootlesskit lazylayerd snapshotter`")
 	}
-	options = proxyplugin.Options{Hosts: stores.Hosts(cfg.Registries), CacheSize: own.cacheSize, TrustDiffIDs: command.Bool("trust-diff-ids")}
+	options = proxyplugin.Options{Hosts: stores.Hosts(cfg.Registries), Patience: own.patience, CacheSize: own.cacheSize, TrustDiffIDs: command.Bool("trust-diff-ids")}
 	if options.Root, err = filepath.Abs(command.String("root")); err != nil {
 		return options, err
 	}

@@ -105,7 +105,7 @@ func (e *extension) startLazyWorker(ctx context.Context, stock runc.SnapshotterF
 	cfg := e.daemon.Config
 	logrus.Info("lazy layers are on") // before the probe, which may take it back
 	e.lazy, err = lazyworker.New(ctx, lazyworker.Options{
-		StateDir: cfg.Root, ChunkCacheSize: e.settings.cacheSize, Delay: e.settings.delay, Runtime: cfg.Workers.OCI.Binary,
+		StateDir: cfg.Root, ChunkCacheSize: e.settings.cacheSize, Delay: e.settings.delay, CompleteAfter: e.settings.completeAfter, Runtime: cfg.Workers.OCI.Binary,
 		Catalog: e.catalog, Table: e.table, Builds: &e.builds, WrapApplier: e.meterExtractions,
 		Stock: func(root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error) {
 			return e.workerOptions(ctx, root, snapshotter)
@@ -150,6 +150,6 @@ func (e *extension) workerOptions(ctx context.Context, root string, snapshotter 
 	if err := origin.DropUnfinished(ctx, options.ContentStore); err != nil {
 		logrus.Warnf("clearing what a killed daemon left: %v", err)
 	}
-	options.ContentStore.Store = meteredStore{options.ContentStore.Store, e.table}
+	options.ContentStore.Store = meteredStore{options.ContentStore.Store, e.table, e.catalog}
 	return options, nil
 }

@@ -73,6 +73,9 @@ func (c *Cache) load() error {
 	return nil
 }
 
+// MaxBytes is about how much the cache holds.
+func (c *Cache) MaxBytes() int64 { return c.maxBytes }
+
 // Close releases the cache's files. Its Readers must be closed first.
 func (c *Cache) Close() error {
 	c.mu.Lock()

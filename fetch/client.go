@@ -2,100 +2,62 @@ package fetch
 
 import (
 	"context"
-	"errors"
 	"io"
-	"sync"
 
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/distribution/reference"
-	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"github.com/opencontainers/go-digest"
-	"golang.org/x/sync/semaphore"
+
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // DefaultConcurrency is how many ranges one registry is asked for at a time.
-const DefaultConcurrency = 16
+const DefaultConcurrency = ranges.DefaultConcurrency
 
 // These errors of a [Client.StrictRegistry] say that the blob is better downloaded whole.
 var (
-	ErrNoRanges  = errors.New("it does not serve ranges")
-	ErrThrottled = errors.New("it keeps answering ranges with 429 Too Many Requests")
+	ErrNoRanges  = ranges.ErrNoRanges
+	ErrThrottled = ranges.ErrThrottled
 )
 
 // Client spares registries: it limits the requests under way at each, and remembers
-// where a blob redirects to. It is safe for concurrent use.
-type Client struct {
-	concurrency int64
-
-	mu     sync.Mutex
-	slots  map[string]*semaphore.Weighted
-	routes *simplelru.LRU[string, *route] // by the blob's URL
-}
+// where a blob redirects to and which mirrors have failed. It is safe for concurrent use.
+type Client struct{ ranges *ranges.Client }
 
 // NewClient allows concurrency open ranges per registry. Further ones wait for a Close.
+// If a [Reader]'s read-ahead has taken them all, a chunk that is waited for gets one more.
 func NewClient(concurrency int) *Client {
-	const maxRoutes = 4096
-	routes, _ := simplelru.NewLRU[string, *route](maxRoutes, nil) // the size is positive
-	return &Client{concurrency: int64(max(concurrency, 1)), slots: map[string]*semaphore.Weighted{}, routes: routes}
+	return &Client{ranges.NewClient(ranges.Options{Concurrency: max(concurrency, 1)})}
 }
 
 // Registry returns a Source for a blob in a repository. Mirrors, TLS and
 // credentials are those of hosts. A request that breaks off, stalls or is
-// throttled is resumed, until about half a minute has passed without a byte.
+// throttled is resumed, until two minutes have passed without a byte.
 func (c *Client) Registry(hosts docker.RegistryHosts, repository reference.Named, blob digest.Digest) Source {
-	return limitedSource{registrySource{client: c, hosts: hosts, repository: repository, blob: blob}, false}
+	return c.blob(hosts, repository, blob, false)
 }
 
 // StrictRegistry is [Client.Registry] for a caller that can download the blob instead. The first
 // read of a range that is not at the blob's start may fail with [ErrNoRanges] or [ErrThrottled].
 func (c *Client) StrictRegistry(hosts docker.RegistryHosts, repository reference.Named, blob digest.Digest) Source {
-	return limitedSource{registrySource{client: c, hosts: hosts, repository: repository, blob: blob}, true}
+	return c.blob(hosts, repository, blob, true)
 }
 
-type limitedSource struct {
-	registrySource
-	isStrict bool
+func (c *Client) blob(hosts docker.RegistryHosts, repository reference.Named, blob digest.Digest, isStrict bool) Source {
+	return ranges.Blob{Client: c.ranges, Digest: blob, IsStrict: isStrict, Routes: func(context.Context, bool) []ranges.Route {
+		return c.ranges.RegistryRoutes(ranges.Registry{Hosts: hosts, Repository: repository, Blob: blob})
+	}}
 }
 
-// ReadRange keeps its slot between attempts, so that a throttled registry gets no more.
-func (s limitedSource) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-	slots := s.client.slotsOf(reference.Domain(s.repository))
-	if err := slots.Acquire(ctx, 1); err != nil {
-		return nil, context.Cause(ctx)
-	}
-	if s.isStrict {
-		s.givesUpAt = offset // a range that has begun is resumed by any means
-	}
-	body := retrySource{s.registrySource, defaultRetryPolicy}.open(ctx, offset, length)
-	return limitedBody{body, sync.OnceFunc(func() { slots.Release(1) })}, nil
-}
-
-type limitedBody struct {
-	io.ReadCloser
-	release func()
-}
-
-func (b limitedBody) Close() error {
-	defer b.release()
-	return b.ReadCloser.Close()
-}
-
-func (c *Client) slotsOf(domain string) *semaphore.Weighted {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.slots[domain] == nil {
-		c.slots[domain] = semaphore.NewWeighted(c.concurrency)
-	}
-	return c.slots[domain]
-}
-
-func (c *Client) routeTo(blobURL string) *route {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	known, ok := c.routes.Get(blobURL)
-	if !ok {
-		known = &route{}
-		c.routes.Add(blobURL, known)
-	}
-	return known
+// Resuming returns a Source that goes on where a range of source breaks off or
+// stalls, as [Client.Registry] does. An error of source's ReadRange itself is final.
+func Resuming(source Source) Source {
+	routes := []ranges.Route{{Open: func(ctx context.Context, request ranges.Request) (io.ReadCloser, error) {
+		body, err := source.ReadRange(ctx, request.Offset, request.Length)
+		if err != nil {
+			return nil, ranges.Refusal(err)
+		}
+		return body, nil
+	}}}
+	return ranges.Blob{Client: ranges.NewClient(ranges.Options{}), Routes: func(context.Context, bool) []ranges.Route { return routes }}
 }

@@ -62,7 +62,7 @@ func (r *Reader) background(i int, tryCache bool, alsoWanted func(int) bool) *fl
 		return r.watch(i)
 	}
 	run := r.extend([]int{i}, maxWindow, alsoWanted)
-	r.start(run, nil)
+	r.start(run, false, nil)
 	f := r.watch(i)
 	f.requested = r.blobSpan(run)
 	return f

@@ -28,6 +28,7 @@ func (r *Reader) read(ctx context.Context, i int, dest []byte, offset int, ask d
 		if f == nil {
 			f = ask(false)
 		}
+		f.hurry()
 		var encoded []byte
 		if encoded, err = f.wait(ctx); err != nil {
 			return 0, err

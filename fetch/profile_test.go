@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
@@ -28,12 +29,12 @@ func replay(reader *fetch.Reader, profile fetch.Profile) error {
 	return fetch.Replay([]*fetch.Reader{reader}, []fetch.Profile{profile})[0]
 }
 
-// requireReplay expects the profile to fetch just these chunks, before any is read.
-func (b *blob) requireReplay(t *testing.T, profile fetch.Profile, chunks ...int) {
+// requireReplay expects the profile to fetch these chunks before any is read, and so many between them.
+func (b *blob) requireReplay(t *testing.T, profile fetch.Profile, between int, chunks ...int) {
 	t.Helper()
 	reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
 	require.NoError(t, replay(reader, profile))
-	want := float64(len(chunks)) / float64(len(b.layout))
+	want := float64(len(chunks)+between) / float64(len(b.layout))
 	require.Eventually(t, func() bool { return reader.CachedShare() >= want }, time.Minute, time.Millisecond)
 	b.err = errors.New("it was not prefetched")
 	for _, i := range chunks {
@@ -46,13 +47,13 @@ func (b *blob) requireReplay(t *testing.T, profile fetch.Profile, chunks ...int)
 func TestReplayFetchesWhatWasReadInFewRequests(t *testing.T) {
 	b := newBlob(1, 1024)
 	read := append([]int{900, 1000}, rand.New(rand.NewPCG(1, 1)).Perm(400)[:200]...)
-	b.requireReplay(t, b.record(t, read...), read...)
+	b.requireReplay(t, b.record(t, read...), slices.Max(read[2:])-slices.Min(read)+1-200, read...)
 	require.LessOrEqual(t, b.requests, 4)
 }
 
 // The text is frozen: registries hold it.
 func TestVersion1Profile(t *testing.T) {
-	newBlob(1, 40).requireReplay(t, "v1:Y2Bg42bACRjhLAA", 30, 2, 3)
+	newBlob(1, 40).requireReplay(t, "v1:Y2Bg42bACRjhLAA", 26, 30, 2, 3)
 }
 
 func TestUnusableProfilesAreLeftOut(t *testing.T) {
@@ -115,5 +116,5 @@ func TestWarmedChunksFareAsTheirWitnesses(t *testing.T) {
 		require.NoError(t, err)
 	}
 	require.NoError(t, errors.Join(b.read(reader, 20), reader.Close()))
-	b.requireReplay(t, fetch.Record([]*fetch.Reader{reader})[0], 20, 21, 22)
+	b.requireReplay(t, fetch.Record([]*fetch.Reader{reader})[0], 0, 20, 21, 22)
 }

@@ -105,6 +105,6 @@ func (r *Reader) speculate(size int64, choose func() []int) bool {
 		speculation.Release(weight)
 		return false
 	}
-	r.start(run, func() { speculation.Release(weight) })
+	r.start(run, false, func() { speculation.Release(weight) })
 	return true
 }

@@ -50,6 +50,7 @@ type Reader struct {
 	firstRead []uint32
 	planned   []byte
 	warmed    []bool
+	arrived   []bool // from this blob, and not only from another with the same content
 }
 
 // NewReader returns a Reader whose chunks the cache keeps under name. It makes no request until it is read.
@@ -57,6 +58,7 @@ func NewReader(name string, source Source, layout Layout, cache *Cache) *Reader 
 	r := &Reader{
 		source: source, layout: layout, cache: &cacheWriter{Cache: cache, owner: ownerOf(name)}, flights: map[int]*flight{},
 		firstRead: make([]uint32, layout.Len()), planned: make([]byte, layout.Len()), warmed: make([]bool, layout.Len()),
+		arrived: make([]bool, layout.Len()),
 	}
 	r.ctx, r.cancel = context.WithCancelCause(context.Background())
 	return r
@@ -107,13 +109,13 @@ func (r *Reader) stepDemand(i int, tryCache bool) *flight {
 	switch {
 	case r.flights[i] != nil || tryCache && r.cache.has(chunk):
 	case r.isPlanned(i):
-		r.start(r.extend([]int{i}, maxWindow, r.plannedAndMissing), nil)
+		r.start(r.extend([]int{i}, maxWindow, r.plannedAndMissing), true, nil)
 	default:
 		r.ahead.miss()
 		run := r.extend([]int{i}, r.ahead.window(), r.missing)
 		r.ahead.next, r.ahead.finished = run[len(run)-1]+1, false
 		r.ahead.fetched += r.blobBytes(run)
-		r.start(run, nil)
+		r.start(run, true, nil)
 	}
 	if r.ahead.misses > 0 && r.ahead.due() && !r.ahead.running && r.ctx.Err() == nil {
 		r.ahead.running = true
@@ -133,13 +135,13 @@ func (r *Reader) Prefetch(chunks []int) {
 			continue
 		}
 		if len(run) > 0 && (!r.near(run[len(run)-1], i) || r.layout.Chunk(i).blobEnd()-r.layout.Chunk(run[0]).BlobOffset > maxWindow) {
-			r.start(run, nil)
+			r.start(run, false, nil)
 			run = nil
 		}
 		run, r.planned[i] = append(run, i), 1
 	}
 	if len(run) > 0 {
-		r.start(run, nil)
+		r.start(run, false, nil)
 	}
 }
 

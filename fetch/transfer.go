@@ -4,11 +4,16 @@ import (
 	"bufio"
 	"bytes"
 	"context"
+	"encoding/binary"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // batchSize is how much of a response is stored at a time.
@@ -22,16 +27,15 @@ func getBuffer(size int) *[]byte {
 	return buffer
 }
 
-// flight is a chunk on its way.
+// flight is a chunk on its way. The chunks of a request that nobody waits for, as most are, share one.
 type flight struct {
-	requested int64 // bytes, if a background reader made the request for this chunk
-	landed    chan struct{}
+	priority *ranges.Priority // of its request; nil if that is urgent
+
+	requested int64         // bytes, if a background reader made the request for this chunk
+	landed    chan struct{} // nil until someone waits
 	encoded   []byte
 	err       error
 }
-
-// unwatched stands for the flight of a chunk that nobody waits for, as most are.
-var unwatched = &flight{}
 
 func (f *flight) wait(ctx context.Context) ([]byte, error) {
 	select {
@@ -42,41 +46,88 @@ func (f *flight) wait(ctx context.Context) ([]byte, error) {
 	}
 }
 
+// hurry keeps the request from queueing behind others that nobody waits for.
+func (f *flight) hurry() {
+	if f.priority != nil {
+		f.priority.Raise()
+	}
+}
+
 // watch returns the flight of chunk i, or nil. The caller holds r.mu.
 func (r *Reader) watch(i int) *flight {
-	if r.flights[i] == unwatched {
-		r.flights[i] = &flight{landed: make(chan struct{})}
+	if f := r.flights[i]; f != nil && f.landed == nil {
+		r.flights[i] = &flight{priority: f.priority, landed: make(chan struct{})}
 	}
 	return r.flights[i]
 }
 
-// start fetches a run of chunks in one request, and then calls ended unless it
-// is nil. The caller holds r.mu.
-func (r *Reader) start(run []int, ended func()) {
-	for _, i := range run {
-		r.flights[i] = unwatched
-	}
-	transfer := func() {
-		unread, err := r.stream(run)
-		r.land(unread, nil, err)
-		if ended != nil {
-			ended()
+// start fetches some chunks, and then calls ended unless it is nil. Only the first is urgent, if
+// isDemand is set. The caller holds r.mu.
+func (r *Reader) start(wanted []int, isDemand bool, ended func()) {
+	runs := r.requestsFor(wanted)
+	var left atomic.Int32
+	left.Store(int32(len(runs)))
+	for n, run := range runs {
+		shared := &flight{}
+		if n > 0 || !isDemand {
+			shared.priority = ranges.NewPriority()
+		}
+		for _, i := range run {
+			r.flights[i] = shared
+		}
+		transfer := func() {
+			unread, err := r.stream(ranges.WithPriority(r.ctx, shared.priority), run)
+			r.land(unread, nil, err)
+			if left.Add(-1) == 0 && ended != nil {
+				ended()
+			}
+		}
+		if r.ctx.Err() != nil {
+			go transfer() // it only fails the flights, and Close is already waiting
+		} else {
+			r.transfers.Go(transfer)
 		}
 	}
-	if r.ctx.Err() != nil {
-		go transfer() // it only fails the flights, and Close is already waiting
-		return
+}
+
+// requestsFor groups chunks into runs without holes, so that no byte has to be fetched again. A run takes
+// along what lies between wanted chunks, and ends where some of that has arrived or is on its way.
+func (r *Reader) requestsFor(wanted []int) [][]int {
+	runs := [][]int{{wanted[0]}}
+	for n, i := range wanted[1:] {
+		run, next := &runs[len(runs)-1], wanted[n]+1
+		for next < i && r.flights[next] == nil && (!r.arrived[next] || r.missing(next)) {
+			next++
+		}
+		if next < i || !r.near(wanted[n], i) {
+			runs = append(runs, []int{i})
+			continue
+		}
+		for between := wanted[n] + 1; between <= i; between++ {
+			*run = append(*run, between)
+		}
 	}
-	r.transfers.Go(transfer)
+	return runs
+}
+
+// startOf is where the request for a run begins. It takes along a short gap before the first chunk,
+// which would otherwise cost a request of its own when the blob is completed.
+func (r *Reader) startOf(run []int) int64 {
+	const maxLead = 16 << 10
+	offset := r.layout.Chunk(run[0]).BlobOffset
+	if before := r.endOfChunkBefore(run[0]); offset-before <= maxLead {
+		return before
+	}
+	return offset
 }
 
 // stream stores chunks as they arrive. It returns those that did not.
-func (r *Reader) stream(run []int) (unread []int, err error) {
-	if err := context.Cause(r.ctx); err != nil {
+func (r *Reader) stream(ctx context.Context, run []int) (unread []int, err error) {
+	if err := context.Cause(ctx); err != nil {
 		return run, err
 	}
-	position, asked := r.layout.Chunk(run[0]).BlobOffset, time.Now()
-	body, err := r.source.ReadRange(r.ctx, position, r.blobSpan(run))
+	position, asked := r.startOf(run), time.Now()
+	body, err := r.source.ReadRange(ctx, position, r.layout.Chunk(run[len(run)-1]).blobEnd()-position)
 	if err != nil {
 		return run, err
 	}
@@ -86,25 +137,12 @@ func (r *Reader) stream(run []int) (unread []int, err error) {
 		return run, fmt.Errorf("reading blob offset %d: %w", position, err)
 	}
 	answered := time.Now()
-	buffer := getBuffer(0)
-	defer buffers.Put(buffer)
 	for unread = run; len(unread) > 0; {
 		batch := r.nextBatch(unread)
-		chunks, encoded := make([]Chunk, len(batch)), slices.Grow((*buffer)[:0], int(r.blobBytes(batch)))
-		for n, i := range batch {
-			chunk := r.layout.Chunk(i)
-			end := len(encoded) + int(chunk.BlobLength)
-			if _, err = buffered.Discard(int(chunk.BlobOffset - position)); err == nil {
-				_, err = io.ReadFull(buffered, encoded[len(encoded):end])
-			}
-			if err != nil {
-				return unread, fmt.Errorf("reading blob offset %d: %w", chunk.BlobOffset, err)
-			}
-			chunks[n], encoded, position = chunk, encoded[:end], chunk.blobEnd()
+		if err := r.receive(buffered, position, batch); err != nil {
+			return unread, err
 		}
-		r.cache.put(chunks, encoded)
-		r.land(batch, encoded, nil)
-		*buffer, unread = encoded, unread[len(batch):]
+		position, unread = r.layout.Chunk(batch[len(batch)-1]).blobEnd(), unread[len(batch):]
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -112,12 +150,38 @@ func (r *Reader) stream(run []int) (unread []int, err error) {
 	return nil, nil
 }
 
+// receive stores a batch of chunks, and after them the record of the gaps before each.
+func (r *Reader) receive(body io.Reader, position int64, batch []int) error {
+	size := int(r.layout.Chunk(batch[len(batch)-1]).blobEnd() - position)
+	buffer := getBuffer(size + gapsHeaderSize)
+	defer buffers.Put(buffer)
+	chunkBytes := r.blobBytes(batch)
+	encoded, record := (*buffer)[:chunkBytes], (*buffer)[chunkBytes:]
+	gaps, chunks := record[gapsHeaderSize:], make([]Chunk, 0, len(batch)+1)
+	header := gapsHeader{Chunks: uint32(len(batch)), Lead: uint32(r.layout.Chunk(batch[0]).BlobOffset - position)}
+	for _, i := range batch {
+		chunk := r.layout.Chunk(i)
+		gap := chunk.BlobOffset - position
+		for _, part := range [...][]byte{gaps[:gap], encoded[:chunk.BlobLength]} {
+			if _, err := io.ReadFull(body, part); err != nil {
+				return fmt.Errorf("reading blob offset %d: %w", chunk.BlobOffset, err)
+			}
+			header.Checksum = crc32.Update(header.Checksum, castagnoli, part)
+		}
+		chunks, gaps, encoded, position = append(chunks, chunk), gaps[gap:], encoded[chunk.BlobLength:], chunk.blobEnd()
+	}
+	_, _ = binary.Encode(record, binary.LittleEndian, header) // it has the room
+	r.cache.put(append(chunks, Chunk{BlobLength: int64(len(record)), SHA256: r.gapsKey(batch[0])}), *buffer)
+	r.land(batch, *buffer, nil)
+	return nil
+}
+
 // nextBatch ends early at a chunk that someone waits for.
 func (r *Reader) nextBatch(run []int) []int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	n := 1
-	for n < len(run) && r.flights[run[n-1]] == unwatched && r.blobSpan(run[:n+1]) <= batchSize {
+	for n < len(run) && r.flights[run[n-1]].landed == nil && r.blobSpan(run[:n+1]) <= batchSize {
 		n++
 	}
 	return run[:n]
@@ -130,11 +194,12 @@ func (r *Reader) land(run []int, encoded []byte, err error) {
 	defer r.mu.Unlock()
 	for _, i := range run {
 		length := min(int(r.layout.Chunk(i).BlobLength), len(encoded))
-		if f := r.flights[i]; f != unwatched {
+		if f := r.flights[i]; f.landed != nil {
 			f.encoded, f.err = bytes.Clone(encoded[:length]), err
 			close(f.landed)
 		}
 		delete(r.flights, i)
+		r.arrived[i] = err == nil
 		encoded = encoded[length:]
 	}
 }

@@ -82,8 +82,13 @@ type bucket struct {
 func (s *scene) startBucket() bucket {
 	server := must(harness.StartS3(tool(s.T, "weed"), tempDir(s.T)))(s.T)
 	s.Cleanup(func() { require.NoError(s, server.Kill()) })
-	return bucket{server, fmt.Sprintf("type=s3,region=test,use_path_style=true,prefix=app/,endpoint_url=http://%s,bucket=%s,access_key_id=%s,secret_access_key=%s",
-		must(s.link.Relay(server.Address))(s.T), harness.S3Bucket, harness.S3KeyID, harness.S3Secret)}
+	return bucket{S3: server}.at(must(s.link.Relay(server.Address))(s.T))
+}
+
+// at is the same bucket under another address.
+func (b bucket) at(address string) bucket {
+	return bucket{b.S3, fmt.Sprintf("type=s3,region=test,use_path_style=true,prefix=app/,endpoint_url=http://%s,bucket=%s,access_key_id=%s,secret_access_key=%s",
+		address, harness.S3Bucket, harness.S3KeyID, harness.S3Secret)}
 }
 
 func (b bucket) flags(attributes string) []string {

@@ -88,18 +88,15 @@ func TestRequestsPerRegistryAreCapped(t *testing.T) {
 
 func TestRepeated429sBecomeOneDownload(t *testing.T) {
 	s := newScene(t)
-	root, sizes := s.fillAndDescribe(), map[string]int64{}
-	for _, layer := range s.cacheLayers() {
-		sizes[layer.Digest.String()] = layer.Size
-	}
+	root := s.fillAndDescribe()
 	for mode, options := range bothModes {
 		s.run(mode, func(s *scene) {
 			var throttling atomic.Bool
 			var refused, downloads atomic.Int32
 			big := s.bigLayer().Digest.String()
-			front := s.faultyFront(onRanges(new(atomic.Int32), func(r *http.Request) bool { return throttling.Load() && path.Base(r.URL.Path) == big },
+			front := s.faultyFront(onlyWhile(func(r *http.Request) bool { return throttling.Load() && path.Base(r.URL.Path) == big },
 				func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
-					if first, last, _ := wanted(r); last-first+1 < sizes[big] {
+					if r.Header.Get("Range") != "" {
 						refused.Add(1)
 						w.WriteHeader(http.StatusTooManyRequests)
 						return

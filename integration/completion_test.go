@@ -84,10 +84,7 @@ func (s *scene) collectCache() {
 }
 
 func TestLongStepOutlivesItsCache(t *testing.T) {
-	// What a step has mostly read is made again from its chunks, and the rest downloaded.
-	for name, c := range map[string]struct{ before, lastToArrive string }{
-		"unread": {"true", " is local"}, "mostly read": {"cat /app/big > /dev/null", " is stored"},
-	} {
+	for name, before := range map[string]string{"unread": "true", "mostly read": "cat /app/big > /dev/null"} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
 			root := s.fillAndDescribe()
@@ -95,13 +92,12 @@ func TestLongStepOutlivesItsCache(t *testing.T) {
 			collect := midStep(t, func() {
 				// Of the cache's five layers, the last is not under this step.
 				assert.NoError(t, daemon.AwaitLog(" is local", len(layers)-1, 2*time.Minute))
-				assert.NoError(t, daemon.AwaitLog(big.String()+c.lastToArrive, 1, 2*time.Minute))
-				assert.Eventually(t, func() bool { return storedBlobs(daemon, layers) == len(layers)-1 }, time.Minute, 100*time.Millisecond)
+				assert.Equal(t, len(layers)-1, storedBlobs(daemon, layers))
 				s.collectCache()
 				assert.NoFileExists(t, s.registry.BlobPath(big))
 			})
 			flags := append(s.cacheFlags(chunked), pushTo(s.ref("app"))...)
-			requireLazyHit(t, s.build(daemon, readAll(c.before+"; "+collect+";"), flags...), root)
+			requireLazyHit(t, s.build(daemon, readAll(before+"; "+collect+";"), flags...), root)
 			s.requireAllRead(s.ours(), s.address, root)
 			require.Equal(t, "24000000 /app/big\n", s.runImage("app", "wc", "-c", "/app/big"))
 		})

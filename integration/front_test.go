@@ -13,6 +13,7 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"path"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -26,7 +27,11 @@ type fault func(w http.ResponseWriter, r *http.Request, registry http.Handler)
 func noFault(w http.ResponseWriter, r *http.Request, registry http.Handler) { registry.ServeHTTP(w, r) }
 
 func (s *scene) unstartedFront(play fault) *httptest.Server {
-	registry := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: s.registry.Address})
+	return s.unstartedFrontOf(s.registry.Address, play)
+}
+
+func (s *scene) unstartedFrontOf(address string, play fault) *httptest.Server {
+	registry := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: address})
 	registry.ErrorLog = log.New(io.Discard, "", 0)
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { play(w, r, registry) }))
 	s.Cleanup(server.Close)
@@ -34,7 +39,11 @@ func (s *scene) unstartedFront(play fault) *httptest.Server {
 }
 
 func (s *scene) faultyFront(play fault) (address string) {
-	server := s.unstartedFront(play)
+	return s.faultyFrontOf(s.registry.Address, play)
+}
+
+func (s *scene) faultyFrontOf(behind string, play fault) (address string) {
+	server := s.unstartedFrontOf(behind, play)
 	server.Start()
 	return server.Listener.Addr().String()
 }
@@ -64,6 +73,43 @@ func onRanges(played *atomic.Int32, choose func(r *http.Request) bool, play faul
 		play(w, r, registry)
 	}
 }
+
+// onlyWhile plays a fault on every request, for as long as applies says so.
+func onlyWhile(applies func(*http.Request) bool, play fault) fault {
+	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+		if applies(r) {
+			play(w, r, registry)
+		} else {
+			registry.ServeHTTP(w, r)
+		}
+	}
+}
+
+// firstOf has each fault pass on to the next what it leaves to the registry.
+func firstOf(faults ...fault) fault {
+	if len(faults) == 0 {
+		return noFault
+	}
+	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+		faults[0](w, r, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { firstOf(faults[1:]...)(w, r, registry) }))
+	}
+}
+
+// redirectToOwnHost sends ranges to another path, as Google's registry does, and counts them.
+func redirectToOwnHost(redirects *atomic.Int32) fault {
+	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+		blob, isRedirected := strings.CutPrefix(r.URL.Path, "/downloads")
+		if _, _, isOurs := wanted(r); isOurs && !isRedirected {
+			redirects.Add(1)
+			http.Redirect(w, r, "/downloads"+blob, http.StatusFound)
+			return
+		}
+		r.URL.Path = blob
+		registry.ServeHTTP(w, r)
+	}
+}
+
+func hang(_ http.ResponseWriter, r *http.Request, _ http.Handler) { <-r.Context().Done() }
 
 func always(*http.Request) bool { return true }
 

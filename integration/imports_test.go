@@ -18,10 +18,13 @@ const module = "github.com/lazylayer/lazylayer/"
 // tiers lists every package, lowest first. A package may import only those in tiers before its own.
 // docs/architecture.md has the same order.
 var tiers = [][]string{
-	{"index", "fetch", "internal/util/pemfiles", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/compat", "internal/contentsource"},
+	{"index", "internal/ranges", "internal/util/pemfiles", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/compat", "internal/contentsource"},
+	{"fetch"},
 	{"fs", "internal/layer", "internal/connect", "internal/oci/manifests"},
-	{"internal/oci/chunked", "internal/oci/stores", "internal/account", "internal/mountd/protocol", "internal/history", "internal/history/relay"},
-	{"internal/origin", "internal/mountd/client", "internal/mountd/server", "internal/tools/images", "internal/tools/status"},
+	{"internal/oci/chunked", "internal/account", "internal/mountd/protocol", "internal/history", "internal/history/relay"},
+	{"internal/origin", "internal/mountd/client", "internal/mountd/server", "internal/tools/status"},
+	{"internal/oci/stores"},
+	{"internal/tools/images"},
 	{"internal/snapshot"},
 	{"internal/prefetch", "internal/tools/doctor"},
 	{"internal/snapshot/proxyplugin"},
@@ -35,7 +38,8 @@ var tiers = [][]string{
 // onlyImports narrows that, for some packages, to a list.
 var onlyImports = map[string][]string{
 	"fs":                              {"index", "fetch"},
-	"internal/layer":                  {"index", "fetch"},
+	"fetch":                           {"internal/ranges"},
+	"internal/layer":                  {"index", "fetch", "internal/ranges"},
 	"buildkitwire/internal/buildkitd": {"internal/compat", "internal/util/pemfiles"},
 }
 
@@ -48,6 +52,7 @@ var testTiers = [][]string{
 
 var mustNotKnow = map[string][]string{
 	"index":                    {"net/http", "go-fuse", "moby/buildkit"},
+	"internal/ranges":          {"go-fuse", "moby/buildkit"},
 	"fetch":                    {"go-fuse", "moby/buildkit"},
 	"fs":                       {"net/http", "moby/buildkit"},
 	"internal/layer":           {"go-fuse", "moby/buildkit"},

@@ -122,6 +122,9 @@ func (s *scene) importFlags() []string {
 	return harness.ImportFlags(s.ref("cache"))
 }
 
+// A daemon gives up on a read sooner than the real one does, unless a test asks for the real one's patience.
+const shortPatience, realPatience = "LAZYLAYER_TEST_PATIENCE=12s", "LAZYLAYER_TEST_PATIENCE="
+
 // start runs a daemon, ours unless options say otherwise, on empty state unless they give a Dir.
 func start(t *testing.T, options harness.DaemonOptions) *harness.Daemon {
 	t.Helper()
@@ -131,7 +134,7 @@ func start(t *testing.T, options harness.DaemonOptions) *harness.Daemon {
 	if options.Dir == "" {
 		options.Dir = tempDir(t)
 	}
-	options.Env = append(slices.Clone(options.Env), onlyLoopback...)
+	options.Env = slices.Concat([]string{shortPatience}, options.Env, onlyLoopback)
 	daemon := must(host.StartDaemon(options))(t)
 	t.Cleanup(func() {
 		require.NoError(t, daemon.Stop())
@@ -144,12 +147,12 @@ func start(t *testing.T, options harness.DaemonOptions) *harness.Daemon {
 
 func (s *scene) ours() *harness.Daemon { return start(s.T, harness.DaemonOptions{}) }
 
-// shortDelay takes the place of the ten seconds before a daemon's background work.
+// shortDelay takes the place of the time before a daemon's background work.
 const shortDelay = time.Second
 
 // impatient is for tests that wait for that work.
 func impatient(options harness.DaemonOptions) harness.DaemonOptions {
-	options.Env = append(slices.Clone(options.Env), "LAZYLAYER_TEST_DELAY="+shortDelay.String())
+	options.Env = append(slices.Clone(options.Env), "LAZYLAYER_TEST_DELAY="+shortDelay.String(), "LAZYLAYER_COMPLETE_AFTER="+shortDelay.String())
 	return options
 }
 

@@ -117,7 +117,7 @@ func TestALastingFaultFailsTheStepAndNotTheNextBuild(t *testing.T) {
 			daemon.Patience = 3 * time.Minute
 			careless := s.dockerfile("RUN " + midStep(s.T, func() { broken.Store(true) }) + "; cp /app/big /copy; true\nRUN mv /copy /app/big\n" + readAll(""))
 			build, err := daemon.Build(careless, flags...)
-			requireFailure(s.T, build, err, "layer "+big.String(), cause)
+			requireFailure(s.T, build, err, "layer "+big.String(), cause, retryText)
 			mended.Store(true)
 			requireLazyHit(s.T, must(daemon.Build(careless, flags...))(s.T), root)
 		})

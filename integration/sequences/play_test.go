@@ -125,7 +125,7 @@ func (p *player) start(ctx context.Context, coming []action) (err error) {
 		}
 	}
 	p.daemon, err = host.StartDaemon(harness.DaemonOptions{
-		Program: p.program, Dir: p.daemonDir, Env: append([]string{"LAZYLAYER_TEST_DELAY=" + delay.String(), collectRarely}, onlyLoopback...),
+		Program: p.program, Dir: p.daemonDir, Env: append([]string{"LAZYLAYER_TEST_DELAY=" + delay.String(), "LAZYLAYER_COMPLETE_AFTER=" + delay.String(), collectRarely}, onlyLoopback...),
 	})
 	if err == nil {
 		p.client, err = client.New(ctx, p.daemon.Address)

@@ -7,7 +7,11 @@ import (
 	"strings"
 
 	"github.com/containerd/containerd/v2/core/content"
+	"github.com/opencontainers/go-digest"
 )
+
+// LayerDownloadRef is the name of the writer with which BuildKit downloads a layer.
+func LayerDownloadRef(blob digest.Digest) string { return "layer-" + blob.String() }
 
 // IsLayerDownload tells BuildKit's download of a layer by the name that its writer is given.
 func IsLayerDownload(writer content.WriterOpts) bool {

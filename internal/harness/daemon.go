@@ -68,7 +68,7 @@ func (h *Host) StartDaemon(options DaemonOptions) (*Daemon, error) {
 		d.SnapshotterDir = filepath.Join(options.Dir, "snapshotter")
 		proxy := d.SnapshotterDir + ".sock"
 		line = []string{
-			ours, "snapshotter", "--address", proxy, "--root", d.SnapshotterDir, "--",
+			ours, "snapshotter", "--address", proxy, "--root", d.SnapshotterDir, "--config", configFile, "--",
 			program, "--oci-worker-snapshotter=stargz", "--oci-worker-proxy-snapshotter-path=" + proxy,
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // Fault says what is wrong with a layer.
@@ -16,7 +17,7 @@ type Fault string
 const (
 	// Unavailable means that the blob's source did not deliver.
 	Unavailable Fault = "UNAVAILABLE"
-	// Gone is Unavailable, and was still so when the build ended. Another build will miss the cache, and work.
+	// Gone is Unavailable where another build can work: the fault passes, or that build will miss the cache.
 	Gone Fault = "GONE"
 	// Corrupt means that bytes arrived, and did not match their digest.
 	Corrupt Fault = "CORRUPT"
@@ -46,12 +47,7 @@ func (e *Error) Unwrap() error { return e.Err }
 
 // SourceError marks an error of a blob's source.
 func SourceError(blob digest.Digest, err error) *Error {
-	marked := &Error{Fault: Unavailable, Blob: blob, Err: err}
-	var answer interface{ HTTPStatusCode() int } // fetch's errors have it, and those of the AWS SDK
-	if errors.As(err, &answer) {
-		marked.HTTPStatus = answer.HTTPStatusCode()
-	}
-	return marked
+	return &Error{Fault: Unavailable, Blob: blob, HTTPStatus: ranges.StatusOf(err), Err: err}
 }
 
 // Classify returns an Error with all of err's text. One that err already holds gives the

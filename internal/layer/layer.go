@@ -6,6 +6,8 @@
 package layer
 
 import (
+	"slices"
+
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/fetch"
@@ -62,6 +64,11 @@ func (l Layer) Identity() Layer {
 // Chain is a stack of layers, lowest first.
 type Chain []Layer
 
+// Has reports whether one of its layers is that blob.
+func (c Chain) Has(blob digest.Digest) bool {
+	return slices.ContainsFunc(c, func(l Layer) bool { return l.Blob == blob })
+}
+
 // Description is what an image or a cache claims of a layer. None of it is verified.
 type Description struct {
 	Blob digest.Digest
@@ -91,3 +98,9 @@ func (d Description) Preferred() Layer {
 	}
 	return d.Streamed()
 }
+
+// Part is a range of a layer's blob.
+type Part struct{ Offset, Length int64 }
+
+// End is the offset after it.
+func (p Part) End() int64 { return p.Offset + p.Length }

@@ -1,5 +1,6 @@
 // Package origin knows where a blob can be had. Its [Catalog] remembers what builds have said
 // about layers, reads their ranges with the builds' own credentials, and downloads them whole.
+// The snapshotter and the commands that run outside a daemon do the same through a [Standalone].
 //
 // Descriptors come from caches and images, so nothing in the catalog is
 // verified. Readers check every byte against a digest.
@@ -14,6 +15,7 @@ import (
 	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"github.com/moby/buildkit/util/flightcontrol"
@@ -24,23 +26,41 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 const maxBlobs = 1 << 16
 
 // Catalog is safe for concurrent use.
 type Catalog struct {
-	registries *Registries
-	table      *layer.Table
-	downloads  flightcontrol.Group[struct{}]
+	client *ranges.Client
+	// hostsOf logs in to a location's repository.
+	hostsOf func(context.Context, Location) docker.RegistryHosts
+	builds  Builds
+	table   *layer.Table
+
+	tails     *tails
+	files     *files
+	waits     waits
+	downloads flightcontrol.Group[struct{}]
+	remakes   flightcontrol.Group[struct{}]
 
 	mu      sync.Mutex
-	store   content.Store
+	store   content.Store // nil in a Standalone
+	chunks  Chunks        // nil if no layer is mounted
 	entries *simplelru.LRU[digest.Digest, *entry]
 	dir     string // of the saved entries; empty if none are saved
 
 	// ReopenStore makes a Store again from its SavedAttributes. Set it before calling Restore.
 	ReopenStore func(attributes map[string]string) *Store
+}
+
+// Builds is what a Catalog asks about the running builds. It may call the first two under its lock.
+type Builds interface {
+	IsRunning(session string) bool
+	AnyBeganBefore(time.Time) bool
+	// CopiesOf returns the blobs of a tar that the builds' images and caches have.
+	CopiesOf(diffID digest.Digest) []Copy
 }
 
 // Description is what a descriptor claims about a layer.
@@ -74,12 +94,34 @@ type entry struct {
 	kept        bool
 	original    *ocispec.Descriptor
 	saved       string // the text of its file, if it has one
+
+	// unclaimed is when the last running build that had named it was found to have ended.
+	unclaimed time.Time
+	failure   *readFailure
+	// hasPartialDownload is set while the store holds the start of the blob.
+	hasPartialDownload bool
+	// unlike lists the copies from which the blob could not be made again.
+	unlike []digest.Digest
 }
 
+// isLazy reports whether the blob is fetched later than stock would have fetched it.
+func (e entry) isLazy() bool { return e.kept && e.description.HasIndex() }
+
 // NewCatalog returns an empty catalog.
-func NewCatalog(registries *Registries, table *layer.Table) (*Catalog, error) {
-	entries, err := simplelru.NewLRU[digest.Digest, *entry](maxBlobs, nil)
-	return &Catalog{registries: registries, table: table, entries: entries}, err
+func NewCatalog(registries *Registries, builds Builds, table *layer.Table) *Catalog {
+	return newCatalog(registries.client, registries.hostsOf, builds, table)
+}
+
+func newCatalog(client *ranges.Client, hostsOf func(context.Context, Location) docker.RegistryHosts, builds Builds, table *layer.Table) *Catalog {
+	entries, _ := simplelru.NewLRU[digest.Digest, *entry](maxBlobs, nil) // the size is positive
+	return &Catalog{client: client, hostsOf: hostsOf, builds: builds, table: table, entries: entries, tails: newTails(), files: newFiles()}
+}
+
+// UseChunks names the FUSE server. What its chunk cache holds of a blob is not downloaded again.
+func (c *Catalog) UseChunks(chunks Chunks) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.chunks = chunks
 }
 
 // UseStore names the worker's store, before the first build. Blobs that it has are read from there.
@@ -159,7 +201,7 @@ func (c *Catalog) WithTailSize(ctx context.Context, blob digest.Digest, ref inde
 // IsChunked reports whether a layer is zstd:chunked. After a restart, BuildKit's descriptors of lazy layers may not say so.
 func (c *Catalog) IsChunked(desc ocispec.Descriptor) bool {
 	e, _ := c.view(desc.Digest)
-	return chunked.Is(desc) || chunked.IsZstd(desc) && e.kept && e.description.HasIndex()
+	return chunked.Is(desc) || chunked.IsZstd(desc) && e.isLazy()
 }
 
 // Describe returns what Add was last told about a blob.

@@ -1,10 +1,7 @@
 package origin
 
 import (
-	"cmp"
 	"context"
-	"fmt"
-	"slices"
 	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
@@ -13,9 +10,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/compat"
-	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
 // Keep notes that stock BuildKit would have downloaded a blob by now. Its layer, and all that
@@ -57,39 +52,10 @@ func (c *Catalog) Original(blob digest.Digest) *ocispec.Descriptor {
 	return e.original
 }
 
-// KeepOnly undoes Keep and SetOriginal for all other blobs. It spares those that
-// a build has named since the list was begun.
-func (c *Catalog) KeepOnly(blobs map[digest.Digest]bool, listed time.Time) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, blob := range c.entries.Keys() {
-		if e, _ := c.entries.Peek(blob); !blobs[blob] && e.named.Before(listed) {
-			e.kept, e.original = false, nil
-			c.save(blob, e)
-		}
-	}
-}
-
-// Reach makes sure that a blob is stored, or that one of the locations serves it.
-// That one is asked first from then on.
-func (c *Catalog) Reach(ctx context.Context, blob digest.Digest, size int64, locations []Location) error {
-	if c.IsStored(ctx, blob) {
-		return nil
-	}
-	var firstErr error
-	for i, location := range locations {
-		if slices.ContainsFunc(locations[:i], location.isSameAs) {
-			continue
-		}
-		from := source{catalog: c, blob: blob}.reach(ctx, knownLocation{Location: location})
-		err := fetch.Probe(ctx, Metered(c.table, blob, from), size)
-		if err == nil || WantsWhole(err) {
-			c.AddLocation(blob, location)
-			return nil
-		}
-		firstErr = cmp.Or(firstErr, err)
-	}
-	return layer.SourceError(blob, fmt.Errorf("layer %s: %w", blob, cmp.Or(firstErr, errNoLocation)))
+// IsLazy reports whether a blob is kept and has an index. All downloads of such a blob go through the catalog.
+func (c *Catalog) IsLazy(blob digest.Digest) bool {
+	e, _ := c.view(blob)
+	return e.isLazy()
 }
 
 // Handler lets BuildKit open a lazy record, and get its blob from here.

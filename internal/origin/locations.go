@@ -6,27 +6,29 @@ import (
 
 	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/fetch"
 )
 
-const (
-	maxLocationsPerBlob    = 3
-	maxSessionsPerLocation = 16
-)
+// maxUnclaimedLocations bounds those of a blob that no running build has named.
+const maxUnclaimedLocations = 3
 
 // Location is where a cache's or an image's blobs are: in a Store if that is set, and otherwise in a Repository.
 type Location struct {
 	Store      *Store
 	Repository Repository
-	// Sessions can log in to the repository. The most recent is first.
+	// Sessions have named it, and can log in to the repository. The most recent is first.
 	Sessions []string
 }
 
 // Store holds blobs outside a registry. Its name tells it from others.
 type Store struct {
-	Name   string
-	Source func(blob digest.Digest) fetch.Source
+	Name string
+	// Host says who answers, as in "waiting for …".
+	Host string
+	// Source makes one attempt for each range. An error that will not pass must be a [ranges.Refusal], or have its status.
+	Source func(blob ocispec.Descriptor) fetch.Source
 	// ClientHasGone is set only for a store on a client's machine.
 	ClientHasGone func() bool
 	// SavedAttributes lead to it again after a restart. They hold no secret, and are nil if it needs one.
@@ -54,7 +56,7 @@ type knownLocation struct {
 
 // AddLocation records where a blob is.
 func (c *Catalog) AddLocation(blob digest.Digest, location Location) {
-	c.update(blob, func(e *entry) { e.putFirst(location, location.isSameAs) })
+	c.update(blob, func(e *entry) { e.putFirst(location, location.isSameAs, c.builds) })
 }
 
 // AddRepositoryByName is AddLocation for a caller that does not know whether the repository was imported as insecure.
@@ -62,12 +64,12 @@ func (c *Catalog) AddRepositoryByName(blob digest.Digest, name reference.Named, 
 	c.update(blob, func(e *entry) {
 		e.putFirst(Location{Repository: Repository{Name: name}, Sessions: sessions}, func(known Location) bool {
 			return known.Store == nil && known.Repository.Name.Name() == name.Name()
-		})
+		}, c.builds)
 	})
 }
 
 // putFirst moves the first matching location to the front, or else adds the named one there.
-func (e *entry) putFirst(named Location, matches func(Location) bool) {
+func (e *entry) putFirst(named Location, matches func(Location) bool, builds Builds) {
 	first := knownLocation{Location: named}
 	if i := slices.IndexFunc(e.locations, func(known knownLocation) bool { return matches(known.Location) }); i >= 0 {
 		first = e.locations[i]
@@ -76,17 +78,18 @@ func (e *entry) putFirst(named Location, matches func(Location) bool) {
 	first.Store = named.Store // it may have newer credentials
 	older := slices.DeleteFunc(slices.Clone(first.Sessions), func(id string) bool { return slices.Contains(named.Sessions, id) })
 	first.Sessions = slices.Concat(named.Sessions, older)
-	first.Sessions = first.Sessions[:min(len(first.Sessions), maxSessionsPerLocation)]
-	e.locations, e.named = slices.Insert(e.locations, 0, first), time.Now()
+	e.locations, e.named, e.unclaimed = slices.Insert(e.locations, 0, first), time.Now(), time.Time{}
 
-	// A client's store stays for as long as its client, whose build may have no other.
-	others := 0
+	unclaimed := 0
 	e.locations = slices.DeleteFunc(e.locations, func(known knownLocation) bool {
 		if known.IsOnClient() {
 			return known.Store.ClientHasGone()
 		}
-		others++
-		return others > maxLocationsPerBlob
+		if slices.ContainsFunc(known.Sessions, builds.IsRunning) { // that build may have no other
+			return false
+		}
+		unclaimed++
+		return unclaimed > maxUnclaimedLocations
 	})
 }
 
@@ -127,7 +130,7 @@ func (c *Catalog) JustServed(blob digest.Digest, repository Repository) bool {
 	e, _ := c.view(blob)
 	return slices.ContainsFunc(e.locations, func(o knownLocation) bool {
 		return o.isRepository(repository) && time.Since(o.lastServed) < time.Minute
-	}) && !c.registries.isMirrored(repository)
+	})
 }
 
 // IsOnlyOnClients reports whether a blob's only known places go with their clients.

@@ -6,33 +6,32 @@ import (
 	"context"
 	"errors"
 	"io"
+	"net/http"
+	"slices"
+	"time"
 
-	"github.com/containerd/containerd/v2/core/content"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-var errNoLocation = errors.New("no build has said where this blob is: import its cache again")
-
-// Source reads a blob from the worker's store if it is there, and otherwise
-// from the first of its locations that answers.
+// Source reads a blob from this machine if it is here, and otherwise from whichever of its
+// locations answers. It returns a range once its first byte is there.
 func (c *Catalog) Source(blob digest.Digest) fetch.Source {
-	return MarkSourceErrors(blob, source{catalog: c, blob: blob})
+	return sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+		return c.readOf(blob).part(ctx, offset, length)
+	})
 }
 
-// ReaderAt makes the catalog a content.Provider.
-func (c *Catalog) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {
-	return fetch.NewBuffered(ctx, c.Source(desc.Digest), desc.Size), nil
-}
+type sourceFunc func(ctx context.Context, offset, length int64) (io.ReadCloser, error)
 
-type source struct {
-	catalog *Catalog
-	blob    digest.Digest
-	// skips is set where a registry without ranges has to be read from the blob's start.
-	skips bool
+func (f sourceFunc) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+	return f(ctx, offset, length)
 }
 
 type readCloser struct {
@@ -42,87 +41,204 @@ type readCloser struct {
 
 func (r readCloser) Close() error { return r.close() }
 
-func (s source) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-	known, store := s.catalog.view(s.blob)
-	if local, err := store.ReaderAt(ctx, ocispec.Descriptor{Digest: s.blob}); err == nil {
-		return readCloser{io.NewSectionReader(local, offset, length), local.Close}, nil
-	}
-	var firstErr error
-	for _, from := range known.locations {
-		body, err := s.readFrom(ctx, from, offset, length)
-		if err == nil {
-			return body, nil
-		}
-		if WantsWhole(err) {
-			wholeErr := s.downloadWhole(ctx, known.description.Index.BlobSize, err)
-			if wholeErr == nil || errors.Is(err, fetch.ErrNoRanges) {
-				s.skips = true
-				return s.ReadRange(ctx, offset, length)
-			}
-			err = wholeErr
-		}
-		firstErr = cmp.Or(firstErr, err)
-	}
-	return nil, cmp.Or(firstErr, errNoLocation)
+// read says how to get one blob.
+type read struct {
+	catalog *Catalog
+	desc    ocispec.Descriptor
+	// locations come before the catalog's own, or in their place if isConfined is set.
+	locations  []Location
+	isConfined bool
+	// isBrief is for a caller who has something better to do than wait.
+	isBrief     bool
+	isUnmetered bool
 }
 
-// WantsWhole reports whether a range failed because its blob is better downloaded whole.
-func WantsWhole(err error) bool {
-	return errors.Is(err, fetch.ErrNoRanges) || errors.Is(err, fetch.ErrThrottled)
+func (c *Catalog) readOf(blob digest.Digest) read {
+	e, _ := c.view(blob)
+	return read{
+		catalog: c, desc: ocispec.Descriptor{MediaType: e.description.MediaType, Digest: blob, Size: e.description.Index.BlobSize},
+		// Another read has just waited as long as it could.
+		isBrief: e.failure != nil && time.Since(e.failure.time) < c.briefPatience(),
+	}
+}
+
+func (r read) withSize(size int64) read {
+	r.desc.Size = size
+	return r
+}
+
+func (c *Catalog) briefPatience() time.Duration { return c.client.Patience / 8 }
+
+// part reads a range. If the source wants to be asked for the whole blob, that is downloaded first.
+func (r read) part(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+	if body, ok := r.local(ctx, offset, length); ok {
+		return body, nil
+	}
+	blob := r.blob()
+	blob.IsStrict = r.desc.Size > 0
+	body, err := r.remote(ctx, blob, offset, length)
+	if err == nil {
+		return r.catalog.tails.keeping(body, r.desc, offset, length), nil
+	} else if !wantsWhole(err) {
+		return nil, err
+	}
+	// Where the blob cannot be stored, a source without ranges can still be read from its start.
+	if wholeErr := r.downloadWhole(ctx, err); wholeErr != nil && (!errors.Is(err, ranges.ErrNoRanges) || layer.FaultOf(wholeErr) == layer.Unavailable) {
+		return nil, wholeErr
+	}
+	return r.plain(ctx, offset, length)
+}
+
+// plain reads a range with one request, however long.
+func (r read) plain(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+	if body, ok := r.local(ctx, offset, length); ok {
+		return body, nil
+	}
+	blob := r.blob()
+	blob.WholeSize = r.desc.Size
+	return r.remote(ctx, blob, offset, length)
+}
+
+// local looks in the worker's store, and among the catalog's own files.
+func (r read) local(ctx context.Context, offset, length int64) (io.ReadCloser, bool) {
+	if _, store := r.catalog.view(r.desc.Digest); store != nil {
+		if stored, err := store.ReaderAt(ctx, ocispec.Descriptor{Digest: r.desc.Digest}); err == nil {
+			return readCloser{io.NewSectionReader(stored, offset, length), stored.Close}, true
+		}
+	}
+	if file, ok := r.catalog.files.Get(r.desc.Digest); ok {
+		return io.NopCloser(io.NewSectionReader(file, offset, length)), true
+	}
+	return nil, false
+}
+
+// wantsWhole reports whether a range failed because its blob is better downloaded whole.
+func wantsWhole(err error) bool {
+	return errors.Is(err, ranges.ErrNoRanges) || errors.Is(err, ranges.ErrThrottled)
 }
 
 // downloadWhole makes one download serve all ranges, those that wait meanwhile too.
-func (s source) downloadWhole(ctx context.Context, size int64, why error) error {
-	if size <= 0 {
-		return why
-	}
-	_, err := s.catalog.downloads.Do(ctx, s.blob.String(), func(ctx context.Context) (none struct{}, err error) {
-		if s.catalog.IsStored(ctx, s.blob) {
-			return none, nil
+func (r read) downloadWhole(ctx context.Context, why error) error {
+	c, blob := r.catalog, r.desc.Digest
+	_, err := c.downloads.Do(ctx, blob.String(), func(ctx context.Context) (none struct{}, err error) {
+		if body, ok := r.local(ctx, 0, 0); ok {
+			return none, body.Close()
 		}
-		if err = s.catalog.Download(ctx, s.blob, size, io.Discard); err == nil {
-			s.catalog.table.DownloadedWhole(s.blob, why)
-			logrus.Warnf("layer %s was downloaded whole: %v", s.blob, why)
+		if _, store := c.view(blob); store != nil {
+			err = c.storeFrom(ctx, r, io.Discard, r.plain)
+		} else {
+			err = c.files.fill(r.desc, func(file io.Writer) error { return copyRange(ctx, file, sourceFunc(r.plain), 0, r.desc.Size) })
+		}
+		if err == nil {
+			c.table.DownloadedWhole(blob, why)
+			logrus.Warnf("layer %s was downloaded whole: %v", blob, why)
 		}
 		return none, err
 	})
 	return err
 }
 
-func (s source) readFrom(ctx context.Context, from knownLocation, offset, length int64) (io.ReadCloser, error) {
-	body, err := ReadBegun(ctx, Metered(s.catalog.table, s.blob, s.reach(ctx, from)), offset, length)
+// remote counts what it reads. A resumed range counts as one request.
+func (r read) remote(ctx context.Context, blob ranges.Blob, offset, length int64) (io.ReadCloser, error) {
+	if length == 0 { // no range can ask for that
+		return http.NoBody, nil
+	}
+	r.charge(layer.Cost{Requests: 1})
+	body, err := blob.ReadRange(ctx, offset, length)
 	if err != nil {
 		return nil, err
 	}
-	if from.Store == nil {
-		s.catalog.noteServed(s.blob, from.Repository)
-	}
-	return body, nil
-}
-
-// ReadBegun returns a range only once its first byte is there, so that another source can
-// be tried if it fails.
-func ReadBegun(ctx context.Context, source fetch.Source, offset, length int64) (io.ReadCloser, error) {
-	body, err := source.ReadRange(ctx, offset, length)
-	if err != nil {
-		return nil, err
-	}
-	buffered := bufio.NewReader(body)
+	remote := &remoteBody{read: r, ctx: ctx, body: body, offset: offset, end: offset + length}
+	buffered := bufio.NewReader(markedBody{remote, ctx, r.desc.Digest})
 	if _, err := buffered.Peek(1); err != nil {
-		_ = body.Close()
+		_ = remote.Close()
 		return nil, err
 	}
-	return readCloser{buffered, body.Close}, nil
+	return readCloser{buffered, remote.Close}, nil
 }
 
-func (s source) reach(ctx context.Context, from knownLocation) fetch.Source {
-	if from.Store != nil {
-		return from.Store.Source(s.blob)
+func (r read) charge(cost layer.Cost) {
+	if !r.isUnmetered {
+		r.catalog.table.Charge(r.desc.Digest, cost)
 	}
-	registries := s.catalog.registries
-	hosts := registries.Resolver(from.Repository, false, registries.liveSessions(ctx, from.Sessions)).HostsFunc
-	if s.skips {
-		return registries.ranges.Registry(hosts, from.Repository.Name, s.blob)
+}
+
+// remoteBody goes on from a copy that is made here, if no location serves the blob any more.
+type remoteBody struct {
+	read
+	ctx         context.Context
+	body        io.ReadCloser
+	offset, end int64
+	isRemade    bool
+}
+
+func (b *remoteBody) Read(dest []byte) (int, error) {
+	n, err := b.body.Read(dest)
+	if b.offset += int64(n); b.isRemade {
+		return n, err
 	}
-	return registries.ranges.StrictRegistry(hosts, from.Repository.Name, s.blob)
+	b.charge(layer.Cost{Bytes: int64(n)})
+	if b.isConfined || b.ctx.Err() != nil || wantsWhole(err) || !errors.As(err, new(*ranges.Failure)) {
+		return n, err
+	}
+	_ = b.body.Close() // the copy may need its slot
+	if b.catalog.remake(b.ctx, b.desc.Digest) {
+		if body, ok := b.local(b.ctx, b.offset, b.end-b.offset); ok {
+			b.body, b.isRemade = body, true
+			return b.Read(dest)
+		}
+	}
+	b.catalog.noteFailure(b.desc.Digest, b.offset)
+	return n, err
+}
+
+func (b *remoteBody) Close() error { return b.body.Close() }
+
+func (r read) blob() ranges.Blob {
+	blob := ranges.Blob{Client: r.catalog.client, Digest: r.desc.Digest, Routes: r.routes}
+	blob.Waiting = func(ctx context.Context, wait ranges.Wait) func() {
+		return r.catalog.waits.begin(ctx, r.desc.Digest, wait)
+	}
+	if r.isBrief {
+		blob.Patience = r.catalog.briefPatience()
+	}
+	return blob
+}
+
+// allLocations has as spares the other caches and images of the running builds that list the blob.
+func (r read) allLocations(withSpares bool) []Location {
+	locations := slices.Clone(r.locations)
+	if !r.isConfined {
+		e, _ := r.catalog.view(r.desc.Digest)
+		for _, known := range e.locations {
+			locations = append(locations, known.Location)
+		}
+		if diffID := cmp.Or(e.description.DiffID, manifests.DiffID(r.desc)); withSpares && diffID != "" {
+			for _, other := range r.catalog.builds.CopiesOf(diffID) {
+				if other.Digest == r.desc.Digest && other.location != nil {
+					locations = append(locations, *other.location)
+				}
+			}
+		}
+	}
+	return locations
+}
+
+func (r read) routes(ctx context.Context, withSpares bool) (routes []ranges.Route) {
+	for _, location := range r.allLocations(withSpares) {
+		routes = append(routes, r.routesAt(ctx, location)...)
+	}
+	return routes
+}
+
+func (r read) routesAt(ctx context.Context, location Location) []ranges.Route {
+	if store := location.Store; store != nil {
+		return []ranges.Route{{Host: store.Host, ID: store.Name, Open: func(ctx context.Context, request ranges.Request) (io.ReadCloser, error) {
+			return store.Source(r.desc).ReadRange(ctx, request.Offset, request.Length)
+		}}}
+	}
+	c := r.catalog
+	routes := c.client.RegistryRoutes(ranges.Registry{Hosts: c.hostsOf(ctx, location), Repository: location.Repository.Name, Blob: r.desc.Digest, MediaType: r.desc.MediaType})
+	routes[len(routes)-1].Served = func() { c.noteServed(r.desc.Digest, location.Repository) }
+	return routes
 }

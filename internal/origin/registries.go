@@ -2,6 +2,7 @@ package origin
 
 import (
 	"context"
+	"net/http"
 	"slices"
 	"sync"
 
@@ -10,9 +11,11 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/resolver"
 	resolverconfig "github.com/moby/buildkit/util/resolver/config"
+	"github.com/moby/buildkit/version"
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // Repository is a reference, with the registry.insecure attribute that came with it.
@@ -29,14 +32,15 @@ func (r Repository) equal(other Repository) bool {
 type Registries struct {
 	configured docker.RegistryHosts
 	sessions   *session.Manager
-	ranges     *fetch.Client
+	client     *ranges.Client
 
 	mu sync.Mutex // over the transports' settings
 }
 
-// NewRegistries allows concurrency range requests per registry.
-func NewRegistries(config map[string]resolverconfig.RegistryConfig, sessions *session.Manager, concurrency int) *Registries {
-	r := &Registries{sessions: sessions, ranges: fetch.NewClient(concurrency)}
+// NewRegistries takes the options of range requests.
+func NewRegistries(config map[string]resolverconfig.RegistryConfig, sessions *session.Manager, options ranges.Options) *Registries {
+	options.UserAgent = version.UserAgent()
+	r := &Registries{sessions: sessions, client: ranges.NewClient(options)}
 	r.configured = r.withMoreIdleConnections(resolver.NewRegistryConfig(config))
 	return r
 }
@@ -60,22 +64,34 @@ func (r *Registries) hostsFor(repository Repository) docker.RegistryHosts {
 	}))
 }
 
-func (r *Registries) isMirrored(repository Repository) bool {
-	hosts, err := r.Resolver(repository, false, nil).HostsFunc(reference.Domain(repository.Name))
-	return err != nil || len(hosts) != 1
-}
-
-// liveSessions leaves out clients that have gone, for each of which BuildKit
+// hostsOf leaves out clients that have gone, for each of which BuildKit
 // would wait five seconds. If all have gone, the last one's token may still work.
-func (r *Registries) liveSessions(ctx context.Context, ids []string) session.Group {
-	live := slices.DeleteFunc(slices.Clone(ids), func(id string) bool {
+func (r *Registries) hostsOf(ctx context.Context, location Location) docker.RegistryHosts {
+	live := slices.DeleteFunc(slices.Clone(location.Sessions), func(id string) bool {
 		caller, err := r.sessions.Get(ctx, id, true)
 		return err != nil || caller == nil
 	})
-	if len(live) == 0 {
-		live = ids[:min(len(ids), 1)]
+	if len(live) > 0 {
+		return r.Resolver(location.Repository, false, session.NewGroup(live...)).HostsFunc
 	}
-	return session.NewGroup(live...)
+	last := location.Sessions[:min(len(location.Sessions), 1)]
+	return func(domain string) ([]docker.RegistryHost, error) {
+		hosts, err := r.Resolver(location.Repository, false, session.NewGroup(last...)).HostsFunc(domain)
+		for i := range hosts {
+			hosts[i].Authorizer = clientlessAuthorizer{hosts[i].Authorizer}
+		}
+		return hosts, err
+	}
+}
+
+// clientlessAuthorizer has no client to ask for a new token, so waiting would not mend its errors.
+type clientlessAuthorizer struct{ docker.Authorizer }
+
+func (a clientlessAuthorizer) Authorize(ctx context.Context, request *http.Request) error {
+	if err := a.Authorizer.Authorize(ctx, request); err != nil {
+		return ranges.Refusal(err)
+	}
+	return nil
 }
 
 // withMoreIdleConnections raises BuildKit's limit of four idle connections per host,

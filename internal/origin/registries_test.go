@@ -9,10 +9,11 @@ import (
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 func TestEveryKindOfRegistryKeepsItsConnections(t *testing.T) {
-	registries := NewRegistries(map[string]resolverconfig.RegistryConfig{"tuned.test": {Mirrors: []string{"mirror.test"}}}, nil, 1)
+	registries := NewRegistries(map[string]resolverconfig.RegistryConfig{"tuned.test": {Mirrors: []string{"mirror.test"}}}, nil, ranges.Options{})
 	for _, c := range []struct {
 		domain   string
 		insecure bool

@@ -47,7 +47,7 @@ func (c *Catalog) Restore(stateDir string) error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.dir = dir
+	c.dir, c.files.dir = dir, stateDir
 	return err
 }
 

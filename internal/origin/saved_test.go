@@ -13,6 +13,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 const (
@@ -32,8 +33,7 @@ func restored(t *testing.T, files map[string]string) (_ *Catalog, dir string) {
 	for name, text := range files {
 		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
 	}
-	catalog, err := NewCatalog(nil, layer.NewTable())
-	require.NoError(t, err)
+	catalog := NewCatalog(NewRegistries(nil, nil, ranges.Options{}), noBuilds{}, layer.NewTable())
 	catalog.ReopenStore = func(saved map[string]string) *Store { return &Store{Name: saved["bucket"], SavedAttributes: saved} }
 	require.NoError(t, catalog.Restore(stateDir))
 	return catalog, dir
@@ -63,9 +63,9 @@ func TestEntriesThatAreDamagedOrPrunedAreRemoved(t *testing.T) {
 		require.NoError(t, err)
 		return len(files)
 	}
-	catalog.KeepOnly(map[digest.Digest]bool{frozenBlob: true}, time.Now())
+	catalog.KeepOnly(t.Context(), map[digest.Digest]bool{frozenBlob: true}, time.Now())
 	require.Equal(t, 1, remaining())
-	catalog.KeepOnly(nil, time.Now())
+	catalog.KeepOnly(t.Context(), nil, time.Now())
 	require.Zero(t, remaining())
 	require.False(t, catalog.IsKept(frozenBlob))
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/errdefs"
@@ -13,6 +12,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
@@ -21,55 +21,78 @@ import (
 // IsStored reports whether the worker's store has a blob.
 func (c *Catalog) IsStored(ctx context.Context, blob digest.Digest) bool {
 	_, store := c.view(blob)
+	if store == nil {
+		return false
+	}
 	_, err := store.Info(ctx, blob)
 	return err == nil
 }
 
 // Download writes a whole blob to dest. Unless the worker's store has the blob, it
-// is downloaded, and stored there if it matches its digest.
+// is downloaded, and stored there if it matches its digest. What has arrived of it before is not fetched again.
 func (c *Catalog) Download(ctx context.Context, blob digest.Digest, size int64, dest io.Writer) error {
-	return c.StoreFrom(ctx, blob, size, dest, func() (io.ReadCloser, error) {
-		if size == 0 { // no range can ask for that
-			return http.NoBody, nil
-		}
-		return c.Source(blob).ReadRange(ctx, 0, size)
+	r := c.readOf(blob).withSize(size)
+	err := c.storeFrom(ctx, r, dest, r.bulk)
+	if layer.FaultOf(err) == layer.Corrupt && dest == io.Discard { // it may be the earlier bytes that are wrong
+		err = c.storeFrom(ctx, r, dest, r.plain)
+	}
+	return err
+}
+
+// Store is Download, for a blob that was made on this machine.
+func (c *Catalog) Store(ctx context.Context, blob digest.Digest, size int64, made io.Reader) error {
+	return c.storeFrom(ctx, c.readOf(blob).withSize(size), io.Discard, func(_ context.Context, offset, _ int64) (io.ReadCloser, error) {
+		_, err := io.CopyN(io.Discard, made, offset)
+		return io.NopCloser(made), err
 	})
 }
 
-// StoreFrom is Download, for a blob that comes from elsewhere.
-func (c *Catalog) StoreFrom(ctx context.Context, blob digest.Digest, size int64, dest io.Writer, open func() (io.ReadCloser, error)) error {
+func (c *Catalog) storeFrom(ctx context.Context, r read, dest io.Writer, source sourceFunc) error {
+	blob, size := r.desc.Digest, r.desc.Size
 	known, store := c.view(blob)
+	ref := known.ingestRef(blob)
 	// This waits for any other writer of the blob, and so shares its download.
-	writer, err := content.OpenWriter(ctx, store, content.WithRef(ingestRef(blob)), content.WithDescriptor(ocispec.Descriptor{Digest: blob, Size: size}))
+	writer, err := content.OpenWriter(ctx, store, content.WithRef(ref), content.WithDescriptor(ocispec.Descriptor{Digest: blob, Size: size}))
 	switch {
 	case errdefs.IsAlreadyExists(err) && dest == io.Discard:
 		return nil
 	case errdefs.IsAlreadyExists(err):
-		return copyFrom(dest, func() (io.ReadCloser, error) { return c.Source(blob).ReadRange(ctx, 0, size) })
+		return copyRange(ctx, dest, source, 0, size)
 	case err != nil:
 		return err
 	}
 	defer writer.Close()
-	if err = writer.Truncate(0); err == nil {
-		err = copyFrom(io.MultiWriter(dest, writer), open)
+	var offset int64
+	if status, _ := writer.Status(); dest == io.Discard && status.Offset <= size {
+		offset = status.Offset
+	} else {
+		err = writer.Truncate(0)
+	}
+	if err == nil {
+		err = copyRange(ctx, io.MultiWriter(dest, writer), source, offset, size-offset)
 	}
 	if err == nil && writer.Digest() != blob {
-		err = &layer.Error{Fault: layer.Corrupt, Blob: blob, Err: errors.New("it does not match its digest")}
+		err = mismatch(blob)
 	}
 	if err == nil {
 		err = writer.Commit(ctx, size, blob, content.WithLabels(known.labels()))
 	}
-	if err != nil && !errdefs.IsAlreadyExists(err) {
-		_ = store.Abort(context.WithoutCancel(ctx), ingestRef(blob))
-		return fmt.Errorf("downloading the blob: %w", err)
+	switch {
+	case err == nil || errdefs.IsAlreadyExists(err):
+		c.noteStored(blob)
+		return nil
+	case ctx.Err() != nil && known.isLazy(): // every build interrupts the idle work, which must not start over
+		c.update(blob, func(e *entry) { e.hasPartialDownload = true })
+	default:
+		_ = store.Abort(context.WithoutCancel(ctx), ref)
 	}
-	return nil
+	return fmt.Errorf("downloading the blob: %w", err)
 }
 
 // DownloadedBytes returns how many bytes of a blob Download has, while it is at work.
 func (c *Catalog) DownloadedBytes(ctx context.Context, blob digest.Digest) int64 {
-	_, store := c.view(blob)
-	status, _ := store.Status(ctx, ingestRef(blob))
+	known, store := c.view(blob)
+	status, _ := store.Status(ctx, known.ingestRef(blob))
 	return status.Offset
 }
 
@@ -83,15 +106,24 @@ func DropUnfinished(ctx context.Context, store content.IngestManager) error {
 	return err
 }
 
-func ingestRef(blob digest.Digest) string { return "lazylayer-" + blob.String() }
+// ingestRef is BuildKit's own for a lazy blob, so that one of the two downloads it while the other waits.
+func (e entry) ingestRef(blob digest.Digest) string {
+	if e.isLazy() {
+		return compat.LayerDownloadRef(blob)
+	}
+	return "lazylayer-" + blob.String()
+}
 
-func copyFrom(dest io.Writer, open func() (io.ReadCloser, error)) error {
-	body, err := open()
+func copyRange(ctx context.Context, dest io.Writer, source fetch.Source, offset, length int64) error {
+	if length == 0 { // no range can ask for that
+		return nil
+	}
+	body, err := source.ReadRange(ctx, offset, length)
 	if err != nil {
 		return err
 	}
 	defer body.Close()
-	_, err = io.CopyBuffer(struct{ io.Writer }{dest}, body, make([]byte, 256<<10))
+	_, err = io.CopyBuffer(struct{ io.Writer }{dest}, body, make([]byte, min(length, 256<<10)))
 	return err
 }
 

@@ -36,8 +36,8 @@ type Build struct {
 	Converted syncmap.Map[digest.Digest, digest.Digest]
 
 	mu     sync.Mutex
-	layers []Blob // in the order in which they were met
-	images map[*image][]Blob
+	layers []origin.Copy // in the order in which they were met
+	images map[*image][]origin.Copy
 	caches []Cache
 	misses []string
 }
@@ -47,14 +47,15 @@ type buildKey struct{}
 // Begin marks the context of a Solve call. Its exports get the mark, and its steps do not.
 // See compat's TestAssumeExportsGetTheSolvesContext.
 func (t *Tracker) Begin(ctx context.Context, session string) (_ context.Context, b *Build, end func()) {
-	b = &Build{Start: time.Now(), tracker: t, session: session, images: map[*image][]Blob{}}
+	b = &Build{Start: time.Now(), tracker: t, session: session, images: map[*image][]origin.Copy{}}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.running = append(t.running, b)
 	return context.WithValue(ctx, buildKey{}, b), b, func() {
 		t.mu.Lock()
-		defer t.mu.Unlock()
 		t.running = slices.DeleteFunc(t.running, func(other *Build) bool { return other == b })
+		t.mu.Unlock()
+		t.Catalog.Release(context.WithoutCancel(ctx))
 	}
 }
 
@@ -76,31 +77,37 @@ func (t *Tracker) all() []*Build {
 }
 
 // Use notes layers that the build may come to need.
-func (b *Build) Use(layers ...Blob) {
+func (b *Build) Use(layers ...origin.Copy) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, layer := range layers {
-		if !slices.ContainsFunc(b.layers, func(known Blob) bool { return known.Digest == layer.Digest }) {
+		if !slices.ContainsFunc(b.layers, func(known origin.Copy) bool { return known.Digest == layer.Digest }) {
 			b.layers = append(b.layers, layer)
 		}
 	}
 }
 
 // Layers returns what Use was given.
-func (b *Build) Layers() []Blob {
+func (b *Build) Layers() []origin.Copy {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return slices.Clone(b.layers)
 }
 
 // Find returns one of those.
-func (b *Build) Find(blob digest.Digest) (Blob, bool) {
+func (b *Build) Find(blob digest.Digest) (origin.Copy, bool) {
 	for _, used := range b.Layers() {
 		if used.Digest == blob {
 			return used, true
 		}
 	}
-	return Blob{}, false
+	return origin.Copy{}, false
+}
+
+// Uses reports whether Find finds a blob.
+func (b *Build) Uses(blob digest.Digest) bool {
+	_, ok := b.Find(blob)
+	return ok
 }
 
 // Missed notes why a cache hit could not be used.

@@ -7,14 +7,17 @@ import (
 	"slices"
 
 	"github.com/containerd/containerd/v2/core/content"
+	"github.com/distribution/reference"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/source"
+	"github.com/moby/buildkit/source/containerimage"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // image is one that builds start from, or copy from.
@@ -22,8 +25,18 @@ type image struct {
 	// users is live: a build that comes to share the image's vertex joins it.
 	users  session.Group
 	layers []ocispec.Descriptor
+	// repository is nil for an image that is not in a registry.
+	repository reference.Named
 	// provider takes one build's session, whose credentials outlive the vertex.
 	provider func(session.Group) content.Provider
+}
+
+// locationOf says where one build gets a layer.
+func (i *image) locationOf(layer ocispec.Descriptor, sessionID string) *origin.Location {
+	if i.repository == nil || len(layer.URLs) > 0 {
+		return origin.LocationOf(i.provider(session.NewGroup(sessionID)), "the image's source")
+	}
+	return &origin.Location{Repository: origin.Repository{Name: i.repository}, Sessions: []string{sessionID}}
 }
 
 // Watch has a source of images tell the tracker their layers. BuildKit asks it for
@@ -43,13 +56,15 @@ func (s watchedSource) Resolve(ctx context.Context, id source.Identifier, sessio
 	if err != nil {
 		return nil, err
 	}
-	return watchedImage{instance, s, is32BitImage(id)}, nil
+	_, isInRegistry := id.(*containerimage.ImageIdentifier)
+	return watchedImage{instance, s, is32BitImage(id), isInRegistry}, nil
 }
 
 type watchedImage struct {
 	source.SourceInstance
-	source  watchedSource
-	is32Bit bool
+	source       watchedSource
+	is32Bit      bool
+	isInRegistry bool
 }
 
 func (i watchedImage) CacheKey(ctx context.Context, job solver.JobContext, index int) (key, pin string, handlers solver.CacheOpts, done bool, err error) {
@@ -67,6 +82,9 @@ func (i watchedImage) CacheKey(ctx context.Context, job solver.JobContext, index
 		maps.Copy(desc.Annotations, handler.Annotations) // they have the diff ID
 		desc.Annotations[compat.SourceRefAnnotation] = handler.Ref
 		found.layers, found.provider = append(found.layers, desc), handler.Provider
+		if i.isInRegistry {
+			found.repository, _ = reference.ParseNormalizedNamed(handler.Ref)
+		}
 	}
 	return key, pin, handlers, done, job.Cleanup(i.source.tracker.add(found))
 }
@@ -108,7 +126,7 @@ func (t *Tracker) share(found *image) {
 		b.mu.Lock()
 		if b.images[found] == nil {
 			for _, desc := range found.layers {
-				b.images[found] = append(b.images[found], Blob{desc, found.provider(session.NewGroup(b.session))})
+				b.images[found] = append(b.images[found], t.Catalog.CopyAt(desc, found.locationOf(desc, b.session)))
 			}
 		}
 		layers := b.images[found]
@@ -117,22 +135,27 @@ func (t *Tracker) share(found *image) {
 	}
 }
 
-// BaseLayers returns, by position, the layers of the build's images that a chain
-// holds under any compression. Only a whole image counts, wherever it lies.
-func (b *Build) BaseLayers(chain []ocispec.Descriptor) map[int]Blob {
+// allImages returns the layers of each image that the build uses by now.
+func (b *Build) allImages() [][]origin.Copy {
 	b.tracker.mu.Lock()
 	resolved := slices.Clone(b.tracker.images)
 	b.tracker.mu.Unlock()
 	for _, found := range resolved {
 		b.tracker.share(found)
 	}
-
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	base := map[int]Blob{}
+	return slices.Collect(maps.Values(b.images))
+}
+
+// BaseLayers returns, by position, the layers of the build's images that a chain
+// holds under any compression. Only a whole image counts, wherever it lies.
+func (b *Build) BaseLayers(chain []ocispec.Descriptor) map[int]origin.Copy {
+	images := b.allImages()
+	base := map[int]origin.Copy{}
 	for at := 0; at < len(chain); {
-		var longest []Blob
-		for _, layers := range b.images {
+		var longest []origin.Copy
+		for _, layers := range images {
 			if n := len(layers); n > len(longest) && at+n <= len(chain) && slices.EqualFunc(layers, chain[at:at+n], isSameTar) {
 				longest = layers
 			}
@@ -145,6 +168,6 @@ func (b *Build) BaseLayers(chain []ocispec.Descriptor) map[int]Blob {
 	return base
 }
 
-func isSameTar(layer Blob, desc ocispec.Descriptor) bool {
+func isSameTar(layer origin.Copy, desc ocispec.Descriptor) bool {
 	return manifests.DiffID(layer.Descriptor) == manifests.DiffID(desc)
 }

@@ -7,11 +7,9 @@ import (
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/pkg/labels"
-	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/origin"
@@ -23,8 +21,11 @@ type Cache interface {
 	IsChunked() bool
 	// Location is nil if its layers cannot be lazy.
 	Location() *origin.Location
-	// Original returns the blob that a layer had before it was made zstd:chunked, if the cache lists the one and keeps the other.
-	Original(ctx context.Context, held ocispec.Descriptor) (Blob, bool)
+	// Blobs returns all that it lists.
+	Blobs() map[digest.Digest]origin.Copy
+	// Original returns the blob that a layer had before it was made zstd:chunked, if the cache lists the one and knows of the other.
+	// One that the cache had no room for has only a media type.
+	Original(ctx context.Context, held ocispec.Descriptor) (origin.Copy, bool)
 }
 
 // Import notes a cache.
@@ -61,29 +62,29 @@ func (b *Build) MayBeConverted(desc ocispec.Descriptor) bool {
 
 // Original looks for the blob of a layer that this or an earlier build made. One that the
 // caches list may have been collected since: then only its media type is of use.
-func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store content.InfoReaderProvider) (found Blob, isAvailable bool) {
-	use := func(original Blob, probe func() error) bool {
-		if _, err := store.Info(ctx, original.Digest); err == nil {
-			found = Blob{original.Descriptor, store}
+func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store content.InfoReaderProvider) (found origin.Copy, isAvailable bool) {
+	catalog := b.tracker.Catalog
+	use := func(original origin.Copy, probe func() error) bool {
+		if found = original; original.Digest == "" {
+			return false
+		} else if catalog.IsStored(ctx, original.Digest) {
 			return true
-		}
-		if found = original; b.Check(original.Digest, probe) != nil {
+		} else if b.Check(original.Digest, probe) != nil {
 			return false
 		}
 		b.Use(original)
 		return true
 	}
 	for _, cache := range b.imported() {
-		if original, ok := cache.Original(ctx, held); ok && use(original, func() error { return original.probe(ctx) }) {
+		if original, ok := cache.Original(ctx, held); ok && use(original, func() error { return original.Check(ctx) }) {
 			return found, true
 		}
 	}
-	catalog := b.tracker.Catalog
 	if stored, _ := store.Info(ctx, held.Digest); stored.Labels[labels.LabelUncompressed] != "" && !catalog.IsKept(held.Digest) {
 		return found, false // its step has run here since, and made the same blob
 	}
-	if earlier := catalog.Original(held.Digest); found.Provider == nil && earlier != nil && manifests.DiffID(*earlier) == manifests.DiffID(held) {
-		isAvailable = use(Blob{*earlier, catalog}, func() error { return b.Reach(ctx, held.Digest, *earlier) })
+	if earlier := catalog.Original(held.Digest); found.MediaType == "" && earlier != nil && manifests.DiffID(*earlier) == manifests.DiffID(held) {
+		isAvailable = use(catalog.CopyAt(*earlier, nil), func() error { return b.Reach(ctx, held.Digest, *earlier) })
 	}
 	return found, isAvailable
 }
@@ -91,14 +92,14 @@ func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store con
 // Originals says, by position, where a chain has other blobs than it would have after a hit on a plain zstd cache.
 type Originals struct {
 	// Found has an image's own blobs for its layers, and for the build's those that an earlier output made.
-	Found map[int]Blob
+	Found map[int]origin.Copy
 	// Lost has the media types of those that have gone.
 	Lost map[int]string
 }
 
 // OriginalsOf asks after all of a chain's at once.
 func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, store content.InfoReaderProvider) Originals {
-	originals, base := Originals{map[int]Blob{}, map[int]string{}}, b.BaseLayers(held)
+	originals, base := Originals{map[int]origin.Copy{}, map[int]string{}}, b.BaseLayers(held)
 	var mu sync.Mutex
 	var probes sync.WaitGroup
 	for i, desc := range held {
@@ -121,17 +122,4 @@ func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, stor
 	}
 	probes.Wait()
 	return originals
-}
-
-// InPlaceOf keeps the annotations that BuildKit would, and says where a push can mount the blob from.
-func (b Blob) InPlaceOf(held ocispec.Descriptor) ocispec.Descriptor {
-	annotations := chunked.StargzAnnotationsOf(b.Descriptor)
-	annotations[labels.LabelUncompressed] = manifests.DiffID(held).String()
-	if created, ok := held.Annotations[compat.CreatedAtAnnotation]; ok {
-		annotations[compat.CreatedAtAnnotation] = created
-	}
-	if source, err := reference.ParseNormalizedNamed(b.Annotations[compat.SourceRefAnnotation]); err == nil {
-		annotations[manifests.SourceKey(source)] = reference.Path(source)
-	}
-	return ocispec.Descriptor{MediaType: b.MediaType, Digest: b.Digest, Size: b.Size, URLs: b.URLs, Annotations: annotations}
 }

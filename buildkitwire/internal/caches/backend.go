@@ -47,7 +47,7 @@ type EarlyOpener interface {
 
 // IndexWriter is an exporter whose format has no room for annotations.
 type IndexWriter interface {
-	// WriteIndexes stores what the annotations say. It is called before Finalize.
+	// WriteIndexes stores what the annotations say. It is called after Finalize has succeeded.
 	WriteIndexes(context.Context, []*solver.Remote) error
 }
 

@@ -19,7 +19,6 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // exporterOf uses ours for zstd:chunked, and stock for the rest.
@@ -30,7 +29,7 @@ func (m *Manager) exporterOf(stock Stock, ours Backend) remotecache.ResolveCache
 			if err != nil {
 				return nil, err
 			}
-			return markingExporter{writer}, nil
+			return plainExporter{writer, m}, nil
 		}
 		config, err := compress.ParseAttributes(attrs)
 		if err != nil {
@@ -53,22 +52,25 @@ func (m *Manager) upgrades(attrs map[string]string) bool {
 	return m.UpgradeZstd && attrs["compression"] == compression.Zstd.String() && (mayForce || !isSet)
 }
 
-// withMarkedErrors copies results, so that a blob which cannot be read is a [layer.Error].
-func withMarkedErrors(results []solver.CacheExportResult) []solver.CacheExportResult {
+// throughCatalog copies results, so that the catalog reads their lazy blobs, and an error says which blob failed.
+func (m *Manager) throughCatalog(results []solver.CacheExportResult) []solver.CacheExportResult {
 	results = slices.Clone(results)
 	for i, result := range results {
 		if result.Result != nil {
-			results[i].Result = origin.MarkRemoteErrors(result.Result)
+			results[i].Result = m.Catalog.ForExport(result.Result)
 		}
 	}
 	return results
 }
 
-// markingExporter changes nothing else.
-type markingExporter struct{ remotecache.Exporter }
+// plainExporter changes nothing else.
+type plainExporter struct {
+	remotecache.Exporter
+	manager *Manager
+}
 
-func (e markingExporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []solver.CacheExportResult) (solver.CacheExporterRecord, bool, error) {
-	return e.Exporter.Add(key, deps, withMarkedErrors(results))
+func (e plainExporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []solver.CacheExportResult) (solver.CacheExporterRecord, bool, error) {
+	return e.Exporter.Add(key, deps, e.manager.throughCatalog(results))
 }
 
 // exporter settles the layers' descriptors before the one inside writes them.
@@ -82,7 +84,7 @@ type exporter struct {
 func (e *exporter) Config() remotecache.Config { return remotecache.Config{Compression: e.compression} }
 
 func (e *exporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []solver.CacheExportResult) (solver.CacheExporterRecord, bool, error) {
-	results = withMarkedErrors(results)
+	results = e.manager.throughCatalog(results)
 	for _, result := range results {
 		if result.Result != nil {
 			e.remotes = append(e.remotes, result.Result)
@@ -107,12 +109,13 @@ func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
 			remote.Descriptors[i] = byBlob[desc.Digest]
 		}
 	}
-	if writer, ok := e.Exporter.(IndexWriter); ok {
+	response, err := e.writeWhatFits(ctx)
+	if writer, ok := e.Exporter.(IndexWriter); ok && err == nil {
 		if err := writer.WriteIndexes(ctx, e.remotes); err != nil {
-			return nil, err
+			warn(ctx, "the cache is exported without its indexes, so its new layers will be streamed", err)
 		}
 	}
-	return e.Exporter.Finalize(ctx)
+	return response, err
 }
 
 // listedLayer is a blob of the cache, which lists it once for each chain that it ends.

@@ -14,12 +14,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -49,11 +47,9 @@ func (w *importingWorker) FromRemote(ctx context.Context, listed *solver.Remote)
 		}
 	}
 	held, reused := w.asHeld(ctx, listed)
-	remote := origin.MarkRemoteErrors(held)
+	remote := w.manager.Catalog.ForImport(held)
 	for _, build := range w.builds {
-		for _, desc := range remote.Descriptors {
-			build.Use(builds.Blob{Descriptor: desc, Provider: remote.Provider})
-		}
+		build.Use(w.cache.copiesOf(held)...)
 	}
 	var chain layer.Chain
 	if location := w.cache.location; location != nil {
@@ -117,8 +113,8 @@ func (w *importingWorker) verify(ctx context.Context, chain layer.Chain) error {
 	for _, l := range chain {
 		if _, found := w.found.Load(l.Blob); l.IsStreamed() && !found {
 			group.Go(func() error {
-				if err := fetch.Probe(ctx, m.Catalog.Source(l.Blob), l.Size()); err != nil {
-					return fmt.Errorf("layer %s: %w", l.Blob, err)
+				if err := m.Catalog.Check(ctx, l.Blob); err != nil {
+					return err
 				}
 				w.found.Store(l.Blob, struct{}{})
 				return nil

@@ -44,7 +44,7 @@ func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id s
 	if err != nil {
 		return nil, err
 	}
-	loader.cache = newImportedCache(ctx, records, i.cache.Location)
+	loader.cache = newImportedCache(ctx, records, i.manager.Catalog, i.cache.Location)
 	for _, build := range i.builds {
 		build.Import(loader.cache)
 	}

@@ -5,11 +5,11 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/moby/buildkit/solver"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/origin"
@@ -18,13 +18,29 @@ import (
 // importedCache implements builds.Cache.
 type importedCache struct {
 	parts    []compat.ImportedPart
+	catalog  *origin.Catalog
 	location *origin.Location
-	blobs    func() map[digest.Digest]bool
+	blobs    func() map[digest.Digest]origin.Copy
 }
 
-func newImportedCache(ctx context.Context, records solver.CacheManager, location *origin.Location) importedCache {
-	parts := compat.PartsOf(records)
-	return importedCache{parts, location, sync.OnceValue(func() map[digest.Digest]bool { return blobsOf(ctx, parts) })}
+func newImportedCache(ctx context.Context, records solver.CacheManager, catalog *origin.Catalog, location *origin.Location) importedCache {
+	c := importedCache{parts: compat.PartsOf(records), catalog: catalog, location: location}
+	c.blobs = sync.OnceValue(func() map[digest.Digest]origin.Copy { return c.listBlobs(ctx) })
+	return c
+}
+
+func (c importedCache) Blobs() map[digest.Digest]origin.Copy { return c.blobs() }
+
+// copiesOf returns a chain's blobs, as this cache has them.
+func (c importedCache) copiesOf(remote *solver.Remote) (copies []origin.Copy) {
+	location := c.location
+	if location == nil {
+		location = origin.LocationOf(remote.Provider, "the imported cache")
+	}
+	for _, desc := range remote.Descriptors {
+		copies = append(copies, c.catalog.CopyAt(desc, location))
+	}
+	return copies
 }
 
 func (c importedCache) Location() *origin.Location { return c.location }
@@ -35,25 +51,33 @@ func (c importedCache) IsChunked() bool {
 	})
 }
 
-func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (builds.Blob, bool) {
+func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (origin.Copy, bool) {
 	diffID := manifests.DiffID(held)
+	key := compat.RootRecordDigest(originalKey(diffID)).String()
 	for _, part := range c.parts {
-		for _, remote := range remotesOf(ctx, part, compat.RootRecordDigest(originalKey(diffID)).String()) {
-			if layers := remote.Descriptors; len(layers) == 1 && isStoredAsOriginal(layers[0]) && manifests.DiffID(layers[0]) == diffID && c.blobs()[held.Digest] {
-				return builds.Blob{Descriptor: layers[0], Provider: remote.Provider}, true
+		if !part.Keys.Exists(key) || c.blobs()[held.Digest].Digest == "" {
+			continue
+		}
+		remotes := remotesOf(ctx, part, key)
+		if len(remotes) == 0 {
+			return origin.Copy{Descriptor: ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Annotations: map[string]string{labels.LabelUncompressed: diffID.String()}}}, true
+		}
+		for _, remote := range remotes {
+			if layers := remote.Descriptors; len(layers) == 1 && isStoredAsOriginal(layers[0]) && manifests.DiffID(layers[0]) == diffID {
+				return c.copiesOf(remote)[0], true
 			}
 		}
 	}
-	return builds.Blob{}, false
+	return origin.Copy{}, false
 }
 
-func blobsOf(ctx context.Context, parts []compat.ImportedPart) map[digest.Digest]bool {
-	all := map[digest.Digest]bool{}
-	for _, part := range parts {
+func (c importedCache) listBlobs(ctx context.Context) map[digest.Digest]origin.Copy {
+	all := map[digest.Digest]origin.Copy{}
+	for _, part := range c.parts {
 		_ = part.Keys.Walk(func(key string) error { // only the function could fail it
 			for _, remote := range remotesOf(ctx, part, key) {
-				for _, desc := range remote.Descriptors {
-					all[desc.Digest] = true
+				for _, listed := range c.copiesOf(remote) {
+					all[listed.Digest] = listed
 				}
 			}
 			return nil

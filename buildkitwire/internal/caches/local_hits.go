@@ -76,7 +76,7 @@ func (m *Manager) reachForStep(ctx context.Context, users []*builds.Build, desc 
 	for _, build := range users {
 		// Other steps share the answer, so it must not depend on this one's cancellation.
 		if err = build.Check(desc.Digest, func() error { return build.Reach(context.WithoutCancel(ctx), desc.Digest, desc) }); err == nil {
-			build.Use(builds.Blob{Descriptor: desc, Provider: m.Catalog})
+			build.Use(m.Catalog.CopyAt(desc, nil))
 			return nil
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // These keys are part of the stored format. The marker is for backends that lose annotations.
@@ -41,20 +42,23 @@ func (e *exporter) addOriginals(ctx context.Context) error {
 			}
 		}
 	}
-	originals := make([]builds.Blob, len(own))
+	originals := make([]origin.Copy, len(own))
 	var probes sync.WaitGroup
 	for i, desc := range own {
 		probes.Go(func() { originals[i] = e.originalOf(ctx, build, desc) })
 	}
 	probes.Wait()
 	for _, original := range originals {
-		if original.Provider == nil {
+		if original.MediaType == "" {
 			continue
 		}
-		original.Annotations = maps.Clone(original.Annotations)
-		original.Annotations[chunked.OriginalAnnotation] = "v1"
-		remote := &solver.Remote{Descriptors: []ocispec.Descriptor{original.Descriptor}, Provider: original}
-		if _, _, err := e.Add(compat.RootRecordDigest(originalKey(manifests.DiffID(original.Descriptor))), nil, []solver.CacheExportResult{{Result: remote}}); err != nil {
+		var results []solver.CacheExportResult
+		if original.Digest != "" {
+			original.Annotations = maps.Clone(original.Annotations)
+			original.Annotations[chunked.OriginalAnnotation] = "v1"
+			results = append(results, solver.CacheExportResult{Result: &solver.Remote{Descriptors: []ocispec.Descriptor{original.Descriptor}, Provider: original}})
+		}
+		if _, _, err := e.Add(compat.RootRecordDigest(originalKey(manifests.DiffID(original.Descriptor))), nil, results); err != nil {
 			return err
 		}
 	}
@@ -62,8 +66,8 @@ func (e *exporter) addOriginals(ctx context.Context) error {
 	return err
 }
 
-// originalOf returns the zero Blob if there is none.
-func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc ocispec.Descriptor) builds.Blob {
+// originalOf returns the zero Copy if there is none.
+func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc ocispec.Descriptor) origin.Copy {
 	store := e.manager.Store
 	imported, isAvailable := build.Original(ctx, desc, store)
 	if isAvailable {
@@ -74,8 +78,11 @@ func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc oci
 		// The second is one that had gone, and that an output has made again. Any other was forced on an output.
 		if isStoredAsOriginal(variant) && (variant.Digest == own || variant.MediaType == imported.MediaType) {
 			variant.Annotations[labels.LabelUncompressed] = manifests.DiffID(desc).String()
-			return builds.Blob{Descriptor: variant, Provider: store}
+			return e.manager.Catalog.CopyAt(variant, nil)
 		}
 	}
-	return builds.Blob{}
+	if imported.Digest == "" { // the import had no room for it
+		return imported
+	}
+	return origin.Copy{}
 }

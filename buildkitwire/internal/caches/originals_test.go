@@ -1,6 +1,7 @@
 package caches
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/containerd/containerd/v2/pkg/labels"
@@ -24,11 +25,7 @@ func TestFrozenOriginalsAreFound(t *testing.T) {
 	const blob, diffID digest.Digest = "sha256:bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb",
 		"sha256:dddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddd"
 	desc := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Digest: blob, Size: 1, Annotations: map[string]string{labels.LabelUncompressed: diffID.String()}}
-	chains := v1.NewCacheChains()
-	require.NoError(t, v1.Parse([]byte(frozenOriginals), v1.DescriptorProvider{blob: {Descriptor: desc}}, chains))
-	keys, results, err := v1.NewCacheKeyStorage(chains, nil)
-	require.NoError(t, err)
-	cache := newImportedCache(t.Context(), solver.NewCacheManager(t.Context(), "frozen", keys, results), nil)
+	cache := importedFrom(t, frozenOriginals, desc)
 
 	require.True(t, cache.IsChunked())
 	found, ok := cache.Original(t.Context(), desc)
@@ -38,4 +35,25 @@ func TestFrozenOriginalsAreFound(t *testing.T) {
 	require.False(t, ok, "another tar")
 	_, ok = cache.Original(t.Context(), ocispec.Descriptor{Digest: diffID, Annotations: desc.Annotations})
 	require.False(t, ok, "the same tar, in a blob that the cache does not list")
+}
+
+// The record's digest is frozen: registries hold it.
+func TestARecordWithoutItsOriginalMeansGzip(t *testing.T) {
+	const blob digest.Digest = "sha256:bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"
+	const text = `{"layers": [{"blob": "` + blob + `", "parent": -1}], "records": [
+		{"digest": "sha256:aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "layers": [{"layer": 0}]},
+		{"digest": "sha256:fea44a5864a3f9eb341699e3d268c48f06fa13be5e25df7080d370868789a5ce"}]}`
+	held := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: blob, Size: 1, Annotations: map[string]string{labels.LabelUncompressed: "sha256:" + strings.Repeat("d", 64)}}
+	found, ok := importedFrom(t, string(text), held).Original(t.Context(), held)
+	require.True(t, ok)
+	require.Equal(t, ocispec.MediaTypeImageLayerGzip, found.MediaType)
+	require.Empty(t, found.Digest)
+}
+
+func importedFrom(t *testing.T, config string, layer ocispec.Descriptor) importedCache {
+	chains := v1.NewCacheChains()
+	require.NoError(t, v1.Parse([]byte(config), v1.DescriptorProvider{layer.Digest: {Descriptor: layer}}, chains))
+	keys, results, err := v1.NewCacheKeyStorage(chains, nil)
+	require.NoError(t, err)
+	return newImportedCache(t.Context(), solver.NewCacheManager(t.Context(), "frozen", keys, results), nil, nil)
 }

@@ -7,23 +7,22 @@ import (
 	"github.com/moby/buildkit/util/estargz"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // StoreProvider is how BuildKit reads a cache outside a registry. Its own providers
 // lack SnapshotLabels, and the local one has every layer extracted at the hit.
-type StoreProvider struct{ *origin.Store }
+type StoreProvider struct {
+	Catalog  *origin.Catalog
+	Location *origin.Location
+}
 
 var _ compat.HintingProvider = StoreProvider{}
 
-// ReaderAt costs one request for a blob that is read through, in pieces of any size.
+// ReaderAt implements content.Provider.
 func (p StoreProvider) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {
-	if err := desc.Digest.Validate(); err != nil {
-		return nil, err
-	}
-	return fetch.NewBuffered(ctx, p.Source(desc.Digest), desc.Size), nil
+	return p.Catalog.CopyAt(desc, p.Location).ReaderAt(ctx, desc)
 }
 
 // SnapshotLabels tells our snapshotter which blob a layer is.

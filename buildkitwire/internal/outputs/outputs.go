@@ -40,7 +40,7 @@ type Outputs struct {
 // Wrap returns the exporter to use in place of stock's of that name.
 func (o *Outputs) Wrap(name string, stock exporter.Exporter) exporter.Exporter {
 	if !slices.Contains(imageOutputs, name) {
-		return stock
+		return filesExporter{stock, o.Catalog}
 	}
 	return imageExporter{stock, o}
 }

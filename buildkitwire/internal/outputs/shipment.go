@@ -13,7 +13,6 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
@@ -25,10 +24,10 @@ type shipment struct {
 	outputs   *Outputs
 	records   []cache.RefMetadata
 	layers    []ocispec.Descriptor
-	originals map[int]builds.Blob // by position
+	originals map[int]origin.Copy // by position
 }
 
-func (o *Outputs) newShipment(ctx context.Context, ref cache.ImmutableRef, held content.InfoReaderProvider, layers []ocispec.Descriptor, originals map[int]builds.Blob) *shipment {
+func (o *Outputs) newShipment(ctx context.Context, ref cache.ImmutableRef, held content.InfoReaderProvider, layers []ocispec.Descriptor, originals map[int]origin.Copy) *shipment {
 	s := &shipment{InfoReaderProvider: held, outputs: o, layers: layers, originals: originals}
 	chain := ref.LayerChain()
 	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
@@ -77,7 +76,7 @@ func (s *shipment) store(ctx context.Context, position int) error {
 		return err
 	}
 	done := progress.OneOff(ctx, "downloading "+original.Digest.String())
-	return done(contentutil.Copy(ctx, o.Store, origin.MarkProviderErrors(original), original.Descriptor, original.Annotations[compat.SourceRefAnnotation], logs.LoggerFromContext(ctx)))
+	return done(contentutil.Copy(ctx, o.Store, original, original.Descriptor, original.Annotations[compat.SourceRefAnnotation], logs.LoggerFromContext(ctx)))
 }
 
 // Unlazy is called by exporters that need every blob.

@@ -45,16 +45,30 @@ func (c *Client) CheckIndex(ctx context.Context, l layer.Layer) error {
 	return err
 }
 
-// FetchRemaining slowly fetches the chunks that a lazy layer lacks, if it has most of them.
-// It reports whether the cache holds them all.
-func (c *Client) FetchRemaining(ctx context.Context, l layer.Layer) (allHeld bool, err error) {
-	return ask(ctx, c, protocol.FetchRemaining, l)
+// FetchRemaining slowly fetches the chunks that a lazy layer lacks, if the chunk cache can hold them.
+func (c *Client) FetchRemaining(ctx context.Context, l layer.Layer) error {
+	_, err := ask(ctx, c, protocol.FetchRemaining, l)
+	return err
 }
 
-// RebuildBlob returns a lazy layer's blob, made from its chunks. It refuses if most of
-// them would have to be fetched first.
+// RebuildBlob returns a lazy layer's blob, compressed again from its chunks. It refuses unless most of
+// them have come with other layers. Either way it opens the layer.
 func (c *Client) RebuildBlob(ctx context.Context, l layer.Layer) (io.ReadCloser, error) {
 	return download(ctx, c, protocol.RebuildBlob, l)
+}
+
+// HeldParts lists what the chunk cache has of an open layer's blob. It returns
+// nothing if the server fails or is slow: those parts are then fetched again.
+func (c *Client) HeldParts(ctx context.Context, l layer.Layer) []layer.Part {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	parts, _ := ask(ctx, c, protocol.HeldParts, l)
+	return parts
+}
+
+// ReadHeld returns one of those parts.
+func (c *Client) ReadHeld(ctx context.Context, l layer.Layer, part layer.Part) (io.ReadCloser, error) {
+	return download(ctx, c, protocol.ReadHeld, protocol.HeldRequest{Layer: l, Part: part})
 }
 
 // Anticipate starts on layers whose files a build is about to need: it downloads

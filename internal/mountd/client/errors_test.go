@@ -2,8 +2,6 @@ package client
 
 import (
 	"bytes"
-	"context"
-	"io"
 	"log"
 	"net/http"
 	"net/http/httptest"
@@ -17,15 +15,16 @@ import (
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
 
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/harness"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 	mountserver "github.com/lazylayer/lazylayer/internal/mountd/server"
 	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // TestMain plays the FUSE server when the client starts this binary again.
@@ -41,23 +40,9 @@ func TestMain(m *testing.M) {
 
 // oneBlob is a registry with one layer, whose answers a test can change.
 type oneBlob struct {
-	source  fetch.Source
+	origin.Standalone
 	status  atomic.Int32
 	damaged atomic.Bool
-}
-
-func (b *oneBlob) Source(blob digest.Digest) fetch.Source {
-	return origin.MarkSourceErrors(blob, b.source)
-}
-
-func (b *oneBlob) Download(ctx context.Context, blob digest.Digest, size int64, dest io.Writer) error {
-	body, err := b.Source(blob).ReadRange(ctx, 0, size)
-	if err != nil {
-		return err
-	}
-	defer body.Close()
-	_, err = io.Copy(dest, body)
-	return err
 }
 
 func start(t *testing.T) (*Client, *oneBlob, layer.Description) {
@@ -81,7 +66,8 @@ func start(t *testing.T) (*Client, *oneBlob, layer.Description) {
 	t.Cleanup(registry.Close)
 	name, err := reference.ParseNormalizedNamed(registry.Listener.Addr().String() + "/app")
 	require.NoError(t, err)
-	b.source = fetch.NewClient(4).Registry(docker.ConfigureDefaultRegistries(docker.WithPlainHTTP(docker.MatchAllHosts)), name, described.Blob)
+	b.Standalone = origin.NewStandalone(docker.ConfigureDefaultRegistries(docker.WithPlainHTTP(docker.MatchAllHosts)), ranges.Options{}, layer.NewTable(), t.TempDir())
+	b.Add(ocispec.Descriptor{Digest: described.Blob, Size: ref.BlobSize}, name)
 
 	c, err := Start(t.TempDir(), 0, b, layer.NewTable())
 	require.NoError(t, err)

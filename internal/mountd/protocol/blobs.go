@@ -2,26 +2,56 @@ package protocol
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"strconv"
 
+	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // Blobs is where the daemon gets the bytes that the server asks for.
 type Blobs interface {
+	// Source returns a range once its first byte is there.
 	Source(blob digest.Digest) fetch.Source
 	// Download writes a whole blob to dest, and fails unless it matches its digest.
 	Download(ctx context.Context, blob digest.Digest, size int64, dest io.Writer) error
 }
 
+// hurry makes urgent the range with that ticket, which the server has asked for in the background.
+const hurry Method[string, Nothing] = "/hurry"
+
+// tickets has the priorities of the latest such ranges. A call of hurry can overtake its range.
+type tickets struct {
+	*lru.Cache[string, *ranges.Priority]
+}
+
+func (t tickets) priorityOf(ticket string) *ranges.Priority {
+	if ticket == "" {
+		return nil
+	}
+	priority := ranges.NewPriority()
+	if earlier, found, _ := t.PeekOrAdd(ticket, priority); found {
+		return earlier
+	}
+	return priority
+}
+
 // HandleBlobs is the daemon's side of a [BlobSource].
 func HandleBlobs(mux *http.ServeMux, blobs Blobs) {
+	const maxTickets = 1 << 12
+	var background tickets
+	background.Cache, _ = lru.New[string, *ranges.Priority](maxTickets) // the size is positive
+	hurry.Handle(mux, func(_ context.Context, ticket string) (Nothing, error) {
+		background.priorityOf(ticket).Raise()
+		return Nothing{}, nil
+	})
 	handleDownload(mux, "/range/{blob}/{offset}/{length}", func(r *http.Request) (io.ReadCloser, error) {
 		offset, offsetErr := strconv.ParseInt(r.PathValue("offset"), 10, 64)
 		length, lengthErr := strconv.ParseInt(r.PathValue("length"), 10, 64)
@@ -29,7 +59,9 @@ func HandleBlobs(mux *http.ServeMux, blobs Blobs) {
 		if err := errors.Join(offsetErr, lengthErr, blobErr); err != nil {
 			return nil, err
 		}
-		return blobs.Source(blob).ReadRange(r.Context(), offset, length)
+		ticket := r.URL.Query().Get("ticket")
+		defer background.Remove(ticket)
+		return blobs.Source(blob).ReadRange(ranges.WithPriority(r.Context(), background.priorityOf(ticket)), offset, length)
 	})
 	mux.HandleFunc("/whole/{blob}/{size}", func(w http.ResponseWriter, r *http.Request) {
 		size, sizeErr := strconv.ParseInt(r.PathValue("size"), 10, 64)
@@ -37,7 +69,7 @@ func HandleBlobs(mux *http.ServeMux, blobs Blobs) {
 		w.Header().Set("Trailer", causeTrailer)
 		err := errors.Join(sizeErr, blobErr)
 		if err == nil {
-			err = blobs.Download(r.Context(), blob, size, w)
+			err = blobs.Download(ranges.InBackground(r.Context()), blob, size, w)
 		}
 		if err != nil {
 			w.Header().Set(causeTrailer, encodeError(err))
@@ -53,7 +85,20 @@ type BlobSource struct {
 
 // ReadRange implements fetch.Source.
 func (s BlobSource) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-	return s.Daemon.download(ctx, fmt.Sprintf("/range/%s/%d/%d", s.Blob, offset, length), nil)
+	path := fmt.Sprintf("/range/%s/%d/%d", s.Blob, offset, length)
+	if priority := ranges.PriorityOf(ctx); !priority.IsUrgent() {
+		ticket, answered := rand.Text(), make(chan struct{})
+		path += "?ticket=" + ticket
+		defer close(answered)
+		go func() {
+			select {
+			case <-priority.Raised():
+				_, _ = hurry.Call(ctx, s.Daemon, ticket) // if the daemon has gone, so has the range
+			case <-answered:
+			}
+		}()
+	}
+	return s.Daemon.download(ctx, path, nil)
 }
 
 // ReadWhole ends cleanly only once the daemon has verified the blob.

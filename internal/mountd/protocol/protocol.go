@@ -40,7 +40,8 @@ const (
 	Anticipate     Method[[]layer.Layer, Nothing]                         = "/anticipate"
 	Prefetch       Method[PrefetchRequest, Nothing]                       = "/prefetch"
 	Profiles       Method[[]layer.Layer, map[digest.Digest]fetch.Profile] = "/profiles"
-	FetchRemaining Method[layer.Layer, bool]                              = "/fetch-remaining"
+	FetchRemaining Method[layer.Layer, Nothing]                           = "/fetch-remaining"
+	HeldParts      Method[layer.Layer, []layer.Part]                      = "/held-parts"
 	DropAllBut     Method[[]digest.Digest, Nothing]                       = "/drop-all-but"
 	CheckIndex     Method[layer.Layer, Nothing]                           = "/check-index"
 	Waits          Method[Nothing, map[digest.Digest]time.Duration]       = "/waits"
@@ -48,6 +49,7 @@ const (
 
 	ExpectedFiles Download[layer.Chain] = "/expected"
 	RebuildBlob   Download[layer.Layer] = "/rebuild"
+	ReadHeld      Download[HeldRequest] = "/read-held"
 )
 
 // ReportReadFailure is the server's only call to the daemon, beside those of a [BlobSource].
@@ -90,6 +92,12 @@ type TarMount struct {
 type PrefetchRequest struct {
 	Chain layer.Chain
 	Paths []string
+}
+
+// HeldRequest names one of the parts that HeldParts has listed.
+type HeldRequest struct {
+	Layer layer.Layer
+	Part  layer.Part
 }
 
 // ReadFailure says why a read of the layer mounted at Dir is about to get EIO.

@@ -71,7 +71,9 @@ func Serve(stateDir, cacheSize string) error {
 	protocol.DropAllBut.Handle(mux, srv.dropAllBut)
 	protocol.Waits.Handle(mux, srv.waits)
 	protocol.ExpectedFiles.Handle(mux, srv.expected)
+	protocol.HeldParts.Handle(mux, srv.heldParts)
 	protocol.RebuildBlob.Handle(mux, srv.rebuildBlob)
+	protocol.ReadHeld.Handle(mux, srv.readHeld)
 	protocol.MountTars.Handle(mux, mountTars)
 	return protocol.NewServer(mux).Serve(listener)
 }

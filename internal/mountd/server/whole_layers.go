@@ -15,25 +15,60 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/scratch"
 )
 
-// worthRebuilding is the share of a blob's chunks under which it is downloaded instead.
-const worthRebuilding = 0.5
-
-func (srv *server) fetchRemaining(ctx context.Context, l layer.Layer) (allHeld bool, err error) {
+func (srv *server) fetchRemaining(ctx context.Context, l layer.Layer) (none protocol.Nothing, err error) {
 	chunks, err := srv.chunksOf(ctx, l)
-	if err != nil || chunks.CachedShare() < worthRebuilding {
-		return false, err
+	if err != nil {
+		return none, err
 	}
-	err = chunks.Complete(ctx, protocol.PaceBesideSteps)
-	return chunks.CachedShare() == 1, err
+	if l.Size() > srv.layers.cache.MaxBytes()/2 { // its chunks would push each other out, and be fetched again
+		return none, nil
+	}
+	return none, chunks.Complete(ctx, protocol.PaceBesideSteps)
 }
 
+// heldParts opens no layer: that could wait for the very download that asks.
+func (srv *server) heldParts(_ context.Context, l layer.Layer) (parts []layer.Part, _ error) {
+	if opened := srv.layers.find(l); opened != nil && l.IsLazy() {
+		for offset, length := range opened.Chunks().Held() {
+			parts = append(parts, layer.Part{Offset: offset, Length: length})
+		}
+	}
+	return parts, nil
+}
+
+func (srv *server) readHeld(_ context.Context, request protocol.HeldRequest) (io.ReadCloser, error) {
+	opened := srv.layers.find(request.Layer)
+	if opened == nil || !request.Layer.IsLazy() {
+		return nil, fmt.Errorf("layer %s is not open", request.Layer.Blob)
+	}
+	part, output := io.Pipe()
+	go func() {
+		output.CloseWithError(opened.Chunks().WriteHeld(output, request.Part.Offset, request.Part.Length))
+	}()
+	return part, nil
+}
+
+// sharedBytes is how much of a blob the cache has from other layers.
+func sharedBytes(chunks *fs.Chunks) (shared int64) {
+	for i, chunk := range chunks.Index.Chunks {
+		if chunks.IsCached(i) {
+			shared += int64(chunk.BlobLength)
+		}
+	}
+	for _, length := range chunks.Held() {
+		shared -= length
+	}
+	return shared
+}
+
+// rebuildBlob compresses a layer again, if that saves the download of half of it or more.
 func (srv *server) rebuildBlob(ctx context.Context, l layer.Layer) (io.ReadCloser, error) {
 	chunks, err := srv.chunksOf(ctx, l)
 	if err != nil {
 		return nil, err
 	}
-	if chunks.CachedShare() < worthRebuilding {
-		return nil, errors.New("most of its chunks are not here")
+	if sharedBytes(chunks) < l.Size()/2 {
+		return nil, errors.New("it shares too little with other layers")
 	}
 	file, err := scratch.File(srv.layers.stateDir)
 	if err != nil {

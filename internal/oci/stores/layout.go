@@ -101,7 +101,9 @@ func blobPath(root string, blob digest.Digest) string {
 }
 
 // Source implements [Store].
-func (l *Layout) Source(blob digest.Digest) fetch.Source { return FileSource(blobPath(l.dir, blob)) }
+func (l *Layout) Source(blob ocispec.Descriptor) fetch.Source {
+	return FileSource(blobPath(l.dir, blob.Digest))
+}
 
 // OpenDocument implements [Store].
 func (l *Layout) OpenDocument(_ context.Context, desc ocispec.Descriptor) (io.ReadCloser, error) {

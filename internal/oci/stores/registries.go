@@ -11,6 +11,7 @@ import (
 	resolverconfig "github.com/moby/buildkit/util/resolver/config"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // credentialsLifetime is how long a credential helper's answer is used. A token
@@ -44,7 +45,9 @@ func Hosts(config map[string]resolverconfig.RegistryConfig) docker.RegistryHosts
 				return nil, err
 			}
 			for i, host := range hosts {
-				hosts[i].Authorizer = docker.NewDockerAuthorizer(docker.WithAuthClient(host.Client), docker.WithAuthCreds(dockerCredentials))
+				hosts[i].Authorizer = ranges.Renewing(func() docker.Authorizer {
+					return docker.NewDockerAuthorizer(docker.WithAuthClient(host.Client), docker.WithAuthCreds(dockerCredentials))
+				})
 			}
 			known[domain] = reached{hosts, time.Now()}
 		}

@@ -19,6 +19,9 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -27,14 +30,15 @@ type Repository struct {
 	Name     reference.Named
 	hosts    docker.RegistryHosts
 	resolver remotes.Resolver
-	ranges   *fetch.Client
+	blobs    func() origin.Standalone
 	// pushing has a lock for each digest. containerd counts two pushes of one blob in one place, and fails them.
 	pushing syncmap.Map[digest.Digest, *sync.Mutex]
 }
 
 // NewRepository makes no request.
 func NewRepository(hosts docker.RegistryHosts, name reference.Named) *Repository {
-	return &Repository{Name: name, hosts: hosts, resolver: docker.NewResolver(docker.ResolverOptions{Hosts: hosts}), ranges: fetch.NewClient(fetch.DefaultConcurrency)}
+	blobs := sync.OnceValue(func() origin.Standalone { return origin.NewStandalone(hosts, ranges.Options{}, layer.NewTable(), "") })
+	return &Repository{Name: name, hosts: hosts, resolver: docker.NewResolver(docker.ResolverOptions{Hosts: hosts}), blobs: blobs}
 }
 
 func (r *Repository) String() string { return r.Name.String() }
@@ -72,8 +76,9 @@ func (r *Repository) explain(err error) error {
 }
 
 // Source implements [Store].
-func (r *Repository) Source(blob digest.Digest) fetch.Source {
-	return r.ranges.Registry(r.hosts, r.Name, blob)
+func (r *Repository) Source(blob ocispec.Descriptor) fetch.Source {
+	r.blobs().Add(blob, r.Name)
+	return r.blobs().SourceForOneUse(blob.Digest)
 }
 
 // OpenDocument implements [Store].

@@ -27,7 +27,7 @@ type Store interface {
 	// Resolve returns the manifest that the tag names.
 	Resolve(ctx context.Context) (ocispec.Descriptor, error)
 	// Source returns a blob's bytes, and OpenDocument a manifest's too. Neither verifies them.
-	Source(blob digest.Digest) fetch.Source
+	Source(blob ocispec.Descriptor) fetch.Source
 	OpenDocument(ctx context.Context, desc ocispec.Descriptor) (io.ReadCloser, error)
 
 	// Put stores content by its digest. open is not called if it is there already.

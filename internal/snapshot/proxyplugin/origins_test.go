@@ -1,22 +1,30 @@
 package proxyplugin
 
 import (
+	"errors"
 	"testing"
 
+	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
 // The text is frozen: state directories hold it.
 func TestVersion1OriginLabel(t *testing.T) {
-	known := newOrigins(nil, nil, t.TempDir())
+	var asked string
+	known := newOrigins(Options{Table: layer.NewTable(), Hosts: func(domain string) ([]docker.RegistryHost, error) {
+		asked = domain
+		return nil, errors.New("out of reach")
+	}}, t.TempDir())
 	known.recall(snapshots.Info{Labels: map[string]string{
 		"containerd.io/snapshot/lazylayer.layer":  "v1 sha256:aa sha256:bb 1000 200",
 		"containerd.io/snapshot/lazylayer.origin": "v1 registry.example/app:cache",
 	}})
-	repositories, _ := known.repositories.Get("sha256:aa")
-	require.Len(t, repositories, 1)
-	require.Equal(t, "registry.example/app:cache", repositories[0].String())
+	require.ErrorContains(t, fetch.Probe(t.Context(), known.Source("sha256:aa"), 1000), "registry.example/app: out of reach")
+	require.Equal(t, "registry.example", asked)
 }
 
 // The name is frozen: state directories hold it.

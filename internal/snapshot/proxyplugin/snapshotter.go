@@ -35,6 +35,8 @@ type Options struct {
 	Root  string
 	Hosts docker.RegistryHosts
 	Table *layer.Table
+	// Patience is that of a read. Zero is the default.
+	Patience time.Duration
 	// CacheSize caps the chunk cache. Zero is the default.
 	CacheSize int64
 	// NotLazy says why every layer has to be extracted, if that is so.
@@ -64,7 +66,7 @@ type Snapshotter struct {
 // New starts the FUSE server. The binary must offer [protocol.Command].
 func New(options Options) (s *Snapshotter, err error) {
 	root := filepath.Join(options.Root, "snapshotter-v1")
-	s = &Snapshotter{options: options, origins: newOrigins(options.Hosts, options.Table, root), started: time.Now()}
+	s = &Snapshotter{options: options, origins: newOrigins(options, root), started: time.Now()}
 	s.background, s.end = context.WithCancel(context.Background())
 	if s.server, err = mountclient.Start(root, options.CacheSize, s.origins, options.Table); err != nil {
 		return nil, err

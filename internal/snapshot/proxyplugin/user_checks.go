@@ -10,6 +10,7 @@ import (
 
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/fetch"
@@ -51,7 +52,7 @@ func (s *Snapshotter) checkClaim(ctx context.Context, stored snapshots.Info, c c
 		c.tocDigest = announced.TOCDigest
 	}
 	if c.tocDigest == l.Index.TOCDigest {
-		s.origins.add(c.blob, c.reference)
+		s.origins.add(ocispec.Descriptor{Digest: c.blob}, c.reference)
 		return nil
 	}
 	proof, _ := s.proofs.LoadOrStore(stored.Name, sync.OnceValue(func() error { return s.prove(stored, l) }))

@@ -73,7 +73,7 @@ func alreadyConverted(ctx context.Context, store stores.Store, desc ocispec.Desc
 		return convertedLayer{}, false
 	}
 	announced, _ := chunked.RefOf(desc)
-	blob := fetch.ReaderAt(ctx, store.Source(desc.Digest))
+	blob := fetch.ReaderAt(ctx, store.Source(desc))
 	ref, err := index.Describe(blob, desc.Size)
 	if err != nil || ref.TOCDigest != announced.TOCDigest {
 		return convertedLayer{}, false
@@ -94,7 +94,7 @@ func annotationsFor(blob io.ReaderAt, ref index.Ref, forStargz bool) (map[string
 
 // rewriteLayer goes through a file, because storing a blob starts with its digest.
 func (c *conversion) rewriteLayer(ctx context.Context, desc ocispec.Descriptor, forStargz bool) (convertedLayer, error) {
-	body, err := stores.ReadWhole(ctx, c.from.Source(desc.Digest), desc)
+	body, err := stores.ReadWhole(ctx, c.from.Source(desc), desc)
 	if err != nil {
 		return convertedLayer{}, err
 	}
@@ -122,7 +122,7 @@ func (c *conversion) copyBlob(ctx context.Context, desc ocispec.Descriptor) erro
 	}
 	return c.to.Put(ctx, desc, func() (io.ReadCloser, error) {
 		c.options.Progress.expect(desc.Size)
-		body, err := c.from.Source(desc.Digest).ReadRange(ctx, 0, desc.Size)
+		body, err := c.from.Source(desc).ReadRange(ctx, 0, desc.Size)
 		if err != nil {
 			return nil, err
 		}

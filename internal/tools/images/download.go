@@ -34,25 +34,36 @@ func (l openedLayer) close() (err error) {
 	return err
 }
 
-// download reads a layer whole, into a temporary file.
-func (l layer) download(ctx context.Context, cache *fetch.Cache, progress *Progress) (openedLayer, error) {
-	streamed, err := l.stream(ctx, progress)
-	if errors.Is(err, index.ErrUnsupported) {
-		return l.rewrite(ctx, cache, progress)
+// download reads a layer whole, into a temporary file. The blob goes into one too, since it may be needed twice.
+func (l layer) download(ctx context.Context, cache *fetch.Cache, progress *Progress) (opened openedLayer, err error) {
+	progress.expect(l.Size)
+	spool, err := scratch.File("")
+	if err != nil {
+		return opened, err
 	}
-	return openedLayer{Layer: streamed}, err
+	defer spool.Close()
+	err = l.readWhole(ctx, progress, func(blob io.Reader) error {
+		if _, err := io.Copy(spool, blob); err != nil {
+			return fmt.Errorf("layer %s: %w", l.name, err)
+		}
+		return nil
+	})
+	if err != nil {
+		return opened, err
+	}
+	blob := func() io.Reader { return (*Progress)(nil).watch(ctx, io.NewSectionReader(spool, 0, l.Size)) }
+	if opened.Layer, err = l.stream(blob()); errors.Is(err, index.ErrUnsupported) {
+		return l.rewrite(ctx, blob(), cache)
+	}
+	return opened, err
 }
 
-func (l layer) stream(ctx context.Context, progress *Progress) (streamed *fs.Layer, err error) {
-	progress.expect(l.Size)
+func (l layer) stream(blob io.Reader) (*fs.Layer, error) {
 	file, err := scratch.File("")
 	if err != nil {
 		return nil, err
 	}
-	err = l.readWhole(ctx, progress, func(blob io.Reader) (err error) {
-		streamed, err = fs.StreamLayer(l.name, blob, l.DiffID, file)
-		return err
-	})
+	streamed, err := fs.StreamLayer(l.name, blob, l.DiffID, file)
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
@@ -61,16 +72,13 @@ func (l layer) stream(ctx context.Context, progress *Progress) (streamed *fs.Lay
 
 // rewrite is for a tar that cannot be read in place, as one with a sparse file. It writes
 // another that extracts to the same files, and compresses it, so that holes take no room.
-func (l layer) rewrite(ctx context.Context, cache *fetch.Cache, progress *Progress) (opened openedLayer, err error) {
-	progress.expect(l.Size)
+func (l layer) rewrite(ctx context.Context, blob io.Reader, cache *fetch.Cache) (opened openedLayer, err error) {
 	if opened.rewritten, err = scratch.File(""); err != nil {
 		return opened, err
 	}
 	plain, output := io.Pipe()
 	defer plain.Close()
-	go func() {
-		output.CloseWithError(l.readWhole(ctx, progress, func(blob io.Reader) error { return l.writePlainTar(output, blob) }))
-	}()
+	go func() { output.CloseWithError(l.writePlainTar(output, blob)) }()
 	const fastestLevel = 1
 	ref, err := index.Write(opened.rewritten, (*Progress)(nil).watch(ctx, plain), fastestLevel)
 	if err != nil {

@@ -110,7 +110,7 @@ func listLayers(ctx context.Context, location, platform string) ([]layer, error)
 	listed, err := stores.Layers(ctx, store, wanted)
 	layers := make([]layer, len(listed))
 	for i, l := range listed {
-		layers[i] = layer{Layer: l, name: l.Digest.String(), source: store.Source(l.Digest), compression: compressionOfType(l.MediaType)}
+		layers[i] = layer{Layer: l, name: l.Digest.String(), source: store.Source(l.Descriptor), compression: compressionOfType(l.MediaType)}
 		layers[i].index, _ = chunked.RefOf(l.Descriptor)
 	}
 	return layers, err

@@ -11,7 +11,7 @@ import (
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/session"
 	sessioncontent "github.com/moby/buildkit/session/content"
-	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
@@ -20,6 +20,7 @@ import (
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/contentsource"
 	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // Backend implements caches.Backend. Its exporter is stock's.
@@ -43,21 +44,15 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 	if client == nil {
 		return caches.Cache{}, errors.Join(errClientGone, err)
 	}
-	store := &origin.Store{Name: id + " " + name, Source: func(blob digest.Digest) fetch.Source {
-		return contentsource.Source{Connection: client.Conn(), Blob: blob, Header: metadata.Pairs(sessioncontent.GRPCHeaderID, name), Explain: explainClientError}
+	store := &origin.Store{Name: id + " " + name, Host: "the client's local cache", Source: func(blob ocispec.Descriptor) fetch.Source {
+		return contentsource.Source{Connection: client.Conn(), Blob: blob.Digest, Header: metadata.Pairs(sessioncontent.GRPCHeaderID, name), Explain: explainClientError}
 	}}
 	store.ClientHasGone = func() bool {
 		still, _ := b.Sessions.Get(context.WithoutCancel(ctx), id, true)
 		return still == nil
 	}
-	// What BuildKit reads itself, it reads through the import that it met first.
-	anyClient := &origin.Store{Source: func(blob digest.Digest) fetch.Source {
-		if store.ClientHasGone() {
-			return b.Catalog.Source(blob)
-		}
-		return store.Source(blob)
-	}}
-	return caches.Cache{Importer: remotecache.NewImporter(caches.StoreProvider{Store: anyClient}), Manifest: stock.Manifest, Location: &origin.Location{Store: store}}, nil
+	location := &origin.Location{Store: store, Sessions: []string{id}}
+	return caches.Cache{Importer: remotecache.NewImporter(caches.StoreProvider{Catalog: b.Catalog, Location: location}), Manifest: stock.Manifest, Location: location}, nil
 }
 
 // keepAttribute is for a daemon that is thrown away after its build.
@@ -80,9 +75,10 @@ func KeepsLayers(imports []*controlapi.CacheOptionsEntry) (keeps bool, err error
 
 var errClientGone = errors.New("the client that held the local cache has gone: import the cache again")
 
+// explainClientError makes every error final: a session that has broken does not come back.
 func explainClientError(err error) error {
 	if code := status.Code(err); code == codes.Canceled || code == codes.Unavailable {
-		return errClientGone
+		return ranges.Refusal(errClientGone)
 	}
-	return fmt.Errorf("reading the client's local cache: %w", err)
+	return ranges.Refusal(fmt.Errorf("reading the client's local cache: %w", err))
 }

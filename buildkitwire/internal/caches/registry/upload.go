@@ -28,10 +28,10 @@ import (
 // beside the layers, and does not ask after blobs that it has just read there.
 type upload struct {
 	*v1.CacheChains
-	catalog    *origin.Catalog
-	repository origin.Repository
-	registry   content.Ingester
-	manifest   *remotecache.ExportableCache
+	catalog           *origin.Catalog
+	repository        origin.Repository
+	registry          content.Ingester
+	ociTypes, asImage bool
 }
 
 // Export implements caches.Backend.
@@ -48,15 +48,14 @@ func (b *Backend) Export(ctx context.Context, group session.Group, attrs map[str
 	if err != nil {
 		return nil, err
 	}
-	manifest, err := remotecache.NewExportableCache(ociTypes, asImage)
-	if err != nil {
+	if _, err := remotecache.NewExportableCache(ociTypes, asImage); err != nil {
 		return nil, err
 	}
 	pusher, err := push.Pusher(ctx, b.registries.Resolver(repository, true, group), repository.Name.String())
 	if err != nil {
 		return nil, err
 	}
-	return &upload{v1.NewCacheChains(), b.catalog, repository, contentutil.FromPusher(pusher), manifest}, nil
+	return &upload{v1.NewCacheChains(), b.catalog, repository, contentutil.FromPusher(pusher), ociTypes, asImage}, nil
 }
 
 func (*upload) Name() string { return "exporting cache to registry" }
@@ -64,7 +63,7 @@ func (*upload) Name() string { return "exporting cache to registry" }
 // Config is never asked for: the exporter around this one has the compression.
 func (*upload) Config() remotecache.Config { return remotecache.Config{} }
 
-// Finalize moves the tag last, and returns the response that the client expects.
+// Finalize moves the tag last, and returns the response that the client expects. It can be called again.
 func (u *upload) Finalize(ctx context.Context) (map[string]string, error) {
 	config, layers, err := u.Marshal(ctx)
 	if err != nil {
@@ -93,16 +92,20 @@ func (u *upload) Finalize(ctx context.Context) (map[string]string, error) {
 		return nil, err
 	}
 
-	for _, layer := range config.Layers {
-		u.manifest.AddCacheBlob(layers[layer.Blob].Descriptor)
-	}
-	u.manifest.FinalizeCache(ctx)
-	u.manifest.SetConfig(configDesc)
-	encodedManifest, err := u.manifest.MarshalJSON()
+	manifest, err := remotecache.NewExportableCache(u.ociTypes, u.asImage)
 	if err != nil {
 		return nil, err
 	}
-	manifestDesc := describe(u.manifest.MediaType(), encodedManifest)
+	for _, layer := range config.Layers {
+		manifest.AddCacheBlob(layers[layer.Blob].Descriptor)
+	}
+	manifest.FinalizeCache(ctx)
+	manifest.SetConfig(configDesc)
+	encodedManifest, err := manifest.MarshalJSON()
+	if err != nil {
+		return nil, err
+	}
+	manifestDesc := describe(manifest.MediaType(), encodedManifest)
 	if err := u.sendManifest(ctx, manifestDesc, encodedManifest, unasked); err != nil {
 		return nil, err
 	}

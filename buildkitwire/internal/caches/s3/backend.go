@@ -4,10 +4,13 @@ package s3
 import (
 	"context"
 	"encoding/json"
+	"maps"
+	"time"
 
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
@@ -15,7 +18,10 @@ import (
 )
 
 // Backend implements caches.Backend. Stock's importer only checks the attributes.
-type Backend struct{ Stock caches.Stock }
+type Backend struct {
+	Stock   caches.Stock
+	Catalog *origin.Catalog
+}
 
 // IsLazy implements caches.Backend.
 func (Backend) IsLazy() bool { return true }
@@ -29,8 +35,9 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 	if err != nil {
 		return caches.Cache{}, err
 	}
-	config, layers, err := readManifest(ctx, opened)
-	return caches.Cache{Importer: importer{config, layers}, Location: &origin.Location{Store: opened.store()}}, err
+	location := &origin.Location{Store: opened.store(), Sessions: session.AllSessionIDs(group)}
+	config, layers, err := readManifest(ctx, opened, caches.StoreProvider{Catalog: b.Catalog, Location: location})
+	return caches.Cache{Importer: importer{config, layers}, Location: location}, err
 }
 
 // Export implements caches.Backend.
@@ -50,18 +57,32 @@ type exporter struct {
 
 var _ caches.IndexWriter = exporter{}
 
+// WriteIndexes outlasts a cancelled build, since the manifest has been written.
 func (e exporter) WriteIndexes(ctx context.Context, remotes []*solver.Remote) error {
-	indexes := storedIndexes{}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
+	defer cancel()
+	own := storedIndexes{}
 	for _, remote := range remotes {
 		for _, desc := range remote.Descriptors {
 			if ref, indexed := chunked.RefOf(desc); indexed {
-				indexes[desc.Digest] = storedIndex{ref.TOCDigest, ref.TailSize, chunked.ProfileOf(desc)}
+				own[desc.Digest] = storedIndex{ref.TOCDigest, ref.TailSize, chunked.ProfileOf(desc)}
 			}
 		}
 	}
-	text, err := json.Marshal(indexes)
-	for i := 0; err == nil && i < len(e.bucket.manifests); i++ {
-		err = object{e.bucket, e.bucket.manifests[i] + indexesSuffix}.write(ctx, text)
+	var writes errgroup.Group
+	for _, manifest := range e.bucket.manifests {
+		writes.Go(func() error {
+			// Another export may have replaced the manifest since. Its entries must stay.
+			config, indexes, _ := readManifestAndIndexes(ctx, object{e.bucket, manifest})
+			all := maps.Clone(own)
+			for _, listed := range config.Layers {
+				if _, isOwn := own[listed.Blob]; !isOwn && indexes[listed.Blob].TOCDigest != "" {
+					all[listed.Blob] = indexes[listed.Blob]
+				}
+			}
+			text, _ := json.Marshal(all) // nothing in it can fail
+			return object{e.bucket, manifest + indexesSuffix}.write(ctx, text)
+		})
 	}
-	return err
+	return writes.Wait()
 }

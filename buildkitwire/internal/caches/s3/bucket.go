@@ -21,10 +21,12 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	s3types "github.com/aws/aws-sdk-go-v2/service/s3/types"
 	"github.com/aws/smithy-go/middleware"
-	"github.com/opencontainers/go-digest"
+	smithyhttp "github.com/aws/smithy-go/transport/http"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // maxObjectSize bounds a JSON document in a bucket.
@@ -50,7 +52,7 @@ func openBucket(ctx context.Context, attrs map[string]string) (*bucket, error) {
 		return fallback
 	}
 	connections := awshttp.NewBuildableClient().WithTransportOptions(func(t *http.Transport) {
-		t.MaxIdleConnsPerHost, t.MaxConnsPerHost = fetch.DefaultConcurrency, 2*fetch.DefaultConcurrency
+		t.MaxIdleConnsPerHost, t.MaxConnsPerHost = fetch.DefaultConcurrency, 0 // a limit would queue a step's reads behind streams
 	})
 	config, err := awsconfig.LoadDefaultConfig(ctx, awsconfig.WithRegion(attribute("region", os.Getenv("AWS_REGION"))), awsconfig.WithHTTPClient(connections))
 	if err != nil {
@@ -98,35 +100,37 @@ func applyS3Attributes(options *s3.Options, attrs map[string]string) {
 }
 
 func (b *bucket) store() *origin.Store {
-	return &origin.Store{Name: storeName(b.endpoint, b.name, b.blobPrefix), Source: b.source, SavedAttributes: b.saved}
+	return &origin.Store{Name: storeName(b.endpoint, b.name, b.blobPrefix), Host: hostText(b.name), Source: b.source, SavedAttributes: b.saved}
 }
+
+func hostText(bucket string) string { return fmt.Sprintf("the s3 bucket %q", bucket) }
 
 func storeName(endpoint, bucket, blobPrefix string) string {
 	return fmt.Sprintf("s3 %q %q %q", endpoint, bucket, blobPrefix)
 }
 
-func (b *bucket) source(blob digest.Digest) fetch.Source {
-	return fetch.Resuming(object{b, b.blobPrefix + blob.String()})
+func (b *bucket) source(blob ocispec.Descriptor) fetch.Source {
+	return object{b, b.blobPrefix + blob.Digest.String()}
 }
 
 // Reopen is the [origin.Catalog]'s ReopenStore. It logs in with the daemon's own credentials, when a blob is first read.
 func Reopen(saved map[string]string) *origin.Store {
 	open := sync.OnceValues(func() (*bucket, error) { return openBucket(context.Background(), saved) })
 	return &origin.Store{
-		Name: storeName(saved["endpoint_url"], saved["bucket"], saved["blobs_prefix"]), SavedAttributes: saved,
-		Source: func(blob digest.Digest) fetch.Source { return reopened{open, blob} },
+		Name: storeName(saved["endpoint_url"], saved["bucket"], saved["blobs_prefix"]), Host: hostText(saved["bucket"]), SavedAttributes: saved,
+		Source: func(blob ocispec.Descriptor) fetch.Source { return reopened{open, blob} },
 	}
 }
 
 type reopened struct {
 	open func() (*bucket, error)
-	blob digest.Digest
+	blob ocispec.Descriptor
 }
 
 func (r reopened) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 	b, err := r.open()
 	if err != nil {
-		return nil, err
+		return nil, ranges.Refusal(err)
 	}
 	return b.source(r.blob).ReadRange(ctx, offset, length)
 }
@@ -137,10 +141,13 @@ type object struct {
 	key    string
 }
 
+// ReadRange makes one attempt.
 func (o object) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 	input := &s3.GetObjectInput{Bucket: &o.bucket.name, Key: &o.key, Range: new(fmt.Sprintf("bytes=%d-%d", offset, offset+length-1))}
-	output, err := o.bucket.client.GetObject(ctx, input)
-	if err != nil {
+	output, err := o.bucket.client.GetObject(ctx, input, func(options *s3.Options) { options.Retryer, options.RetryMaxAttempts = aws.NopRetryer{}, 0 })
+	if err != nil && ranges.StatusOf(err) == 0 && !errors.As(err, new(*smithyhttp.RequestSendError)) { // such as credentials that are missing
+		return nil, ranges.Refusal(o.describe(err))
+	} else if err != nil {
 		return nil, o.describe(err)
 	}
 	if output.ContentRange == nil { // the store ignores ranges

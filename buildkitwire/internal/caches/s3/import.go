@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/containerd/containerd/v2/core/content"
 	v1 "github.com/moby/buildkit/cache/remotecache/v1"
 	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
 	"github.com/moby/buildkit/solver"
@@ -11,28 +12,30 @@ import (
 	"github.com/moby/buildkit/worker"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
-
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 )
 
-// readManifest returns an empty config if there is no cache yet.
-func readManifest(ctx context.Context, b *bucket) (config cachetypes.CacheConfig, layers v1.DescriptorProvider, err error) {
-	key := b.manifests[0]
-	var indexes storedIndexes
+// readManifestAndIndexes returns an empty config if there is no cache yet. It does without indexes that it cannot read.
+func readManifestAndIndexes(ctx context.Context, manifest object) (config cachetypes.CacheConfig, indexes storedIndexes, err error) {
 	var beside errgroup.Group
 	beside.Go(func() (err error) {
-		indexes, err = readJSON[storedIndexes](ctx, object{b, key + indexesSuffix})
+		indexes, err = readJSON[storedIndexes](ctx, object{manifest.bucket, manifest.key + indexesSuffix})
 		return err
 	})
-	config, err = readJSON[cachetypes.CacheConfig](ctx, object{b, key})
-	if besideErr := beside.Wait(); err != nil {
-		return config, nil, err
-	} else if besideErr != nil {
-		bklog.G(ctx).Warnf("the s3 cache's layers are streamed: %v", besideErr)
+	config, err = readJSON[cachetypes.CacheConfig](ctx, manifest)
+	if besideErr := beside.Wait(); besideErr != nil && err == nil {
+		bklog.G(ctx).Warnf("the s3 cache's indexes cannot be read, so its layers are streamed: %v", besideErr)
 		indexes = nil
 	}
+	return config, indexes, err
+}
 
-	layers, provider := v1.DescriptorProvider{}, caches.StoreProvider{Store: b.store()}
+func readManifest(ctx context.Context, b *bucket, provider content.Provider) (cachetypes.CacheConfig, v1.DescriptorProvider, error) {
+	key := b.manifests[0]
+	config, indexes, err := readManifestAndIndexes(ctx, object{b, key})
+	if err != nil {
+		return config, nil, err
+	}
+	layers := v1.DescriptorProvider{}
 	for _, listed := range config.Layers {
 		if listed.Annotations == nil || listed.Annotations.DiffID == "" {
 			return config, nil, fmt.Errorf("s3 object %s gives no diff ID for layer %.100q", key, listed.Blob)

@@ -77,7 +77,11 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (re
 		uses = append(uses, direct)
 	}
 	for _, u := range uses {
-		stop := s.worker.server.Watch(u.Dirs, s.fail)
+		stopFailures, stopWaits := s.worker.server.Watch(u.Dirs, s.fail), s.worker.catalog.ShowWaits(s.running, u.Chain.Has)
+		stop := func() {
+			stopFailures()
+			stopWaits()
+		}
 		s.mu.Lock()
 		s.watches = append(s.watches, watch{u.server, stop})
 		s.mu.Unlock()

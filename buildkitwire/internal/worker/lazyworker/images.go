@@ -32,13 +32,13 @@ func (a imageAccessor) GetByBlob(ctx context.Context, desc ocispec.Descriptor, p
 	return a.Accessor.GetByBlob(ctx, chunked.WithTOCDigest(desc), parent, opts...)
 }
 
-// adapted makes the errors of downloads say which layer failed, and keeps an export
+// adapted has the catalog see to downloads, and keeps an export
 // from converting a layer that was announced to podman.
 func (a imageAccessor) adapted(handlers cache.DescHandlers) cache.DescHandlers {
 	handlers = maps.Clone(handlers)
 	for blob, handler := range handlers {
 		changed := *handler
-		changed.Provider = func(group session.Group) content.Provider { return origin.MarkProviderErrors(handler.Provider(group)) }
+		changed.Provider = func(group session.Group) content.Provider { return a.catalog.ProviderBefore(handler.Provider(group)) }
 		if described, _ := a.catalog.Describe(blob); described.PodmanAnnotations != nil {
 			changed.Annotations = chunked.WithTOCDigest(ocispec.Descriptor{MediaType: described.MediaType, Annotations: handler.Annotations}).Annotations
 		}

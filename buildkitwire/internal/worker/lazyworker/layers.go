@@ -23,6 +23,7 @@ func (w *Worker) OpenIndexes(ctx context.Context, chain layer.Chain) error {
 			loose = append(loose, l)
 		}
 	}
+	defer w.catalog.ShowWaits(ctx, chain.Has)()
 	for len(bottom)+len(loose) > 0 {
 		opened, err := w.server.Open(ctx, bottom, loose...)
 		for _, l := range opened.Served {

@@ -73,6 +73,7 @@ func (s workerSnapshotter) accept(ctx context.Context, o offer, records []compat
 		offered.Parent = records[0].ParentName
 	}
 	return offered.Accept(s.worker.table, func() { s.anticipate(ctx, o, offers, offered.Preferred()) }, func(a snapshot.Acceptance) error {
+		defer s.worker.catalog.ShowWaits(ctx, layer.Chain{a.Layer()}.Has)()
 		if a.Layer().IsStreamed() {
 			defer s.showProgress(ctx, a.Layer())()
 		}

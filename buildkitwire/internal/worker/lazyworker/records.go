@@ -59,11 +59,11 @@ func (r records) Prune(ctx context.Context, pruned chan client.UsageInfo, rules 
 	if err == nil {
 		err = r.Manager.Prune(measuring, pruned, rules...)
 	}
-	return errors.Join(err, r.worker.forgetPruned())
+	return errors.Join(err, r.worker.forgetPruned(ctx))
 }
 
 // forgetPruned has the catalog let go of blobs that no record has.
-func (w *Worker) forgetPruned() error {
+func (w *Worker) forgetPruned(ctx context.Context) error {
 	start, blobs := time.Now(), map[digest.Digest]bool{}
 	all, err := compat.RecordsWithBlobs(w.MetadataStore)
 	if err != nil {
@@ -72,6 +72,6 @@ func (w *Worker) forgetPruned() error {
 	for _, record := range all {
 		blobs[record.Layer.Digest] = true
 	}
-	w.catalog.KeepOnly(blobs, start)
+	w.catalog.KeepOnly(ctx, blobs, start)
 	return nil
 }

@@ -9,9 +9,7 @@ import (
 	"github.com/distribution/reference"
 	bksnapshot "github.com/moby/buildkit/snapshot"
 	"github.com/opencontainers/go-digest"
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
@@ -65,7 +63,7 @@ func (s workerSnapshotter) noteHints(hints compat.Hints) {
 			s.worker.catalog.Keep(hints.Blob)
 		}
 		for _, build := range s.worker.builds.Of(hints.Sessions) {
-			build.Use(builds.Blob{Descriptor: ocispec.Descriptor{Digest: hints.Blob, Size: described.Index.BlobSize}, Provider: s.worker.catalog})
+			build.Use(s.worker.catalog.CopyAt(described.Descriptor(), nil))
 		}
 	}
 }

@@ -37,8 +37,10 @@ type Options struct {
 	StateDir string
 	// ChunkCacheSize is zero for the default.
 	ChunkCacheSize int64
-	// Delay is how long background work waits, and how long a first build may go unsynced.
+	// Delay is how long idle work waits, and how long a first build may go unsynced.
 	Delay time.Duration
+	// CompleteAfter is how long a step runs before its layers are fetched whole. Negative is never.
+	CompleteAfter time.Duration
 	// Runtime is the program that runs containers. It is empty for runc.
 	Runtime string
 
@@ -92,6 +94,7 @@ func New(ctx context.Context, options Options) (_ *Worker, err error) {
 	if w.server, err = mountclient.Start(w.root, options.ChunkCacheSize, w.catalog, w.table); err != nil {
 		return nil, err
 	}
+	w.catalog.UseChunks(w.server)
 	if err := clearLeftovers(ctx, w.root, options.Runtime); err != nil {
 		logrus.Warnf("clearing what a killed daemon left: %v", err)
 	}
@@ -126,12 +129,12 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	}
 	w.hasStarted.Store(true)
 	w.CacheMgr = records{w.CacheMgr, w}
-	if err := errors.Join(compat.DropOrphanedLeases(ctx, stock.LeaseManager, stock.MetadataStore), w.forgetPruned()); err != nil {
+	if err := errors.Join(compat.DropOrphanedLeases(ctx, stock.LeaseManager, stock.MetadataStore), w.forgetPruned(ctx)); err != nil {
 		return err
 	}
 	w.ImageSource.CacheAccessor = imageAccessor{w.ImageSource.CacheAccessor, w.catalog}
 	w.localCopies = localcopy.Start(localcopy.Options{
-		Delay: w.delay, Catalog: w.catalog, Table: w.table, Server: w.server, Snapshots: stock.Snapshotter, Backend: w.snapshotter,
+		Delay: w.delay, CompleteAfter: options.CompleteAfter, Catalog: w.catalog, Table: w.table, Server: w.server, Snapshots: stock.Snapshotter, Backend: w.snapshotter,
 		Applier: stock.Applier, Leases: stock.LeaseManager, Records: stock.MetadataStore, Refs: w.CacheMgr, CollectGarbage: w.GarbageCollect,
 		Dir: w.root, GCPolicy: stock.GCPolicy,
 	})

@@ -10,30 +10,39 @@ import (
 
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// download makes a chain independent of its sources: first its files, and then its blobs,
-// which exports need. It goes slowly for as long as the step runs.
+// download makes a chain independent of its sources. It goes slowly for as long as the step runs.
 func (s *Scheduler) download(step context.Context, chain layer.Chain) {
-	s.eachUnstored(chain, func(l layer.Layer) error {
-		if err := s.makeLocal(step, l); err != nil {
+	s.downloading.Lock()
+	defer s.downloading.Unlock()
+	for _, l := range chain {
+		if !l.IsLazy() || s.Catalog.IsStored(s.ctx, l.Blob) {
+			continue
+		}
+		switch err := s.makeLocal(step, l); {
+		case s.ctx.Err() != nil:
+			return
+		case err != nil:
+			logrus.Warnf("layer %s still depends on its registry: %v", l.Blob, err)
+		default:
+			s.Table.FetchedToItsEnd(l)
+			logrus.Infof("layer %s is local", l.Blob)
+		}
+	}
+}
+
+// makeLocal goes through the chunk cache if there is room for both. The step's own reads then share its requests.
+func (s *Scheduler) makeLocal(step context.Context, l layer.Layer) error {
+	if s.checkRoom(s.ctx, 2*l.Size()) == nil {
+		if err := s.Server.FetchRemaining(s.ctx, l); err != nil {
 			return err
 		}
-		s.Table.FetchedToItsEnd(l)
-		logrus.Infof("layer %s is local", l.Blob)
-		return nil
-	})
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.later(s.ctx, func() { // making a blob from chunks takes the cores from the step
-		s.eachUnstored(chain, func(l layer.Layer) error {
-			err := s.storeBlob(s.ctx, l)
-			if err == nil {
-				logrus.Infof("layer %s is stored", l.Blob)
-			}
-			return err
-		})
-	})
+	} else if err := s.checkRoom(s.ctx, l.Size()); err != nil {
+		return err
+	}
+	return s.storeBlob(ranges.InBackground(s.ctx), l, &pacer{step: step, start: time.Now()})
 }
 
 // StoreNow downloads the blobs of some layers at full speed, as far as the disk has room.
@@ -58,33 +67,6 @@ func (s *Scheduler) StoreNow(ctx context.Context, layers []layer.Layer) {
 	downloads.Wait()
 }
 
-func (s *Scheduler) eachUnstored(chain layer.Chain, work func(layer.Layer) error) {
-	s.downloading.Lock()
-	defer s.downloading.Unlock()
-	for _, l := range chain {
-		if !l.IsLazy() || s.Catalog.IsStored(s.ctx, l.Blob) {
-			continue
-		}
-		err := s.checkRoom(s.ctx, l.Size())
-		if err == nil {
-			err = work(l)
-		}
-		if s.ctx.Err() != nil {
-			return
-		} else if err != nil {
-			logrus.Warnf("layer %s still depends on its registry: %v", l.Blob, err)
-		}
-	}
-}
-
-func (s *Scheduler) makeLocal(step context.Context, l layer.Layer) error {
-	if allHeld, err := s.Server.FetchRemaining(s.ctx, l); err != nil || allHeld {
-		return err
-	}
-	// Most of it is missing, or the chunk cache cannot hold it.
-	return s.Catalog.Download(s.ctx, l.Blob, l.Size(), &pacer{step: step, start: time.Now()})
-}
-
 // pacer holds a download to the pace that leaves a running step the link and the cores.
 type pacer struct {
 	step    context.Context
@@ -103,19 +85,16 @@ func (p *pacer) Write(data []byte) (int, error) {
 }
 
 // storeBlob stores a lazy layer's blob, without which BuildKit would go on
-// needing the cache that it came from.
-func (s *Scheduler) storeBlob(ctx context.Context, l layer.Layer) error {
-	if s.Catalog.IsStored(ctx, l.Blob) {
-		return nil
-	}
-	rebuilt, err := s.Server.RebuildBlob(ctx, l) // first, since its reads may have the blob stored too
+// needing the cache that it came from. A download also goes to dest.
+func (s *Scheduler) storeBlob(ctx context.Context, l layer.Layer, dest io.Writer) error {
+	rebuilt, err := s.Server.RebuildBlob(ctx, l)
 	if err == nil {
 		defer rebuilt.Close()
-		err = s.Catalog.StoreFrom(ctx, l.Blob, l.Size(), io.Discard, func() (io.ReadCloser, error) { return rebuilt, nil })
+		err = s.Catalog.Store(ctx, l.Blob, l.Size(), rebuilt)
 	}
 	if err == nil || ctx.Err() != nil {
 		return err
 	}
-	logrus.Debugf("layer %s is downloaded whole: %v", l.Blob, err)
-	return s.Catalog.Download(ctx, l.Blob, l.Size(), io.Discard)
+	logrus.Debugf("the rest of layer %s is downloaded: %v", l.Blob, err)
+	return s.Catalog.Download(ctx, l.Blob, l.Size(), dest)
 }

@@ -85,7 +85,7 @@ func (s *Scheduler) extract(ctx context.Context, mounted snapshots.Info, l layer
 		if err := s.checkRoom(ctx, l.Size()); err != nil {
 			return err
 		}
-		if err := s.storeBlob(ctx, l); err != nil {
+		if err := s.storeBlob(ctx, l, io.Discard); err != nil {
 			return err
 		}
 	}

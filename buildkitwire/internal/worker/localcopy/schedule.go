@@ -22,14 +22,16 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
 	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
 // Options are the parts of the worker that a Scheduler works on.
 type Options struct {
-	// Delay is how long a step runs, or the daemon idles, before work starts. A
-	// daemon that was started for one short build has exited by then.
+	// Delay is how long the daemon idles before work starts. One that was started for a single build has exited by then.
 	Delay time.Duration
+	// CompleteAfter is how long a step runs before its layers are fetched whole. Negative is never.
+	CompleteAfter time.Duration
 
 	Catalog *origin.Catalog
 	Table   *layer.Table
@@ -82,8 +84,8 @@ func (s *Scheduler) Close() error {
 	return nil
 }
 
-// later runs task after the delay, unless ctx ends first. The caller holds s.mu.
-func (s *Scheduler) later(ctx context.Context, task func()) (over chan struct{}) {
+// later runs task after a delay, unless ctx ends first. The caller holds s.mu.
+func (s *Scheduler) later(ctx context.Context, delay time.Duration, task func()) (over chan struct{}) {
 	over = make(chan struct{})
 	if s.ctx.Err() != nil {
 		close(over)
@@ -92,7 +94,7 @@ func (s *Scheduler) later(ctx context.Context, task func()) (over chan struct{})
 	s.tasks.Go(func() {
 		defer close(over)
 		select {
-		case <-time.After(s.Delay):
+		case <-time.After(delay):
 			task()
 		case <-ctx.Done():
 		}
@@ -102,7 +104,7 @@ func (s *Scheduler) later(ctx context.Context, task func()) (over chan struct{})
 
 func (s *Scheduler) beginIdle() {
 	ctx, stop := context.WithCancel(s.ctx)
-	s.stopIdle, s.idleOver = stop, s.later(ctx, func() { s.makeNative(ctx) })
+	s.stopIdle, s.idleOver = stop, s.later(ctx, s.Delay, func() { s.makeNative(ranges.InBackground(ctx)) })
 }
 
 // Busy stops the idle work until done is called. The channel is closed once that
@@ -124,10 +126,13 @@ func (s *Scheduler) Busy() (stopped <-chan struct{}, done func()) {
 // Step downloads a chain if the step that runs on it, for as long as ctx lives, turns
 // out to be long. Nothing says that a registry keeps its blobs meanwhile.
 func (s *Scheduler) Step(ctx context.Context, chain layer.Chain) {
+	if s.CompleteAfter < 0 {
+		return
+	}
 	waiting, stop := context.WithCancel(ctx)
 	detach := context.AfterFunc(s.ctx, stop)
 	context.AfterFunc(waiting, func() { detach() })
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.later(waiting, func() { s.download(waiting, chain) })
+	s.later(waiting, s.CompleteAfter, func() { s.download(waiting, chain) })
 }

@@ -1,4 +1,4 @@
-package fetch
+package ranges
 
 import (
 	"encoding/json"
@@ -20,10 +20,28 @@ func refusesRanges(code int, redirected bool) bool {
 	return code == http.StatusRequestedRangeNotSatisfiable || code == http.StatusNotImplemented || code == http.StatusBadRequest && !redirected
 }
 
+// badRange is an answer that cannot be taken for the range.
+type badRange string
+
+func (b badRange) Error() string { return string(b) }
+
+// bodyOf returns a response's bytes from the wanted offset on.
+func bodyOf(response *http.Response, request Request) (io.ReadCloser, error) {
+	start, err := startOfBody(response, request.Offset, request.Length)
+	if err == nil && start == 0 && request.Offset > 0 && request.mayGiveUp {
+		err = Refusal(ErrNoRanges)
+	}
+	if err != nil {
+		_ = response.Body.Close()
+		return nil, err
+	}
+	return &skippingBody{ReadCloser: response.Body, skip: request.Offset - start}, nil
+}
+
 // startOfBody returns where in the blob a response begins, which is at offset or before.
 func startOfBody(response *http.Response, offset, length int64) (start int64, err error) {
 	if coding := response.Header.Get("Content-Encoding"); coding != "" && !strings.EqualFold(coding, "identity") {
-		return 0, fmt.Errorf("asked for the blob as it is, got Content-Encoding %.100q", coding)
+		return 0, doubtful{badRange(fmt.Sprintf("asked for the blob as it is, got Content-Encoding %.100q", coding))}
 	}
 	contentRange := response.Header.Get("Content-Range")
 	switch size := response.ContentLength; {
@@ -34,11 +52,11 @@ func startOfBody(response *http.Response, offset, length int64) (start int64, er
 	case size == length: // the range, though it does not say so
 		return offset, nil
 	case response.StatusCode == http.StatusOK && 0 <= size && size < offset+length:
-		return 0, permanentError{fmt.Errorf("the blob has only %d bytes there", size)}
+		return 0, Refusal(fmt.Errorf("the blob has only %d bytes there", size))
 	case response.StatusCode == http.StatusOK:
 		return 0, nil
 	}
-	return 0, fmt.Errorf("asked for bytes from %d, got Content-Range %.100q", offset, contentRange)
+	return 0, doubtful{badRange(fmt.Sprintf("asked for bytes from %d, got Content-Range %.100q", offset, contentRange))}
 }
 
 // skippingBody drops unwanted bytes a Read at a time, so that a long skip shows
@@ -66,12 +84,12 @@ func statusError(response *http.Response, redirected bool) error {
 		err = fmt.Errorf("%w: %.200q", err, body.Errors[0].Message)
 	}
 	switch {
-	case code == http.StatusTooManyRequests || code == http.StatusRequestTimeout || code >= http.StatusInternalServerError:
-		return throttledError{err, retryAfter(response.Header.Get("Retry-After"))}
+	case IsPassingStatus(code):
+		return delayed{err, retryAfter(response.Header.Get("Retry-After"))}
 	case redirected && code != http.StatusNotFound:
-		return fmt.Errorf("after a redirect: %w", err) // asking again gets a fresh signed URL
+		return doubtful{fmt.Errorf("after a redirect: %w", err)} // asking again gets a fresh signed URL
 	default:
-		return permanentError{err}
+		return Refusal(err)
 	}
 }
 
@@ -84,9 +102,3 @@ func retryAfter(header string) time.Duration {
 	}
 	return 0
 }
-
-// httpStatus is an answer without bytes. Callers find it with errors.As, by its method.
-type httpStatus int
-
-func (s httpStatus) Error() string       { return fmt.Sprintf("%d %s", int(s), http.StatusText(int(s))) }
-func (s httpStatus) HTTPStatusCode() int { return int(s) }

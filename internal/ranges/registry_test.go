@@ -1,9 +1,11 @@
-package fetch
+package ranges
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"io"
+	"log"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -19,10 +21,9 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-var (
-	blobBytes   = harness.Content(1, 300_000)
-	quickPolicy = retryPolicy{attempts: 4, firstBackoff: time.Millisecond, stall: 2 * time.Second, patience: 30 * time.Second}
-)
+var blobBytes = harness.Content(1, 300_000)
+
+func quickClient() *Client { return NewClient(Options{Stall: time.Second, Patience: 30 * time.Second}) }
 
 func serveBlob(w http.ResponseWriter, r *http.Request) {
 	http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(blobBytes))
@@ -36,10 +37,11 @@ func server(t *testing.T, handle func(n int32, w http.ResponseWriter, r *http.Re
 	return s.Listener.Addr().String(), requests
 }
 
-// readFrom reads one range from the last host, with those before it as mirrors.
-func readFrom(t *testing.T, hosts ...string) error {
-	t.Helper()
-	authorizer := docker.NewDockerAuthorizer(docker.WithAuthCreds(func(string) (string, string, error) { return "user", "password", nil }))
+// blobAt is in the last host, with those before it as mirrors. It has a password for each.
+func blobAt(t *testing.T, client *Client, hosts ...string) Blob {
+	authorizer := Renewing(func() docker.Authorizer {
+		return docker.NewDockerAuthorizer(docker.WithAuthCreds(func(string) (string, string, error) { return "user", "password", nil }))
+	})
 	configured := func(string) (all []docker.RegistryHost, err error) {
 		for _, host := range hosts {
 			all = append(all, docker.RegistryHost{Host: host, Scheme: "http", Path: "/v2", Capabilities: docker.HostCapabilityPull, Authorizer: authorizer})
@@ -48,16 +50,27 @@ func readFrom(t *testing.T, hosts ...string) error {
 	}
 	name, err := reference.ParseNormalizedNamed(hosts[len(hosts)-1] + "/team/app")
 	require.NoError(t, err)
-	source := retrySource{registrySource{client: NewClient(1), hosts: configured, repository: name, blob: digest.FromBytes(blobBytes)}, quickPolicy}
-	body, err := source.ReadRange(t.Context(), 100_000, 150_000)
+	registry := Registry{Hosts: configured, Repository: name, Blob: digest.FromBytes(blobBytes)}
+	return Blob{Client: client, Digest: registry.Blob, Routes: func(context.Context, bool) []Route { return client.RegistryRoutes(registry) }}
+}
+
+// readRange fails the test on a wrong byte.
+func readRange(ctx context.Context, t *testing.T, blob Blob, offset, length int64) error {
+	t.Helper()
+	body, err := blob.ReadRange(ctx, offset, length)
 	require.NoError(t, err)
 	defer body.Close()
 	got, err := io.ReadAll(body)
-	require.True(t, bytes.HasPrefix(blobBytes[100_000:250_000], got), "wrong bytes")
+	require.True(t, bytes.HasPrefix(blobBytes[offset:offset+length], got), "wrong bytes")
 	if err == nil {
-		require.Len(t, got, 150_000)
+		require.Len(t, got, int(length))
 	}
 	return err
+}
+
+func readFrom(t *testing.T, hosts ...string) error {
+	t.Helper()
+	return readRange(t.Context(), t, blobAt(t, quickClient(), hosts...), 100_000, 150_000)
 }
 
 // cutWriter ends the connection after some of the body.
@@ -109,7 +122,7 @@ func TestPassingFaultsAreRetried(t *testing.T) {
 func TestProgressRenewsTheRetries(t *testing.T) {
 	host, requests := server(t, func(_ int32, w http.ResponseWriter, r *http.Request) { serveBlob(cutWriter{w, func() {}}, r) })
 	require.NoError(t, readFrom(t, host))
-	require.Greater(t, int(requests.Load()), quickPolicy.attempts)
+	require.Greater(t, int(requests.Load()), 6)
 }
 
 func TestIgnoredRangeStillGivesTheRightBytes(t *testing.T) {
@@ -119,27 +132,37 @@ func TestIgnoredRangeStillGivesTheRightBytes(t *testing.T) {
 
 func TestLastingFaultsEndWithTheirCause(t *testing.T) {
 	for _, c := range []struct {
-		want     string
-		requests int
-		handler  http.HandlerFunc
+		want      string
+		requests  int // zero for as many as the patience allows
+		isRefusal bool
+		handler   http.HandlerFunc
 	}{
-		{`404 Not Found: "blob unknown\x1b"`, 1, func(w http.ResponseWriter, _ *http.Request) {
+		{`404 Not Found: "blob unknown\x1b"`, 1, true, func(w http.ResponseWriter, _ *http.Request) {
 			http.Error(w, `{"errors":[{"message":"blob unknown\u001b"}]}`, http.StatusNotFound)
 		}},
-		{"500 Internal Server Error (attempt 4, giving up)", 4, func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusInternalServerError) }},
-		{"no data for 2s", 4, func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }},
-		{"429 Too Many Requests", 1, func(w http.ResponseWriter, _ *http.Request) {
+		{"500 Internal Server Error (giving up after", 0, false, func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusInternalServerError) }},
+		{"no data for 1s", 0, false, func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }},
+		{"429 Too Many Requests", 1, false, func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Retry-After", "3600")
 			w.WriteHeader(http.StatusTooManyRequests)
+		}},
+		{`got Content-Range "bytes 100001-`, maxDoubts, true, func(w http.ResponseWriter, r *http.Request) {
+			r.Header.Set("Range", "bytes=100001-")
+			serveBlob(w, r)
 		}},
 	} {
 		t.Run(c.want, func(t *testing.T) {
 			t.Parallel()
 			host, requests := server(t, func(_ int32, w http.ResponseWriter, r *http.Request) { c.handler(w, r) })
-			err := readFrom(t, host)
+			err := readRange(t.Context(), t, blobAt(t, NewClient(Options{Stall: time.Second, Patience: 2500 * time.Millisecond}), host), 100_000, 150_000)
 			require.ErrorContains(t, err, c.want)
 			require.ErrorContains(t, err, host)
-			require.EqualValues(t, c.requests, requests.Load())
+			require.Equal(t, c.isRefusal, IsRefusal(err))
+			if c.requests == 0 {
+				require.Greater(t, int(requests.Load()), 1)
+			} else {
+				require.EqualValues(t, c.requests, requests.Load())
+			}
 		})
 	}
 }
@@ -191,7 +214,7 @@ func TestSignedURLStaysOutOfErrors(t *testing.T) {
 			w.Header().Set("Location", location)
 			w.WriteHeader(http.StatusTemporaryRedirect)
 		})
-		err := readFrom(t, registry)
+		err := readRange(t.Context(), t, blobAt(t, NewClient(Options{Patience: time.Second}), registry), 1, 10)
 		require.Error(t, err)
 		require.NotContains(t, err.Error(), "secret")
 	}
@@ -221,4 +244,39 @@ func TestABlobThatIsTooShortIsNotAskedForAgain(t *testing.T) {
 	})
 	require.ErrorContains(t, readFrom(t, host), "the blob has only 1000 bytes there")
 	require.EqualValues(t, 2, requests.Load())
+}
+
+func TestATokenServersRefusalIsFinalAndItsOutageIsNot(t *testing.T) {
+	for status, isRefusal := range map[int]bool{http.StatusForbidden: true, http.StatusServiceUnavailable: false} {
+		tokens, _ := server(t, func(n int32, w http.ResponseWriter, _ *http.Request) {
+			if n == 1 {
+				w.WriteHeader(status)
+			}
+			_, _ = io.WriteString(w, `{"access_token":"granted"}`)
+		})
+		registry, _ := server(t, needsToken(tokens, serveBlob))
+		err := readFrom(t, registry)
+		require.Equal(t, isRefusal, IsRefusal(err), err)
+		require.Equal(t, isRefusal, err != nil, err)
+	}
+}
+
+func needsToken(tokens string, next http.HandlerFunc) func(int32, http.ResponseWriter, *http.Request) {
+	return func(_ int32, w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Authorization") == "Bearer granted" {
+			next(w, r)
+			return
+		}
+		w.Header().Set("WWW-Authenticate", fmt.Sprintf(`Bearer realm="http://%s",service="test"`, tokens))
+		w.WriteHeader(http.StatusUnauthorized)
+	}
+}
+
+func TestACertificateThatIsNotTrustedIsARefusal(t *testing.T) {
+	s := httptest.NewUnstartedServer(http.HandlerFunc(serveBlob))
+	s.Config.ErrorLog = log.New(io.Discard, "", 0)
+	s.StartTLS()
+	defer s.Close()
+	registry, _ := server(t, func(_ int32, w http.ResponseWriter, r *http.Request) { http.Redirect(w, r, s.URL, http.StatusFound) })
+	require.True(t, IsRefusal(readFrom(t, registry)))
 }

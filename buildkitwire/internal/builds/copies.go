@@ -1,0 +1,58 @@
+package builds
+
+// What the catalog asks about the running builds.
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+var _ origin.Builds = (*Tracker)(nil)
+
+// IsRunning reports whether a session has a running build.
+func (t *Tracker) IsRunning(session string) bool { return len(t.Of([]string{session})) > 0 }
+
+// AnyBeganBefore looks only at the running builds.
+func (t *Tracker) AnyBeganBefore(moment time.Time) bool {
+	return slices.ContainsFunc(t.all(), func(b *Build) bool { return b.Start.Before(moment) })
+}
+
+// CopiesOf returns the blobs of a tar that the running builds' images and caches have.
+func (t *Tracker) CopiesOf(diffID digest.Digest) (copies []origin.Copy) {
+	for _, b := range t.all() {
+		copies = append(copies, b.imageLayersOf(diffID)...)
+		for _, cache := range b.imported() {
+			for _, listed := range cache.Blobs() {
+				if manifests.DiffID(listed.Descriptor) == diffID {
+					copies = append(copies, listed)
+				}
+			}
+		}
+	}
+	return copies
+}
+
+func (b *Build) imageLayersOf(diffID digest.Digest) (copies []origin.Copy) {
+	for _, layers := range b.allImages() {
+		for _, layer := range layers {
+			if manifests.DiffID(layer.Descriptor) == diffID {
+				copies = append(copies, layer)
+			}
+		}
+	}
+	return copies
+}
+
+// MayWorkNextTime reports whether a running build that has failed to get a blob can succeed if it is run again.
+func (t *Tracker) MayWorkNextTime(ctx context.Context, blob digest.Digest) bool {
+	return slices.ContainsFunc(t.all(), func(b *Build) bool {
+		used, ok := b.Find(blob)
+		return ok && used.MayWorkNextTime(ctx, b.imageLayersOf(manifests.DiffID(used.Descriptor))) && ctx.Err() == nil
+	})
+}

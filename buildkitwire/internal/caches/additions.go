@@ -1,0 +1,95 @@
+package caches
+
+// All that we add to a cache is optional. Registries limit a manifest's size and its references,
+// and buckets have policies and quotas, so an export that is refused is tried again with less.
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"net/http"
+	"reflect"
+	"slices"
+
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/moby/buildkit/util/progress"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/ranges"
+)
+
+// omission is what one try leaves out.
+type omission struct {
+	text                         string
+	profiles, originals, indexes bool
+}
+
+// omissions has the smallest loss first.
+var omissions = []omission{
+	{text: "its access profiles", profiles: true},
+	{text: "the image's own blobs", originals: true},
+	{text: "its access profiles and the image's own blobs", profiles: true, originals: true},
+	{text: "its indexes, so its layers will be streamed", profiles: true, originals: true, indexes: true},
+}
+
+func (o omission) apply(chain []ocispec.Descriptor) []ocispec.Descriptor {
+	if o.originals && slices.ContainsFunc(chain, chunked.IsOriginal) {
+		return nil // its record stays, and says that there was one
+	}
+	chain = slices.Clone(chain)
+	for i, desc := range chain {
+		if o.indexes && chunked.Is(desc) {
+			desc = chunked.Announce(desc, nil)
+		}
+		if chain[i].Annotations = maps.Clone(desc.Annotations); o.profiles {
+			delete(chain[i].Annotations, chunked.ProfileAnnotation)
+		}
+	}
+	return chain
+}
+
+// writeWhatFits returns the first refusal if even the least is refused.
+func (e *exporter) writeWhatFits(ctx context.Context) (map[string]string, error) {
+	response, refusal := e.Exporter.Finalize(ctx)
+	if !isRefusal(refusal) {
+		return response, refusal
+	}
+	var whole [][]ocispec.Descriptor
+	for _, remote := range e.remotes {
+		whole = append(whole, remote.Descriptors)
+	}
+	refused := [][][]ocispec.Descriptor{whole}
+	for _, o := range omissions {
+		var chains [][]ocispec.Descriptor
+		for i, remote := range e.remotes {
+			remote.Descriptors = o.apply(whole[i])
+			chains = append(chains, remote.Descriptors)
+		}
+		if slices.ContainsFunc(refused, func(earlier [][]ocispec.Descriptor) bool { return reflect.DeepEqual(earlier, chains) }) {
+			continue
+		}
+		response, err := e.Exporter.Finalize(ctx)
+		if err == nil {
+			warn(ctx, "the cache is exported without "+o.text, refusal)
+		}
+		if !isRefusal(err) {
+			return response, err
+		}
+		refused = append(refused, chains)
+	}
+	return nil, refusal
+}
+
+// isRefusal leaves out what no smaller cache would mend.
+func isRefusal(err error) bool {
+	code := ranges.StatusOf(err)
+	return code >= http.StatusBadRequest && code != http.StatusUnauthorized && !ranges.IsPassingStatus(code)
+}
+
+// warn writes to the build's progress, and to the log.
+func warn(ctx context.Context, what string, cause error) {
+	line := fmt.Sprintf("lazylayer: %s: %.400q", what, cause.Error())
+	bklog.G(ctx).Warn(line)
+	_ = progress.OneOff(ctx, line)(nil)
+}

@@ -1,0 +1,126 @@
+package fetch
+
+// The cache keeps, beside the chunks of a response, the bytes between them. A later download
+// of the whole blob then needs only what has never arrived.
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"iter"
+	"sort"
+)
+
+// gapsHeader starts the record of a batch of chunks. The bytes before each chunk follow.
+type gapsHeader struct {
+	Chunks uint32
+	// Lead is how many bytes the record has from before its first chunk.
+	Lead uint32
+	// Checksum covers chunks and gaps in the blob's order. The cache may have a chunk from another blob, compressed otherwise.
+	Checksum uint32
+}
+
+const gapsHeaderSize = 12
+
+var (
+	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+	errNotHeld = errors.New("the chunk cache no longer has that part of the blob")
+)
+
+func (r *Reader) gapsKey(firstChunk int) [sha256.Size]byte {
+	return sha256.Sum256(fmt.Appendf(nil, "gaps v1 %s %d", r.cache.owner, r.layout.Chunk(firstChunk).BlobOffset))
+}
+
+// heldBatch returns the record that starts at chunk i, if the cache has all of its chunks.
+func (r *Reader) heldBatch(i int) (header gapsHeader, gaps []byte, ok bool) {
+	record := r.cache.get(r.gapsKey(i))
+	if record == nil {
+		return header, nil, false
+	}
+	defer buffers.Put(record)
+	if _, err := binary.Decode(*record, binary.LittleEndian, &header); err != nil || header.Chunks == 0 || int64(header.Chunks) > int64(r.layout.Len()-i) {
+		return header, nil, false
+	}
+	position, gapBytes := r.layout.Chunk(i).BlobOffset-int64(header.Lead), int64(0)
+	if position < r.endOfChunkBefore(i) {
+		return header, nil, false
+	}
+	for n := range int(header.Chunks) {
+		chunk := r.layout.Chunk(i + n)
+		if at, found := r.cache.find(chunk.SHA256); !found || int64(at.size) != chunk.BlobLength {
+			return header, nil, false
+		}
+		position, gapBytes = chunk.blobEnd(), gapBytes+chunk.BlobOffset-position
+	}
+	return header, append(gaps, (*record)[gapsHeaderSize:]...), int64(len(*record)) == gapsHeaderSize+gapBytes
+}
+
+func (r *Reader) endOfChunkBefore(i int) int64 {
+	if i == 0 {
+		return 0
+	}
+	return r.layout.Chunk(i - 1).blobEnd()
+}
+
+// Held yields the offset and the length of each part of the blob that the cache has as it arrived, in order.
+func (r *Reader) Held() iter.Seq2[int64, int64] {
+	return func(yield func(offset, length int64) bool) {
+		var start, end int64
+		for i := 0; i < r.layout.Len(); {
+			header, _, ok := r.heldBatch(i)
+			if !ok {
+				i++
+				continue
+			}
+			if next := r.layout.Chunk(i).BlobOffset - int64(header.Lead); next != end {
+				if end > start && !yield(start, end-start) {
+					return
+				}
+				start = next
+			}
+			i += int(header.Chunks)
+			end = r.endOfChunkBefore(i)
+		}
+		if end > start {
+			yield(start, end-start)
+		}
+	}
+}
+
+// WriteHeld writes one of those parts. It may fail midway, if the cache has lost some of it since.
+// Only the blob's digest can verify these bytes.
+func (r *Reader) WriteHeld(dest io.Writer, offset, length int64) error {
+	var batch []byte
+	i := sort.Search(r.layout.Len(), func(i int) bool { return r.layout.Chunk(i).BlobOffset >= offset })
+	for end := offset + length; offset < end; {
+		if i == r.layout.Len() {
+			return errNotHeld
+		}
+		header, gaps, ok := r.heldBatch(i)
+		if !ok || r.layout.Chunk(i).BlobOffset-int64(header.Lead) != offset {
+			return errNotHeld
+		}
+		batch = batch[:0]
+		for range header.Chunks {
+			chunk := r.layout.Chunk(i)
+			encoded := r.cache.get(chunk.SHA256)
+			if encoded == nil {
+				return errNotHeld
+			}
+			gap := chunk.BlobOffset - offset
+			batch = append(append(batch, gaps[:gap]...), *encoded...)
+			buffers.Put(encoded)
+			i, offset, gaps = i+1, chunk.blobEnd(), gaps[gap:]
+		}
+		if offset > end || crc32.Checksum(batch, castagnoli) != header.Checksum {
+			return errNotHeld
+		}
+		if _, err := dest.Write(batch); err != nil {
+			return err
+		}
+	}
+	return nil
+}

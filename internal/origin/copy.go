@@ -1,0 +1,101 @@
+package origin
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"strconv"
+	"sync/atomic"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/distribution/reference"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/ranges"
+)
+
+// Copy is a blob, and where one build can get it. It is the provider that BuildKit's exporters want.
+type Copy struct {
+	ocispec.Descriptor
+	location *Location
+	catalog  *Catalog
+}
+
+// CopyAt takes a nil location for a blob that is stored, or whose locations the catalog knows.
+func (c *Catalog) CopyAt(desc ocispec.Descriptor, location *Location) Copy {
+	return Copy{desc, location, c}
+}
+
+// read leaves the counting to the store that BuildKit writes the blob to.
+func (b Copy) read() read {
+	r := b.catalog.readOf(b.Digest)
+	r.desc, r.isUnmetered = b.Descriptor, true
+	if b.location != nil {
+		r.locations = []Location{*b.location}
+	}
+	return r
+}
+
+// ReaderAt costs one request for a blob that is read through, in pieces of any size.
+func (b Copy) ReaderAt(ctx context.Context, _ ocispec.Descriptor) (content.ReaderAt, error) {
+	if err := b.Digest.Validate(); err != nil {
+		return nil, err
+	}
+	return fetch.NewBuffered(ranges.InBackground(ctx), sourceFunc(b.read().plain), b.Size), nil
+}
+
+// Info makes no request.
+func (b Copy) Info(context.Context, digest.Digest) (content.Info, error) {
+	return content.Info{Digest: b.Digest, Size: b.Size}, nil
+}
+
+var providerCount atomic.Int64
+
+// LocationOf is for blobs that only one of BuildKit's providers can reach. host says who answers.
+func LocationOf(provider content.Provider, host string) *Location {
+	source := func(desc ocispec.Descriptor) fetch.Source {
+		return sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+			blob, err := provider.ReaderAt(ctx, desc)
+			if err != nil {
+				return nil, refuseUnlessPassing(err)
+			}
+			return readCloser{refusingReader{io.NewSectionReader(blob, offset, length)}, blob.Close}, nil
+		})
+	}
+	return &Location{Store: &Store{Name: "provider " + strconv.FormatInt(providerCount.Add(1), 10), Host: host, Source: source}}
+}
+
+// refuseUnlessPassing waits only for faults of the network and of servers, since a provider can fail in any way.
+func refuseUnlessPassing(err error) error {
+	if err == nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.As(err, new(*net.OpError)) || ranges.IsPassingStatus(ranges.StatusOf(err)) {
+		return err
+	}
+	return ranges.Refusal(err)
+}
+
+type refusingReader struct{ io.Reader }
+
+func (r refusingReader) Read(dest []byte) (int, error) {
+	n, err := r.Reader.Read(dest)
+	return n, refuseUnlessPassing(err)
+}
+
+// InPlaceOf keeps the annotations that BuildKit would, and says where a push can mount the blob from.
+func (b Copy) InPlaceOf(held ocispec.Descriptor) ocispec.Descriptor {
+	annotations := chunked.StargzAnnotationsOf(b.Descriptor)
+	annotations[labels.LabelUncompressed] = manifests.DiffID(held).String()
+	if created, ok := held.Annotations[compat.CreatedAtAnnotation]; ok {
+		annotations[compat.CreatedAtAnnotation] = created
+	}
+	if source, err := reference.ParseNormalizedNamed(b.Annotations[compat.SourceRefAnnotation]); err == nil {
+		annotations[manifests.SourceKey(source)] = reference.Path(source)
+	}
+	return ocispec.Descriptor{MediaType: b.MediaType, Digest: b.Digest, Size: b.Size, URLs: b.URLs, Annotations: annotations}
+}

@@ -1,0 +1,93 @@
+package origin
+
+// A zstd:chunked blob that has gone can be made again from any other blob of its tar,
+// such as the base image's own. The same tar and level always give the same blob.
+
+import (
+	"bufio"
+	"context"
+	"io"
+	"slices"
+
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/sirupsen/logrus"
+
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/util/scratch"
+)
+
+// distinctLevels has one zstd level for each of the encoder's settings, the fastest first. A blob does not say its own.
+var distinctLevels = []int{1, index.DefaultLevel, 7, 11}
+
+// remake reports whether the blob is now among the catalog's files.
+func (c *Catalog) remake(ctx context.Context, blob digest.Digest) bool {
+	_, _ = c.remakes.Do(ctx, blob.String(), func(ctx context.Context) (none struct{}, _ error) {
+		e, _ := c.view(blob)
+		// A hit on a blob that has gone is a miss. Only one that a build already stands on is worth this.
+		if !e.isLazy() || !chunked.IsZstd(e.description.Descriptor()) {
+			return none, nil
+		}
+		for _, other := range c.builds.CopiesOf(e.description.DiffID) {
+			if c.files.Contains(blob) || other.Digest == blob || slices.Contains(e.unlike, other.Digest) {
+				continue
+			}
+			over := c.waits.show(ctx, blob, "lazylayer: making layer "+blob.String()+" again from "+other.Digest.String())
+			err := c.remakeFrom(ctx, e.description.Descriptor(), other)
+			if over(); err == nil {
+				logrus.Warnf("layer %s has gone from its source, and was made again from %s", blob, other.Digest)
+			} else if ctx.Err() == nil {
+				logrus.Warnf("layer %s cannot be made again from %s: %v", blob, other.Digest, err)
+			}
+			if layer.FaultOf(err) == layer.Corrupt {
+				e.unlike = append(slices.Clone(e.unlike), other.Digest)
+				c.update(blob, func(stored *entry) { stored.unlike = e.unlike })
+			}
+		}
+		return none, nil
+	})
+	return c.files.Contains(blob)
+}
+
+func (c *Catalog) remakeFrom(ctx context.Context, wanted ocispec.Descriptor, other Copy) error {
+	spool, err := scratch.File(c.files.dir)
+	if err != nil {
+		return err
+	}
+	defer spool.Close()
+	r := other.read()
+	r.isBrief, r.isConfined, r.isUnmetered = true, true, false
+	if err := copyRange(ctx, spool, sourceFunc(r.plain), 0, other.Size); err != nil {
+		return err
+	}
+	for _, level := range distinctLevels {
+		err = c.files.fill(wanted, func(file io.Writer) error {
+			archive := index.Decompress(bufio.NewReader(io.NewSectionReader(spool, 0, other.Size)))
+			defer archive.Close()
+			_, err := index.Write(&boundedWriter{ctx, file, wanted}, archive, level)
+			return err
+		})
+		if layer.FaultOf(err) != layer.Corrupt {
+			break
+		}
+	}
+	return err
+}
+
+// boundedWriter ends a blob that grows larger than the wanted one.
+type boundedWriter struct {
+	ctx    context.Context
+	dest   io.Writer
+	wanted ocispec.Descriptor
+}
+
+func (w *boundedWriter) Write(p []byte) (int, error) {
+	if w.wanted.Size -= int64(len(p)); w.wanted.Size < 0 {
+		return 0, mismatch(w.wanted.Digest)
+	} else if w.ctx.Err() != nil {
+		return 0, context.Cause(w.ctx)
+	}
+	return w.dest.Write(p)
+}

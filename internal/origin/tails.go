@@ -1,0 +1,82 @@
+package origin
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"slices"
+	"sync"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+const maxTailBytes = 16 << 20
+
+// tails holds the ends of blobs, where their indexes are, for a download of the whole. An index
+// is never opened from here: fetching it is also what shows that its blob is still there.
+type tails struct {
+	mu    sync.Mutex
+	held  *simplelru.LRU[digest.Digest, []byte]
+	total int
+}
+
+func newTails() *tails {
+	t := &tails{}
+	t.held, _ = simplelru.NewLRU(maxBlobs, func(_ digest.Digest, tail []byte) { t.total -= len(tail) }) // the size is positive
+	return t
+}
+
+// keeping returns body, which it keeps a copy of if that is the blob's end, or what comes just before it.
+func (t *tails) keeping(body io.ReadCloser, desc ocispec.Descriptor, offset, length int64) io.ReadCloser {
+	var after []byte
+	if end := offset + length; end != desc.Size {
+		if after = t.get(desc.Digest); end != desc.Size-int64(len(after)) {
+			return body
+		}
+	}
+	if length <= 1 || length+int64(len(after)) > maxTailBytes { // one byte is a probe
+		return body
+	}
+	copied := bytes.NewBuffer(make([]byte, 0, length))
+	return readCloser{io.TeeReader(body, copied), func() error {
+		if int64(copied.Len()) == length {
+			t.put(desc.Digest, append(slices.Clip(copied.Bytes()), after...))
+		}
+		return body.Close()
+	}}
+}
+
+func (t *tails) get(blob digest.Digest) []byte {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	tail, _ := t.held.Get(blob)
+	return tail
+}
+
+func (t *tails) put(blob digest.Digest, tail []byte) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.held.Remove(blob)
+	t.held.Add(blob, tail)
+	for t.total += len(tail); t.total > maxTailBytes; {
+		t.held.RemoveOldest()
+	}
+}
+
+func (t *tails) remove(blob digest.Digest) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.held.Remove(blob)
+}
+
+func (t *tails) pieceOf(desc ocispec.Descriptor) (piece, bool) {
+	tail := t.get(desc.Digest)
+	part := layer.Part{Offset: desc.Size - int64(len(tail)), Length: int64(len(tail))}
+	return piece{part, func(_ context.Context, offset, length int64) (io.ReadCloser, error) {
+		return io.NopCloser(io.NewSectionReader(bytes.NewReader(tail), offset-part.Offset, length)), nil
+	}}, len(tail) > 0 && part.Offset >= 0
+}

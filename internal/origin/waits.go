@@ -1,0 +1,94 @@
+package origin
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/moby/buildkit/util/progress"
+	"github.com/opencontainers/go-digest"
+	"github.com/sirupsen/logrus"
+
+	"github.com/lazylayer/lazylayer/internal/ranges"
+)
+
+// ShowWaits has a step's progress say whom the reads of some blobs are waiting for, until stop is called.
+// That is for reads which come from the FUSE server: any other shows in the progress of its own context.
+func (c *Catalog) ShowWaits(ctx context.Context, concerns func(blob digest.Digest) bool) (stop func()) {
+	w := &c.waits
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	v := &viewer{ctx: ctx, concerns: concerns, shown: map[string]func(error) error{}}
+	w.viewers = append(w.viewers, v)
+	v.update(w.lines)
+	return func() {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.viewers = slices.DeleteFunc(w.viewers, func(other *viewer) bool { return other == v })
+		v.update(nil)
+	}
+}
+
+// waits has a line for each read that is waiting. Many reads have the same text, which is shown once.
+type waits struct {
+	mu      sync.Mutex
+	lines   []*line
+	viewers []*viewer
+}
+
+type line struct {
+	blob digest.Digest
+	text string
+}
+
+type viewer struct {
+	ctx      context.Context
+	concerns func(digest.Digest) bool
+	shown    map[string]func(error) error // what ends each, by text
+}
+
+func (w *waits) begin(ctx context.Context, blob digest.Digest, wait ranges.Wait) (over func()) {
+	return w.show(ctx, blob, fmt.Sprintf("lazylayer: waiting for %s: %s", wait.Host, wait.Cause))
+}
+
+func (w *waits) show(ctx context.Context, blob digest.Digest, text string) (over func()) {
+	own, added := progress.OneOff(ctx, text), &line{blob, text}
+	w.change(func() {
+		if !slices.ContainsFunc(w.lines, func(l *line) bool { return l.text == text }) {
+			logrus.Warn(text)
+		}
+		w.lines = append(w.lines, added)
+	})
+	return func() {
+		_ = own(nil)
+		w.change(func() { w.lines = slices.DeleteFunc(w.lines, func(l *line) bool { return l == added }) })
+	}
+}
+
+func (w *waits) change(apply func()) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	apply()
+	for _, v := range w.viewers {
+		v.update(w.lines)
+	}
+}
+
+func (v *viewer) update(lines []*line) {
+	current := map[string]bool{}
+	for _, l := range lines {
+		if !v.concerns(l.blob) {
+			continue
+		}
+		if current[l.text] = true; v.shown[l.text] == nil {
+			v.shown[l.text] = progress.OneOff(v.ctx, l.text)
+		}
+	}
+	for text, end := range v.shown {
+		if !current[text] {
+			_ = end(nil)
+			delete(v.shown, text)
+		}
+	}
+}

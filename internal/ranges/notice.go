@@ -1,0 +1,51 @@
+package ranges
+
+import (
+	"context"
+	"sync"
+	"time"
+)
+
+// noticeAfter keeps a fault that the next attempt mends out of a build's progress.
+const noticeAfter = 2 * time.Second
+
+// notice reports what a search is waiting for, once it has lasted for a while.
+type notice struct {
+	mu        sync.Mutex
+	timer     *time.Timer
+	wait      Wait
+	over      func() // set while a wait is being reported
+	isStopped bool
+}
+
+func (n *notice) set(ctx context.Context, report func(context.Context, Wait) func(), wait Wait) {
+	if report == nil {
+		return
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.over != nil && wait != n.wait {
+		n.over()
+		n.over = report(ctx, wait)
+	}
+	if n.wait = wait; n.timer == nil {
+		n.timer = time.AfterFunc(noticeAfter, func() {
+			n.mu.Lock()
+			defer n.mu.Unlock()
+			if !n.isStopped {
+				n.over = report(ctx, n.wait)
+			}
+		})
+	}
+}
+
+func (n *notice) stop() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.isStopped = true; n.timer != nil {
+		n.timer.Stop()
+	}
+	if n.over != nil {
+		n.over()
+	}
+}

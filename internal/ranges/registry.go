@@ -1,0 +1,164 @@
+package ranges
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"path"
+	"strings"
+
+	"github.com/containerd/containerd/v2/core/remotes/docker"
+	"github.com/distribution/reference"
+	"github.com/opencontainers/go-digest"
+)
+
+// Registry is a blob in a repository. Mirrors, TLS and credentials are those of Hosts.
+type Registry struct {
+	Hosts      docker.RegistryHosts
+	Repository reference.Named
+	Blob       digest.Digest
+	// MediaType is empty if it is not known.
+	MediaType string
+}
+
+// RegistryRoutes returns one route for each mirror, and last the registry's own.
+func (c *Client) RegistryRoutes(registry Registry) (routes []Route) {
+	domain := reference.Domain(registry.Repository)
+	hosts, err := registry.Hosts(domain)
+	if err = errors.Join(err, registry.Blob.Validate()); err != nil {
+		hosts = nil
+	}
+	for _, host := range hosts {
+		if host.Capabilities.Has(docker.HostCapabilityPull) {
+			name := fmt.Sprintf("registry %s, repository %s", host.Host, reference.Path(registry.Repository))
+			id := host.Scheme + " " + name
+			route := hostRoute{registry, host, c.UserAgent, c.stateOf(registry.Blob, id)}
+			routes = append(routes, Route{Host: "registry " + host.Host, ID: id, Name: name, Open: route.open, slots: c.slotsOf(domain)})
+		}
+	}
+	if len(routes) > 0 {
+		return routes
+	}
+	if err == nil {
+		err = errors.New("no host is configured to pull from it")
+	}
+	return []Route{{ID: registry.Repository.Name(), Name: registry.Repository.Name(), Open: func(context.Context, Request) (io.ReadCloser, error) { return nil, Refusal(err) }}}
+}
+
+type hostRoute struct {
+	Registry
+	host      docker.RegistryHost
+	userAgent string
+	state     *routeState
+}
+
+func (r hostRoute) open(ctx context.Context, request Request) (io.ReadCloser, error) {
+	if request.mayGiveUp && r.state.isThrottled() {
+		return nil, Refusal(ErrThrottled)
+	}
+	ctx = docker.WithScope(ctx, "repository:"+reference.Path(r.Repository)+":pull")
+	var wanted string
+	if !request.isWhole {
+		wanted = fmt.Sprintf("bytes=%d-%d", request.Offset, request.Offset+request.Length-1)
+	}
+	login := &login{authorizer: r.host.Authorizer}
+	if target := r.state.knownTarget(); target != "" {
+		response, err := r.get(ctx, target, wanted, login)
+		if err != nil {
+			return nil, err
+		}
+		if r.state.noteResponse(response, true); hasBytes(response) {
+			return bodyOf(response, request)
+		}
+		err = statusError(response, true)
+		if _ = response.Body.Close(); IsPassingStatus(response.StatusCode) {
+			return nil, err
+		}
+		r.state.noteRefusedTarget(target)
+	}
+	for {
+		response, err := r.get(ctx, r.url(), wanted, login)
+		if err != nil {
+			return nil, err
+		}
+		if r.state.noteResponse(response, false); hasBytes(response) {
+			return bodyOf(response, request)
+		}
+		isElsewhere := response.Request.URL.Host != r.host.Host
+		refused := statusError(response, isElsewhere)
+		_ = response.Body.Close()
+		if wanted != "" && refusesRanges(response.StatusCode, isElsewhere) {
+			wanted = ""
+		} else if err := login.answer(ctx, response, refused); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (r hostRoute) url() string {
+	location := url.URL{Scheme: r.host.Scheme, Host: r.host.Host, Path: path.Join(r.host.Path, reference.Path(r.Repository), "blobs", r.Blob.String())}
+	if upstream := reference.Domain(r.Repository); r.host.Host != upstream && r.host.Host != "registry-1.docker.io" {
+		location.RawQuery = url.Values{"ns": {upstream}}.Encode() // tells a mirror whom it stands in for
+	}
+	return location.String()
+}
+
+// get sends the headers that containerd does, since filters go by them. It only refuses a
+// compressed answer, in which offsets would mean something else.
+func (r hostRoute) get(ctx context.Context, location, wanted string, login *login) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, location, nil)
+	if err != nil {
+		return nil, Refusal(withoutURL(err))
+	}
+	if r.host.Header != nil {
+		request.Header = r.host.Header.Clone()
+	}
+	if request.UserAgent() == "" {
+		request.Header.Set("User-Agent", r.userAgent)
+	}
+	if wanted != "" {
+		request.Header.Set("Range", wanted)
+	}
+	request.Header.Set("Accept", strings.TrimPrefix(r.MediaType+", */*", ", "))
+	request.Header.Set("Accept-Encoding", "identity")
+	if err := r.authorize(request, login); err != nil {
+		return nil, err
+	}
+	var client http.Client
+	if r.host.Client != nil {
+		client = *r.host.Client
+	}
+	client.CheckRedirect = func(next *http.Request, previous []*http.Request) error {
+		const maxRedirects = 10
+		if len(previous) >= maxRedirects {
+			return Refusal(errors.New("too many redirects"))
+		}
+		next.Header.Del("Referer")
+		return r.authorize(next, login)
+	}
+	response, err := client.Do(request)
+	return response, withoutURL(err)
+}
+
+// authorize gives a request the credentials of its own host, and no other's. net/http would
+// pass them on to subdomains and other ports.
+func (r hostRoute) authorize(request *http.Request, login *login) error {
+	if request.URL.Host != r.host.Host || request.URL.Scheme != r.host.Scheme {
+		request.Header.Del("Authorization")
+	}
+	return login.authorize(request)
+}
+
+// withoutURL drops the URL from a transport error: a signed one is a secret.
+func withoutURL(err error) error {
+	if urlErr, ok := errors.AsType[*url.Error](err); ok {
+		err = urlErr.Err
+	}
+	if err != nil && strings.Contains(err.Error(), "Location header") { // net/http quotes it
+		return doubtful{errors.New("redirected to a URL that is not valid")}
+	}
+	return err
+}
