@@ -146,7 +146,7 @@ func runLoad(t *testing.T, program harness.Program) {
 	faults := slices.Concat(slices.Collect(maps.Values(passingFaults)), slices.Collect(maps.Values(oddAnswers)))
 	var requests atomic.Int32
 	var lastFaulted sync.Map // a range's end → whether its last try met a fault
-	l.registry = l.faultyFront(onRanges(&l.faulted, func(r *http.Request) bool {
+	passing := onRanges(&l.faulted, func(r *http.Request) bool {
 		_, last, _ := wanted(r)
 		if _, again := lastFaulted.LoadAndDelete(last); again || requests.Add(1)%5 != 0 {
 			return false
@@ -155,8 +155,29 @@ func runLoad(t *testing.T, program harness.Program) {
 		return true
 	}, func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 		faults[int(l.faulted.Load())%len(faults)](w, r, registry)
-	}))
-	options := harness.DaemonOptions{Program: program, Flags: []string{"--chunk-cache-size=16m"}, Config: "[history]\nmaxAge = \"1s\"\nmaxEntries = 10"}
+	})
+	must(host.Path(program))(t) // compiling it takes minutes
+	opened := time.Now()
+	// during chooses the ranges in one part of every minute.
+	during := func(from, to time.Duration) func(*http.Request) bool {
+		return func(*http.Request) bool {
+			return from <= time.Since(opened)%time.Minute && time.Since(opened)%time.Minute < to
+		}
+	}
+	behind := l.faultyFront(passing)
+	l.registry = l.faultyFrontOf(behind, firstOf(
+		onRanges(&l.faulted, during(6*time.Second, 12*time.Second), slowDown),
+		onRanges(&l.faulted, during(40*time.Second, 46*time.Second), answerWith(http.StatusTooManyRequests)),
+		redirectToOwnHost(new(atomic.Int32)),
+	))
+	mirror := l.faultyFrontOf(behind, firstOf(
+		onRanges(&l.faulted, func(r *http.Request) bool { return r.URL.Path[len(r.URL.Path)-1]%2 == 0 }, answerWith(http.StatusNotFound)),
+		onRanges(&l.faulted, during(20*time.Second, 35*time.Second), hang),
+		onRanges(&l.faulted, during(8*time.Second, 14*time.Second), slowDown),
+	))
+	options := withRealPatience(harness.DaemonOptions{
+		Program: program, Flags: []string{"--chunk-cache-size=16m"}, Config: "[history]\nmaxAge = \"1s\"\nmaxEntries = 10\n" + mirrorConfig(l.registry, mirror),
+	})
 	l.daemon = start(t, options)
 	l.daemon.Patience = 3 * time.Minute
 

@@ -1,0 +1,78 @@
+package integration
+
+// To a registry, a gateway or a filter, our requests look like stock's.
+
+import (
+	"net/http"
+	"regexp"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+func TestAGatewayLeadsToAHostWithTokensOfItsOwn(t *testing.T) {
+	s := newScene(t)
+	root := s.fillAndDescribe()
+	gateway := func(s *scene) (address, behind string, gate *tokenGate) {
+		gate = newTokenGate(s.T, tokenRefusals["401 that says why"])
+		behind = s.faultyFront(gate.before(noFault))
+		return s.faultyFront(func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
+			if r.Header.Get("Authorization") != "" {
+				s.Error("the gateway got another host's token")
+			}
+			http.Redirect(w, r, "http://"+behind+r.URL.RequestURI(), http.StatusTemporaryRedirect)
+		}), behind, gate
+	}
+	for mode, options := range bothModes {
+		s.run(mode, func(s *scene) {
+			address, behind, gate := gateway(s)
+			requireLazyHit(s.T, s.build(s.loggedIn(behind, options), readAll(midStep(s.T, gate.expire)+";"), harness.ImportFlags(address+"/cache")...), root)
+			require.Positive(s, gate.refused.Load())
+		})
+	}
+	s.run("stock", func(s *scene) {
+		address, behind, _ := gateway(s)
+		require.True(s, s.build(s.loggedIn(behind, harness.DaemonOptions{Program: harness.Buildkitd}), readAll(""), harness.ImportFlags(address+"/cache")...).Printed(root))
+	})
+}
+
+func TestARedirectToTheRegistrysOwnHostIsFollowedOnce(t *testing.T) {
+	s := newScene(t)
+	root := s.fillAndDescribe()
+	for mode, options := range bothModes {
+		s.run(mode, func(s *scene) {
+			var redirects atomic.Int32
+			front := s.faultyFront(newTokenGate(s.T, tokenRefusals["403"]).before(redirectToOwnHost(&redirects)))
+			s.requireAllRead(s.loggedIn(front, options), front, root)
+			require.Positive(s, redirects.Load())
+			require.LessOrEqual(s, int(redirects.Load()), len(s.cacheLayers()))
+		})
+	}
+}
+
+func TestRangesHaveTheHeadersOfStocksDownloads(t *testing.T) {
+	s := newScene(t)
+	root, big := s.fillAndDescribe(), s.bigLayer().Digest
+	release := regexp.MustCompile(`/v0\.[\w.-]+`) // the tests' stock is built without its version
+	headersOf := func(daemon *harness.Daemon) (seen map[string]bool) {
+		var mu sync.Mutex
+		seen = map[string]bool{}
+		front := s.front(func(r *http.Request) {
+			mu.Lock()
+			defer mu.Unlock()
+			if strings.HasSuffix(r.URL.Path, big.String()) {
+				seen[release.ReplaceAllString(r.UserAgent(), "/VERSION")+"; "+r.Header.Get("Accept")] = true
+			}
+		})
+		require.True(t, s.buildAndStop(daemon, s.dockerfile(readAll("")), harness.ImportFlags(front+"/cache")...).Printed(root))
+		return seen
+	}
+	stocks := headersOf(s.stock())
+	require.Len(t, stocks, 1)
+	require.Equal(t, stocks, headersOf(s.ours()))
+}

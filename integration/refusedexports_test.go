@@ -1,0 +1,117 @@
+package integration
+
+// What we add to a cache is optional.
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// limitedRegistry refuses the manifests of caches that do not fit.
+func (s *scene) limitedRegistry(status int, fits func(manifest ocispec.Manifest, text []byte) bool) string {
+	return s.faultyFront(onlyWhile(func(r *http.Request) bool {
+		if r.Method != http.MethodPut || !strings.Contains(r.URL.Path, "/cache/manifests/") {
+			return false
+		}
+		text, _ := io.ReadAll(r.Body)
+		r.Body = io.NopCloser(bytes.NewReader(text))
+		var manifest ocispec.Manifest
+		assert.NoError(s, json.Unmarshal(text, &manifest))
+		return !fits(manifest, text)
+	}, answerWith(status)))
+}
+
+func TestARegistryThatLimitsReferencesGetsNoOriginals(t *testing.T) {
+	s := newScene(t)
+	front := s.limitedRegistry(http.StatusBadRequest, func(manifest ocispec.Manifest, _ []byte) bool { return len(manifest.Layers)+1 <= 12 })
+	dockerfile := "FROM " + s.ref("base") + "\n"
+	for i := range 8 {
+		dockerfile += fmt.Sprintf("RUN cat /proc/sys/kernel/random/uuid > /%d\n", i)
+	}
+	flags := append(harness.CacheFlags(front+"/cache", chunked), pushTo(s.ref("app"))...)
+	require.Contains(t, s.buildAndStop(s.ours(), dockerfile, flags...).Progress, "lazylayer: the cache is exported without the image's own blobs")
+	first := s.layersOf("app")
+	for round, flags := range [][]string{flags, harness.CacheFlags(front+"/cache", chunked), flags} {
+		requireLazyHit(t, s.buildAndStop(s.ours(), dockerfile+fmt.Sprint("RUN echo round ", round), flags...), fmt.Sprint("round ", round))
+		require.Equal(t, first, s.layersOf("app")[:len(first)], "the image must keep its gzip layers")
+	}
+}
+
+func TestARegistryThatLimitsSizeGetsNoProfilesAndThenNoIndexes(t *testing.T) {
+	s := newScene(t)
+	stamp := s.fill(s.ours(), chunked)
+	for _, c := range []struct{ refused, warning, ways string }{
+		{"lazylayer.profile", "without its access profiles", "lazy lazy lazy lazy"},
+		{tocAnnotation, "without its indexes", "streamed streamed streamed streamed"},
+	} {
+		front := s.limitedRegistry(http.StatusRequestEntityTooLarge, func(_ ocispec.Manifest, text []byte) bool { return !bytes.Contains(text, []byte(c.refused)) })
+		require.Contains(t, s.buildAndStop(s.ours(), s.dockerfile(readBig), harness.CacheFlags(front+"/cache", chunked)...).Progress, c.warning)
+		daemon := s.ours()
+		requireLazyHit(t, s.build(daemon, printStamp, s.importFlags()...), stamp)
+		require.Equal(t, c.ways, waysOf(statusOf(t, daemon)))
+		s.buildAndStop(daemon, s.dockerfile(""), s.cacheFlags(chunked)...)
+	}
+}
+
+func TestARegistryThatRefusesEveryManifestFailsTheExport(t *testing.T) {
+	s := newScene(t)
+	front := s.limitedRegistry(http.StatusForbidden, func(ocispec.Manifest, []byte) bool { return false })
+	build, err := s.ours().Build(s.smallDockerfile(""), harness.CacheFlags(front+"/cache", chunked)...)
+	requireFailure(t, build, err, "403 Forbidden")
+}
+
+func TestWhatWeAddToABucketIsOptional(t *testing.T) {
+	s := newScene(t)
+	b := s.startBucket()
+	isPutOf := func(suffix string) func(*http.Request) bool {
+		return func(r *http.Request) bool { return r.Method == http.MethodPut && strings.HasSuffix(r.URL.Path, suffix) }
+	}
+	through := func(play fault) []string { return b.at(s.faultyFrontOf(b.Address, play)).flags(chunked) }
+	requireWays := func(dockerfile, ways string) {
+		t.Helper()
+		daemon := s.ours()
+		must(daemon.Build(dockerfile+"RUN echo last", "--import-cache", b.attributes))(t)
+		require.Equal(t, ways, waysOf(statusOf(t, daemon)))
+		require.NoError(t, daemon.Stop())
+	}
+	branch := func(name string) string { return "FROM " + s.ref("base") + "\nRUN echo " + name + " > /name\n" }
+
+	build := s.buildAndStop(s.ours(), branch("a"), through(onlyWhile(isPutOf(".lazylayer-v1"), answerWith(http.StatusForbidden)))...)
+	require.Contains(t, build.Progress, "lazylayer: the cache is exported without its indexes")
+	requireWays(branch("a"), "streamed streamed streamed")
+
+	// An export that ends before its manifest leaves the cache as it was.
+	s.buildAndStop(s.ours(), branch("b"), b.flags(chunked)...)
+	_, err := s.ours().Build(branch("c"), through(onlyWhile(isPutOf("/manifests/buildkit"), answerWith(http.StatusForbidden)))...)
+	require.Error(t, err)
+	requireWays(branch("b"), "lazy lazy lazy")
+
+	// Another export comes and goes between this one's manifest and its indexes.
+	var hasWritten atomic.Bool
+	other := s.ours()
+	overtake := sync.OnceFunc(func() {
+		_, err := other.Build(branch("e"), b.flags(chunked)...)
+		assert.NoError(t, err)
+	})
+	s.buildAndStop(s.ours(), branch("d"), through(func(w http.ResponseWriter, r *http.Request, bucket http.Handler) {
+		if hasWritten.Load() {
+			overtake()
+		}
+		hasWritten.CompareAndSwap(false, isPutOf("/manifests/buildkit")(r))
+		bucket.ServeHTTP(w, r)
+	})...)
+	requireWays(branch("e"), "lazy lazy lazy")
+}
