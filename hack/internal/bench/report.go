@@ -59,7 +59,7 @@ func (r *report) add(s scenario, link string, samples map[string][]measure.Sampl
 	}
 	j := &judge{r, s.name, link}
 	s.targets(j)
-	j.memory(s.all())
+	j.resources(s.all())
 }
 
 func (r *report) find(workload, link, contender string) (result, bool) {

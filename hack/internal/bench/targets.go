@@ -98,10 +98,13 @@ func (j *judge) atLeast(name string, measured, limit float64) {
 	j.report.Targets = append(j.report.Targets, target{j.workload, j.link, name, measured, ">=", limit, measured >= limit})
 }
 
-// memory holds the target that every workload has.
-func (j *judge) memory(contenders []measure.Contender) {
+// resources holds the targets that every workload has.
+func (j *judge) resources(contenders []measure.Contender) {
 	for _, c := range contenders {
 		if c.Program == harness.Lazylayerd {
+			j.compare(c, measure.Stock, func(ours, stock result) {
+				j.atMost(ours.Contender+": times the bytes that stock fetches", ours.BytesDown/stock.BytesDown, 1.15)
+			})
 			for _, stock := range of(measure.Stock, measure.ForcedZstd) {
 				j.compare(c, stock, func(ours, stock result) {
 					j.atMost(ours.Contender+": MiB more than "+stock.Contender+" at peak", (ours.PeakMemory-stock.PeakMemory)/(1<<20), 100)
