@@ -5,7 +5,9 @@ package origin
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
+	"sync"
 
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
@@ -28,6 +30,8 @@ type piece struct {
 	layer.Part
 	// held reads from this machine. It is nil for a gap.
 	held sourceFunc
+	// fetched is set for a gap that was asked for ahead of its turn.
+	fetched func() (io.ReadCloser, error)
 }
 
 // bulk is plain, but for the chunks and the index that are here. Its caller must verify the blob's digest.
@@ -40,12 +44,7 @@ func (r read) bulk(ctx context.Context, offset, length int64) (io.ReadCloser, er
 		return r.plain(ctx, offset, length)
 	}
 	ctx, cancel := context.WithCancel(ctx)
-	body, output := io.Pipe()
-	go func() { output.CloseWithError(r.writePieces(ctx, output, pieces)) }()
-	return readCloser{body, func() error {
-		cancel()
-		return body.Close()
-	}}, nil
+	return &piecesBody{read: r, ctx: ctx, cancel: cancel, pieces: pieces}, nil
 }
 
 func (r read) heldPieces(ctx context.Context) (pieces []piece) {
@@ -56,7 +55,7 @@ func (r read) heldPieces(ctx context.Context) (pieces []piece) {
 	c.mu.Unlock()
 	if l := e.description.Lazy(); chunks != nil && e.description.HasIndex() {
 		for _, part := range chunks.HeldParts(ctx, l) {
-			pieces = append(pieces, piece{part, func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+			pieces = append(pieces, piece{Part: part, held: func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 				body, err := chunks.ReadHeld(ctx, l, part)
 				if err != nil {
 					return nil, err
@@ -77,7 +76,7 @@ func cover(wanted layer.Part, held []piece) (pieces []piece) {
 	position := wanted.Offset
 	add := func(end int64, source sourceFunc) {
 		if end = min(end, wanted.End()); end > position {
-			pieces, position = append(pieces, piece{layer.Part{Offset: position, Length: end - position}, source}), end
+			pieces, position = append(pieces, piece{Part: layer.Part{Offset: position, Length: end - position}, held: source}), end
 		}
 	}
 	for _, p := range held {
@@ -88,63 +87,90 @@ func cover(wanted layer.Part, held []piece) (pieces []piece) {
 	return pieces
 }
 
-func (r read) writePieces(ctx context.Context, dest io.Writer, pieces []piece) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	writes := make([]func() error, len(pieces))
-	next, ahead := 0, 0
-	for i, p := range pieces {
-		for ; next < len(pieces) && ahead < gapsAhead; next++ {
-			if gap := pieces[next]; gap.held == nil && gap.Length <= maxShortGap {
-				writes[next], ahead = r.fetchAhead(ctx, dest, gap.Part), ahead+1
+// piecesBody reads pieces one after another. It fetches whatever this machine turns out to lack.
+type piecesBody struct {
+	read
+	ctx    context.Context
+	cancel context.CancelFunc
+
+	pieces  []piece       // what is left
+	current io.ReadCloser // of the first
+	// Of the pieces, so many have been looked at for fetching ahead, and so many of those are being fetched.
+	seen, ahead int
+}
+
+func (b *piecesBody) Read(dest []byte) (n int, err error) {
+	for n == 0 && len(dest) > 0 {
+		if len(b.pieces) == 0 {
+			return 0, io.EOF
+		}
+		p := &b.pieces[0]
+		if b.current == nil {
+			b.current, err = b.open(*p)
+		}
+		if err == nil {
+			n, err = b.current.Read(dest[:min(int64(len(dest)), p.Length)])
+		}
+		switch p.Offset, p.Length = p.Offset+int64(n), p.Length-int64(n); {
+		case p.Length == 0:
+			if p.fetched != nil {
+				b.ahead--
 			}
+			b.pieces, b.seen = b.pieces[1:], b.seen-1
+			*p = piece{} // frees what was fetched
+		case err == nil:
+			continue
+		case p.held != nil:
+			p.held = nil
+		case errors.Is(err, io.EOF):
+			return n, io.ErrUnexpectedEOF
+		default:
+			return n, err
 		}
-		var err error
-		if writes[i] != nil {
-			err, writes[i], ahead = writes[i](), nil, ahead-1
-		} else {
-			err = r.writePiece(ctx, dest, p)
-		}
-		if err != nil {
-			return err
+		b.closeCurrent()
+		err = nil
+	}
+	return n, nil
+}
+
+func (b *piecesBody) open(first piece) (io.ReadCloser, error) {
+	for ; b.seen < len(b.pieces) && b.ahead < gapsAhead; b.seen++ {
+		if gap := &b.pieces[b.seen]; b.seen > 0 && gap.held == nil && gap.Length <= maxShortGap {
+			gap.fetched, b.ahead = b.fetchAhead(gap.Part), b.ahead+1
 		}
 	}
-	return nil
+	switch {
+	case first.held != nil:
+		return first.held(b.ctx, first.Offset, first.Length)
+	case first.fetched != nil:
+		return first.fetched()
+	default:
+		return b.plain(b.ctx, first.Offset, first.Length)
+	}
 }
 
 // fetchAhead reads a gap into memory, so that it does not hold one of the registry's slots until its turn.
-func (r read) fetchAhead(ctx context.Context, dest io.Writer, gap layer.Part) (write func() error) {
-	buffer, done := bytes.NewBuffer(make([]byte, 0, gap.Length)), make(chan error, 1)
-	go func() { done <- copyRange(ctx, buffer, sourceFunc(r.plain), gap.Offset, gap.Length) }()
-	return func() error {
-		err := <-done
-		if err == nil {
-			_, err = buffer.WriteTo(dest)
+func (b *piecesBody) fetchAhead(gap layer.Part) func() (io.ReadCloser, error) {
+	fetched := sync.OnceValues(func() (io.ReadCloser, error) {
+		buffer := bytes.NewBuffer(make([]byte, 0, gap.Length))
+		if err := copyRange(b.ctx, buffer, sourceFunc(b.plain), gap.Offset, gap.Length); err != nil {
+			return nil, err
 		}
-		return err
+		return io.NopCloser(buffer), nil
+	})
+	go func() { _, _ = fetched() }() // its reader gets the result
+	return fetched
+}
+
+func (b *piecesBody) closeCurrent() {
+	if b.current != nil {
+		_ = b.current.Close()
+		b.current = nil
 	}
 }
 
-// writePiece fetches whatever this machine turns out to lack.
-func (r read) writePiece(ctx context.Context, dest io.Writer, p piece) error {
-	written := &countingWriter{Writer: dest}
-	if p.held != nil {
-		_ = copyRange(ctx, written, p.held, p.Offset, p.Length)
-	}
-	if written.err != nil {
-		return written.err
-	}
-	return copyRange(ctx, dest, sourceFunc(r.plain), p.Offset+written.count, p.Length-written.count)
-}
-
-type countingWriter struct {
-	io.Writer
-	count int64
-	err   error
-}
-
-func (w *countingWriter) Write(p []byte) (n int, _ error) {
-	n, w.err = w.Writer.Write(p)
-	w.count += int64(n)
-	return n, w.err
+func (b *piecesBody) Close() error {
+	b.cancel()
+	b.closeCurrent()
+	return nil
 }

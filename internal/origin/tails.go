@@ -76,7 +76,7 @@ func (t *tails) remove(blob digest.Digest) {
 func (t *tails) pieceOf(desc ocispec.Descriptor) (piece, bool) {
 	tail := t.get(desc.Digest)
 	part := layer.Part{Offset: desc.Size - int64(len(tail)), Length: int64(len(tail))}
-	return piece{part, func(_ context.Context, offset, length int64) (io.ReadCloser, error) {
+	return piece{Part: part, held: func(_ context.Context, offset, length int64) (io.ReadCloser, error) {
 		return io.NopCloser(io.NewSectionReader(bytes.NewReader(tail), offset-part.Offset, length)), nil
 	}}, len(tail) > 0 && part.Offset >= 0
 }
