@@ -62,7 +62,7 @@ var allScenarios = []scenario{
 	{name: "scan", workload: (*inputs).scan, targets: fasterThanStock(1, measure.Lazylayer), contenders: of(measure.Lazylayer, measure.Stock)},
 	{name: "no-fuse", workload: (*inputs).echo, targets: fasterThanStock(1, measure.NoFUSE, measure.NoFUSEOnPlain),
 		contenders: of(measure.NoFUSE, measure.NoFUSEOnPlain, measure.Stock)},
-	{name: "scale", workload: scale("scale", scaleFiles, scaleBytes), contenders: scaled, targets: func(*judge) {}},
+	{name: "scale", workload: scale("scale", scaleFiles, scaleBytes), contenders: scaled, targets: scaleTargets},
 	{name: "scale-files", workload: scale("scale-files", 10*scaleFiles, scaleBytes), contenders: scaled, targets: scalingTargets},
 	{name: "scale-bytes", workload: scale("scale-bytes", scaleFiles, 10*scaleBytes), contenders: scaled, targets: scalingTargets},
 	{name: "history", record: &typicalRecord, targets: historyTargets,

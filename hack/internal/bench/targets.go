@@ -48,7 +48,11 @@ func outputTargets(j *judge) {
 	j.faster(measure.Lazylayer, j.fasterStargz(), 1)
 }
 
+// scaleTargets takes stock's bytes from the contender that downloads stock's cache whole.
+func scaleTargets(j *judge) { j.fetchesLike(measure.Lazylayer, measure.LazylayerOnPlain) }
+
 func scalingTargets(j *judge) {
+	scaleTargets(j)
 	for _, contender := range scaled {
 		small, smallRan := j.report.find("scale", j.link, contender.Name)
 		if large, ran := j.result(contender); ran && smallRan {
@@ -102,9 +106,7 @@ func (j *judge) atLeast(name string, measured, limit float64) {
 func (j *judge) resources(contenders []measure.Contender) {
 	for _, c := range contenders {
 		if c.Program == harness.Lazylayerd {
-			j.compare(c, measure.Stock, func(ours, stock result) {
-				j.atMost(ours.Contender+": times the bytes that stock fetches", ours.BytesDown/stock.BytesDown, 1.15)
-			})
+			j.fetchesLike(c, measure.Stock)
 			for _, stock := range of(measure.Stock, measure.ForcedZstd) {
 				j.compare(c, stock, func(ours, stock result) {
 					j.atMost(ours.Contender+": MiB more than "+stock.Contender+" at peak", (ours.PeakMemory-stock.PeakMemory)/(1<<20), 100)
@@ -112,6 +114,12 @@ func (j *judge) resources(contenders []measure.Contender) {
 			}
 		}
 	}
+}
+
+func (j *judge) fetchesLike(ours, stock measure.Contender) {
+	j.compare(ours, stock, func(our, their result) {
+		j.atMost(ours.Name+": times the bytes that stock fetches", our.BytesDown/their.BytesDown, 1.15)
+	})
 }
 
 func (j *judge) fasterStargz() (best measure.Contender) {
