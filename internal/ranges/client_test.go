@@ -196,3 +196,16 @@ func TestSparesAreAskedOnlyAfterAFailure(t *testing.T) {
 	requireRanges(t, blob, 2)
 	require.EqualValues(t, 1, requests.Load())
 }
+
+func TestTheLastTryIsAtTheEndOfThePatience(t *testing.T) {
+	const patience = time.Second
+	began := time.Now()
+	registry, _ := server(t, func(_ int32, w http.ResponseWriter, r *http.Request) {
+		if time.Since(began) < patience {
+			w.WriteHeader(http.StatusServiceUnavailable)
+			return
+		}
+		serveBlob(w, r)
+	})
+	require.NoError(t, readRange(t.Context(), t, blobAt(t, NewClient(Options{Patience: patience}), registry), 1, 10))
+}

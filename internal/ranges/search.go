@@ -87,14 +87,12 @@ func (s *search) beginRound() (*attempt, error) {
 	}
 	if !isNew && s.rounds > 1 {
 		backoff := min(firstBackoff<<min(s.rounds-2, 10), maxBackoff)
-		pause = max(pause, backoff/2+rand.N(backoff))
-		left, isLast := time.Until(s.deadline), false
-		if pause >= left {
-			if !slices.ContainsFunc(s.tried, func(t *triedRoute) bool { return t.unanswered != nil }) {
-				return nil, s.failure()
-			}
-			pause, isLast = left, true
+		left := time.Until(s.deadline)
+		isLast := left <= 0 || pause >= left
+		if isLast && !slices.ContainsFunc(s.tried, func(t *triedRoute) bool { return t.unanswered != nil }) {
+			return nil, s.failure()
 		}
+		pause = min(max(pause, backoff/2+rand.N(backoff)), left) // the last round begins at the deadline
 		if found, _, err := s.await(nil, pause); found != nil || err != nil {
 			return found, err
 		} else if isLast {
