@@ -107,12 +107,13 @@ func daemonSettings(command *cli.Command) (s settings, err error) {
 
 func completionDelay() (time.Duration, error) {
 	delay, err := durationIn(completeVariable, defaultCompleteAfter)
-	if isOn, switchErr := switchIn(completeVariable, true); err != nil && switchErr == nil && !isOn {
-		return -1, nil
-	} else if err != nil {
-		return 0, cli.Exit(err.Error()+", nor off", buildkitd.ExitUsage)
+	if err == nil {
+		return delay, nil
 	}
-	return delay, nil
+	if isOn, switchErr := switchIn(completeVariable, true); switchErr == nil && !isOn {
+		return -1, nil
+	}
+	return 0, cli.Exit(err.Error()+", nor off", buildkitd.ExitUsage)
 }
 
 func durationIn(variable string, fallback time.Duration) (time.Duration, error) {

@@ -64,14 +64,13 @@ func wanted(r *http.Request) (first, last int64, ok bool) {
 
 // onRanges plays a fault on those that it chooses, and counts them.
 func onRanges(played *atomic.Int32, choose func(r *http.Request) bool, play fault) fault {
-	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+	return onlyWhile(func(r *http.Request) bool {
 		if _, _, ok := wanted(r); !ok || !choose(r) {
-			registry.ServeHTTP(w, r)
-			return
+			return false
 		}
 		played.Add(1)
-		play(w, r, registry)
-	}
+		return true
+	}, play)
 }
 
 // onlyWhile plays a fault on every request, for as long as applies says so.

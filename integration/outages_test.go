@@ -125,12 +125,7 @@ func TestAFailingMirrorIsPassedOver(t *testing.T) {
 		s.run("it answers 404, "+mode, func(s *scene) {
 			var asked atomic.Int32
 			missing := answerWith(http.StatusNotFound)
-			registry, mirror := s.faultyFront(noFault), s.faultyFront(onlyWhile(always, func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
-				if _, _, isOurs := wanted(r); isOurs {
-					asked.Add(1)
-				}
-				missing(w, r, nil)
-			}))
+			registry, mirror := s.faultyFront(noFault), s.faultyFront(firstOf(onRanges(&asked, always, missing), missing))
 			s.requireAllRead(s.mirrored(options, registry, mirror), registry, root)
 			require.Positive(s, asked.Load())
 			require.LessOrEqual(s, int(asked.Load()), blobs)

@@ -10,12 +10,14 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
+const layerDownloadPrefix = "layer-"
+
 // LayerDownloadRef is the name of the writer with which BuildKit downloads a layer.
-func LayerDownloadRef(blob digest.Digest) string { return "layer-" + blob.String() }
+func LayerDownloadRef(blob digest.Digest) string { return layerDownloadPrefix + blob.String() }
 
 // IsLayerDownload tells BuildKit's download of a layer by the name that its writer is given.
 func IsLayerDownload(writer content.WriterOpts) bool {
-	return strings.HasPrefix(writer.Ref, "layer-") && writer.Desc.Digest != ""
+	return strings.HasPrefix(writer.Ref, layerDownloadPrefix) && writer.Desc.Digest != ""
 }
 
 // OpenDownload opens the file that a writer of the worker's store is filling. The store itself shows nothing before the end.

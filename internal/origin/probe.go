@@ -78,10 +78,12 @@ func (c *Catalog) Reach(ctx context.Context, blob digest.Digest, size int64, loc
 }
 
 // Check makes sure that the copy can be had. It does not wait long.
-func (b Copy) Check(ctx context.Context) error {
+func (b Copy) Check(ctx context.Context) error { return b.checkAt(ctx, b.Size-1) }
+
+func (b Copy) checkAt(ctx context.Context, offset int64) error {
 	r := b.read()
 	r.isBrief = true
-	_, err := r.probe(ctx, b.Size-1)
+	_, err := r.probe(ctx, offset)
 	return err
 }
 
@@ -89,12 +91,9 @@ func (b Copy) Check(ctx context.Context) error {
 // of the same tar in the build's images, which a build that misses the cache would need.
 func (b Copy) MayWorkNextTime(ctx context.Context, fromImages []Copy) bool {
 	isRefused := func(b Copy, offset int64) bool {
-		r := b.read()
-		r.isBrief = true
 		ctx, cancel := context.WithTimeout(ctx, 3*time.Second) // a refusal comes at once
 		defer cancel()
-		_, err := r.probe(ctx, offset)
-		return ranges.IsRefusal(err)
+		return ranges.IsRefusal(b.checkAt(ctx, offset))
 	}
 	isGone := func(b Copy) bool { return isRefused(b, b.Size-1) }
 	if isGone(b) { // a hit checks that byte, and is then a miss

@@ -17,8 +17,7 @@ var (
 	ErrThrottled = errors.New("it keeps answering ranges with 429 Too Many Requests")
 )
 
-// ErrNoRoute is the error of a blob that has none.
-var ErrNoRoute = errors.New("no build has said where this blob is: import its cache again")
+var errNoRoute = errors.New("no build has said where this blob is: import its cache again")
 
 // Refusal marks an answer that asking again will not change.
 func Refusal(err error) error { return refusal{err} }

@@ -224,7 +224,7 @@ func (s *search) failure() error {
 		waited := max(s.Patience-time.Until(s.deadline), 0).Round(time.Second)
 		passing[0] = fmt.Errorf("%w (giving up after %s)", passing[0], waited)
 	} else if len(refusals) == 0 {
-		refusals = []error{ErrNoRoute}
+		refusals = []error{errNoRoute}
 	}
 	return &Failure{IsRefusal: len(passing) == 0, causes: append(passing, refusals...)}
 }

@@ -48,8 +48,9 @@ func (w *importingWorker) FromRemote(ctx context.Context, listed *solver.Remote)
 	}
 	held, reused := w.asHeld(ctx, listed)
 	remote := w.manager.Catalog.ForImport(held)
+	copies := w.cache.copiesOf(held)
 	for _, build := range w.builds {
-		build.Use(w.cache.copiesOf(held)...)
+		build.Use(copies...)
 	}
 	var chain layer.Chain
 	if location := w.cache.location; location != nil {
