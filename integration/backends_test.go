@@ -43,6 +43,7 @@ func TestLocalCacheIsLazy(t *testing.T) {
 }
 
 func TestLocalCacheIsReadWithFewCalls(t *testing.T) {
+	t.Parallel()
 	for attributes, most := range map[string]int64{chunked: 30, usersFlags: 8} {
 		t.Run(attributes, func(t *testing.T) {
 			s := newScene(t)

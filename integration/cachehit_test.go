@@ -96,6 +96,7 @@ func TestOneRequestFetchesEachIndexAndAShellsFiles(t *testing.T) {
 }
 
 func TestStockImportsOurCache(t *testing.T) {
+	t.Parallel()
 	for name, attributes := range map[string]string{"image manifest": chunked, "index": "compression=zstd:chunked,image-manifest=false"} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
@@ -119,6 +120,7 @@ func TestStockImportsOurCache(t *testing.T) {
 }
 
 func TestStocksCacheIsAHitAndThenBecomesLazy(t *testing.T) {
+	t.Parallel()
 	for _, c := range []struct{ theirs, mode string }{{"compression=zstd", "max"}, {"compression=zstd,force-compression=true", "min"}} {
 		t.Run(c.mode, func(t *testing.T) {
 			s := newScene(t)
@@ -228,6 +230,7 @@ func TestDaemonlessScript(t *testing.T) {
 }
 
 func TestOtherWaysToRun(t *testing.T) {
+	t.Parallel()
 	ways := map[string]harness.DaemonOptions{
 		"one thread": {Env: []string{"GOMAXPROCS=1"}},
 	}

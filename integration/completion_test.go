@@ -38,6 +38,7 @@ func rootOf(t *testing.T, build harness.Build) string {
 }
 
 func TestIdleBuilderTurnsLayersNative(t *testing.T) {
+	t.Parallel()
 	cases := map[string]struct {
 		attributes string
 		rootful    bool
@@ -84,6 +85,7 @@ func (s *scene) collectCache() {
 }
 
 func TestLongStepOutlivesItsCache(t *testing.T) {
+	t.Parallel()
 	for name, before := range map[string]string{"unread": "true", "mostly read": "cat /app/big > /dev/null"} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)

@@ -98,6 +98,7 @@ func TestPlainContainerdUnpacksOurLayers(t *testing.T) {
 }
 
 func TestProxyPluginOfContainerd(t *testing.T) {
+	t.Parallel()
 	for way, flags := range map[string][]string{"streamed": nil, "lazy": {"--trust-diff-ids"}} {
 		t.Run(way, func(t *testing.T) {
 			s := newScene(t)

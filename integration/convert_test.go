@@ -79,6 +79,7 @@ func TestConvertAndMountAnImage(t *testing.T) {
 }
 
 func TestConvertAndMountACache(t *testing.T) {
+	t.Parallel()
 	for _, form := range []string{"image-manifest=true", "image-manifest=false"} {
 		t.Run(form, func(t *testing.T) {
 			s := newScene(t)

@@ -53,6 +53,7 @@ func TestCorruptChunkFailsTheBuildAndIsNotCached(t *testing.T) {
 }
 
 func TestUnusableBlobIsACacheMissWithAWarning(t *testing.T) {
+	t.Parallel()
 	for cause, damage := range map[string]func(*scene){
 		"404 Not Found":    func(s *scene) { require.NoError(s, os.Remove(s.registry.BlobPath(s.bigLayer().Digest))) },
 		"index is corrupt": func(s *scene) { s.flipByte(s.bigLayer().Digest, s.bigLayer().Size-500) },
@@ -189,6 +190,7 @@ func (s *scene) lyingImage(convertFlags ...string) ocispec.Manifest {
 }
 
 func TestImageThatLiesAboutItsDiffIDPoisonsNothing(t *testing.T) {
+	t.Parallel()
 	for _, dialect := range []string{"podman", "stargz"} {
 		t.Run(dialect, func(t *testing.T) { requireNoPoisoning(newScene(t), dialect) })
 	}

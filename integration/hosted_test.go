@@ -89,6 +89,7 @@ func githubStandIn(t *testing.T) (attributes string, stored objects) {
 }
 
 func TestHostedBackendsKeepWorking(t *testing.T) {
+	t.Parallel()
 	for name, standIn := range map[string]func(*testing.T) (string, objects){"gha": githubStandIn, "azblob": azureStandIn} {
 		for _, compression := range []string{"gzip", "zstd:chunked"} {
 			t.Run(name+" "+compression, func(t *testing.T) {

@@ -12,6 +12,7 @@ import (
 var fullSize = flag.Bool("full-size", false, "build a 5 GB file and a million entries, and not a hundredth of each")
 
 func TestLargeLayers(t *testing.T) {
+	t.Parallel()
 	hundredths := 1
 	if *fullSize {
 		hundredths = 100

@@ -7,8 +7,10 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -94,11 +96,34 @@ func newScene(t *testing.T) *scene {
 	s := &scene{T: t, registry: startRegistry(t, t.TempDir()), link: &harness.Link{}}
 	s.address = must(s.link.Relay(s.registry.Address))(t)
 	t.Cleanup(s.link.Close)
-	require.NoError(t, s.registry.PushImage("base", ocispec.ImageConfig{Env: []string{"PATH=/bin"}}, must(harness.BusyboxLayer())(t), harness.Tar(
-		harness.Dir("base", 0o755), harness.File("base/data", 0o644, baseData), harness.File("base/deleted", 0o644, []byte("x")),
-		harness.File("base/unread", 0o644, harness.Content(2, 8<<20)))))
+	base := must(baseImage())(t)
+	for _, blob := range base.blobs {
+		must(s.registry.PutBlob("base", "", blob))(t)
+	}
+	require.NoError(t, s.registry.PutManifest("base", "latest", base.manifest))
 	return s
 }
+
+type compressedImage struct {
+	manifest ocispec.Manifest
+	blobs    [][]byte
+}
+
+// baseImage is compressed once: for each of some hundred scenes, that would take minutes.
+var baseImage = sync.OnceValues(func() (image compressedImage, err error) {
+	busybox, err := harness.BusyboxLayer()
+	if err != nil {
+		return image, err
+	}
+	keep := func(mediaType string, blob []byte) (ocispec.Descriptor, error) {
+		image.blobs = append(image.blobs, blob)
+		return ocispec.Descriptor{MediaType: mediaType, Digest: digest.FromBytes(blob), Size: int64(len(blob))}, nil
+	}
+	image.manifest, err = harness.PutImage(keep, runtime.GOARCH, ocispec.ImageConfig{Env: []string{"PATH=/bin"}}, busybox, harness.Tar(
+		harness.Dir("base", 0o755), harness.File("base/data", 0o644, baseData), harness.File("base/deleted", 0o644, []byte("x")),
+		harness.File("base/unread", 0o644, harness.Content(2, 8<<20))))
+	return image, err
+})
 
 // run is t.Run for parallel subtests that share the registry.
 func (s *scene) run(name string, test func(s *scene)) {

@@ -18,6 +18,7 @@ import (
 )
 
 func TestStocksCachesAreStreamedAndFetchedOnce(t *testing.T) {
+	t.Parallel()
 	for _, compression := range []string{"gzip", "zstd", "uncompressed"} {
 		t.Run(compression, func(t *testing.T) {
 			s := newScene(t)
