@@ -29,7 +29,7 @@ func TestAFailedProbeMeansExtractionWithTheReason(t *testing.T) {
 	const why = "overlayfs on FUSE does not work here: mounting the overlay"
 	require.Contains(t, build.Progress, why)
 	require.Contains(t, printed(t, "status", "--addr", daemon.Address), "lazy layers are off: "+why)
-	require.Zero(t, lazyMounts(t, daemon))
+	require.Empty(t, fuseMounts(t, daemon))
 }
 
 var stateOnTmpfs = after(`mkdir "$HOME/state"; mount -t tmpfs none "$HOME/state"`)

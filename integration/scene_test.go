@@ -284,9 +284,14 @@ func fuseServer(t *testing.T, daemon *harness.Daemon) (child, parent int) {
 	return child, parent
 }
 
-func lazyMounts(t *testing.T, daemon *harness.Daemon) int {
+func fuseMounts(t *testing.T, daemon *harness.Daemon) []string {
 	_, pid := fuseServer(t, daemon)
-	return strings.Count(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", pid)))(t)), " - fuse.lazylayer ")
+	return regexp.MustCompile(`.* - fuse\.lazylayer `).FindAllString(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", pid)))(t)), -1)
+}
+
+// lazyMounts leaves out those of the probe, which runs beside a daemon's start.
+func lazyMounts(t *testing.T, daemon *harness.Daemon) int {
+	return len(slices.DeleteFunc(fuseMounts(t, daemon), func(line string) bool { return strings.Contains(line, "/probe/") }))
 }
 
 // lazylayerd runs a command of ours that ends by itself.
