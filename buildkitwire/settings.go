@@ -13,6 +13,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/internal/account"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
@@ -25,6 +26,8 @@ const (
 	upgradeZstdVariable = "LAZYLAYER_UPGRADE_ZSTD_CACHE"
 	lazyVariable        = "LAZYLAYER_LAZY"
 	completeVariable    = "LAZYLAYER_COMPLETE_AFTER"
+	mountsVariable      = "LAZYLAYER_CACHE_MOUNTS"
+	excludeVariable     = "LAZYLAYER_CACHE_MOUNTS_EXCLUDE"
 	// These two are for our own tests, which would otherwise wait out the defaults many times.
 	delayVariable    = "LAZYLAYER_TEST_DELAY"
 	patienceVariable = "LAZYLAYER_TEST_PATIENCE"
@@ -44,6 +47,7 @@ type settings struct {
 	lazy        bool
 	upgradeZstd bool
 	summaryFile string
+	cacheMounts cachemounts.Defaults
 	delay       time.Duration // before idle work
 	patience    time.Duration // of a read
 	// completeAfter is how long a step runs before its layers are fetched whole. Negative is never.
@@ -88,6 +92,10 @@ func daemonSettings(command *cli.Command) (s settings, err error) {
 			return s, err
 		}
 	}
+	if s.cacheMounts.Export, err = switchIn(mountsVariable, false); err != nil {
+		return s, err
+	}
+	s.cacheMounts.Exclude = os.Getenv(excludeVariable)
 	if s.delay, err = durationIn(delayVariable, defaultDelay); err != nil {
 		return s, err
 	}

@@ -35,6 +35,11 @@ func (e *extension) solve(ctx context.Context, request *controlapi.SolveRequest,
 	}
 	ctx, build, end := e.builds.Begin(ctx, request.GetSession())
 	defer end()
+	mounts, err := e.worker.mounts.Begin(ctx, build, request.GetCache())
+	if err != nil {
+		return nil, err
+	}
+	defer mounts.End()
 	sumUp := account.BeginSummary(e.table)
 	for _, cache := range request.GetCache().GetImports() {
 		e.worker.caches.Anticipate(ctx, request.GetSession(), cache.GetType(), cache.GetAttrs())
@@ -46,10 +51,12 @@ func (e *extension) solve(ctx context.Context, request *controlapi.SolveRequest,
 	}
 	if e.lazy != nil && keepsLayers {
 		e.lazy.CopyFromClient(ctx, build)
+		mounts.CopyFromClient(ctx)
 	}
 	response, _ := result.(*controlapi.SolveResponse)
 	if !request.GetInternal() { // a client's own, such as a probe, gets no summary
 		ended := account.Build{Ref: request.GetRef(), Started: build.Start, Succeeded: err == nil, Misses: build.Misses()}
+		ended.CacheMounts, ended.Warnings = mounts.Summary()
 		for _, used := range build.Layers() {
 			ended.Layers = append(ended.Layers, used.Descriptor)
 		}

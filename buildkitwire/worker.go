@@ -8,6 +8,7 @@ import (
 	"github.com/moby/buildkit/cache"
 	cacheconfig "github.com/moby/buildkit/cache/config"
 	"github.com/moby/buildkit/exporter"
+	"github.com/moby/buildkit/frontend"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/worker"
@@ -16,6 +17,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
@@ -31,6 +33,7 @@ type hookedWorker struct {
 	worker.Worker
 	caches  *caches.Manager
 	outputs *outputs.Outputs
+	mounts  *cachemounts.Manager
 }
 
 var _ compat.Worker = hookedWorker{}
@@ -51,6 +54,16 @@ func (w hookedWorker) Exporter(name string, sessions *session.Manager) (exporter
 	return w.outputs.Wrap(name, stock), nil
 }
 
+func (w hookedWorker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBridge, sessions *session.Manager, proxy worker.ProxyOpt) (solver.Op, error) {
+	w.mounts.NoteStep(v, bridge)
+	return w.Worker.ResolveOp(v, bridge, sessions, proxy)
+}
+
+func (w hookedWorker) PruneCacheMounts(ctx context.Context, ids map[string]bool) error {
+	w.mounts.Retire(ids)
+	return w.Worker.PruneCacheMounts(ctx, ids)
+}
+
 // startWorker makes the OCI worker: with lazy layers if it can, else as stock does.
 func (e *extension) startWorker(ctx context.Context) (err error) {
 	snapshotter, notLazy := e.chooseSnapshotter()
@@ -68,14 +81,20 @@ func (e *extension) startWorker(ctx context.Context) (err error) {
 	w.SourceManager.Register(e.builds.Watch(w.ImageSource, store))
 	w.SourceManager.Register(e.builds.Watch(w.OCILayoutSource, store))
 
+	mounts := &cachemounts.Manager{
+		Defaults: e.settings.cacheMounts, Catalog: e.catalog, Table: e.table, Builds: &e.builds,
+		Records: w.CacheMgr, Snapshots: w.Snapshotter, ScratchDir: e.daemon.Config.Root, Lazy: e.lazy, NotLazy: notLazy,
+	}
+	w.CacheMgr = mounts.WrappedRecords()
 	converter := &compress.Converter{Store: store, Leases: w.LeaseManager(), Catalog: e.catalog}
 	e.worker = hookedWorker{
-		Worker:  w,
-		caches:  &caches.Manager{Catalog: e.catalog, Builds: &e.builds, Store: store, UpgradeZstd: e.settings.upgradeZstd, NotLazy: notLazy},
+		Worker: w, mounts: mounts,
+		caches:  &caches.Manager{Catalog: e.catalog, Builds: &e.builds, Store: store, Mounts: mounts, UpgradeZstd: e.settings.upgradeZstd, NotLazy: notLazy},
 		outputs: &outputs.Outputs{Store: store, Leases: w.LeaseManager(), Catalog: e.catalog, Converter: converter},
 	}
 	if e.lazy != nil {
 		e.worker.Worker, e.worker.caches.Layers, converter.StreamedLayer = e.lazy, e.lazy, e.lazy.StreamedLayer
+		e.lazy.WhenIdle(mounts.CompleteAll)
 	}
 	return nil
 }
@@ -106,7 +125,7 @@ func (e *extension) startLazyWorker(ctx context.Context, stock runc.SnapshotterF
 	logrus.Info("lazy layers are on") // before the probe, which may take it back
 	e.lazy, err = lazyworker.New(ctx, lazyworker.Options{
 		StateDir: cfg.Root, ChunkCacheSize: e.settings.cacheSize, Delay: e.settings.delay, CompleteAfter: e.settings.completeAfter, Runtime: cfg.Workers.OCI.Binary,
-		Catalog: e.catalog, Table: e.table, Builds: &e.builds, WrapApplier: e.meterExtractions,
+		Catalog: e.catalog, Table: e.table, Builds: &e.builds, WrapApplier: e.meterExtractions, CacheMountBlobs: cachemounts.BlobsInUse,
 		Stock: func(root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error) {
 			return e.workerOptions(ctx, root, snapshotter)
 		},

@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
 // FuzzHints covers what is read without being trusted: a profile, and a pack's records.
@@ -17,8 +19,8 @@ func FuzzHints(f *testing.F) {
 	require.NoError(f, os.WriteFile(path, make([]byte, 100), 0o600))
 	f.Fuzz(func(t *testing.T, profile string, records []byte) {
 		const chunks = 40
-		if waves, err := Profile(profile).decode(chunks); err == nil {
-			require.Len(t, waves, chunks)
+		if waveOf, err := waves.Decode(profile, chunks); err == nil {
+			require.Len(t, waveOf, chunks)
 		}
 		require.NoError(t, os.WriteFile(path+recordsSuffix, records, 0o600))
 		cache := &Cache{places: map[[sha256.Size]byte]place{}}

@@ -1,29 +1,17 @@
 package fetch
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"encoding/base64"
-	"errors"
-	"fmt"
-	"io"
 	"slices"
-	"strings"
 	"sync/atomic"
 
-	"github.com/klauspost/compress/flate"
+	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
 // Profile says which chunks of a blob were read, and roughly when. It is text,
 // and only ever a hint. The empty Profile says that none were.
 type Profile string
-
-const (
-	profileVersion = "v1:"
-	// waves is how finely a profile keeps the order of reads.
-	waves = 16
-)
 
 // readClock orders first reads across Readers.
 var readClock atomic.Uint32
@@ -49,10 +37,10 @@ func Record(readers []*Reader) []Profile {
 		for chunk, time := range reads {
 			if time != 0 {
 				rank, _ := slices.BinarySearch(times, time)
-				waveOf[chunk] = byte(1 + rank*waves/len(times))
+				waveOf[chunk] = byte(1 + rank*waves.Last/len(times))
 			}
 		}
-		profiles[i] = encodeProfile(waveOf)
+		profiles[i] = Profile(waves.Encode(waveOf))
 	}
 	return profiles
 }
@@ -70,31 +58,6 @@ func (r *Reader) likelyFirstReads() []uint32 {
 		}
 	}
 	return reads
-}
-
-func encodeProfile(waveOf []byte) Profile {
-	if len(bytes.Trim(waveOf, "\x00")) == 0 {
-		return ""
-	}
-	var compressed bytes.Buffer
-	writer, _ := flate.NewWriter(&compressed, flate.DefaultCompression) // neither the level nor the buffer can fail
-	_, _ = writer.Write(waveOf)
-	_ = writer.Close()
-	return Profile(profileVersion + base64.RawStdEncoding.EncodeToString(compressed.Bytes()))
-}
-
-// decode returns each chunk's wave, which is zero if it was not read.
-func (p Profile) decode(chunks int) ([]byte, error) {
-	encoded, known := strings.CutPrefix(string(p), profileVersion)
-	if !known {
-		return nil, errors.New("this release does not know its version")
-	}
-	inflated := flate.NewReader(base64.NewDecoder(base64.RawStdEncoding, strings.NewReader(encoded)))
-	waveOf, err := io.ReadAll(io.LimitReader(inflated, int64(chunks)+1))
-	if err == nil && len(waveOf) != chunks {
-		err = fmt.Errorf("it is not for a blob of %d chunks", chunks)
-	}
-	return waveOf, err
 }
 
 // plannedRun is one request of a replay.
@@ -115,7 +78,7 @@ func Replay(readers []*Reader, profiles []Profile) []error {
 			continue
 		}
 		var waveOf []byte
-		if waveOf, errs[i] = profiles[i].decode(r.layout.Len()); errs[i] == nil {
+		if waveOf, errs[i] = waves.Decode(string(profiles[i]), r.layout.Len()); errs[i] == nil {
 			plan = append(plan, r.plan(waveOf)...)
 		}
 	}
@@ -165,7 +128,7 @@ func (r *Reader) Waves() []byte {
 func (r *Reader) Expect(i int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.planned[i] = cmp.Or(r.planned[i], waves)
+	r.planned[i] = cmp.Or(r.planned[i], waves.Last)
 }
 
 // WarmChunk is ReadChunk for a cache above this one, which will hide whether the chunk is used.

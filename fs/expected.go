@@ -27,36 +27,37 @@ type Expected struct {
 // ExpectedFiles returns those of a chain's trees, in about the order of their use.
 func ExpectedFiles(trees []*Tree) (files []Expected) {
 	for i, tree := range trees {
-		if tree.layer == nil || tree.layer.Chunks() == nil {
-			continue
-		}
-		own := tree.expected(i, tree.layer.Chunks().Waves())
-		slices.SortFunc(own, func(a, b Expected) int { return cmp.Compare(a.chunk, b.chunk) })
-		for i, witness := 0, 0; i < len(own); i++ {
-			if i == witness {
-				own[i].Size, witness = 0, i+1+rand.N(2*witnessEvery-1)
+		for _, source := range tree.layers {
+			own := tree.expected(i, source)
+			slices.SortFunc(own, func(a, b Expected) int { return cmp.Compare(a.chunk, b.chunk) })
+			for i, witness := 0, 0; i < len(own); i++ {
+				if i == witness {
+					own[i].Size, witness = 0, i+1+rand.N(2*witnessEvery-1)
+				}
 			}
+			files = append(files, own...)
 		}
-		files = append(files, own...)
 	}
-	slices.SortFunc(files, func(a, b Expected) int {
-		return cmp.Or(cmp.Compare(a.wave, b.wave), a.Layer-b.Layer, cmp.Compare(a.chunk, b.chunk))
-	})
+	slices.SortStableFunc(files, func(a, b Expected) int { return cmp.Compare(a.wave, b.wave) })
 	return files
 }
 
-func (t *Tree) expected(layer int, waves []byte) (files []Expected) {
+func (t *Tree) expected(layer int, source *Layer) (files []Expected) {
+	if source.Chunks() == nil {
+		return nil
+	}
+	waves := source.Chunks().Waves()
 	if !slices.ContainsFunc(waves, func(wave byte) bool { return wave != 0 }) {
 		return nil
 	}
-	chunks := t.layer.Chunks().Index.Chunks
+	chunks := source.Chunks().Index.Chunks
 	var visit func(dir *node, path string)
 	visit = func(dir *node, path string) {
 		for name, c := range dir.dir.children {
 			switch n, entry := c.node, c.node.content.entry; {
 			case n.dir != nil:
 				visit(n, path+name+"/")
-			case n.is(unix.S_IFREG) && n.content.layer == t.layer:
+			case n.is(unix.S_IFREG) && n.content.layer == source:
 				for i := entry.FirstChunk; i < entry.EndChunk; i++ {
 					if waves[i] != 0 {
 						files = append(files, Expected{layer, path + name, chunks[i].FileOffset, int64(chunks[i].Size), i, waves[i]})

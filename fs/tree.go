@@ -13,7 +13,7 @@ import (
 type Tree struct {
 	root    *node
 	parent  *Tree
-	layer   *Layer    // of a tree that Stack made
+	layers  []*Layer  // that its own files are in, if Stack or Compose made it
 	nodes   []*node   // by ID, from 1
 	disk    *diskTree // of an extracted layer
 	created int64     // stands for the time of extraction
@@ -45,7 +45,7 @@ func Predict(parent *Tree, layer *Layer, rootless bool) (*Tree, error) {
 
 func stack(parent *Tree, layer *Layer, host host, lenient bool) (*Tree, error) {
 	tree := newTree(parent)
-	tree.layer = layer
+	tree.layers = []*Layer{layer}
 	if err := extract(tree, layer, host, lenient); err != nil {
 		return nil, err
 	}

@@ -3,7 +3,9 @@ package main
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"strconv"
+	"time"
 
 	"github.com/urfave/cli/v3"
 
@@ -27,18 +29,19 @@ func inspectCommand() *cli.Command {
 
 func inspect(ctx context.Context, command *cli.Command) error {
 	progress, stop := showProgress("downloading layers without an index")
-	layers, err := images.Inspect(ctx, command.Args().First(), command.String("platform"), progress)
+	found, err := images.Inspect(ctx, command.Args().First(), command.String("platform"), progress)
 	stop()
 	if err != nil {
 		return err
 	}
 	if command.Bool("json") {
-		return printJSON(struct {
-			Layers []images.Inspected `json:"layers"`
-		}{layers})
+		return printJSON(found)
 	}
 	rows := [][]string{{"LAYER", "ON", "DIGEST", "PLATFORM", "SIZE", "FORMAT", "LAZY"}}
-	for _, l := range layers {
+	for _, l := range found.Layers {
+		if l.OfCacheMount {
+			continue
+		}
 		parent, lazy := "-", "yes"
 		if l.Parent != 0 {
 			parent = strconv.Itoa(l.Parent)
@@ -54,5 +57,17 @@ func inspect(ctx context.Context, command *cli.Command) error {
 		}
 		rows = append(rows, []string{strconv.Itoa(l.Number), parent, shortDigest(l.Digest), cmp.Or(l.Platform, "-"), size(l.Size), l.Format, lazy})
 	}
+	if err := printTable(rows); err != nil || len(found.CacheMounts) == 0 {
+		return err
+	}
+	rows = [][]string{{"CACHE MOUNT", "OWNER", "FILES", "SIZE", "STORED", "BLOBS", "LAST USED"}}
+	for _, m := range found.CacheMounts {
+		owner := "-"
+		if m.Start.Directory != "" {
+			owner = fmt.Sprintf("%d:%d %04o", m.Start.UID, m.Start.GID, m.Start.Mode)
+		}
+		rows = append(rows, []string{m.ID, owner, strconv.Itoa(m.Files), size(m.Size), size(m.StoredSize), strconv.Itoa(len(m.Blobs)), m.Used.Format(time.RFC3339)})
+	}
+	fmt.Println()
 	return printTable(rows)
 }

@@ -31,6 +31,21 @@ type Summary struct {
 	Total     layer.Cost          `json:"total"`
 	Fallbacks []string            `json:"fallbacks"`
 	Layers    []layer.Status      `json:"layers"`
+	// CacheMounts is left out for a build whose caches have none, and are to get none.
+	CacheMounts []CacheMount `json:"cacheMounts,omitempty"`
+}
+
+// CacheMount says what one build had of a RUN --mount=type=cache. Its cost is what was fetched of it.
+type CacheMount struct {
+	ID string `json:"id"`
+	// From names the cache that it has started from, or been passed on from.
+	From  string      `json:"from,omitempty"`
+	Way   layer.State `json:"way"`
+	Files int         `json:"files"`
+	Size  int64       `json:"size"`
+	layer.Cost
+	Exported  bool  `json:"exported"`
+	SentBytes int64 `json:"sentBytes"`
 }
 
 // Build is what a summary needs to know of one that has ended.
@@ -41,7 +56,10 @@ type Build struct {
 	// Layers are those that its images and caches gave it.
 	Layers []ocispec.Descriptor
 	// Misses say why cache hits could not be used.
-	Misses []string
+	Misses      []string
+	CacheMounts []CacheMount
+	// Warnings say what has gone wrong with those.
+	Warnings []string
 }
 
 // BeginSummary notes what layers have cost so far, and returns what sums a build up at its end.
@@ -57,8 +75,11 @@ func BeginSummary(table *layer.Table) (end func(context.Context, Build) Summary)
 		if !report.Lazy {
 			s.fellBack("lazy layers are off: " + report.Reason)
 		}
-		for _, miss := range build.Misses {
+		for _, miss := range slices.Concat(build.Misses, build.Warnings) {
 			s.fellBack(miss)
+		}
+		for _, mount := range build.CacheMounts {
+			s.CacheMounts, s.Total = append(s.CacheMounts, mount), s.Total.Plus(mount.Cost)
 		}
 		byBlob := map[digest.Digest]layer.Status{}
 		for _, l := range report.Layers {
@@ -105,6 +126,10 @@ func (s Summary) String() string {
 	}
 	line := fmt.Sprintf("build summary: layers: %s; fetched %s in %d requests; waited %.2f s",
 		strings.Join(ways, ", "), units.HumanSize(float64(s.Total.Bytes)), s.Total.Requests, s.Total.WaitedSeconds)
+	for _, m := range s.CacheMounts {
+		line += fmt.Sprintf("; cache mount %.200q: %s, %s, fetched %s, sent %s",
+			m.ID, m.Way, units.HumanSize(float64(m.Size)), units.HumanSize(float64(m.Bytes)), units.HumanSize(float64(m.SentBytes)))
+	}
 	return strings.Join(append([]string{line}, s.Fallbacks...), "; ")
 }
 

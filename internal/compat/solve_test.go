@@ -33,7 +33,8 @@ type solveMark struct{}
 // hookedWorker notes what a whole build does with the hooks that we use.
 type hookedWorker struct {
 	worker.Worker
-	wrappedOps, askedForBlobs, markedLoads, markedExports, sawOptionBelow atomic.Int32
+	wrappedOps, askedForBlobs, markedLoads, markedExports, sawOptionBelow, sessionsAtExport atomic.Int32
+	stepSessions                                                                            atomic.Pointer[session.Group]
 }
 
 var _ compat.Worker = (*hookedWorker)(nil)
@@ -46,6 +47,7 @@ func countIfMarked(ctx context.Context, count *atomic.Int32) {
 
 func (w *hookedWorker) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error) {
 	w.askedForBlobs.Add(1)
+	w.sessionsAtExport.Store(int32(len(session.AllSessionIDs(*w.stepSessions.Load()))))
 	return ref.GetRemotes(ctx, create, config, all, group)
 }
 
@@ -55,6 +57,7 @@ func (w *hookedWorker) LoadRef(ctx context.Context, id string, hidden bool) (cac
 }
 
 func (w *hookedWorker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBridge, sessions *session.Manager, proxy worker.ProxyOpt) (solver.Op, error) {
+	w.stepSessions.Store(new(compat.SessionsOf(bridge)))
 	op, err := w.Worker.ResolveOp(v, bridge, sessions, proxy)
 	if err == nil && compat.CanWrapOp(v) {
 		w.wrappedOps.Add(1)

@@ -73,6 +73,14 @@ func (t *Table) ReplacedByDirectory(l Layer) {
 	t.change(l.Blob, l.Size(), Native, "it was extracted while the daemon was idle")
 }
 
+// InCacheMount records a blob that is no step's layer, but what is said. It counts for no state's total.
+func (t *Table) InCacheMount(blob digest.Digest, size int64, state State, what string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	status := t.statusOf(blob)
+	status.Size, status.State, status.Reason = size, state, "it is "+what
+}
+
 func (t *Table) change(blob digest.Digest, size int64, to State, reason string, onlyFrom ...State) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

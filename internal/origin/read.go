@@ -28,6 +28,14 @@ func (c *Catalog) Source(blob digest.Digest) fetch.Source {
 	})
 }
 
+// BulkSource is Source for long ranges, and for a second look at an index: it does not fetch again what is here.
+// Its caller must verify what it reads.
+func (c *Catalog) BulkSource(blob digest.Digest) fetch.Source {
+	return sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+		return c.readOf(blob).bulk(ctx, offset, length)
+	})
+}
+
 type sourceFunc func(ctx context.Context, offset, length int64) (io.ReadCloser, error)
 
 func (f sourceFunc) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {

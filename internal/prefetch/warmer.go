@@ -4,6 +4,7 @@ package prefetch
 
 import (
 	"context"
+	"iter"
 	"runtime"
 	"sync"
 
@@ -57,6 +58,15 @@ type warming struct {
 
 // Warm starts on the overlay that is mounted at dir. Call stop before unmounting it.
 func (w *Warmer) Warm(dir string, lowers snapshot.Lowers) (stop func()) {
+	return w.warm(dir, lowers.Dirs, func(ctx context.Context) iter.Seq[fs.Expected] { return w.server.ExpectedFiles(ctx, lowers.Chain) })
+}
+
+// WarmStored is Warm for an overlay on the stored cache mount that is served at lower.
+func (w *Warmer) WarmStored(dir, lower string) (stop func()) {
+	return w.warm(dir, []string{lower}, func(ctx context.Context) iter.Seq[fs.Expected] { return w.server.ExpectedInStored(ctx, lower) })
+}
+
+func (w *Warmer) warm(dir string, layerDirs []string, expected func(context.Context) iter.Seq[fs.Expected]) (stop func()) {
 	overlay, err := unix.Open(dir, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return func() {}
@@ -64,8 +74,8 @@ func (w *Warmer) Warm(dir string, lowers snapshot.Lowers) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	job := &warming{ctx: ctx, overlay: overlay}
 	w.enqueue(func() {
-		for piece := range w.server.ExpectedFiles(ctx, lowers.Chain) {
-			job.open(lowers.Dirs[piece.Layer], piece)
+		for piece := range expected(ctx) {
+			job.open(layerDirs[piece.Layer], piece)
 		}
 	})
 	return sync.OnceFunc(func() {

@@ -76,6 +76,9 @@ func (t *Tracker) all() []*Build {
 	return slices.Clone(t.running)
 }
 
+// Session is that of the build's client.
+func (b *Build) Session() string { return b.session }
+
 // Use notes layers that the build may come to need.
 func (b *Build) Use(layers ...origin.Copy) {
 	b.mu.Lock()

@@ -24,12 +24,16 @@ import (
 // exporterOf uses ours for zstd:chunked, and stock for the rest.
 func (m *Manager) exporterOf(stock Stock, ours Backend) remotecache.ResolveCacheExporterFunc {
 	return func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
+		mounts, err := m.Mounts.ParseExport(attrs)
+		if err != nil {
+			return nil, err
+		}
 		if attrs["compression"] != compress.Name && (!ours.IsLazy() || !m.upgrades(attrs)) {
 			writer, err := stock.Export(ctx, group, attrs)
 			if err != nil {
 				return nil, err
 			}
-			return plainExporter{writer, m}, nil
+			return plainExporter{m.withMounts(writer, mounts), m}, nil
 		}
 		config, err := compress.ParseAttributes(attrs)
 		if err != nil {
@@ -41,7 +45,8 @@ func (m *Manager) exporterOf(stock Stock, ours Backend) remotecache.ResolveCache
 		if err != nil {
 			return nil, err
 		}
-		return &exporter{Exporter: writer, manager: m, compression: config}, nil
+		indexes, _ := writer.(IndexWriter)
+		return &exporter{Exporter: m.withMounts(writer, mounts), indexes: indexes, manager: m, compression: config}, nil
 	}
 }
 
@@ -76,6 +81,7 @@ func (e plainExporter) Add(key digest.Digest, deps [][]solver.CacheLink, results
 // exporter settles the layers' descriptors before the one inside writes them.
 type exporter struct {
 	remotecache.Exporter
+	indexes     IndexWriter // nil if annotations carry them
 	manager     *Manager
 	compression compression.Config
 	remotes     []*solver.Remote // our copies, which the one inside points to
@@ -110,8 +116,8 @@ func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
 		}
 	}
 	response, err := e.writeWhatFits(ctx)
-	if writer, ok := e.Exporter.(IndexWriter); ok && err == nil {
-		if err := writer.WriteIndexes(ctx, e.remotes); err != nil {
+	if e.indexes != nil && err == nil {
+		if err := e.indexes.WriteIndexes(ctx, e.remotes); err != nil {
 			warn(ctx, "the cache is exported without its indexes, so its new layers will be streamed", err)
 		}
 	}

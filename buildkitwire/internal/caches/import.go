@@ -16,7 +16,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-func (m *Manager) importerOf(stock Stock, ours Backend) remotecache.ResolveCacheImporterFunc {
+func (m *Manager) importerOf(cacheType string, stock Stock, ours Backend) remotecache.ResolveCacheImporterFunc {
 	return func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Importer, ocispec.Descriptor, error) {
 		backend := ours
 		if m.Layers == nil && ours.IsLazy() {
@@ -27,15 +27,17 @@ func (m *Manager) importerOf(stock Stock, ours Backend) remotecache.ResolveCache
 		if err != nil {
 			return nil, opened.Manifest, err
 		}
-		return importer{opened, m, m.Builds.Of(session.AllSessionIDs(group))}, opened.Manifest, nil
+		return importer{opened, cacheType, attrs, m, m.Builds.Of(session.AllSessionIDs(group))}, opened.Manifest, nil
 	}
 }
 
 // importer has a cache load its hits through an importingWorker, and lets its builds know the cache.
 type importer struct {
-	cache   Cache
-	manager *Manager
-	builds  []*builds.Build
+	cache      Cache
+	cacheType  string
+	attributes map[string]string
+	manager    *Manager
+	builds     []*builds.Build
 }
 
 func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id string, w worker.Worker) (solver.CacheManager, error) {
@@ -48,6 +50,7 @@ func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id s
 	for _, build := range i.builds {
 		build.Import(loader.cache)
 	}
+	i.importMounts(ctx, loader.cache)
 	if location := i.cache.Location; location != nil && location.IsOnClient() {
 		// A build may share another's hit, and outlive that one's client.
 		for blob := range loader.cache.blobs() {

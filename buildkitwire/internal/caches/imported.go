@@ -33,14 +33,18 @@ func (c importedCache) Blobs() map[digest.Digest]origin.Copy { return c.blobs() 
 
 // copiesOf returns a chain's blobs, as this cache has them.
 func (c importedCache) copiesOf(remote *solver.Remote) (copies []origin.Copy) {
-	location := c.location
-	if location == nil {
-		location = origin.LocationOf(remote.Provider, "the imported cache")
-	}
+	location := c.locationOf(remote)
 	for _, desc := range remote.Descriptors {
 		copies = append(copies, c.catalog.CopyAt(desc, location))
 	}
 	return copies
+}
+
+func (c importedCache) locationOf(remote *solver.Remote) *origin.Location {
+	if c.location != nil {
+		return c.location
+	}
+	return origin.LocationOf(remote.Provider, "the imported cache")
 }
 
 func (c importedCache) Location() *origin.Location { return c.location }

@@ -8,6 +8,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/origin"
@@ -29,6 +30,7 @@ type Manager struct {
 	Catalog *origin.Catalog
 	Builds  *builds.Tracker
 	Store   content.Store
+	Mounts  *cachemounts.Manager
 	// UpgradeZstd takes compression=zstd for zstd:chunked, on the backends that are lazy.
 	UpgradeZstd bool
 
@@ -45,7 +47,7 @@ func (m *Manager) Add(cacheType string, stock Stock, ours Backend) Stock {
 		m.backends = map[string]Backend{}
 	}
 	m.backends[cacheType] = ours
-	return Stock{Importer: m.importerOf(stock, ours), Exporter: m.exporterOf(stock, ours)}
+	return Stock{Importer: m.importerOf(cacheType, stock, ours), Exporter: m.exporterOf(stock, ours)}
 }
 
 // Anticipate starts on a cache as soon as a build names it, and on the indexes of its likeliest chain.

@@ -89,8 +89,17 @@ func (c *Client) Profiles(ctx context.Context, layers []layer.Layer) (map[digest
 // ExpectedFiles yields the files that a chain's profiles list, until ctx ends. It
 // yields nothing if the server fails.
 func (c *Client) ExpectedFiles(ctx context.Context, chain layer.Chain) iter.Seq[fs.Expected] {
+	return expected(ctx, c, protocol.ExpectedFiles, chain)
+}
+
+// ExpectedInStored is ExpectedFiles for what MountStored has put at dir.
+func (c *Client) ExpectedInStored(ctx context.Context, dir string) iter.Seq[fs.Expected] {
+	return expected(ctx, c, protocol.ExpectedInStored, dir)
+}
+
+func expected[Request any](ctx context.Context, c *Client, d protocol.Download[Request], request Request) iter.Seq[fs.Expected] {
 	return func(yield func(fs.Expected) bool) {
-		encoded, err := download(ctx, c, protocol.ExpectedFiles, chain)
+		encoded, err := download(ctx, c, d, request)
 		if err != nil {
 			return
 		}
@@ -107,12 +116,21 @@ func (c *Client) ExpectedFiles(ctx context.Context, chain layer.Chain) iter.Seq[
 // DropAllBut closes all other layers and removes their chunks, each as soon as nothing uses it.
 // It does not wait for a server that is slow to answer.
 func (c *Client) DropAllBut(ctx context.Context, blobs []digest.Digest) error {
+	return tell(ctx, c, protocol.DropAllBut, blobs)
+}
+
+// Drop is DropAllBut for just those layers.
+func (c *Client) Drop(ctx context.Context, layers []layer.Layer) error {
+	return tell(ctx, c, protocol.Drop, layers)
+}
+
+func tell[Request any](ctx context.Context, c *Client, m protocol.Method[Request, protocol.Nothing], request Request) error {
 	p, err := c.process()
 	if err != nil {
 		return err
 	}
 	return p.waitBriefly(ctx, func(ctx context.Context) error {
-		_, err := protocol.DropAllBut.Call(ctx, p.Peer, blobs)
+		_, err := m.Call(ctx, p.Peer, request)
 		return err
 	})
 }

@@ -18,6 +18,7 @@ import (
 
 	"github.com/sirupsen/logrus"
 
+	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 	"github.com/lazylayer/lazylayer/internal/util/sockets"
@@ -182,6 +183,27 @@ func (c *Client) Mount(ctx context.Context, chain layer.Chain, dirs []string) (I
 		}
 	}
 	return Instance{p}, p.mount(ctx, chain, dirs, c.Warmer.Load())
+}
+
+// MountStored makes sure that a stored cache mount is served at dir. Calls for one directory must take turns.
+func (c *Client) MountStored(ctx context.Context, stored cachemount.Stored, listing []byte, dir string) (Instance, error) {
+	p, err := c.provenProcess(ctx)
+	if err != nil || p.unmounted([]string{dir}) == nil {
+		return Instance{p}, err
+	}
+	// Whatever needs the network comes first, since the mounting cannot be cancelled.
+	opened, err := protocol.Open.Call(ctx, p.Peer, protocol.OpenRequest{Loose: stored.Layers()})
+	if err != nil {
+		return Instance{}, err
+	} else if opened.Declined != nil {
+		return Instance{}, opened.Declined
+	}
+	request := protocol.StoredMountRequest{Stored: stored, Listing: listing, Dir: dir, Warmer: c.Warmer.Load()}
+	if _, err := protocol.MountStored.Call(context.WithoutCancel(ctx), p.Peer, request); err != nil {
+		return Instance{}, err
+	}
+	p.mounted.Store(dir, struct{}{})
+	return Instance{p}, nil
 }
 
 // IsMounted reports whether the server has mounted a layer at dir.

@@ -13,6 +13,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
@@ -37,19 +38,22 @@ const (
 const (
 	Open           Method[OpenRequest, Opened]                            = "/open"
 	Mount          Method[MountRequest, Nothing]                          = "/mount"
+	MountStored    Method[StoredMountRequest, Nothing]                    = "/mount-stored"
 	Anticipate     Method[[]layer.Layer, Nothing]                         = "/anticipate"
 	Prefetch       Method[PrefetchRequest, Nothing]                       = "/prefetch"
 	Profiles       Method[[]layer.Layer, map[digest.Digest]fetch.Profile] = "/profiles"
 	FetchRemaining Method[layer.Layer, Nothing]                           = "/fetch-remaining"
 	HeldParts      Method[layer.Layer, []layer.Part]                      = "/held-parts"
 	DropAllBut     Method[[]digest.Digest, Nothing]                       = "/drop-all-but"
+	Drop           Method[[]layer.Layer, Nothing]                         = "/drop"
 	CheckIndex     Method[layer.Layer, Nothing]                           = "/check-index"
 	Waits          Method[Nothing, map[digest.Digest]time.Duration]       = "/waits"
 	MountTars      Method[[]TarMount, Nothing]                            = "/mount-tars"
 
-	ExpectedFiles Download[layer.Chain] = "/expected"
-	RebuildBlob   Download[layer.Layer] = "/rebuild"
-	ReadHeld      Download[HeldRequest] = "/read-held"
+	ExpectedFiles    Download[layer.Chain] = "/expected"
+	ExpectedInStored Download[string]      = "/expected-in-stored"
+	RebuildBlob      Download[layer.Layer] = "/rebuild"
+	ReadHeld         Download[HeldRequest] = "/read-held"
 )
 
 // ReportReadFailure is the server's only call to the daemon, beside those of a [BlobSource].
@@ -80,6 +84,15 @@ type MountRequest struct {
 	Dirs []string
 	// Warmer is the ID of the daemon's thread that reads ahead of steps.
 	Warmer uint32
+}
+
+// StoredMountRequest names a stored cache mount to serve at Dir.
+type StoredMountRequest struct {
+	Stored cachemount.Stored
+	// Listing is the blob that Stored names.
+	Listing []byte
+	Dir     string
+	Warmer  uint32
 }
 
 // TarMount is a small layer that is given whole. In a list, each lies on the one before.

@@ -72,6 +72,10 @@ func (srv *server) expected(ctx context.Context, chain layer.Chain) (io.ReadClos
 		}
 		trees = append(trees, s.tree)
 	}
+	return encodeExpected(trees...)
+}
+
+func encodeExpected(trees ...*fs.Tree) (io.ReadCloser, error) {
 	var encoded bytes.Buffer
 	encoder := gob.NewEncoder(&encoded) // JSON would mangle names that are not UTF-8
 	for _, file := range fs.ExpectedFiles(trees) {

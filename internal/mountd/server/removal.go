@@ -7,6 +7,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
@@ -28,6 +29,21 @@ func (srv *server) dropAllBut(_ context.Context, blobs []digest.Digest) (protoco
 		s.unwanted = s.layer == nil || s.layer.unwanted
 	}
 	all.cache.KeepOnly(kept)
+	all.mu.Unlock()
+	all.dropIdle()
+	return protocol.Nothing{}, nil
+}
+
+func (srv *server) drop(_ context.Context, layers []layer.Layer) (protocol.Nothing, error) {
+	all := srv.layers
+	all.mu.Lock()
+	for _, described := range layers {
+		if l := all.layers[described.Identity()]; l != nil {
+			l.unwanted = true
+		} else {
+			all.cache.Remove(described.Blob.String())
+		}
+	}
 	all.mu.Unlock()
 	all.dropIdle()
 	return protocol.Nothing{}, nil

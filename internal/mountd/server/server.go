@@ -25,6 +25,7 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
 // Serve runs until the daemon kills this process.
@@ -63,12 +64,15 @@ func Serve(stateDir, cacheSize string) error {
 	mux := http.NewServeMux()
 	protocol.Open.Handle(mux, srv.open)
 	protocol.Mount.Handle(mux, srv.mount)
+	protocol.MountStored.Handle(mux, srv.mountStored)
+	protocol.ExpectedInStored.Handle(mux, srv.expectedInStored)
 	protocol.Prefetch.Handle(mux, srv.prefetch)
 	protocol.Anticipate.Handle(mux, srv.anticipate)
 	protocol.Profiles.Handle(mux, srv.profiles)
 	protocol.FetchRemaining.Handle(mux, srv.fetchRemaining)
 	protocol.CheckIndex.Handle(mux, srv.checkIndex)
 	protocol.DropAllBut.Handle(mux, srv.dropAllBut)
+	protocol.Drop.Handle(mux, srv.drop)
 	protocol.Waits.Handle(mux, srv.waits)
 	protocol.ExpectedFiles.Handle(mux, srv.expected)
 	protocol.HeldParts.Handle(mux, srv.heldParts)
@@ -81,7 +85,8 @@ func Serve(stateDir, cacheSize string) error {
 type server struct {
 	daemon protocol.Peer
 	layers *openLayers
-	warmer atomic.Uint32 // the ID of a thread of the daemon
+	stored syncmap.Map[string, *fs.Tree] // cache mounts, by where they are mounted
+	warmer atomic.Uint32                 // the ID of a thread of the daemon
 }
 
 func (srv *server) open(ctx context.Context, request protocol.OpenRequest) (opened protocol.Opened, err error) {
@@ -129,33 +134,40 @@ func (srv *server) mountOne(ctx context.Context, s *stack, dir, tar string) erro
 	if err := s.wait(ctx); err != nil {
 		return err
 	}
-	// What a dead server left stays underneath. Whoever was told of that mount must never find an empty directory.
-	if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
-		return err
-	}
-	if err := os.Mkdir(dir, 0o700); err != nil && !errors.Is(err, os.ErrExist) {
-		return err
-	}
 	s.layer.used.Store(true)
 	if s.layer.tar != nil {
 		if err := s.layer.tar.linkAt(tar); err != nil {
 			return err
 		}
 	}
-	report := func(cause error) {
+	server, err := srv.serve(dir, s.tree, func(cause error) *layer.Error {
 		s.layer.failed.Store(true)
-		// The reader gets its EIO only after the daemon knows. If the daemon
-		// cannot be told, dying is the one way left to fail the step.
-		if _, err := protocol.ReportReadFailure.Call(context.Background(), srv.daemon, protocol.ReadFailure{Dir: dir, Cause: layer.Classify(s.layer.key.Blob, cause)}); err != nil {
-			logrus.WithError(err).Fatalf("could not report a failed read: %v", cause)
-		}
-	}
-	server, err := fs.Mount(dir, s.tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report, IsWarmer: srv.isWarmer})
+		return layer.Classify(s.layer.key.Blob, cause)
+	})
 	if err != nil {
 		return err
 	}
 	srv.layers.holdUntil(&s.opening, server.Done())
 	return nil
+}
+
+// serve mounts a tree, and tells the daemon what failed makes of each read that fails.
+func (srv *server) serve(dir string, tree *fs.Tree, failed func(cause error) *layer.Error) (*fs.Server, error) {
+	// What a dead server left stays underneath. Whoever was told of that mount must never find an empty directory.
+	if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
+		return nil, err
+	}
+	if err := os.Mkdir(dir, 0o700); err != nil && !errors.Is(err, os.ErrExist) {
+		return nil, err
+	}
+	report := func(cause error) {
+		// The reader gets its EIO only after the daemon knows. If the daemon
+		// cannot be told, dying is the one way left to fail the step.
+		if _, err := protocol.ReportReadFailure.Call(context.Background(), srv.daemon, protocol.ReadFailure{Dir: dir, Cause: failed(cause)}); err != nil {
+			logrus.WithError(err).Fatalf("could not report a failed read: %v", cause)
+		}
+	}
+	return fs.Mount(dir, tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report, IsWarmer: srv.isWarmer})
 }
 
 func (srv *server) prefetch(ctx context.Context, request protocol.PrefetchRequest) (protocol.Nothing, error) {

@@ -43,6 +43,14 @@ func DiffID(desc ocispec.Descriptor) digest.Digest {
 	return digest.Digest(desc.Annotations[labels.LabelUncompressed])
 }
 
+// CacheMountAnnotation marks the blobs of a cache's mounts, which are no step's layers.
+const CacheMountAnnotation = "io.github.lazylayer.cache-mount"
+
+// IsOfCacheMount reports whether desc has that annotation.
+func IsOfCacheMount(desc ocispec.Descriptor) bool {
+	return desc.Annotations[CacheMountAnnotation] != ""
+}
+
 // SourceKey is the label or annotation that lists a registry's repositories which have a blob.
 func SourceKey(repository reference.Named) string {
 	return labels.LabelDistributionSource + "." + (&url.URL{Host: reference.Domain(repository)}).Hostname()
@@ -78,7 +86,7 @@ func (m *Manifest) Blobs() map[digest.Digest]ocispec.Descriptor {
 // LongestChain returns the cache's longest stack of layers, lowest first.
 func (m *Manifest) LongestChain(config *cachetypes.CacheConfig) (chain []ocispec.Descriptor, err error) {
 	const maxDepth = 1000 // also ends a cycle
-	layers := config.Layers
+	layers, byDigest := config.Layers, m.Blobs()
 	top, longest := -1, 0
 	for candidate := range layers {
 		depth := 0
@@ -87,11 +95,10 @@ func (m *Manifest) LongestChain(config *cachetypes.CacheConfig) (chain []ocispec
 				return nil, fmt.Errorf("the cache's config has a broken chain of layers, or one over the limit of %d", maxDepth)
 			}
 		}
-		if depth > longest {
+		if depth > longest && !IsOfCacheMount(byDigest[layers[candidate].Blob]) {
 			top, longest = candidate, depth
 		}
 	}
-	byDigest := m.Blobs()
 	for i := top; i != -1; i = layers[i].ParentIndex {
 		desc, ok := byDigest[layers[i].Blob]
 		if !ok {

@@ -34,7 +34,7 @@ func (c *conversion) findEarlierLayers(ctx context.Context) {
 
 // layer takes an empty diffID if the manifest gives none.
 func (c *conversion) layer(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, forStargz bool) (ocispec.Descriptor, error) {
-	if chunked.IsOriginal(desc) {
+	if chunked.IsOriginal(desc) || manifests.IsOfCacheMount(desc) {
 		return desc, c.copyBlob(ctx, desc)
 	}
 	once, _ := c.blobs.LoadOrStore(desc.Digest, sync.OnceValues(func() (convertedLayer, error) { return c.storeLayer(ctx, desc, diffID, forStargz) }))

@@ -33,14 +33,26 @@ type Inspected struct {
 	LazyAsRoot   bool `json:"lazyAsRoot"`
 	// Reason says why not.
 	Reason string `json:"reason,omitempty"`
+	// OfCacheMount is set for a blob that only [Inspection.CacheMounts] need.
+	OfCacheMount bool `json:"ofCacheMount,omitempty"`
+}
+
+// Inspection is what a source holds.
+type Inspection struct {
+	Layers      []Inspected      `json:"layers"`
+	CacheMounts []InspectedMount `json:"cacheMounts,omitempty"`
 }
 
 // Inspect fetches and verifies the index of each layer. It downloads a layer without one only
 // if the answer for a layer above depends on it. An empty platform means every image of an index.
-func Inspect(ctx context.Context, source, platform string, progress *Progress) ([]Inspected, error) {
+func Inspect(ctx context.Context, source, platform string, progress *Progress) (Inspection, error) {
 	layers, err := listLayers(ctx, source, platform)
 	if err != nil {
-		return nil, err
+		return Inspection{}, err
+	}
+	mounts, err := inspectMounts(ctx, layers)
+	if err != nil {
+		return Inspection{}, err
 	}
 	x := &inspection{
 		layers: layers, progress: progress, found: make([]Inspected, len(layers)),
@@ -52,7 +64,7 @@ func Inspect(ctx context.Context, source, platform string, progress *Progress) (
 		group.Go(func() error { return x.open(groupCtx, i) })
 	}
 	if err := group.Wait(); err != nil {
-		return nil, err
+		return Inspection{}, err
 	}
 	rootless, asRoot := &prediction{x, true, map[int]stacked{}}, &prediction{x, false, map[int]stacked{}}
 	for i := range layers {
@@ -62,7 +74,7 @@ func Inspect(ctx context.Context, source, platform string, progress *Progress) (
 			x.judge(i, rootless.refusal(ctx, i), asRoot.refusal(ctx, i))
 		}
 	}
-	return x.found, context.Cause(ctx)
+	return Inspection{x.found, mounts}, context.Cause(ctx)
 }
 
 type inspection struct {
@@ -84,6 +96,10 @@ func (x *inspection) open(ctx context.Context, i int) (err error) {
 	*found = Inspected{Number: i + 1, Parent: l.Parent + 1, Digest: l.Digest, DiffID: l.DiffID, Platform: l.ImagePlatform, Size: l.Size, Format: l.compression}
 	if chunked.IsOriginal(l.Descriptor) {
 		found.Reason = "it is another layer's original blob, kept for image outputs"
+		return nil
+	}
+	if found.OfCacheMount = manifests.IsOfCacheMount(l.Descriptor); found.OfCacheMount {
+		found.Reason = "it is no step's layer, but part of the cache mounts"
 		return nil
 	}
 	if l.index.TOCDigest == "" {

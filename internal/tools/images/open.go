@@ -15,6 +15,7 @@ import (
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 )
 
 // parallelRequests is how many layers are asked for their index at a time.
@@ -89,7 +90,7 @@ func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOp
 func chooseChain(all []layer, options OpenOptions) (chain []layer, err error) {
 	if options.Top == "" {
 		for top := range all {
-			if candidate := chainUpTo(all, top); len(candidate) > len(chain) {
+			if candidate := chainUpTo(all, top); len(candidate) > len(chain) && !manifests.IsOfCacheMount(all[top].Descriptor) {
 				chain = candidate
 			}
 		}

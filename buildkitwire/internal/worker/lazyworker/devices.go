@@ -22,10 +22,6 @@ const oneDeviceOption = "xino=on"
 // loaders32 are what 32-bit programs start with, on x86 and on ARM.
 var loaders32 = []string{"ld-linux.so.2", "ld-linux.so.3", "ld-linux-armhf.so.3"}
 
-// writableMountKey carries a step's withOneDevice to the snapshotter. BuildKit mounts a writable
-// snapshot itself, before the executor sees it. See compat's TestAssumeAWritableOverlayIsShownAsABindMountFromThePool.
-type writableMountKey struct{}
-
 // withOneDevice returns mounts with that option, if they need it and the step can bear it.
 func (s *step) withOneDevice(mounts []mount.Mount) []mount.Mount {
 	lowers, release := s.worker.snapshotter.Use(mounts)

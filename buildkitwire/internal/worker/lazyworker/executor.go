@@ -9,6 +9,7 @@ import (
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/executor"
 	resourcestypes "github.com/moby/buildkit/executor/resources/types"
+	"github.com/moby/buildkit/util/progress"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -26,22 +27,33 @@ type guardedExecutor struct {
 func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount, mounts []executor.Mount,
 	process executor.ProcessInfo, started chan<- struct{},
 ) (resourcestypes.Recorder, error) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	s := &step{worker: e.worker, running: ctx, cancel: cancel, programs: programsNamedBy(process.Meta)}
-	s.is32Bit.Store(builds.Has32BitImage(ctx))
-	root.Src = watchedSource{root.Src, s, true}
-	mounts = slices.Clone(mounts)
-	for i := range mounts {
-		if mounts[i].Src != nil {
-			mounts[i].Src = watchedSource{mounts[i].Src, s, false}
+	written := map[string]bool{}
+	for {
+		s := &step{worker: e.worker, programs: programsNamedBy(process.Meta), written: written}
+		s.running, s.cancel = context.WithCancelCause(ctx)
+		s.is32Bit.Store(builds.Has32BitImage(ctx))
+		watchedRoot, watched := root, slices.Clone(mounts)
+		watchedRoot.Src = watchedSource{root.Src, s, true}
+		for i := range watched {
+			if watched[i].Src != nil {
+				watched[i].Src = watchedSource{watched[i].Src, s, false}
+			}
 		}
+		recorder, err := e.Executor.Run(s.running, id, watchedRoot, watched, process, started)
+		mayRunAgain, failure := s.end()
+		if failure == nil {
+			return recorder, err
+		}
+		// A container that a client talks to cannot be started twice.
+		if !mayRunAgain || started != nil || process.Stdin != nil || ctx.Err() != nil || s.undoWrites() != nil {
+			// err is dropped: the solver would take its cancellation as a cue to run the step again.
+			return recorder, failure
+		}
+		if recorder != nil {
+			recorder.Close()
+		}
+		_ = progress.OneOff(ctx, "lazylayer: the step runs again, without a stored cache mount that could not be read")(nil)
 	}
-	recorder, err := e.Executor.Run(ctx, id, root, mounts, process, started)
-	if failure := s.end(); failure != nil {
-		// err is dropped: the solver would take its cancellation as a cue to run the step again.
-		return recorder, failure
-	}
-	return recorder, err
 }
 
 // step watches the lazy layers of one container.
@@ -55,6 +67,18 @@ type step struct {
 	mu      sync.Mutex
 	watches []watch
 	failure error
+	// onlyMountsFailed is set if all that has failed were stored cache mounts.
+	onlyMountsFailed bool
+	written          map[string]bool // upper directories, of all its runs
+}
+
+// stepKey carries a step to what it mounts for writing. BuildKit mounts a writable snapshot itself, before
+// the executor sees it. See compat's TestAssumeAWritableOverlayIsShownAsABindMountFromThePool.
+type stepKey struct{}
+
+func stepOf(ctx context.Context) *step {
+	s, _ := ctx.Value(stepKey{}).(*step)
+	return s
 }
 
 type watch struct {
@@ -64,6 +88,12 @@ type watch struct {
 
 // watch follows the lazy layers behind one of the container's mounts.
 func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (released func(), err error) {
+	if len(mounts) == 1 {
+		if overlay, ok := s.worker.overlays.Load(mounts[0].Source); ok {
+			s.watchOverlay(overlay)
+			return func() {}, nil
+		}
+	}
 	uses, err := s.worker.writable.behind(mounts)
 	if err != nil {
 		return nil, err
@@ -77,14 +107,7 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (re
 		uses = append(uses, direct)
 	}
 	for _, u := range uses {
-		stopFailures, stopWaits := s.worker.server.Watch(u.Dirs, s.fail), s.worker.catalog.ShowWaits(s.running, u.Chain.Has)
-		stop := func() {
-			stopFailures()
-			stopWaits()
-		}
-		s.mu.Lock()
-		s.watches = append(s.watches, watch{u.server, stop})
-		s.mu.Unlock()
+		s.addWatch(u.server, s.worker.server.Watch(u.Dirs, s.fail), u.Chain)
 		s.worker.localCopies.Step(s.running, u.Chain)
 	}
 	if !isRoot || len(uses) == 0 {
@@ -97,16 +120,28 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (re
 	return s.worker.warmer.Warm(mounts[0].Source, uses[0].Lowers), nil
 }
 
-func (s *step) fail(cause *layer.Error) {
+func (s *step) addWatch(server mountclient.Instance, stopFailures func(), chain layer.Chain) {
+	stopWaits := s.worker.catalog.ShowWaits(s.running, chain.Has)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.failure == nil {
-		s.failure = readFailed(cause)
+	s.watches = append(s.watches, watch{server, func() {
+		stopFailures()
+		stopWaits()
+	}})
+}
+
+func (s *step) fail(cause *layer.Error) { s.stop(cause, false) }
+
+func (s *step) stop(cause *layer.Error, isOfCacheMount bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.failure == nil || s.onlyMountsFailed && !isOfCacheMount {
+		s.failure, s.onlyMountsFailed = readFailed(cause), isOfCacheMount
 		s.cancel(s.failure)
 	}
 }
 
-func (s *step) end() error {
+func (s *step) end() (onlyMountsFailed bool, failure error) {
 	s.mu.Lock()
 	watches := s.watches
 	s.mu.Unlock()
@@ -123,7 +158,7 @@ func (s *step) end() error {
 	s.cancel(nil)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.failure
+	return s.onlyMountsFailed, s.failure
 }
 
 // watchedSource lets the step see the mounts when the executor makes them.
@@ -135,7 +170,7 @@ type watchedSource struct {
 
 func (w watchedSource) Mount(ctx context.Context, readonly bool) (executor.MountableRef, error) {
 	if !readonly {
-		ctx = context.WithValue(ctx, writableMountKey{}, w.step.withOneDevice)
+		ctx = context.WithValue(ctx, stepKey{}, w.step)
 	}
 	mountable, err := w.Mountable.Mount(ctx, readonly)
 	if err != nil {

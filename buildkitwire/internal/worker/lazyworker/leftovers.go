@@ -45,7 +45,10 @@ func clearLeftovers(ctx context.Context, root, runtime string) error {
 	for i := 0; err == nil && i < len(bundles); i++ { // never through a mount
 		err = os.RemoveAll(filepath.Join(executor, bundles[i].Name()))
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return os.RemoveAll(filepath.Join(root, cacheMountsDir))
 }
 
 // deleteContainer ignores failure: the step may never have started, or have ended.

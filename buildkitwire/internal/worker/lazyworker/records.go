@@ -72,6 +72,13 @@ func (w *Worker) forgetPruned(ctx context.Context) error {
 	for _, record := range all {
 		blobs[record.Layer.Digest] = true
 	}
+	ofMounts, err := w.cacheMountBlobs(ctx, w.CacheMgr)
+	if err != nil {
+		return err
+	}
+	for _, blob := range ofMounts {
+		blobs[blob] = true
+	}
 	w.catalog.KeepOnly(ctx, blobs, start)
 	return nil
 }

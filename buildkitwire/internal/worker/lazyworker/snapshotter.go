@@ -76,8 +76,11 @@ func (s workerSnapshotter) noteLocation(blob digest.Digest, hints compat.Hints) 
 
 func (s workerSnapshotter) Mounts(ctx context.Context, key string) (bksnapshot.Mountable, error) {
 	mountable, err := s.guard(s.Snapshotter.Mounts(ctx, key))
-	if adjust, ok := ctx.Value(writableMountKey{}).(func([]mount.Mount) []mount.Mount); ok && err == nil {
-		return hookedMountable{mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) { return adjust(mounts), func() {}, nil }}, nil
+	if writer := stepOf(ctx); writer != nil && err == nil {
+		return hookedMountable{mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) {
+			writer.noteWritable(key, mounts)
+			return writer.withOneDevice(mounts), func() {}, nil
+		}}, nil
 	}
 	return mountable, err
 }

@@ -12,8 +12,10 @@ import (
 
 	"github.com/containerd/containerd/v2/core/diff"
 	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/worker/base"
 	"github.com/moby/buildkit/worker/runc"
+	"github.com/opencontainers/go-digest"
 	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
@@ -52,6 +54,8 @@ type Options struct {
 	Stock func(root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error)
 	// WrapApplier wraps the one with which BuildKit extracts layers. Background work does not use it.
 	WrapApplier func(diff.Applier) diff.Applier
+	// CacheMountBlobs returns those that the records of cache mounts still need.
+	CacheMountBlobs func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
 }
 
 // Worker is complete once New has returned.
@@ -64,15 +68,17 @@ type Worker struct {
 	table   *layer.Table
 	builds  *builds.Tracker
 
-	unsynced    *unsynced.Period
-	server      *mountclient.Client
-	warmer      *prefetch.Warmer
-	snapshotter *snapshot.Snapshotter
-	writable    *writableOverlays
-	localCopies *localcopy.Scheduler
-	series      syncmap.Map[nextOffer, *series]
-	hasStarted  atomic.Bool
-	measured    struct {
+	unsynced        *unsynced.Period
+	server          *mountclient.Client
+	warmer          *prefetch.Warmer
+	snapshotter     *snapshot.Snapshotter
+	writable        *writableOverlays
+	localCopies     *localcopy.Scheduler
+	series          syncmap.Map[nextOffer, *series]
+	overlays        syncmap.Map[string, *Overlay] // by Dir
+	cacheMountBlobs func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
+	hasStarted      atomic.Bool
+	measured        struct {
 		sync.Mutex
 		totals map[string]int64 // by record, at the last measuring
 	}
@@ -83,7 +89,7 @@ type Worker struct {
 func New(ctx context.Context, options Options) (_ *Worker, err error) {
 	w := &Worker{
 		root:  filepath.Join(options.StateDir, "lazylayer-v1"), // apart from stock's stargz worker
-		delay: options.Delay, catalog: options.Catalog, table: options.Table, builds: options.Builds,
+		delay: options.Delay, catalog: options.Catalog, table: options.Table, builds: options.Builds, cacheMountBlobs: options.CacheMountBlobs,
 	}
 	if w.unsynced, err = unsynced.Open(w.root); err != nil {
 		return nil, err
@@ -136,10 +142,13 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	w.localCopies = localcopy.Start(localcopy.Options{
 		Delay: w.delay, CompleteAfter: options.CompleteAfter, Catalog: w.catalog, Table: w.table, Server: w.server, Snapshots: stock.Snapshotter, Backend: w.snapshotter,
 		Applier: stock.Applier, Leases: stock.LeaseManager, Records: stock.MetadataStore, Refs: w.CacheMgr, CollectGarbage: w.GarbageCollect,
-		Dir: w.root, GCPolicy: stock.GCPolicy,
+		Dir: w.root, GCPolicy: stock.GCPolicy, OtherBlobs: options.CacheMountBlobs,
 	})
 	return nil
 }
+
+// WhenIdle sets work that follows the extraction of layers. Its context ends when a build or a prune begins.
+func (w *Worker) WhenIdle(work func(context.Context)) { w.localCopies.AlsoWhenIdle(work) }
 
 // Dir holds all of the worker's state.
 func (w *Worker) Dir() string { return w.root }

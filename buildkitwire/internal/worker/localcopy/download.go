@@ -35,11 +35,11 @@ func (s *Scheduler) download(step context.Context, chain layer.Chain) {
 
 // makeLocal goes through the chunk cache if there is room for both. The step's own reads then share its requests.
 func (s *Scheduler) makeLocal(step context.Context, l layer.Layer) error {
-	if s.checkRoom(s.ctx, 2*l.Size()) == nil {
+	if s.CheckRoom(s.ctx, 2*l.Size()) == nil {
 		if err := s.Server.FetchRemaining(s.ctx, l); err != nil {
 			return err
 		}
-	} else if err := s.checkRoom(s.ctx, l.Size()); err != nil {
+	} else if err := s.CheckRoom(s.ctx, l.Size()); err != nil {
 		return err
 	}
 	return s.storeBlob(ranges.InBackground(s.ctx), l, &pacer{step: step, start: time.Now()})

@@ -82,7 +82,7 @@ func (s *Scheduler) extract(ctx context.Context, mounted snapshots.Info, l layer
 	defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // nothing is left to do about it
 
 	if !s.Catalog.IsStored(ctx, l.Blob) {
-		if err := s.checkRoom(ctx, l.Size()); err != nil {
+		if err := s.CheckRoom(ctx, l.Size()); err != nil {
 			return err
 		}
 		if err := s.storeBlob(ctx, l, io.Discard); err != nil {

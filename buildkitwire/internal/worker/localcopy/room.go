@@ -12,7 +12,6 @@ import (
 	"github.com/docker/go-units"
 	"github.com/moby/buildkit/client"
 	"github.com/moby/buildkit/util/disk"
-	"github.com/opencontainers/go-digest"
 	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/index"
@@ -31,8 +30,8 @@ func (s *Scheduler) checkDisk(growth int64) (disk.DiskStat, error) {
 	return space, err
 }
 
-// checkRoom also refuses to give garbage collection a reason to drop what builds have made.
-func (s *Scheduler) checkRoom(ctx context.Context, growth int64) error {
+// CheckRoom refuses to fill the disk, or to give garbage collection a reason to drop what builds have made.
+func (s *Scheduler) CheckRoom(ctx context.Context, growth int64) error {
 	space, err := s.checkDisk(growth)
 	if err != nil {
 		return err
@@ -72,9 +71,9 @@ func (s *Scheduler) checkRoomToExtract(ctx context.Context, l layer.Layer) (err 
 	growth := s.extractedSizes[l.Blob]
 	if l.IsStreamed() { // the files take the place of its tar
 		_, err = s.checkDisk(growth)
-		return cmp.Or(err, s.checkRoom(ctx, 0))
+		return cmp.Or(err, s.CheckRoom(ctx, 0))
 	}
-	return s.checkRoom(ctx, growth+l.Size()) // checking its index fills in its chunks
+	return s.CheckRoom(ctx, growth+l.Size()) // checking its index fills in its chunks
 }
 
 // extractedSize counts a block for each entry, beside its content.
@@ -100,17 +99,17 @@ func (s *Scheduler) extractedSize(ctx context.Context, l layer.Layer) (size int6
 // ShedChunks drops the chunks of extracted layers if room is short. They only might save a
 // later layer some requests, and must not cost a step its place in the cache.
 func (s *Scheduler) ShedChunks(ctx context.Context) {
-	if !errors.Is(s.checkRoom(ctx, 0), errNoRoom) {
+	if !errors.Is(s.CheckRoom(ctx, 0), errNoRoom) {
 		return
 	}
-	var mounted []digest.Digest
+	mounted, othersErr := s.OtherBlobs(ctx, s.Refs)
 	err := s.Snapshots.Walk(ctx, func(_ context.Context, info snapshots.Info) error {
 		if l, ok := snapshot.LayerOf(info); ok {
 			mounted = append(mounted, l.Blob)
 		}
 		return nil
 	})
-	if err == nil {
+	if err = errors.Join(err, othersErr); err == nil {
 		err = s.Server.DropAllBut(ctx, mounted)
 	}
 	if err != nil {

@@ -44,6 +44,8 @@ type Options struct {
 	Records        *metadata.Store
 	Refs           cache.Manager
 	CollectGarbage func(context.Context) error
+	// OtherBlobs returns those that are mounted, but are no snapshot's.
+	OtherBlobs func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
 
 	// Dir is on the disk that holds all that.
 	Dir      string
@@ -65,6 +67,7 @@ type Scheduler struct {
 	busy     int
 	stopIdle context.CancelFunc
 	idleOver chan struct{}
+	moreIdle func(context.Context)
 }
 
 // Start returns a Scheduler of a daemon that is idle.
@@ -104,7 +107,22 @@ func (s *Scheduler) later(ctx context.Context, delay time.Duration, task func())
 
 func (s *Scheduler) beginIdle() {
 	ctx, stop := context.WithCancel(s.ctx)
-	s.stopIdle, s.idleOver = stop, s.later(ctx, s.Delay, func() { s.makeNative(ranges.InBackground(ctx)) })
+	s.stopIdle, s.idleOver = stop, s.later(ctx, s.Delay, func() {
+		s.makeNative(ranges.InBackground(ctx))
+		s.mu.Lock()
+		more := s.moreIdle
+		s.mu.Unlock()
+		if more != nil {
+			more(ranges.InBackground(ctx))
+		}
+	})
+}
+
+// AlsoWhenIdle sets work that follows the Scheduler's own.
+func (s *Scheduler) AlsoWhenIdle(work func(context.Context)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.moreIdle = work
 }
 
 // Busy stops the idle work until done is called. The channel is closed once that

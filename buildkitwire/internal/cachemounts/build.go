@@ -1,0 +1,155 @@
+package cachemounts
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+
+	controlapi "github.com/moby/buildkit/api/services/control"
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// Build is what one Solve call has to do with cache mounts.
+type Build struct {
+	*builds.Build
+	manager *Manager
+	ctx     context.Context
+	request *controlapi.CacheOptions
+	// exportsMounts is set if one of its exports asks for them, and refusesMounts if one of its imports wants none.
+	exportsMounts, refusesMounts bool
+	costsBefore                  map[digest.Digest]layer.Cost
+	saves                        syncmap.Map[saveKey, func() (cachemount.Saved, error)]
+
+	mu         sync.Mutex
+	imports    []*importedCache // in the order in which the build names them
+	opened     map[string]bool  // by ID
+	mounts     []*mount         // that its steps have opened
+	retired    map[string]bool  // by ID
+	distrusted map[digest.Digest]bool
+	reports    []*report
+	warnings   []string
+	unsaid     []string // of those, the ones that no progress has shown
+	scratch    []io.Closer
+}
+
+// Begin refuses attributes that are not valid. ctx must end with the build, and [Build.End] be called.
+func (m *Manager) Begin(ctx context.Context, tracked *builds.Build, request *controlapi.CacheOptions) (*Build, error) {
+	b := &Build{
+		Build: tracked, manager: m, ctx: ctx, request: request, costsBefore: m.Table.Costs(),
+		opened: map[string]bool{}, retired: map[string]bool{}, distrusted: map[digest.Digest]bool{},
+	}
+	for _, cache := range request.GetImports() {
+		options, err := parseImport(cache.GetAttrs())
+		if err != nil {
+			return nil, err
+		}
+		b.refusesMounts = b.refusesMounts || !options.isOn
+	}
+	for _, cache := range request.GetExports() {
+		options, err := m.ParseExport(cache.GetAttrs())
+		if err != nil {
+			return nil, err
+		}
+		if _, isAsked := cache.GetAttrs()[switchAttribute]; cache.GetType() != "inline" {
+			b.exportsMounts = b.exportsMounts || options != nil
+		} else if isAsked && options != nil {
+			return nil, errors.New("an inline cache cannot hold cache mounts: export a registry cache beside it")
+		}
+	}
+	m.running.Store(tracked, b)
+	return b, nil
+}
+
+// End lets go of the packs that the build has made.
+func (b *Build) End() {
+	ctx := context.WithoutCancel(b.ctx)
+	b.manager.running.Delete(b.Build)
+	b.manager.forgetEndedSteps()
+	b.manager.forgetPruned(ctx)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, file := range b.scratch {
+		_ = file.Close() // it has no name, and nobody reads it again
+	}
+}
+
+// CopyFromClient completes the mounts that the build has started from its client, which is about to leave.
+func (b *Build) CopyFromClient(ctx context.Context) {
+	b.mu.Lock()
+	mounts := slices.Clone(b.mounts)
+	b.mu.Unlock()
+	for _, m := range mounts {
+		if s, _ := stateOf(m.record); s.Below != nil && b.manager.Catalog.IsOnlyOnClients(s.Below.Listing.Digest) {
+			m.completeIfFree(ctx, func(stored cachemount.Stored) error { return b.manager.Lazy.CheckRoomFor(ctx, stored) })
+		}
+	}
+}
+
+func (b *Build) importsMounts() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return len(b.imports) > 0
+}
+
+func (b *Build) hasOpened(m *mount) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Contains(b.mounts, m)
+}
+
+// distrust keeps the build from using or passing on any stored mount that has one of those blobs.
+func (b *Build) distrust(blobs ...cachemount.Blob) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, blob := range blobs {
+		b.distrusted[blob.Digest] = true
+	}
+}
+
+func (b *Build) mayUse(stored cachemount.Stored) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return !b.retired[stored.ID] && !slices.ContainsFunc(stored.Blobs(), func(blob cachemount.Blob) bool { return b.distrusted[blob.Digest] })
+}
+
+func warning(what string, cause error) string { return fmt.Sprintf("%s: %.400q", what, cause.Error()) }
+
+// warn writes to the progress of ctx, to the log, and to the builds' summaries.
+func warn(ctx context.Context, users []*Build, what string, cause error) {
+	line := warning(what, cause)
+	bklog.G(ctx).Warn(line)
+	show(ctx, line)
+	for _, b := range users {
+		b.mu.Lock()
+		b.warnings = append(b.warnings, line)
+		b.mu.Unlock()
+	}
+}
+
+// warnLater is for work that belongs to no step. The first that needs its result shows the warning.
+func (b *Build) warnLater(what string, cause error) {
+	line := warning(what, cause)
+	bklog.G(b.ctx).Warn(line)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.warnings, b.unsaid = append(b.warnings, line), append(b.unsaid, line)
+}
+
+func (b *Build) flushWarnings(ctx context.Context) {
+	b.mu.Lock()
+	lines := b.unsaid
+	b.unsaid = nil
+	b.mu.Unlock()
+	for _, line := range lines {
+		show(ctx, line)
+	}
+}

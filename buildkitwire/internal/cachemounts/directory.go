@@ -1,0 +1,166 @@
+package cachemounts
+
+// The directory that BuildKit has made for a mount.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/moby/buildkit/session"
+	bksnapshot "github.com/moby/buildkit/snapshot"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
+	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/snapshot"
+)
+
+// errHasSource is for from=. Stock starts such a mount anew whenever that changes, which no other daemon could tell.
+var errHasSource = errors.New("it starts from another stage or image")
+
+// nameIn returns the name by which other daemons know the mount.
+func (m *mount) nameIn(ctx context.Context, sessions session.Group) (name cachemount.Name, err error) {
+	if known := m.name.Load(); known != nil {
+		return *known, nil
+	}
+	id, parent := compat.CacheMountID(m.record)
+	if name.ID = id; id == "" {
+		return name, errGone
+	} else if m.manager.Snapshots.IdentityMapping() != nil {
+		return name, errors.New("worker.oci.userRemapUnsupported is set")
+	} else if parent != "" {
+		if name.Start, err = m.startOf(ctx, parent, sessions); err != nil {
+			return name, err
+		}
+	}
+	m.name.Store(&name)
+	return name, nil
+}
+
+// startOf looks at what the mount starts from. A uid, a gid or a mode gives it one empty directory.
+func (m *mount) startOf(ctx context.Context, parent string, sessions session.Group) (start cachemount.Start, err error) {
+	ref, err := m.manager.Records.Get(ctx, parent, nil)
+	if err != nil {
+		return start, err
+	}
+	defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the mount holds it too
+	mountable, err := ref.Mount(ctx, true, sessions)
+	if err != nil {
+		return start, err
+	}
+	mounter := bksnapshot.LocalMounter(mountable)
+	root, err := mounter.Mount()
+	if err != nil {
+		return start, err
+	}
+	defer func() { err = errors.Join(err, mounter.Unmount()) }()
+	names, err := firstNames(root)
+	var stat unix.Stat_t
+	if err != nil || len(names) != 1 || unix.Lstat(filepath.Join(root, names[0]), &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFDIR {
+		return start, errors.Join(errHasSource, err)
+	}
+	if inside, err := firstNames(filepath.Join(root, names[0])); err != nil || len(inside) > 0 {
+		return start, errors.Join(errHasSource, err)
+	}
+	return cachemount.Start{Directory: names[0], Mode: stat.Mode & 0o7777, UID: stat.Uid, GID: stat.Gid}, nil
+}
+
+// firstNames returns two at most.
+func firstNames(dir string) ([]string, error) {
+	opened, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	defer opened.Close()
+	names, err := opened.Readdirnames(2)
+	if errors.Is(err, io.EOF) {
+		return nil, nil
+	}
+	return names, err
+}
+
+// directory holds what steps have written.
+type directory struct {
+	path string
+	// isUpper is set if stock too would show it through an overlay.
+	isUpper bool
+}
+
+func (m *mount) directory(ctx context.Context) (directory, error) {
+	mountable, err := m.manager.Snapshots.Mounts(ctx, m.record.ID())
+	if err != nil {
+		return directory{}, err
+	}
+	mounts, release, err := mountable.Mount()
+	if err != nil {
+		return directory{}, err
+	}
+	if kind := mounts[0].Type; kind != "bind" && kind != "overlay" {
+		err = fmt.Errorf("the snapshotter keeps it in %s", kind)
+	}
+	return directory{snapshot.UpperDir(mounts[0]), mounts[0].Type == "overlay"}, errors.Join(err, release())
+}
+
+func (d directory) clear() error {
+	entries, err := os.ReadDir(d.path)
+	for _, entry := range entries {
+		err = errors.Join(err, os.RemoveAll(filepath.Join(d.path, entry.Name())))
+	}
+	return err
+}
+
+// scan lists all that a step would find in the mount.
+func (m *mount) scan(ctx context.Context, name cachemount.Name) (*cachemount.File, error) {
+	dir, err := m.directory(ctx)
+	if err != nil {
+		return nil, err
+	}
+	below := name.Blank()
+	if m.seed != nil {
+		if below, err = m.seed.Tree(m.seed.listing); err != nil {
+			return nil, err
+		}
+	} else if !dir.isUpper {
+		return cachemount.Scan(ctx, dir.path)
+	}
+	return cachemount.ScanOverlay(ctx, dir.path, lazyworker.OverlayXattrPrefix(), below)
+}
+
+// discard removes the mount's files. It is new again for the next step, also after a restart.
+func (m *mount) discard(ctx context.Context) error {
+	m.dropSeed(ctx)
+	m.known, m.since = nil, time.Time{}
+	dir, err := m.directory(ctx)
+	if err != nil {
+		return err
+	}
+	return errors.Join(m.saveState(state{}), dir.clear(), compat.ForgetSize(m.record))
+}
+
+// empty makes the mount what it is in stock when it is new.
+func (m *mount) empty(ctx context.Context) error {
+	ctx = context.WithoutCancel(ctx)
+	name, nameErr := m.nameIn(ctx, nil)
+	if errors.Is(nameErr, errGone) { // only the steps that have it already can see it
+		nameErr = nil
+	}
+	dir, dirErr := m.directory(ctx)
+	if err := errors.Join(nameErr, dirErr, m.discard(ctx)); err != nil {
+		return err
+	}
+	if _, err := cachemount.Extract(ctx, name.Blank(), dir.path, nil, nil); err != nil {
+		return err
+	}
+	if m.manager.Lazy != nil {
+		if err := lazyworker.ClearDoubt(dir.path); err != nil {
+			return err
+		}
+	}
+	return m.clearState()
+}

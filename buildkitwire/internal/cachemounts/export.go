@@ -1,0 +1,209 @@
+package cachemounts
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+)
+
+// maxUnwanted is how long a mount is passed on by builds that have no step with it.
+const maxUnwanted = 14 * 24 * time.Hour
+
+// Record is one that a cache is to have: it has no inputs, and its result is one blob.
+type Record struct {
+	Key digest.Digest
+	ocispec.Descriptor
+	Provider content.InfoReaderProvider
+	// Check makes sure that the blob can still be had.
+	Check func(context.Context) error
+}
+
+// Export is what one cache is to hold of a build's mounts.
+type Export struct {
+	Records []Record
+
+	build  *Build
+	mounts []exported
+}
+
+// exported is a mount as it is stored now, or as an import has it.
+type exported struct {
+	cachemount.Saved
+	passedOnFrom string
+}
+
+// Export stores the mounts of the build that ctx exports. One that fails is left out, with a warning.
+func (m *Manager) Export(ctx context.Context, options *ExportOptions) *Export {
+	b, ok := m.running.Load(builds.Exporting(ctx))
+	if !ok {
+		return &Export{}
+	}
+	e := &Export{build: b, mounts: b.fitting(ctx, b.collect(ctx, options), options.maxSize)}
+	if len(e.mounts) == 0 {
+		return e
+	}
+	slices.SortFunc(e.mounts, func(a, b exported) int {
+		return cmp.Or(strings.Compare(a.ID, b.ID), strings.Compare(a.String(), b.String()))
+	})
+	var all []cachemount.Stored
+	for _, mount := range e.mounts {
+		all = append(all, mount.Stored)
+		for _, blob := range mount.Blobs() {
+			e.add(cachemount.BlobKey(blob.Digest), blob, mount.New[blob.Digest])
+		}
+	}
+	table, stored, err := cachemount.NewTable(all)
+	if err != nil {
+		e.Failed(ctx, err)
+		return &Export{}
+	}
+	e.add(cachemount.TableKey, table, bytes.NewReader(stored))
+	e.Records[len(e.Records)-1].Annotations[manifests.CacheMountAnnotation] = cachemount.TableRole
+	return e
+}
+
+// add takes nil for a blob that has been imported.
+func (e *Export) add(key digest.Digest, blob cachemount.Blob, made io.ReaderAt) {
+	if slices.ContainsFunc(e.Records, func(r Record) bool { return r.Key == key }) {
+		return
+	}
+	record := Record{key, blob.Descriptor(), madeBlob{made, blob}, func(context.Context) error { return nil }}
+	if made == nil {
+		imported := e.build.manager.Catalog.CopyAt(record.Descriptor, nil)
+		record.Provider, record.Check = imported, imported.Check
+	}
+	e.Records = append(e.Records, record)
+}
+
+// madeBlob provides one that this build has made.
+type madeBlob struct {
+	data io.ReaderAt
+	blob cachemount.Blob
+}
+
+func (b madeBlob) Info(context.Context, digest.Digest) (content.Info, error) {
+	return content.Info{Digest: b.blob.Digest, Size: b.blob.Size}, nil
+}
+
+func (b madeBlob) ReaderAt(context.Context, ocispec.Descriptor) (content.ReaderAt, error) {
+	return madeReader{io.NewSectionReader(b.data, 0, b.blob.Size)}, nil
+}
+
+type madeReader struct{ *io.SectionReader }
+
+func (madeReader) Close() error { return nil }
+
+// collect stores each mount that the build has on this daemon, and passes on the others that its imports have.
+func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []exported) {
+	ids, today := b.manager.idsOf(b), time.Now().UTC().Truncate(24*time.Hour)
+	imported := map[cachemount.Name]candidate{}
+	for _, c := range b.candidates(ctx) {
+		if _, ok := imported[c.Name]; ok || !options.wants(c.ID) || !ids[c.ID] && today.Sub(c.Wanted) > maxUnwanted {
+			continue
+		} else if err := c.register(ctx); err != nil {
+			warn(ctx, []*Build{b}, fmt.Sprintf("cache mount %s is not passed on from %s", c.Name, c.cache.name), err)
+			continue
+		}
+		imported[c.Name] = c
+	}
+	local := b.localMounts(ctx, func(id string) bool { return ids[id] && options.wants(id) })
+
+	var mu sync.Mutex
+	var saves sync.WaitGroup
+	settled := map[cachemount.Name]bool{}
+	for name, m := range local {
+		earlier, isImported := imported[name]
+		if isImported && !b.hasOpened(m) && !m.lastUsed().After(earlier.Used) {
+			continue
+		}
+		saves.Go(func() {
+			saved, err := b.save(ctx, m, name, earlier.Stored, options)
+			if err != nil && !errors.Is(err, errNothingToSave) {
+				warn(ctx, []*Build{b}, "cache mount "+name.String()+" is not exported", err)
+			}
+			mu.Lock()
+			defer mu.Unlock()
+			// Passing on one that has outgrown its cap would keep it from ever starting again.
+			if settled[name] = err == nil || errors.Is(err, cachemount.ErrTooLarge); err == nil && saved.Files > len(name.Blank().Children) {
+				all = append(all, exported{Saved: saved})
+			}
+		})
+	}
+	saves.Wait()
+	for name, c := range imported {
+		if !settled[name] {
+			all = append(all, exported{cachemount.Saved{Stored: c.Stored}, c.cache.name})
+		}
+	}
+	for i := range all {
+		if ids[all[i].ID] {
+			all[i].Wanted = today
+		}
+	}
+	return all
+}
+
+// fitting leaves out the mounts that were used least recently, until the others are within the limits.
+func (b *Build) fitting(ctx context.Context, all []exported, maxSize int64) (fitting []exported) {
+	slices.SortFunc(all, func(a, b exported) int {
+		return cmp.Or(b.Used.Compare(a.Used), strings.Compare(a.String(), b.String()))
+	})
+	room := maxSize
+	for _, mount := range all {
+		if mount.Size <= room && len(fitting) < cachemount.MaxMounts {
+			fitting, room = append(fitting, mount), room-mount.Size
+			continue
+		}
+		warn(ctx, []*Build{b}, "cache mount "+mount.String()+" is not exported", fmt.Errorf(
+			"with those that were used since, it is past %s=%s, or past %d mounts", maxSizeAttribute, size(maxSize), cachemount.MaxMounts))
+	}
+	return fitting
+}
+
+// Failed reports that the cache is written without any of it.
+func (e *Export) Failed(ctx context.Context, cause error) {
+	warn(ctx, []*Build{e.build}, "the cache is exported without its cache mounts", cause)
+}
+
+// Succeeded reports each mount, once the cache is written. lost says why it lacks some blobs.
+func (e *Export) Succeeded(ctx context.Context, lost map[digest.Digest]error) {
+	for _, mount := range e.mounts {
+		var sent int64
+		var loss error
+		for _, blob := range mount.Blobs() {
+			if loss = cmp.Or(loss, lost[blob.Digest]); mount.New[blob.Digest] != nil {
+				sent += blob.Size
+			}
+		}
+		if loss != nil {
+			warn(ctx, []*Build{e.build}, "cache mount "+mount.String()+" is not exported", loss)
+			continue
+		}
+		e.build.change(mount.Name, func(r *report) {
+			r.Files, r.Size, r.Exported, r.SentBytes = mount.Files, mount.Size, true, r.SentBytes+sent
+			r.From = cmp.Or(r.From, mount.passedOnFrom)
+		})
+		line := fmt.Sprintf("cache mount %s: %s, %s fetched, %s sent", mount, usage(mount.Stored), size(e.build.fetchedFor(mount.Name)), size(sent))
+		if mount.passedOnFrom != "" {
+			line = fmt.Sprintf("cache mount %s: %s, passed on from %s", mount, usage(mount.Stored), mount.passedOnFrom)
+		} else if mount.Trimmed > 0 {
+			line += fmt.Sprintf("; %s leaves out the %d that were used least recently", maxSizeAttribute, mount.Trimmed)
+		}
+		tell(ctx, line)
+	}
+}

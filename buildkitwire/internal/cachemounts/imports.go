@@ -1,0 +1,187 @@
+package cachemounts
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/moby/buildkit/session"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+// Cache is one that has been imported, or one scope of it.
+type Cache struct {
+	// Type and Attributes are as the build gave them.
+	Type       string
+	Attributes map[string]string
+	IsLazy     bool
+	// Find returns the one blob of a record without inputs.
+	Find func(ctx context.Context, key digest.Digest) (ocispec.Descriptor, origin.Location, bool)
+}
+
+// importedCache is one with mounts, as one build has it.
+type importedCache struct {
+	Cache
+	build   *Build
+	name    string
+	rank    int
+	options importOptions
+	// mounts waits for the table. It returns none if that cannot be had.
+	mounts func() []cachemount.Stored
+}
+
+// Import starts to fetch a cache's table of mounts, if it has one.
+func (m *Manager) Import(ctx context.Context, users []*builds.Build, cache Cache) {
+	table, location, ok := cache.Find(ctx, cachemount.TableKey)
+	options, err := parseImport(cache.Attributes)
+	if !ok || err != nil || !options.isOn { // Begin has reported the error
+		return
+	}
+	for _, tracked := range users {
+		b, ok := m.running.Load(tracked)
+		if !ok {
+			continue
+		}
+		imported := &importedCache{Cache: cache, build: b, name: nameOf(cache), rank: b.rankOf(cache), options: options}
+		imported.mounts = sync.OnceValue(func() []cachemount.Stored {
+			m.Catalog.Add(table)
+			m.Catalog.AddLocation(table.Digest, b.holding(location))
+			mounts, err := cachemount.FetchTable(b.ctx, cachemount.BlobOf(table), m.Catalog.Source)
+			if m.Table.InCacheMount(table.Digest, table.Size, layer.Unused, "the table of cache mounts"); err != nil {
+				b.warnLater("the cache mounts in "+imported.name+" cannot be used", err)
+			}
+			return mounts
+		})
+		go imported.mounts()
+		b.mu.Lock()
+		b.imports = append(b.imports, imported)
+		slices.SortStableFunc(b.imports, func(a, b *importedCache) int { return a.rank - b.rank })
+		b.mu.Unlock()
+	}
+}
+
+// rankOf goes by the order in which the build names its caches. BuildKit opens them all at once.
+func (b *Build) rankOf(cache Cache) int {
+	for i, named := range b.request.GetImports() {
+		attributes := maps.Clone(named.GetAttrs())
+		delete(attributes, "digest") // the client adds it to a local cache's
+		isSame := named.GetType() == cache.Type
+		for key, value := range attributes {
+			isSame = isSame && cache.Attributes[key] == value
+		}
+		if isSame {
+			return i
+		}
+	}
+	return len(b.request.GetImports())
+}
+
+// nameOf uses no attribute that could hold a secret.
+func nameOf(cache Cache) string {
+	for _, key := range []string{"ref", "src", "name", "scope", "bucket", "container"} {
+		if value := cache.Attributes[key]; value != "" {
+			return fmt.Sprintf("%s cache %.200q", cache.Type, value)
+		}
+	}
+	return "the " + cache.Type + " cache"
+}
+
+// holding has the catalog keep a location for as long as the build runs.
+func (b *Build) holding(location origin.Location) origin.Location {
+	if len(location.Sessions) == 0 {
+		location.Sessions = []string{b.Session()}
+	}
+	return location
+}
+
+// candidate is a mount as one cache has it.
+type candidate struct {
+	cachemount.Stored
+	cache *importedCache
+}
+
+// candidates returns what the build's imports have that it may use, the first import's first.
+func (b *Build) candidates(ctx context.Context) (all []candidate) {
+	b.mu.Lock()
+	imports := slices.Clone(b.imports)
+	b.mu.Unlock()
+	for _, cache := range imports {
+		for _, stored := range cache.mounts() {
+			if b.mayUse(stored) {
+				all = append(all, candidate{stored, cache})
+			}
+		}
+	}
+	b.flushWarnings(ctx)
+	return all
+}
+
+// candidatesFor looks in the imports of the step's builds. After those come other running builds that
+// have the mount, as the targets of one bake do: they get whatever the first step makes of it.
+func (m *Manager) candidatesFor(ctx context.Context, mount *mount, users []*Build, sessions session.Group) (found []candidate) {
+	id, all := mount.id(), slices.Clone(users)
+	for _, b := range m.running.Range {
+		if !slices.Contains(users, b) && b.importsMounts() && m.idsOf(b)[id] {
+			all = append(all, b)
+		}
+	}
+	if len(users) == 0 || slices.ContainsFunc(users, func(b *Build) bool { return b.refusesMounts }) {
+		all = users
+	}
+	for _, b := range all {
+		for _, c := range b.candidates(ctx) {
+			if c.ID != id || slices.ContainsFunc(users, func(b *Build) bool { return !b.mayUse(c.Stored) }) {
+				continue
+			}
+			isRepeat := slices.ContainsFunc(found, func(other candidate) bool { return other.Listing == c.Listing && other.cache.name == c.cache.name })
+			if name, err := mount.nameIn(ctx, sessions); err == nil && name == c.Name && !isRepeat {
+				found = append(found, c)
+			}
+		}
+	}
+	return found
+}
+
+// register tells the catalog where the mount's blobs are.
+func (c candidate) register(ctx context.Context) error {
+	b := c.cache.build
+	descriptors := []ocispec.Descriptor{c.Listing.Descriptor()}
+	for _, pack := range c.Packs {
+		descriptors = append(descriptors, chunked.Announce(pack.Descriptor(), chunked.Annotations(pack.Layer().Index)))
+	}
+	for _, desc := range descriptors {
+		_, location, ok := c.cache.Find(ctx, cachemount.BlobKey(desc.Digest))
+		if !ok {
+			return fmt.Errorf("the cache lacks blob %s", desc.Digest)
+		}
+		b.manager.Catalog.Add(desc)
+		b.manager.Catalog.AddLocation(desc.Digest, b.holding(location))
+	}
+	return nil
+}
+
+func (c candidate) has(blob digest.Digest) bool {
+	return slices.ContainsFunc(c.Blobs(), func(own cachemount.Blob) bool { return own.Digest == blob })
+}
+
+func (c candidate) whyNotLazy() error {
+	switch manager := c.cache.build.manager; {
+	case manager.Lazy == nil:
+		return fmt.Errorf("lazy layers are off: %w", manager.NotLazy)
+	case !c.cache.IsLazy:
+		return fmt.Errorf("a %s cache is not read in ranges", c.cache.Type)
+	case c.cache.options.extract.match(c.ID):
+		return errors.New(extractAttribute + " asks for that")
+	}
+	return nil
+}

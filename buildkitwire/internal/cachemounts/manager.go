@@ -1,0 +1,154 @@
+// Package cachemounts carries RUN --mount=type=cache from one daemon to the next, inside their cache.
+//
+// BuildKit makes and finds a mount's directory as always. A new one is then given what an imported cache has
+// stored for it: by an overlay on FUSE if that can be, and otherwise by extraction. An export stores it again.
+// No fault here fails a build: at worst a mount starts empty, or is not exported.
+package cachemounts
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/frontend"
+	"github.com/moby/buildkit/session"
+	bksnapshot "github.com/moby/buildkit/snapshot"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/solver/pb"
+	"github.com/moby/buildkit/util/bklog"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// Manager is safe for concurrent use, once its fields are set.
+type Manager struct {
+	Defaults Defaults
+	Catalog  *origin.Catalog
+	Table    *layer.Table
+	Builds   *builds.Tracker
+	// Records and Snapshots are the worker's. BuildKit is to get [Manager.WrappedRecords].
+	Records   cache.Manager
+	Snapshots bksnapshot.Snapshotter
+	// ScratchDir takes new packs until they are sent.
+	ScratchDir string
+	// Lazy is nil if nothing can be mounted lazily, and NotLazy then says why.
+	Lazy    *lazyworker.Worker
+	NotLazy error
+
+	mounts  syncmap.Map[string, *mount] // by the ID of the record
+	running syncmap.Map[*builds.Build, *Build]
+
+	mu    sync.Mutex
+	steps []step
+}
+
+// step is one with cache mounts. It may be a hit, and never open them.
+type step struct {
+	sessions session.Group
+	ids      []string
+}
+
+// NoteStep is told of every step of every build.
+func (m *Manager) NoteStep(v solver.Vertex, bridge frontend.FrontendLLBBridge) {
+	definition, _ := v.Sys().(*pb.Op)
+	var ids []string
+	for _, mount := range definition.GetExec().GetMounts() {
+		if mount.GetMountType() == pb.MountType_CACHE {
+			ids = append(ids, mount.GetCacheOpt().GetID())
+		}
+	}
+	if len(ids) > 0 {
+		noted := step{compat.SessionsOf(bridge), ids}
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.steps = append(m.steps, noted)
+	}
+}
+
+// buildsOf returns the running builds that share a step.
+func (m *Manager) buildsOf(sessions session.Group) (found []*Build) {
+	for _, tracked := range m.Builds.Of(session.AllSessionIDs(sessions)) {
+		if b, ok := m.running.Load(tracked); ok {
+			found = append(found, b)
+		}
+	}
+	return found
+}
+
+// idsOf returns the mounts that a build's steps have.
+func (m *Manager) idsOf(b *Build) map[string]bool {
+	m.mu.Lock()
+	steps := slices.Clone(m.steps)
+	m.mu.Unlock()
+	b.mu.Lock()
+	ids := maps.Clone(b.opened)
+	b.mu.Unlock()
+	for _, s := range steps {
+		if slices.Contains(m.buildsOf(s.sessions), b) {
+			for _, id := range s.ids {
+				ids[id] = true
+			}
+		}
+	}
+	return ids
+}
+
+// Retire is told which mounts --no-cache empties. No running build starts them from a cache, or passes them on.
+func (m *Manager) Retire(ids map[string]bool) {
+	for _, b := range m.running.Range {
+		b.mu.Lock()
+		for id := range ids {
+			b.retired[id] = true
+		}
+		b.mu.Unlock()
+	}
+}
+
+func (m *Manager) forgetEndedSteps() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.steps = slices.DeleteFunc(m.steps, func(s step) bool { return len(m.buildsOf(s.sessions)) == 0 })
+}
+
+func (m *Manager) mountOf(record cache.RefMetadata) *mount {
+	found, _ := m.mounts.LoadOrStore(record.ID(), newMount(m, record))
+	return found
+}
+
+// allMounts returns those that steps can still get.
+func (m *Manager) allMounts(ctx context.Context) (all []*mount) {
+	records, err := compat.CacheMounts(ctx, m.Records)
+	if err != nil {
+		bklog.G(ctx).Warnf("listing cache mounts: %v", err)
+	}
+	for _, record := range records {
+		all = append(all, m.mountOf(record))
+	}
+	return all
+}
+
+// forgetPruned lets go of the mounts whose records have gone.
+func (m *Manager) forgetPruned(ctx context.Context) {
+	known := maps.Collect(m.mounts.Range)
+	if len(known) == 0 {
+		return
+	}
+	records, err := compat.CacheMounts(ctx, m.Records)
+	for _, record := range records {
+		delete(known, record.ID())
+	}
+	for id, gone := range known {
+		if err == nil && gone.tryAlone() {
+			gone.dropSeed(ctx)
+			m.mounts.Delete(id)
+			gone.endTurn()
+		}
+	}
+}

@@ -1,0 +1,109 @@
+package cachemounts
+
+// Where BuildKit hands a cache mount to a step.
+
+import (
+	"context"
+	"errors"
+
+	ctdmount "github.com/containerd/containerd/v2/core/mount"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/client"
+	"github.com/moby/buildkit/session"
+	bksnapshot "github.com/moby/buildkit/snapshot"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+)
+
+// WrappedRecords returns what is to take the place of the worker's own.
+func (m *Manager) WrappedRecords() cache.Manager { return records{m.Records, m} }
+
+type records struct {
+	cache.Manager
+	mounts *Manager
+}
+
+func (r records) New(ctx context.Context, parent cache.ImmutableRef, sessions session.Group, options ...cache.RefOption) (cache.MutableRef, error) {
+	made, err := r.Manager.New(ctx, parent, sessions, options...)
+	if err != nil || made.GetRecordType() != client.UsageRecordTypeCacheMount {
+		return made, err
+	}
+	return newRef{ref{made, r.mounts}, ctx, sessions}, nil
+}
+
+func (r records) GetMutable(ctx context.Context, id string, options ...cache.RefOption) (cache.MutableRef, error) {
+	found, err := r.Manager.GetMutable(ctx, id, options...)
+	if err != nil || found.GetRecordType() != client.UsageRecordTypeCacheMount {
+		return found, err
+	}
+	return ref{found, r.mounts}, nil
+}
+
+func (r records) Prune(ctx context.Context, pruned chan client.UsageInfo, rules ...client.PruneInfo) error {
+	defer r.mounts.forgetPruned(ctx)
+	return r.Manager.Prune(ctx, pruned, rules...)
+}
+
+// newRef is a mount that the daemon did not have.
+type newRef struct {
+	ref
+	step     context.Context
+	sessions session.Group
+}
+
+// SetString is where the mount gets its ID. It is filled from then on, beside the step's other
+// mounts. BuildKit holds a lock for all cache mounts here, so this must not wait.
+func (r newRef) SetString(key, value, index string) error {
+	if err := r.ref.SetString(key, value, index); err != nil || key != compat.CacheMountKey {
+		return err
+	}
+	m := r.mounts.mountOf(r.MutableRef)
+	m.isNew.Store(true)
+	go func() {
+		if m.takeTurn(r.step) == nil {
+			defer m.endTurn()
+			_ = m.startIfNew(r.step, r.sessions) // the step tries again
+		}
+	}()
+	return nil
+}
+
+type ref struct {
+	cache.MutableRef
+	mounts *Manager
+}
+
+func (r ref) Mount(ctx context.Context, readonly bool, sessions session.Group) (bksnapshot.Mountable, error) {
+	stock, err := r.MutableRef.Mount(ctx, readonly, sessions)
+	if err != nil {
+		return nil, err
+	}
+	return mountable{stock, ctx, r.mounts.mountOf(r.MutableRef), sessions, readonly}, nil
+}
+
+type mountable struct {
+	bksnapshot.Mountable
+	step     context.Context
+	mount    *mount
+	sessions session.Group
+	readonly bool
+}
+
+func (m mountable) Mount() ([]ctdmount.Mount, func() error, error) {
+	overlay, release, err := m.mount.open(m.step, m.sessions)
+	if err != nil {
+		return nil, nil, err
+	}
+	if overlay != "" {
+		access := "rw"
+		if m.readonly {
+			access = "ro"
+		}
+		return []ctdmount.Mount{{Type: "bind", Source: overlay, Options: []string{access, "rbind"}}}, release, nil
+	}
+	mounts, releaseStock, err := m.Mountable.Mount()
+	if err != nil {
+		return nil, nil, errors.Join(err, release())
+	}
+	return mounts, func() error { return errors.Join(releaseStock(), release()) }, nil
+}

@@ -1,0 +1,174 @@
+package cachemounts
+
+// What the progress and the summary say of each mount.
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/docker/go-units"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/moby/buildkit/util/progress"
+
+	"github.com/lazylayer/lazylayer/internal/account"
+	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+// The ways in which a build gets a mount, beside those of layers.
+const (
+	wayEmpty layer.State = "empty"
+	wayKept  layer.State = "kept"
+)
+
+type report struct {
+	account.CacheMount
+	name cachemount.Name
+	// read has the blobs whose cost is the mount's.
+	read []cachemount.Blob
+}
+
+// change calls edit, under the lock, on what the build says of a mount.
+func (b *Build) change(name cachemount.Name, edit func(*report)) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	i := slices.IndexFunc(b.reports, func(r *report) bool { return r.name == name })
+	if i < 0 {
+		i, b.reports = len(b.reports), append(b.reports, &report{CacheMount: account.CacheMount{ID: name.AsTyped(), Way: layer.Unused}, name: name})
+	}
+	edit(b.reports[i])
+}
+
+func (r *report) reads(stored cachemount.Stored) {
+	for _, blob := range stored.Blobs() {
+		if !slices.Contains(r.read, blob) {
+			r.read = append(r.read, blob)
+		}
+	}
+}
+
+// hasStarted reports whether the build itself has just started a mount from that listing.
+func (b *Build) hasStarted(listing cachemount.Blob) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.ContainsFunc(b.reports, func(r *report) bool { return r.Way == layer.Lazy && slices.Contains(r.read, listing) })
+}
+
+func show(ctx context.Context, line string) { _ = progress.OneOff(ctx, "lazylayer: "+line)(nil) }
+
+func tell(ctx context.Context, line string) {
+	bklog.G(ctx).Info(line)
+	show(ctx, line)
+}
+
+func size(bytes int64) string { return units.HumanSizeWithPrecision(float64(bytes), 3) }
+
+func usage(stored cachemount.Stored) string {
+	if stored.Files == 1 {
+		return size(stored.Size) + " in 1 file"
+	}
+	return fmt.Sprintf("%s in %d files", size(stored.Size), stored.Files)
+}
+
+func (m *Manager) noteWay(stored cachemount.Stored, way layer.State) {
+	for _, blob := range stored.Blobs() {
+		m.Table.InCacheMount(blob.Digest, blob.Size, way, "part of cache mount "+stored.Name.String())
+	}
+}
+
+func noteStarted(ctx context.Context, users []*Build, c candidate, how started) {
+	c.cache.build.manager.noteWay(c.Stored, how.way)
+	way := "mounted lazily"
+	if how.whyNotLazy != nil {
+		way = fmt.Sprintf("extracted: %.400s", how.whyNotLazy)
+	}
+	tell(ctx, fmt.Sprintf("cache mount %s starts from %s: %s, %s", c.Name, c.cache.name, usage(c.Stored), way))
+	for _, b := range users {
+		b.change(c.Name, func(r *report) {
+			r.Way, r.From, r.Files, r.Size = how.way, c.cache.name, c.Files, c.Size
+			r.reads(c.Stored)
+		})
+	}
+}
+
+// carriesMounts is false for a build that is to look as it does in stock.
+func (b *Build) carriesMounts() bool { return b.exportsMounts || b.importsMounts() }
+
+func (m *Manager) noteEmpty(ctx context.Context, mount *mount, users []*Build, sessions session.Group) {
+	if !slices.ContainsFunc(users, (*Build).carriesMounts) {
+		return
+	}
+	name, err := mount.nameIn(ctx, sessions)
+	if err != nil {
+		tell(ctx, fmt.Sprintf("cache mount %s does not travel with the cache: %.400s", name, err))
+		return
+	}
+	why := "no imported cache has it"
+	for _, b := range users {
+		b.change(name, func(r *report) {
+			if r.Way, r.From, r.Files, r.Size = wayEmpty, "", 0, 0; b.retired[name.ID] {
+				why = "a step with it has no-cache"
+			} else if len(b.distrusted) > 0 {
+				why = "no imported cache has a sound copy"
+			}
+		})
+	}
+	tell(ctx, fmt.Sprintf("cache mount %s starts empty: %s", name, why))
+}
+
+// noteOpened is called in the mount's turn.
+func (b *Build) noteOpened(ctx context.Context, m *mount, sessions session.Group) {
+	b.mu.Lock()
+	isFirst := !slices.Contains(b.mounts, m)
+	if isFirst {
+		b.mounts, b.opened[m.id()] = append(b.mounts, m), true
+	}
+	b.mu.Unlock()
+	if !isFirst || !b.carriesMounts() && m.seed == nil {
+		return
+	}
+	name, err := m.nameIn(ctx, sessions)
+	if err != nil {
+		return
+	}
+	wasHere := false
+	b.change(name, func(r *report) {
+		if wasHere = r.Way == layer.Unused; wasHere {
+			r.Way = wayKept
+		}
+		if m.seed != nil {
+			r.reads(m.seed.Stored)
+		}
+	})
+	if wasHere {
+		tell(ctx, fmt.Sprintf("cache mount %s is the one that this daemon has already", name))
+	}
+}
+
+// Summary returns what has become of each mount, and the warnings about them.
+func (b *Build) Summary() (mounts []account.CacheMount, warnings []string) {
+	costs := b.manager.Table.Costs()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, r := range b.reports {
+		mount := r.CacheMount
+		for _, blob := range r.read {
+			mount.Cost = mount.Plus(costs[blob.Digest].Since(b.costsBefore[blob.Digest]))
+		}
+		mounts = append(mounts, mount)
+	}
+	return mounts, slices.Clone(b.warnings)
+}
+
+// fetchedFor is what Summary would say of one mount now.
+func (b *Build) fetchedFor(name cachemount.Name) (bytes int64) {
+	costs := b.manager.Table.Costs()
+	b.change(name, func(r *report) {
+		for _, blob := range r.read {
+			bytes += costs[blob.Digest].Since(b.costsBefore[blob.Digest]).Bytes
+		}
+	})
+	return bytes
+}

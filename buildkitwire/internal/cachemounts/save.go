@@ -1,0 +1,128 @@
+package cachemounts
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/util/scratch"
+)
+
+// maxWaitForSteps is how long an export waits for a mount that other builds' steps are writing to.
+const maxWaitForSteps = 30 * time.Second
+
+// errNothingToSave is for a mount that has been dropped, or that no step has got as far as using.
+var errNothingToSave = errors.New("it has no files")
+
+// saveKey lets the exports of one build share their work.
+type saveKey struct {
+	mount   *mount
+	earlier digest.Digest
+	maxSize int64
+	mayTrim bool
+}
+
+func (m *mount) lastUsed() time.Time { return compat.LastUsed(m.record) }
+
+// localMounts returns one for each name. With sharing=private there can be several: then it is the one that was used last.
+func (b *Build) localMounts(ctx context.Context, isWanted func(id string) bool) map[cachemount.Name]*mount {
+	byName := map[cachemount.Name]*mount{}
+	for _, m := range b.manager.allMounts(ctx) {
+		if !isWanted(m.id()) {
+			continue
+		}
+		name, err := m.nameIn(ctx, session.NewGroup(b.Session()))
+		if err != nil {
+			tell(ctx, fmt.Sprintf("cache mount %s does not travel with the cache: %.400s", name, err))
+		} else if other := byName[name]; other == nil || b.prefers(m, other) {
+			byName[name] = m
+		}
+	}
+	return byName
+}
+
+func (b *Build) prefers(m, other *mount) bool {
+	if b.hasOpened(m) != b.hasOpened(other) {
+		return b.hasOpened(m)
+	}
+	return m.lastUsed().After(other.lastUsed())
+}
+
+// save takes the zero Stored if no import has the mount.
+func (b *Build) save(ctx context.Context, m *mount, name cachemount.Name, earlier cachemount.Stored, options *ExportOptions) (cachemount.Saved, error) {
+	key := saveKey{m, earlier.Listing.Digest, options.maxSize, options.trim.match(name.ID)}
+	once, _ := b.saves.LoadOrStore(key, sync.OnceValues(func() (cachemount.Saved, error) {
+		if err := m.awaitSteps(ctx, name); err != nil {
+			return cachemount.Saved{}, err
+		}
+		defer m.endTurn()
+		saved, err := b.saveInTurn(ctx, m, name, earlier, cachemount.SaveOptions{MaxSize: key.maxSize, MayTrim: key.mayTrim})
+		if errors.Is(err, cachemount.ErrTooLarge) {
+			err = fmt.Errorf("%w of %s, so the next fresh builder starts it empty; see %s and %s", err, size(key.maxSize), maxSizeAttribute, trimAttribute)
+		}
+		return saved, err
+	}))
+	return once()
+}
+
+// awaitSteps takes the mount's turn. A mount that is being written to could be stored with half a file.
+func (m *mount) awaitSteps(ctx context.Context, name cachemount.Name) error {
+	if m.tryAlone() {
+		return nil
+	}
+	show(ctx, "cache mount "+name.String()+" is in use by another build; waiting")
+	ctx, cancel := context.WithTimeoutCause(ctx, maxWaitForSteps, fmt.Errorf("another build has been using it for %v", maxWaitForSteps))
+	defer cancel()
+	return m.takeTurnAlone(ctx)
+}
+
+func (b *Build) saveInTurn(ctx context.Context, m *mount, name cachemount.Name, earlier cachemount.Stored, options cachemount.SaveOptions) (saved cachemount.Saved, err error) {
+	manager := b.manager
+	if s, isSet := stateOf(m.record); m.isNew.Load() || isSet && s.Below == nil {
+		return saved, errNothingToSave
+	} else if isSet {
+		if err := m.loadSeed(ctx, s, []*Build{b}); err != nil {
+			return saved, err
+		}
+		options.Packs = m.seed.Packs
+		if options.Recorded, err = manager.Lazy.Profiles(ctx, m.seed.Layers()); err != nil {
+			bklog.G(ctx).Warnf("cache mount %s keeps its old access profile: %v", name, err)
+		}
+	}
+	start := time.Now()
+	root, err := m.scan(ctx, name)
+	if err != nil {
+		return saved, err
+	}
+	if options.Scratch, err = scratch.File(manager.ScratchDir); err != nil {
+		return saved, err
+	}
+	b.mu.Lock()
+	if b.scratch = append(b.scratch, options.Scratch); len(b.distrusted) > 0 {
+		options.Salt = start
+	}
+	b.mu.Unlock()
+	options.Packs, options.Sources, options.Known = slices.Concat(options.Packs, earlier.Packs), manager.Catalog.BulkSource, m.known
+	if len(options.Packs) > 0 {
+		options.Since = m.since
+		b.change(name, func(r *report) { r.reads(earlier) })
+	}
+	if saved, err = cachemount.Save(ctx, root, options); err != nil {
+		return saved, err
+	}
+	m.known, m.since = saved.Known, start
+	saved.Name, saved.Used = name, m.lastUsed()
+	for _, blob := range earlier.Blobs() { // a mount that has not changed
+		delete(saved.New, blob.Digest)
+	}
+	return saved, m.checkExists(ctx)
+}

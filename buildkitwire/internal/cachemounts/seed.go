@@ -1,0 +1,252 @@
+package cachemounts
+
+// How a mount starts from a stored one, and stops depending on it.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/bklog"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
+	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+// seed is the stored mount that lies below a mount's directory.
+type seed struct {
+	cachemount.Stored
+	listing []byte
+	served  *lazyworker.StoredMount // nil until a step needs it
+}
+
+func (s *seed) mountOverlay(ctx context.Context, m *mount) (err error) {
+	if s.served == nil {
+		m.manager.Lazy.PrefetchStored(ctx, s.Stored)
+		if s.served, err = m.manager.Lazy.ServeStored(ctx, s.Stored, s.listing); err != nil {
+			return err
+		}
+	}
+	dir, err := m.directory(ctx)
+	if err == nil {
+		m.overlay, err = s.served.Overlay(ctx, dir.path)
+	}
+	return err
+}
+
+func (s *seed) unmount(ctx context.Context) {
+	if s.served != nil {
+		if err := s.served.Close(); err != nil {
+			bklog.G(ctx).Warnf("cache mount %s: %v", s.Name, err)
+		}
+	}
+	s.served = nil
+}
+
+func (m *mount) dropSeed(ctx context.Context) {
+	if m.seed != nil {
+		m.seed.unmount(ctx)
+		m.manager.Lazy.DropChunks(ctx, m.seed.Stored)
+	}
+	m.seed = nil
+}
+
+// startIfNew fills a new mount from the first import that has it in good order.
+func (m *mount) startIfNew(ctx context.Context, sessions session.Group) error {
+	if !m.isNew.Load() {
+		return nil
+	}
+	users := m.manager.buildsOf(sessions)
+	for _, c := range m.manager.candidatesFor(ctx, m, users, sessions) {
+		how, err := m.startFrom(ctx, c)
+		if err == nil {
+			m.isNew.Store(false)
+			noteStarted(ctx, users, c, how)
+			return nil
+		}
+		if err := errors.Join(m.empty(ctx), context.Cause(ctx)); err != nil {
+			return err
+		}
+		for _, b := range append(users, c.cache.build) {
+			b.distrust(c.Listing)
+		}
+		warn(ctx, users, fmt.Sprintf("cache mount %s cannot start from %s", c.Name, c.cache.name), err)
+	}
+	if err := context.Cause(ctx); err != nil {
+		return err
+	}
+	m.isNew.Store(false)
+	m.manager.noteEmpty(ctx, m, users, sessions)
+	return nil
+}
+
+// started says how a mount got its files.
+type started struct {
+	way        layer.State
+	whyNotLazy error
+}
+
+func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err error) {
+	manager := m.manager
+	dir, dirErr := m.directory(ctx)
+	if err := errors.Join(dirErr, c.register(ctx)); err != nil {
+		return how, err
+	}
+	defer manager.Catalog.ShowWaits(ctx, c.has)()
+	if how.whyNotLazy = c.whyNotLazy(); how.whyNotLazy == nil {
+		manager.Lazy.PrefetchStored(ctx, c.Stored)
+	}
+	listing, err := c.FetchListing(ctx, manager.Catalog.Source)
+	if err != nil {
+		return how, err
+	}
+	root, err := c.Tree(listing)
+	if err != nil {
+		return how, err
+	} else if how.whyNotLazy == nil && root.HasOverlayXattrs() {
+		how.whyNotLazy = errors.New("it has overlayfs's own extended attributes")
+	}
+	if how.whyNotLazy == nil {
+		served, err := manager.Lazy.ServeStored(ctx, c.Stored, listing)
+		if err == nil {
+			m.seed, how.way = &seed{c.Stored, listing, served}, layer.Lazy
+			for _, blob := range c.Blobs() {
+				manager.Catalog.Keep(blob.Digest)
+			}
+			return how, errors.Join(m.saveState(state{&c.Stored, bootID()}), cachemount.SetAttributes(dir.path, root))
+		} else if fault := layer.FaultOf(err); fault == layer.Unavailable || fault == layer.Corrupt {
+			return how, err
+		}
+		how.whyNotLazy = err
+	}
+	if err := errors.Join(m.saveState(state{}), dir.clear()); err != nil {
+		return how, err
+	}
+	if m.known, err = cachemount.Extract(ctx, root, dir.path, c.Packs, manager.Catalog.BulkSource); err != nil {
+		return how, err
+	}
+	m.since, how.way = time.Now(), layer.Extracted
+	return how, m.clearState()
+}
+
+// resume readies a mount that an earlier step or daemon has left on a stored one. It makes the mount new if that fails.
+func (m *mount) resume(ctx context.Context, users []*Build) error {
+	s, isSet := stateOf(m.record)
+	if !isSet {
+		return nil
+	}
+	if s.Below != nil {
+		err := m.loadSeed(ctx, s, users)
+		if err == nil || ctx.Err() != nil {
+			return err
+		}
+		warn(ctx, users, "cache mount "+s.Below.Name.String()+" is dropped", err)
+	}
+	m.isNew.Store(true)
+	return m.empty(ctx)
+}
+
+// loadSeed makes sure that the directory is sound, and that one of the builds can get what lies below it.
+func (m *mount) loadSeed(ctx context.Context, s state, users []*Build) error {
+	dir, err := m.directory(ctx)
+	if err != nil {
+		return err
+	} else if s.Boot != bootID() || lazyworker.IsInDoubt(dir.path) {
+		return errors.New("the daemon or its machine went down before all its files were there")
+	}
+	m.name.Store(&s.Below.Name)
+	if len(users) > 0 && !users[0].hasStarted(s.Below.Listing) {
+		var probes errgroup.Group
+		for _, blob := range s.Below.Blobs() {
+			probes.Go(func() error {
+				return users[0].Check(blob.Digest, func() error { return users[0].Reach(ctx, blob.Digest, blob.Descriptor()) })
+			})
+		}
+		if err := probes.Wait(); err != nil {
+			return err
+		}
+	}
+	if m.seed == nil {
+		listing, err := s.Below.FetchListing(ctx, m.manager.Catalog.Source)
+		if err != nil {
+			return err
+		}
+		m.seed = &seed{Stored: *s.Below, listing: listing}
+	}
+	return nil
+}
+
+// CompleteAll makes each mount the plain directory that it is in stock, until ctx ends.
+func (m *Manager) CompleteAll(ctx context.Context) {
+	for _, mount := range m.allMounts(ctx) {
+		mount.completeIfFree(ctx, func(stored cachemount.Stored) error { return m.Lazy.FetchStored(ctx, stored) })
+	}
+}
+
+// completeIfFree calls before first, which may refuse.
+func (m *mount) completeIfFree(ctx context.Context, before func(cachemount.Stored) error) {
+	if s, _ := stateOf(m.record); s.Below == nil || ctx.Err() != nil || !m.tryAlone() {
+		return
+	}
+	defer m.endTurn()
+	s, _ := stateOf(m.record)
+	if s.Below == nil {
+		return
+	}
+	err := m.loadSeed(ctx, s, nil)
+	if err == nil {
+		if err = before(*s.Below); err == nil {
+			err = m.complete(ctx)
+		}
+	}
+	if err == nil {
+		bklog.G(ctx).Infof("cache mount %s is a native directory", s.Below.Name)
+	} else if ctx.Err() == nil {
+		bklog.G(ctx).Warnf("cache mount %s still depends on its cache: %v", s.Below.Name, err)
+		if m.seed != nil {
+			m.seed.unmount(ctx)
+		}
+	}
+}
+
+// complete extracts the whole mount beside its directory, and swaps the two.
+func (m *mount) complete(ctx context.Context) (err error) {
+	dir, err := m.directory(ctx)
+	if err != nil {
+		return err
+	}
+	root, err := m.scan(ctx, m.seed.Name)
+	if err != nil {
+		return err
+	}
+	beside := dir.path + ".complete"
+	if err := errors.Join(os.RemoveAll(beside), os.Mkdir(beside, 0o700)); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, os.RemoveAll(beside)) }()
+	known, err := cachemount.Extract(ctx, root, beside, m.seed.Packs, m.manager.Catalog.BulkSource)
+	if err == nil {
+		err = m.checkExists(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	stored := m.seed.Stored
+	if err := m.saveState(state{}); err != nil {
+		return err
+	}
+	m.dropSeed(ctx)
+	if err := unix.Renameat2(unix.AT_FDCWD, beside, unix.AT_FDCWD, dir.path, unix.RENAME_EXCHANGE); err != nil {
+		return os.NewSyscallError("renameat2", err)
+	}
+	m.known, m.since = known, time.Now()
+	m.manager.noteWay(stored, layer.Native)
+	return errors.Join(m.clearState(), compat.ForgetSize(m.record))
+}

@@ -1,0 +1,28 @@
+package cachemounts
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+var frozenState = strings.ReplaceAll(`{"below":{"id":"//c","used":"2026-12-01T02:03:04Z","wanted":"2026-12-01T00:00:00Z","files":3,"size":40,`+
+	`"listing":{"digest":"HASH1","size":5,"diffID":"HASH2"},"packs":[{"digest":"HASH3","size":6,"diffID":"HASH4","tocDigest":"HASH5","tailSize":2}]},"boot":"b"}`,
+	"HASH", "sha256:"+strings.Repeat("0", 63))
+
+func TestVersion1OfTheStateStillOpens(t *testing.T) {
+	require.Equal(t, "lazylayer.cache-mount-v1", stateKey)
+	s := decodeState(frozenState)
+	require.Equal(t, "b", s.Boot)
+	require.Equal(t, "//c", s.Below.ID)
+	require.EqualValues(t, 5, s.Below.Listing.Size)
+	ref := s.Below.Packs[0].Layer().Index
+	require.Equal(t, []any{"5", int64(6), int64(2)}, []any{ref.TOCDigest.Encoded()[63:], ref.BlobSize, ref.TailSize})
+}
+
+func TestADamagedStateEmptiesItsMount(t *testing.T) {
+	for _, text := range []string{"{}", frozenState[:40], strings.Replace(frozenState, "sha256:0", "sha256:", 1)} {
+		require.Zero(t, decodeState(text), text)
+	}
+}

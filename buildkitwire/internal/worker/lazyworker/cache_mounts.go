@@ -1,0 +1,174 @@
+package lazyworker
+
+// A cache mount that starts from a stored one is an overlay of our own. Its upper directory is
+// the one that stock would give the step, and FUSE serves the stored mount below it.
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/moby/buildkit/identity"
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/moby/sys/userns"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
+)
+
+// cacheMountsDir holds nothing but mount points.
+const cacheMountsDir = "cache-mounts"
+
+// StoredMount is a stored cache mount that FUSE is to serve. Its methods must take turns.
+type StoredMount struct {
+	worker  *Worker
+	stored  cachemount.Stored
+	listing []byte
+	dir     string
+}
+
+// PrefetchStored starts on the indexes and the profiles of a stored mount.
+func (w *Worker) PrefetchStored(ctx context.Context, stored cachemount.Stored) {
+	go w.server.Anticipate(ctx, stored.Layers()) //nolint:errcheck // serving it reports that
+}
+
+// ServeStored verifies a stored mount's indexes, and mounts it.
+func (w *Worker) ServeStored(ctx context.Context, stored cachemount.Stored, listing []byte) (*StoredMount, error) {
+	m := &StoredMount{w, stored, listing, filepath.Join(w.root, cacheMountsDir, identity.NewID())}
+	if _, err := m.serve(ctx); err != nil {
+		return nil, errors.Join(err, m.Close())
+	}
+	return m, nil
+}
+
+func (m *StoredMount) lower() string  { return m.dir + "/lower" }
+func (m *StoredMount) merged() string { return m.dir + "/merged" }
+
+func (m *StoredMount) serve(ctx context.Context) (mountclient.Instance, error) {
+	return m.worker.server.MountStored(ctx, m.stored, m.listing, m.lower())
+}
+
+// Close unmounts it. No overlay may be left.
+func (m *StoredMount) Close() error {
+	if err := m.worker.server.Unmount(m.lower()); err != nil {
+		return err
+	}
+	return os.RemoveAll(m.dir)
+}
+
+// CheckRoomFor refuses a stored mount that the disk or the GC policy has no room to extract.
+func (w *Worker) CheckRoomFor(ctx context.Context, stored cachemount.Stored) error {
+	const blockSize = 4096
+	growth := stored.Size + int64(stored.Files)*blockSize
+	for _, pack := range stored.Packs {
+		growth += pack.Size
+	}
+	return w.localCopies.CheckRoom(ctx, growth)
+}
+
+// FetchStored puts a stored mount's packs in the chunk cache, if there is room. What it has fetched outlasts an interruption.
+func (w *Worker) FetchStored(ctx context.Context, stored cachemount.Stored) error {
+	err := w.CheckRoomFor(ctx, stored)
+	for i := 0; err == nil && i < len(stored.Packs); i++ {
+		err = w.server.FetchRemaining(ctx, stored.Packs[i].Layer())
+	}
+	return err
+}
+
+// DropChunks removes those of a stored mount, as soon as nothing uses them.
+func (w *Worker) DropChunks(ctx context.Context, stored cachemount.Stored) {
+	if err := w.server.Drop(ctx, stored.Layers()); err != nil {
+		bklog.G(ctx).Warnf("dropping the chunks of cache mount %s: %v", stored.Name, err)
+	}
+}
+
+// Overlay is what steps are given of a StoredMount.
+type Overlay struct {
+	// Dir is where it is mounted.
+	Dir string
+
+	of      *StoredMount
+	work    string
+	server  mountclient.Instance
+	failure atomic.Pointer[layer.Error]
+	stop    func()
+}
+
+// OverlayXattrPrefix is that of the attributes which overlayfs keeps in an upper directory.
+func OverlayXattrPrefix() string {
+	if userns.RunningInUserNS() {
+		return cachemount.UserOverlay
+	}
+	return cachemount.TrustedOverlay
+}
+
+// workDirOf returns the one that the snapshotter makes beside each upper directory.
+func workDirOf(upper string) string { return filepath.Dir(upper) + "/work" }
+
+// Overlay mounts upper on top. ctx is that of the first step that needs it.
+func (m *StoredMount) Overlay(ctx context.Context, upper string) (*Overlay, error) {
+	server, err := m.serve(ctx)
+	if err != nil {
+		return nil, err
+	}
+	o := &Overlay{Dir: m.merged(), of: m, work: workDirOf(upper), server: server}
+	// A compiler touches each entry that it uses. Without volatile, overlayfs would sync each copy that this makes.
+	options := []string{"lowerdir=" + m.lower(), "upperdir=" + upper, "workdir=" + o.work, "volatile", "index=off", "metacopy=off", "redirect_dir=nofollow"}
+	if userns.RunningInUserNS() {
+		options = append(options, "userxattr")
+	}
+	if s := stepOf(ctx); s == nil || !s.is32Bit.Load() {
+		options = append(options, oneDeviceOption)
+	}
+	if err := os.MkdirAll(o.Dir, 0o700); err != nil {
+		return nil, err
+	}
+	if err := mount.All([]mount.Mount{{Type: "overlay", Source: "overlay", Options: options}}, o.Dir); err != nil {
+		return nil, err
+	}
+	w := m.worker
+	stopWatching := w.server.Watch([]string{m.lower()}, func(cause *layer.Error) { o.failure.CompareAndSwap(nil, cause) })
+	stopWarming := w.warmer.WarmStored(o.Dir, m.lower())
+	w.overlays.Store(o.Dir, o)
+	o.stop = func() {
+		w.overlays.Delete(o.Dir)
+		stopWarming()
+		stopWatching()
+	}
+	return o, nil
+}
+
+// Failure returns why a read under the overlay has failed, or nil if none has.
+func (o *Overlay) Failure() error {
+	if death := o.server.Check(); death != nil {
+		return death
+	} else if cause := o.failure.Load(); cause != nil {
+		return cause
+	}
+	return nil
+}
+
+// Unmount returns the overlay's Failure too. After an error, the upper directory [IsInDoubt].
+func (o *Overlay) Unmount() error {
+	failure := o.Failure()
+	o.stop()
+	if err := errors.Join(failure, os.NewSyscallError("unmount", unix.Unmount(o.Dir, unix.MNT_DETACH))); err != nil {
+		return err
+	}
+	return os.RemoveAll(o.work + "/work")
+}
+
+// IsInDoubt reports whether the last overlay on upper failed, or was never unmounted.
+// The kernel leaves this mark for each volatile overlay.
+func IsInDoubt(upper string) bool {
+	_, err := os.Lstat(workDirOf(upper) + "/work/incompat")
+	return !errors.Is(err, os.ErrNotExist)
+}
+
+// ClearDoubt is for an upper directory that has been emptied.
+func ClearDoubt(upper string) error { return os.RemoveAll(workDirOf(upper) + "/work") }

@@ -1,0 +1,53 @@
+package lazyworker
+
+// A cache mount is only a speed-up. If a read from a stored one fails, the step runs again without it.
+
+import (
+	"errors"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/containerd/containerd/v2/core/mount"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/snapshot"
+)
+
+// watchOverlay follows the stored cache mount behind one of the container's mounts.
+func (s *step) watchOverlay(o *Overlay) {
+	failed := func(cause *layer.Error) { s.stop(cause, cause.Fault != layer.ServerEnded) }
+	stopFailures := s.worker.server.Watch([]string{o.of.lower()}, failed)
+	s.addWatch(o.server, stopFailures, o.of.stored.Layers())
+	if cause := o.failure.Load(); cause != nil { // under another step, just now
+		failed(cause)
+	}
+}
+
+// noteWritable is told of each snapshot that is first mounted for the step to write to.
+func (s *step) noteWritable(name string, mounts []mount.Mount) {
+	if !compat.IsCacheMount(s.worker.MetadataStore, name) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.written[snapshot.UpperDir(mounts[0])] = true
+	}
+}
+
+// undoWrites empties those snapshots, which were made for this step. Other cache mounts keep what it wrote, as after any failure.
+func (s *step) undoWrites() error {
+	s.mu.Lock()
+	dirs := slices.Collect(maps.Keys(s.written))
+	s.mu.Unlock()
+	for _, dir := range dirs {
+		entries, err := os.ReadDir(dir)
+		for _, entry := range entries {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(dir, entry.Name())))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

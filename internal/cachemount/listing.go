@@ -1,0 +1,203 @@
+package cachemount
+
+import (
+	"archive/tar"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/index"
+)
+
+// Limits of the format.
+const (
+	listingVersion  = 1
+	maxNames        = 2 << 20
+	maxXattrs       = 2 << 20 // in a listing
+	maxPathLength   = 3072    // leaves room for the directory that it is extracted to
+	maxListingBytes = 256 << 20
+	maxFileSize     = 1 << 40
+)
+
+// encodeListing takes a tree whose contents are all in those packs.
+func encodeListing(root *File, packs []Pack) []byte {
+	w := listingWriter{text: []byte{listingVersion}, packs: packs, links: map[uint32]uint64{0: 0}, next: make([]int, len(packs))}
+	w.file(root)
+	return w.text
+}
+
+type listingWriter struct {
+	text    []byte
+	packs   []Pack
+	links   map[uint32]uint64 // numbered in the order in which they are met
+	modTime int64             // of the row before
+	next    []int             // by pack, the number after the one that was last named
+}
+
+func (w *listingWriter) numbers(all ...uint64) {
+	for _, n := range all {
+		w.text = binary.AppendUvarint(w.text, n)
+	}
+}
+
+func (w *listingWriter) signed(n int64) { w.text = binary.AppendVarint(w.text, n) }
+
+func (w *listingWriter) string(s string) {
+	w.numbers(uint64(len(s)))
+	w.text = append(w.text, s...)
+}
+
+func (w *listingWriter) file(f *File) {
+	w.string(f.Name)
+	w.numbers(uint64(f.Type), uint64(f.Mode), uint64(f.UID), uint64(f.GID))
+	w.signed(f.ModTime - w.modTime)
+	w.signed(f.AccessTime - f.ModTime)
+	w.modTime = f.ModTime
+	w.numbers(uint64(len(f.Xattrs)))
+	for _, xattr := range f.Xattrs {
+		w.string(xattr.Name)
+		w.string(xattr.Value)
+	}
+	switch f.Type {
+	case tar.TypeDir:
+		w.numbers(uint64(len(f.Children)))
+		for _, child := range f.Children {
+			w.file(child)
+		}
+	case tar.TypeSymlink:
+		w.string(f.LinkName)
+	case tar.TypeReg:
+		if _, ok := w.links[f.Link]; !ok {
+			w.links[f.Link] = uint64(len(w.links))
+		}
+		if w.numbers(w.links[f.Link], uint64(f.Size)); f.hasContent() {
+			pack := slices.IndexFunc(w.packs, func(p Pack) bool { return p.Digest == f.Place.Pack })
+			w.numbers(uint64(pack))
+			w.signed(int64(f.Place.Number - w.next[pack]))
+			w.next[pack] = f.Place.Number + 1
+		}
+	}
+}
+
+// Tree verifies and decodes the blob of the mount's listing. No name in the result leads out of its directory.
+func (s Stored) Tree(blob []byte) (*File, error) {
+	text, err := openDocument(s.Listing, blob, maxListingBytes)
+	if err != nil {
+		return nil, fmt.Errorf("its listing: %w", err)
+	}
+	return decodeListing(text, s.Packs)
+}
+
+func decodeListing(text []byte, packs []Pack) (*File, error) {
+	r := listingReader{text: text, packs: packs, next: make([]int, len(packs))}
+	if version := r.number(math.MaxUint8, "its version"); r.err == nil && version != listingVersion {
+		return nil, fmt.Errorf("this release does not know version %d of a listing", version)
+	}
+	root := r.file(0)
+	r.check(root.Name == "" && root.isDirectory() && len(r.text) == 0, "it is not one directory")
+	if r.err != nil {
+		return nil, fmt.Errorf("its listing is %w: %w", index.ErrCorrupt, r.err)
+	}
+	return root, nil
+}
+
+// listingReader returns zeros after its first error.
+type listingReader struct {
+	text          []byte
+	err           error
+	packs         []Pack
+	names, xattrs int
+	links         uint64
+	modTime       int64
+	next          []int
+}
+
+func (r *listingReader) check(holds bool, otherwise string) {
+	if !holds && r.err == nil {
+		r.text, r.err = nil, errors.New(otherwise)
+	}
+}
+
+func (r *listingReader) number(limit uint64, what string) uint64 {
+	n, length := binary.Uvarint(r.text)
+	if length <= 0 || n > limit {
+		r.check(length > 0, "it ends too early")
+		r.check(false, what+" is past its limit")
+		return 0
+	}
+	r.text = r.text[length:]
+	return n
+}
+
+func (r *listingReader) signed() int64 {
+	n := r.number(math.MaxUint64, "a number")
+	return int64(n>>1) ^ -int64(n&1)
+}
+
+func (r *listingReader) string(limit uint64, what string) string {
+	length := int(r.number(limit, what))
+	if r.check(length <= len(r.text), "it ends too early"); r.err != nil {
+		return ""
+	}
+	s := string(r.text[:length])
+	r.text = r.text[length:]
+	return s
+}
+
+func (r *listingReader) file(parentLength int) *File {
+	f := &File{}
+	r.names++
+	f.Name = r.string(unix.NAME_MAX, "the length of a name")
+	r.check(r.names <= maxNames+1, "the number of names is past its limit")
+	r.check(parentLength+len(f.Name) <= maxPathLength+1, "the length of a path is past its limit")
+	f.Type, f.Mode = byte(r.number(math.MaxUint8, "a type")), uint32(r.number(0o7777, "a mode"))
+	f.UID, f.GID = uint32(r.number(math.MaxUint32-1, "a user")), uint32(r.number(math.MaxUint32-1, "a group"))
+	r.modTime += r.signed()
+	f.ModTime, f.AccessTime = r.modTime, r.modTime+r.signed()
+	for left := r.number(uint64(maxXattrs-r.xattrs), "the number of extended attributes"); left > 0 && r.err == nil; left-- {
+		xattr := index.Xattr{Name: r.string(unix.NAME_MAX, "the length of a name"), Value: r.string(64<<10, "the size of an extended attribute")}
+		r.check(isStoredXattr(xattr.Name), "an extended attribute is of a kind that is not stored")
+		f.Xattrs, r.xattrs = append(f.Xattrs, xattr), r.xattrs+1
+	}
+	switch f.Type {
+	case tar.TypeDir:
+		r.children(f, parentLength+len(f.Name)+1)
+	case tar.TypeSymlink:
+		f.LinkName = r.string(unix.PathMax-1, "the length of a link's target")
+		r.check(f.LinkName != "" && !strings.ContainsRune(f.LinkName, 0), "a link's target is not valid")
+	case tar.TypeReg:
+		r.content(f)
+	default:
+		r.check(f.Type == tar.TypeFifo, "a type is not known")
+	}
+	return f
+}
+
+func (r *listingReader) children(dir *File, pathLength int) {
+	before := ""
+	for left := r.number(maxNames, "the number of names"); left > 0 && r.err == nil; left-- {
+		child := r.file(pathLength)
+		name := child.Name
+		r.check(name > before && name != "." && name != ".." && !strings.ContainsAny(name, "/\x00"), "a name is not valid, or out of order")
+		dir.Children, before = append(dir.Children, child), name
+	}
+}
+
+func (r *listingReader) content(f *File) {
+	link := r.number(r.links+1, "the number of a hard link")
+	f.Link, r.links = uint32(link), max(r.links, link)
+	if f.Size = int64(r.number(maxFileSize, "a size")); !f.hasContent() {
+		return
+	}
+	pack := int(r.number(maxPacks, "the number of a pack"))
+	if r.check(pack < len(r.packs), "a pack is not listed"); r.err == nil {
+		f.Place = Place{r.packs[pack].Digest, r.next[pack] + int(r.signed())}
+		r.next[pack] = f.Place.Number + 1
+		r.check(f.Place.Number >= 0, "a file is not in its pack")
+	}
+}

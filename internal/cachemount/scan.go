@@ -1,0 +1,181 @@
+package cachemount
+
+import (
+	"archive/tar"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/containerd/continuity/sysx"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/index"
+)
+
+// The prefixes of overlayfs's own extended attributes, in a user namespace and outside one.
+const (
+	UserOverlay    = "user.overlay."
+	TrustedOverlay = "trusted.overlay."
+)
+
+// isStoredXattr leaves out labels such as SELinux's, which belong to the machine.
+func isStoredXattr(name string) bool {
+	return !strings.ContainsRune(name, 0) && (name == "security.capability" ||
+		slices.ContainsFunc([]string{"user.", "trusted.", "system.posix_acl_"}, func(prefix string) bool { return strings.HasPrefix(name, prefix) }))
+}
+
+// localFile is a regular file on disk.
+type localFile struct {
+	path  string
+	stamp stamp
+	// overlayXattrs are those that Scan has left out.
+	overlayXattrs []string
+}
+
+// stamp changes whenever a file's content does.
+type stamp struct {
+	inode            uint64
+	size, changeTime int64
+}
+
+func stampOf(stat *unix.Stat_t) stamp { return stamp{stat.Ino, stat.Size, stat.Ctim.Nano()} }
+
+// Scan lists a directory that nothing is changing. It reads no content.
+func Scan(ctx context.Context, dir string) (*File, error) { return ScanOverlay(ctx, dir, "", nil) }
+
+// ScanOverlay lists what an overlay shows that has dir as its upper directory, and lower under it.
+// The result shares lower's files.
+func ScanOverlay(ctx context.Context, dir, xattrPrefix string, lower *File) (*File, error) {
+	s := scanner{ctx: ctx, top: dir, overlay: xattrPrefix, links: map[uint64]uint32{}}
+	root, err := s.file(dir, "", lower)
+	if err != nil {
+		return nil, err
+	}
+	if names, _ := root.Usage(); names > maxNames {
+		return nil, errTooManyNames
+	}
+	return root, nil
+}
+
+var errTooManyNames = fmt.Errorf("it has more than %d files", maxNames)
+
+type scanner struct {
+	ctx     context.Context
+	top     string
+	overlay string
+	names   int
+	links   map[uint64]uint32 // by inode
+}
+
+// file returns nil for what leaves no name: a whiteout, or a socket.
+func (s *scanner) file(path, name string, lower *File) (*File, error) {
+	if s.names++; s.names > maxNames+1 {
+		return nil, errTooManyNames
+	} else if len(path)-len(s.top) > maxPathLength+1 {
+		return nil, fmt.Errorf("a path in it has more than %d bytes", maxPathLength)
+	}
+	var stat unix.Stat_t
+	if err := unix.Lstat(path, &stat); err != nil {
+		return nil, &os.PathError{Op: "lstat", Path: path, Err: err}
+	}
+	f := &File{Entry: index.Entry{Name: name, Mode: stat.Mode & 0o7777, UID: stat.Uid, GID: stat.Gid, ModTime: stat.Mtim.Nano(), AccessTime: stat.Atim.Nano()}}
+	overlays, isOpaque, err := s.readXattrs(path, f)
+	if err != nil {
+		return nil, err
+	}
+	switch kind := stat.Mode & unix.S_IFMT; {
+	case kind == unix.S_IFDIR:
+		if f.Type = tar.TypeDir; lower != nil && !isOpaque {
+			f.Children = lower.Children
+		}
+		err = s.addChildren(path, f)
+	case kind == unix.S_IFREG:
+		f.Type, f.Size, f.local = tar.TypeReg, stat.Size, &localFile{path, stampOf(&stat), overlays}
+		if stat.Nlink > 1 {
+			// A listing's own numbers are lower than these.
+			f.Link = cmp.Or(s.links[stat.Ino], uint32(maxNames+1+len(s.links)))
+			s.links[stat.Ino] = f.Link
+		}
+	case kind == unix.S_IFLNK:
+		f.Type = tar.TypeSymlink
+		f.LinkName, err = os.Readlink(path)
+	case kind == unix.S_IFIFO:
+		f.Type = tar.TypeFifo
+	case kind == unix.S_IFSOCK, kind == unix.S_IFCHR && stat.Rdev == 0 && s.overlay != "":
+		return nil, nil
+	default:
+		err = fmt.Errorf("it holds the device %q, which cannot be stored", path[len(s.top):])
+	}
+	return f, err
+}
+
+// addChildren puts those on disk in the place of the ones that dir has from below.
+func (s *scanner) addChildren(path string, dir *File) error {
+	opened, err := openUnseen(path)
+	if err != nil {
+		return err
+	}
+	names, err := opened.Readdirnames(0)
+	if err := errors.Join(err, opened.Close(), context.Cause(s.ctx)); err != nil {
+		return err
+	}
+	slices.Sort(names)
+	below := dir.Children
+	dir.Children = make([]*File, 0, max(len(names), len(below)))
+	for _, name := range names {
+		at, isBelow := slices.BinarySearchFunc(below, name, func(f *File, name string) int { return strings.Compare(f.Name, name) })
+		dir.Children, below = append(dir.Children, below[:at]...), below[at:]
+		var hidden *File
+		if isBelow {
+			hidden, below = below[0], below[1:]
+		}
+		child, err := s.file(path+"/"+name, name, hidden)
+		if err != nil {
+			return err
+		} else if child != nil {
+			dir.Children = append(dir.Children, child)
+		}
+	}
+	dir.Children = append(dir.Children, below...)
+	return nil
+}
+
+func (s *scanner) readXattrs(path string, f *File) (overlays []string, isOpaque bool, _ error) {
+	names, err := sysx.LListxattr(path)
+	if errors.Is(err, unix.ENOTSUP) {
+		return nil, false, nil
+	}
+	slices.Sort(names)
+	for _, name := range names {
+		if !isStoredXattr(name) {
+			continue
+		}
+		value, err := sysx.LGetxattr(path, name)
+		if err != nil {
+			return nil, false, &os.PathError{Op: "getxattr", Path: path, Err: err}
+		}
+		if rest, isOverlays := strings.CutPrefix(name, s.overlay); isOverlays && s.overlay != "" {
+			overlays, isOpaque = append(overlays, name), isOpaque || rest == "opaque" && string(value) == "y"
+			escaped, isEscaped := strings.CutPrefix(rest, "overlay.") // a step's own, since Linux 6.7
+			if !isEscaped {
+				continue
+			}
+			name = s.overlay + escaped
+		}
+		f.Xattrs = append(f.Xattrs, index.Xattr{Name: name, Value: string(value)})
+	}
+	return overlays, isOpaque, os.NewSyscallError("listxattr", err)
+}
+
+// openUnseen leaves the access time alone, which says when a step last used the file.
+func openUnseen(path string) (*os.File, error) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NOFOLLOW|unix.O_NOATIME, 0)
+	if err != nil {
+		return nil, &os.PathError{Op: "open", Path: path, Err: err}
+	}
+	return os.NewFile(uintptr(fd), path), nil
+}

@@ -1,0 +1,170 @@
+package cachemount
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+const (
+	// MaxMounts is how many one cache holds.
+	MaxMounts = 64
+	maxPacks  = 8
+
+	maxTableBytes = 16 << 20
+)
+
+// TableKey is that of the record under which a cache has its table of mounts.
+var TableKey = digest.FromString("lazylayer cache mounts v1")
+
+// BlobKey is that of the record which makes a cache hold one of a mount's blobs.
+func BlobKey(blob digest.Digest) digest.Digest {
+	return digest.FromString("lazylayer cache mount blob v1 " + blob.String())
+}
+
+// Name tells a cache mount from all others, on any daemon.
+type Name struct {
+	// ID is BuildKit's. A Dockerfile's mount has a slash before its id, or else before its target.
+	ID string `json:"id"`
+	// Start is set for a mount with a uid, a gid or a mode.
+	Start Start `json:"start,omitzero"`
+}
+
+// Start is the one empty directory that a mount begins with.
+type Start struct {
+	Directory string `json:"directory"`
+	Mode      uint32 `json:"mode"`
+	UID       uint32 `json:"uid"`
+	GID       uint32 `json:"gid"`
+}
+
+// AsTyped is the ID as a Dockerfile has it.
+func (n Name) AsTyped() string { return strings.TrimPrefix(n.ID, "/") }
+
+// String is safe to print.
+func (n Name) String() string {
+	if n.Start == (Start{}) {
+		return fmt.Sprintf("%.200q", n.AsTyped())
+	}
+	return fmt.Sprintf("%.200q (uid %d, gid %d, mode %04o)", n.AsTyped(), n.Start.UID, n.Start.GID, n.Start.Mode)
+}
+
+// Blank returns the tree of a mount that is new.
+func (n Name) Blank() *File {
+	root, now := Directory("", 0o755, 0, 0), time.Now().UnixNano()
+	if n.Start != (Start{}) {
+		root.Children = []*File{Directory(n.Start.Directory, n.Start.Mode, n.Start.UID, n.Start.GID)}
+	}
+	for _, dir := range root.All() {
+		dir.ModTime, dir.AccessTime = now, now
+	}
+	return root
+}
+
+// Stored is one state of a mount. Its JSON is part of the format.
+type Stored struct {
+	Name
+	// Used is when a step last opened it, and Wanted the day on which a build last had a step with it.
+	Used   time.Time `json:"used"`
+	Wanted time.Time `json:"wanted"`
+	// Files and Size are those of its tree.
+	Files   int    `json:"files"`
+	Size    int64  `json:"size"`
+	Listing Blob   `json:"listing"`
+	Packs   []Pack `json:"packs"`
+}
+
+// Pack is a layer whose files are named by their numbers. Some may be in no listing any more.
+type Pack struct {
+	Blob
+	TOCDigest digest.Digest `json:"tocDigest"`
+	TailSize  int64         `json:"tailSize"`
+	Profile   fetch.Profile `json:"profile,omitempty"`
+}
+
+// Layer says how to read the pack lazily.
+func (p Pack) Layer() layer.Layer {
+	ref := index.Ref{TOCDigest: p.TOCDigest, BlobSize: p.Size, TailSize: p.TailSize}
+	return layer.Description{Blob: p.Digest, Index: ref, Profile: p.Profile}.Lazy()
+}
+
+// Layers returns those of all packs.
+func (s Stored) Layers() (layers []layer.Layer) {
+	for _, pack := range s.Packs {
+		layers = append(layers, pack.Layer())
+	}
+	return layers
+}
+
+// Blobs returns the listing, and then the packs.
+func (s Stored) Blobs() []Blob {
+	blobs := []Blob{s.Listing}
+	for _, pack := range s.Packs {
+		blobs = append(blobs, pack.Blob)
+	}
+	return blobs
+}
+
+// FetchListing returns what [Stored.Tree] takes.
+func (s Stored) FetchListing(ctx context.Context, sources Sources) ([]byte, error) {
+	return fetchDocument(ctx, s.Listing, sources, maxListingBytes)
+}
+
+// IsValid reports whether all digests and sizes are.
+func (s Stored) IsValid() bool {
+	return s.Listing.isValid() && len(s.Packs) <= maxPacks && s.Size >= 0 && !slices.ContainsFunc(s.Packs, func(p Pack) bool {
+		return !p.isValid() || p.TOCDigest.Validate() != nil || p.TailSize < 0
+	})
+}
+
+type table struct {
+	Mounts []Stored `json:"mounts"`
+}
+
+// NewTable returns the blob that lists a cache's mounts, and its bytes.
+func NewTable(mounts []Stored) (Blob, []byte, error) {
+	text, err := json.Marshal(table{mounts})
+	if err != nil {
+		return Blob{}, nil, err
+	} else if len(text) > maxTableBytes/2 {
+		return Blob{}, nil, fmt.Errorf("the table of cache mounts has %d bytes, and the limit is %d", len(text), maxTableBytes/2)
+	}
+	return newDocument("mounts.json", text)
+}
+
+// FetchTable is the reverse of NewTable.
+func FetchTable(ctx context.Context, blob Blob, sources Sources) ([]Stored, error) {
+	text, err := fetchDocument(ctx, blob, sources, maxTableBytes)
+	if err == nil {
+		text, err = openDocument(blob, text, maxTableBytes/2)
+	}
+	var decoded struct {
+		Mounts [MaxMounts + 1]*Stored `json:"mounts"` // more would cost memory
+	}
+	if err == nil {
+		err = json.Unmarshal(text, &decoded)
+	}
+	var mounts []Stored
+	for _, mount := range decoded.Mounts {
+		if mount != nil {
+			mounts = append(mounts, *mount)
+		}
+	}
+	if err == nil && (len(mounts) > MaxMounts || slices.ContainsFunc(mounts, func(s Stored) bool { return !s.IsValid() })) {
+		err = errors.New("it lists too many mounts or packs, or a blob that is not valid")
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the table of cache mounts: %w", err)
+	}
+	return mounts, nil
+}

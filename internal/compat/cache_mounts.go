@@ -1,0 +1,66 @@
+package compat
+
+import (
+	"context"
+	"reflect"
+	"strings"
+	"time"
+	"unsafe"
+
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/cache/metadata"
+	"github.com/moby/buildkit/client"
+	"github.com/moby/buildkit/frontend"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+)
+
+// CacheMountKey is the value that BuildKit sets on a cache mount's record right after it has made it.
+// It holds the mount's ID and, if the mount starts from something, a colon and that record's ID.
+const CacheMountKey = "cache-dir"
+
+const (
+	lastUsedKey   = "cache.lastUsedAt"
+	recordTypeKey = "cache.recordType"
+)
+
+// CacheMounts returns the records that steps can still get, without opening them.
+func CacheMounts(ctx context.Context, records cache.MetadataStore) ([]cache.RefMetadata, error) {
+	return records.Search(ctx, CacheMountKey+":", true)
+}
+
+// CacheMountID is empty once --no-cache has retired the record. parent is the record that it starts from, if any.
+func CacheMountID(record cache.RefMetadata) (id, parent string) {
+	id, parent = record.GetString(CacheMountKey), record.GetString(parentKey)
+	if parent != "" {
+		id = strings.TrimSuffix(id, ":"+parent)
+	}
+	return id, parent
+}
+
+// IsCacheMount takes the name of an active snapshot, which is the ID of its record.
+func IsCacheMount(store *metadata.Store, snapshot string) bool {
+	item, ok := store.Get(snapshot)
+	return ok && stored[client.UsageRecordType](item, recordTypeKey) == client.UsageRecordTypeCacheMount
+}
+
+// LastUsed returns when a record was last released.
+func LastUsed(record cache.RefMetadata) time.Time {
+	var nanoseconds int64
+	if value := record.Get(lastUsedKey); value == nil || value.Unmarshal(&nanoseconds) != nil {
+		return record.GetCreatedAt().UTC()
+	}
+	return time.Unix(0, nanoseconds).UTC()
+}
+
+// SessionsOf returns the sessions of the builds that have a step, at any later moment too.
+// It takes the bridge that came with the step, which offers no accessor.
+func SessionsOf(bridge frontend.FrontendLLBBridge) (sessions session.Group) {
+	if field := reflect.Indirect(reflect.ValueOf(bridge)).FieldByName("builder"); field.IsValid() && field.Type() == reflect.TypeFor[solver.Builder]() {
+		_ = (*(*solver.Builder)(unsafe.Pointer(field.UnsafeAddr()))).InContext(context.Background(), func(_ context.Context, job solver.JobContext) error {
+			sessions = job.Session()
+			return nil
+		})
+	}
+	return sessions
+}

@@ -1,0 +1,80 @@
+package server
+
+import (
+	"archive/tar"
+	"context"
+	"errors"
+	"io"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+)
+
+func (srv *server) mountStored(ctx context.Context, request protocol.StoredMountRequest) (protocol.Nothing, error) {
+	srv.warmer.Store(request.Warmer)
+	described := request.Stored.Layers()
+	packs := make([]*openLayer, len(described))
+	for i, l := range described {
+		packs[i] = srv.layers.layer(ctx, l)
+	}
+	root, err := request.Stored.Tree(request.Listing)
+	if err != nil {
+		return protocol.Nothing{}, err
+	}
+	byBlob := map[digest.Digest]*fs.Layer{}
+	for _, pack := range packs {
+		if err := pack.wait(ctx); err != nil {
+			return protocol.Nothing{}, layer.Classify(pack.key.Blob, err)
+		}
+		byBlob[pack.key.Blob] = pack.Layer
+		pack.used.Store(true)
+	}
+	tree, err := compose(root, byBlob)
+	if err != nil {
+		return protocol.Nothing{}, err
+	}
+	server, err := srv.serve(request.Dir, tree, func(cause error) *layer.Error { return layer.Classify("", cause) })
+	if err != nil {
+		return protocol.Nothing{}, err
+	}
+	for _, pack := range packs {
+		srv.layers.holdUntil(&pack.opening, server.Done())
+	}
+	srv.stored.Store(request.Dir, tree)
+	go func() {
+		<-server.Done()
+		srv.stored.CompareAndDelete(request.Dir, tree)
+	}()
+	return protocol.Nothing{}, nil
+}
+
+func compose(root *cachemount.File, packs map[digest.Digest]*fs.Layer) (*fs.Tree, error) {
+	return fs.Compose(func(yield func(index.Entry, fs.Content) bool) {
+		firstNames := map[uint32]string{}
+		for path, file := range root.All() {
+			entry := file.Entry
+			entry.Name = path
+			if first, ok := firstNames[file.Link]; ok {
+				entry.Type, entry.LinkName = tar.TypeLink, first
+			} else if file.Link != 0 {
+				firstNames[file.Link] = path
+			}
+			if !yield(entry, fs.Content{Layer: packs[file.Place.Pack], Entry: file.Place.Number}) {
+				return
+			}
+		}
+	})
+}
+
+func (srv *server) expectedInStored(_ context.Context, dir string) (io.ReadCloser, error) {
+	tree, ok := srv.stored.Load(dir)
+	if !ok {
+		return nil, errors.New("nothing is mounted there")
+	}
+	return encodeExpected(tree)
+}

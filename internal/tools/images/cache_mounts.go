@@ -1,0 +1,47 @@
+package images
+
+import (
+	"context"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+)
+
+// InspectedMount is a RUN --mount=type=cache that a cache holds.
+type InspectedMount struct {
+	ID    string           `json:"id"`
+	Start cachemount.Start `json:"start,omitzero"`
+	// Files and Size are what a step finds in it.
+	Files int   `json:"files"`
+	Size  int64 `json:"size"`
+	// StoredSize is that of its Blobs: the listing, and then the packs.
+	StoredSize int64           `json:"storedSize"`
+	Blobs      []digest.Digest `json:"blobs"`
+	// Used is when a step last opened it.
+	Used time.Time `json:"used"`
+}
+
+// inspectMounts fetches only their table.
+func inspectMounts(ctx context.Context, layers []layer) (found []InspectedMount, _ error) {
+	for _, l := range layers {
+		if l.Annotations[manifests.CacheMountAnnotation] != cachemount.TableRole {
+			continue
+		}
+		mounts, err := cachemount.FetchTable(ctx, cachemount.BlobOf(l.Descriptor), func(digest.Digest) fetch.Source { return l.source })
+		if err != nil {
+			return nil, err
+		}
+		for _, stored := range mounts {
+			mount := InspectedMount{ID: stored.AsTyped(), Start: stored.Start, Files: stored.Files, Size: stored.Size, Used: stored.Used}
+			for _, blob := range stored.Blobs() {
+				mount.Blobs, mount.StoredSize = append(mount.Blobs, blob.Digest), mount.StoredSize+blob.Size
+			}
+			found = append(found, mount)
+		}
+	}
+	return found, nil
+}
