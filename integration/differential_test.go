@@ -46,7 +46,7 @@ func (s *scene) pushToolchain(layer []byte, env ...string) (from string) {
 
 func TestPackageInstallIsAsInStock(t *testing.T) {
 	s := newScene(t)
-	files, _ := s.requireSameAsStock(s.pushToolchain(dpkgLayer(t), "PATH=/usr/bin:/bin", "SOURCE_DATE_EPOCH=1") + `
+	files, _ := s.requireSameAsStock(s.pushToolchain(dpkgFiles(t).layer(t), "PATH=/usr/bin:/bin", "SOURCE_DATE_EPOCH=1") + `
 RUN <<'EOF'
 set -e
 mkdir -p /var/lib/dpkg/updates /var/lib/dpkg/info /debs && touch /var/lib/dpkg/status && ln -s /bin/true /usr/bin/ldconfig

@@ -49,12 +49,12 @@ func (f hostFiles) layer(t *testing.T) []byte {
 	return harness.Tar(entries...)
 }
 
-func dpkgLayer(t *testing.T) []byte {
+func dpkgFiles(t *testing.T) hostFiles {
 	files := hostFiles{}
 	for _, name := range []string{"dpkg", "dpkg-deb", "dpkg-split", "dpkg-query", "tar", "start-stop-daemon"} {
 		files.addProgram(t, "/usr/bin/"+name, must(exec.LookPath(name))(t))
 	}
-	return files.layer(t)
+	return files
 }
 
 // goLayer has of the standard library only what the given packages need.

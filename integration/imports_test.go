@@ -18,9 +18,10 @@ const module = "github.com/lazylayer/lazylayer/"
 // tiers lists every package, lowest first. A package may import only those in tiers before its own.
 // docs/architecture.md has the same order.
 var tiers = [][]string{
-	{"index", "internal/ranges", "internal/util/pemfiles", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/compat", "internal/contentsource"},
+	{"index", "internal/ranges", "internal/waves", "internal/util/pemfiles", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/compat", "internal/contentsource"},
 	{"fetch"},
 	{"fs", "internal/layer", "internal/connect", "internal/oci/manifests"},
+	{"internal/cachemount"},
 	{"internal/oci/chunked", "internal/account", "internal/mountd/protocol", "internal/history", "internal/history/relay"},
 	{"internal/origin", "internal/mountd/client", "internal/mountd/server", "internal/tools/status"},
 	{"internal/oci/stores"},
@@ -29,7 +30,9 @@ var tiers = [][]string{
 	{"internal/prefetch", "internal/tools/doctor"},
 	{"internal/snapshot/proxyplugin"},
 	inWire("buildkitd", "builds", "compress", "worker/localcopy", "worker/unpack", "worker/unsynced"),
-	inWire("caches", "outputs", "worker/lazyworker"),
+	inWire("outputs", "worker/lazyworker"),
+	inWire("cachemounts"),
+	inWire("caches"),
 	inWire("caches/local", "caches/registry", "caches/s3"),
 	{"buildkitwire"},
 	{"cmd/lazylayerd"},
@@ -38,7 +41,7 @@ var tiers = [][]string{
 // onlyImports narrows that, for some packages, to a list.
 var onlyImports = map[string][]string{
 	"fs":                              {"index", "fetch"},
-	"fetch":                           {"internal/ranges"},
+	"fetch":                           {"internal/ranges", "internal/waves"},
 	"internal/layer":                  {"index", "fetch", "internal/ranges"},
 	"buildkitwire/internal/buildkitd": {"internal/compat", "internal/util/pemfiles"},
 }

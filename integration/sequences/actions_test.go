@@ -59,6 +59,7 @@ type export struct {
 	cache
 	mode        string
 	compression compression
+	withMounts  bool
 }
 
 type outputType string
@@ -129,6 +130,8 @@ type sequence struct {
 	seed    uint64
 	first   source
 	actions []action
+	// test is the one that plays it.
+	test string
 }
 
 // planner remembers what earlier actions have made.
@@ -143,7 +146,7 @@ type planner struct {
 
 func newSequence(seed uint64) sequence {
 	d := dice{rand.New(rand.NewPCG(seed, 0))}
-	p := &planner{dice: d, project: newProject(d)}
+	p := &planner{dice: d, project: newProject(d, false)}
 	first := p.project.source()
 
 	// Layers are lazy only where a cache is imported by a builder that lacks them, so start with that.
@@ -177,7 +180,7 @@ func newSequence(seed uint64) sequence {
 			p.addBuilds(p.newRequest(imports))
 		}
 	}
-	return sequence{seed, first, p.actions}
+	return sequence{seed, first, p.actions, "TestSequences"}
 }
 
 func (p *planner) add(kind actionKind) { p.actions = append(p.actions, action{kind: kind}) }
@@ -261,7 +264,7 @@ func (p *planner) concurrentRequests(imports []cache) []request {
 		case pushes:
 			r.output = output{kind: imageOutput, name: p.newName("image")}
 		case p.percent(50):
-			r.export = &export{cache{shared.kind, p.newName("cache")}, "max", shared.compression}
+			r.export = &export{cache{shared.kind, p.newName("cache")}, "max", shared.compression, false}
 		}
 		requests[i] = r
 	}
@@ -271,7 +274,7 @@ func (p *planner) concurrentRequests(imports []cache) []request {
 // describe prints the sequence up to and including one action.
 func (s sequence) describe(last int) string {
 	var text strings.Builder
-	fmt.Fprintf(&text, "Seed %d. To play it again: go test ./integration/sequences -run TestSequences -sequences 1 -first-seed %[1]d\n", s.seed)
+	fmt.Fprintf(&text, "Seed %d. To play it again: go test ./integration/sequences -run '%s$' -sequences 1 -first-seed %[1]d\n", s.seed, s.test)
 	fmt.Fprintf(&text, "\nThe Dockerfile at first (`step` is stepScript):\n%s\nActions:\n", s.first.dockerfile)
 	for i, a := range s.actions[:last+1] {
 		fmt.Fprintf(&text, "  %2d. %s\n", i, a)

@@ -30,8 +30,10 @@ const stepScript = `#!/bin/sh
 # usage: step NAME VERSION
 echo "ran $1 $2"
 if [ -d /cache ]; then
-	echo "saw $1 in its cache mount:" $(stat -c %u:%a /cache) $(find /cache -type f | sort) "written by" $(cat /cache/log 2>/dev/null)
+	echo "saw $1 in its cache mount:" $(stat -c %u:%a /cache) $(find /cache -type f | sort) "written by" $(cat /cache/log /cache/older 2>/dev/null)
 	echo "$1-$2" >> /cache/log
+	rm -rf /cache/by-$1 && mkdir /cache/by-$1 && echo $2 > /cache/by-$1/$2
+	if [ -f /cache/newer ]; then mv /cache/newer /cache/older; else echo $1 > /cache/newer; fi
 fi
 paths=$(find /data /out /bound /copy-* 2>/dev/null | sort)
 sum=$({ stat -c '%N %f %u:%g' $paths; cat $paths; } 2>/dev/null | md5sum)

@@ -27,9 +27,13 @@ type result struct {
 	contents
 	// mountedLazily is from our line in the progress.
 	mountedLazily bool
+	// startedMount says that a cache mount came from a cache.
+	startedMount bool
 }
 
 var lazyLine = regexp.MustCompile(`lazylayer: [1-9]\d* layers? mounted lazily`)
+
+var startedLine = regexp.MustCompile(`lazylayer: cache mount .* starts from `)
 
 func (p *player) build(ctx context.Context, r request) (built result, err error) {
 	outputDir, err := os.MkdirTemp(p.clientDir, "output")
@@ -94,6 +98,7 @@ func readProgress(statuses <-chan *client.SolveStatus) (r result) {
 		}
 		for _, part := range status.Statuses {
 			r.mountedLazily = r.mountedLazily || lazyLine.MatchString(part.ID)
+			r.startedMount = r.startedMount || startedLine.MatchString(part.ID)
 		}
 	}
 	for _, text := range printed {
@@ -128,6 +133,9 @@ func (p *player) importEntry(c cache) client.CacheOptionsEntry {
 
 func (p *player) exportEntry(e export) client.CacheOptionsEntry {
 	attributes := map[string]string{"mode": e.mode, "compression": p.compressionName(e.compression)}
+	if e.withMounts {
+		attributes["cache-mounts"] = "true"
+	}
 	switch e.kind {
 	case registryCache:
 		attributes["ref"] = p.ref(e.name)

@@ -62,10 +62,12 @@ type project struct {
 	dice
 	stages   []*stage
 	versions [len(contextFiles)]int
+	// mountsTravel gives most steps a cache mount, and none that starts from a stage.
+	mountsTravel bool
 }
 
-func newProject(d dice) *project {
-	p := &project{dice: d}
+func newProject(d dice, mountsTravel bool) *project {
+	p := &project{dice: d, mountsTravel: mountsTravel}
 	count := oneOf(d, 1, 2, 2, 2, 3, 3)
 	for i := range count {
 		s := &stage{name: fmt.Sprint("s", i), from: registryPlaceholder + "/" + oneOf(d, gzipBase, chunkedBase)}
@@ -174,7 +176,7 @@ func (p *project) newRun(index int) instruction {
 	case p.percent(8):
 		text += " --mount=source=dir,target=/bound"
 	}
-	if p.percent(35) {
+	if p.percent(35) || p.mountsTravel && p.percent(80) {
 		text += " " + p.cacheMount(index)
 	}
 	switch {
@@ -197,7 +199,7 @@ func (p *project) cacheMount(index int) string {
 		}
 	}
 	flag := "--mount=type=cache,target=/cache,id=" + s.name
-	if index > 0 && p.percent(50) {
+	if index > 0 && !p.mountsTravel && p.percent(50) {
 		from, dir := p.earlierPath(index)
 		return flag + ",from=" + from + ",source=" + dir
 	}

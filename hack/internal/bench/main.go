@@ -47,7 +47,7 @@ type options struct {
 
 func main() {
 	log.SetFlags(0)
-	o := options{scenarios: allScenarios, links: []link{cloud}}
+	o := options{scenarios: slices.DeleteFunc(slices.Clone(allScenarios), func(s scenario) bool { return s.isLong }), links: []link{cloud}}
 	var contenders []string
 	for _, s := range allScenarios {
 		for _, c := range s.all() {
@@ -56,7 +56,7 @@ func main() {
 			}
 		}
 	}
-	choiceFlag("workloads", "all", allScenarios, &o.scenarios, func(s scenario) string { return s.name })
+	choiceFlag("workloads", "all but history-of-commits", allScenarios, &o.scenarios, func(s scenario) string { return s.name })
 	choiceFlag("links", cloud.name, []link{loopback, cloud}, &o.links, func(l link) string { return l.name })
 	choiceFlag("contenders", "those that a target needs", contenders, &o.contenders, func(name string) string { return name })
 	flag.IntVar(&o.runs, "runs", 3, "turns per workload, contender and link")

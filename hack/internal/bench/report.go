@@ -10,6 +10,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/lazylayer/lazylayer/hack/internal/measure"
+	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
 type report struct {
@@ -40,6 +41,10 @@ type result struct {
 	// Of a build record.
 	ContentReads float64 `json:"contentReads,omitempty"`
 	RecordBlobs  int     `json:"recordBlobs,omitempty"`
+
+	// MountBytes is the part of CacheBytes that is cache mounts, and SentOfMounts their part of BytesUp.
+	MountBytes   int64   `json:"mountBytes,omitempty"`
+	SentOfMounts float64 `json:"sentOfMountsBytes,omitempty"`
 
 	CacheBytes     int64 `json:"cacheBytes"`
 	CacheLayers    int   `json:"cacheLayers"`
@@ -98,6 +103,8 @@ func summarize(samples []measure.Sample) result {
 		ContentReads: median(func(s measure.Sample) float64 { return float64(s.Traffic.ContentReads()) }),
 		RecordBlobs:  samples[0].RecordBlobs,
 		CacheBytes:   measure.CacheSize(samples[0].Cache),
+		MountBytes:   measure.MountBytes(samples[0].Cache, harness.Manifest{}),
+		SentOfMounts: median(func(s measure.Sample) float64 { return float64(s.SentOfMounts) }),
 		CacheLayers:  len(samples[0].Cache.Layers),
 	}
 	for _, sample := range samples {

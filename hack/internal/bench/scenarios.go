@@ -15,6 +15,8 @@ type scenario struct {
 	once []measure.Contender
 	// onRequest run only if --contenders names them.
 	onRequest []measure.Contender
+	// isLong ones run only if --workloads names them.
+	isLong bool
 	// exportOnly times the first build's export, and not a second build.
 	exportOnly bool
 	// refusesMounts makes the registry take each cross-repository mount for an upload.
@@ -41,6 +43,10 @@ var allScenarios = []scenario{
 	{name: "echo", workload: (*inputs).echo, targets: echoTargets,
 		contenders: of(measure.Lazylayer, stargz, measure.Warm), once: of(measure.Stock),
 		onRequest: of(measure.Stargz, measure.Snapshotter, measure.OldSnapshotter, measure.OldStock, measure.Recompute)},
+	{name: "mounts", workload: (*inputs).mounts, targets: mountsTargets,
+		contenders: of(measure.LazylayerWithMounts, measure.Warm), once: of(measure.Stock), onRequest: of(measure.LazylayerNewMounts, measure.LazylayerProfiled)},
+	{name: "history-of-commits", workload: (*inputs).historyOfCommits, targets: commitsTargets, isLong: true,
+		once: of(measure.LazylayerWithMounts, measure.Warm), onRequest: of(measure.Stock)},
 	{name: "compile", workload: (*inputs).compile, targets: nearWarm(1.1),
 		contenders: of(measure.LazylayerProfiled, measure.Warm), once: of(measure.Stock), onRequest: append(of(measure.Lazylayer), bothStargz...)},
 	{name: "small-files", workload: (*inputs).smallFiles, targets: nearWarm(1.25),

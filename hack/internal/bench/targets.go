@@ -23,6 +23,16 @@ func echoTargets(j *judge) {
 	}
 }
 
+func mountsTargets(j *judge) {
+	j.atMostTimes(measure.LazylayerWithMounts, measure.Warm, 2)
+	j.faster(measure.LazylayerWithMounts, measure.Stock, 18)
+	if ours, ran := j.result(measure.LazylayerWithMounts); ran {
+		j.atMost("percent of the mounts sent again", 100*ours.SentOfMounts/float64(ours.MountBytes), 5)
+	}
+}
+
+func commitsTargets(j *judge) { j.atMostTimes(measure.LazylayerWithMounts, measure.Warm, 1.5) }
+
 func nearWarm(limit float64) func(*judge) {
 	return func(j *judge) { j.atMostTimes(measure.LazylayerProfiled, measure.Warm, limit) }
 }

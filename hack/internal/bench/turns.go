@@ -34,7 +34,9 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 	defer func() { err = errors.Join(err, lab.ForgetWarmStates()) }()
 	lab.Link.SetShape(loopback.shape)
 	timeOne := lab.TimeExport
-	if !s.exportOnly {
+	if workload.Contexts != nil {
+		timeOne = lab.TimeSeries
+	} else if !s.exportOnly {
 		timeOne = lab.Time
 		for _, contender := range s.all() {
 			if err := lab.Prepare(contender, workload); err != nil {

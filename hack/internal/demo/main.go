@@ -1,5 +1,5 @@
-// Command demo shows one cache hit with stock BuildKit and one with lazylayerd,
-// and then pushes and runs a lazily built image.
+// Command demo builds a Go program after a one-line edit, on a fresh runner: once with stock BuildKit,
+// and once with lazylayerd. It then pushes and runs a lazily built image.
 package main
 
 import (
@@ -14,9 +14,18 @@ import (
 )
 
 const steps = `
-RUN printf 'package main\nimport ("fmt"; "os")\nfunc main() { fmt.Println(os.Args[1]) }' > say.go
-RUN go build -o /bin/say say.go
-RUN say '{line}'
+COPY <<'EOF' say.go
+package main
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+)
+
+func main() { fmt.Println(append(os.Args, "{line}", http.MethodGet)[1]) }
+EOF
+RUN --mount=type=cache,target=/root/.cache/go-build go build -o /bin/say say.go && say
 `
 
 func main() {
@@ -52,16 +61,15 @@ func run() (err error) {
 		return err
 	}
 	workload := measure.Workload{
-		Name:          "demo",
-		Dockerfile:    "FROM " + lab.Address + "/base" + steps,
-		UnchangedRuns: 2,
+		Name:       "demo",
+		Dockerfile: "FROM " + lab.Address + "/base" + steps,
 	}
 	var samples [2]measure.Sample
-	for i, contender := range []measure.Contender{measure.Stock, measure.Lazylayer} {
+	for i, contender := range []measure.Contender{measure.Stock, measure.LazylayerNewMounts} {
 		if err := lab.Prepare(contender, workload); err != nil {
 			return err
 		}
-		log.Printf("%s: second build, with empty state and a changed last step", contender.Name)
+		log.Printf("%s: second build, with empty state and one changed line", contender.Name)
 		if samples[i], err = lab.Time(contender, workload, 0); err != nil {
 			return err
 		}
@@ -76,7 +84,7 @@ func run() (err error) {
 func ship(lab *measure.Lab, workload measure.Workload) error {
 	const repository = "app"
 	workload.Output = measure.ToRepository(repository)
-	sample, err := lab.Time(measure.Lazylayer, workload, 0)
+	sample, err := lab.Time(measure.LazylayerNewMounts, workload, 0)
 	if err != nil {
 		return err
 	}
@@ -106,8 +114,10 @@ func report(user string, eager, lazy measure.Sample) error {
 		fmt.Fprintf(table, "%s\t%.2f s\tfetched %.1f MB of a %.1f MB cache\n",
 			name, s.Build.Seconds(), float64(s.Traffic.BytesDown)/1e6, float64(measure.CacheSize(s.Cache))/1e6)
 	}
-	row("eager (stock BuildKit)", eager)
-	row("lazy (lazylayerd)", lazy)
-	fmt.Fprintf(table, "\n%.1f times as fast.\n", eager.Build.Seconds()/lazy.Build.Seconds())
+	row("stock BuildKit", eager)
+	row("lazylayerd", lazy)
+	fmt.Fprintf(table, "\n%.1f times as fast. Stock extracted every layer, and compiled every package again.\n", eager.Build.Seconds()/lazy.Build.Seconds())
+	fmt.Fprintf(table, "lazylayerd found Go's build cache in the %.1f MB cache mount that it had exported, and sent %.2f MB of changes.\n",
+		float64(measure.MountBytes(lazy.Cache, harness.Manifest{}))/1e6, float64(lazy.SentOfMounts)/1e6)
 	return table.Flush()
 }

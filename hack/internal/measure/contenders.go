@@ -27,6 +27,7 @@ type Contender struct {
 const (
 	plainExport   = "compression=zstd,compression-level=1"
 	chunkedExport = "compression=zstd:chunked,compression-level=1"
+	mountsExport  = chunkedExport + ",cache-mounts=true"
 	overlayfs     = "[worker.oci]\nsnapshotter = 'overlayfs'\n"
 	stargz        = "[worker.oci]\nsnapshotter = 'stargz'\n"
 	stargzExport  = "compression=estargz,oci-mediatypes=true"
@@ -43,6 +44,13 @@ var (
 
 	NoFUSE        = Contender{Name: "no-fuse", Program: harness.Lazylayerd, Wrapper: hideFUSE, Cache: "chunked", Export: chunkedExport}
 	NoFUSEOnPlain = Contender{Name: "no-fuse-plain", Program: harness.Lazylayerd, Wrapper: hideFUSE, Cache: "plain", Export: plainExport}
+)
+
+// With cache mounts in the cache.
+var (
+	LazylayerWithMounts = Contender{Name: "lazylayer-mounts", Program: harness.Lazylayerd, Cache: "mounts", Export: mountsExport, Lazy: true, Profiled: true}
+	// LazylayerNewMounts runs the second build, of whose reads nothing is recorded yet.
+	LazylayerNewMounts = Contender{Name: "lazylayer-new-mounts", Program: harness.Lazylayerd, Cache: "mounts", Export: mountsExport, Lazy: true}
 )
 
 // With a cache of type local.

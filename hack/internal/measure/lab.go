@@ -29,7 +29,11 @@ type Workload struct {
 	SharesCacheWith string
 	// Dockerfile's last step prints a line, for which "{line}" stands.
 	Dockerfile string
-	Flags      []string
+	// Between takes the place of "{between}" in the builds that are not timed. It does what time does between two commits.
+	Between string
+	// Contexts, if there are any, are directories that TimeSeries builds one after another.
+	Contexts []string
+	Flags    []string
 	// UnchangedRuns counts the RUN steps before the last.
 	UnchangedRuns int
 	// Answers is set if the last step also prints "answer …", which must be
@@ -50,6 +54,8 @@ type Sample struct {
 	Traffic    harness.Traffic
 	// Cache is the manifest that the build imported, or that a timed export wrote.
 	Cache harness.Manifest
+	// SentOfMounts is the size of the blobs that the build added to that cache's mounts.
+	SentOfMounts int64
 	// RecordBlobs counts those that an exported build record took from its builder.
 	RecordBlobs int
 }
@@ -125,7 +131,7 @@ func (l *Lab) Ref(c Contender, w Workload, tag string) string {
 
 // Prepare runs the builds that come before the contender's timed one.
 func (l *Lab) Prepare(c Contender, w Workload) (err error) {
-	if c.Cache == "" {
+	if w = w.untimed(); c.Cache == "" {
 		return nil
 	}
 	if _, err := l.Registry.Manifest(repository(c, w), firstTag); err != nil {
@@ -199,6 +205,11 @@ func (l *Lab) Time(c Contender, w Workload, patience time.Duration) (Sample, err
 	if err != nil {
 		return Sample{}, err
 	}
+	if c.Warm && w.Between != "" {
+		if _, err := l.Build(c, w.untimed()); err != nil {
+			return Sample{}, err
+		}
+	}
 	sample, err := l.Run(c, func(daemon *harness.Daemon) (harness.Build, error) {
 		daemon.Patience = patience
 		build, err := l.shipped(daemon, c, w, flags)
@@ -210,7 +221,14 @@ func (l *Lab) Time(c Contender, w Workload, patience time.Duration) (Sample, err
 		}
 		return build, err
 	})
-	sample.Cache = cache
+	if sample.Cache = cache; err == nil && MountBytes(cache, harness.Manifest{}) > 0 {
+		exported, err := l.Registry.Manifest(repository(c, w), workingTag)
+		if err == nil && MountBytes(exported, harness.Manifest{}) == 0 {
+			err = errors.New("the build exported no cache mounts")
+		}
+		sample.SentOfMounts = MountBytes(exported, cache)
+		return sample, err
+	}
 	return sample, err
 }
 

@@ -74,7 +74,7 @@ func lineOf(build harness.Build) string { return newLine.FindString(build.Docker
 // NewLine returns the workload's Dockerfile with a line that no build has printed.
 func (w Workload) NewLine() (dockerfile, line string) {
 	line = "build " + strings.ToLower(rand.Text())
-	return strings.ReplaceAll(w.Dockerfile, "{line}", line), line
+	return strings.NewReplacer("{line}", line, "{between}", "").Replace(w.Dockerfile), line
 }
 
 // Checked builds a workload with a new line, and checks what the last step printed.

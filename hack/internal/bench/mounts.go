@@ -1,0 +1,71 @@
+package main
+
+// Go builds as Docker's guide writes them: one RUN, with the modules and the build cache in cache mounts.
+
+import (
+	"errors"
+	"log"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+
+	"github.com/lazylayer/lazylayer/hack/internal/measure"
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+const goMounts = "--mount=type=cache,target=/go/pkg/mod --mount=type=cache,target=/root/.cache/go-build"
+
+// ageGoCache stands for the time between two commits. Go touches each entry that it uses if that is over an hour old.
+const ageGoCache = " && find /root/.cache/go-build -type f -mmin -60 -exec touch -d '2 hours ago' {} +"
+
+func goWithProxy(base, modules string) string {
+	return "FROM " + base + "\nENV GOPROXY=" + downloadsURL + "/" + modules + "/cache/cache/download GOSUMDB=off CGO_ENABLED=0\nWORKDIR /src\n"
+}
+
+// mounts builds compile's program after a one-line edit.
+func (in *inputs) mounts() (measure.Workload, error) {
+	base, err := in.goImage()
+	if err := errors.Join(err, in.downloadModules()); err != nil {
+		return measure.Workload{}, err
+	}
+	dockerfile := goWithProxy(base, "modules")
+	for _, name := range []string{"go.mod", "go.sum", "main.go"} {
+		text, err := os.ReadFile(filepath.Join(in.dir, "modules", name))
+		if err != nil {
+			return measure.Workload{}, err
+		}
+		dockerfile += "COPY <<'EOF' " + name + "\n" + strings.Replace(string(text), "first line", "{line}", 1) + "EOF\n"
+	}
+	dockerfile += "RUN " + goMounts + " go build -o /app . && /app{between}"
+	return measure.Workload{Name: "mounts", Dockerfile: dockerfile, Between: ageGoCache, Flags: in.flags, Answers: true}, nil
+}
+
+// lastOfFiveCommits ends the latest five in a row, in the first release, that each change the binary.
+const lastOfFiveCommits = "1fc675722de712f5776ae6deef83dde9ee35d652"
+
+// historyOfCommits builds lazylayerd itself. It needs the checkout's history.
+func (in *inputs) historyOfCommits() (measure.Workload, error) {
+	base, err := in.goImage()
+	if err != nil {
+		return measure.Workload{}, err
+	}
+	w := measure.Workload{Name: "history-of-commits", Flags: in.flags}
+	w.Dockerfile = goWithProxy(base, "commits") + "RUN --mount=target=. " + goMounts + " go build -o /lazylayerd ./cmd/lazylayerd && /lazylayerd --help > /dev/null && echo '{line}'" + ageGoCache
+	ancestors := []string{"~4", "~3", "~2", "~1", "~0"}
+	for _, ancestor := range ancestors {
+		w.Contexts = append(w.Contexts, filepath.Join(in.dir, "commits", "source"+ancestor))
+	}
+	return w, in.once("commits", func(dir string) error {
+		log.Print("downloading the modules of five commits")
+		for i, ancestor := range ancestors {
+			const script = `mkdir -p "$2" && git archive "$1" | tar -x -C "$2" && cd "$2" && go list -deps ./cmd/lazylayerd`
+			checkOut := exec.Command("bash", "-eo", "pipefail", "-c", script, "bash", lastOfFiveCommits+ancestor, w.Contexts[i])
+			checkOut.Env = append(os.Environ(), "GOFLAGS=-modcacherw", "GOMODCACHE="+filepath.Join(dir, "cache"))
+			if _, err := harness.Output(checkOut); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}

@@ -1,0 +1,161 @@
+package integration
+
+// A cache mount is only ever a speed-up.
+
+import (
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+const mountAnnotation = "io.github.lazylayer.cache-mount"
+
+func TestADamagedMountStartsEmptyAndIsReplaced(t *testing.T) {
+	t.Parallel()
+	const table, listing, pack = -1, 0, 1
+	for name, c := range map[string]struct {
+		blob int
+		// fromEnd is where a byte is flipped. Zero loses the blob.
+		fromEnd int64
+		options harness.DaemonOptions
+	}{
+		"lost table": {blob: table}, "lost listing": {blob: listing}, "lost pack": {blob: pack}, "lost pack, extracted": {pack, 0, lazinessOff},
+		"corrupt table": {blob: table, fromEnd: 9}, "corrupt listing": {blob: listing, fromEnd: 9}, "corrupt index": {blob: pack, fromEnd: 200},
+		"corrupt content, extracted": {pack, 4_000_000, lazinessOff},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			s.inFreshMount(fillMount)
+			layers := s.cacheLayers()
+			blob := layers[slices.IndexFunc(layers, func(l ocispec.Descriptor) bool { return l.Annotations[mountAnnotation] == "table-v1" })].Digest
+			if c.blob != table {
+				blob = s.storedMounts("cache")[0].Blobs[c.blob]
+			}
+			if path := s.registry.BlobPath(blob); c.fromEnd == 0 {
+				require.NoError(t, os.Remove(path))
+			} else {
+				s.flipByte(blob, must(os.Stat(path))(t).Size()-c.fromEnd)
+			}
+			build, _ := s.fresh(c.options, s.onBase(mountStep("", "touch new")), s.cacheFlags(withMounts)...)
+			requireFindsNothing(t, build)
+			require.Regexp(t, `lazylayer: (cache mount "/c" cannot start from|the cache mounts in) registry cache`, build.Progress)
+			requireFinds(t, s.inFreshMount("true"), build)
+		})
+	}
+}
+
+func TestADamagedMountGivesWayToTheNextImports(t *testing.T) {
+	s := newScene(t)
+	main := s.inFreshMount(fillMount)
+	s.buildAndStop(s.ours(), s.onBase(mountStep("", "echo more > more")), append(s.importFlags(), harness.ExportFlags(s.ref("branch"), withMounts)...)...)
+	require.NoError(t, os.Remove(s.registry.BlobPath(s.storedMounts("branch")[0].Blobs[2])))
+	requireFinds(t, s.buildAndStop(s.ours(), s.onBase(mountStep("", "true")), append(harness.ImportFlags(s.ref("branch")), s.importFlags()...)...), main)
+}
+
+// carefulStep leaves a trace of each run in its root, and a wrong file in its mount if a read fails.
+const carefulStep = `RUN --mount=type=cache,target=/c echo run >> /runs; %s; cd /c; test -f numbers || seq 3000000 > numbers; ` +
+	`md5sum < numbers > sum.new; mv sum.new sum; echo saw $(cat /runs sum)` + "\n"
+
+func (s *scene) carefulBuild(daemon *harness.Daemon, before string, flags ...string) (harness.Build, error) {
+	return daemon.Build(s.onBase(strings.Replace(carefulStep, "%s", before, 1)), flags...)
+}
+
+func TestAStepRunsAgainIfItsMountCannotBeRead(t *testing.T) {
+	t.Parallel()
+	for name, damage := range map[string]func(s *scene, pack string){
+		"corrupt": func(s *scene, pack string) { flipByteOf(s.T, pack, must(os.Stat(pack))(s.T).Size()/2) },
+		"lost":    func(_ *scene, pack string) { _ = os.Remove(pack) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			want := linesAfter("saw", must(s.carefulBuild(s.ours(), "true", s.cacheFlags(withMounts)...))(t))
+			// The profile of this one has little of the file, so the rest is fetched only when it is read.
+			s.buildAndStop(s.ours(), s.onBase("RUN --mount=type=cache,target=/c cat /c/sum\n"), s.cacheFlags(withMounts)...)
+			pack, daemon := s.registry.BlobPath(s.storedMounts("cache")[0].Blobs[1]), s.ours()
+			build := must(s.carefulBuild(daemon, midStep(t, sync.OnceFunc(func() { damage(s, pack) })), s.cacheFlags(withMounts)...))(t)
+			require.Equal(t, want, linesAfter("saw", build), build.Progress)
+			require.Contains(t, build.Progress, `cache mount "/c" is dropped, since a read from it failed`)
+			require.Contains(t, build.Progress, "lazylayer: the step runs again")
+
+			// The same files must not lead to the blob that the registry has in a bad state.
+			build = must(s.carefulBuild(s.ours(), ": again", s.importFlags()...))(t)
+			require.Equal(t, want, linesAfter("saw", build))
+			require.Contains(t, build.Progress, "mounted lazily")
+			require.NotContains(t, build.Progress, "runs again")
+		})
+	}
+}
+
+func TestAMountIsDroppedIfItsServerOrItsDaemonDiesUnderAStep(t *testing.T) {
+	s := newScene(t)
+	first := s.inFreshMount(fillMount)
+	for _, victim := range []string{"server", "daemon"} {
+		s.run(victim, func(s *scene) {
+			state := harness.DaemonOptions{Dir: tempDir(s.T)}
+			daemon := start(s.T, state)
+			kill := midStep(s.T, func() {
+				server, parent := fuseServer(s.T, daemon)
+				_ = syscall.Kill(map[string]int{"server": server, "daemon": parent}[victim], syscall.SIGKILL)
+			})
+			_, err := daemon.Build(s.onBase(mountStep("", "touch doubtful && "+kill+" && sleep 5")), s.importFlags()...)
+			require.Error(s, err)
+			if victim == "daemon" {
+				_ = daemon.Stop() // it has been killed
+				daemon = start(s.T, state)
+			}
+			requireFinds(s.T, must(daemon.Build(s.onBase(mountStep("", "true")), s.importFlags()...))(s.T), first)
+		})
+	}
+}
+
+func TestAKeptMountWhoseCacheHasGoneIsDropped(t *testing.T) {
+	s := newScene(t)
+	s.inFreshMount(fillMount)
+	daemon := start(t, harness.DaemonOptions{Env: []string{"LAZYLAYER_TEST_DELAY=1h"}})
+	must(daemon.Build(s.onBase(mountStep("", "touch new")), s.importFlags()...))(t)
+	require.NoError(t, os.Remove(s.registry.BlobPath(s.storedMounts("cache")[0].Blobs[1])))
+	build := must(daemon.Build(s.onBase(mountStep("", "true"))))(t)
+	requireFindsNothing(t, build)
+	require.Contains(t, build.Progress, `lazylayer: cache mount "/c" is dropped`)
+}
+
+func TestTheRestOfTheCacheIsWrittenIfItsMountsCannotBe(t *testing.T) {
+	s := newScene(t)
+	requireHit := func(s *scene, build harness.Build, ref string) {
+		require.Empty(s, linesAfter("found", s.buildAndStop(s.stock(), build.Dockerfile, harness.ImportFlags(ref)...)))
+	}
+	s.run("a refused manifest", func(s *scene) {
+		front := s.limitedRegistry(http.StatusBadRequest, func(_ ocispec.Manifest, text []byte) bool { return !strings.Contains(string(text), mountAnnotation) })
+		build := s.buildAndStop(s.ours(), s.onBase(mountStep("", fillMount)), harness.CacheFlags(front+"/cache", withMounts)...)
+		require.Contains(s, build.Progress, "lazylayer: the cache is exported without its cache mounts")
+		requireHit(s, build, s.ref("cache"))
+	})
+	s.run("a refused pack", func(s *scene) {
+		front := s.faultyFront(onlyWhile(func(r *http.Request) bool { return r.ContentLength > 9_000_000 }, answerWith(http.StatusRequestEntityTooLarge)))
+		build := s.buildAndStop(s.ours(), s.onBase(mountStep("", fillMount)), harness.CacheFlags(front+"/quota", "cache-mounts=true")...)
+		require.Contains(s, build.Progress, "lazylayer: the cache is exported without its cache mounts")
+		requireHit(s, build, s.ref("quota"))
+	})
+	s.run("a file that cannot be stored", func(s *scene) {
+		build := s.buildAndStop(s.ours(), s.onBase(mountStep("", "mknod whiteout c 0 0"), mountStep(",id=sound", "touch x")), harness.CacheFlags(s.ref("device"), withMounts)...)
+		require.Regexp(s, `cache mount "/c" is not exported: .*device`, build.Progress)
+		require.Equal(s, []string{"sound"}, s.storedIDs("device"))
+	})
+	s.run("a pack that has been collected", func(s *scene) {
+		flags := harness.CacheFlags(s.ref("collected"), withMounts)
+		first := s.buildAndStop(s.ours(), s.onBase(mountStep("", fillMount), mountStep(",id=sound", "echo x > x")), flags...)
+		require.NoError(s, os.Remove(s.registry.BlobPath(s.storedMounts("collected")[0].Blobs[1])))
+		require.Contains(s, s.buildAndStop(s.ours(), first.Dockerfile, flags...).Progress, `cache mount "/c" is not exported`)
+		require.Len(s, linesAfter("found", s.buildAndStop(s.ours(), s.onBase(mountStep(",id=sound", "true")), flags...)), 3)
+		require.Equal(s, []string{"sound"}, s.storedIDs("collected"))
+	})
+}

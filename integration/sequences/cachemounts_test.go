@@ -1,0 +1,94 @@
+package sequences
+
+// Fresh builders whose cache has the cache mounts, against one stock builder that keeps its disk.
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"runtime"
+	"slices"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// newWarmSequence exports after every build, and imports the latest cache first.
+func newWarmSequence(seed uint64) sequence {
+	d := dice{rand.New(rand.NewPCG(seed, 1))}
+	p := &planner{dice: d, project: newProject(d, true)}
+	first := p.project.source()
+	for range 4 + d.IntN(3) {
+		r := request{target: p.project.stages[len(p.project.stages)-1].name, export: p.newExport(), output: output{kind: tarOutput}}
+		r.export.mode, r.export.withMounts = "max", true
+		if known := len(p.exported); known > 0 {
+			if r.imports = []cache{p.exported[known-1]}; known > 1 && d.percent(40) {
+				r.imports = append(r.imports, p.exported[d.IntN(known-1)])
+			}
+			if d.percent(50) {
+				r.export.cache = r.imports[0]
+			}
+		}
+		p.addBuilds(r)
+		if d.percent(80) {
+			p.add(oneOf(d, freshState, freshState, freshState, pruneAll, pruneCacheMounts, restart, idle))
+		}
+		p.addEdits(90)
+	}
+	return sequence{seed, first, p.actions, "TestSequencesAgainstAWarmBuilder"}
+}
+
+// onWarmBuilder has stock sit out whatever would cost it its disk.
+func onWarmBuilder(actions []action) []action {
+	actions = slices.Clone(actions)
+	for i := range actions {
+		if actions[i].kind != build {
+			actions[i].kind = edit
+			continue
+		}
+		r := actions[i].builds[0]
+		r.imports, r.export = nil, nil
+		actions[i].builds = []request{r}
+	}
+	return actions
+}
+
+func TestSequencesAgainstAWarmBuilder(t *testing.T) {
+	t.Parallel()
+	w := &world{registry: startRegistry(t)}
+	w.bases = pushBases(t, w.registry)
+	var started, seen atomic.Int64
+	var running errgroup.Group
+	running.SetLimit(runtime.GOMAXPROCS(0))
+	count := (*sequenceCount + 1) / 2
+	for i := range count {
+		s := newWarmSequence(*firstSeed + i)
+		running.Go(func() error {
+			t.Run(fmt.Sprint("seed ", s.seed), func(t *testing.T) {
+				warm, err := w.play(t.Context(), harness.Buildkitd, onWarmBuilder(s.actions))
+				require.NoError(t, err)
+				ours, err := w.play(t.Context(), harness.Lazylayerd, s.actions)
+				require.NoError(t, err)
+				v := compare(s, warm, ours)
+				require.NoError(t, v.stockErr, s.describe(v.last))
+				require.Empty(t, v.extraHits, s.describe(v.last))
+				require.Empty(t, v.differences, v.report(s, warm, ours))
+				seen.Add(int64(v.compared[stepsSaw]))
+				for _, o := range ours.outcomes {
+					if len(o.builds) > 0 && o.builds[0].startedMount {
+						started.Add(1)
+					}
+				}
+			})
+			return nil
+		})
+	}
+	require.NoError(t, running.Wait())
+	t.Logf("%d sequences: %d builds started a mount from a cache, and %d lines of what steps saw were compared.", count, started.Load(), seen.Load())
+	if count >= 5 {
+		require.GreaterOrEqual(t, started.Load(), int64(count/2), "too few mounts came from a cache")
+	}
+}
