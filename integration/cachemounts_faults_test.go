@@ -82,7 +82,8 @@ func TestAStepRunsAgainIfItsMountCannotBeRead(t *testing.T) {
 			s.buildAndStop(s.ours(), s.onBase("RUN --mount=type=cache,target=/c cat /c/sum\n"), s.cacheFlags(withMounts)...)
 			pack, daemon := s.registry.BlobPath(s.storedMounts("cache")[0].Blobs[1]), s.ours()
 			build := must(s.carefulBuild(daemon, midStep(t, sync.OnceFunc(func() { damage(s, pack) })), s.cacheFlags(withMounts)...))(t)
-			require.Equal(t, want, linesAfter("saw", build), build.Progress)
+			saw := linesAfter("saw", build) // the first run may get as far as printing
+			require.Equal(t, want, saw[len(saw)-1:], build.Progress)
 			require.Contains(t, build.Progress, `cache mount "/c" is dropped, since a read from it failed`)
 			require.Contains(t, build.Progress, "lazylayer: the step runs again")
 

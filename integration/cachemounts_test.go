@@ -102,7 +102,7 @@ func TestEveryBackendCarriesCacheMounts(t *testing.T) {
 		requireFindsNothing(s.T, last)
 		require.Equal(s, "empty", mounts[0].Way)
 		require.Greater(s, mounts[0].SentBytes, int64(9_000_000))
-		for _, change := range []string{
+		for i, change := range []string{
 			"rm -r gone soft && mv dir/numbers moved && echo new > dir/new && mkdir gone && echo again > gone/again && chmod 600 nothing",
 			"rm -r hard dir/sub && echo file > dir/sub && rm nothing && mkdir nothing && echo more >> moved",
 			"true",
@@ -110,7 +110,10 @@ func TestEveryBackendCarriesCacheMounts(t *testing.T) {
 			build, mounts := s.fresh(harness.DaemonOptions{}, s.onBase(mountStep("", change)), cache.forOneBuild().flags(withMounts)...)
 			requireFinds(s.T, build, last)
 			require.Equal(s, map[bool]string{true: "lazy", false: "extracted"}[b.isLazy], mounts[0].Way)
-			require.Equal(s, b.isLazy, mounts[0].Bytes < 1<<20, "fetched: %d", mounts[0].Bytes)
+			require.Less(s, mounts[0].Bytes, int64(9_200_000), "nothing is fetched twice")
+			if i > 0 { // the first prefetches what the build before it has written
+				require.Equal(s, b.isLazy, mounts[0].Bytes < 1<<20, "fetched: %d", mounts[0].Bytes)
+			}
 			require.True(s, mounts[0].Exported && mounts[0].ID == "/c" && mounts[0].From != "" && mounts[0].Size > 9_000_000, "%+v", mounts)
 			require.Less(s, mounts[0].SentBytes, int64(200_000))
 			require.Regexp(s, `lazylayer: cache mount "/c" starts from .*cache.*: 9.29MB in \d+ files`, build.Progress)
@@ -168,7 +171,8 @@ func TestAMountThatNoStepOpensIsPassedOnUnread(t *testing.T) {
 	s := newScene(t)
 	first := s.inFreshMount(fillMount)
 	stored := s.storedMounts("cache")
-	for _, dockerfile := range []string{first.Dockerfile, s.onBase("RUN echo another target\n")} {
+	another := s.onBase("RUN echo another target\n")
+	for _, dockerfile := range []string{first.Dockerfile, another} {
 		s.link.TakeTraffic()
 		build := s.buildAndStop(s.ours(), dockerfile, s.cacheFlags(withMounts)...)
 		require.Contains(t, build.Progress, `cache mount "/c": 9.29MB in 14 files, passed on from registry cache`)
@@ -178,7 +182,7 @@ func TestAMountThatNoStepOpensIsPassedOnUnread(t *testing.T) {
 		require.Equal(t, stored, s.storedMounts("cache"))
 	}
 	other := startRegistry(t, t.TempDir()).Address + "/cache"
-	s.buildAndStop(s.ours(), first.Dockerfile, append(s.importFlags(), harness.ExportFlags(other, withMounts)...)...)
+	s.buildAndStop(s.ours(), another, append(s.importFlags(), harness.ExportFlags(other, withMounts)...)...)
 	requireFinds(t, s.buildAndStop(s.ours(), s.onBase(mountStep("", "true")), harness.ImportFlags(other)...), first)
 }
 
@@ -321,7 +325,8 @@ func TestOnlyMountsThatWereAskedForAreExported(t *testing.T) {
 		"type=inline,cache-mounts=true":                                                    "an inline cache cannot hold cache mounts",
 	} {
 		build, err := daemon.Build(dockerfile, "--export-cache", attributes)
-		requireFailure(t, build, err, want)
+		require.Error(t, err)
+		require.Contains(t, build.Progress, want)
 	}
 	refusing := must(s.ours().Build(s.onBase(mountStep(",id=secrets", "true")), "--import-cache", "type=registry,cache-mounts=false,ref="+s.ref("cache")))(t)
 	requireFindsNothing(t, refusing)
@@ -349,7 +354,7 @@ func TestTheSizeCapDropsWhatWasUsedLeastRecently(t *testing.T) {
 		return s.buildAndStop(s.ours(), s.onBase(steps...), s.cacheFlags(withMounts+",cache-mounts-max-size=4MiB")...)
 	}
 	build(step("go-build", write("a b c d")))
-	require.Contains(t, build(step("go-build", "cat a > /dev/null && "+write("e f"))).Progress, "leaves out the 2 that were used least recently")
+	require.Contains(t, build(step("go-build", "touch a && "+write("e f"))).Progress, "leaves out the 2 that were used least recently")
 	require.Equal(t, []string{"a d e f"}, linesAfter("saw", build(step("go-build", "echo saw $(ls)"))))
 
 	// Any other mount could break if it lost single files, so it goes whole.

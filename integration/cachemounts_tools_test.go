@@ -134,7 +134,7 @@ func TestCcacheCompilesAsOnAWarmBuilder(t *testing.T) {
 		s.pushToolchain(files.layer(t), "PATH=/usr/bin:/bin", "CCACHE_DIR=/ccache")+`
 WORKDIR /src
 RUN for i in $(seq 10); do echo "int f$i(void) { return $i; }" > f$i.c; done && echo 'int f10(void); int main(void) { return f10() + {version}; }' > main.c
-RUN --mount=type=cache,target=/ccache ccache -z && for c in *.c; do ccache gcc -O2 -c $c || exit 1; done && mkdir /out && gcc -o /out/app *.o && \
+RUN --mount=type=cache,target=/ccache ccache -z && for c in *.c; do ccache gcc -nostdinc -O2 -c $c || exit 1; done && mkdir /out && gcc -o /out/app *.o && \
     ccache --print-stats | awk '/^(cache_miss|direct_cache_hit)\t/ {print "did", $1, $2}' && { /out/app; echo did exit $?; }
 `))
 }

@@ -27,6 +27,8 @@ type SaveOptions struct {
 	Known   Known
 	// Recorded has what steps have read of the packs that were mounted.
 	Recorded map[digest.Digest]fetch.Profile
+	// RecordedAt counts as the time of those reads. Some of them are only inferred, so it should be before the steps' writes.
+	RecordedAt time.Time
 	// Since is when steps began to use the files on disk.
 	Since time.Time
 
@@ -66,7 +68,7 @@ func Save(ctx context.Context, root *File, options SaveOptions) (saved Saved, er
 			return saved, errNotInPack(p.Blob)
 		}
 	}
-	uses := wavesOf(files, packs, options.Recorded, time.Now())
+	uses := wavesOf(files, packs, options.Recorded, options.RecordedAt)
 	if _, size := root.Usage(); size > options.MaxSize {
 		saved.Trimmed = trim(root, options.MaxSize)
 		files = root.withContent()

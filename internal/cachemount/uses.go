@@ -26,7 +26,7 @@ func chunksIn(size int64) int { return int((size + chunkSize - 1) / chunkSize) }
 
 // wavesOf takes what was recorded of each pack, and for the others the profile that they were stored with.
 // A file that was read from its pack gets the access time that a directory with relatime would have given it.
-func wavesOf(files []*File, packs openPacks, recorded map[digest.Digest]fetch.Profile, now time.Time) fileWaves {
+func wavesOf(files []*File, packs openPacks, recorded map[digest.Digest]fetch.Profile, readAt time.Time) fileWaves {
 	anyWasRead := slices.ContainsFunc(packs, func(p *openPack) bool { return recorded[p.Digest] != "" })
 	byPack := map[digest.Digest][]byte{}
 	for _, p := range packs {
@@ -47,9 +47,9 @@ func wavesOf(files []*File, packs openPacks, recorded map[digest.Digest]fetch.Pr
 		entry := &packs.find(f.Place.Pack).index.Entries[f.Place.Number]
 		if own := waveOf[entry.FirstChunk:entry.EndChunk]; len(own) == chunksIn(f.Size) && slices.Max(own) > 0 {
 			all[f] = own
-			isStale := f.AccessTime <= f.ModTime || now.Sub(time.Unix(0, f.AccessTime)) > 24*time.Hour
+			isStale := f.AccessTime <= f.ModTime || readAt.Sub(time.Unix(0, f.AccessTime)) > 24*time.Hour
 			if recorded[f.Place.Pack] != "" && f.local == nil && isStale {
-				f.AccessTime = now.UnixNano()
+				f.AccessTime = readAt.UnixNano()
 			}
 		}
 	}
@@ -102,7 +102,9 @@ func (all fileWaves) profileOfNew(contents [][]*File) fetch.Profile {
 func trim(root *File, maxSize int64) (removed int) {
 	_, size := root.Usage()
 	files, links, doomed := root.withContent(), map[uint32]bool{}, map[*File]bool{}
-	slices.SortStableFunc(files, func(a, b *File) int { return cmp.Compare(a.lastUse(), b.lastUse()) })
+	slices.SortStableFunc(files, func(a, b *File) int {
+		return cmp.Or(cmp.Compare(a.lastUse(), b.lastUse()), cmp.Compare(a.ModTime, b.ModTime))
+	})
 	for _, f := range files {
 		if isOtherName := f.Link != 0 && links[f.Link]; isOtherName {
 			doomed[f] = true

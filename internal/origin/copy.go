@@ -1,6 +1,7 @@
 package origin
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"io"
@@ -66,15 +67,26 @@ func LocationOf(provider content.Provider, host string) *Location {
 			if err != nil {
 				return nil, refuseUnlessPassing(err)
 			}
-			return readCloser{refusingReader{io.NewSectionReader(blob, offset, length)}, blob.Close}, nil
+			body := bufio.NewReader(refusingReader{io.NewSectionReader(blob, offset, length)})
+			if _, err := body.Peek(1); offset > 0 && err != nil && !isPassing(err) { // azblob's can only be read from the start
+				body.Reset(refusingReader{io.NewSectionReader(blob, 0, offset+length)})
+				if _, err := io.CopyN(io.Discard, body, offset); err != nil {
+					return nil, errors.Join(err, blob.Close())
+				}
+			}
+			return readCloser{body, blob.Close}, nil
 		})
 	}
 	return &Location{Store: &Store{Name: "provider " + strconv.FormatInt(providerCount.Add(1), 10), Host: host, Source: source}}
 }
 
-// refuseUnlessPassing waits only for faults of the network and of servers, since a provider can fail in any way.
+// isPassing is only for faults of the network and of servers, since a provider can fail in any way.
+func isPassing(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.As(err, new(*net.OpError)) || ranges.IsPassingStatus(ranges.StatusOf(err))
+}
+
 func refuseUnlessPassing(err error) error {
-	if err == nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.As(err, new(*net.OpError)) || ranges.IsPassingStatus(ranges.StatusOf(err)) {
+	if err == nil || isPassing(err) {
 		return err
 	}
 	return ranges.Refusal(err)

@@ -32,7 +32,15 @@ func (c *Catalog) Source(blob digest.Digest) fetch.Source {
 // Its caller must verify what it reads.
 func (c *Catalog) BulkSource(blob digest.Digest) fetch.Source {
 	return sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-		return c.readOf(blob).bulk(ctx, offset, length)
+		r := c.readOf(blob)
+		body, err := r.bulk(ctx, offset, length)
+		e, _ := c.view(blob)
+		tailSize := e.description.Index.TailSize
+		if err != nil || length != r.desc.Size || tailSize > length {
+			return body, err
+		}
+		tail := c.tails.keeping(body, r.desc, length-tailSize, tailSize)
+		return readCloser{io.MultiReader(io.LimitReader(body, length-tailSize), tail), tail.Close}, nil
 	})
 }
 

@@ -7,6 +7,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"time"
 
 	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/util/bklog"
@@ -24,6 +25,7 @@ type Build struct {
 	manager *Manager
 	ctx     context.Context
 	request *controlapi.CacheOptions
+	began   time.Time
 	// exportsMounts is set if one of its exports asks for them, and refusesMounts if one of its imports wants none.
 	exportsMounts, refusesMounts bool
 	costsBefore                  map[digest.Digest]layer.Cost
@@ -44,7 +46,7 @@ type Build struct {
 // Begin refuses attributes that are not valid. ctx must end with the build, and [Build.End] be called.
 func (m *Manager) Begin(ctx context.Context, tracked *builds.Build, request *controlapi.CacheOptions) (*Build, error) {
 	b := &Build{
-		Build: tracked, manager: m, ctx: ctx, request: request, costsBefore: m.Table.Costs(),
+		Build: tracked, manager: m, ctx: ctx, request: request, began: time.Now(), costsBefore: m.Table.Costs(),
 		opened: map[string]bool{}, retired: map[string]bool{}, distrusted: map[digest.Digest]bool{},
 	}
 	for _, cache := range request.GetImports() {

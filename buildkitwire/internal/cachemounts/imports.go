@@ -179,7 +179,7 @@ func (c candidate) whyNotLazy() error {
 	case manager.Lazy == nil:
 		return fmt.Errorf("lazy layers are off: %w", manager.NotLazy)
 	case !c.cache.IsLazy:
-		return fmt.Errorf("a %s cache is not read in ranges", c.cache.Type)
+		return fmt.Errorf("%s caches are not read in ranges", c.cache.Type)
 	case c.cache.options.extract.match(c.ID):
 		return errors.New(extractAttribute + " asks for that")
 	}

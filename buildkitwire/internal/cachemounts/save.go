@@ -93,7 +93,7 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name cachemount.Name, 
 		if err := m.loadSeed(ctx, s, []*Build{b}); err != nil {
 			return saved, err
 		}
-		options.Packs = m.seed.Packs
+		options.Packs, options.RecordedAt = m.seed.Packs, b.began
 		if options.Recorded, err = manager.Lazy.Profiles(ctx, m.seed.Layers()); err != nil {
 			bklog.G(ctx).Warnf("cache mount %s keeps its old access profile: %v", name, err)
 		}

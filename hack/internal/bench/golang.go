@@ -149,7 +149,7 @@ func (in *inputs) downloadModules() error {
 		if err != nil {
 			return err
 		}
-		download := exec.Command("sh", "-ec", "go mod download && go list -mod=mod -deps main.go")
+		download := exec.Command("sh", "-ec", "go mod download && go list -mod=mod -deps .")
 		download.Dir, download.Env = dir, append(os.Environ(), "GOFLAGS=-modcacherw", "GOMODCACHE="+filepath.Join(dir, "cache"))
 		_, err = harness.Output(download)
 		return err
