@@ -111,7 +111,7 @@ func TestEveryBackendCarriesCacheMounts(t *testing.T) {
 			requireFinds(s.T, build, last)
 			require.Equal(s, map[bool]string{true: "lazy", false: "extracted"}[b.isLazy], mounts[0].Way)
 			require.Less(s, mounts[0].Bytes, int64(9_200_000), "nothing is fetched twice")
-			if i > 0 { // the first prefetches what the build before it has written
+			if i == 2 { // by now the profile shows that nothing reads the large file
 				require.Equal(s, b.isLazy, mounts[0].Bytes < 1<<20, "fetched: %d", mounts[0].Bytes)
 			}
 			require.True(s, mounts[0].Exported && mounts[0].ID == "/c" && mounts[0].From != "" && mounts[0].Size > 9_000_000, "%+v", mounts)

@@ -69,7 +69,7 @@ func main() {
 	flag.StringVar(&o.base, "base", "", "start the Go workloads from this `image`, such as golang:1.25, and not from the stand-in")
 	flag.StringVar(&o.chart, "chart", "", "draw the results into this SVG `file`; with JSON reports as arguments, draw those and measure nothing")
 	flag.BoolVar(&o.reuse, "reuse", false, "keep the caches of the last run, and skip the first builds")
-	flag.BoolVar(&o.requests, "requests", false, "log every request of every timed build")
+	flag.BoolVar(&o.requests, "requests", false, "log the progress and every request of every timed build")
 	flag.BoolVar(&o.json, "json", false, "print JSON, and not a table")
 	flag.BoolVar(&o.trace, "trace", false, "compare nothing: show where BuildKit v0.27.0 spends its time on echo")
 	flag.Parse()

@@ -52,6 +52,7 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 			sample, err := timeOne(c, workload, patience)
 			log.Printf("%s on %s: %s %.3f s", s.name, link.name, c.Name, sample.Build.Seconds())
 			if o.requests {
+				log.Print(sample.Progress)
 				logRequests(sample.Traffic.Requests)
 			}
 			return sample, err

@@ -52,6 +52,7 @@ type Sample struct {
 	CPU        time.Duration
 	PeakMemory int64
 	Traffic    harness.Traffic
+	Progress   string
 	// Cache is the manifest that the build imported, or that a timed export wrote.
 	Cache harness.Manifest
 	// SentOfMounts is the size of the blobs that the build added to that cache's mounts.

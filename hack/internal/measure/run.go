@@ -42,7 +42,7 @@ func (l *Lab) Run(c Contender, use func(*harness.Daemon) (harness.Build, error))
 	sample.Start = time.Since(start)
 	l.Link.TakeTraffic()
 	build, err := use(daemon)
-	sample.Build, sample.PeakMemory = build.Wall, daemon.PeakMemory()
+	sample.Build, sample.PeakMemory, sample.Progress = build.Wall, daemon.PeakMemory(), build.Progress
 
 	start = time.Now()
 	err = errors.Join(err, daemon.Stop())
