@@ -90,7 +90,7 @@ type decoded struct {
 
 func (d *decoded) decode(layout Layout, i int, encoded []byte) (err error) {
 	d.scratch = getBuffer(0)
-	if d.data, err = layout.Decode(i, encoded, *d.scratch); err == nil {
+	if d.data, err = layout.Decode(i, encoded, *d.scratch); err == nil && cap(d.data) > cap(*d.scratch) {
 		*d.scratch = d.data
 	}
 	return err

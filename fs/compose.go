@@ -35,6 +35,7 @@ func Compose(entries iter.Seq2[index.Entry, Content]) (*Tree, error) {
 			return nil, fmt.Errorf("%.200q: %w", entry.Name, err)
 		}
 	}
+	c.tree.isComposed = true
 	c.tree.finish("")
 	return c.tree, nil
 }

@@ -1,11 +1,14 @@
 package fs
 
 import (
+	"bytes"
 	"cmp"
 	"math/rand/v2"
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
 // witnessEvery leaves some chunks for the step itself to read. The others are in
@@ -46,8 +49,11 @@ func (t *Tree) expected(layer int, source *Layer) (files []Expected) {
 	if source.Chunks() == nil {
 		return nil
 	}
-	waves := source.Chunks().Waves()
-	if !slices.ContainsFunc(waves, func(wave byte) bool { return wave != 0 }) {
+	waveOf := source.Chunks().Waves()
+	if t.isComposed {
+		waveOf = bytes.ReplaceAll(waveOf, []byte{waves.Guessed}, []byte{0})
+	}
+	if !slices.ContainsFunc(waveOf, func(wave byte) bool { return wave != 0 }) {
 		return nil
 	}
 	chunks := source.Chunks().Index.Chunks
@@ -59,8 +65,8 @@ func (t *Tree) expected(layer int, source *Layer) (files []Expected) {
 				visit(n, path+name+"/")
 			case n.is(unix.S_IFREG) && n.content.layer == source:
 				for i := entry.FirstChunk; i < entry.EndChunk; i++ {
-					if waves[i] != 0 {
-						files = append(files, Expected{layer, path + name, chunks[i].FileOffset, int64(chunks[i].Size), i, waves[i]})
+					if waveOf[i] != 0 {
+						files = append(files, Expected{layer, path + name, chunks[i].FileOffset, int64(chunks[i].Size), i, waveOf[i]})
 					}
 				}
 			}

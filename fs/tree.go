@@ -18,6 +18,8 @@ type Tree struct {
 	disk    *diskTree // of an extracted layer
 	created int64     // stands for the time of extraction
 	hasACLs bool
+
+	isComposed bool
 }
 
 // Stack returns the overlayfs directory that containerd, run by this process,

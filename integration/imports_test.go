@@ -40,7 +40,7 @@ var tiers = [][]string{
 
 // onlyImports narrows that, for some packages, to a list.
 var onlyImports = map[string][]string{
-	"fs":                              {"index", "fetch"},
+	"fs":                              {"index", "fetch", "internal/waves"},
 	"fetch":                           {"internal/ranges", "internal/waves"},
 	"internal/layer":                  {"index", "fetch", "internal/ranges"},
 	"buildkitwire/internal/buildkitd": {"internal/compat", "internal/util/pemfiles"},

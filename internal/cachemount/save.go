@@ -76,6 +76,7 @@ func Save(ctx context.Context, root *File, options SaveOptions) (saved Saved, er
 	uses.guess(files, options.Since)
 
 	fresh, weight := sortByPlace(files, packs)
+	sortByFirstRead(fresh)
 	kept, merged := packs.choose(weight)
 	for _, p := range kept {
 		p.Profile = uses.profileOfKept(p)

@@ -3,7 +3,9 @@ package cachemount
 // What builds have used: to prefetch it next time, and to drop the rest first.
 
 import (
+	"bytes"
 	"cmp"
+	"math"
 	"slices"
 	"time"
 
@@ -13,11 +15,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
-const (
-	// maxGuessedBytes bounds what the next build prefetches only because this one has written it.
-	maxGuessedBytes = 512 << 20
-	guessedWave     = 12
-)
+// maxGuessedBytes bounds what the next build prefetches only because this one has written it.
+const maxGuessedBytes = 512 << 20
 
 // fileWaves has the wave of each of a file's chunks. It lacks the files that were not read.
 type fileWaves map[*File][]byte
@@ -31,12 +30,16 @@ func wavesOf(files []*File, packs openPacks, recorded map[digest.Digest]fetch.Pr
 	byPack := map[digest.Digest][]byte{}
 	for _, p := range packs {
 		profile, isRecorded := recorded[p.Digest]
-		if !isRecorded || !anyWasRead {
+		if isRecorded = isRecorded && anyWasRead; !isRecorded {
 			profile = p.Profile
 		}
-		if waveOf, err := waves.Decode(string(profile), len(p.index.Chunks)); err == nil {
-			byPack[p.Digest] = waveOf
+		waveOf, err := waves.Decode(string(profile), len(p.index.Chunks))
+		if err != nil {
+			continue
+		} else if isRecorded {
+			waveOf = bytes.ReplaceAll(waveOf, []byte{waves.Guessed}, []byte{waves.Guessed - 1})
 		}
+		byPack[p.Digest] = waveOf
 	}
 	all := fileWaves{}
 	for _, f := range files {
@@ -66,9 +69,20 @@ func (all fileWaves) guess(files []*File, since time.Time) {
 	room := int64(maxGuessedBytes)
 	for _, f := range files {
 		if f.Size <= room {
-			all[f], room = slices.Repeat([]byte{guessedWave}, chunksIn(f.Size)), room-f.Size
+			all[f], room = slices.Repeat([]byte{waves.Guessed}, chunksIn(f.Size)), room-f.Size
 		}
 	}
+}
+
+// sortByFirstRead puts the contents that were read after they were written first, so that few requests bring just those.
+func sortByFirstRead(contents [][]*File) {
+	firstRead := func(f *File) int64 {
+		if f.AccessTime > f.ModTime {
+			return f.AccessTime
+		}
+		return math.MaxInt64
+	}
+	slices.SortStableFunc(contents, func(a, b []*File) int { return cmp.Compare(firstRead(a[0]), firstRead(b[0])) })
 }
 
 // ofContent returns the waves of the content that some files share.

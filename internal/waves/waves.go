@@ -16,6 +16,10 @@ import (
 // Last is the latest wave. The earliest is 1.
 const Last = 16
 
+// Guessed is, in a cache mount's pack, the wave of what no build has been seen to read. Such a chunk is
+// fetched, but not put in the page cache, which would hide whether it is used.
+const Guessed = Last
+
 const version = "v1:"
 
 // Encode returns no text if no chunk was read.
