@@ -3,12 +3,13 @@ package cachemount
 // Finding the files on disk whose contents are stored already.
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"io"
 	"runtime"
+	"slices"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -22,7 +23,7 @@ const chunkSize = 256 << 10
 type Known map[stamp]Place
 
 func (k Known) add(s stamp, place Place) {
-	if s.changeTime%int64(time.Second) != 0 { // else the filesystem's times may be too coarse to show a change
+	if s.isReliable() {
 		k[s] = place
 	}
 }
@@ -38,7 +39,7 @@ func keyOfChunks(chunks []index.Chunk) contentKey {
 	return contentKey(all.Sum(nil))
 }
 
-func keyOfFile(f *File, buffer []byte) (contentKey, error) {
+func keyOfFile(ctx context.Context, f *File, buffer []byte) (contentKey, error) {
 	file, err := openUnseen(f.local.path)
 	if err != nil {
 		return contentKey{}, err
@@ -47,8 +48,8 @@ func keyOfFile(f *File, buffer []byte) (contentKey, error) {
 	all := sha256.New()
 	for left := f.Size; left > 0; left -= chunkSize {
 		chunk := buffer[:min(left, chunkSize)]
-		if _, err := io.ReadFull(file, chunk); err != nil {
-			return contentKey{}, err
+		if _, err := io.ReadFull(file, chunk); err != nil || ctx.Err() != nil {
+			return contentKey{}, cmp.Or(err, context.Cause(ctx))
 		}
 		sum := sha256.Sum256(chunk)
 		all.Write(sum[:])
@@ -56,8 +57,54 @@ func keyOfFile(f *File, buffer []byte) (contentKey, error) {
 	return contentKey(all.Sum(nil)), nil
 }
 
+// Hashes has the keys of files on disk that have been read already.
+type Hashes map[stamp]contentKey
+
+// HashTouched reads the files that have probably only been touched, so that [Save] need not. It adds to
+// hashes, which may be nil, until ctx ends. What it cannot read is left for Save to report.
+func HashTouched(ctx context.Context, root *File, known Known, hashes Hashes) Hashes {
+	wasKnown := map[stamp]bool{}
+	for s := range known {
+		wasKnown[stamp{inode: s.inode, size: s.size}] = true
+	}
+	touched := slices.DeleteFunc(root.withContent(), func(f *File) bool {
+		return f.local == nil || known[f.local.stamp] != Place{} || !f.local.stamp.isReliable() ||
+			!f.local.hidesSameSize && !wasKnown[stamp{inode: f.local.stamp.inode, size: f.Size}]
+	})
+	hashes, _ = hashAll(ctx, touched, hashes)
+	return hashes
+}
+
+// hashAll returns the keys that it has found, even with an error. It reads only the files that earlier lacks.
+func hashAll(ctx context.Context, files []*File, earlier Hashes) (Hashes, error) {
+	keys := make([]contentKey, len(files))
+	for i, f := range files {
+		keys[i] = earlier[f.local.stamp]
+	}
+	var taken atomic.Int64
+	group, ctx := errgroup.WithContext(ctx)
+	for range min(runtime.GOMAXPROCS(0), len(files)) {
+		group.Go(func() (err error) {
+			buffer := make([]byte, chunkSize)
+			for i := int(taken.Add(1)) - 1; i < len(files) && err == nil; i = int(taken.Add(1)) - 1 {
+				if keys[i] == (contentKey{}) {
+					keys[i], err = keyOfFile(ctx, files[i], buffer)
+				}
+			}
+			return err
+		})
+	}
+	err, hashes := group.Wait(), Hashes{}
+	for i, key := range keys {
+		if key != (contentKey{}) {
+			hashes[files[i].local.stamp] = key
+		}
+	}
+	return hashes, err
+}
+
 // placeLocalFiles gives a Place to each file on disk that one of the packs has, under any name.
-func placeLocalFiles(ctx context.Context, files []*File, packs openPacks, known Known) error {
+func placeLocalFiles(ctx context.Context, files []*File, packs openPacks, known Known, hashes Hashes) error {
 	unknown, sizes := []*File{}, map[int64]bool{}
 	for _, f := range files {
 		if f.local == nil {
@@ -80,22 +127,13 @@ func placeLocalFiles(ctx context.Context, files []*File, packs openPacks, known 
 		}
 	}
 
-	var taken atomic.Int64
-	group, ctx := errgroup.WithContext(ctx)
-	for range min(runtime.GOMAXPROCS(0), len(unknown)) {
-		group.Go(func() error {
-			buffer := make([]byte, chunkSize)
-			for i := int(taken.Add(1)) - 1; i < len(unknown) && ctx.Err() == nil; i = int(taken.Add(1)) - 1 {
-				if f := unknown[i]; sizes[f.Size] {
-					key, err := keyOfFile(f, buffer)
-					if err != nil {
-						return err
-					}
-					f.Place = stored[key]
-				}
-			}
-			return context.Cause(ctx)
-		})
+	unknown = slices.DeleteFunc(unknown, func(f *File) bool { return !sizes[f.Size] })
+	hashes, err := hashAll(ctx, unknown, hashes)
+	if err != nil {
+		return err
 	}
-	return group.Wait()
+	for _, f := range unknown {
+		f.Place = stored[hashes[f.local.stamp]]
+	}
+	return nil
 }

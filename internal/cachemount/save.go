@@ -25,6 +25,7 @@ type SaveOptions struct {
 	Packs   []Pack
 	Sources Sources
 	Known   Known
+	Hashes  Hashes
 	// Recorded has what steps have read of the packs that were mounted.
 	Recorded map[digest.Digest]fetch.Profile
 	// RecordedAt counts as the time of those reads. Some of them are only inferred, so it should be before the steps' writes.
@@ -58,7 +59,7 @@ func Save(ctx context.Context, root *File, options SaveOptions) (saved Saved, er
 	}
 	packs, failures := openAll(ctx, options.Packs, options.Sources)
 	files := root.withContent()
-	if err := placeLocalFiles(ctx, files, packs, options.Known); err != nil {
+	if err := placeLocalFiles(ctx, files, packs, options.Known, options.Hashes); err != nil {
 		return saved, err
 	}
 	for _, f := range files {

@@ -174,7 +174,7 @@ func TestAFileThatIsKnownIsReadAgainOnlyOnceItChanges(t *testing.T) {
 		root := must(Scan(t.Context(), dir))(t)
 		packs, _ := openAll(t.Context(), first.Packs, blobs.source)
 		root.Children[0].local.path += " cannot be read"
-		if placeLocalFiles(t.Context(), root.Children, packs, first.Known) != nil {
+		if placeLocalFiles(t.Context(), root.Children, packs, first.Known, nil) != nil {
 			return Place{}
 		}
 		return root.Children[0].Place
@@ -185,6 +185,31 @@ func TestAFileThatIsKnownIsReadAgainOnlyOnceItChanges(t *testing.T) {
 	require.NoError(t, os.WriteFile(dir+"/file", []byte("after!"), 0o644))
 	require.NoError(t, os.Chtimes(dir+"/file", modified, modified))
 	require.Zero(t, place())
+}
+
+func TestATouchedFileIsHashedAheadAndAgainOnlyOnceItChanges(t *testing.T) {
+	blobs, dir := store{}, t.TempDir()
+	write := func(name, text string) {
+		time.Sleep(20 * time.Millisecond) // the kernel's clock for files is coarse
+		require.NoError(t, os.WriteFile(dir+"/"+name, []byte(text), 0o644))
+	}
+	write("file", "before")
+	first, _ := blobs.save(t, must(Scan(t.Context(), dir))(t), Stored{})
+	packs, _ := openAll(t.Context(), first.Packs, blobs.source)
+	write("file", "before")
+	write("new", "other")
+	require.Len(t, HashTouched(t.Context(), must(ScanOverlay(t.Context(), dir, UserOverlay, blobs.tree(t, first.Stored)))(t), nil, nil), 1)
+	root := must(Scan(t.Context(), dir))(t)
+	hashes := HashTouched(t.Context(), root, first.Known, nil)
+	require.Len(t, hashes, 1)
+
+	root.Children[0].local.path += " cannot be read"
+	require.NoError(t, placeLocalFiles(t.Context(), root.Children, packs, first.Known, hashes))
+	require.Equal(t, Place{first.Packs[0].Digest, 0}, root.Children[0].Place)
+	write("file", "after!")
+	root = must(Scan(t.Context(), dir))(t)
+	require.NoError(t, placeLocalFiles(t.Context(), root.Children, packs, first.Known, hashes))
+	require.Zero(t, root.Children[0].Place)
 }
 
 func TestAListingCannotLeadOutOfItsDirectory(t *testing.T) {

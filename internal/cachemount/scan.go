@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/containerd/continuity/sysx"
 	"golang.org/x/sys/unix"
@@ -34,6 +35,8 @@ type localFile struct {
 	stamp stamp
 	// overlayXattrs are those that Scan has left out.
 	overlayXattrs []string
+	// hidesSameSize is set if it may be overlayfs's copy of the file below it.
+	hidesSameSize bool
 }
 
 // stamp changes whenever a file's content does.
@@ -41,6 +44,9 @@ type stamp struct {
 	inode            uint64
 	size, changeTime int64
 }
+
+// isReliable is false if the filesystem's times may be too coarse to show a change.
+func (s stamp) isReliable() bool { return s.changeTime%int64(time.Second) != 0 }
 
 func stampOf(stat *unix.Stat_t) stamp { return stamp{stat.Ino, stat.Size, stat.Ctim.Nano()} }
 
@@ -94,7 +100,7 @@ func (s *scanner) file(path, name string, lower *File) (*File, error) {
 		}
 		err = s.addChildren(path, f)
 	case kind == unix.S_IFREG:
-		f.Type, f.Size, f.local = tar.TypeReg, stat.Size, &localFile{path, stampOf(&stat), overlays}
+		f.Type, f.Size, f.local = tar.TypeReg, stat.Size, &localFile{path, stampOf(&stat), overlays, lower != nil && lower.Size == stat.Size}
 		if stat.Nlink > 1 {
 			// A listing's own numbers are lower than these.
 			f.Link = cmp.Or(s.links[stat.Ino], uint32(maxNames+1+len(s.links)))

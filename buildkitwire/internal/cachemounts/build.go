@@ -26,10 +26,11 @@ type Build struct {
 	ctx     context.Context
 	request *controlapi.CacheOptions
 	began   time.Time
-	// exportsMounts is set if one of its exports asks for them, and refusesMounts if one of its imports wants none.
-	exportsMounts, refusesMounts bool
-	costsBefore                  map[digest.Digest]layer.Cost
-	saves                        syncmap.Map[saveKey, func() (cachemount.Saved, error)]
+	exports []*ExportOptions // of those that ask for mounts
+	// refusesMounts is set if one of its imports wants none.
+	refusesMounts bool
+	costsBefore   map[digest.Digest]layer.Cost
+	saves         syncmap.Map[saveKey, func() (cachemount.Saved, error)]
 
 	mu         sync.Mutex
 	imports    []*importedCache // in the order in which the build names them
@@ -61,9 +62,11 @@ func (m *Manager) Begin(ctx context.Context, tracked *builds.Build, request *con
 		if err != nil {
 			return nil, err
 		}
-		if _, isAsked := cache.GetAttrs()[switchAttribute]; cache.GetType() != "inline" {
-			b.exportsMounts = b.exportsMounts || options != nil
-		} else if isAsked && options != nil {
+		if options == nil {
+			continue
+		} else if cache.GetType() != "inline" {
+			b.exports = append(b.exports, options)
+		} else if _, isAsked := cache.GetAttrs()[switchAttribute]; isAsked {
 			return nil, errors.New("an inline cache cannot hold cache mounts: export a registry cache beside it")
 		}
 	}
@@ -94,6 +97,10 @@ func (b *Build) CopyFromClient(ctx context.Context) {
 			m.completeIfFree(ctx, func(stored cachemount.Stored) error { return b.manager.Lazy.CheckRoomFor(ctx, stored) })
 		}
 	}
+}
+
+func (b *Build) exportsMount(id string) bool {
+	return slices.ContainsFunc(b.exports, func(o *ExportOptions) bool { return o.wants(id) })
 }
 
 func (b *Build) importsMounts() bool {

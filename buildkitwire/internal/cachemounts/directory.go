@@ -116,14 +116,14 @@ func (d directory) clear() error {
 }
 
 // scan lists all that a step would find in the mount.
-func (m *mount) scan(ctx context.Context, name cachemount.Name) (*cachemount.File, error) {
+func (m *mount) scan(ctx context.Context, name cachemount.Name, from *seed) (*cachemount.File, error) {
 	dir, err := m.directory(ctx)
 	if err != nil {
 		return nil, err
 	}
 	below := name.Blank()
-	if m.seed != nil {
-		if below, err = m.seed.Tree(m.seed.listing); err != nil {
+	if from != nil {
+		if below, err = from.Tree(from.listing); err != nil {
 			return nil, err
 		}
 	} else if !dir.isUpper {
@@ -134,8 +134,9 @@ func (m *mount) scan(ctx context.Context, name cachemount.Name) (*cachemount.Fil
 
 // discard removes the mount's files. It is new again for the next step, also after a restart.
 func (m *mount) discard(ctx context.Context) error {
+	m.stopHashing()
 	m.dropSeed(ctx)
-	m.known, m.since = nil, time.Time{}
+	m.known, m.hashing, m.since = nil, nil, time.Time{}
 	dir, err := m.directory(ctx)
 	if err != nil {
 		return err

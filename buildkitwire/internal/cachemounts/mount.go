@@ -33,6 +33,7 @@ type mount struct {
 	seed    *seed
 	overlay *lazyworker.Overlay
 	known   cachemount.Known
+	hashing *hashing
 	since   time.Time // when its files were last extracted or stored
 }
 
@@ -94,6 +95,7 @@ func (m *mount) open(ctx context.Context, sessions session.Group) (overlay strin
 	defer m.endTurn()
 	users := m.manager.buildsOf(sessions)
 	if m.steps == 0 {
+		m.stopHashing()
 		if err := m.prepare(ctx, sessions, users); err != nil {
 			return "", nil, fmt.Errorf("cache mount %s: %w", m.label(), err)
 		}
@@ -132,18 +134,22 @@ func (m *mount) close(ctx context.Context) error {
 		return nil
 	}
 	defer close(m.unused)
-	if m.overlay == nil {
-		return nil
-	}
-	failure := m.overlay.Unmount()
-	if m.overlay = nil; failure == nil {
-		return nil
+	var failure error
+	if m.overlay != nil {
+		failure, m.overlay = m.overlay.Unmount(), nil
 	}
 	var users []*Build
 	for _, b := range m.manager.running.Range {
-		if b.distrust(m.seed.Blobs()...); b.hasOpened(m) {
+		if b.hasOpened(m) {
 			users = append(users, b)
 		}
+		if failure != nil {
+			b.distrust(m.seed.Blobs()...)
+		}
+	}
+	if failure == nil {
+		m.startHashing(users)
+		return nil
 	}
 	warn(ctx, users, "cache mount "+m.label()+" is dropped, since a read from it failed", failure)
 	return m.discard(ctx)

@@ -94,7 +94,7 @@ func noteStarted(ctx context.Context, users []*Build, c candidate, how started) 
 }
 
 // carriesMounts is false for a build that is to look as it does in stock.
-func (b *Build) carriesMounts() bool { return b.exportsMounts || b.importsMounts() }
+func (b *Build) carriesMounts() bool { return len(b.exports) > 0 || b.importsMounts() }
 
 func (m *Manager) noteEmpty(ctx context.Context, mount *mount, users []*Build, sessions session.Group) {
 	if !slices.ContainsFunc(users, (*Build).carriesMounts) {

@@ -99,7 +99,7 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name cachemount.Name, 
 		}
 	}
 	start := time.Now()
-	root, err := m.scan(ctx, name)
+	root, err := m.scan(ctx, name, m.seed)
 	if err != nil {
 		return saved, err
 	}
@@ -116,6 +116,7 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name cachemount.Name, 
 		options.Since = m.since
 		b.change(name, func(r *report) { r.reads(earlier) })
 	}
+	options.Hashes, m.hashing = m.stopHashing(), nil
 	if saved, err = cachemount.Save(ctx, root, options); err != nil {
 		return saved, err
 	}

@@ -222,7 +222,7 @@ func (m *mount) complete(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	root, err := m.scan(ctx, m.seed.Name)
+	root, err := m.scan(ctx, m.seed.Name, m.seed)
 	if err != nil {
 		return err
 	}
