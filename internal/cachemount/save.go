@@ -77,7 +77,7 @@ func Save(ctx context.Context, root *File, options SaveOptions) (saved Saved, er
 	uses.guess(files, options.Since)
 
 	fresh, weight := sortByPlace(files, packs)
-	sortByFirstRead(fresh)
+	sortForReading(fresh)
 	kept, merged := packs.choose(weight)
 	for _, p := range kept {
 		p.Profile = uses.profileOfKept(p)

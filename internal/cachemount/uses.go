@@ -74,15 +74,22 @@ func (all fileWaves) guess(files []*File, since time.Time) {
 	}
 }
 
-// sortByFirstRead puts the contents that were read after they were written first, so that few requests bring just those.
-func sortByFirstRead(contents [][]*File) {
+// sortForReading lets few requests bring what a build needs first. Tools read their small files, such as indexes,
+// before the large ones. Among those of like size, the ones that were read after they were written come first.
+func sortForReading(contents [][]*File) {
+	sizeClass := func(f *File) int {
+		class, _ := slices.BinarySearch([]int64{4 << 10, 64 << 10, 1 << 20}, f.Size)
+		return class
+	}
 	firstRead := func(f *File) int64 {
 		if f.AccessTime > f.ModTime {
 			return f.AccessTime
 		}
 		return math.MaxInt64
 	}
-	slices.SortStableFunc(contents, func(a, b []*File) int { return cmp.Compare(firstRead(a[0]), firstRead(b[0])) })
+	slices.SortStableFunc(contents, func(a, b []*File) int {
+		return cmp.Or(cmp.Compare(sizeClass(a[0]), sizeClass(b[0])), cmp.Compare(firstRead(a[0]), firstRead(b[0])))
+	})
 }
 
 // ofContent returns the waves of the content that some files share.
