@@ -15,8 +15,12 @@ import (
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
-// maxGuessedBytes bounds what the next build prefetches only because this one has written it.
-const maxGuessedBytes = 512 << 20
+const (
+	// maxGuessedBytes bounds what the next build prefetches only because this one has written it.
+	maxGuessedBytes = 512 << 20
+	// largeFile is too much to fetch on a guess. If it is read, read-ahead brings it in few requests.
+	largeFile = 1 << 20
+)
 
 // fileWaves has the wave of each of a file's chunks. It lacks the files that were not read.
 type fileWaves map[*File][]byte
@@ -68,7 +72,7 @@ func (all fileWaves) guess(files []*File, since time.Time) {
 	slices.SortStableFunc(files, func(a, b *File) int { return cmp.Compare(lastUse(b), lastUse(a)) })
 	room := int64(maxGuessedBytes)
 	for _, f := range files {
-		if f.Size <= room {
+		if f.Size <= min(room, largeFile) {
 			all[f], room = slices.Repeat([]byte{waves.Guessed}, chunksIn(f.Size)), room-f.Size
 		}
 	}
@@ -78,7 +82,7 @@ func (all fileWaves) guess(files []*File, since time.Time) {
 // before the large ones. Among those of like size, the ones that were read after they were written come first.
 func sortForReading(contents [][]*File) {
 	sizeClass := func(f *File) int {
-		class, _ := slices.BinarySearch([]int64{4 << 10, 64 << 10, 1 << 20}, f.Size)
+		class, _ := slices.BinarySearch([]int64{4 << 10, 64 << 10, largeFile}, f.Size)
 		return class
 	}
 	firstRead := func(f *File) int64 {

@@ -19,8 +19,8 @@ import (
 // a file takes three or four round trips to the FUSE server, which then happen on a spare
 // core, and whose results stay in the kernel's caches.
 //
-// It is one thread, which lives as long as the daemon. The FUSE server knows it
-// by its ID, and so neither records its reads nor fails a step over them.
+// It is a few threads, which live as long as the daemon. The FUSE server knows them
+// by their IDs, and so neither records their reads nor fails a step over them.
 type Warmer struct {
 	server *mountclient.Client
 	tasks  chan func()
@@ -29,14 +29,16 @@ type Warmer struct {
 // StartWarmer must be called before the first mount.
 func StartWarmer(server *mountclient.Client) *Warmer {
 	tasks, thread := make(chan func(), 256), make(chan int)
-	go func() {
-		runtime.LockOSThread()
-		thread <- unix.Gettid()
-		for task := range tasks {
-			task()
-		}
-	}()
-	server.Warmer.Store(uint32(<-thread))
+	for i := range server.Warmers {
+		go func() {
+			runtime.LockOSThread()
+			thread <- unix.Gettid()
+			for task := range tasks {
+				task()
+			}
+		}()
+		server.Warmers[i] = uint32(<-thread)
+	}
 	return &Warmer{server, tasks}
 }
 

@@ -27,9 +27,9 @@ import (
 // Client is safe for concurrent use.
 type Client struct {
 	Failures
-	// Warmer is the thread that reads expected files. It must be set before the
+	// Warmers read the expected files. They must be set before the
 	// first mount, and live as long as this process.
-	Warmer atomic.Uint32
+	Warmers protocol.Warmers
 
 	table     *layer.Table
 	stateDir  *os.File
@@ -182,7 +182,7 @@ func (c *Client) Mount(ctx context.Context, chain layer.Chain, dirs []string) (I
 			c.table.Mounted(l)
 		}
 	}
-	return Instance{p}, p.mount(ctx, chain, dirs, c.Warmer.Load())
+	return Instance{p}, p.mount(ctx, chain, dirs, c.Warmers)
 }
 
 // MountStored makes sure that a stored cache mount is served at dir. Calls for one directory must take turns.
@@ -198,7 +198,7 @@ func (c *Client) MountStored(ctx context.Context, stored cachemount.Stored, list
 	} else if opened.Declined != nil {
 		return Instance{}, opened.Declined
 	}
-	request := protocol.StoredMountRequest{Stored: stored, Listing: listing, Dir: dir, Warmer: c.Warmer.Load()}
+	request := protocol.StoredMountRequest{Stored: stored, Listing: listing, Dir: dir, Warmers: c.Warmers}
 	if _, err := protocol.MountStored.Call(context.WithoutCancel(ctx), p.Peer, request); err != nil {
 		return Instance{}, err
 	}

@@ -98,7 +98,7 @@ func (p *process) kill() {
 	<-p.ended
 }
 
-func (p *process) mount(ctx context.Context, chain layer.Chain, dirs []string, warmer uint32) error {
+func (p *process) mount(ctx context.Context, chain layer.Chain, dirs []string, warmers protocol.Warmers) error {
 	if p.unmounted(dirs) == nil {
 		return nil
 	}
@@ -113,7 +113,7 @@ func (p *process) mount(ctx context.Context, chain layer.Chain, dirs []string, w
 		return nil
 	}
 	// Not cancelled: the server must not still be mounting when the lock is free.
-	if _, err := protocol.Mount.Call(context.WithoutCancel(ctx), p.Peer, protocol.MountRequest{Chain: chain, Dirs: needed, Warmer: warmer}); err != nil {
+	if _, err := protocol.Mount.Call(context.WithoutCancel(ctx), p.Peer, protocol.MountRequest{Chain: chain, Dirs: needed, Warmers: warmers}); err != nil {
 		return err
 	}
 	for _, dir := range dirs {

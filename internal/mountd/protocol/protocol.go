@@ -81,10 +81,12 @@ type Opened struct {
 type MountRequest struct {
 	Chain layer.Chain
 	// Dirs has a mount point for each layer, and is empty where nothing is to be mounted.
-	Dirs []string
-	// Warmer is the ID of the daemon's thread that reads ahead of steps.
-	Warmer uint32
+	Dirs    []string
+	Warmers Warmers
 }
+
+// Warmers has the IDs of the daemon's threads that read ahead of steps: enough for a root and two cache mounts.
+type Warmers [3]uint32
 
 // StoredMountRequest names a stored cache mount to serve at Dir.
 type StoredMountRequest struct {
@@ -92,7 +94,7 @@ type StoredMountRequest struct {
 	// Listing is the blob that Stored names.
 	Listing []byte
 	Dir     string
-	Warmer  uint32
+	Warmers Warmers
 }
 
 // TarMount is a small layer that is given whole. In a list, each lies on the one before.

@@ -16,7 +16,7 @@ import (
 )
 
 func (srv *server) mountStored(ctx context.Context, request protocol.StoredMountRequest) (protocol.Nothing, error) {
-	srv.warmer.Store(request.Warmer)
+	srv.warmers.Store(&request.Warmers)
 	described := request.Stored.Layers()
 	packs := make([]*openLayer, len(described))
 	for i, l := range described {

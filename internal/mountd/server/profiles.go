@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/gob"
 	"io"
+	"slices"
 
 	"github.com/opencontainers/go-digest"
 	"github.com/sirupsen/logrus"
@@ -86,4 +87,7 @@ func encodeExpected(trees ...*fs.Tree) (io.ReadCloser, error) {
 	return io.NopCloser(&encoded), nil
 }
 
-func (srv *server) isWarmer(thread uint32) bool { return thread != 0 && thread == srv.warmer.Load() }
+func (srv *server) isWarmer(thread uint32) bool {
+	warmers := srv.warmers.Load()
+	return thread != 0 && warmers != nil && slices.Contains(warmers[:], thread)
+}

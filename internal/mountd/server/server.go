@@ -83,10 +83,10 @@ func Serve(stateDir, cacheSize string) error {
 }
 
 type server struct {
-	daemon protocol.Peer
-	layers *openLayers
-	stored syncmap.Map[string, *fs.Tree] // cache mounts, by where they are mounted
-	warmer atomic.Uint32                 // the ID of a thread of the daemon
+	daemon  protocol.Peer
+	layers  *openLayers
+	stored  syncmap.Map[string, *fs.Tree] // cache mounts, by where they are mounted
+	warmers atomic.Pointer[protocol.Warmers]
 }
 
 func (srv *server) open(ctx context.Context, request protocol.OpenRequest) (opened protocol.Opened, err error) {
@@ -120,7 +120,7 @@ func (srv *server) open(ctx context.Context, request protocol.OpenRequest) (open
 }
 
 func (srv *server) mount(ctx context.Context, request protocol.MountRequest) (protocol.Nothing, error) {
-	srv.warmer.Store(request.Warmer)
+	srv.warmers.Store(&request.Warmers)
 	var group errgroup.Group
 	for i, s := range srv.layers.chain(ctx, request.Chain) {
 		if dir := request.Dirs[i]; dir != "" {
