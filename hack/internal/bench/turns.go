@@ -35,7 +35,7 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 	lab.Link.SetShape(loopback.shape)
 	timeOne := lab.TimeExport
 	if workload.Contexts != nil {
-		timeOne = lab.TimeSeries
+		return timeSeries(s, workload, lab, o, results)
 	} else if !s.exportOnly {
 		timeOne = lab.Time
 		for _, contender := range s.all() {
@@ -51,10 +51,7 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 		samples, err := takeTurns(s, o.runs, func(c measure.Contender, patience time.Duration) (measure.Sample, error) {
 			sample, err := timeOne(c, workload, patience)
 			log.Printf("%s on %s: %s %.3f s", s.name, link.name, c.Name, sample.Build.Seconds())
-			if o.requests {
-				log.Print(sample.Progress)
-				logRequests(sample.Traffic.Requests)
-			}
+			o.logDetails(sample)
 			return sample, err
 		})
 		if err != nil {
@@ -63,6 +60,32 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 		results.add(s, link.name, samples)
 	}
 	return nil
+}
+
+// timeSeries has one round: each build in it stands on those before.
+func timeSeries(s scenario, workload measure.Workload, lab *measure.Lab, o options, results *report) error {
+	debug.FreeOSMemory()
+	for _, link := range o.links {
+		lab.Link.SetShape(link.shape)
+		totals, err := lab.TimeSeries(s.all(), workload)
+		if err != nil {
+			return err
+		}
+		samples := map[string][]measure.Sample{}
+		for i, c := range s.all() {
+			samples[c.Name] = totals[i : i+1]
+			o.logDetails(totals[i])
+		}
+		results.add(s, link.name, samples)
+	}
+	return nil
+}
+
+func (o options) logDetails(sample measure.Sample) {
+	if o.requests {
+		log.Print(sample.Progress)
+		logRequests(sample.Traffic.Requests)
+	}
 }
 
 func hasName(name string) func(measure.Contender) bool {

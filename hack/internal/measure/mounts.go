@@ -5,7 +5,6 @@ import (
 	"log"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/opencontainers/go-digest"
 
@@ -32,27 +31,36 @@ func MountBytes(cache, except harness.Manifest) (total int64) {
 	return total
 }
 
-// TimeSeries builds each of the workload's contexts in turn, on one cache, and adds up all builds but the first.
-func (l *Lab) TimeSeries(c Contender, w Workload, _ time.Duration) (total Sample, err error) {
-	if c.Cache += "-" + strings.ToLower(rand.Text()); c.Warm {
-		if l.warmDirs[c.Name], err = l.Host.TempDir(); err != nil {
-			return total, err
+// TimeSeries builds each of the workload's contexts, on one cache for each contender, and adds up all builds but the first.
+// The contenders take turns at each, since the machine's speed drifts within minutes.
+func (l *Lab) TimeSeries(contenders []Contender, w Workload) (totals []Sample, err error) {
+	contenders, totals = slices.Clone(contenders), make([]Sample, len(contenders))
+	for i, c := range contenders {
+		if contenders[i].Cache += "-" + strings.ToLower(rand.Text()); c.Warm {
+			if l.warmDirs[c.Name], err = l.Host.TempDir(); err != nil {
+				return nil, err
+			}
 		}
 	}
-	for i, context := range w.Contexts {
-		sample, err := l.Build(c, w, slices.Concat(harness.CacheFlags(l.Ref(c, w, workingTag), c.Export), []string{"--local", "context=" + context})...)
-		if err != nil {
-			return total, err
-		}
-		log.Printf("%s: commit %d took %.1f s, fetched %.0f MB and sent %.0f MB", c.Name, i+1, sample.Build.Seconds(), float64(sample.Traffic.BytesDown)/1e6, float64(sample.Traffic.BytesUp)/1e6)
-		if i > 0 {
-			total.add(sample)
+	for commit, context := range w.Contexts {
+		for turn := range contenders {
+			i := (commit + turn) % len(contenders)
+			c := contenders[i]
+			sample, err := l.Build(c, w, slices.Concat(harness.CacheFlags(l.Ref(c, w, workingTag), c.Export), []string{"--local", "context=" + context})...)
+			if err != nil {
+				return nil, err
+			}
+			log.Printf("%s: commit %d took %.1f s, fetched %.0f MB and sent %.0f MB",
+				c.Name, commit+1, sample.Build.Seconds(), float64(sample.Traffic.BytesDown)/1e6, float64(sample.Traffic.BytesUp)/1e6)
+			if commit > 0 {
+				totals[i].add(sample)
+			}
+			if totals[i].Cache, err = l.Registry.Manifest(repository(c, w), workingTag); err != nil {
+				return nil, err
+			}
 		}
 	}
-	if total.Cache, err = l.Registry.Manifest(repository(c, w), workingTag); err != nil {
-		return total, err
-	}
-	return total, l.ForgetWarmStates()
+	return totals, l.ForgetWarmStates()
 }
 
 func (s *Sample) add(more Sample) {
