@@ -31,6 +31,8 @@ type Build struct {
 	refusesMounts bool
 	costsBefore   map[digest.Digest]layer.Cost
 	saves         syncmap.Map[saveKey, func() (cachemount.Saved, error)]
+	// saving is for one mount at a time. That uses every core, and each would have its tree and its buffers in memory.
+	saving sync.Mutex
 
 	mu         sync.Mutex
 	imports    []*importedCache // in the order in which the build names them

@@ -115,6 +115,11 @@ func (d directory) clear() error {
 	return err
 }
 
+func (d directory) isEmpty() bool {
+	names, err := firstNames(d.path)
+	return err == nil && len(names) == 0
+}
+
 // scan lists all that a step would find in the mount.
 func (m *mount) scan(ctx context.Context, name cachemount.Name, from *seed) (*cachemount.File, error) {
 	dir, err := m.directory(ctx)

@@ -65,6 +65,8 @@ func (b *Build) save(ctx context.Context, m *mount, name cachemount.Name, earlie
 			return cachemount.Saved{}, err
 		}
 		defer m.endTurn()
+		b.saving.Lock()
+		defer b.saving.Unlock()
 		saved, err := b.saveInTurn(ctx, m, name, earlier, cachemount.SaveOptions{MaxSize: key.maxSize, MayTrim: key.mayTrim})
 		if errors.Is(err, cachemount.ErrTooLarge) {
 			err = fmt.Errorf("%w of %s, so the next fresh builder starts it empty; see %s and %s", err, size(key.maxSize), maxSizeAttribute, trimAttribute)
