@@ -3,6 +3,7 @@ package integration
 // A cache mount is only ever a speed-up.
 
 import (
+	"fmt"
 	"net/http"
 	"os"
 	"slices"
@@ -10,9 +11,11 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
@@ -159,4 +162,40 @@ func TestTheRestOfTheCacheIsWrittenIfItsMountsCannotBe(t *testing.T) {
 		require.Len(s, linesAfter("found", s.buildAndStop(s.ours(), s.onBase(mountStep(",id=sound", "true")), flags...)), 3)
 		require.Equal(s, []string{"sound"}, s.storedIDs("collected"))
 	})
+}
+
+// Each step checks every file that it finds against the digest that is its name, touches some, and adds one.
+func TestConcurrentBuildsShareSoundMountsUnderTheRaceDetector(t *testing.T) {
+	s := newScene(t)
+	sharings := []string{"shared", "shared", "locked", "private"}
+	dockerfile := func(sharing string) string {
+		return s.onBase(fmt.Sprintf(`RUN --mount=type=cache,target=/c,id=%s,sharing=%[1]s set -e; cd /c; : %d; `+
+			`for f in $(ls); do echo "$f  $f" | md5sum -c; done; touch -c [0-7]*; `+
+			`new=$(mktemp -p . .XXXXXX); head -c 300000 /dev/urandom > $new; mv $new $(md5sum < $new | cut -c1-32)`+"\n", sharing, time.Now().UnixNano()))
+	}
+	for _, sharing := range sharings {
+		s.buildAndStop(s.ours(), dockerfile(sharing), s.cacheFlags(withMounts)...)
+	}
+	daemon := start(t, impatient(harness.DaemonOptions{Program: harness.LazylayerdWithRace}))
+	for round := range 3 {
+		var builds errgroup.Group
+		for i, sharing := range sharings {
+			builds.Go(func() error {
+				build, err := daemon.Build(dockerfile(sharing), append(s.importFlags(), harness.ExportFlags(s.ref(fmt.Sprint("cache", i)), withMounts)...)...)
+				if err == nil && (!strings.Contains(build.Progress, ": OK") || strings.Contains(build.Progress, "is not exported")) {
+					err = fmt.Errorf("a mount was empty, or is not exported:\n%s", build.Progress)
+				}
+				return err
+			})
+		}
+		require.NoError(t, builds.Wait())
+		if round == 0 {
+			must(harness.Output(daemon.Buildctl("prune", "--filter", "type==exec.cachemount")))(t)
+		}
+	}
+	require.NotContains(t, daemon.Log(), "DATA RACE")
+	for i, sharing := range sharings {
+		build := s.buildAndStop(s.ours(), dockerfile(sharing), harness.ImportFlags(s.ref(fmt.Sprint("cache", i)))...)
+		require.GreaterOrEqual(t, strings.Count(build.Progress, ": OK"), 3, build.Progress)
+	}
 }

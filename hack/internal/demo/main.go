@@ -14,6 +14,7 @@ import (
 )
 
 const steps = `
+WORKDIR /src
 COPY <<'EOF' say.go
 package main
 
@@ -23,9 +24,11 @@ import (
 	"os"
 )
 
-func main() { fmt.Println(append(os.Args, "{line}", http.MethodGet)[1]) }
+var edited = http.Header{"Line": {"{line}"}}
+
+func main() { fmt.Println(os.Args[1]) }
 EOF
-RUN --mount=type=cache,target=/root/.cache/go-build go build -o /bin/say say.go && say
+RUN --mount=type=cache,target=/root/.cache/go-build go build -o /bin/say say.go && say '{line}'
 `
 
 func main() {
@@ -65,11 +68,11 @@ func run() (err error) {
 		Dockerfile: "FROM " + lab.Address + "/base" + steps,
 	}
 	var samples [2]measure.Sample
-	for i, contender := range []measure.Contender{measure.Stock, measure.LazylayerNewMounts} {
+	for i, contender := range []measure.Contender{measure.Stock, measure.LazylayerWithMounts} {
 		if err := lab.Prepare(contender, workload); err != nil {
 			return err
 		}
-		log.Printf("%s: second build, with empty state and one changed line", contender.Name)
+		log.Printf("%s: a later build, with empty state and one changed line", contender.Name)
 		if samples[i], err = lab.Time(contender, workload, 0); err != nil {
 			return err
 		}
@@ -84,7 +87,7 @@ func run() (err error) {
 func ship(lab *measure.Lab, workload measure.Workload) error {
 	const repository = "app"
 	workload.Output = measure.ToRepository(repository)
-	sample, err := lab.Time(measure.LazylayerNewMounts, workload, 0)
+	sample, err := lab.Time(measure.LazylayerWithMounts, workload, 0)
 	if err != nil {
 		return err
 	}
@@ -108,7 +111,7 @@ func ship(lab *measure.Lab, workload measure.Workload) error {
 }
 
 func report(user string, eager, lazy measure.Sample) error {
-	fmt.Printf("\nThe second build, rootless as %s:\n\n", user)
+	fmt.Printf("\nThat build, rootless as %s:\n\n", user)
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 3, ' ', 0)
 	row := func(name string, s measure.Sample) {
 		fmt.Fprintf(table, "%s\t%.2f s\tfetched %.1f MB of a %.1f MB cache\n",
