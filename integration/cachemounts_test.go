@@ -73,9 +73,9 @@ func (s *scene) fresh(options harness.DaemonOptions, dockerfile string, flags ..
 }
 
 // inFreshMount runs one such step on a new daemon, with the scene's cache.
-func (s *scene) inFreshMount(commands string, attributes ...string) harness.Build {
+func (s *scene) inFreshMount(commands string) harness.Build {
 	s.Helper()
-	return s.buildAndStop(s.ours(), s.onBase(mountStep("", commands)), s.cacheFlags(withMounts+strings.Join(attributes, ""))...)
+	return s.buildAndStop(s.ours(), s.onBase(mountStep("", commands)), s.cacheFlags(withMounts)...)
 }
 
 type storedMount struct {
@@ -188,8 +188,8 @@ func TestAMountThatNoStepOpensIsPassedOnUnread(t *testing.T) {
 
 func TestAProfileOutlivesAMountsChanges(t *testing.T) {
 	s := newScene(t)
-	step := func(commands string) harness.Build {
-		return s.buildAndStop(s.ours(), s.onBase("RUN --mount=type=cache,target=/c cd /c && "+commands+"\n"), s.cacheFlags(withMounts)...)
+	step := func(commands string) {
+		s.buildAndStop(s.ours(), s.onBase("RUN --mount=type=cache,target=/c cd /c && "+commands+"\n"), s.cacheFlags(withMounts)...)
 	}
 	step("for i in $(seq 10 49); do head -c 1000000 /dev/urandom > $i; done")
 	step("cat 10 30 > /dev/null")

@@ -74,7 +74,7 @@ func usage(stored cachemount.Stored) string {
 
 func (m *Manager) noteWay(stored cachemount.Stored, way layer.State) {
 	for _, blob := range stored.Blobs() {
-		m.Table.InCacheMount(blob.Digest, blob.Size, way, "part of cache mount "+stored.Name.String())
+		m.Table.InCacheMount(blob.Digest, blob.Size, way, "part of cache mount "+stored.String())
 	}
 }
 

@@ -147,7 +147,7 @@ func (m *mount) resume(ctx context.Context, users []*Build) error {
 		if err == nil || ctx.Err() != nil {
 			return err
 		}
-		warn(ctx, users, "cache mount "+s.Below.Name.String()+" is dropped", err)
+		warn(ctx, users, "cache mount "+s.Below.String()+" is dropped", err)
 	}
 	m.isNew.Store(true)
 	return m.empty(ctx)
