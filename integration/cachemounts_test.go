@@ -102,7 +102,7 @@ func TestEveryBackendCarriesCacheMounts(t *testing.T) {
 		requireFindsNothing(s.T, last)
 		require.Equal(s, "empty", mounts[0].Way)
 		require.Greater(s, mounts[0].SentBytes, int64(9_000_000))
-		for i, change := range []string{
+		for _, change := range []string{
 			"rm -r gone soft && mv dir/numbers moved && echo new > dir/new && mkdir gone && echo again > gone/again && chmod 600 nothing",
 			"rm -r hard dir/sub && echo file > dir/sub && rm nothing && mkdir nothing && echo more >> moved",
 			"true",
@@ -111,9 +111,7 @@ func TestEveryBackendCarriesCacheMounts(t *testing.T) {
 			requireFinds(s.T, build, last)
 			require.Equal(s, map[bool]string{true: "lazy", false: "extracted"}[b.isLazy], mounts[0].Way)
 			require.Less(s, mounts[0].Bytes, int64(9_200_000), "nothing is fetched twice")
-			if i == 2 { // by now the profile shows that nothing reads the large file
-				require.Equal(s, b.isLazy, mounts[0].Bytes < 1<<20, "fetched: %d", mounts[0].Bytes)
-			}
+			require.Equal(s, b.isLazy, mounts[0].Bytes < 1<<20, "fetched: %d", mounts[0].Bytes)
 			require.True(s, mounts[0].Exported && mounts[0].ID == "/c" && mounts[0].From != "" && mounts[0].Size > 9_000_000, "%+v", mounts)
 			require.Less(s, mounts[0].SentBytes, int64(200_000))
 			require.Regexp(s, `lazylayer: cache mount "/c" starts from .*cache.*: 9.29MB in \d+ files`, build.Progress)
@@ -198,6 +196,7 @@ func TestAProfileOutlivesAMountsChanges(t *testing.T) {
 	require.Less(t, s.storedMounts("cache")[0].StoredSize, int64(13_000_000))
 	_, mounts := s.fresh(harness.DaemonOptions{}, s.onBase("RUN --mount=type=cache,target=/c sleep 2\n"), s.cacheFlags(withMounts)...)
 	require.InDelta(t, 3_000_000, mounts[0].Bytes, 300_000, "what was read or written, and no more")
+	require.Zero(t, mounts[0].SentBytes, "a mount that has not changed keeps its listing")
 	_, mounts = s.fresh(harness.DaemonOptions{}, s.onBase("RUN --mount=type=cache,target=/c sleep 2.1\n"), s.importFlags()...)
 	require.InDelta(t, 3_000_000, mounts[0].Bytes, 300_000, "a step that reads nothing leaves the profile alone")
 }

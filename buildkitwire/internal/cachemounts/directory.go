@@ -71,9 +71,9 @@ func (m *mount) startOf(ctx context.Context, parent string, sessions session.Gro
 	return cachemount.Start{Directory: names[0], Mode: stat.Mode & 0o7777, UID: stat.Uid, GID: stat.Gid}, nil
 }
 
-// firstNames returns two at most.
+// firstNames returns two at most. It leaves the access time alone, which is in the mount's listing.
 func firstNames(dir string) ([]string, error) {
-	opened, err := os.Open(dir)
+	opened, err := os.OpenFile(dir, os.O_RDONLY|unix.O_NOATIME, 0)
 	if err != nil {
 		return nil, err
 	}
