@@ -107,34 +107,22 @@ func (m *mount) directory(ctx context.Context) (directory, error) {
 	return directory{snapshot.UpperDir(mounts[0]), mounts[0].Type == "overlay"}, errors.Join(err, release())
 }
 
-func (d directory) clear() error {
-	entries, err := os.ReadDir(d.path)
-	for _, entry := range entries {
-		err = errors.Join(err, os.RemoveAll(filepath.Join(d.path, entry.Name())))
-	}
-	return err
-}
-
 func (d directory) isEmpty() bool {
 	names, err := firstNames(d.path)
 	return err == nil && len(names) == 0
 }
 
 // scan lists all that a step would find in the mount.
-func (m *mount) scan(ctx context.Context, name cachemount.Name, from *seed) (*cachemount.File, error) {
-	dir, err := m.directory(ctx)
-	if err != nil {
-		return nil, err
-	}
+func (d directory) scan(ctx context.Context, name cachemount.Name, from *seed) (_ *cachemount.File, err error) {
 	below := name.Blank()
 	if from != nil {
 		if below, err = from.Tree(from.listing); err != nil {
 			return nil, err
 		}
-	} else if !dir.isUpper {
-		return cachemount.Scan(ctx, dir.path)
+	} else if !d.isUpper {
+		return cachemount.Scan(ctx, d.path)
 	}
-	return cachemount.ScanOverlay(ctx, dir.path, lazyworker.OverlayXattrPrefix(), below)
+	return cachemount.ScanOverlay(ctx, d.path, lazyworker.OverlayXattrPrefix(), below)
 }
 
 // discard removes the mount's files. It is new again for the next step, also after a restart.
@@ -146,7 +134,7 @@ func (m *mount) discard(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(m.saveState(state{}), dir.clear(), compat.ForgetSize(m.record))
+	return errors.Join(m.saveState(state{}), lazyworker.EmptyDirectory(dir.path), compat.ForgetSize(m.record))
 }
 
 // empty makes the mount what it is in stock when it is new.

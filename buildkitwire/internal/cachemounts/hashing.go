@@ -32,10 +32,11 @@ func (m *mount) startHashing(users []*Build) {
 	m.hashing = h
 	go func() {
 		defer close(h.done)
-		if dir, err := m.directory(ctx); err != nil || dir.isEmpty() {
+		dir, err := m.directory(ctx)
+		if err != nil || dir.isEmpty() {
 			return
 		}
-		if root, err := m.scan(ctx, *name, below); err == nil { // the export reports an error
+		if root, err := dir.scan(ctx, *name, below); err == nil { // the export reports an error
 			h.hashes = cachemount.HashTouched(ctx, root, known, h.hashes)
 		}
 	}()

@@ -63,6 +63,10 @@ func tell(ctx context.Context, line string) {
 	show(ctx, line)
 }
 
+func tellDoesNotTravel(ctx context.Context, name cachemount.Name, why error) {
+	tell(ctx, fmt.Sprintf("cache mount %s does not travel with the cache: %.400s", name, why))
+}
+
 func size(bytes int64) string { return units.HumanSizeWithPrecision(float64(bytes), 3) }
 
 func usage(stored cachemount.Stored) string {
@@ -102,7 +106,7 @@ func (m *Manager) noteEmpty(ctx context.Context, mount *mount, users []*Build, s
 	}
 	name, err := mount.nameIn(ctx, sessions)
 	if err != nil {
-		tell(ctx, fmt.Sprintf("cache mount %s does not travel with the cache: %.400s", name, err))
+		tellDoesNotTravel(ctx, name, err)
 		return
 	}
 	why := "no imported cache has it"

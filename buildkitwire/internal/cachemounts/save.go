@@ -42,7 +42,7 @@ func (b *Build) localMounts(ctx context.Context, isWanted func(id string) bool) 
 		}
 		name, err := m.nameIn(ctx, session.NewGroup(b.Session()))
 		if err != nil {
-			tell(ctx, fmt.Sprintf("cache mount %s does not travel with the cache: %.400s", name, err))
+			tellDoesNotTravel(ctx, name, err)
 		} else if other := byName[name]; other == nil || b.prefers(m, other) {
 			byName[name] = m
 		}
@@ -101,7 +101,11 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name cachemount.Name, 
 		}
 	}
 	start := time.Now()
-	root, err := m.scan(ctx, name, m.seed)
+	dir, err := m.directory(ctx)
+	if err != nil {
+		return saved, err
+	}
+	root, err := dir.scan(ctx, name, m.seed)
 	if err != nil {
 		return saved, err
 	}

@@ -126,7 +126,7 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 		}
 		how.whyNotLazy = err
 	}
-	if err := errors.Join(m.saveState(state{}), dir.clear()); err != nil {
+	if err := errors.Join(m.saveState(state{}), lazyworker.EmptyDirectory(dir.path)); err != nil {
 		return how, err
 	}
 	if m.known, err = cachemount.Extract(ctx, root, dir.path, c.Packs, manager.Catalog.BulkSource); err != nil {
@@ -222,7 +222,7 @@ func (m *mount) complete(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	root, err := m.scan(ctx, m.seed.Name, m.seed)
+	root, err := dir.scan(ctx, m.seed.Name, m.seed)
 	if err != nil {
 		return err
 	}

@@ -41,13 +41,18 @@ func (s *step) undoWrites() error {
 	dirs := slices.Collect(maps.Keys(s.written))
 	s.mu.Unlock()
 	for _, dir := range dirs {
-		entries, err := os.ReadDir(dir)
-		for _, entry := range entries {
-			err = errors.Join(err, os.RemoveAll(filepath.Join(dir, entry.Name())))
-		}
-		if err != nil {
+		if err := EmptyDirectory(dir); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// EmptyDirectory removes all that is in dir, which stays.
+func EmptyDirectory(dir string) error {
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		err = errors.Join(err, os.RemoveAll(filepath.Join(dir, entry.Name())))
+	}
+	return err
 }
