@@ -7,8 +7,6 @@ import (
 	"os/exec"
 	"path/filepath"
 
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-
 	"github.com/lazylayer/lazylayer/hack/internal/measure"
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
@@ -118,10 +116,7 @@ RUN --mount=from=built,target=/scan set -eo pipefail && cd /scan && \
     find . -type f -perm -100 | sort | tr '\n' '\0' | xargs -0 cat) | md5sum) && echo "answer $sum" && echo '{line}'`
 
 func (in *inputs) scan() (measure.Workload, error) {
-	scanner, scannerErr := in.image("scanner", ocispec.ImageConfig{Env: []string{"PATH=/bin"}}, func(string) ([][]byte, error) {
-		busybox, err := harness.BusyboxLayer()
-		return [][]byte{busybox}, err
-	})
+	scanner, scannerErr := in.busyboxImage()
 	w, err := in.onModules("scan", "FROM "+scanner+scanStep, true)
 	w.SharesCacheWith = "echo"
 	return w, errors.Join(scannerErr, err)

@@ -39,10 +39,14 @@ EOF
 RUN node load.js '{line}'
 `
 
+func (in *inputs) nodeImage() (string, error) {
+	return in.image("node", ocispec.ImageConfig{Env: []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}},
+		func(dir string) ([][]byte, error) { return debianLayers(len(packageLayers), dir) })
+}
+
 // smallFiles has Node load a web application's dependencies.
 func (in *inputs) smallFiles() (measure.Workload, error) {
-	base, err := in.image("node", ocispec.ImageConfig{Env: []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}},
-		func(dir string) ([][]byte, error) { return debianLayers(len(packageLayers), dir) })
+	base, err := in.nodeImage()
 	return measure.Workload{Name: "small-files", Dockerfile: "FROM " + base + nodeSteps, Flags: in.flags, UnchangedRuns: 2, Answers: true},
 		errors.Join(err, in.once("npm", downloadPackages))
 }

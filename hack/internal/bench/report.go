@@ -46,10 +46,11 @@ type result struct {
 	MountBytes   int64   `json:"mountBytes,omitempty"`
 	SentOfMounts float64 `json:"sentOfMountsBytes,omitempty"`
 
-	CacheBytes     int64 `json:"cacheBytes"`
-	CacheLayers    int   `json:"cacheLayers"`
-	LayersResent   int   `json:"layersUploadedAgainInAllRuns"`
-	MostForOneBlob int   `json:"mostRequestsForOneLayer"`
+	CacheBytes        int64 `json:"cacheBytes"`
+	LargestLayerBytes int64 `json:"largestLayerBytes"`
+	CacheLayers       int   `json:"cacheLayers"`
+	LayersResent      int   `json:"layersUploadedAgainInAllRuns"`
+	MostForOneBlob    int   `json:"mostRequestsForOneLayer"`
 }
 
 func newReport(runs int) *report { return &report{Cores: runtime.NumCPU(), Runs: runs} }
@@ -109,6 +110,7 @@ func summarize(samples []measure.Sample) result {
 	}
 	for _, sample := range samples {
 		for _, layer := range sample.Cache.Layers {
+			summary.LargestLayerBytes = max(summary.LargestLayerBytes, layer.Size)
 			requests := 0
 			for _, request := range sample.Traffic.Requests {
 				if strings.Contains(request.URI, layer.Digest.Encoded()) {

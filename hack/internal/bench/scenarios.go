@@ -19,6 +19,8 @@ type scenario struct {
 	isLong bool
 	// exportOnly times the first build's export, and not a second build.
 	exportOnly bool
+	// isFirst times the first build with its export.
+	isFirst bool
 	// refusesMounts makes the registry take each cross-repository mount for an upload.
 	refusesMounts bool
 	// record times the export of a build record, over a link of its own, and not a build.
@@ -47,9 +49,15 @@ var allScenarios = []scenario{
 		contenders: of(measure.LazylayerWithMounts, measure.Warm), once: of(measure.Stock), onRequest: of(measure.LazylayerNewMounts, measure.LazylayerProfiled)},
 	{name: "history-of-commits", workload: (*inputs).historyOfCommits, targets: commitsTargets, isLong: true,
 		once: of(measure.LazylayerWithMounts, measure.Warm), onRequest: of(measure.Stock)},
-	{name: "compile", workload: (*inputs).compile, targets: nearWarm(1.1),
-		contenders: of(measure.LazylayerProfiled, measure.Warm), once: of(measure.Stock), onRequest: append(of(measure.Lazylayer), bothStargz...)},
-	{name: "small-files", workload: (*inputs).smallFiles, targets: nearWarm(1.25),
+	{name: "compile", workload: (*inputs).compile, targets: nearWarm(1.1, measure.LazylayerAtDefaultLevel),
+		contenders: of(measure.LazylayerAtDefaultLevel, measure.Warm), once: of(measure.Stock), onRequest: append(of(measure.LazylayerProfiled, measure.Lazylayer), bothStargz...)},
+	{name: "stages", workload: (*inputs).stages, targets: nearWarm(1.25, measure.LazylayerProfiled),
+		contenders: of(measure.LazylayerProfiled, measure.Warm), once: of(measure.Stock), onRequest: of(measure.Lazylayer)},
+	{name: "new-deps", workload: (*inputs).newDeps, targets: fasterThanStock(2.3, measure.Lazylayer),
+		contenders: of(measure.Lazylayer, measure.Stock), onRequest: of(measure.Warm)},
+	{name: "first", workload: (*inputs).echo, targets: fasterThanStock(1.5, measure.Lazylayer), isFirst: true, contenders: of(measure.Lazylayer, measure.Stock)},
+	{name: "chown", workload: (*inputs).chown, targets: fasterThanStock(1, measure.Lazylayer), contenders: of(measure.Lazylayer, measure.Stock)},
+	{name: "small-files", workload: (*inputs).smallFiles, targets: nearWarm(1.25, measure.LazylayerProfiled),
 		contenders: of(measure.LazylayerProfiled, measure.Warm), once: of(measure.Stock), onRequest: append(of(measure.Lazylayer), bothStargz...)},
 	{name: "read-all", workload: (*inputs).readAll, targets: fasterThanStock(1, measure.Lazylayer),
 		contenders: of(measure.Lazylayer, measure.Stock), onRequest: append(of(measure.LazylayerWarm, measure.Warm), bothStargz...)},
@@ -59,6 +67,8 @@ var allScenarios = []scenario{
 		contenders: of(measure.LazylayerOnLocal, measure.LazylayerNotKeeping, measure.StockOnLocal)},
 	{name: "export", workload: (*inputs).echo, targets: exportTargets, exportOnly: true,
 		once: of(measure.Lazylayer, measure.ForcedZstd), onRequest: of(measure.Stargz)},
+	{name: "export-packages", workload: (*inputs).exportPackages, targets: packagesTargets, exportOnly: true, once: of(measure.Lazylayer, measure.ForcedZstd)},
+	{name: "export-layers", workload: (*inputs).exportLayers, targets: fasterThanStock(1, measure.Lazylayer), exportOnly: true, once: of(measure.Lazylayer, measure.Stock)},
 	{name: "push-cache", workload: echoTo(measure.ToCacheRepository), targets: outputTargets,
 		contenders: of(measure.Lazylayer, stargz), once: of(measure.Stock), onRequest: of(measure.Stargz)},
 	{name: "push-no-mounts", workload: echoTo(measure.ToNewRepository), targets: outputTargets, refusesMounts: true,

@@ -33,8 +33,8 @@ func mountsTargets(j *judge) {
 
 func commitsTargets(j *judge) { j.atMostTimes(measure.LazylayerWithMounts, measure.Warm, 1.5) }
 
-func nearWarm(limit float64) func(*judge) {
-	return func(j *judge) { j.atMostTimes(measure.LazylayerProfiled, measure.Warm, limit) }
+func nearWarm(limit float64, ours measure.Contender) func(*judge) {
+	return func(j *judge) { j.atMostTimes(ours, measure.Warm, limit) }
 }
 
 func fasterThanStock(limit float64, ours ...measure.Contender) func(*judge) {
@@ -50,6 +50,12 @@ func localTargets(j *judge) { j.faster(measure.LazylayerOnLocal, measure.StockOn
 func exportTargets(j *judge) {
 	j.compare(measure.Lazylayer, measure.ForcedZstd, func(ours, peer result) {
 		j.atMost("times the size of "+peer.Contender, float64(ours.CacheBytes)/float64(peer.CacheBytes), 1.1)
+	})
+}
+
+func packagesTargets(j *judge) {
+	j.compare(measure.Lazylayer, measure.ForcedZstd, func(ours, peer result) {
+		j.atMost("times the largest layer of "+peer.Contender, float64(ours.LargestLayerBytes)/float64(peer.LargestLayerBytes), 1.5)
 	})
 }
 

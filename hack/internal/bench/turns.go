@@ -36,6 +36,8 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 	timeOne := lab.TimeExport
 	if workload.Contexts != nil {
 		return timeSeries(s, workload, lab, o, results)
+	} else if s.isFirst {
+		timeOne = lab.TimeFirst
 	} else if !s.exportOnly {
 		timeOne = lab.Time
 		for _, contender := range s.all() {

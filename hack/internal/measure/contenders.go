@@ -39,6 +39,8 @@ var (
 	Lazylayer         = Contender{Name: "lazylayer", Program: harness.Lazylayerd, Cache: "chunked", Export: chunkedExport, Lazy: true}
 	LazylayerProfiled = Contender{Name: "lazylayer-profiled", Program: harness.Lazylayerd, Cache: "chunked", Export: chunkedExport, Lazy: true, Profiled: true}
 	LazylayerWarm     = Contender{Name: "lazylayer-warm", Program: harness.Lazylayerd, Cache: "chunked", Export: chunkedExport, Lazy: true, Warm: true}
+	// LazylayerAtDefaultLevel is LazylayerProfiled with the README's flags.
+	LazylayerAtDefaultLevel = Contender{Name: "lazylayer-level-3", Program: harness.Lazylayerd, Cache: "level-3", Export: "compression=zstd:chunked", Lazy: true, Profiled: true}
 	// LazylayerOnPlain runs the user's unchanged command on stock's cache.
 	LazylayerOnPlain = Contender{Name: "lazylayer-plain", Program: harness.Lazylayerd, Cache: "plain", Export: plainExport, Lazy: true}
 

@@ -246,6 +246,16 @@ func (l *Lab) shipped(daemon *harness.Daemon, c Contender, w Workload, flags []s
 	return build, err
 }
 
+// TimeFirst runs a first build, which finds no cache and exports one to an empty repository.
+func (l *Lab) TimeFirst(c Contender, w Workload, _ time.Duration) (Sample, error) {
+	c.Cache += "-" + strings.ToLower(rand.Text())
+	sample, err := l.Build(c, w, harness.CacheFlags(l.Ref(c, w, firstTag), c.Export+c.FirstExport)...)
+	if err == nil {
+		sample.Cache, err = l.Registry.Manifest(repository(c, w), firstTag)
+	}
+	return sample, err
+}
+
 // TimeExport runs a first build, and then times its export to an empty repository.
 func (l *Lab) TimeExport(c Contender, w Workload, _ time.Duration) (Sample, error) {
 	c.Cache += "-" + strings.ToLower(rand.Text())
