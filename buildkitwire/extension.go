@@ -7,6 +7,7 @@ import (
 
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	controlapi "github.com/moby/buildkit/api/services/control"
+	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/worker"
@@ -71,7 +72,12 @@ func (e *extension) DatabaseDir() string {
 }
 
 func (e *extension) WrapResults(stock solver.CacheResultStorage) solver.CacheResultStorage {
-	return caches.Results{CacheResultStorage: stock}
+	return caches.Results{CacheResultStorage: stock, Saved: func(ref cache.ImmutableRef, written string) {
+		e.worker.outputs.Converter.StepEnded(ref, written)
+		if e.lazy != nil {
+			e.lazy.StepEnded(ref, written)
+		}
+	}}
 }
 
 // WrapCache is where a backend of ours takes the place of stock's.

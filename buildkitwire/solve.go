@@ -35,6 +35,7 @@ func (e *extension) solve(ctx context.Context, request *controlapi.SolveRequest,
 	}
 	ctx, build, end := e.builds.Begin(ctx, request.GetSession())
 	defer end()
+	defer e.worker.outputs.Converter.Begin(ctx)()
 	mounts, err := e.worker.mounts.Begin(ctx, build, request.GetCache())
 	if err != nil {
 		return nil, err
@@ -42,7 +43,7 @@ func (e *extension) solve(ctx context.Context, request *controlapi.SolveRequest,
 	defer mounts.End()
 	sumUp := account.BeginSummary(e.table)
 	for _, cache := range request.GetCache().GetImports() {
-		e.worker.caches.Anticipate(ctx, request.GetSession(), cache.GetType(), cache.GetAttrs())
+		e.worker.caches.Anticipate(ctx, build, cache.GetType(), cache.GetAttrs())
 	}
 
 	result, err := handler(ctx, request)

@@ -17,6 +17,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
@@ -34,6 +35,7 @@ type hookedWorker struct {
 	caches  *caches.Manager
 	outputs *outputs.Outputs
 	mounts  *cachemounts.Manager
+	builds  *builds.Tracker
 }
 
 var _ compat.Worker = hookedWorker{}
@@ -55,6 +57,7 @@ func (w hookedWorker) Exporter(name string, sessions *session.Manager) (exporter
 }
 
 func (w hookedWorker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBridge, sessions *session.Manager, proxy worker.ProxyOpt) (solver.Op, error) {
+	w.builds.NoteStep(v, session.AllSessionIDs(compat.SessionsOf(bridge)))
 	w.mounts.NoteStep(v, bridge)
 	return w.Worker.ResolveOp(v, bridge, sessions, proxy)
 }
@@ -86,14 +89,18 @@ func (e *extension) startWorker(ctx context.Context) (err error) {
 		Records: w.CacheMgr, Snapshots: w.Snapshotter, ScratchDir: e.daemon.Config.Root, Lazy: e.lazy, NotLazy: notLazy,
 	}
 	w.CacheMgr = mounts.WrappedRecords()
-	converter := &compress.Converter{Store: store, Leases: w.LeaseManager(), Catalog: e.catalog}
+	converter := &compress.Converter{
+		Store: store, Leases: w.LeaseManager(), Records: w.CacheMgr, Catalog: e.catalog, Builds: &e.builds,
+		WorkerDir: w.Root, IsOverlay: notLazy == nil || snapshotter.Name == "overlayfs",
+	}
+	w.CacheMgr = converter.WrappedRecords()
 	e.worker = hookedWorker{
-		Worker: w, mounts: mounts,
-		caches:  &caches.Manager{Catalog: e.catalog, Builds: &e.builds, Store: store, Mounts: mounts, UpgradeZstd: e.settings.upgradeZstd, NotLazy: notLazy},
+		Worker: w, mounts: mounts, builds: &e.builds,
+		caches:  &caches.Manager{Catalog: e.catalog, Builds: &e.builds, Store: store, Mounts: mounts, Converter: converter, UpgradeZstd: e.settings.upgradeZstd, NotLazy: notLazy},
 		outputs: &outputs.Outputs{Store: store, Leases: w.LeaseManager(), Catalog: e.catalog, Converter: converter},
 	}
 	if e.lazy != nil {
-		e.worker.Worker, e.worker.caches.Layers, converter.StreamedLayer = e.lazy, e.lazy, e.lazy.StreamedLayer
+		e.worker.Worker, e.worker.caches.Layers, converter.Layers = e.lazy, e.lazy, e.lazy
 		e.lazy.WhenIdle(mounts.CompleteAll)
 	}
 	return nil
@@ -170,5 +177,6 @@ func (e *extension) workerOptions(ctx context.Context, root string, snapshotter 
 		logrus.Warnf("clearing what a killed daemon left: %v", err)
 	}
 	options.ContentStore.Store = meteredStore{options.ContentStore.Store, e.table, e.catalog}
+	options.Differ = compress.Differ(options.Differ, options.ContentStore)
 	return options, nil
 }

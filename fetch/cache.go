@@ -115,6 +115,14 @@ func (c *Cache) get(sum [sha256.Size]byte) *[]byte {
 	return encoded
 }
 
+// Encoded returns what is stored under the digest of a chunk's content, or nil. Nothing has verified it.
+func (c *Cache) Encoded(sum [sha256.Size]byte) []byte {
+	if encoded := c.get(sum); encoded != nil {
+		return *encoded
+	}
+	return nil
+}
+
 func (c *Cache) forget(sum [sha256.Size]byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -96,8 +96,11 @@ func (d *decoded) decode(layout Layout, i int, encoded []byte) (err error) {
 	return err
 }
 
-// weight understates the rare chunk that would push all others out, and be pushed out by any.
-func (d *decoded) weight() int { return min(d.reader.layout.Chunk(d.chunk).Size, 8<<20) }
+// weight understates other tools' chunks of 4 MiB and more, which would push all others out, and be pushed out by any.
+func (d *decoded) weight() int {
+	size := d.reader.layout.Chunk(d.chunk).Size
+	return min(size, 1<<20+size/4, 4<<20)
+}
 
 func (d *decoded) free() {
 	if d.scratch != nil {

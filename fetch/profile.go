@@ -19,30 +19,67 @@ var readClock atomic.Uint32
 // Record returns what each Reader has been asked for so far.
 func Record(readers []*Reader) []Profile {
 	firstReads := make([][]uint32, len(readers))
-	var times []uint32
 	for i, r := range readers {
 		r.mu.Lock()
 		firstReads[i] = r.likelyFirstReads()
 		r.mu.Unlock()
-		for _, time := range firstReads[i] {
-			if time != 0 {
-				times = append(times, time)
-			}
-		}
 	}
-	slices.Sort(times)
 	profiles := make([]Profile, len(readers))
-	for i, reads := range firstReads {
-		waveOf := make([]byte, len(reads))
-		for chunk, time := range reads {
-			if time != 0 {
-				rank, _ := slices.BinarySearch(times, time)
-				waveOf[chunk] = byte(1 + rank*waves.Last/len(times))
-			}
-		}
+	for i, waveOf := range wavesOf(firstReads) {
 		profiles[i] = Profile(waves.Encode(waveOf))
 	}
 	return profiles
+}
+
+// wavesOf ranks the times of all blobs' chunks together.
+func wavesOf(reads [][]uint32) [][]byte {
+	times := slices.DeleteFunc(slices.Concat(reads...), func(time uint32) bool { return time == 0 })
+	slices.Sort(times)
+	all := make([][]byte, len(reads))
+	for i := range reads {
+		all[i] = make([]byte, len(reads[i]))
+		for chunk, time := range reads[i] {
+			if time != 0 {
+				rank, _ := slices.BinarySearch(times, time)
+				all[i][chunk] = byte(1 + rank*waves.Last/len(times))
+			}
+		}
+	}
+	return all
+}
+
+// Moment is a point in the order of this process's reads.
+type Moment uint32
+
+// Now returns the moment that all later reads come after.
+func Now() Moment { return Moment(readClock.Add(1)) }
+
+// ReadsSince returns a byte for each chunk of each Reader: 1 to 16 for how early it was read after start. One that
+// was not has 254 if it has been warmed, 255 if it was read before, and otherwise 0.
+func ReadsSince(readers []*Reader, start Moment) [][]byte {
+	reads, hidden := make([][]uint32, len(readers)), make([][]byte, len(readers))
+	for i, r := range readers {
+		reads[i], hidden[i] = make([]uint32, r.layout.Len()), make([]byte, r.layout.Len())
+		r.mu.Lock()
+		for chunk, first := range r.firstRead {
+			switch {
+			case r.lastRead[chunk] >= uint32(start):
+				reads[i][chunk] = max(first, uint32(start))
+			case first != 0:
+				hidden[i][chunk] = waves.ReadBefore
+			case r.warmed[chunk]:
+				hidden[i][chunk] = waves.Warmed
+			}
+		}
+		r.mu.Unlock()
+	}
+	seen := wavesOf(reads)
+	for i := range seen {
+		for chunk := range seen[i] {
+			seen[i][chunk] |= hidden[i][chunk]
+		}
+	}
+	return seen
 }
 
 // likelyFirstReads lets each warmed chunk fare as the last planned one before

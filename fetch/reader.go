@@ -45,9 +45,10 @@ type Reader struct {
 	mu      sync.Mutex
 	flights map[int]*flight
 	ahead   readAhead
-	// Per chunk: when it was first read, by readClock, and the wave in
+	// Per chunk: when it was first and last read, by readClock, and the wave in
 	// which it is prefetched. Zero is never.
 	firstRead []uint32
+	lastRead  []uint32
 	planned   []byte
 	warmed    []bool
 	arrived   []bool // from this blob, and not only from another with the same content
@@ -58,7 +59,7 @@ func NewReader(name string, source Source, layout Layout, cache *Cache) *Reader 
 	r := &Reader{
 		source: source, layout: layout, cache: &cacheWriter{Cache: cache, owner: ownerOf(name)}, flights: map[int]*flight{},
 		firstRead: make([]uint32, layout.Len()), planned: make([]byte, layout.Len()), warmed: make([]bool, layout.Len()),
-		arrived: make([]bool, layout.Len()),
+		arrived: make([]bool, layout.Len()), lastRead: make([]uint32, layout.Len()),
 	}
 	r.ctx, r.cancel = context.WithCancelCause(context.Background())
 	return r
@@ -106,6 +107,7 @@ func (r *Reader) stepDemand(i int, tryCache bool) *flight {
 			r.ahead.used += chunk.BlobLength
 		}
 	}
+	r.lastRead[i] = readClock.Load()
 	switch {
 	case r.flights[i] != nil || tryCache && r.cache.has(chunk):
 	case r.isPlanned(i):

@@ -5,7 +5,7 @@ import (
 	"sync"
 )
 
-// recentChunks keeps a few large chunks decoded, since the kernel reads each in parts.
+// recentChunks keeps some chunks decoded: the kernel reads a large one in parts, and small files may share one.
 type recentChunks struct {
 	mu   sync.Mutex
 	list []*decoded // oldest first
@@ -43,7 +43,7 @@ func (c *recentChunks) offer(r *Reader, i int, d *decoded, worthKeeping bool) {
 }
 
 func (c *recentChunks) add(d *decoded) (at int) {
-	const maxChunks, maxWeight = 24, 24 << 20 // eStargz has chunks of 4 MiB
+	const maxChunks, maxWeight = 64, 12 << 20
 	weight := d.weight()
 	for _, other := range c.list {
 		weight += other.weight()

@@ -32,10 +32,15 @@ func ExpectedFiles(trees []*Tree) (files []Expected) {
 	for i, tree := range trees {
 		for _, source := range tree.layers {
 			own := tree.expected(i, source)
-			slices.SortFunc(own, func(a, b Expected) int { return cmp.Compare(a.chunk, b.chunk) })
-			for i, witness := 0, 0; i < len(own); i++ {
-				if i == witness {
-					own[i].Size, witness = 0, i+1+rand.N(2*witnessEvery-1)
+			slices.SortFunc(own, func(a, b Expected) int { return cmp.Or(cmp.Compare(a.chunk, b.chunk), cmp.Compare(a.Path, b.Path)) })
+			for i, untilWitness := 0, 0; i < len(own); i++ {
+				if i > 0 && own[i].chunk != own[i-1].chunk {
+					if untilWitness--; untilWitness < 0 {
+						untilWitness = rand.N(2*witnessEvery - 1)
+					}
+				}
+				if untilWitness == 0 {
+					own[i].Size = 0
 				}
 			}
 			files = append(files, own...)
@@ -66,7 +71,7 @@ func (t *Tree) expected(layer int, source *Layer) (files []Expected) {
 			case n.is(unix.S_IFREG) && n.content.layer == source:
 				for i := entry.FirstChunk; i < entry.EndChunk; i++ {
 					if waveOf[i] != 0 {
-						files = append(files, Expected{layer, path + name, chunks[i].FileOffset, int64(chunks[i].Size), i, waveOf[i]})
+						files = append(files, Expected{layer, path + name, chunks[i].FileOffset, min(int64(chunks[i].Size), entry.Size), i, waveOf[i]})
 					}
 				}
 			}

@@ -21,7 +21,7 @@ type Chunks struct {
 // OpenLayer fetches and verifies a blob's index, and nothing else. Errors,
 // those of later reads included, call the layer by name.
 func OpenLayer(ctx context.Context, name string, source fetch.Source, ref index.Ref, cache *fetch.Cache) (*Layer, error) {
-	verified, err := index.Open(fetch.ReaderAt(ctx, source), ref)
+	verified, err := index.OpenAny(fetch.ReaderAt(ctx, source), ref)
 	if err != nil {
 		return nil, fmt.Errorf("layer %s: %w", name, err)
 	}
@@ -55,7 +55,7 @@ func (c *Chunks) fill(dest []byte, entry *index.Entry, fileOffset int64, warming
 		if ahead := i + decodeLead; fileOffset == chunks[i].FileOffset && ahead < len(chunks) && !warming {
 			c.DecodeAhead(first + ahead)
 		}
-		n, err := read(context.Background(), first+i, dest, int(fileOffset-chunks[i].FileOffset))
+		n, err := read(context.Background(), first+i, dest, int(entry.ChunkOffset)+int(fileOffset-chunks[i].FileOffset))
 		if err != nil {
 			return err
 		}

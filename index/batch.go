@@ -2,12 +2,15 @@ package index
 
 import (
 	"archive/tar"
+	"context"
 	"crypto/sha256"
 	"runtime"
+	"slices"
 	"sync"
 
 	"github.com/klauspost/compress/zstd"
 	"github.com/opencontainers/go-digest"
+	"golang.org/x/sync/errgroup"
 )
 
 const (
@@ -23,14 +26,15 @@ type batch struct {
 	frames  []frame
 	entries []scannedEntry // those whose last byte is in this batch or before
 
-	blob       []byte
-	compressed chan struct{}
-	slots      chan struct{} // where the slot that this batch holds came from
+	blob, scratch []byte
+	compressed    chan struct{}
+	slots         chan struct{} // where the slot that this batch holds came from
 }
 
 type frame struct {
-	tarEnd int   // in batch.tar
-	chunk  Chunk // Size is zero in a frame without file content
+	tarStart, tarEnd int   // in batch.tar
+	chunk            Chunk // Size is zero in a frame that is no chunk
+	isReusable       bool  // it holds a piece of one file, and nothing else
 }
 
 type scannedEntry struct {
@@ -40,34 +44,126 @@ type scannedEntry struct {
 }
 
 var batchPool = sync.Pool{New: func() any {
-	return &batch{tar: make([]byte, 0, batchSize+chunkSize+maxFrameTail)}
+	return &batch{tar: make([]byte, 0, batchSize+ownFrameSize)}
 }}
 
 func newBatch() *batch {
 	b := batchPool.Get().(*batch)
-	*b = batch{tar: b.tar[:0], frames: b.frames[:0], blob: b.blob[:0], compressed: make(chan struct{})}
+	*b = batch{tar: b.tar[:0], frames: b.frames[:0], blob: b.blob[:0], scratch: b.scratch, compressed: make(chan struct{})}
 	return b
 }
 
 // compress encodes each frame on its own, so that the result cannot depend on
 // how the work was spread. Offsets are left relative to b.blob.
-func (b *batch) compress(encoder *zstd.Encoder) {
-	defer close(b.compressed)
-	tarStart := 0
+func (b *batch) compress(encoder *zstd.Encoder, stored StoredFrames) {
+	var reusable [][sha256.Size]byte
 	for i := range b.frames {
-		chunk, content := &b.frames[i].chunk, b.tar[tarStart:b.frames[i].tarEnd]
-		tarStart = b.frames[i].tarEnd
-		chunk.BlobOffset = int64(len(b.blob))
-		b.blob = encoder.EncodeAll(content, b.blob)
-		chunk.BlobLength = int32(int64(len(b.blob)) - chunk.BlobOffset)
-		chunk.SHA256 = sha256.Sum256(content[:chunk.Size])
+		f := &b.frames[i]
+		if f.chunk.SHA256 = sha256.Sum256(b.tar[f.tarStart:][:f.chunk.Size]); f.isReusable {
+			reusable = append(reusable, f.chunk.SHA256)
+		}
 	}
+	var offered [][]byte
+	if stored != nil && len(reusable) > 0 {
+		offered = stored(reusable)
+	}
+	for i := range b.frames {
+		f := &b.frames[i]
+		var candidate []byte
+		if f.isReusable && len(offered) > 0 {
+			candidate, offered = offered[0], offered[1:]
+		}
+		f.chunk.BlobOffset = int64(len(b.blob))
+		if content := b.tar[f.tarStart:f.tarEnd]; isFrameOf(candidate, content, &b.scratch) {
+			b.blob = append(b.blob, candidate...)
+		} else {
+			b.blob = encoder.EncodeAll(content, b.blob)
+		}
+		f.chunk.BlobLength = int32(int64(len(b.blob)) - f.chunk.BlobOffset)
+	}
+}
+
+// batcher collects frames, and hands them on in batches.
+type batcher struct {
+	submit func(*batch) error
+	batch  *batch
+}
+
+func (s *batcher) startFrame(f frame) error {
+	if len(s.batch.tar) >= batchSize {
+		if err := s.submit(s.batch); err != nil {
+			return err
+		}
+		s.batch = newBatch()
+	}
+	f.tarStart, f.tarEnd = len(s.batch.tar), len(s.batch.tar)
+	s.batch.frames = append(s.batch.frames, f)
+	return nil
+}
+
+// extendFrame adds n bytes to the last frame and returns them to be filled.
+func (s *batcher) extendFrame(n int) []byte {
+	b := s.batch
+	start := len(b.tar)
+	b.tar = slices.Grow(b.tar, n)[:start+n]
+	b.frames[len(b.frames)-1].tarEnd = len(b.tar)
+	return b.tar[start:]
+}
+
+func (s *batcher) finish() error {
+	if len(s.batch.frames) == 0 { // an empty input still has to be a zstd stream
+		s.batch.frames = append(s.batch.frames, frame{})
+	}
+	return s.submit(s.batch)
 }
 
 // sharedSlots bounds the batches in flight over all writers, since an export
 // converts every layer at once. Each writer has one more slot of its own, so
 // that a stalled writer cannot stop the others.
 var sharedSlots = make(chan struct{}, 2*runtime.GOMAXPROCS(0))
+
+// writeBatches compresses the batches that scan submits on all cores, and writes them in order.
+func writeBatches(scan func(submit func(*batch) error) error, compress func(*batch), write func(*batch) error) error {
+	group, failed := errgroup.WithContext(context.Background())
+	ownSlot := make(chan struct{}, 1)
+	inOrder := make(chan *batch, cap(sharedSlots)+cap(ownSlot))
+	group.Go(func() error {
+		defer close(inOrder)
+		return scan(func(b *batch) error {
+			select {
+			case ownSlot <- struct{}{}:
+				b.slots = ownSlot
+			case sharedSlots <- struct{}{}:
+				b.slots = sharedSlots
+			case <-failed.Done():
+				return context.Cause(failed)
+			}
+			go func() {
+				defer close(b.compressed)
+				compress(b)
+			}()
+			inOrder <- b
+			return nil
+		})
+	})
+	group.Go(func() error {
+		for b := range inOrder {
+			<-b.compressed
+			err := write(b)
+			<-b.slots
+			batchPool.Put(b)
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	err := group.Wait()
+	for b := range inOrder { // what a failure has left
+		<-b.slots
+	}
+	return err
+}
 
 var (
 	encodersMu sync.Mutex
@@ -89,3 +185,8 @@ func frameEncoder(level zstd.EncoderLevel) (*zstd.Encoder, error) {
 	}
 	return encoder, err
 }
+
+// strictDecoder refuses a frame that asks for more memory than ours do.
+var strictDecoder = sync.OnceValues(func() (*zstd.Decoder, error) {
+	return zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true), zstd.WithDecoderMaxWindow(ownFrameSize))
+})

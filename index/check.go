@@ -16,19 +16,33 @@ import (
 func (x *Index) Check(archive io.Reader) error {
 	unseen := x.Entries
 	var buffer []byte
+	var frames *frameChecker
+	if x.SharesFrames {
+		frames = &frameChecker{unseen: x.Chunks, hash: sha256.New()}
+		archive = io.TeeReader(archive, frames)
+	}
+	var places tarPlaces
 	err := walk(archive, func(entry Entry, content io.Reader) error {
 		if len(unseen) == 0 {
 			return disagrees(entry.Name)
 		}
-		entry.FirstChunk, entry.EndChunk, entry.TarOffset = unseen[0].FirstChunk, unseen[0].EndChunk, 0
+		if x.SharesFrames && entry.Size > 0 && entry.TarOffset != places.startOf(x.Chunks, unseen[0].FirstChunk)+int64(unseen[0].ChunkOffset) {
+			return disagrees(entry.Name)
+		}
+		entry.FirstChunk, entry.EndChunk, entry.ChunkOffset, entry.TarOffset = unseen[0].FirstChunk, unseen[0].EndChunk, unseen[0].ChunkOffset, 0
 		if !reflect.DeepEqual(entry, unseen[0]) && !reflect.DeepEqual(x.coarsened(entry), unseen[0]) {
 			return disagrees(entry.Name)
 		}
-		unseen = unseen[1:]
+		if unseen = unseen[1:]; x.SharesFrames {
+			return nil
+		}
 		return x.checkContent(&entry, content, &buffer)
 	})
 	if err == nil && len(unseen) > 0 {
 		return disagrees(unseen[0].Name)
+	}
+	if err == nil && frames != nil {
+		return frames.verdict()
 	}
 	return err
 }

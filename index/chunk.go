@@ -16,6 +16,7 @@ import (
 const maxWindowSize = 32 << 20
 
 // Chunk is a piece of one file, at the start of one zstd frame or gzip member.
+// With [Index.SharesFrames] it is a whole frame, whatever that holds.
 type Chunk struct {
 	BlobOffset int64
 	FileOffset int64

@@ -59,6 +59,9 @@ type Index struct {
 	Format  Format
 	Entries []Entry
 	Chunks  []Chunk
+	// SharesFrames is set for a blob from [WriteShared]. Its chunks add up to the whole tar,
+	// and one may hold several files, each at its [Entry.ChunkOffset].
+	SharesFrames bool
 }
 
 // Entry is what extraction uses of one tar header.
@@ -76,6 +79,8 @@ type Entry struct {
 	// A regular file's content is Chunks[FirstChunk:EndChunk]. Whatever they
 	// leave out is zeros.
 	FirstChunk, EndChunk int32
+	// ChunkOffset is where the content starts in a chunk that it shares. The chunk may go on after it.
+	ChunkOffset int32
 	// TarOffset is where that content starts in the tar. Only List sets it.
 	TarOffset int64
 	Type      byte // a type flag of archive/tar; a global header is an entry too, which makes no file

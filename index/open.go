@@ -15,7 +15,13 @@ const (
 
 // Open reads a blob's index and verifies it against ref.TOCDigest, with one
 // ReadAt if ref.TailSize is right and two at most otherwise.
-func Open(blob io.ReaderAt, ref Ref) (*Index, error) {
+// Each of its chunks belongs to one file: a blob from [WriteShared] is unsupported.
+func Open(blob io.ReaderAt, ref Ref) (*Index, error) { return open(blob, ref, globalHeaderVersion) }
+
+// OpenAny is [Open] for a caller that heeds [Index.SharesFrames].
+func OpenAny(blob io.ReaderAt, ref Ref) (*Index, error) { return open(blob, ref, sharedFramesVersion) }
+
+func open(blob io.ReaderAt, ref Ref, lastVersion uint64) (*Index, error) {
 	if err := ref.TOCDigest.Validate(); err != nil {
 		return nil, fmt.Errorf("%w: table of contents digest %q: %w", ErrUnsupported, ref.TOCDigest, err)
 	}
@@ -42,7 +48,7 @@ func Open(blob io.ReaderAt, ref Ref) (*Index, error) {
 	case err != nil:
 		return nil, err
 	case actual == ref.TOCDigest:
-		return parseTable(table, ref)
+		return parseTable(table, ref, lastVersion)
 	case actual == end.tocDigest: // the blob is in order, so the digest may be podman's
 		return openTOC(last, ref)
 	default:
@@ -66,6 +72,18 @@ func Describe(blob io.ReaderAt, blobSize int64) (Ref, error) {
 		return Ref{}, err
 	}
 	return Ref{TOCDigest: end.tocDigest, BlobSize: blobSize, TailSize: end.tailSize()}, nil
+}
+
+// SharesFrames reports whether a blob claims to be from [WriteShared].
+func SharesFrames(blob io.ReaderAt, blobSize int64) (bool, error) {
+	last, err := readTail(blob, blobSize, trailerSize)
+	if err != nil && !errors.Is(err, errNoIndex) {
+		return false, err
+	} else if err != nil {
+		return false, nil
+	}
+	end, _ := last.trailer() // any other blob makes no such claim
+	return end.sharesFrames, nil
 }
 
 // DescribeAny is [Describe] for a blob of any [Format].

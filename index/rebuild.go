@@ -25,9 +25,15 @@ func (x *Index) Rebuild(dest *os.File, want digest.Digest, blob io.ReaderAt, chu
 	if x.Format != Lazylayer {
 		return errDiffers
 	}
-	tarSplit, _, err := x.readTarSplit(blob)
-	if err != nil {
-		return err
+	write, assemble := Write, func(archive io.Writer) error { return writeChunks(archive, 0, len(x.Chunks), chunk) }
+	if x.SharesFrames {
+		write = func(blob io.Writer, tar io.Reader, level int) (Ref, error) { return WriteShared(blob, tar, level, nil) }
+	} else {
+		tarSplit, _, err := x.readTarSplit(blob)
+		if err != nil {
+			return err
+		}
+		assemble = func(archive io.Writer) error { return x.assemble(archive, tarSplit, chunk) }
 	}
 	// The blob does not say its level. A wrong one shows in the first bytes.
 	start := make([]byte, min(x.Ref.BlobSize, 32<<10))
@@ -36,9 +42,9 @@ func (x *Index) Rebuild(dest *os.File, want digest.Digest, blob io.ReaderAt, chu
 	}
 	for _, level := range distinctLevels {
 		archive, assembled := io.Pipe()
-		go func() { assembled.CloseWithError(x.assemble(assembled, tarSplit, chunk)) }()
+		go func() { assembled.CloseWithError(assemble(assembled)) }()
 		verifier := want.Verifier()
-		_, err := Write(io.MultiWriter(&expecting{start}, verifier, io.NewOffsetWriter(dest, 0)), archive, level)
+		_, err := write(io.MultiWriter(&expecting{start}, verifier, io.NewOffsetWriter(dest, 0)), archive, level)
 		_ = archive.Close()
 		if err == nil && verifier.Verified() {
 			return dest.Truncate(x.Ref.BlobSize)
@@ -89,15 +95,22 @@ func (x *Index) assemble(archive io.Writer, tarSplit []byte, chunk func(i int) (
 		if len(entries) == 0 {
 			return malformed("its tar-split has more entries")
 		}
-		for i := entries[0].FirstChunk; i < entries[0].EndChunk; i++ {
-			data, err := chunk(int(i))
-			if err == nil {
-				_, err = archive.Write(data)
-			}
-			if err != nil {
-				return err
-			}
+		if err := writeChunks(archive, int(entries[0].FirstChunk), int(entries[0].EndChunk), chunk); err != nil {
+			return err
 		}
 		entries = entries[1:]
 	}
+}
+
+func writeChunks(archive io.Writer, first, end int, chunk func(i int) ([]byte, error)) error {
+	for i := first; i < end; i++ {
+		data, err := chunk(i)
+		if err == nil {
+			_, err = archive.Write(data)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -6,19 +6,17 @@ import (
 	"fmt"
 	"hash/crc64"
 	"io"
-	"slices"
 
 	"github.com/opencontainers/go-digest"
 	"github.com/vbatts/tar-split/tar/storage"
 )
 
-// scanner cuts a tar into frames and hands them on in batches.
+// scanner cuts a tar so that each chunk starts a frame.
 type scanner struct {
+	batcher
 	input    io.Reader
 	tarSplit *tarSplitWriter
-	submit   func(*batch) error
 
-	batch     *batch
 	frameRoom int  // bytes other than content that the last frame can still take
 	inContent bool // what is read now is file content, not headers
 }
@@ -46,7 +44,7 @@ func (s *scanner) scan() error {
 		}
 		entry := scannedEntry{header: header}
 		var crc []byte
-		if header.Typeflag == tar.TypeReg && header.Size > 0 && !isSparse(header) {
+		if hasContent(header) {
 			if crc, err = s.cutContent(archive, &entry); err != nil {
 				return fmt.Errorf("reading %.200q from the tar: %w", header.Name, err)
 			}
@@ -63,10 +61,12 @@ func (s *scanner) scan() error {
 	if _, err := io.Copy(io.Discard, s); err != nil {
 		return fmt.Errorf("reading the tar: %w", err)
 	}
-	if len(s.batch.frames) == 0 { // an empty input still has to be a zstd stream
-		s.batch.frames = append(s.batch.frames, frame{})
-	}
-	return s.submit(s.batch)
+	return s.finish()
+}
+
+// hasContent reports whether an entry's bytes in the tar are those of a file.
+func hasContent(header *tar.Header) bool {
+	return header.Typeflag == tar.TypeReg && header.Size > 0 && !isSparse(header)
 }
 
 func (s *scanner) cutContent(content io.Reader, entry *scannedEntry) (crc []byte, err error) {
@@ -77,7 +77,7 @@ func (s *scanner) cutContent(content io.Reader, entry *scannedEntry) (crc []byte
 	whole := digest.SHA256.Digester()
 	for offset := int64(0); offset < size; offset += chunkSize {
 		chunk := Chunk{FileOffset: offset, Size: int32(min(chunkSize, size-offset))}
-		if err := s.startFrame(chunk, maxFrameTail); err != nil {
+		if err := s.startFrameWithRoom(chunk, maxFrameTail); err != nil {
 			return nil, err
 		}
 		piece := s.extendFrame(int(chunk.Size))
@@ -103,7 +103,7 @@ func (s *scanner) keep(p []byte) error {
 	}
 	for len(p) > 0 {
 		if s.frameRoom == 0 {
-			if err := s.startFrame(Chunk{}, chunkSize); err != nil {
+			if err := s.startFrameWithRoom(Chunk{}, chunkSize); err != nil {
 				return err
 			}
 		}
@@ -114,23 +114,7 @@ func (s *scanner) keep(p []byte) error {
 	return nil
 }
 
-func (s *scanner) startFrame(chunk Chunk, room int) error {
-	if len(s.batch.tar) >= batchSize {
-		if err := s.submit(s.batch); err != nil {
-			return err
-		}
-		s.batch = newBatch()
-	}
-	s.batch.frames = append(s.batch.frames, frame{chunk: chunk})
+func (s *scanner) startFrameWithRoom(chunk Chunk, room int) error {
 	s.frameRoom = room
-	return nil
-}
-
-// extendFrame adds n bytes to the last frame and returns them to be filled.
-func (s *scanner) extendFrame(n int) []byte {
-	b := s.batch
-	start := len(b.tar)
-	b.tar = slices.Grow(b.tar, n)[:start+n]
-	b.frames[len(b.frames)-1].tarEnd = len(b.tar)
-	return b.tar[start:]
+	return s.startFrame(frame{chunk: chunk})
 }

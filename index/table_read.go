@@ -14,10 +14,11 @@ import (
 const minRowSize = 9
 
 // parseTable treats the table as hostile: its digest only says who wrote it.
-func parseTable(table []byte, ref Ref) (*Index, error) {
+func parseTable(table []byte, ref Ref, lastVersion uint64) (*Index, error) {
 	head := cursor{data: table}
-	if version := head.number(math.MaxUint64); head.err == nil && (version < firstTableVersion || version > globalHeaderVersion) {
-		return nil, fmt.Errorf("%w: its index has version %d, and this release reads versions %d to %d", ErrUnsupported, version, firstTableVersion, globalHeaderVersion)
+	version := head.number(math.MaxUint64)
+	if head.err == nil && (version < firstTableVersion || version > lastVersion) {
+		return nil, fmt.Errorf("%w: its index has version %d, and this release reads versions %d to %d", ErrUnsupported, version, firstTableVersion, lastVersion)
 	}
 	chunkSize := head.limited("bytes in a chunk", maxChunkSize)
 	entries := head.limited("entries", maxEntries)
@@ -54,10 +55,14 @@ func parseTable(table []byte, ref Ref) (*Index, error) {
 		nameBytes: int(nameBytes),
 	}
 	parser.names.Grow(int(nameBytes))
-	for i := range parser.index.Entries {
-		if parser.entry(&parser.index.Entries[i]); parser.err != nil {
-			return nil, parser.err
-		}
+	if parser.index.SharesFrames = version == sharedFramesVersion; parser.index.SharesFrames {
+		parser.frames()
+	}
+	for i := 0; i < len(parser.index.Entries) && parser.err == nil; i++ {
+		parser.entry(&parser.index.Entries[i])
+	}
+	if parser.err != nil {
+		return nil, parser.err
 	}
 	if len(parser.rest()) > 0 || len(parser.digests) > 0 {
 		return nil, malformed("it has bytes left over")
@@ -77,6 +82,9 @@ type rowParser struct {
 	lastName    string
 	lastModTime int64
 	lastBlobEnd int64
+	// Where the last file ended, if files share frames.
+	frame   int
+	inFrame int64
 }
 
 func (p *rowParser) entry(e *Entry) {
@@ -127,7 +135,11 @@ func (p *rowParser) entry(e *Entry) {
 	case tar.TypeChar, tar.TypeBlock:
 		e.DevMajor, e.DevMinor = p.id(), p.id()
 	case tar.TypeReg:
-		p.content(e)
+		if p.index.SharesFrames {
+			p.sharedContent(e)
+		} else {
+			p.content(e)
+		}
 	case tar.TypeDir, tar.TypeFifo, tar.TypeXGlobalHeader:
 	default:
 		p.fail(malformed("an entry has an unknown type"))
@@ -141,17 +153,22 @@ func (p *rowParser) content(e *Entry) {
 	for offset := int64(0); offset < e.Size && p.err == nil; offset += p.chunkSize {
 		chunk := Chunk{FileOffset: offset, Size: int32(min(p.chunkSize, e.Size-offset))}
 		chunk.BlobOffset = p.lastBlobEnd + int64(p.number(uint64(dataEnd-p.lastBlobEnd)))
-		// zstd never doubles its input, so no frame is worth a larger buffer.
-		maxLength := min(dataEnd-chunk.BlobOffset, 2*(int64(chunk.Size)+maxFrameTail))
-		chunk.BlobLength = int32(p.number(uint64(maxLength)))
-		if chunk.BlobLength == 0 {
-			p.fail(malformed("a frame is empty"))
-		}
-		chunk.SHA256, p.digests = [sha256.Size]byte(p.digests), p.digests[sha256.Size:]
-		p.lastBlobEnd = chunk.BlobOffset + int64(chunk.BlobLength)
-		p.index.Chunks = append(p.index.Chunks, chunk)
+		p.addChunk(chunk, dataEnd)
 	}
 	e.EndChunk = int32(len(p.index.Chunks))
+}
+
+// addChunk reads the length of a chunk's frame, and takes its digest.
+func (p *rowParser) addChunk(chunk Chunk, dataEnd int64) {
+	// zstd never doubles its input, so no frame is worth a larger buffer.
+	maxLength := min(dataEnd-chunk.BlobOffset, 2*(int64(chunk.Size)+maxFrameTail))
+	chunk.BlobLength = int32(p.number(uint64(maxLength)))
+	if chunk.BlobLength == 0 {
+		p.fail(malformed("a frame is empty"))
+	}
+	chunk.SHA256, p.digests = [sha256.Size]byte(p.digests), p.digests[sha256.Size:]
+	p.lastBlobEnd = chunk.BlobOffset + int64(chunk.BlobLength)
+	p.index.Chunks = append(p.index.Chunks, chunk)
 }
 
 func malformed(how string) error { return fmt.Errorf("index is %w: %s", ErrCorrupt, how) }

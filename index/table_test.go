@@ -47,7 +47,7 @@ func TestHostileTablesAreRefusedCheaply(t *testing.T) {
 	} {
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
-		_, err := parseTable(table, roomyBlob)
+		_, err := parseTable(table, roomyBlob, sharedFramesVersion)
 		runtime.ReadMemStats(&after)
 		require.ErrorContains(t, err, want)
 		require.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(4<<20), want)
@@ -74,7 +74,7 @@ func TestRowsPastALimitAreRefused(t *testing.T) {
 		"4097 extended attributes on an entry exceed the limit":  tableWithRows(t, 1, 0, withXattrs(maxEntryXattrs+1)),
 		"4198400 extended attributes exceed the limit of 419430": tableWithRows(t, 2000, 0, bytes.Repeat(withXattrs(maxEntryXattrs), 2000)),
 	} {
-		_, err := parseTable(table, roomyBlob)
+		_, err := parseTable(table, roomyBlob, sharedFramesVersion)
 		require.ErrorIs(t, err, ErrUnsupported)
 		require.ErrorContains(t, err, want)
 	}
@@ -91,7 +91,7 @@ func FuzzParseTable(f *testing.F) {
 		if entries > 0 {
 			table = tableWithRows(t, int(entries), int(chunks), table)
 		}
-		parsed, err := parseTable(table, roomyBlob)
+		parsed, err := parseTable(table, roomyBlob, sharedFramesVersion)
 		if err != nil {
 			return
 		}

@@ -18,6 +18,8 @@ const (
 	firstTableVersion = 1
 	// globalHeaderVersion adds a row for each PAX global header.
 	globalHeaderVersion = 2
+	// sharedFramesVersion lists the frames first, and gives each file's place in the tar.
+	sharedFramesVersion = 3
 )
 
 // tableWriter builds the compact table, the index that lazylayer itself reads.
@@ -25,6 +27,7 @@ type tableWriter struct {
 	rows, digests      []byte
 	entries, nameBytes int
 	hasGlobalHeader    bool
+	sharesFrames       bool
 	// unsupported says why the tar cannot be served from a table. The table
 	// then holds that reason and nothing else.
 	unsupported string
@@ -32,15 +35,38 @@ type tableWriter struct {
 	lastName    string
 	lastModTime int64
 	lastBlobEnd int64
+	lastTarEnd  int64
 }
 
+// add lists an entry whose chunks are its own.
 func (t *tableWriter) add(header *tar.Header, chunks []Chunk) {
-	if t.unsupported != "" {
+	if !t.addHeader(header) {
 		return
+	}
+	for _, chunk := range chunks {
+		t.number(chunk.BlobOffset - t.lastBlobEnd)
+		t.number(int64(chunk.BlobLength))
+		t.lastBlobEnd = chunk.BlobOffset + int64(chunk.BlobLength)
+		t.digests = append(t.digests, chunk.SHA256[:]...)
+	}
+}
+
+// addAt lists an entry of a layer whose files share frames.
+func (t *tableWriter) addAt(header *tar.Header, contentOffset int64) {
+	if t.addHeader(header) && hasContent(header) {
+		t.number(contentOffset - t.lastTarEnd)
+		t.lastTarEnd = contentOffset + header.Size
+	}
+}
+
+// addHeader reports whether the table still has rows.
+func (t *tableWriter) addHeader(header *tar.Header) bool {
+	if t.unsupported != "" {
+		return false
 	}
 	if problem := unrepresentable(header); problem != "" {
 		*t = tableWriter{unsupported: fmt.Sprintf("%.200q %s", header.Name, problem)}
-		return
+		return false
 	}
 	t.entries++
 	t.hasGlobalHeader = t.hasGlobalHeader || header.Typeflag == tar.TypeXGlobalHeader
@@ -78,13 +104,8 @@ func (t *tableWriter) add(header *tar.Header, chunks []Chunk) {
 		t.number(header.Devminor)
 	case tar.TypeReg:
 		t.number(header.Size)
-		for _, chunk := range chunks {
-			t.number(chunk.BlobOffset - t.lastBlobEnd)
-			t.number(int64(chunk.BlobLength))
-			t.lastBlobEnd = chunk.BlobOffset + int64(chunk.BlobLength)
-			t.digests = append(t.digests, chunk.SHA256[:]...)
-		}
 	}
+	return true
 }
 
 func (t *tableWriter) number(n int64) { t.rows = binary.AppendUvarint(t.rows, uint64(n)) }
@@ -95,12 +116,14 @@ func (t *tableWriter) text(s string) {
 }
 
 func (t *tableWriter) finish(encoder *zstd.Encoder) []byte {
-	version := firstTableVersion
-	if t.hasGlobalHeader {
+	version, largestChunk := firstTableVersion, chunkSize
+	if t.sharesFrames {
+		version, largestChunk = sharedFramesVersion, ownFrameSize
+	} else if t.hasGlobalHeader {
 		version = globalHeaderVersion
 	}
 	var table []byte
-	for _, field := range []int{version, chunkSize, t.entries, t.nameBytes, len(t.rows), len(t.unsupported)} {
+	for _, field := range []int{version, largestChunk, t.entries, t.nameBytes, len(t.rows), len(t.unsupported)} {
 		table = binary.AppendUvarint(table, uint64(field))
 	}
 	table = append(table, t.unsupported...)

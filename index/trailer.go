@@ -21,6 +21,8 @@ const (
 	footerSize   = 40
 	trailerSize  = locatorSize + skippableHeaderSize + footerSize
 
+	// The footer says whether other tools have a table of contents.
+	manifestTypeNone = 0
 	manifestTypeCRFS = 1
 )
 
@@ -32,6 +34,8 @@ type trailer struct {
 	tableSize int64
 	proof     proof
 	tocDigest digest.Digest // the blob's own claim
+	// sharesFrames is such a claim too.
+	sharesFrames bool
 }
 
 func (t trailer) tailSize() int64 { return t.tableSize + trailerSize }
@@ -44,9 +48,9 @@ func (t trailer) appendLocator(b []byte, tocSum []byte) []byte {
 	return append(b, locatorMagic...)
 }
 
-func footer(tocOffset, tocStoredSize, tocSize int64) []byte {
+func footer(tocOffset, tocStoredSize, tocSize, manifestType int64) []byte {
 	var b []byte
-	for _, field := range []int64{tocOffset, tocStoredSize, tocSize, manifestTypeCRFS} {
+	for _, field := range []int64{tocOffset, tocStoredSize, tocSize, manifestType} {
 		b = binary.LittleEndian.AppendUint64(b, uint64(field))
 	}
 	return append(b, footerMagic...)
@@ -67,6 +71,8 @@ func parseTrailer(b []byte, blobSize int64) (trailer, error) {
 		tableSize: int64(tableSize),
 		proof:     proof{hashed: binary.LittleEndian.Uint64(b[8:]), state: [sha256.Size]byte(b[16:])},
 		tocDigest: digest.NewDigestFromBytes(digest.SHA256, b[16+sha256.Size:][:sha256.Size]),
+
+		sharesFrames: binary.LittleEndian.Uint64(b[trailerSize-len(footerMagic)-8:]) == manifestTypeNone,
 	}, nil
 }
 

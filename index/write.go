@@ -2,7 +2,6 @@ package index
 
 import (
 	"bufio"
-	"context"
 	"encoding/binary"
 	"fmt"
 	"io"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 	"github.com/opencontainers/go-digest"
-	"golang.org/x/sync/errgroup"
 )
 
 // DefaultLevel is zstd's default compression level.
@@ -28,48 +26,16 @@ func Write(blob io.Writer, tar io.Reader, level int) (Ref, error) {
 	if err != nil {
 		return Ref{}, err
 	}
-	out := blobWriter{dest: blob}
+	out := blobWriter{countingWriter: countingWriter{dest: blob}}
 	if out.toc, err = newTOCWriter(); err != nil {
 		return Ref{}, err
 	}
 
-	group, failed := errgroup.WithContext(context.Background())
-	ownSlot := make(chan struct{}, 1)
-	inOrder := make(chan *batch, cap(sharedSlots)+cap(ownSlot))
-	submit := func(b *batch) error {
-		select {
-		case ownSlot <- struct{}{}:
-			b.slots = ownSlot
-		case sharedSlots <- struct{}{}:
-			b.slots = sharedSlots
-		case <-failed.Done():
-			return context.Cause(failed)
-		}
-		go b.compress(encoder)
-		inOrder <- b
-		return nil
-	}
-	group.Go(func() error {
-		defer close(inOrder)
-		input := scanner{input: bufio.NewReaderSize(tar, 32<<10), tarSplit: tarSplit, submit: submit, batch: newBatch()}
+	err = writeBatches(func(submit func(*batch) error) error {
+		input := scanner{batcher: batcher{submit: submit, batch: newBatch()}, input: bufio.NewReaderSize(tar, 32<<10), tarSplit: tarSplit}
 		return input.scan()
-	})
-	group.Go(func() error {
-		for b := range inOrder {
-			<-b.compressed
-			err := out.writeBatch(b)
-			<-b.slots
-			batchPool.Put(b)
-			if err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-	if err := group.Wait(); err != nil {
-		for b := range inOrder {
-			<-b.slots
-		}
+	}, func(b *batch) { b.compress(encoder, nil) }, out.writeBatch)
+	if err != nil {
 		return Ref{}, err
 	}
 	return out.writeMetadata(tarSplit, encoder)
@@ -77,17 +43,10 @@ func Write(blob io.Writer, tar io.Reader, level int) (Ref, error) {
 
 // blobWriter lays out the blob, and lists each entry once its offsets are known.
 type blobWriter struct {
-	dest     io.Writer
-	size     int64
+	countingWriter
 	unlisted []Chunk
 	toc      *tocWriter
 	table    tableWriter
-}
-
-func (w *blobWriter) write(p []byte) error {
-	n, err := w.dest.Write(p)
-	w.size += int64(n)
-	return err
 }
 
 func (w *blobWriter) writeBatch(b *batch) error {
@@ -120,26 +79,37 @@ func (w *blobWriter) writeMetadata(tarSplit *tarSplitWriter, encoder *zstd.Encod
 	}
 	end := trailer{tableSize: int64(len(table)), proof: proof}
 	tocOffset := w.size + int64(len(storedTarSplit)) + 2*skippableHeaderSize
-	for _, payload := range [][]byte{
-		storedTarSplit,
-		storedTOC,
-		end.appendLocator(table, w.toc.hash.Sum(nil)),
-		footer(tocOffset, int64(len(storedTOC)), w.toc.size),
-	} {
-		if err := w.writeSkippable(payload); err != nil {
-			return Ref{}, err
-		}
+	last := footer(tocOffset, int64(len(storedTOC)), w.toc.size, manifestTypeCRFS)
+	if err := w.writeSkippable(storedTarSplit, storedTOC, end.appendLocator(table, w.toc.hash.Sum(nil)), last); err != nil {
+		return Ref{}, err
 	}
 	return Ref{TOCDigest: digest.NewDigest(digest.SHA256, w.toc.hash), BlobSize: w.size, TailSize: end.tailSize()}, nil
 }
 
-func (w *blobWriter) writeSkippable(payload []byte) error {
-	if int64(len(payload)) > math.MaxUint32 {
-		return fmt.Errorf("%d bytes of layer metadata exceed the 4 GiB that a zstd frame can skip", len(payload))
+type countingWriter struct {
+	dest io.Writer
+	size int64
+}
+
+func (w *countingWriter) write(p []byte) error {
+	n, err := w.dest.Write(p)
+	w.size += int64(n)
+	return err
+}
+
+// writeSkippable gives each payload a frame that zstd passes over.
+func (w *countingWriter) writeSkippable(payloads ...[]byte) error {
+	for _, payload := range payloads {
+		if int64(len(payload)) > math.MaxUint32 {
+			return fmt.Errorf("%d bytes of layer metadata exceed the 4 GiB that a zstd frame can skip", len(payload))
+		}
+		header := binary.LittleEndian.AppendUint32(nil, skippableMagic)
+		if err := w.write(binary.LittleEndian.AppendUint32(header, uint32(len(payload)))); err != nil {
+			return err
+		}
+		if err := w.write(payload); err != nil {
+			return err
+		}
 	}
-	header := binary.LittleEndian.AppendUint32(nil, skippableMagic)
-	if err := w.write(binary.LittleEndian.AppendUint32(header, uint32(len(payload)))); err != nil {
-		return err
-	}
-	return w.write(payload)
+	return nil
 }

@@ -1,10 +1,12 @@
 package compat
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/pkg/labels"
@@ -19,16 +21,20 @@ import (
 
 // The keys of BuildKit's database of cache records.
 const (
-	chainIndex     = "chainid:"
-	blobChainIndex = "blobchainid:"
-	chainKey       = "cache.chainID"
-	parentKey      = "cache.parent"
-	diffIDKey      = "cache.diffID"
-	mediaTypeKey   = "cache.mediatype"
-	blobSizeKey    = "cache.blobsize"
-	snapshotKey    = "cache.snapshot"
-	blobKey        = "cache.blob"
-	layerTypeKey   = "cache.layerType"
+	chainIndex      = "chainid:"
+	blobChainIndex  = "blobchainid:"
+	chainKey        = "cache.chainID"
+	parentKey       = "cache.parent"
+	lowerDiffKey    = "cache.lowerDiffParent"
+	upperDiffKey    = "cache.upperDiffParent"
+	mergeParentsKey = "cache.mergeParents"
+	equalMutableKey = "cache.equalMutable"
+	diffIDKey       = "cache.diffID"
+	mediaTypeKey    = "cache.mediatype"
+	blobSizeKey     = "cache.blobsize"
+	snapshotKey     = "cache.snapshot"
+	blobKey         = "cache.blob"
+	layerTypeKey    = "cache.layerType"
 	// blobOnlyKey is set until BuildKit has extracted the layer. Until then it counts only the blob's size.
 	blobOnlyKey = "cache.blobonly"
 	// sizeKey saves BuildKit from measuring a record again.
@@ -94,7 +100,7 @@ func recordOf(item *metadata.StorageItem) Record {
 }
 
 // stored is zero for a key that is missing.
-func stored[Value ~string | bool | int64](item *metadata.StorageItem, key string) (value Value) {
+func stored[Value ~string | bool | int64 | []string](item *metadata.StorageItem, key string) (value Value) {
 	if found := item.Get(key); found != nil {
 		_ = found.Unmarshal(&value)
 	}
@@ -150,4 +156,40 @@ func GetWithoutSources(ctx context.Context, records cache.Accessor, id string) (
 		func(options ...cache.RefOption) (cache.ImmutableRef, error) {
 			return records.Get(ctx, id, nil, options...)
 		})
+}
+
+// ParentOf returns the record that a layer was made on, or "". It is not ok for a diff of two other records.
+func ParentOf(record cache.RefMetadata) (id string, ok bool) {
+	return record.GetString(parentKey), record.GetString(lowerDiffKey) == "" && record.GetString(upperDiffKey) == ""
+}
+
+// RecordsOnSnapshots returns the records that have one of the snapshots, and all that stand on those.
+// It takes the names that the snapshotter below containerd's metadata store has.
+func RecordsOnSnapshots(store *metadata.Store, snapshots []string) ([]string, error) {
+	isNamed := map[string]bool{}
+	for _, name := range snapshots {
+		if parts := strings.SplitN(name, "/", 3); len(parts) == 3 { // a namespace and a number come first
+			isNamed[parts[2]] = true
+		}
+	}
+	items, err := store.All()
+	var found []string
+	children := map[string][]string{}
+	for _, item := range items {
+		if isNamed[cmp.Or(stored[string](item, snapshotKey), item.ID())] {
+			found = append(found, item.ID())
+		}
+		for _, key := range []string{parentKey, lowerDiffKey, upperDiffKey, equalMutableKey} {
+			children[stored[string](item, key)] = append(children[stored[string](item, key)], item.ID())
+		}
+		for _, parent := range stored[[]string](item, mergeParentsKey) {
+			children[parent] = append(children[parent], item.ID())
+		}
+	}
+	for i := 0; i < len(found); i++ {
+		found = append(found, children[found[i]]...)
+		delete(children, found[i])
+	}
+	slices.Sort(found)
+	return slices.Compact(found), err
 }

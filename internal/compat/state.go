@@ -30,3 +30,7 @@ func Databases(options base.WorkerOpt) []Database {
 func IsPooled(mounts []mount.Mount, poolDir string) bool {
 	return len(mounts) == 1 && filepath.Dir(mounts[0].Source) == poolDir
 }
+
+// VolatileAfterWorkDir is to be appended to an overlay's workdir option. BuildKit would remove an option of
+// that name, and its differ would not know it. It drops workdir from a mount that it makes read-only.
+const VolatileAfterWorkDir = ",volatile"

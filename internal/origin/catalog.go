@@ -22,18 +22,21 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/ranges"
+	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
 const maxBlobs = 1 << 16
 
 // Catalog is safe for concurrent use.
 type Catalog struct {
-	client *ranges.Client
+	profiling sync.Mutex
+	client    *ranges.Client
 	// hostsOf logs in to a location's repository.
 	hostsOf func(context.Context, Location) docker.RegistryHosts
 	builds  Builds
@@ -169,7 +172,7 @@ func (c *Catalog) Add(desc ocispec.Descriptor) (described Description, ok bool) 
 	c.update(desc.Digest, func(e *entry) {
 		if old := e.description; old.Index.TOCDigest == described.Index.TOCDigest {
 			described.Index.TailSize = cmp.Or(described.Index.TailSize, old.Index.TailSize)
-			described.Profile = cmp.Or(described.Profile, old.Profile)
+			described.Profile = fetch.Profile(waves.Merge(string(old.Profile), string(described.Profile)))
 			if described.PodmanAnnotations == nil {
 				described.PodmanAnnotations = old.PodmanAnnotations
 			}
@@ -177,6 +180,16 @@ func (c *Catalog) Add(desc ocispec.Descriptor) (described Description, ok bool) 
 		e.description = described
 	})
 	return described, true
+}
+
+// ChangeProfile replaces what is known to have been read of a blob.
+func (c *Catalog) ChangeProfile(blob digest.Digest, change func(known string) string) {
+	c.profiling.Lock()
+	defer c.profiling.Unlock()
+	if described, ok := c.Describe(blob); ok {
+		changed := fetch.Profile(change(string(described.Profile))) // not under the lock that every read takes
+		c.update(blob, func(e *entry) { e.description.Profile = changed })
+	}
 }
 
 // SetTailSize replaces a descriptor's hint by what the blob itself said.

@@ -52,6 +52,13 @@ func (b Copy) ReaderAt(ctx context.Context, _ ocispec.Descriptor) (content.Reade
 	return fetch.NewBuffered(ranges.InBackground(ctx), sourceFunc(b.read().plain), b.Size), nil
 }
 
+// Source gives up soon, for a caller that can do without the blob.
+func (b Copy) Source() fetch.Source {
+	r := b.read()
+	r.isBrief, r.isConfined, r.isUnmetered = true, true, false
+	return sourceFunc(r.plain)
+}
+
 // Info makes no request.
 func (b Copy) Info(context.Context, digest.Digest) (content.Info, error) {
 	return content.Info{Digest: b.Digest, Size: b.Size}, nil

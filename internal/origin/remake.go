@@ -1,7 +1,7 @@
 package origin
 
 // A zstd:chunked blob that has gone can be made again from any other blob of its tar,
-// such as the base image's own. The same tar and level always give the same blob.
+// such as the base image's own. The same tar, layout and level always give the same blob.
 
 import (
 	"bufio"
@@ -57,20 +57,23 @@ func (c *Catalog) remakeFrom(ctx context.Context, wanted ocispec.Descriptor, oth
 		return err
 	}
 	defer spool.Close()
-	r := other.read()
-	r.isBrief, r.isConfined, r.isUnmetered = true, true, false
-	if err := copyRange(ctx, spool, sourceFunc(r.plain), 0, other.Size); err != nil {
+	if err := copyRange(ctx, spool, other.Source(), 0, other.Size); err != nil {
 		return err
 	}
+	writeShared := func(blob io.Writer, tar io.Reader, level int) (index.Ref, error) {
+		return index.WriteShared(blob, tar, level, nil)
+	}
 	for _, level := range distinctLevels {
-		err = c.files.fill(wanted, func(file io.Writer) error {
-			archive := index.Decompress(bufio.NewReader(io.NewSectionReader(spool, 0, other.Size)))
-			defer archive.Close()
-			_, err := index.Write(&boundedWriter{ctx, file, wanted}, archive, level)
-			return err
-		})
-		if layer.FaultOf(err) != layer.Corrupt {
-			break
+		for _, write := range []func(io.Writer, io.Reader, int) (index.Ref, error){writeShared, index.Write} {
+			err = c.files.fill(wanted, func(file io.Writer) error {
+				archive := index.Decompress(bufio.NewReader(io.NewSectionReader(spool, 0, other.Size)))
+				defer archive.Close()
+				_, err := write(&boundedWriter{ctx, file, wanted}, archive, level)
+				return err
+			})
+			if layer.FaultOf(err) != layer.Corrupt {
+				return err
+			}
 		}
 	}
 	return err

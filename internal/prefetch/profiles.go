@@ -1,18 +1,81 @@
 package prefetch
 
 import (
+	"context"
 	"slices"
+	"sync"
+	"time"
 
+	"github.com/sirupsen/logrus"
+
+	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
 	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
-// WithProfiles returns a copy of a chain, with the profiles that its layers were last imported with.
+// WithProfiles returns a copy of a chain, with what any step has read of its layers. It is for a caller who cannot see steps.
 func WithProfiles(catalog *origin.Catalog, chain layer.Chain) (_ layer.Chain, anyProfile bool) {
+	return withProfiles(catalog, chain, func(profile string) string { return profile })
+}
+
+func withProfiles(catalog *origin.Catalog, chain layer.Chain, choose func(profile string) string) (_ layer.Chain, anyProfile bool) {
 	chain = slices.Clone(chain)
 	for i := range chain {
-		described, _ := catalog.Describe(chain[i].Blob)
-		chain[i].Profile, anyProfile = described.Profile, anyProfile || described.Profile != ""
+		if described, _ := catalog.Describe(chain[i].Blob); described.Profile != "" {
+			chain[i].Profile = fetch.Profile(choose(string(described.Profile)))
+			anyProfile = anyProfile || chain[i].Profile != ""
+		}
 	}
 	return chain, anyProfile
+}
+
+// Profiler fetches for each step what steps like it have read, and notes in the catalog what this one reads.
+type Profiler struct {
+	Catalog *origin.Catalog
+	Server  *mountclient.Client
+
+	learning sync.RWMutex // is held for reading while a step's reads are noted
+}
+
+// Run is one step's use of a chain.
+type Run struct {
+	// HasProfile is set if anything is fetched for it.
+	HasProfile bool
+
+	profiler *Profiler
+	command  waves.Command
+	chain    layer.Chain
+	start    fetch.Moment
+}
+
+// Begin also fetches the files at the given paths.
+func (p *Profiler) Begin(ctx context.Context, command waves.Command, chain layer.Chain, paths []string) (run Run, err error) {
+	run = Run{profiler: p, command: command, chain: chain}
+	chain, run.HasProfile = withProfiles(p.Catalog, chain, func(profile string) string { return waves.ForStep(profile, command) })
+	run.start, err = p.Server.Prefetch(ctx, chain, paths)
+	return run, err
+}
+
+// Succeeded notes the run's reads, beside whatever follows it. A step that fails may have stopped anywhere, so it teaches nothing.
+func (r Run) Succeeded() {
+	p := r.profiler
+	p.learning.RLock()
+	go func() {
+		defer p.learning.RUnlock()
+		seen, err := p.Server.ReadsSince(context.Background(), r.chain, r.start)
+		if err != nil {
+			logrus.Warnf("a step's reads are left out of the access profiles: %v", err)
+		}
+		for blob, chunks := range seen {
+			p.Catalog.ChangeProfile(blob, func(known string) string { return waves.Learn(known, r.command, chunks, time.Now()) })
+		}
+	}()
+}
+
+// Await returns once the catalog knows the reads of all steps that have ended.
+func (p *Profiler) Await() {
+	p.learning.Lock()
+	defer p.learning.Unlock()
 }

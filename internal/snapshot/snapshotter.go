@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"strconv"
 	"sync"
 	"sync/atomic"
 
@@ -152,3 +153,20 @@ func (s *Snapshotter) DirOf(ctx context.Context, key string) (dir string, err er
 
 // dir is where the overlayfs snapshotter expects a snapshot's files.
 func (s *Snapshotter) dir(id string) string { return filepath.Join(s.root, "snapshots", id, "fs") }
+
+// NamesFrom returns the snapshots whose directories have that number or a higher one.
+func (s *Snapshotter) NamesFrom(ctx context.Context, first uint64) (names []string, err error) {
+	err = s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
+		byID, err := storage.IDMap(ctx)
+		for id, name := range byID {
+			if number, _ := strconv.ParseUint(id, 10, 64); number >= first {
+				names = append(names, name)
+			}
+		}
+		return err
+	})
+	if errdefs.IsNotFound(err) { // there is no snapshot yet
+		err = nil
+	}
+	return names, err
+}

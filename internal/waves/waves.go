@@ -5,10 +5,10 @@ package waves
 import (
 	"bytes"
 	"encoding/base64"
-	"errors"
 	"fmt"
 	"io"
 	"strings"
+	"sync"
 
 	"github.com/klauspost/compress/flate"
 )
@@ -22,28 +22,56 @@ const Guessed = Last
 
 const version = "v1:"
 
-// Encode returns no text if no chunk was read.
+// Encode returns a profile of version 1, which is for any step. It returns no text if no chunk was read.
 func Encode(waveOf []byte) string {
-	if len(bytes.Trim(waveOf, "\x00")) == 0 {
+	if isZero(waveOf) {
 		return ""
 	}
-	var compressed bytes.Buffer
-	writer, _ := flate.NewWriter(&compressed, flate.DefaultCompression) // neither the level nor the buffer can fail
-	_, _ = writer.Write(waveOf)
-	_ = writer.Close()
-	return version + base64.RawStdEncoding.EncodeToString(compressed.Bytes())
+	return version + deflate(waveOf)
 }
 
-// Decode returns each chunk's wave.
+func isZero(chunks []byte) bool { return len(bytes.Trim(chunks, "\x00")) == 0 }
+
+// Decode returns each chunk's wave: the earliest in which any step has read it.
 func Decode(profile string, chunks int) ([]byte, error) {
-	encoded, known := strings.CutPrefix(profile, version)
-	if !known {
-		return nil, errors.New("this release does not know its version")
+	all, err := parse(profile)
+	if err != nil {
+		return nil, err
 	}
-	inflated := flate.NewReader(base64.NewDecoder(base64.RawStdEncoding, strings.NewReader(encoded)))
-	waveOf, err := io.ReadAll(io.LimitReader(inflated, int64(chunks)+1))
-	if err == nil && len(waveOf) != chunks {
-		err = fmt.Errorf("it is not for a blob of %d chunks", chunks)
+	earliest := make([]byte, chunks)
+	for _, r := range all {
+		if len(r.chunks) != chunks {
+			return nil, fmt.Errorf("it is not for a blob of %d chunks", chunks)
+		}
+		for i, wave := range r.waves() {
+			if wave != 0 && (earliest[i] == 0 || wave < earliest[i]) {
+				earliest[i] = wave
+			}
+		}
 	}
-	return waveOf, err
+	return earliest, nil
+}
+
+// writers saves a megabyte for each profile.
+var writers = sync.Pool{New: func() any {
+	writer, _ := flate.NewWriter(nil, flate.DefaultCompression) // the level is valid
+	return writer
+}}
+
+func deflate(data []byte) string {
+	var compressed bytes.Buffer
+	writer := writers.Get().(*flate.Writer)
+	defer writers.Put(writer)
+	writer.Reset(&compressed)
+	_, _ = writer.Write(data) // a buffer cannot fail
+	_ = writer.Close()
+	return base64.RawStdEncoding.EncodeToString(compressed.Bytes())
+}
+
+func inflate(text string, limit int64) ([]byte, error) {
+	data, err := io.ReadAll(io.LimitReader(flate.NewReader(base64.NewDecoder(base64.RawStdEncoding, strings.NewReader(text))), limit+1))
+	if err == nil && int64(len(data)) > limit {
+		err = fmt.Errorf("it inflates past its limit of %d bytes", limit)
+	}
+	return data, err
 }

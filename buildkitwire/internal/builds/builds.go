@@ -9,9 +9,11 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
@@ -29,11 +31,19 @@ type Tracker struct {
 // Build is one Solve call.
 type Build struct {
 	Start   time.Time
+	ctx     context.Context
 	tracker *Tracker
 	session string
 	probes  syncmap.Map[digest.Digest, func() error]
 	// Converted has, by zstd:chunked blob, the blob of the record that this build's exports have made it for.
 	Converted syncmap.Map[digest.Digest, digest.Digest]
+	// Found has the blobs of imported caches that have answered a probe.
+	Found syncmap.Map[digest.Digest, struct{}]
+	// ForImages has, by diff ID, the zstd:chunked blobs of this build's images.
+	ForImages syncmap.Map[digest.Digest, ocispec.Descriptor]
+	// WritesFiles is set if an output has the result's files, and not its layers.
+	WritesFiles atomic.Bool
+	graph       graph
 
 	mu     sync.Mutex
 	layers []origin.Copy // in the order in which they were met
@@ -47,7 +57,7 @@ type buildKey struct{}
 // Begin marks the context of a Solve call. Its exports get the mark, and its steps do not.
 // See compat's TestAssumeExportsGetTheSolvesContext.
 func (t *Tracker) Begin(ctx context.Context, session string) (_ context.Context, b *Build, end func()) {
-	b = &Build{Start: time.Now(), tracker: t, session: session, images: map[*image][]origin.Copy{}}
+	b = &Build{Start: time.Now(), ctx: ctx, tracker: t, session: session, images: map[*image][]origin.Copy{}, graph: graph{uses: map[digest.Digest][]use{}}}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.running = append(t.running, b)
@@ -75,6 +85,9 @@ func (t *Tracker) all() []*Build {
 	defer t.mu.Unlock()
 	return slices.Clone(t.running)
 }
+
+// Context ends with the build.
+func (b *Build) Context() context.Context { return b.ctx }
 
 // Session is that of the build's client.
 func (b *Build) Session() string { return b.session }

@@ -26,12 +26,17 @@ func (t *Tracker) AnyBeganBefore(moment time.Time) bool {
 // CopiesOf returns the blobs of a tar that the running builds' images and caches have.
 func (t *Tracker) CopiesOf(diffID digest.Digest) (copies []origin.Copy) {
 	for _, b := range t.all() {
-		copies = append(copies, b.imageLayersOf(diffID)...)
-		for _, cache := range b.imported() {
-			for _, listed := range cache.Blobs() {
-				if manifests.DiffID(listed.Descriptor) == diffID {
-					copies = append(copies, listed)
-				}
+		copies = slices.Concat(copies, b.imageLayersOf(diffID), b.ImportedCopiesOf(diffID))
+	}
+	return copies
+}
+
+// ImportedCopiesOf returns the blobs that the build's caches claim to have of a tar.
+func (b *Build) ImportedCopiesOf(diffID digest.Digest) (copies []origin.Copy) {
+	for _, cache := range b.imported() {
+		for _, listed := range cache.Blobs() {
+			if manifests.DiffID(listed.Descriptor) == diffID {
+				copies = append(copies, listed)
 			}
 		}
 	}

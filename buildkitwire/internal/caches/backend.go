@@ -25,7 +25,7 @@ type Backend interface {
 	IsLazy() bool
 	// Import opens a cache. It is not called if the daemon's layers cannot be lazy.
 	Import(ctx context.Context, group session.Group, attrs map[string]string) (Cache, error)
-	// Export returns the writer of a zstd:chunked cache, though attrs say zstd. It may be an [IndexWriter].
+	// Export returns the writer of a zstd:chunked cache, though attrs say zstd. It may be an [IndexWriter] and a [compress.Sender].
 	Export(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error)
 }
 

@@ -16,6 +16,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
@@ -46,6 +47,8 @@ func (m *Manager) exporterOf(stock Stock, ours Backend) remotecache.ResolveCache
 			return nil, err
 		}
 		indexes, _ := writer.(IndexWriter)
+		sender, _ := writer.(compress.Sender)
+		config = m.Converter.ForCache(ctx, config, attrs["mode"] == "max", sender)
 		return &exporter{Exporter: m.withMounts(writer, mounts), indexes: indexes, manager: m, compression: config}, nil
 	}
 }
@@ -105,7 +108,7 @@ func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
 		return nil, err
 	}
 	layers := e.listLayers(ctx)
-	e.addProfiles(ctx, layers)
+	e.addProfiles(layers)
 	byBlob := map[digest.Digest]ocispec.Descriptor{}
 	for _, layer := range layers {
 		byBlob[layer.desc.Digest] = layer.desc
@@ -156,7 +159,7 @@ func (e *exporter) listLayers(ctx context.Context) (layers []listedLayer) {
 
 // preferIndexedBlobs swaps plain layers for the indexed form of the same tar.
 // BuildKit goes by media type when it passes imported results on, and so takes
-// plain zstd for zstd:chunked.
+// plain zstd for zstd:chunked. It also takes the blobs of a zstd:chunked image, which later builds then need not convert.
 func (e *exporter) preferIndexedBlobs(ctx context.Context) {
 	byDiffID := map[digest.Digest]v1.DescriptorProviderPair{}
 	for _, remote := range e.remotes {
@@ -170,7 +173,11 @@ func (e *exporter) preferIndexedBlobs(ctx context.Context) {
 		provider := contentutil.NewMultiProvider(remote.Provider)
 		for i, desc := range remote.Descriptors {
 			better, found := byDiffID[manifests.DiffID(desc)]
-			if found && !chunked.Is(desc) {
+			found = found && !chunked.Is(desc)
+			if ofImage, ok := builds.Exporting(ctx).ForImages.Load(manifests.DiffID(desc)); ok && ofImage.Digest != desc.Digest && e.isLocal(ctx, ofImage) {
+				better, found = v1.DescriptorProviderPair{Descriptor: ofImage, Provider: e.manager.Store}, true
+			}
+			if found {
 				remote.Descriptors[i], remote.Provider = better.Descriptor, provider
 				provider.Add(better.Descriptor.Digest, better)
 			}

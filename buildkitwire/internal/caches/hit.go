@@ -29,7 +29,6 @@ type importingWorker struct {
 	cache   importedCache
 	// loaded spares BuildKit from recording a chain again, layer by layer, for the export.
 	loaded syncmap.Map[digest.Digest, loadedChain] // by chainKey
-	found  syncmap.Map[digest.Digest, struct{}]    // blobs that a probe has found
 }
 
 type loadedChain struct {
@@ -37,9 +36,27 @@ type loadedChain struct {
 	handlers cache.DescHandlers
 }
 
-// FromRemote verifies the chain's indexes while BuildKit records its layers.
-// This is the last point at which a missing blob can become a cache miss.
+// FromRemote is the last point at which a missing blob can become a cache miss.
 func (w *importingWorker) FromRemote(ctx context.Context, listed *solver.Remote) (cache.ImmutableRef, error) {
+	ref, err := w.load(ctx, listed)
+	if err != nil {
+		return nil, err
+	}
+	return w.manager.loaded(ctx, w.builds, ref)
+}
+
+// loaded returns the result of a hit, or releases it.
+func (m *Manager) loaded(ctx context.Context, users []*builds.Build, ref cache.ImmutableRef) (cache.ImmutableRef, error) {
+	if m.Layers != nil && builds.Exporting(ctx) == nil {
+		if err := m.Layers.Loaded(ctx, ref, builds.SessionsOf(users)); err != nil {
+			return nil, errors.Join(missed(ctx, users, err), ref.Release(context.WithoutCancel(ctx)))
+		}
+	}
+	return ref, nil
+}
+
+// load verifies the chain while BuildKit records its layers.
+func (w *importingWorker) load(ctx context.Context, listed *solver.Remote) (cache.ImmutableRef, error) {
 	key := chainKey(listed.Descriptors)
 	if loaded, ok := w.loaded.Load(key); ok {
 		if ref, err := w.CacheManager().Get(ctx, loaded.id, nil, loaded.handlers); err == nil { // else it was pruned
@@ -103,23 +120,19 @@ func (w *importingWorker) noteOriginals(ctx context.Context, layers []ocispec.De
 	}
 }
 
-// verify makes sure that each blob is there, without downloading any.
+// verify makes sure that each blob is there, without downloading any. It opens the indexes only of a chain that will be mounted.
 func (w *importingWorker) verify(ctx context.Context, chain layer.Chain) error {
 	if len(chain) == 0 {
 		return nil
 	}
-	m := w.manager
+	m, willMount := w.manager, builds.WillMount(ctx, w.builds)
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return m.Layers.OpenIndexes(ctx, chain) })
+	if willMount {
+		group.Go(func() error { return m.Layers.OpenIndexes(ctx, chain) })
+	}
 	for _, l := range chain {
-		if _, found := w.found.Load(l.Blob); l.IsStreamed() && !found {
-			group.Go(func() error {
-				if err := m.Catalog.Check(ctx, l.Blob); err != nil {
-					return err
-				}
-				w.found.Store(l.Blob, struct{}{})
-				return nil
-			})
+		if l.IsStreamed() || !willMount {
+			group.Go(func() error { return m.probe(ctx, w.builds, l.Blob) })
 		}
 	}
 	return group.Wait()

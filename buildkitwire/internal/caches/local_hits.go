@@ -30,7 +30,7 @@ func (m *Manager) LoadRef(ctx context.Context, w worker.Worker, id string, hidde
 	users := m.Builds.Loading(ctx)
 	layers := m.Catalog.UnstoredLayers(ctx, ref)
 	err = reachAll(layers, func(desc ocispec.Descriptor) error { return m.reachForStep(ctx, users, desc) })
-	if err == nil && len(layers) > 0 {
+	if err == nil && len(layers) > 0 && builds.WillMount(ctx, users) {
 		chain := make(layer.Chain, len(layers))
 		for i, described := range layers {
 			chain[i] = described.Preferred()
@@ -40,7 +40,7 @@ func (m *Manager) LoadRef(ctx context.Context, w worker.Worker, id string, hidde
 	if err != nil {
 		return nil, errors.Join(missed(ctx, users, err), ref.Release(context.WithoutCancel(ctx)))
 	}
-	return ref, nil
+	return m.loaded(ctx, users, ref)
 }
 
 func (m *Manager) loadForExport(ctx context.Context, w worker.Worker, current *builds.Build, id string, hidden bool) (cache.ImmutableRef, error) {

@@ -2,35 +2,39 @@ package caches
 
 import (
 	"context"
+	"slices"
 
 	"github.com/containerd/containerd/v2/core/content"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/session"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// maxAnticipatedIndexBytes bounds what a build that misses the cache has fetched in vain.
-const maxAnticipatedIndexBytes = 8 << 20
-
 // Layers is the worker's side of a cache.
 type Layers interface {
 	// OpenIndexes fetches and verifies the indexes in a chain.
 	OpenIndexes(context.Context, layer.Chain) error
-	// Profiles returns what builds have read of those layers that they mounted.
-	Profiles(context.Context, []layer.Layer) (map[digest.Digest]fetch.Profile, error)
+	// AwaitProfiles returns once the catalog knows the reads of all steps that have ended.
+	AwaitProfiles()
+	// Loaded is told of each result that a step takes from a cache. After an error, that is a miss.
+	Loaded(context.Context, cache.ImmutableRef, session.Group) error
 }
 
 // Manager stands between BuildKit and the backends.
 type Manager struct {
-	Catalog *origin.Catalog
-	Builds  *builds.Tracker
-	Store   content.Store
-	Mounts  *cachemounts.Manager
+	Catalog   *origin.Catalog
+	Builds    *builds.Tracker
+	Store     content.Store
+	Mounts    *cachemounts.Manager
+	Converter *compress.Converter
 	// UpgradeZstd takes compression=zstd for zstd:chunked, on the backends that are lazy.
 	UpgradeZstd bool
 
@@ -50,25 +54,32 @@ func (m *Manager) Add(cacheType string, stock Stock, ours Backend) Stock {
 	return Stock{Importer: m.importerOf(cacheType, stock, ours), Exporter: m.exporterOf(stock, ours)}
 }
 
-// Anticipate starts on a cache as soon as a build names it, and on the indexes of its likeliest chain.
-// BuildKit would ask only once the frontend has run and the base image is resolved. ctx must end with the build.
-func (m *Manager) Anticipate(ctx context.Context, sessionID, cacheType string, attrs map[string]string) {
+// Anticipate starts on a cache as soon as a build names it, and asks after the blobs of its likeliest chain. BuildKit would
+// ask only once the frontend has run and the base image is resolved. A hit then finds connections open. ctx must end with the build.
+func (m *Manager) Anticipate(ctx context.Context, build *builds.Build, cacheType string, attrs map[string]string) {
 	backend, ok := m.backends[cacheType].(EarlyOpener)
 	if !ok || m.Layers == nil {
 		return
 	}
-	wait := backend.OpenEarly(ctx, sessionID, attrs)
+	wait := backend.OpenEarly(ctx, build.Session(), attrs)
 	go func() {
 		chain := m.register(wait())
-		var indexBytes int64
-		for i, l := range chain {
-			if indexBytes += min(l.Index.TailSize, maxAnticipatedIndexBytes+1); indexBytes > maxAnticipatedIndexBytes {
-				chain = chain[:i]
-				break
-			}
+		for _, l := range chain[:min(len(chain), fetch.DefaultConcurrency)] {
+			go m.probe(ctx, []*builds.Build{build}, l.Blob) //nolint:errcheck // a hit asks again, and reports it
 		}
-		_ = m.Layers.OpenIndexes(ctx, chain) // a hit asks again, and reports it
 	}()
+}
+
+// probe makes sure that a blob is there, unless it has answered for one of the builds.
+func (m *Manager) probe(ctx context.Context, users []*builds.Build, blob digest.Digest) error {
+	if slices.ContainsFunc(users, func(b *builds.Build) bool { _, ok := b.Found.Load(blob); return ok }) {
+		return nil
+	}
+	err := m.Catalog.Check(ctx, blob)
+	for i := 0; i < len(users) && err == nil; i++ {
+		users[i].Found.Store(blob, struct{}{})
+	}
+	return err
 }
 
 // register notes where the layers are, and returns those that may be mounted:

@@ -4,11 +4,14 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
+	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/compression"
 	"github.com/moby/buildkit/util/contentutil"
+	"github.com/moby/buildkit/worker"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
@@ -16,7 +19,22 @@ import (
 )
 
 // Results is the storage behind the daemon's own cache keys.
-type Results struct{ solver.CacheResultStorage }
+type Results struct {
+	solver.CacheResultStorage
+	// Saved is told of each step's result, and of the record that the step wrote it to, before any other step gets it.
+	Saved func(_ cache.ImmutableRef, written string)
+}
+
+// Save implements solver.CacheResultStorage.
+func (r Results) Save(result solver.Result, createdAt time.Time) (solver.CacheResult, error) {
+	saved, err := r.CacheResultStorage.Save(result, createdAt)
+	if ref, ok := result.Sys().(*worker.WorkerRef); ok && err == nil && ref.ImmutableRef != nil {
+		if written, ok := ref.ImmutableRef.GetEqualMutable(); ok {
+			r.Saved(ref.ImmutableRef, written.ID())
+		}
+	}
+	return saved, err
+}
 
 // LoadRemotes passes over a step whose blobs cannot be had. BuildKit would drop all that follows it from the export too.
 func (r Results) LoadRemotes(ctx context.Context, result solver.CacheResult, wanted *compression.Config, group session.Group) ([]*solver.Remote, error) {

@@ -23,7 +23,7 @@ import (
 // Name is the value of the compression attribute that selects this type.
 const Name = "zstd:chunked"
 
-// ParseAttributes reads an exporter's attributes that ask for zstd:chunked.
+// ParseAttributes reads an exporter's attributes that ask for zstd:chunked. The result is for [Converter.ForCache] or [Converter.ForImage].
 func ParseAttributes(attrs map[string]string) (compression.Config, error) {
 	if force, err := strconv.ParseBool(attrs["force-compression"]); err == nil && !force {
 		return compression.Config{}, fmt.Errorf("compression=%s cannot be combined with force-compression=false: "+
@@ -32,28 +32,48 @@ func ParseAttributes(attrs map[string]string) (compression.Config, error) {
 	attrs = maps.Clone(attrs)
 	attrs["compression"] = compression.Zstd.String()
 	config, err := compression.ParseAttributes(attrs)
-	config.Type, config.Force = compressionType{compression.Zstd}, true
+	config.Force = true
 	return config, err
 }
 
 // compressionType is zstd in all but how it compresses.
-type compressionType struct{ compression.Type }
+type compressionType struct {
+	compression.Type
+	target *target
+}
 
 func (compressionType) String() string { return Name }
 
 // NeedsConversion must not read the blob: that would download every lazy layer.
 func (compressionType) NeedsConversion(_ context.Context, _ content.Store, desc ocispec.Descriptor) (bool, error) {
-	return images.IsLayerType(desc.MediaType) && !chunked.Is(desc), nil
+	return needsIndex(desc), nil
 }
 
-func (compressionType) Compress(_ context.Context, config compression.Config) (compression.Compressor, compression.Finalizer) {
-	level := index.DefaultLevel
-	if config.Level != nil {
-		level = *config.Level
+func needsIndex(desc ocispec.Descriptor) bool {
+	return images.IsLayerType(desc.MediaType) && !chunked.Is(desc)
+}
+
+func (t compressionType) Compress(context.Context, compression.Config) (compression.Compressor, compression.Finalizer) {
+	return t.target.format.compressor()
+}
+
+// format is how a new blob is written.
+type format struct {
+	level        int
+	sharesFrames bool
+}
+
+func formatOf(config compression.Config, sharesFrames bool) format {
+	if config.Level == nil {
+		return format{index.DefaultLevel, sharesFrames}
 	}
+	return format{*config.Level, sharesFrames}
+}
+
+func (f format) compressor() (compression.Compressor, compression.Finalizer) {
 	var last *blobWriter
 	compressor := func(dest io.Writer, _ string) (io.WriteCloser, error) {
-		last = newBlobWriter(dest, level)
+		last = newBlobWriter(dest, f, nil)
 		return last, nil
 	}
 	finalizer := func(context.Context, content.Store) (map[string]string, error) {
@@ -77,12 +97,16 @@ type blobWriter struct {
 	err  error
 }
 
-func newBlobWriter(dest io.Writer, level int) *blobWriter {
+func newBlobWriter(dest io.Writer, f format, stored index.StoredFrames) *blobWriter {
 	tar, input := io.Pipe()
 	w := &blobWriter{PipeWriter: input, done: make(chan struct{})}
 	go func() {
 		defer close(w.done)
-		w.ref, w.err = index.Write(dest, tar, level)
+		if f.sharesFrames {
+			w.ref, w.err = index.WriteShared(dest, tar, f.level, stored)
+		} else {
+			w.ref, w.err = index.Write(dest, tar, f.level)
+		}
 		tar.CloseWithError(w.err)
 	}()
 	return w

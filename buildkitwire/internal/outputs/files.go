@@ -20,6 +20,9 @@ func (e filesExporter) Resolve(ctx context.Context, id int, attrs map[string]str
 	if err != nil {
 		return nil, err
 	}
+	if build := builds.Exporting(ctx); build != nil {
+		build.WritesFiles.Store(true)
+	}
 	return filesOutput{stock, e.catalog}, nil
 }
 

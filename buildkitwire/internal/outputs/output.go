@@ -22,6 +22,7 @@ import (
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
@@ -92,6 +93,9 @@ func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconf
 			if r.output.chunked == nil && chunked.Is(desc) && base[i].Digest != desc.Digest {
 				remote.Descriptors[i] = chunked.Announce(desc, nil) // to all who pull it, it is plain zstd
 				continue
+			}
+			if r.output.chunked != nil {
+				r.output.build.ForImages.Store(manifests.DiffID(desc), desc)
 			}
 			layers.Go(func() error {
 				annotations, err := r.output.annotationsFor(ctx, remote, desc)

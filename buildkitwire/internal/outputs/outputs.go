@@ -75,7 +75,7 @@ type imageExporter struct {
 func (e imageExporter) Resolve(ctx context.Context, id int, attrs map[string]string) (_ exporter.ExporterInstance, err error) {
 	o := &output{Outputs: e.outputs, attrs: attrs}
 	if attrs["compression"] == compress.Name {
-		if attrs, err = o.takeChunked(); err != nil {
+		if attrs, err = o.takeChunked(ctx); err != nil {
 			return nil, err
 		}
 	}
@@ -86,7 +86,7 @@ func (e imageExporter) Resolve(ctx context.Context, id int, attrs map[string]str
 }
 
 // takeChunked returns the attributes for BuildKit's exporter, which parses the compression itself.
-func (o *output) takeChunked() (map[string]string, error) {
+func (o *output) takeChunked(ctx context.Context) (map[string]string, error) {
 	config, err := compress.ParseAttributes(o.attrs)
 	if err != nil {
 		return nil, err
@@ -100,7 +100,7 @@ func (o *output) takeChunked() (map[string]string, error) {
 	case dialect != "" && dialect != "podman" && dialect != "stargz":
 		return nil, fmt.Errorf("%s=%q is neither podman nor stargz", annotationsAttribute, dialect)
 	default:
-		o.chunked, o.forStargz = &config, dialect == "stargz"
+		o.chunked, o.forStargz = new(o.Converter.ForImage(ctx, config)), dialect == "stargz"
 	}
 	attrs := maps.Clone(o.attrs)
 	delete(attrs, annotationsAttribute)

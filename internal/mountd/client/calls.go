@@ -1,7 +1,10 @@
 package client
 
 import (
+	"bufio"
 	"context"
+	"crypto/sha256"
+	"encoding/binary"
 	"encoding/gob"
 	"errors"
 	"io"
@@ -136,9 +139,78 @@ func tell[Request any](ctx context.Context, c *Client, m protocol.Method[Request
 }
 
 // Prefetch starts fetching a chain's profiles, and files of its merged view.
-func (c *Client) Prefetch(ctx context.Context, chain layer.Chain, paths []string) error {
-	_, err := ask(ctx, c, protocol.Prefetch, protocol.PrefetchRequest{Chain: chain, Paths: paths})
+func (c *Client) Prefetch(ctx context.Context, chain layer.Chain, paths []string) (fetch.Moment, error) {
+	return ask(ctx, c, protocol.Prefetch, protocol.PrefetchRequest{Chain: chain, Paths: paths})
+}
+
+// ReadsSince is fetch.ReadsSince for a chain's lazy layers, and a moment that Prefetch has returned.
+func (c *Client) ReadsSince(ctx context.Context, chain layer.Chain, start fetch.Moment) (map[digest.Digest][]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // an export can do without them
+	defer cancel()
+	return ask(ctx, c, protocol.ReadsSince, protocol.ReadsRequest{Chain: chain, Start: start})
+}
+
+// FetchFiles starts fetching the selected files.
+func (c *Client) FetchFiles(ctx context.Context, request protocol.FilesRequest) error {
+	_, err := ask(ctx, c, protocol.FetchFiles, request)
 	return err
+}
+
+// ListFiles calls visit for each file, in no order. It must read all of the content.
+func (c *Client) ListFiles(ctx context.Context, request protocol.FilesRequest, visit func(_ protocol.ListedFile, content io.Reader) error) error {
+	body, err := download(ctx, c, protocol.ListFiles, request)
+	if err != nil {
+		return err
+	}
+	defer body.Close()
+	for listing := bufio.NewReaderSize(body, 128<<10); ; {
+		var file protocol.ListedFile
+		if err := file.ReadRecord(listing); err == io.EOF { //nolint:errorlint // only that one ends a whole listing
+			return nil
+		} else if err != nil {
+			return err
+		}
+		if err := visit(file, io.LimitReader(listing, file.Size)); err != nil {
+			return err
+		}
+	}
+}
+
+// StoredFrames returns what the chunk cache has under each digest, unverified. It returns fewer if the server fails or is slow.
+func (c *Client) StoredFrames(ctx context.Context, sums [][sha256.Size]byte) (frames [][]byte) {
+	c.mu.Lock()
+	p := c.current
+	c.mu.Unlock()
+	if p.hasEnded() || p.overdue.Load() > 0 {
+		return nil
+	}
+	var request [][]byte
+	for i := range sums {
+		request = append(request, sums[i][:])
+	}
+	received := make(chan [][]byte, 1)
+	_ = p.waitBriefly(ctx, func(ctx context.Context) error {
+		body, err := protocol.StoredFrames.Call(ctx, p.Peer, request)
+		if err != nil {
+			return err
+		}
+		defer body.Close()
+		all := make([][]byte, len(sums))
+		for i := 0; i < len(all) && err == nil; i++ {
+			var length uint32
+			if err = binary.Read(body, binary.LittleEndian, &length); err == nil {
+				all[i] = make([]byte, length)
+				_, err = io.ReadFull(body, all[i])
+			}
+		}
+		received <- all
+		return err
+	})
+	select {
+	case frames = <-received:
+	default:
+	}
+	return frames
 }
 
 // collectWaits moves what the server has counted into the table. It starts no server.

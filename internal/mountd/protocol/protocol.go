@@ -40,8 +40,10 @@ const (
 	Mount          Method[MountRequest, Nothing]                          = "/mount"
 	MountStored    Method[StoredMountRequest, Nothing]                    = "/mount-stored"
 	Anticipate     Method[[]layer.Layer, Nothing]                         = "/anticipate"
-	Prefetch       Method[PrefetchRequest, Nothing]                       = "/prefetch"
+	Prefetch       Method[PrefetchRequest, fetch.Moment]                  = "/prefetch"
 	Profiles       Method[[]layer.Layer, map[digest.Digest]fetch.Profile] = "/profiles"
+	ReadsSince     Method[ReadsRequest, map[digest.Digest][]byte]         = "/reads-since"
+	FetchFiles     Method[FilesRequest, Nothing]                          = "/fetch-files"
 	FetchRemaining Method[layer.Layer, Nothing]                           = "/fetch-remaining"
 	HeldParts      Method[layer.Layer, []layer.Part]                      = "/held-parts"
 	DropAllBut     Method[[]digest.Digest, Nothing]                       = "/drop-all-but"
@@ -50,10 +52,12 @@ const (
 	Waits          Method[Nothing, map[digest.Digest]time.Duration]       = "/waits"
 	MountTars      Method[[]TarMount, Nothing]                            = "/mount-tars"
 
-	ExpectedFiles    Download[layer.Chain] = "/expected"
-	ExpectedInStored Download[string]      = "/expected-in-stored"
-	RebuildBlob      Download[layer.Layer] = "/rebuild"
-	ReadHeld         Download[HeldRequest] = "/read-held"
+	ExpectedFiles    Download[layer.Chain]  = "/expected"
+	ExpectedInStored Download[string]       = "/expected-in-stored"
+	ListFiles        Download[FilesRequest] = "/list-files"
+	StoredFrames     Download[[][]byte]     = "/stored-frames"
+	RebuildBlob      Download[layer.Layer]  = "/rebuild"
+	ReadHeld         Download[HeldRequest]  = "/read-held"
 )
 
 // ReportReadFailure is the server's only call to the daemon, beside those of a [BlobSource].
@@ -107,6 +111,12 @@ type TarMount struct {
 type PrefetchRequest struct {
 	Chain layer.Chain
 	Paths []string
+}
+
+// ReadsRequest asks what has been read of a chain since a moment that Prefetch has returned.
+type ReadsRequest struct {
+	Chain layer.Chain
+	Start fetch.Moment
 }
 
 // HeldRequest names one of the parts that HeldParts has listed.

@@ -50,19 +50,32 @@ func (srv *server) replay(ctx context.Context, layers []*openLayer, described []
 	}
 }
 
-func (srv *server) profiles(_ context.Context, described []layer.Layer) (map[digest.Digest]fetch.Profile, error) {
-	var readers []*fetch.Reader
-	var blobs []digest.Digest
+// mounted returns the readers of those lazy layers whose files a build has needed.
+func (srv *server) mounted(described []layer.Layer) (readers []*fetch.Reader, blobs []digest.Digest) {
 	for _, l := range described {
 		if opened := srv.layers.find(l); opened != nil && opened.key.IsLazy() && opened.used.Load() {
 			readers, blobs = append(readers, opened.Chunks().Reader), append(blobs, l.Blob)
 		}
 	}
+	return readers, blobs
+}
+
+func (srv *server) profiles(_ context.Context, described []layer.Layer) (map[digest.Digest]fetch.Profile, error) {
+	readers, blobs := srv.mounted(described)
 	profiles := map[digest.Digest]fetch.Profile{}
 	for i, profile := range fetch.Record(readers) {
 		profiles[blobs[i]] = profile
 	}
 	return profiles, nil
+}
+
+func (srv *server) readsSince(_ context.Context, request protocol.ReadsRequest) (map[digest.Digest][]byte, error) {
+	readers, blobs := srv.mounted(request.Chain)
+	reads := map[digest.Digest][]byte{}
+	for i, seen := range fetch.ReadsSince(readers, request.Start) {
+		reads[blobs[i]] = seen
+	}
+	return reads, nil
 }
 
 func (srv *server) expected(ctx context.Context, chain layer.Chain) (io.ReadCloser, error) {

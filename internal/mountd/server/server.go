@@ -69,6 +69,10 @@ func Serve(stateDir, cacheSize string) error {
 	protocol.Prefetch.Handle(mux, srv.prefetch)
 	protocol.Anticipate.Handle(mux, srv.anticipate)
 	protocol.Profiles.Handle(mux, srv.profiles)
+	protocol.ReadsSince.Handle(mux, srv.readsSince)
+	protocol.FetchFiles.Handle(mux, srv.fetchFiles)
+	protocol.ListFiles.Handle(mux, srv.listFiles)
+	protocol.StoredFrames.Handle(mux, srv.storedFrames)
 	protocol.FetchRemaining.Handle(mux, srv.fetchRemaining)
 	protocol.CheckIndex.Handle(mux, srv.checkIndex)
 	protocol.DropAllBut.Handle(mux, srv.dropAllBut)
@@ -170,7 +174,7 @@ func (srv *server) serve(dir string, tree *fs.Tree, failed func(cause error) *la
 	return fs.Mount(dir, tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report, IsWarmer: srv.isWarmer})
 }
 
-func (srv *server) prefetch(ctx context.Context, request protocol.PrefetchRequest) (protocol.Nothing, error) {
+func (srv *server) prefetch(ctx context.Context, request protocol.PrefetchRequest) (fetch.Moment, error) {
 	stacks := srv.layers.chain(ctx, request.Chain)
 	layers := make([]*openLayer, len(stacks))
 	for i, s := range stacks {
@@ -182,5 +186,5 @@ func (srv *server) prefetch(ctx context.Context, request protocol.PrefetchReques
 	if err == nil {
 		top.tree.Prefetch(request.Paths)
 	}
-	return protocol.Nothing{}, err
+	return fetch.Now(), err
 }

@@ -2,7 +2,10 @@ package server
 
 import (
 	"archive/tar"
+	"bytes"
 	"context"
+	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -112,4 +115,14 @@ func (srv *server) chunksOf(ctx context.Context, l layer.Layer) (*fs.Chunks, err
 		return nil, err
 	}
 	return opened.Chunks(), nil
+}
+
+// storedFrames answers each digest with a length of four bytes, and a frame of that length.
+func (srv *server) storedFrames(_ context.Context, sums [][]byte) (io.ReadCloser, error) {
+	var frames []io.Reader
+	for _, sum := range sums {
+		frame := srv.layers.cache.Encoded([sha256.Size]byte(sum))
+		frames = append(frames, bytes.NewReader(binary.LittleEndian.AppendUint32(nil, uint32(len(frame)))), bytes.NewReader(frame))
+	}
+	return io.NopCloser(io.MultiReader(frames...)), nil
 }

@@ -155,7 +155,7 @@ func (s *Snapshotter) anticipate(o offer, first layer.Layer) {
 	if o.parent == "" {
 		go func() {
 			_, _ = s.server.Open(s.background, chain) // builds the trees while the client records the layers
-			_ = s.server.Prefetch(s.background, chain, prefetch.StartupFiles)
+			_, _ = s.server.Prefetch(s.background, chain, prefetch.StartupFiles)
 		}()
 	}
 }

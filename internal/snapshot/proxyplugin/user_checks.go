@@ -69,7 +69,7 @@ func (s *Snapshotter) checkClaim(ctx context.Context, stored snapshots.Info, c c
 func (s *Snapshotter) prove(stored snapshots.Info, l layer.Layer) error {
 	logrus.Infof("layer %s is downloaded, to prove its diff ID: a build wants it under that alone", l.Blob)
 	source := s.origins.Source(l.Blob)
-	opened, err := index.Open(fetch.ReaderAt(s.background, source), l.Index)
+	opened, err := index.OpenAny(fetch.ReaderAt(s.background, source), l.Index)
 	if err != nil {
 		return err
 	}

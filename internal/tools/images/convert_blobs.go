@@ -33,11 +33,11 @@ func (c *conversion) findEarlierLayers(ctx context.Context) {
 }
 
 // layer takes an empty diffID if the manifest gives none.
-func (c *conversion) layer(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, forStargz bool) (ocispec.Descriptor, error) {
+func (c *conversion) layer(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, inCache bool) (ocispec.Descriptor, error) {
 	if chunked.IsOriginal(desc) || manifests.IsOfCacheMount(desc) {
 		return desc, c.copyBlob(ctx, desc)
 	}
-	once, _ := c.blobs.LoadOrStore(desc.Digest, sync.OnceValues(func() (convertedLayer, error) { return c.storeLayer(ctx, desc, diffID, forStargz) }))
+	once, _ := c.blobs.LoadOrStore(desc.Digest, sync.OnceValues(func() (convertedLayer, error) { return c.storeLayer(ctx, desc, diffID, inCache) }))
 	converted, err := once()
 	if err == nil && diffID != "" && diffID != converted.diffID {
 		err = fmt.Errorf("its diff ID is %s, but it is listed as %.100q", converted.diffID, diffID)
@@ -52,11 +52,12 @@ func (c *conversion) layer(ctx context.Context, desc ocispec.Descriptor, diffID 
 	return ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: converted.blob, Size: converted.index.BlobSize, Annotations: result.Annotations}, nil
 }
 
-func (c *conversion) storeLayer(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, forStargz bool) (convertedLayer, error) {
-	if done, ok := alreadyConverted(ctx, c.from, desc, diffID, forStargz); ok {
+func (c *conversion) storeLayer(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, inCache bool) (convertedLayer, error) {
+	forStargz := inCache || c.options.ForStargz
+	if done, ok := alreadyConverted(ctx, c.from, desc, diffID, inCache, forStargz); ok {
 		return done, c.copyBlob(ctx, desc)
 	}
-	if done, ok := alreadyConverted(ctx, c.to, c.earlier[diffID], diffID, forStargz); ok {
+	if done, ok := alreadyConverted(ctx, c.to, c.earlier[diffID], diffID, inCache, forStargz); ok {
 		return done, nil
 	}
 	c.options.Progress.expect(desc.Size)
@@ -68,7 +69,7 @@ func (c *conversion) storeLayer(ctx context.Context, desc ocispec.Descriptor, di
 }
 
 // alreadyConverted recognizes a blob of ours. Another tool's is written again, for the compact table.
-func alreadyConverted(ctx context.Context, store stores.Store, desc ocispec.Descriptor, diffID digest.Digest, forStargz bool) (convertedLayer, bool) {
+func alreadyConverted(ctx context.Context, store stores.Store, desc ocispec.Descriptor, diffID digest.Digest, inCache, forStargz bool) (convertedLayer, bool) {
 	if !chunked.Is(desc) {
 		return convertedLayer{}, false
 	}
@@ -77,6 +78,11 @@ func alreadyConverted(ctx context.Context, store stores.Store, desc ocispec.Desc
 	ref, err := index.Describe(blob, desc.Size)
 	if err != nil || ref.TOCDigest != announced.TOCDigest {
 		return convertedLayer{}, false
+	}
+	if !inCache {
+		if sharesFrames, err := index.SharesFrames(blob, desc.Size); sharesFrames || err != nil { // other tools could not use that
+			return convertedLayer{}, false
+		}
 	}
 	done := convertedLayer{blob: desc.Digest, diffID: diffID, index: ref, annotations: chunked.PodmanAnnotationsOf(desc)}
 	if forStargz || done.annotations == nil {

@@ -191,7 +191,7 @@ func (c *conversion) child(ctx context.Context, desc ocispec.Descriptor, diffID 
 	case images.IsNonDistributable(desc.MediaType):
 		return desc, nil
 	case manifests.IsTar(desc):
-		return c.layer(ctx, desc, diffID, inCache || c.options.ForStargz)
+		return c.layer(ctx, desc, diffID, inCache)
 	case desc.MediaType == images.MediaTypeDockerSchema2Config:
 		desc.MediaType = ocispec.MediaTypeImageConfig
 		fallthrough

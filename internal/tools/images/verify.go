@@ -43,7 +43,7 @@ func Verify(ctx context.Context, source, platform string, progress *Progress) ([
 	group.SetLimit(parallelLayers)
 	for i, l := range layers {
 		group.Go(func() error {
-			opened, err := index.Open(fetch.ReaderAt(ctx, l.source), l.index)
+			opened, err := index.OpenAny(fetch.ReaderAt(ctx, l.source), l.index)
 			if err != nil && !errors.Is(err, index.ErrUnsupported) {
 				return fmt.Errorf("layer %s: %w", l.name, err)
 			} else if err != nil {

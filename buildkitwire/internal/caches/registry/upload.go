@@ -32,6 +32,7 @@ type upload struct {
 	repository        origin.Repository
 	registry          content.Ingester
 	ociTypes, asImage bool
+	*earlyUploads
 }
 
 // Export implements caches.Backend.
@@ -51,11 +52,13 @@ func (b *Backend) Export(ctx context.Context, group session.Group, attrs map[str
 	if _, err := remotecache.NewExportableCache(ociTypes, asImage); err != nil {
 		return nil, err
 	}
-	pusher, err := push.Pusher(ctx, b.registries.Resolver(repository, true, group), repository.Name.String())
+	resolver := b.registries.Resolver(repository, true, group)
+	pusher, err := push.Pusher(ctx, resolver, repository.Name.String())
 	if err != nil {
 		return nil, err
 	}
-	return &upload{v1.NewCacheChains(), b.catalog, repository, contentutil.FromPusher(pusher), ociTypes, asImage}, nil
+	early := newEarlyUploads(resolver.HostsFunc, repository.Name)
+	return &upload{v1.NewCacheChains(), b.catalog, repository, contentutil.FromPusher(pusher), ociTypes, asImage, early}, nil
 }
 
 func (*upload) Name() string { return "exporting cache to registry" }
@@ -84,9 +87,13 @@ func (u *upload) Finalize(ctx context.Context) (map[string]string, error) {
 	for _, layer := range layers {
 		if u.catalog.JustServed(layer.Descriptor.Digest, u.repository) {
 			unasked = append(unasked, layer)
-		} else {
-			group.Go(func() error { return u.sendLayer(groupCtx, layer) })
+			continue
 		}
+		wasSent := u.takeOver(layer.Descriptor.Digest)
+		if wasSent != nil {
+			unasked = append(unasked, layer)
+		}
+		group.Go(func() error { return u.sendLayer(groupCtx, layer, wasSent) })
 	}
 	if err := group.Wait(); err != nil {
 		return nil, err
@@ -122,7 +129,7 @@ func (u *upload) sendManifest(ctx context.Context, desc ocispec.Descriptor, mani
 	}
 	group, groupCtx := errgroup.WithContext(ctx)
 	for _, layer := range unasked {
-		group.Go(func() error { return u.sendLayer(groupCtx, layer) })
+		group.Go(func() error { return u.sendLayer(groupCtx, layer, nil) })
 	}
 	if err := group.Wait(); err != nil {
 		return err
@@ -130,9 +137,12 @@ func (u *upload) sendManifest(ctx context.Context, desc ocispec.Descriptor, mani
 	return u.sendDocument(ctx, "cache manifest", desc, manifest)
 }
 
-// sendLayer waits its turn under BuildKit's limit per registry.
-func (u *upload) sendLayer(ctx context.Context, layer v1.DescriptorProviderPair) error {
+// sendLayer waits its turn under BuildKit's limit per registry, unless wasSent, which may be nil, reports that it is there.
+func (u *upload) sendLayer(ctx context.Context, layer v1.DescriptorProviderPair, wasSent func(context.Context) bool) error {
 	return withProgress(ctx, "layer", layer.Descriptor, func() error {
+		if wasSent != nil && wasSent(ctx) {
+			return nil
+		}
 		return contentutil.Copy(ctx, u.registry, layer.Provider, layer.Descriptor, u.repository.Name.String(), logs.LoggerFromContext(ctx))
 	})
 }

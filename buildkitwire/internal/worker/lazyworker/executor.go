@@ -15,6 +15,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
 	"github.com/lazylayer/lazylayer/internal/prefetch"
+	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
 // guardedExecutor fails a step as soon as a read from one of its layers fails.
@@ -29,7 +30,7 @@ func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount
 ) (resourcestypes.Recorder, error) {
 	written := map[string]bool{}
 	for {
-		s := &step{worker: e.worker, programs: programsNamedBy(process.Meta), written: written}
+		s := &step{worker: e.worker, programs: programsNamedBy(process.Meta), command: waves.CommandOf(process.Meta.Args), written: written}
 		s.running, s.cancel = context.WithCancelCause(ctx)
 		s.is32Bit.Store(builds.Has32BitImage(ctx))
 		watchedRoot, watched := root, slices.Clone(mounts)
@@ -42,6 +43,9 @@ func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount
 		recorder, err := e.Executor.Run(s.running, id, watchedRoot, watched, process, started)
 		mayRunAgain, failure := s.end()
 		if failure == nil {
+			for i := 0; i < len(s.runs) && err == nil; i++ {
+				s.runs[i].Succeeded()
+			}
 			return recorder, err
 		}
 		// A container that a client talks to cannot be started twice.
@@ -62,10 +66,12 @@ type step struct {
 	running  context.Context
 	cancel   context.CancelCauseFunc
 	programs []string
+	command  waves.Command
 	is32Bit  atomic.Bool
 
 	mu      sync.Mutex
 	watches []watch
+	runs    []prefetch.Run
 	failure error
 	// onlyMountsFailed is set if all that has failed were stored cache mounts.
 	onlyMountsFailed bool
@@ -110,12 +116,22 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (re
 		s.addWatch(u.server, s.worker.server.Watch(u.Dirs, s.fail), u.Chain)
 		s.worker.localCopies.Step(s.running, u.Chain)
 	}
-	if !isRoot || len(uses) == 0 {
+	if len(uses) == 0 {
 		return func() {}, nil
 	}
-	chain, anyProfile := prefetch.WithProfiles(s.worker.catalog, uses[0].Chain)
-	if err := s.worker.server.Prefetch(ctx, chain, prefetch.StartupFiles); err != nil || direct != nil || !anyProfile {
-		return func() {}, err
+	var startupFiles []string
+	if isRoot {
+		startupFiles = prefetch.StartupFiles
+	}
+	run, err := s.worker.profiler.Begin(ctx, s.command, uses[0].Chain, startupFiles)
+	if err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	s.runs = append(s.runs, run)
+	s.mu.Unlock()
+	if !isRoot || direct != nil || !run.HasProfile {
+		return func() {}, nil
 	}
 	return s.worker.warmer.Warm(mounts[0].Source, uses[0].Lowers), nil
 }

@@ -2,6 +2,7 @@ package lazyworker
 
 import (
 	"context"
+	"crypto/sha256"
 	"slices"
 
 	"github.com/opencontainers/go-digest"
@@ -40,6 +41,14 @@ func (w *Worker) OpenIndexes(ctx context.Context, chain layer.Chain) error {
 // Profiles returns what builds have read of those layers that they mounted.
 func (w *Worker) Profiles(ctx context.Context, layers []layer.Layer) (map[digest.Digest]fetch.Profile, error) {
 	return w.server.Profiles(ctx, layers)
+}
+
+// AwaitProfiles returns once the catalog knows the reads of all steps that have ended.
+func (w *Worker) AwaitProfiles() { w.profiler.Await() }
+
+// StoredFrames returns what the chunk cache has under each digest, unverified.
+func (w *Worker) StoredFrames(ctx context.Context, sums [][sha256.Size]byte) [][]byte {
+	return w.server.StoredFrames(ctx, sums)
 }
 
 // StreamedLayer finds a blob among the streamed layers that are being served, whose tars have been verified.

@@ -133,7 +133,7 @@ func (s workerSnapshotter) anticipate(ctx context.Context, o offer, offers *seri
 		if !offers.anticipated[blob] {
 			offers.anticipated[blob] = true
 			s.noteLocation(blob, o.Hints)
-			upcoming = append(upcoming, described.Preferred())
+			upcoming = append(upcoming, withoutProfile(described.Preferred()))
 		}
 	}
 	server := s.worker.server
@@ -142,8 +142,14 @@ func (s workerSnapshotter) anticipate(ctx context.Context, o offer, offers *seri
 	}
 	if o.parent == "" && first.IsLazy() {
 		// A step nearly always follows, and the layers above take a while to record.
-		go server.Prefetch(context.WithoutCancel(ctx), layer.Chain{first}, prefetch.StartupFiles) //nolint:errcheck // a guess
+		go server.Prefetch(context.WithoutCancel(ctx), layer.Chain{withoutProfile(first)}, prefetch.StartupFiles) //nolint:errcheck // a guess
 	}
+}
+
+// withoutProfile is for a moment at which no step is known yet.
+func withoutProfile(l layer.Layer) layer.Layer {
+	l.Profile = ""
+	return l
 }
 
 // storeBlob covers a tar that the FUSE server still had from before a prune.

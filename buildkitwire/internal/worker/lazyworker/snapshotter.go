@@ -76,13 +76,18 @@ func (s workerSnapshotter) noteLocation(blob digest.Digest, hints compat.Hints) 
 
 func (s workerSnapshotter) Mounts(ctx context.Context, key string) (bksnapshot.Mountable, error) {
 	mountable, err := s.guard(s.Snapshotter.Mounts(ctx, key))
-	if writer := stepOf(ctx); writer != nil && err == nil {
-		return hookedMountable{mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) {
-			writer.noteWritable(key, mounts)
-			return writer.withOneDevice(mounts), func() {}, nil
-		}}, nil
+	if err != nil {
+		return nil, err
 	}
-	return mountable, err
+	writer := stepOf(ctx)
+	return hookedMountable{mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) {
+		if writer != nil {
+			writer.noteWritable(key, mounts)
+			mounts = writer.withOneDevice(mounts)
+		}
+		mounts, released := s.worker.asVolatile(key, mounts)
+		return mounts, released, nil
+	}}, nil
 }
 
 func (s workerSnapshotter) View(ctx context.Context, key, parent string, opts ...snapshots.Opt) (bksnapshot.Mountable, error) {

@@ -68,17 +68,20 @@ type Worker struct {
 	table   *layer.Table
 	builds  *builds.Tracker
 
-	unsynced        *unsynced.Period
-	server          *mountclient.Client
-	warmer          *prefetch.Warmer
-	snapshotter     *snapshot.Snapshotter
-	writable        *writableOverlays
-	localCopies     *localcopy.Scheduler
-	series          syncmap.Map[nextOffer, *series]
-	overlays        syncmap.Map[string, *Overlay] // by Dir
-	cacheMountBlobs func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
-	hasStarted      atomic.Bool
-	measured        struct {
+	unsynced          *unsynced.Period
+	unsyncedSnapshots *unsynced.Snapshots
+	server            *mountclient.Client
+	profiler          *prefetch.Profiler
+	warmer            *prefetch.Warmer
+	snapshotter       *snapshot.Snapshotter
+	writable          *writableOverlays
+	localCopies       *localcopy.Scheduler
+	series            syncmap.Map[nextOffer, *series]
+	overlays          syncmap.Map[string, *Overlay]    // by Dir
+	running           syncmap.Map[string, runningStep] // by the record that it writes to
+	cacheMountBlobs   func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
+	hasStarted        atomic.Bool
+	measured          struct {
 		sync.Mutex
 		totals map[string]int64 // by record, at the last measuring
 	}
@@ -122,7 +125,7 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 		return err
 	}
 	w.writable = &writableOverlays{poolDir: stock.MountPoolRoot, uses: map[string][]*use{}}
-	w.warmer = prefetch.StartWarmer(w.server)
+	w.warmer, w.profiler = prefetch.StartWarmer(w.server), &prefetch.Profiler{Catalog: w.catalog, Server: w.server}
 
 	w.snapshotter.UnmountUnusedAfter(delaysBeforeUnmount * w.delay)
 	stock.ContentStore.Store = countingStore{stock.ContentStore.Store, w}
@@ -144,6 +147,11 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 		Applier: stock.Applier, Leases: stock.LeaseManager, Records: stock.MetadataStore, Refs: w.CacheMgr, CollectGarbage: w.GarbageCollect,
 		Dir: w.root, GCPolicy: stock.GCPolicy, OtherBlobs: options.CacheMountBlobs,
 	})
+	w.unsyncedSnapshots, err = unsynced.OpenSnapshots(w.root, func(first uint64) error { return w.discardSnapshotsFrom(ctx, first) })
+	if err != nil {
+		return errors.Join(err, w.localCopies.Close())
+	}
+	go w.syncSnapshots() // what a killed daemon has left
 	return nil
 }
 
@@ -153,8 +161,10 @@ func (w *Worker) WhenIdle(work func(context.Context)) { w.localCopies.AlsoWhenId
 // Dir holds all of the worker's state.
 func (w *Worker) Dir() string { return w.root }
 
-// Stop ends the background work, and syncs the databases.
-func (w *Worker) Stop() error { return errors.Join(w.localCopies.Close(), w.unsynced.End()) }
+// Stop ends the background work, and syncs what steps have written, and the databases.
+func (w *Worker) Stop() error {
+	return errors.Join(w.localCopies.Close(), w.unsyncedSnapshots.Sync(), w.unsynced.End())
+}
 
 // Unmount unmounts every layer, and ends the FUSE server.
 func (w *Worker) Unmount() error { return w.server.Close() }
@@ -166,10 +176,11 @@ func (w *Worker) BuildBegins(isInternal bool) (ended func()) {
 	if isInternal {
 		return idle
 	}
-	syncDatabases := w.unsynced.BuildBegins(w.delay)
+	syncDatabases, syncSnapshots := w.unsynced.BuildBegins(w.delay), w.syncSnapshotsWhile()
 	return func() {
 		idle()
 		syncDatabases()
+		syncSnapshots()
 	}
 }
 

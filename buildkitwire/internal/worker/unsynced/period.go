@@ -1,5 +1,5 @@
-// Package unsynced spares the first build on an empty state directory from
-// waiting for the disk. BuildKit syncs its databases after every change, some
+// Package unsynced spares builds from waiting for the disk: each step for its files, with [Snapshots], and the
+// first build on an empty state directory for the databases, with [Period]. BuildKit syncs its databases after every change, some
 // 400 times in a short build, to protect a state that does not yet hold anything.
 //
 // An unsynced database survives the death of the process, but not that of the

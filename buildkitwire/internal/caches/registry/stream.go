@@ -1,0 +1,128 @@
+package registry
+
+// containerd's pusher needs a blob's digest first. A registry needs it only last: the blob goes in one PATCH, as docker push sends it.
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"net/http"
+	"net/url"
+	"path"
+	"slices"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/remotes/docker"
+	"github.com/distribution/reference"
+	"github.com/moby/buildkit/version"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+)
+
+func streamBlob(ctx context.Context, hosts docker.RegistryHosts, name reference.Named, blob *compress.Blob) error {
+	all, err := hosts(reference.Domain(name))
+	i := slices.IndexFunc(all, func(host docker.RegistryHost) bool { return host.Capabilities.Has(docker.HostCapabilityPush) })
+	if i < 0 {
+		return errors.Join(err, errors.New("no host takes pushes"))
+	}
+	host := pushHost(all[i])
+	ctx = docker.WithScope(ctx, "repository:"+reference.Path(name)+":pull,push")
+	blobs := url.URL{Scheme: host.Scheme, Host: host.Host, Path: path.Join("/", host.Path, reference.Path(name), "blobs")}
+	isThere := func(ctx context.Context) bool {
+		desc, isWhole := blob.Descriptor()
+		if !isWhole {
+			return false
+		}
+		_, err := host.ask(ctx, http.MethodHead, blobs.JoinPath(desc.Digest.String()), nil)
+		return err == nil
+	}
+	if isThere(ctx) {
+		return nil
+	}
+	// A step often makes the same layer again. Its upload then ends as soon as the digest is known.
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	if _, isWhole := blob.Descriptor(); !isWhole {
+		go func() {
+			if _, err := blob.Await(ctx, math.MaxInt64); err == nil && isThere(ctx) {
+				cancel(errIsThere)
+			}
+		}()
+	}
+	if err := host.upload(ctx, &blobs, blob); !errors.Is(context.Cause(ctx), errIsThere) {
+		return err
+	}
+	return nil
+}
+
+var errIsThere = errors.New("the registry has the blob")
+
+type pushHost docker.RegistryHost
+
+func (h pushHost) upload(ctx context.Context, blobs *url.URL, blob *compress.Blob) error {
+	session, err := h.ask(ctx, http.MethodPost, blobs.JoinPath("uploads/"), nil)
+	if err != nil {
+		return err
+	}
+	filled, err := h.ask(ctx, http.MethodPatch, session, bufio.NewReaderSize(blob.Reader(ctx), 256<<10))
+	if desc, isWhole := blob.Descriptor(); err == nil && isWhole {
+		query := filled.Query()
+		query.Set("digest", desc.Digest.String())
+		filled.RawQuery = query.Encode()
+		_, err = h.ask(ctx, http.MethodPut, filled, nil)
+		return err
+	}
+	go func() {
+		brief, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
+		defer cancel()
+		_, _ = h.ask(brief, http.MethodDelete, cmp.Or(filled, session), nil) // or the registry drops it in time
+	}()
+	return errors.Join(errors.New("its upload broke off"), err)
+}
+
+// ask returns where the upload goes on. Its errors hold no URL, which may be signed.
+func (h pushHost) ask(ctx context.Context, method string, target *url.URL, body io.Reader) (*url.URL, error) {
+	response, err := h.send(ctx, method, target, body)
+	if err == nil && response.StatusCode == http.StatusUnauthorized && body == nil && h.Authorizer.AddResponses(ctx, []*http.Response{response}) == nil {
+		response, err = h.send(ctx, method, target, nil)
+	}
+	if withURL, ok := errors.AsType[*url.Error](err); ok {
+		err = withURL.Err
+	}
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("%s: %w", method, err)
+	case response.StatusCode/100 != 2:
+		return nil, fmt.Errorf("%s: status %d", method, response.StatusCode)
+	}
+	next, err := target.Parse(response.Header.Get("Location"))
+	if err != nil {
+		return nil, fmt.Errorf("%s: the registry's next location is no URL", method)
+	}
+	return next, nil
+}
+
+// send returns a response whose body is closed.
+func (h pushHost) send(ctx context.Context, method string, target *url.URL, body io.Reader) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, method, target.String(), body)
+	if err != nil {
+		return nil, err
+	}
+	request.Header.Set("User-Agent", version.UserAgent())
+	request.Header.Set("Content-Type", "application/octet-stream")
+	if target.Host == h.Host { // credentials never go to another host
+		if err := h.Authorizer.Authorize(ctx, request); err != nil {
+			return nil, err
+		}
+	}
+	response, err := h.Client.Do(request)
+	if err != nil {
+		return nil, err
+	}
+	_, _ = io.CopyN(io.Discard, response.Body, 64<<10) // so that the connection is kept
+	return response, response.Body.Close()
+}

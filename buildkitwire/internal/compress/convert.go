@@ -1,0 +1,154 @@
+package compress
+
+// A layer that has a blob already gets a second one. The first stays its own.
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/util/progress"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+// conversions bounds those that decompress a blob, over all builds.
+var conversions = make(chan struct{}, parallelLayers())
+
+// convert returns a layer in the target's format, which it may have already, and who provides that blob.
+func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own ocispec.Descriptor, held content.InfoReaderProvider, t *target) (
+	ocispec.Descriptor, content.InfoReaderProvider, error,
+) {
+	if fits, err := p.fits(ctx, own, t.format); fits || err != nil {
+		return own, held, err
+	}
+	diffID := manifests.DiffID(own)
+	if variant, ok := p.variantOf(ctx, own.Digest, t.format); ok {
+		if variant.Annotations[labels.LabelUncompressed] == "" {
+			variant.Annotations[labels.LabelUncompressed] = diffID.String()
+		}
+		return variant, p.Store, nil
+	}
+	l, isStreamed := p.streamedLayer(own.Digest)
+	if isStreamed {
+		if imported, ok := p.importedCopy(l, t.format); ok {
+			return imported.Descriptor, imported, nil
+		}
+	}
+	var converted ocispec.Descriptor
+	if p.started(record.ID(), t.format) != nil { // before an image output gave the step's layer its own blob
+		converted, _ = p.compressAs(ctx, record.ID(), p.changesOf(record, p.sessions()), t.format, true, []*target{t})
+	} else if isStreamed {
+		converted, _ = p.compressAs(ctx, own.Digest.String(), tarOf(l), t.format, true, []*target{t})
+	}
+	if converted.Digest == "" || manifests.DiffID(converted) != diffID {
+		var err error
+		if converted, err = p.convertBlob(ctx, own, held, t); err != nil {
+			return own, nil, fmt.Errorf("converting layer %s to %s: %w", own.Digest, Name, err)
+		}
+	}
+	if err := compat.AddVariant(ctx, p.Store, p.Leases, record, converted); err != nil {
+		return own, nil, err
+	}
+	info, err := p.Store.Info(ctx, converted.Digest)
+	return compat.DescriptorOf(info), p.Store, err
+}
+
+func (p *pipeline) convertBlob(ctx context.Context, own ocispec.Descriptor, held content.Provider, t *target) (ocispec.Descriptor, error) {
+	// BuildKit would go by the handlers with which the record was made. Their client may have gone, and after a restart there are none.
+	if p.Catalog.IsKept(own.Digest) && !p.Catalog.IsStored(ctx, own.Digest) {
+		done := progress.OneOff(ctx, "downloading "+own.Digest.String())
+		if err := done(p.Catalog.Download(ctx, own.Digest, own.Size, io.Discard)); err != nil {
+			return own, err
+		}
+	}
+	stored, err := held.ReaderAt(ctx, own) // it downloads any other
+	if err != nil {
+		return own, err
+	}
+	_ = stored.Close()
+	select {
+	case conversions <- struct{}{}:
+		defer func() { <-conversions }()
+	case <-ctx.Done():
+		return own, context.Cause(ctx)
+	}
+	return p.compressAs(ctx, own.Digest.String(), p.decompressed(own), t.format, true, []*target{t})
+}
+
+// fits reads at most the last bytes of a blob, and those only for an image.
+func (p *pipeline) fits(ctx context.Context, desc ocispec.Descriptor, f format) (bool, error) {
+	if needsIndex(desc) || f.sharesFrames || !chunked.Is(desc) {
+		return !needsIndex(desc), nil
+	}
+	if described, _ := p.Catalog.Describe(desc.Digest); described.PodmanAnnotations != nil {
+		return true, nil
+	}
+	ask, _ := p.layouts.LoadOrStore(desc.Digest, sync.OnceValues(func() (bool, error) {
+		return index.SharesFrames(fetch.ReaderAt(ctx, p.Catalog.Source(desc.Digest)), desc.Size)
+	}))
+	sharesFrames, err := ask()
+	if _, isKnown := p.Catalog.Describe(desc.Digest); err != nil && !isKnown { // only BuildKit can reach it, so it is converted
+		return false, nil
+	}
+	return !sharesFrames, err
+}
+
+// variantOf looks among the stored blobs of the same tar.
+func (p *pipeline) variantOf(ctx context.Context, blob digest.Digest, f format) (ocispec.Descriptor, bool) {
+	variants := compat.Variants(ctx, p.Store, blob)
+	i := slices.IndexFunc(variants, func(variant ocispec.Descriptor) bool {
+		fits, _ := p.fits(ctx, variant, f)
+		return fits && chunked.Is(variant)
+	})
+	if i < 0 {
+		return ocispec.Descriptor{}, false
+	}
+	return variants[i], true
+}
+
+// importedCopy finds a streamed layer among the build's caches, as after a change to the step right
+// above a base image. That blob's diff ID is only a claim, so its index is checked against our own tar.
+func (p *pipeline) importedCopy(l layer.Layer, f format) (origin.Copy, bool) {
+	if p.build == nil || !f.sharesFrames {
+		return origin.Copy{}, false
+	}
+	find, _ := p.copies.LoadOrStore(l.Blob, sync.OnceValues(func() (origin.Copy, bool) {
+		for _, imported := range p.build.ImportedCopiesOf(l.DiffID) {
+			if chunked.Is(imported.Descriptor) && imported.Digest != l.Blob && p.check(imported, l) == nil {
+				return imported, true
+			}
+		}
+		return origin.Copy{}, false
+	}))
+	return find()
+}
+
+func (p *pipeline) check(imported origin.Copy, l layer.Layer) error {
+	ref, _ := chunked.RefOf(imported.Descriptor)
+	opened, err := index.OpenAny(fetch.ReaderAt(p.ctx, imported.Source()), ref)
+	if err != nil {
+		return err
+	}
+	file, err := os.Open(l.Tar)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	defer context.AfterFunc(p.ctx, func() { _ = file.Close() })()
+	return opened.Check(file)
+}

@@ -1,0 +1,76 @@
+package compress
+
+// Only BuildKit can make a blob a record's own, and only one that its differ has just returned. So its
+// overlay differ is made to give up, and the one that it then turns to returns what a job has made.
+// See compat's TestAssumeTheWorkersDifferCanSupplyARecordsBlob.
+
+import (
+	"context"
+	"errors"
+	"io"
+	"maps"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/core/diff"
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/moby/buildkit/util/compression"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/sirupsen/logrus"
+)
+
+// supply has the blobs of some records, and the compression of any other's.
+type supply struct {
+	compression.Type
+	byRecord map[string]ocispec.Descriptor
+	format   format
+}
+
+type supplyKey struct{}
+
+func (supply) NeedsComputeDiffBySelf(compression.Config) bool { return false }
+
+func (supply) Compress(context.Context, compression.Config) (compression.Compressor, compression.Finalizer) {
+	return func(io.Writer, string) (io.WriteCloser, error) { return nil, errors.New("the blob is supplied") }, nil
+}
+
+// quiet takes BuildKit's warning that its overlay differ has given up.
+var quiet = logrus.NewEntry(&logrus.Logger{Out: io.Discard, Level: logrus.PanicLevel})
+
+func (s supply) in(ctx context.Context) context.Context {
+	return bklog.WithLogger(context.WithValue(ctx, supplyKey{}, s), quiet)
+}
+
+// Differ returns what is to take the place of the worker's own.
+func Differ(stock diff.Comparer, store content.IngestManager) diff.Comparer {
+	return differ{stock, store}
+}
+
+type differ struct {
+	stock diff.Comparer
+	store content.IngestManager
+}
+
+func (d differ) Compare(ctx context.Context, lower, upper []mount.Mount, options ...diff.Opt) (ocispec.Descriptor, error) {
+	var asked diff.Config
+	for _, option := range options {
+		if err := option(&asked); err != nil {
+			return ocispec.Descriptor{}, err
+		}
+	}
+	s, ok := ctx.Value(supplyKey{}).(supply)
+	if !ok || asked.MediaType != ocispec.MediaTypeImageLayerZstd {
+		return d.stock.Compare(ctx, lower, upper, options...)
+	}
+	_ = d.store.Abort(ctx, asked.Reference) // what the overlay differ has left, if anything
+	if desc, ok := s.byRecord[asked.Reference]; ok {
+		desc.Annotations = maps.Clone(desc.Annotations)
+		return desc, nil
+	}
+	compressor, finalize := s.format.compressor()
+	desc, err := d.stock.Compare(ctx, lower, upper, append(options, diff.WithCompressor(compressor))...)
+	if err == nil {
+		desc.Annotations, err = finalize(ctx, nil)
+	}
+	return desc, err
+}

@@ -1,0 +1,174 @@
+package compress
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"io"
+	"sync"
+	"sync/atomic"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/containerd/errdefs"
+	"github.com/moby/buildkit/identity"
+	"github.com/moby/buildkit/util/leaseutil"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+)
+
+// jobKey is a step's record or a blob, and the layout that it is to have.
+type jobKey struct {
+	source       string
+	sharesFrames bool
+}
+
+// job compresses one layer, once for all running builds that want it. Its blob is stored, but
+// belongs to no record: BuildKit would ship that in a gzip image, and export it with mode=min.
+type job struct {
+	key    jobKey
+	format format
+	blob   *Blob
+	users  int // guarded by Converter.mu
+
+	ctx      context.Context
+	cancel   context.CancelCauseFunc
+	start    sync.Once
+	isUrgent atomic.Bool // an export waits for it
+
+	done  chan struct{}
+	lease *leaseutil.LeaseRef
+	desc  ocispec.Descriptor
+	err   error
+}
+
+// tarSource writes a layer's tar.
+type tarSource struct {
+	write func(context.Context, io.Writer) error
+	// release is called in any case, once nothing will call write.
+	release func()
+	// diffID is what the tar must hash to, if that is known.
+	diffID digest.Digest
+	// mayBeStored is set if the chunk cache may have frames of its files.
+	mayBeStored bool
+}
+
+// run starts the job unless it has been started, and waits for it.
+func (c *Converter) run(ctx context.Context, j *job, source tarSource) (ocispec.Descriptor, error) {
+	isFirst := false
+	j.start.Do(func() { isFirst = true })
+	if isFirst {
+		go func() {
+			defer close(j.done)
+			defer source.release()
+			j.desc, j.err = c.compress(j, source)
+			j.blob.end(j.desc, j.err)
+		}()
+	} else {
+		source.release()
+	}
+	select {
+	case <-j.done:
+		return j.desc, j.err
+	case <-ctx.Done():
+		return ocispec.Descriptor{}, context.Cause(ctx)
+	}
+}
+
+func (j *job) hasFailed() bool {
+	select {
+	case <-j.done:
+		return j.err != nil
+	default:
+		return false
+	}
+}
+
+// drop is for a job that has no more users.
+func (j *job) drop() {
+	j.cancel(nil)
+	j.start.Do(func() { close(j.done) })
+	<-j.done
+	j.blob.end(ocispec.Descriptor{}, context.Canceled)
+	if j.blob.file != nil {
+		_ = j.blob.file.Close()
+	}
+	if j.lease != nil {
+		_ = j.lease.Discard(context.WithoutCancel(j.ctx)) // or it expires
+	}
+}
+
+func (c *Converter) compress(j *job, source tarSource) (desc ocispec.Descriptor, err error) {
+	lease, ctx, err := leaseutil.NewLease(j.ctx, c.Leases, leaseutil.MakeTemporary)
+	if err != nil {
+		return desc, err
+	}
+	j.lease = lease
+	ref := "lazylayer-" + identity.NewID()
+	writer, err := c.Store.Writer(ctx, content.WithRef(ref))
+	if err != nil {
+		return desc, err
+	}
+	defer func() {
+		if _ = writer.Close(); err != nil {
+			_ = c.Store.Abort(context.WithoutCancel(ctx), ref)
+		}
+	}()
+	file, err := compat.OpenDownload(c.WorkerDir, ref)
+	if err != nil {
+		return desc, err
+	}
+	j.blob.change(func() { j.blob.file = file })
+
+	compressor, diffID := newBlobWriter(&growingWriter{dest: writer, blob: j.blob}, j.format, c.storedFrames(ctx, source)), digest.SHA256.Digester()
+	archive := bufio.NewWriterSize(&yieldingWriter{ctx: ctx, dest: io.MultiWriter(diffID.Hash(), compressor), isUrgent: &j.isUrgent}, 128<<10)
+	if err = source.write(ctx, archive); err == nil {
+		err = archive.Flush()
+	}
+	if err != nil {
+		_ = compressor.CloseWithError(err)
+	}
+	if closeErr := compressor.Close(); err != nil || closeErr != nil {
+		return desc, errors.Join(err, closeErr)
+	}
+	if source.diffID != "" && source.diffID != diffID.Digest() {
+		return desc, errors.New("its tar has changed on disk")
+	}
+	desc = ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: writer.Digest(), Size: compressor.ref.BlobSize, Annotations: chunked.Annotations(compressor.ref)}
+	desc.Annotations[labels.LabelUncompressed] = diffID.Digest().String()
+	j.blob.end(desc, nil) // an upload need not wait for the disk
+	return desc, c.commit(ctx, writer, desc)
+}
+
+func (c *Converter) commit(ctx context.Context, writer content.Writer, desc ocispec.Descriptor) error {
+	proved := map[string]string{labels.LabelUncompressed: desc.Annotations[labels.LabelUncompressed]}
+	err := writer.Commit(ctx, desc.Size, desc.Digest, content.WithLabels(proved))
+	if errdefs.IsAlreadyExists(err) {
+		_, err = c.Store.Update(ctx, content.Info{Digest: desc.Digest, Labels: proved}, "labels."+labels.LabelUncompressed)
+	}
+	return err
+}
+
+// growingWriter shows a blob's readers what the store's writer has been given.
+type growingWriter struct {
+	dest            io.Writer
+	blob            *Blob
+	written, synced int64
+}
+
+func (w *growingWriter) Write(p []byte) (int, error) {
+	n, err := w.dest.Write(p)
+	w.written += int64(n)
+	w.blob.change(func() { w.blob.size = w.written })
+	// The store syncs the blob at its end, which is then quick.
+	const stride = 8 << 20
+	if w.written-w.synced >= stride {
+		_ = unix.SyncFileRange(int(w.blob.file.Fd()), w.synced, w.written-w.synced, unix.SYNC_FILE_RANGE_WRITE)
+		w.synced = w.written
+	}
+	return n, err
+}

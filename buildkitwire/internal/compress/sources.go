@@ -1,0 +1,102 @@
+package compress
+
+// Where a layer's tar comes from: a step's directory, a streamed tar, or another blob.
+
+import (
+	"bufio"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"io"
+	"os"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/overlay"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+// changesOf gives the tar that BuildKit's own differ would. The record must be finalized.
+func (c *Converter) changesOf(record cache.ImmutableRef, group session.Group) tarSource {
+	record = record.Clone()
+	return tarSource{mayBeStored: true, release: func() { _ = record.Release(context.Background()) }, write: func(ctx context.Context, dest io.Writer) error {
+		var lower []mount.Mount
+		if id, _ := compat.ParentOf(record); id != "" {
+			parent, err := c.Records.Get(ctx, id, nil, cache.NoUpdateLastUsed)
+			if err != nil {
+				return err
+			}
+			defer parent.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the record holds it too
+			mounts, release, err := mountsOf(ctx, parent, group)
+			if err != nil {
+				return err
+			}
+			defer release()
+			lower = mounts
+		}
+		upper, release, err := mountsOf(ctx, record, group)
+		if err != nil {
+			return err
+		}
+		defer release()
+		dir, err := overlay.GetUpperdir(lower, upper)
+		if err != nil {
+			return err
+		}
+		return overlay.WriteUpperdir(ctx, dest, dir, lower)
+	}}
+}
+
+func mountsOf(ctx context.Context, ref cache.ImmutableRef, group session.Group) (_ []mount.Mount, release func(), _ error) {
+	mountable, err := ref.Mount(ctx, true, group)
+	if err != nil {
+		return nil, nil, err
+	}
+	mounts, releaseMounts, err := mountable.Mount()
+	return mounts, func() {
+		if releaseMounts != nil {
+			_ = releaseMounts()
+		}
+	}, err
+}
+
+// tarOf saves decompressing a streamed layer's blob again.
+func tarOf(l layer.Layer) tarSource {
+	return tarSource{diffID: l.DiffID, release: func() {}, write: func(_ context.Context, dest io.Writer) error {
+		file, err := os.Open(l.Tar)
+		if err != nil {
+			return err
+		}
+		_, err = io.Copy(dest, struct{ io.Reader }{file})
+		return errors.Join(err, file.Close())
+	}}
+}
+
+// decompressed takes a blob that is stored.
+func (c *Converter) decompressed(desc ocispec.Descriptor) tarSource {
+	return tarSource{release: func() {}, write: func(ctx context.Context, dest io.Writer) error {
+		blob, err := c.Store.ReaderAt(ctx, desc)
+		if err != nil {
+			return err
+		}
+		defer blob.Close()
+		archive := index.Decompress(bufio.NewReader(content.NewReader(blob)))
+		defer archive.Close()
+		_, err = io.Copy(dest, archive)
+		return err
+	}}
+}
+
+// storedFrames is nil for a conversion, whose blob can then be made again if it is lost.
+func (c *Converter) storedFrames(ctx context.Context, source tarSource) index.StoredFrames {
+	if c.Layers == nil || !source.mayBeStored {
+		return nil
+	}
+	return func(sums [][sha256.Size]byte) [][]byte { return c.Layers.StoredFrames(ctx, sums) }
+}

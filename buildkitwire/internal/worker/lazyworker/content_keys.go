@@ -1,0 +1,164 @@
+package lazyworker
+
+// A step that copies or mounts files has their digests in its cache key. BuildKit would find those by walking the
+// stage over FUSE, so it is given them first. They are hashed here from verified contents, and never taken from an index.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"slices"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/opencontainers/go-digest"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+	"github.com/lazylayer/lazylayer/internal/snapshot"
+)
+
+// withFiles calls use for each selector, unless FUSE serves none of a ref's layers.
+func (w *Worker) withFiles(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector, use func(protocol.FilesRequest) error) error {
+	if ref == nil || len(selectors) == 0 {
+		return nil
+	}
+	mountable, err := ref.Mount(ctx, true, group)
+	if err != nil {
+		return err
+	}
+	mounts, releaseMounts, err := mountable.Mount()
+	if err != nil {
+		return err
+	}
+	defer releaseMounts() //nolint:errcheck // nothing is mounted
+	lowers, release := w.snapshotter.Use(mounts)
+	defer release()
+	for i := 0; i < len(selectors) && len(lowers.Chain) > 0 && err == nil; i++ {
+		err = use(protocol.FilesRequest{Chain: lowers.Chain, Above: dirsAbove(mounts[0], len(lowers.Chain)), Selection: protocol.Selection(selectors[i])})
+	}
+	return err
+}
+
+// dirsAbove returns a read-only mount's layers but for the lowest, in that order.
+func dirsAbove(m mount.Mount, lowest int) []string {
+	dirs := snapshot.LowerDirs(m)
+	slices.Reverse(dirs)
+	return dirs[min(lowest, len(dirs)):]
+}
+
+// FetchFiles starts fetching files that are about to be read. A failure is left for the reader to meet.
+func (w *Worker) FetchFiles(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector) {
+	_ = w.withFiles(ctx, ref, group, selectors, func(request protocol.FilesRequest) error { return w.server.FetchFiles(ctx, request) })
+}
+
+// listForKey tells BuildKit of the selected files, and with withContents their digests. It fails only if a content cannot be had.
+func (w *Worker) listForKey(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector, withContents bool) error {
+	err := w.withFiles(ctx, ref, group, selectors, func(request protocol.FilesRequest) error {
+		if err := ref.Finalize(ctx); err != nil { // it has other metadata until then
+			return err
+		}
+		request.WithContents = withContents
+		done := "lazylayer.listed-v1." + digest.FromString(fmt.Sprintf("%#v %t", request.Selection, withContents)).Encoded()
+		if _, missing := ref.GetExternal(done); missing == nil {
+			return nil
+		}
+		digests, err := w.digestsOf(ctx, request)
+		if err == nil {
+			err = digests.Store(ref)
+		}
+		if err == nil {
+			err = ref.SetExternal(done, []byte{1})
+		}
+		return err
+	})
+	if failure := layer.ErrorIn(err); failure != nil && failure.Fault == layer.Unavailable { // BuildKit would wait as long again
+		return readFailed(failure)
+	} else if err != nil && ctx.Err() == nil {
+		bklog.G(ctx).Infof("a stage's files are hashed one by one: %v", err)
+	}
+	return nil
+}
+
+func (w *Worker) digestsOf(ctx context.Context, request protocol.FilesRequest) (*compat.FileDigests, error) {
+	digests, buffer := &compat.FileDigests{}, make([]byte, 64<<10)
+	return digests, w.server.ListFiles(ctx, request, func(file protocol.ListedFile, content io.Reader) error {
+		var sum digest.Digest
+		mode := fileModeOf(file.Mode)
+		if file.IsWhole {
+			hash, err := compat.NewFileHash(mode, file.UID, file.GID, file.Size, file.Target)
+			if err != nil {
+				return err
+			}
+			if n, err := io.CopyBuffer(hash, content, buffer); err != nil || n != file.Size {
+				return errors.Join(err, io.ErrUnexpectedEOF)
+			}
+			sum = digest.NewDigest(digest.SHA256, hash)
+		}
+		digests.Add(file.Path, mode, file.Target, sum)
+		return nil
+	})
+}
+
+// fileModeOf knows only the types whose digests are made here.
+func fileModeOf(mode uint32) fs.FileMode {
+	result := fs.FileMode(mode) & fs.ModePerm
+	for _, bit := range [...]struct {
+		isSet bool
+		mode  fs.FileMode
+	}{
+		{mode&unix.S_IFMT == unix.S_IFDIR, fs.ModeDir}, {mode&unix.S_IFMT == unix.S_IFLNK, fs.ModeSymlink},
+		{mode&unix.S_ISUID != 0, fs.ModeSetuid}, {mode&unix.S_ISGID != 0, fs.ModeSetgid}, {mode&unix.S_ISVTX != 0, fs.ModeSticky},
+	} {
+		if bit.isSet {
+			result |= bit.mode
+		}
+	}
+	return result
+}
+
+// A RUN's op cannot be wrapped, so what it mounts is listed as soon as that stage is there.
+
+// Loaded is told of each result that a step takes from a cache. It fails if one that a RUN mounts cannot be read.
+func (w *Worker) Loaded(ctx context.Context, ref cache.ImmutableRef, group session.Group) error {
+	// If others use the stage too, it may have been loaded for them, and the RUN may be a hit.
+	selectors, isOnlyUse := w.builds.MountedOf(compat.StepOf(ctx))
+	if len(selectors) == 0 {
+		return nil
+	}
+	defer w.showWaits(ctx, group)()
+	return w.listForKey(ctx, ref, group, selectors, isOnlyUse)
+}
+
+// runningStep is one whose result a RUN will mount.
+type runningStep struct {
+	ctx   context.Context
+	step  digest.Digest
+	group session.Group
+}
+
+// noteRunning is told of each record that is made for a step.
+func (w *Worker) noteRunning(ctx context.Context, made cache.MutableRef, group session.Group) {
+	step := compat.StepOf(ctx)
+	if selectors, _ := w.builds.MountedOf(step); len(selectors) == 0 || !compat.IsStepsRoot(made) {
+		return
+	}
+	for _, build := range w.builds.Of(session.AllSessionIDs(group)) {
+		w.running.Store(made.ID(), runningStep{build.Context(), step, group}) // the step's own context ends with its command
+		context.AfterFunc(build.Context(), func() { w.running.Delete(made.ID()) })
+	}
+}
+
+// StepEnded is told of each result that BuildKit saves, and of the record that the step wrote it to.
+func (w *Worker) StepEnded(ref cache.ImmutableRef, written string) {
+	if running, ok := w.running.LoadAndDelete(written); ok {
+		selectors, _ := w.builds.MountedOf(running.step)
+		_ = w.listForKey(running.ctx, ref, running.group, selectors, true) // BuildKit meets the same failure
+	}
+}

@@ -1,0 +1,111 @@
+package fs
+
+import (
+	"cmp"
+	"io"
+	"path"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/waves"
+)
+
+// Selected is a file of a tree over its parents. Its Name is a whole path, which starts with a slash.
+type Selected struct {
+	File
+	// IsPlain is set for a regular file, a directory or a symlink that a mount of
+	// the tree would serve, and of which File says all: it has no extended attributes.
+	IsPlain bool
+
+	content content
+}
+
+// Select returns the symlinks on the way to a name, and then that file with all that is below it, unless it
+// is missing. Paths are resolved as in a container. It reads no content.
+func (t *Tree) Select(name string, followLastLink bool) (files []Selected, err error) {
+	const maxLinks = 255
+	add := func(name string, n *node) {
+		isPlain := n.id != 0 && n != t.root && len(n.xattrs) == 0 && (n.is(unix.S_IFREG) || n.is(unix.S_IFDIR) || n.is(unix.S_IFLNK))
+		files = append(files, Selected{n.describe(name), isPlain, n.content})
+	}
+	at, trail := "/", []*node{t.root}
+	for rest := strings.Split(path.Clean("/"+name), "/"); len(rest) > 0; {
+		part, dir := rest[0], trail[len(trail)-1]
+		switch rest = rest[1:]; {
+		case dir.dir == nil || len(files) > maxLinks:
+			return files, t.diskError()
+		case part == "..":
+			at, trail = path.Dir(at), trail[:max(len(trail)-1, 1)]
+		case part == "" || part == ".":
+		case lookup(dir, part) == nil:
+			return files, t.diskError()
+		case lookup(dir, part).is(unix.S_IFLNK) && (len(rest) > 0 || followLastLink):
+			link := lookup(dir, part)
+			add(path.Join(at, part), link)
+			if rest = append(strings.Split(link.target, "/"), rest...); path.IsAbs(link.target) {
+				at, trail = "/", trail[:1]
+			}
+		default:
+			at, trail = path.Join(at, part), append(trail, lookup(dir, part))
+		}
+	}
+	var visit func(name string, n *node)
+	visit = func(name string, n *node) {
+		if add(name, n); n.dir != nil {
+			for _, child := range mergedNames(n) {
+				visit(strings.TrimSuffix(name, "/")+"/"+child, lookup(n, child))
+			}
+		}
+	}
+	visit(at, trail[len(trail)-1])
+	return files, t.diskError()
+}
+
+// FetchAll starts fetching the contents of plain files, in few requests. It sorts them into the order in which those arrive.
+func FetchAll(files []Selected) {
+	var readers []*fetch.Reader
+	var wanted [][]byte
+	places := map[*Layer]int{}
+	for _, file := range files {
+		if !file.IsPlain || file.Size == 0 || file.content.layer.Chunks() == nil {
+			continue
+		}
+		source, entry := file.content.layer, file.content.entry
+		if places[source] == 0 {
+			readers, wanted = append(readers, source.Chunks().Reader), append(wanted, make([]byte, len(source.Chunks().Index.Chunks)))
+			places[source] = len(readers)
+		}
+		for i := entry.FirstChunk; i < entry.EndChunk; i++ {
+			wanted[places[source]-1][i] = 1
+		}
+	}
+	profiles := make([]fetch.Profile, len(readers))
+	for i := range profiles {
+		profiles[i] = fetch.Profile(waves.Encode(wanted[i]))
+	}
+	fetch.Replay(readers, profiles)
+	slices.SortStableFunc(files, func(a, b Selected) int {
+		if order := cmp.Compare(places[a.content.layer], places[b.content.layer]); order != 0 || places[a.content.layer] == 0 {
+			return order
+		}
+		return cmp.Compare(a.content.entry.FirstChunk, b.content.entry.FirstChunk)
+	})
+}
+
+// CopyTo writes a plain file's content. As a warmer's, its reads are not taken for a step's.
+func (s Selected) CopyTo(dest io.Writer, buffer []byte) error {
+	for offset := int64(0); offset < s.Size; {
+		n, err := s.content.readAt(buffer, offset, true)
+		if err == nil {
+			_, err = dest.Write(buffer[:n])
+		}
+		if err != nil {
+			return err
+		}
+		offset += int64(n)
+	}
+	return nil
+}

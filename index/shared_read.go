@@ -1,0 +1,87 @@
+package index
+
+import (
+	"crypto/sha256"
+	"hash"
+	"math"
+)
+
+// frames reads the rows that come before the entries of a table whose files share frames.
+func (p *rowParser) frames() {
+	dataEnd := p.index.Ref.BlobSize - p.index.Ref.TailSize
+	for len(p.digests) >= sha256.Size && p.err == nil {
+		chunk := Chunk{BlobOffset: p.lastBlobEnd, Size: int32(p.number(uint64(p.chunkSize)))}
+		p.addChunk(chunk, dataEnd)
+	}
+}
+
+// sharedContent finds a file's frames from its place in the tar.
+func (p *rowParser) sharedContent(e *Entry) {
+	const maxTarSize = maxChunks * maxChunkSize
+	if e.Size = int64(p.number(maxTarSize)); e.Size == 0 {
+		return
+	}
+	chunks := p.index.Chunks
+	p.inFrame += int64(p.number(maxTarSize))
+	for p.frame < len(chunks) && p.inFrame >= int64(chunks[p.frame].Size) {
+		p.inFrame -= int64(chunks[p.frame].Size)
+		p.frame++
+	}
+	e.FirstChunk, e.ChunkOffset = int32(p.frame), int32(min(p.inFrame, math.MaxInt32))
+	if p.frame < len(chunks) && p.inFrame+e.Size <= int64(chunks[p.frame].Size) {
+		e.EndChunk, p.inFrame = e.FirstChunk+1, p.inFrame+e.Size
+		return
+	}
+	var covered int64
+	for ; p.frame < len(chunks) && covered < e.Size && chunks[p.frame].Size > 0; p.frame++ {
+		chunks[p.frame].FileOffset = covered
+		covered += int64(chunks[p.frame].Size)
+	}
+	if e.EndChunk = int32(p.frame); p.inFrame != 0 || covered != e.Size {
+		p.fail(malformed("a file neither lies in one frame nor fills its frames"))
+	}
+}
+
+// tarPlaces finds where chunks start in the tar. It is asked in their order.
+type tarPlaces struct {
+	chunk int32
+	start int64
+}
+
+func (t *tarPlaces) startOf(chunks []Chunk, chunk int32) int64 {
+	for ; t.chunk < chunk; t.chunk++ {
+		t.start += int64(chunks[t.chunk].Size)
+	}
+	return t.start
+}
+
+// frameChecker compares the tar that is written to it with the chunks that should add up to it.
+type frameChecker struct {
+	unseen  []Chunk
+	hash    hash.Hash
+	hashed  int32
+	differs bool
+}
+
+func (c *frameChecker) Write(p []byte) (int, error) {
+	rest := p
+	for len(c.unseen) > 0 && !c.differs {
+		n := min(len(rest), int(c.unseen[0].Size-c.hashed))
+		c.hash.Write(rest[:n])
+		if rest, c.hashed = rest[n:], c.hashed+int32(n); c.hashed < c.unseen[0].Size {
+			break
+		}
+		c.differs = [sha256.Size]byte(c.hash.Sum(nil)) != c.unseen[0].SHA256
+		c.unseen, c.hashed = c.unseen[1:], 0
+		c.hash.Reset()
+	}
+	c.differs = c.differs || len(rest) > 0
+	return len(p), nil
+}
+
+func (c *frameChecker) verdict() error {
+	if _, _ = c.Write(nil); c.differs || len(c.unseen) > 0 {
+		return malformed("its chunks do not add up to the tar")
+	}
+	return nil
+}

@@ -1,0 +1,181 @@
+package index
+
+// The layout for caches. Every frame is a chunk, and small files share one with their headers.
+
+import (
+	"archive/tar"
+	"bufio"
+	"bytes"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/klauspost/compress/zstd"
+	"github.com/opencontainers/go-digest"
+)
+
+// These trade the compression ratio against the cost of a small read. Halving them makes a cache 2 to 10% larger.
+const (
+	sharedFrameSize = 256 << 10
+	// A file over maxSharedFileSize has frames of its own, which are the same in every layer.
+	maxSharedFileSize = 128 << 10
+	ownFrameSize      = 512 << 10
+)
+
+// StoredFrames returns, for each digest, a zstd frame that may have that content, or nil.
+// It may return fewer. It is called from several goroutines.
+type StoredFrames func(sums [][sha256.Size]byte) [][]byte
+
+// WriteShared is [Write] for a layer that only lazylayer is to read lazily. Its small files share frames, and
+// it has no table for other tools, so the blob is smaller and quicker to make. Only [OpenAny] opens it.
+//
+// A large file's chunk is not compressed again if stored has a sound frame of it. Without stored,
+// which may be nil, the same tar and level always give the same blob.
+func WriteShared(blob io.Writer, tar io.Reader, level int, stored StoredFrames) (Ref, error) {
+	encoder, err := frameEncoder(zstd.EncoderLevelFromZstd(level))
+	if err != nil {
+		return Ref{}, err
+	}
+	out, table := &countingWriter{dest: blob}, &tableWriter{sharesFrames: true}
+	var frames, digests []byte
+	err = writeBatches(func(submit func(*batch) error) error {
+		input := sharedScanner{batcher: batcher{submit: submit, batch: newBatch()}, input: bufio.NewReaderSize(tar, 32<<10), table: table}
+		return input.scan()
+	}, func(b *batch) { b.compress(encoder, stored) }, func(b *batch) error {
+		for _, f := range b.frames {
+			frames = binary.AppendUvarint(binary.AppendUvarint(frames, uint64(f.chunk.Size)), uint64(f.chunk.BlobLength))
+			digests = append(digests, f.chunk.SHA256[:]...)
+		}
+		return out.write(b.blob)
+	})
+	if err != nil {
+		return Ref{}, err
+	}
+	if table.unsupported == "" {
+		table.rows, table.digests = append(frames, table.rows...), digests
+	}
+	return writeSharedMetadata(out, table.finish(encoder), encoder)
+}
+
+// writeSharedMetadata ends the blob as Write does, so that any release can verify the table and see its version.
+// Other tools fail on this table of contents, where they would take one without entries for an empty layer.
+func writeSharedMetadata(out *countingWriter, table []byte, encoder *zstd.Encoder) (Ref, error) {
+	const start = `{"version":1,"entries":"only in the compact table",`
+	text := []byte(start + strings.Repeat(" ", sha256.BlockSize-len(start)))
+	hash := sha256.New()
+	hash.Write(text)
+	proof, err := newProof(hash, sha256.BlockSize)
+	if err != nil {
+		return Ref{}, err
+	}
+	text = append(text, tocEnding(table)...)
+	sum, stored, end := sha256.Sum256(text), encoder.EncodeAll(text, nil), trailer{tableSize: int64(len(table)), proof: proof}
+	last := footer(out.size+skippableHeaderSize, int64(len(stored)), int64(len(text)), manifestTypeNone)
+	if err := out.writeSkippable(stored, end.appendLocator(table, sum[:]), last); err != nil {
+		return Ref{}, err
+	}
+	return Ref{TOCDigest: digest.NewDigestFromBytes(digest.SHA256, sum[:]), BlobSize: out.size, TailSize: end.tailSize()}, nil
+}
+
+// sharedScanner cuts a tar so that each file lies within one frame, or has whole frames to itself.
+type sharedScanner struct {
+	batcher
+	input io.Reader
+	table *tableWriter
+
+	tarOffset int64
+	frameRoom int
+	inContent bool // what is read now is file content, not headers
+}
+
+// Read lets archive/tar parse the input while every header byte is kept.
+func (s *sharedScanner) Read(p []byte) (int, error) {
+	n, err := s.input.Read(p)
+	for rest := p[:n]; !s.inContent && len(rest) > 0; {
+		room, err := s.share(1, len(rest))
+		if err != nil {
+			return n, err
+		}
+		rest = rest[copy(room, rest):]
+	}
+	s.tarOffset += int64(n)
+	return n, err
+}
+
+// share returns between least and most bytes of a shared frame, to be filled.
+func (s *sharedScanner) share(least, most int) ([]byte, error) {
+	if s.frameRoom < least {
+		if err := s.startFrame(frame{}); err != nil {
+			return nil, err
+		}
+		s.frameRoom = sharedFrameSize
+	}
+	size := min(most, s.frameRoom)
+	s.frameRoom -= size
+	s.batch.frames[len(s.batch.frames)-1].chunk.Size += int32(size)
+	return s.extendFrame(size), nil
+}
+
+func (s *sharedScanner) scan() error {
+	archive := tar.NewReader(s)
+	for {
+		header, err := archive.Next()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if err != nil && !errors.Is(err, tar.ErrInsecurePath) {
+			return fmt.Errorf("reading the tar: %w", err)
+		}
+		s.table.addAt(header, s.tarOffset)
+		if hasContent(header) {
+			if err := s.cutContent(archive, header.Size); err != nil {
+				return fmt.Errorf("reading %.200q from the tar: %w", header.Name, err)
+			}
+		}
+	}
+	// Whatever follows the end marker counts towards the diff ID too.
+	if _, err := io.Copy(io.Discard, s); err != nil {
+		return fmt.Errorf("reading the tar: %w", err)
+	}
+	return s.finish()
+}
+
+func (s *sharedScanner) cutContent(content io.Reader, size int64) error {
+	s.inContent = true
+	defer func() { s.inContent = false }()
+	if size <= maxSharedFileSize {
+		room, err := s.share(int(size), int(size))
+		if err == nil {
+			_, err = io.ReadFull(content, room)
+		}
+		return err
+	}
+	s.frameRoom = 0
+	for offset := int64(0); offset < size; offset += ownFrameSize {
+		length := min(ownFrameSize, size-offset)
+		if err := s.startFrame(frame{chunk: Chunk{Size: int32(length)}, isReusable: true}); err != nil {
+			return err
+		}
+		if _, err := io.ReadFull(content, s.extendFrame(int(length))); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// isFrameOf reports whether any decoder would make content of a frame that came from elsewhere.
+func isFrameOf(frame, content []byte, scratch *[]byte) bool {
+	decoder, err := strictDecoder()
+	if err != nil || len(frame) == 0 || len(frame) > len(content)+len(content)/64+64 {
+		return false
+	}
+	const slack = 64
+	if cap(*scratch) < len(content)+slack {
+		*scratch = make([]byte, ownFrameSize+slack)
+	}
+	decoded, err := decoder.DecodeAll(frame, (*scratch)[:0])
+	return err == nil && bytes.Equal(decoded, content)
+}

@@ -1,0 +1,75 @@
+package compat
+
+// BuildKit keeps, with each record, the digests of the files that steps have copied or mounted from it. It lists
+// a path's whole parent unless the path is there already, and hashes each file that is listed without a digest.
+// See TestAssumeAContentKeyComesFromRecordsThatAreGiven.
+
+import (
+	"hash"
+	"io/fs"
+	"strings"
+	"sync"
+
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/cache/contenthash"
+	"github.com/opencontainers/go-digest"
+	fstypes "github.com/tonistiigi/fsutil/types"
+)
+
+const contentHashKey = "buildkit.contenthash.v0"
+
+// FileDigests is a listing of files. With each directory it must have all that is below it.
+type FileDigests struct{ records contenthash.CacheRecords }
+
+// NewFileHash returns the hash of a file without extended attributes, to which its content is yet to be written.
+func NewFileHash(mode fs.FileMode, uid, gid uint32, size int64, target string) (hash.Hash, error) {
+	if mode&fs.ModeSymlink != 0 {
+		mode |= fs.ModePerm
+	}
+	return contenthash.NewFromStat(&fstypes.Stat{Mode: uint32(mode), Uid: uid, Gid: gid, Size: size, Linkname: target})
+}
+
+// Add takes an absolute path, and may be given no digest.
+func (d *FileDigests) Add(path string, mode fs.FileMode, target string, sum digest.Digest) {
+	key := strings.ReplaceAll(strings.TrimSuffix(path, "/"), "/", "\x00")
+	record := &contenthash.CacheRecord{Type: contenthash.CacheRecordTypeFile, Digest: sum.String()}
+	switch {
+	case mode&fs.ModeSymlink != 0:
+		record.Type, record.Linkname = contenthash.CacheRecordTypeSymlink, target
+	case mode.IsDir():
+		d.records.Paths = append(d.records.Paths, &contenthash.CacheRecordWithPath{Path: key, Record: &contenthash.CacheRecord{Type: contenthash.CacheRecordTypeDir}})
+		record.Type, key = contenthash.CacheRecordTypeDirHeader, key+"\x00"
+	}
+	d.records.Paths = append(d.records.Paths, &contenthash.CacheRecordWithPath{Path: key, Record: record})
+}
+
+var storingDigests sync.Mutex
+
+// Store adds the listing to what BuildKit has of a finalized record.
+func (d *FileDigests) Store(record cache.RefMetadata) error {
+	storingDigests.Lock()
+	defer storingDigests.Unlock()
+	var known contenthash.CacheRecords
+	if encoded, missing := record.GetExternal(contentHashKey); missing == nil {
+		if err := known.UnmarshalVT(encoded); err != nil {
+			return err
+		}
+	}
+	// Of two for one path the later counts, so those without a digest go first.
+	var all contenthash.CacheRecords
+	for _, hasDigest := range []bool{false, true} {
+		for _, paths := range [][]*contenthash.CacheRecordWithPath{known.Paths, d.records.Paths} {
+			for _, p := range paths {
+				if (p.Record.Digest != "") == hasDigest {
+					all.Paths = append(all.Paths, p)
+				}
+			}
+		}
+	}
+	encoded, err := all.MarshalVT()
+	if err == nil {
+		err = record.SetExternal(contentHashKey, encoded)
+	}
+	contenthash.ClearCacheContext(record)
+	return err
+}

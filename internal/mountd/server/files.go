@@ -1,0 +1,125 @@
+package server
+
+// Files that a step copies or mounts from another stage. The daemon gets them here, and not one by one through FUSE.
+
+import (
+	"bufio"
+	"context"
+	"io"
+	"path"
+	"strings"
+
+	"github.com/moby/patternmatcher"
+
+	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+)
+
+// selectFiles returns those whose contents are asked for, and the others of the listing.
+func (srv *server) selectFiles(ctx context.Context, request protocol.FilesRequest) (selected, others []fs.Selected, err error) {
+	stacks := srv.layers.chain(ctx, request.Chain)
+	top, s := stacks[len(stacks)-1], request.Selection
+	if err := top.wait(ctx); err != nil {
+		return nil, nil, err
+	}
+	tree := top.tree
+	for _, dir := range request.Above {
+		if tree, err = fs.Extracted(tree, dir); err != nil {
+			return nil, nil, err
+		}
+	}
+	if !s.HasPatterns() {
+		selected, err = tree.Select(s.Path, s.FollowsLink)
+		return selected, nil, err
+	}
+	all, err := tree.Select("/", false)
+	matches := matcherOf(s)
+	others = all[:0]
+	for _, file := range all {
+		if matches(file.Name) {
+			selected = append(selected, file)
+		} else {
+			others = append(others, file)
+		}
+	}
+	return selected, others, err
+}
+
+// matcherOf need not be exact: BuildKit reads for itself whatever it misses.
+func matcherOf(s protocol.Selection) func(name string) bool {
+	include, includeErr := patternmatcher.New(s.Include)
+	exclude, excludeErr := patternmatcher.New(s.Exclude)
+	depth := strings.Count(strings.TrimSuffix(s.Path, "/"), "/")
+	return func(name string) bool {
+		parts := strings.SplitN(name, "/", depth+2)
+		if len(parts) <= depth || includeErr != nil || excludeErr != nil {
+			return false
+		}
+		start := path.Join("/", strings.Join(parts[:depth+1], "/"))
+		if matches, _ := path.Match(s.Path, start); start != s.Path && (!matches || !s.HasWildcard) {
+			return false
+		} else if len(parts) == depth+1 {
+			return true
+		}
+		isIncluded, _ := include.MatchesOrParentMatches(parts[depth+1])
+		isExcluded, _ := exclude.MatchesOrParentMatches(parts[depth+1])
+		return (isIncluded || len(s.Include) == 0) && !isExcluded
+	}
+}
+
+func (srv *server) fetchFiles(ctx context.Context, request protocol.FilesRequest) (protocol.Nothing, error) {
+	selected, _, err := srv.selectFiles(ctx, request)
+	fs.FetchAll(selected)
+	return protocol.Nothing{}, err
+}
+
+func (srv *server) listFiles(ctx context.Context, request protocol.FilesRequest) (io.ReadCloser, error) {
+	selected, others, err := srv.selectFiles(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	if request.WithContents {
+		fs.FetchAll(selected)
+	}
+	listing, output := io.Pipe()
+	go func() {
+		buffered := bufio.NewWriterSize(output, 128<<10)
+		err := writeFiles(buffered, others, false)
+		if err == nil {
+			err = writeFiles(buffered, selected, request.WithContents)
+		}
+		if err == nil {
+			err = buffered.Flush()
+		} else if ctx.Err() == nil {
+			err = srv.readFailed(request.Chain, err)
+		}
+		output.CloseWithError(err)
+	}()
+	return listing, nil
+}
+
+func writeFiles(dest *bufio.Writer, files []fs.Selected, withContents bool) error {
+	buffer := make([]byte, 512<<10) // a chunk that is read whole is not kept in memory
+	for _, file := range files {
+		attributes := protocol.ListedAttributes{Mode: file.Mode, UID: file.UID, GID: file.GID, Size: file.Size, IsWhole: file.IsPlain && withContents}
+		err := protocol.ListedFile{ListedAttributes: attributes, Path: file.Name, Target: file.Target}.WriteRecord(dest)
+		if err == nil && attributes.IsWhole {
+			err = file.CopyTo(dest, buffer)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// readFailed has the next hit on these layers ask for their blobs again.
+func (srv *server) readFailed(chain layer.Chain, cause error) *layer.Error {
+	for _, l := range chain {
+		if opened := srv.layers.find(l); opened != nil && l.IsLazy() {
+			opened.failed.Store(true)
+		}
+	}
+	return layer.Classify("", cause)
+}

@@ -1,0 +1,48 @@
+package waves
+
+import (
+	"hash/fnv"
+	"slices"
+	"strings"
+	"unicode"
+)
+
+// Command is what makes steps alike: short hashes of the words that they run, sorted. It is never nil.
+type Command []uint16
+
+const (
+	maxWords = 48
+	// Two commands are alike if they share more than this part of their words.
+	leastLikeness = 0.5
+)
+
+// CommandOf leaves out the shell, and words with several digits: versions, dates and hashes change from build to build.
+func CommandOf(arguments []string) Command {
+	if len(arguments) > 2 && arguments[len(arguments)-2] == "-c" {
+		arguments = arguments[len(arguments)-1:]
+	}
+	command := Command{}
+	for word := range strings.FieldsFuncSeq(strings.Join(arguments, " "), func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(";&|()<>`'\"=\\", r) }) {
+		if strings.IndexFunc(word, unicode.IsDigit) == strings.LastIndexFunc(word, unicode.IsDigit) {
+			hash := fnv.New32a()
+			hash.Write([]byte(word))
+			command = append(command, uint16(hash.Sum32()>>16^hash.Sum32()))
+		}
+	}
+	slices.Sort(command)
+	command = slices.Compact(command)
+	return command[:min(len(command), maxWords)]
+}
+
+func (c Command) likeness(other Command) float64 {
+	shared := 0
+	for _, word := range c {
+		if slices.Contains(other, word) {
+			shared++
+		}
+	}
+	if all := len(c) + len(other) - shared; all > 0 {
+		return float64(shared) / float64(all)
+	}
+	return 1
+}

@@ -1,0 +1,215 @@
+package waves
+
+// A layer's profile has a row of waves for each of the steps that have read it.
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+)
+
+// What a step may be told of a chunk besides its wave. Its reads of these do not reach the FUSE server.
+const (
+	// Warmed chunks were put in the page cache for it.
+	Warmed = 254
+	// ReadBefore chunks were read by an earlier step.
+	ReadBefore = 255
+)
+
+const (
+	stepsVersion = "v2:"
+	// A chunk stays in a row until the step has run fullStrength times without it.
+	fullStrength = 3
+	// A row's byte is the wave, and above that the strength.
+	strengthShift = 5
+	waveMask      = 1<<strengthShift - 1
+
+	// lifetime is how long a row outlasts its step's last run.
+	lifetime     = 30 * 24 * time.Hour
+	maxRows      = 32
+	maxRowsAlike = 4
+	maxInflated  = 8 << 20
+)
+
+type row struct {
+	// command is nil in a profile of version 1, which is for any step.
+	command Command
+	lastRun int64 // Unix seconds
+	chunks  []byte
+}
+
+// rows has the latest first.
+type rows []row
+
+func parse(profile string) (rows, error) {
+	if strings.HasPrefix(profile, version) {
+		waveOf, err := inflate(profile[len(version):], maxInflated)
+		for i, wave := range waveOf {
+			if wave != 0 {
+				waveOf[i] = min(wave, Last) | 1<<strengthShift
+			}
+		}
+		return rows{{chunks: waveOf}}, err
+	}
+	encoded, known := strings.CutPrefix(profile, stepsVersion)
+	if !known {
+		return nil, errors.New("this release does not know its version")
+	}
+	rest, err := inflate(encoded, maxInflated)
+	if err != nil {
+		return nil, err
+	}
+	const fixedSize = 8 + 1
+	count, n := binary.Uvarint(rest)
+	if n <= 0 || count > maxInflated {
+		return nil, errCutShort
+	}
+	var all rows
+	for rest = rest[n:]; len(rest) > 0 && len(all) < maxRows; {
+		if len(rest) < fixedSize || len(rest) < fixedSize+2*int(rest[8])+int(count) {
+			return nil, errCutShort
+		}
+		r := row{lastRun: int64(binary.LittleEndian.Uint64(rest)), command: make(Command, rest[8])}
+		rest = rest[fixedSize:]
+		for i := range r.command {
+			r.command[i], rest = binary.LittleEndian.Uint16(rest), rest[2:]
+		}
+		r.chunks, rest = rest[:count], rest[count:]
+		all = append(all, r)
+	}
+	return all, nil
+}
+
+var errCutShort = errors.New("it is cut short")
+
+// parseOrNone is for all but the replay, which reports a profile that is damaged.
+func parseOrNone(profile string) rows {
+	if all, err := parse(profile); err == nil {
+		return all
+	}
+	return nil
+}
+
+func (all rows) String() string {
+	if len(all) == 0 {
+		return ""
+	} else if all[0].command == nil {
+		return Encode(all[0].waves())
+	}
+	text := binary.AppendUvarint(nil, uint64(len(all[0].chunks)))
+	for _, r := range all {
+		longer := append(binary.LittleEndian.AppendUint64(text, uint64(r.lastRun)), byte(len(r.command)))
+		for _, word := range r.command {
+			longer = binary.LittleEndian.AppendUint16(longer, word)
+		}
+		if longer = append(longer, r.chunks...); len(longer) <= maxInflated {
+			text = longer
+		}
+	}
+	return stepsVersion + deflate(text)
+}
+
+func (r row) waves() []byte {
+	waveOf := bytes.Clone(r.chunks)
+	for i := range waveOf {
+		waveOf[i] = min(waveOf[i]&waveMask, Last)
+	}
+	return waveOf
+}
+
+// closest returns the row of the step that is most like a command, and the latest of equals. It is empty if none is alike.
+func (all rows) closest(command Command) (best row) {
+	likeness := leastLikeness
+	for _, r := range all {
+		if r.command == nil {
+			return r
+		} else if l := r.command.likeness(command); l > likeness {
+			best, likeness = r, l
+		}
+	}
+	return best
+}
+
+// trimmed keeps one row for each command, and few for one that changes from build to build.
+func (all rows) trimmed() (kept rows) {
+	slices.SortStableFunc(all, func(a, b row) int { return cmp.Compare(b.lastRun, a.lastRun) })
+	for _, r := range all {
+		alike, isSuperseded := 0, len(kept) > 0 && (r.command == nil || len(r.chunks) != len(kept[0].chunks))
+		for _, later := range kept {
+			if isSuperseded = isSuperseded || slices.Equal(later.command, r.command); later.command.likeness(r.command) > leastLikeness {
+				alike++
+			}
+		}
+		if !isSuperseded && alike < maxRowsAlike && len(kept) < maxRows {
+			kept = append(kept, r)
+		}
+	}
+	return kept
+}
+
+// ForStep returns, as a profile of version 1, what steps like this one have read. One that is damaged is returned as it is.
+func ForStep(profile string, command Command) string {
+	all, err := parse(profile)
+	if err != nil {
+		return profile
+	}
+	return Encode(all.closest(command).waves())
+}
+
+// Learn returns a profile that also has one run of a step. seen has a wave, [Warmed], [ReadBefore] or zero for each chunk.
+func Learn(profile string, command Command, seen []byte, now time.Time) string {
+	all := parseOrNone(profile)
+	expected := all.closest(command).chunks
+	if len(expected) != len(seen) {
+		expected = make([]byte, len(seen))
+	}
+	learnt := row{command: command, lastRun: now.Unix(), chunks: make([]byte, len(seen))}
+	// A warmed chunk fares as the last expected one before it that was left cold, and whose use could therefore be seen.
+	witness := byte(ReadBefore)
+	for i, wave := range seen {
+		switch {
+		case wave == Warmed && expected[i] == 0:
+			wave = 0
+		case wave == Warmed:
+			wave = witness
+		case expected[i] != 0:
+			witness = wave
+		}
+		switch {
+		case wave == ReadBefore:
+			learnt.chunks[i] = expected[i]
+		case wave != 0:
+			learnt.chunks[i] = wave | fullStrength<<strengthShift
+		case expected[i]>>strengthShift > 1:
+			learnt.chunks[i] = expected[i] - 1<<strengthShift
+		}
+	}
+	all = slices.Insert(slices.DeleteFunc(all, func(r row) bool { return r.command == nil || slices.Equal(r.command, command) }), 0, learnt)
+	return slices.DeleteFunc(all.trimmed(), func(r row) bool { return isZero(r.chunks) }).String()
+}
+
+// Merge returns the rows of two profiles of one blob. Of two for the same command, the later counts.
+func Merge(known, imported string) string {
+	if known == "" || imported == "" || known == imported {
+		return cmp.Or(known, imported)
+	}
+	return slices.Concat(parseOrNone(known), parseOrNone(imported)).trimmed().String()
+}
+
+// ForExport leaves out the rows of steps that have not run for long, and then the oldest until the text has maxSize bytes at most.
+func ForExport(profile string, maxSize int, now time.Time) string {
+	all := parseOrNone(profile)
+	alive := slices.DeleteFunc(slices.Clone(all), func(r row) bool { return r.command != nil && now.Sub(time.Unix(r.lastRun, 0)) > lifetime })
+	if len(alive) != len(all) || len(all) == 0 {
+		profile = alive.String()
+	}
+	for len(profile) > max(maxSize, 0) {
+		alive = alive[:len(alive)*3/4]
+		profile = alive.String()
+	}
+	return profile
+}
