@@ -6,6 +6,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -19,6 +20,9 @@ type Selected struct {
 	// IsPlain is set for a regular file, a directory or a symlink that a mount of
 	// the tree would serve, and of which File says all: it has no extended attributes.
 	IsPlain bool
+	// IsLinked is set for a file that has other names in its layer.
+	IsLinked   bool
+	AccessTime time.Time
 
 	content content
 }
@@ -29,7 +33,7 @@ func (t *Tree) Select(name string, followLastLink bool) (files []Selected, err e
 	const maxLinks = 255
 	add := func(name string, n *node) {
 		isPlain := n.id != 0 && n != t.root && len(n.xattrs) == 0 && (n.is(unix.S_IFREG) || n.is(unix.S_IFDIR) || n.is(unix.S_IFLNK))
-		files = append(files, Selected{n.describe(name), isPlain, n.content})
+		files = append(files, Selected{n.describe(name), isPlain, n.dir == nil && n.links > 1, time.Unix(0, n.accessTime), n.content})
 	}
 	at, trail := "/", []*node{t.root}
 	for rest := strings.Split(path.Clean("/"+name), "/"); len(rest) > 0; {

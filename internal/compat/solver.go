@@ -2,6 +2,7 @@ package compat
 
 import (
 	"context"
+	"errors"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/moby/buildkit/cache"
@@ -9,6 +10,7 @@ import (
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/solver/llbsolver/errdefs"
 	"github.com/moby/buildkit/solver/pb"
 	"github.com/moby/buildkit/util/contentutil"
 	"github.com/moby/buildkit/worker"
@@ -73,4 +75,11 @@ func WithLazyBlobs(remotes []*solver.Remote, err error) ([]*solver.Remote, error
 		remotes[i].Provider = provider
 	}
 	return remotes, err
+}
+
+// ReleaseFailedStep lets go of the refs that an op's error holds for debugging. It is for an error that the solver will not see.
+func ReleaseFailedStep(err error) {
+	if failed, ok := errors.AsType[*errdefs.ExecError](err); ok {
+		_ = failed.Release()
+	}
 }

@@ -1,9 +1,12 @@
 package compat
 
 import (
+	"context"
 	"path/filepath"
 
 	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/db"
 	"github.com/moby/buildkit/worker/base"
 	bolt "go.etcd.io/bbolt"
@@ -34,3 +37,17 @@ func IsPooled(mounts []mount.Mount, poolDir string) bool {
 // VolatileAfterWorkDir is to be appended to an overlay's workdir option. BuildKit would remove an option of
 // that name, and its differ would not know it. It drops workdir from a mount that it makes read-only.
 const VolatileAfterWorkDir = ",volatile"
+
+// MountsOf returns a ref's read-only mounts, without making them. The top layer of an overlay is its first lower directory.
+func MountsOf(ctx context.Context, ref cache.ImmutableRef, group session.Group) (_ []mount.Mount, release func(), _ error) {
+	mountable, err := ref.Mount(ctx, true, group)
+	if err != nil {
+		return nil, nil, err
+	}
+	mounts, releaseMounts, err := mountable.Mount()
+	return mounts, func() {
+		if releaseMounts != nil {
+			_ = releaseMounts()
+		}
+	}, err
+}

@@ -107,8 +107,34 @@ func (f *stepFinder) WriteRawProgress(p *progress.Progress) error {
 	return nil
 }
 
-// IsStepsRoot reports whether a new record is what a RUN or a COPY writes its layer to.
-func IsStepsRoot(record cache.RefMetadata) bool {
-	description := record.GetDescription()
-	return strings.HasPrefix(description, "mount / from exec ") || strings.HasPrefix(description, "fileop target")
+// IsStepsRoot reports whether a record that was made with ctx is what a RUN or a file operation writes its layer to.
+func IsStepsRoot(ctx context.Context, record cache.RefMetadata) bool {
+	return ctx.Value(stepKey{}) != nil || strings.HasPrefix(record.GetDescription(), "mount / from exec ")
+}
+
+// DirectoryCopy is a file operation that does nothing but copy a whole directory's contents, with their modes and times.
+type DirectoryCopy struct {
+	// Source and Base are inputs. Base is negative for scratch.
+	Source, Base int
+	Dest         string
+	// SetsOwner is set if all files get the same.
+	SetsOwner bool
+}
+
+// DirectoryCopyOf does not know whether the source is a directory.
+func DirectoryCopyOf(v solver.Vertex) (_ DirectoryCopy, ok bool) {
+	definition, _ := v.Sys().(*pb.Op)
+	actions := definition.GetFile().GetActions()
+	if len(actions) != 1 || actions[0].GetCopy() == nil {
+		return DirectoryCopy{}, false
+	}
+	c := actions[0].GetCopy()
+	found := DirectoryCopy{Source: int(actions[0].SecondaryInput), Base: int(actions[0].Input), Dest: c.Dest, SetsOwner: c.Owner != nil}
+	if found.Source < 0 || max(found.Source, found.Base) >= len(v.Inputs()) {
+		return found, false
+	}
+	source := InputsOf(v)[found.Source]
+	selector := source.Selected[0]
+	return found, found.Source != found.Base && c.DirCopyContents && c.Mode == -1 && c.ModeStr == "" && c.Timestamp == -1 &&
+		!selector.HasWildcard && len(selector.Include)+len(selector.Exclude) == 0
 }

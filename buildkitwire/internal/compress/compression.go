@@ -70,10 +70,17 @@ func formatOf(config compression.Config, sharesFrames bool) format {
 	return format{*config.Level, sharesFrames}
 }
 
+func (f format) write(blob io.Writer, tar io.Reader, stored index.StoredFrames) (index.Ref, error) {
+	if f.sharesFrames {
+		return index.WriteShared(blob, tar, f.level, stored)
+	}
+	return index.Write(blob, tar, f.level)
+}
+
 func (f format) compressor() (compression.Compressor, compression.Finalizer) {
 	var last *blobWriter
 	compressor := func(dest io.Writer, _ string) (io.WriteCloser, error) {
-		last = newBlobWriter(dest, f, nil)
+		last = newBlobWriter(dest, f)
 		return last, nil
 	}
 	finalizer := func(context.Context, content.Store) (map[string]string, error) {
@@ -97,16 +104,12 @@ type blobWriter struct {
 	err  error
 }
 
-func newBlobWriter(dest io.Writer, f format, stored index.StoredFrames) *blobWriter {
+func newBlobWriter(dest io.Writer, f format) *blobWriter {
 	tar, input := io.Pipe()
 	w := &blobWriter{PipeWriter: input, done: make(chan struct{})}
 	go func() {
 		defer close(w.done)
-		if f.sharesFrames {
-			w.ref, w.err = index.WriteShared(dest, tar, f.level, stored)
-		} else {
-			w.ref, w.err = index.Write(dest, tar, f.level)
-		}
+		w.ref, w.err = f.write(dest, tar, nil)
 		tar.CloseWithError(w.err)
 	}()
 	return w

@@ -1,7 +1,6 @@
 package compress
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"io"
@@ -124,21 +123,18 @@ func (c *Converter) compress(j *job, source tarSource) (desc ocispec.Descriptor,
 	}
 	j.blob.change(func() { j.blob.file = file })
 
-	compressor, diffID := newBlobWriter(&growingWriter{dest: writer, blob: j.blob}, j.format, c.storedFrames(ctx, source)), digest.SHA256.Digester()
-	archive := bufio.NewWriterSize(&yieldingWriter{ctx: ctx, dest: io.MultiWriter(diffID.Hash(), compressor), isUrgent: &j.isUrgent}, 128<<10)
-	if err = source.write(ctx, archive); err == nil {
-		err = archive.Flush()
-	}
+	archive, diffID := relay(func(dest io.Writer) error {
+		return source.write(ctx, &yieldingWriter{ctx: ctx, dest: dest, isUrgent: &j.isUrgent})
+	}), digest.SHA256.Digester()
+	defer archive.Close()
+	written, err := j.format.write(&growingWriter{dest: writer, blob: j.blob}, io.TeeReader(archive, diffID.Hash()), c.storedFrames(ctx, source))
 	if err != nil {
-		_ = compressor.CloseWithError(err)
-	}
-	if closeErr := compressor.Close(); err != nil || closeErr != nil {
-		return desc, errors.Join(err, closeErr)
+		return desc, err
 	}
 	if source.diffID != "" && source.diffID != diffID.Digest() {
 		return desc, errors.New("its tar has changed on disk")
 	}
-	desc = ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: writer.Digest(), Size: compressor.ref.BlobSize, Annotations: chunked.Annotations(compressor.ref)}
+	desc = ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: writer.Digest(), Size: written.BlobSize, Annotations: chunked.Annotations(written)}
 	desc.Annotations[labels.LabelUncompressed] = diffID.Digest().String()
 	j.blob.end(desc, nil) // an upload need not wait for the disk
 	return desc, c.commit(ctx, writer, desc)

@@ -199,7 +199,7 @@ type records struct {
 
 func (r records) New(ctx context.Context, parent cache.ImmutableRef, group session.Group, options ...cache.RefOption) (cache.MutableRef, error) {
 	made, err := r.Manager.New(ctx, parent, group, options...)
-	if err != nil || !compat.IsStepsRoot(made) {
+	if err != nil || !compat.IsStepsRoot(ctx, made) {
 		return made, err
 	}
 	for _, build := range r.converter.Builds.Of(session.AllSessionIDs(group)) {

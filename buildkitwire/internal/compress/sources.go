@@ -33,14 +33,14 @@ func (c *Converter) changesOf(record cache.ImmutableRef, group session.Group) ta
 				return err
 			}
 			defer parent.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the record holds it too
-			mounts, release, err := mountsOf(ctx, parent, group)
+			mounts, release, err := compat.MountsOf(ctx, parent, group)
 			if err != nil {
 				return err
 			}
 			defer release()
 			lower = mounts
 		}
-		upper, release, err := mountsOf(ctx, record, group)
+		upper, release, err := compat.MountsOf(ctx, record, group)
 		if err != nil {
 			return err
 		}
@@ -51,19 +51,6 @@ func (c *Converter) changesOf(record cache.ImmutableRef, group session.Group) ta
 		}
 		return overlay.WriteUpperdir(ctx, dest, dir, lower)
 	}}
-}
-
-func mountsOf(ctx context.Context, ref cache.ImmutableRef, group session.Group) (_ []mount.Mount, release func(), _ error) {
-	mountable, err := ref.Mount(ctx, true, group)
-	if err != nil {
-		return nil, nil, err
-	}
-	mounts, releaseMounts, err := mountable.Mount()
-	return mounts, func() {
-		if releaseMounts != nil {
-			_ = releaseMounts()
-		}
-	}, err
 }
 
 // tarOf saves decompressing a streamed layer's blob again.

@@ -156,7 +156,14 @@ func (c *Client) FetchFiles(ctx context.Context, request protocol.FilesRequest) 
 	return err
 }
 
-// ListFiles calls visit for each file, in no order. It must read all of the content.
+// WriteFiles makes copies of a directory's files.
+func (c *Client) WriteFiles(ctx context.Context, request protocol.WriteRequest) error {
+	_, err := ask(ctx, c, protocol.WriteFiles, request)
+	return err
+}
+
+// ListFiles calls visit for each file, which must read all of the content. Without contents and
+// patterns, each directory comes right before all that is below it.
 func (c *Client) ListFiles(ctx context.Context, request protocol.FilesRequest, visit func(_ protocol.ListedFile, content io.Reader) error) error {
 	body, err := download(ctx, c, protocol.ListFiles, request)
 	if err != nil {

@@ -32,6 +32,17 @@ type FilesRequest struct {
 	WithContents bool
 }
 
+// WriteRequest asks for all that is below a selected directory to be made in Dest, which is empty.
+type WriteRequest struct {
+	Files FilesRequest
+	Dest  string
+	// Owner, unless it is nil, is that of every file.
+	Owner *Owner
+}
+
+// Owner is a file's.
+type Owner struct{ UID, GID uint32 }
+
 // ListedFile is one record of a listing.
 type ListedFile struct {
 	ListedAttributes
@@ -44,9 +55,11 @@ type ListedAttributes struct {
 	Size           int64
 	// IsWhole is set if the record says all that a mount would, but for times. Size bytes of content then follow it.
 	IsWhole bool
+	// IsCopyable is set if WriteFiles can make the file.
+	IsCopyable bool
 }
 
-const listedAttributesSize = 3*4 + 8 + 1
+const listedAttributesSize = 3*4 + 8 + 2
 
 // WriteRecord is by hand: a listing may have a million, and JSON would mangle names that are not UTF-8.
 func (f ListedFile) WriteRecord(dest *bufio.Writer) error {

@@ -44,6 +44,7 @@ const (
 	Profiles       Method[[]layer.Layer, map[digest.Digest]fetch.Profile] = "/profiles"
 	ReadsSince     Method[ReadsRequest, map[digest.Digest][]byte]         = "/reads-since"
 	FetchFiles     Method[FilesRequest, Nothing]                          = "/fetch-files"
+	WriteFiles     Method[WriteRequest, Nothing]                          = "/write-files"
 	FetchRemaining Method[layer.Layer, Nothing]                           = "/fetch-remaining"
 	HeldParts      Method[layer.Layer, []layer.Part]                      = "/held-parts"
 	DropAllBut     Method[[]digest.Digest, Nothing]                       = "/drop-all-but"

@@ -16,6 +16,9 @@ import (
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
+// contentBufferSize takes a whole chunk, which is then not kept in memory.
+const contentBufferSize = 512 << 10
+
 // selectFiles returns those whose contents are asked for, and the others of the listing.
 func (srv *server) selectFiles(ctx context.Context, request protocol.FilesRequest) (selected, others []fs.Selected, err error) {
 	stacks := srv.layers.chain(ctx, request.Chain)
@@ -85,9 +88,9 @@ func (srv *server) listFiles(ctx context.Context, request protocol.FilesRequest)
 	listing, output := io.Pipe()
 	go func() {
 		buffered := bufio.NewWriterSize(output, 128<<10)
-		err := writeFiles(buffered, others, false)
+		err := writeListing(buffered, others, false)
 		if err == nil {
-			err = writeFiles(buffered, selected, request.WithContents)
+			err = writeListing(buffered, selected, request.WithContents)
 		}
 		if err == nil {
 			err = buffered.Flush()
@@ -99,10 +102,10 @@ func (srv *server) listFiles(ctx context.Context, request protocol.FilesRequest)
 	return listing, nil
 }
 
-func writeFiles(dest *bufio.Writer, files []fs.Selected, withContents bool) error {
-	buffer := make([]byte, 512<<10) // a chunk that is read whole is not kept in memory
+func writeListing(dest *bufio.Writer, files []fs.Selected, withContents bool) error {
+	buffer := make([]byte, contentBufferSize)
 	for _, file := range files {
-		attributes := protocol.ListedAttributes{Mode: file.Mode, UID: file.UID, GID: file.GID, Size: file.Size, IsWhole: file.IsPlain && withContents}
+		attributes := protocol.ListedAttributes{Mode: file.Mode, UID: file.UID, GID: file.GID, Size: file.Size, IsWhole: file.IsPlain && withContents, IsCopyable: isCopyable(file)}
 		err := protocol.ListedFile{ListedAttributes: attributes, Path: file.Name, Target: file.Target}.WriteRecord(dest)
 		if err == nil && attributes.IsWhole {
 			err = file.CopyTo(dest, buffer)

@@ -71,6 +71,7 @@ func Serve(stateDir, cacheSize string) error {
 	protocol.Profiles.Handle(mux, srv.profiles)
 	protocol.ReadsSince.Handle(mux, srv.readsSince)
 	protocol.FetchFiles.Handle(mux, srv.fetchFiles)
+	protocol.WriteFiles.Handle(mux, srv.writeFiles)
 	protocol.ListFiles.Handle(mux, srv.listFiles)
 	protocol.StoredFrames.Handle(mux, srv.storedFrames)
 	protocol.FetchRemaining.Handle(mux, srv.fetchRemaining)

@@ -29,15 +29,11 @@ func (w *Worker) withFiles(ctx context.Context, ref cache.ImmutableRef, group se
 	if ref == nil || len(selectors) == 0 {
 		return nil
 	}
-	mountable, err := ref.Mount(ctx, true, group)
+	mounts, releaseMounts, err := compat.MountsOf(ctx, ref, group)
 	if err != nil {
 		return err
 	}
-	mounts, releaseMounts, err := mountable.Mount()
-	if err != nil {
-		return err
-	}
-	defer releaseMounts() //nolint:errcheck // nothing is mounted
+	defer releaseMounts()
 	lowers, release := w.snapshotter.Use(mounts)
 	defer release()
 	for i := 0; i < len(selectors) && len(lowers.Chain) > 0 && err == nil; i++ {
@@ -56,6 +52,16 @@ func dirsAbove(m mount.Mount, lowest int) []string {
 // FetchFiles starts fetching files that are about to be read. A failure is left for the reader to meet.
 func (w *Worker) FetchFiles(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector) {
 	_ = w.withFiles(ctx, ref, group, selectors, func(request protocol.FilesRequest) error { return w.server.FetchFiles(ctx, request) })
+}
+
+// unlessBuildKitCan returns an error only if BuildKit, which now takes over, would wait as long for the same.
+func unlessBuildKitCan(ctx context.Context, what string, err error) error {
+	if failure := layer.ErrorIn(err); failure != nil && failure.Fault == layer.Unavailable {
+		return readFailed(failure)
+	} else if err != nil && ctx.Err() == nil {
+		bklog.G(ctx).Infof("a stage's files are %s one by one: %v", what, err)
+	}
+	return nil
 }
 
 // listForKey tells BuildKit of the selected files, and with withContents their digests. It fails only if a content cannot be had.
@@ -78,12 +84,7 @@ func (w *Worker) listForKey(ctx context.Context, ref cache.ImmutableRef, group s
 		}
 		return err
 	})
-	if failure := layer.ErrorIn(err); failure != nil && failure.Fault == layer.Unavailable { // BuildKit would wait as long again
-		return readFailed(failure)
-	} else if err != nil && ctx.Err() == nil {
-		bklog.G(ctx).Infof("a stage's files are hashed one by one: %v", err)
-	}
-	return nil
+	return unlessBuildKitCan(ctx, "hashed", err)
 }
 
 func (w *Worker) digestsOf(ctx context.Context, request protocol.FilesRequest) (*compat.FileDigests, error) {
@@ -146,7 +147,7 @@ type runningStep struct {
 // noteRunning is told of each record that is made for a step.
 func (w *Worker) noteRunning(ctx context.Context, made cache.MutableRef, group session.Group) {
 	step := compat.StepOf(ctx)
-	if selectors, _ := w.builds.MountedOf(step); len(selectors) == 0 || !compat.IsStepsRoot(made) {
+	if selectors, _ := w.builds.MountedOf(step); len(selectors) == 0 || !compat.IsStepsRoot(ctx, made) {
 		return
 	}
 	for _, build := range w.builds.Of(session.AllSessionIDs(group)) {

@@ -13,13 +13,14 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
 // ResolveOp wraps a step such as COPY, which has no executor. Its files are fetched together, and it fails if the FUSE server dies under it.
 func (w *Worker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBridge, sessions *session.Manager, proxy worker.ProxyOpt) (solver.Op, error) {
 	op, err := w.Worker.ResolveOp(v, bridge, sessions, proxy)
 	if err == nil && compat.CanWrapOp(v) {
-		return fileOp{op, w, v.Digest(), compat.InputsOf(v)}, nil
+		return fileOp{op, w, v, compat.InputsOf(v)}, nil
 	}
 	return op, err
 }
@@ -27,7 +28,7 @@ func (w *Worker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBridge, s
 type fileOp struct {
 	solver.Op
 	worker *Worker
-	step   digest.Digest
+	step   solver.Vertex
 	inputs []compat.Input
 }
 
@@ -70,18 +71,64 @@ func (w *Worker) showWaits(ctx context.Context, group session.Group) (stop func(
 func (o fileOp) Exec(ctx context.Context, job solver.JobContext, inputs []solver.Result) ([]solver.Result, error) {
 	check := o.worker.Guard()
 	defer o.worker.showWaits(ctx, job.Session())()
-	for i, input := range inputs {
-		o.worker.FetchFiles(ctx, refOf(input), job.Session(), o.inputs[i].Selected)
-	}
-	results, err := o.Op.Exec(compat.WithStep(ctx, o.step), job, inputs)
+	results, err := o.exec(compat.WithStep(ctx, o.step.Digest()), job, inputs)
 	if err != nil {
 		return results, err
 	}
 	if err := check(); err != nil {
-		for _, result := range results {
-			_ = result.Release(context.WithoutCancel(ctx))
-		}
+		releaseAll(ctx, results)
 		return nil, err
 	}
 	return results, nil
+}
+
+func releaseAll(ctx context.Context, results []solver.Result) {
+	for _, result := range results {
+		_ = result.Release(context.WithoutCancel(ctx))
+	}
+}
+
+func (o fileOp) exec(ctx context.Context, job solver.JobContext, inputs []solver.Result) ([]solver.Result, error) {
+	for i, input := range o.inputs {
+		o.worker.FetchFiles(ctx, refOf(inputs[i]), job.Session(), input.Selected)
+	}
+	if described, ok := compat.DirectoryCopyOf(o.step); ok {
+		results, err := o.copyInBulk(ctx, job, inputs, described)
+		if err == nil && results != nil {
+			return results, nil
+		}
+		releaseAll(ctx, results)
+		if err := unlessBuildKitCan(ctx, "copied", err); err != nil {
+			return nil, err
+		}
+	}
+	return o.Op.Exec(ctx, job, inputs)
+}
+
+// copyInBulk returns no results if that would gain nothing.
+func (o fileOp) copyInBulk(ctx context.Context, job solver.JobContext, inputs []solver.Result, described compat.DirectoryCopy) (results []solver.Result, _ error) {
+	source, _ := inputs[described.Source].Sys().(*worker.WorkerRef)
+	var base cache.ImmutableRef
+	if described.Base >= 0 {
+		base = refOf(inputs[described.Base])
+	}
+	err := o.worker.withFiles(ctx, source.ImmutableRef, job.Session(), o.inputs[described.Source].Selected, func(files protocol.FilesRequest) error {
+		c := &bulkCopy{DirectoryCopy: described, worker: o.worker, group: job.Session(), files: files}
+		if err := c.chooseDirs(ctx, base); err != nil || len(c.dirs) == 0 {
+			return err
+		}
+		err := c.withMarkers(ctx, source.ImmutableRef, func(marked cache.ImmutableRef) (err error) {
+			inputs := slices.Clone(inputs)
+			inputs[described.Source] = worker.NewWorkerRefResult(marked, source.Worker)
+			if results, err = o.Op.Exec(ctx, job, inputs); err != nil {
+				compat.ReleaseFailedStep(err)
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		return c.fill(ctx, refOf(results[0]))
+	})
+	return results, err
 }

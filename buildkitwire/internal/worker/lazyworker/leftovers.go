@@ -48,7 +48,7 @@ func clearLeftovers(ctx context.Context, root, runtime string) error {
 	if err != nil {
 		return err
 	}
-	return os.RemoveAll(filepath.Join(root, cacheMountsDir))
+	return errors.Join(os.RemoveAll(filepath.Join(root, cacheMountsDir)), os.RemoveAll(filepath.Join(root, markersDir)))
 }
 
 // deleteContainer ignores failure: the step may never have started, or have ended.

@@ -54,6 +54,15 @@ func (w *Worker) asVolatile(name string, mounts []mount.Mount) (_ []mount.Mount,
 	return mounts, unmounted
 }
 
+// writeUnsynced must succeed before files are written straight to a snapshot's directory. Call written afterwards.
+func (w *Worker) writeUnsynced(dir string) (written func(), _ error) {
+	number, err := strconv.ParseUint(filepath.Base(filepath.Dir(dir)), 10, 64)
+	if err == nil {
+		written, _, err = w.unsyncedSnapshots.Mount(number)
+	}
+	return written, err
+}
+
 func (w *Worker) syncSnapshots() {
 	if err := w.unsyncedSnapshots.Sync(); err != nil {
 		logrus.Warnf("the latest steps' results will be dropped after a reboot: %v", err)

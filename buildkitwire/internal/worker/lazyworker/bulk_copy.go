@@ -1,0 +1,246 @@
+package lazyworker
+
+// A copy through FUSE waits three times for each file. So BuildKit is shown a large lazy directory as one that holds only
+// a marker. It copies all else as always, and the FUSE server then writes that directory's files where the marker has landed.
+// That is right only if nothing else is there, so that no rule of merging applies. Otherwise BuildKit copies everything.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	rootedpaths "github.com/containerd/continuity/fs"
+	"github.com/containerd/continuity/sysx"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/identity"
+	"github.com/moby/buildkit/session"
+	bksnapshot "github.com/moby/buildkit/snapshot"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+	"github.com/lazylayer/lazylayer/internal/snapshot"
+)
+
+const (
+	// minBulkFiles is what pays for a directory's mount, and maxBulkDirs bounds those.
+	minBulkFiles = 32
+	maxBulkDirs  = 512
+	// markersDir holds nothing that outlives a copy.
+	markersDir = "copy-markers"
+)
+
+// bulkCopy is one COPY of a directory's contents from a stage that FUSE serves.
+type bulkCopy struct {
+	compat.DirectoryCopy
+	worker *Worker
+	group  session.Group
+	files  protocol.FilesRequest
+	marker string
+	// top is where the source is, without symlinks, and dirs are those whose files are written in bulk.
+	top  string
+	dirs []string
+}
+
+// withMount calls use with a ref's files. The ref must not be nil.
+func withMount(ctx context.Context, ref cache.ImmutableRef, group session.Group, use func(root string) error) error {
+	mountable, err := ref.Mount(ctx, true, group)
+	if err != nil {
+		return err
+	}
+	mounter := bksnapshot.LocalMounter(mountable)
+	root, err := mounter.Mount()
+	if err == nil {
+		err = use(root)
+	}
+	return errors.Join(err, mounter.Unmount())
+}
+
+// destOf returns where one of the source's directories is copied to, below root.
+func (c *bulkCopy) destOf(root, dir string) (string, error) {
+	return rootedpaths.RootPath(root, path.Join("/", c.Dest, strings.TrimPrefix(dir, c.top)))
+}
+
+// chooseDirs takes the highest that have only copyable files, and whose places in base, which may be nil, are missing or empty.
+func (c *bulkCopy) chooseDirs(ctx context.Context, base cache.ImmutableRef) error {
+	type tally struct {
+		files   int
+		isMixed bool
+	}
+	var all []string
+	below := map[string]*tally{}
+	err := c.worker.server.ListFiles(ctx, c.files, func(file protocol.ListedFile, _ io.Reader) error {
+		for dir := file.Path; dir != "/" && below[path.Dir(dir)] != nil; {
+			dir = path.Dir(dir)
+			below[dir].files++
+			below[dir].isMixed = below[dir].isMixed || !file.IsCopyable
+		}
+		if file.Mode&unix.S_IFMT == unix.S_IFDIR {
+			// A mount's root cannot be covered, and the server is asked in JSON.
+			all, below[file.Path] = append(all, file.Path), &tally{isMixed: file.Path == "/" || !utf8.ValidString(file.Path)}
+		}
+		return nil
+	})
+	if err != nil || len(all) == 0 {
+		return err
+	}
+	c.top = all[0]
+	all = slices.DeleteFunc(all, func(dir string) bool { return below[dir].isMixed || below[dir].files < minBulkFiles })
+	choose := func(isFree func(dir string) bool) {
+		for _, dir := range all { // each comes right before those below it
+			if last := len(c.dirs) - 1; (last < 0 || !strings.HasPrefix(dir, c.dirs[last]+"/")) && isFree(dir) {
+				c.dirs = append(c.dirs, dir)
+			}
+		}
+		slices.SortStableFunc(c.dirs, func(a, b string) int { return cmp.Compare(below[b].files, below[a].files) })
+		c.dirs = c.dirs[:min(len(c.dirs), maxBulkDirs)]
+	}
+	if base == nil || len(all) == 0 {
+		choose(func(string) bool { return true })
+		return nil
+	}
+	return withMount(ctx, base, c.group, func(root string) error {
+		choose(func(dir string) bool {
+			dest, err := c.destOf(root, dir)
+			names, listErr := firstNames(dest)
+			return err == nil && len(names) == 0 && (listErr == nil || errors.Is(listErr, os.ErrNotExist))
+		})
+		return nil
+	})
+}
+
+// firstNames returns two at most.
+func firstNames(dir string) ([]string, error) {
+	opened, err := os.OpenFile(dir, unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer opened.Close()
+	names, err := opened.Readdirnames(2)
+	if errors.Is(err, io.EOF) {
+		err = nil
+	}
+	return names, err
+}
+
+// withMarkers calls use with the source's files, in which each chosen directory holds only a marker.
+func (c *bulkCopy) withMarkers(ctx context.Context, source cache.ImmutableRef, use func(cache.ImmutableRef) error) error {
+	c.marker = ".lazylayer-" + identity.NewID()
+	stubs := filepath.Join(c.worker.root, markersDir, c.marker)
+	if err := os.MkdirAll(stubs, 0o700); err != nil {
+		return err
+	}
+	defer os.RemoveAll(stubs)
+	// Unmounting the root takes the mounts below it along.
+	return withMount(ctx, source, c.group, func(root string) error {
+		for i, dir := range c.dirs {
+			if err := c.cover(root+dir, filepath.Join(stubs, strconv.Itoa(i))); err != nil {
+				return err
+			}
+		}
+		return use(mountedRef{source, root})
+	})
+}
+
+// cover mounts a new directory with the same attributes on dir.
+func (c *bulkCopy) cover(dir, stub string) error {
+	var stat unix.Stat_t
+	if err := errors.Join(unix.Lstat(dir, &stat), requireNoXattrs(dir)); err != nil {
+		return err
+	}
+	return errors.Join(
+		os.Mkdir(stub, 0o700), os.WriteFile(filepath.Join(stub, c.marker), nil, 0o600), requireNoXattrs(stub),
+		os.Chown(stub, int(stat.Uid), int(stat.Gid)), unix.Chmod(stub, stat.Mode&0o7777), unix.UtimesNano(stub, []unix.Timespec{stat.Atim, stat.Mtim}),
+		unix.Mount(stub, dir, "", unix.MS_BIND, ""))
+}
+
+// requireNoXattrs rules out a default ACL, which would change what is made in dir.
+func requireNoXattrs(dir string) error {
+	names, err := sysx.LListxattr(dir)
+	if slices.ContainsFunc(names, func(name string) bool { return name != "security.selinux" }) {
+		return errors.New("a directory has extended attributes")
+	}
+	return err
+}
+
+// mountedRef is a ref whose files are mounted already.
+type mountedRef struct {
+	cache.ImmutableRef
+	root string
+}
+
+func (r mountedRef) Mount(ctx context.Context, readonly bool, group session.Group) (bksnapshot.Mountable, error) {
+	stock, err := r.ImmutableRef.Mount(ctx, readonly, group)
+	if err != nil {
+		return nil, err
+	}
+	return hookedMountable{stock, func([]mount.Mount) ([]mount.Mount, func(), error) {
+		return []mount.Mount{{Type: "bind", Source: r.root, Options: []string{"ro", "rbind"}}}, func() {}, nil
+	}}, nil
+}
+
+// fill puts the chosen directories' files in place of their markers. Nobody else has seen the result yet.
+func (c *bulkCopy) fill(ctx context.Context, result cache.ImmutableRef) error {
+	var places []string
+	err := withMount(ctx, result, c.group, func(root string) error {
+		for _, dir := range c.dirs {
+			dest, err := c.destOf(root, dir)
+			names, listErr := firstNames(dest)
+			if err := errors.Join(err, listErr, requireNoXattrs(dest)); err != nil || !slices.Equal(names, []string{c.marker}) {
+				return errors.Join(fmt.Errorf("%.200q has not landed in an empty directory", dir), err)
+			}
+			places = append(places, strings.TrimPrefix(dest, root))
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	mounts, release, err := compat.MountsOf(ctx, result, c.group)
+	if err != nil {
+		return err
+	}
+	defer release()
+	upper := append(snapshot.LowerDirs(mounts[0]), mounts[0].Source)[0]
+	written, err := c.worker.writeUnsynced(upper)
+	if err != nil {
+		return err
+	}
+	defer written()
+	var writes errgroup.Group
+	writes.SetLimit(runtime.NumCPU())
+	for i, dir := range c.dirs {
+		writes.Go(func() error { return c.fillDir(ctx, dir, upper+places[i]) })
+	}
+	return writes.Wait()
+}
+
+func (c *bulkCopy) fillDir(ctx context.Context, dir, dest string) error {
+	var stat, marked unix.Stat_t
+	marker := filepath.Join(dest, c.marker)
+	if err := errors.Join(unix.Lstat(dest, &stat), unix.Lstat(marker, &marked), os.Remove(marker)); err != nil {
+		return err
+	}
+	request := protocol.WriteRequest{Files: c.files, Dest: dest}
+	if request.Files.Selection = (protocol.Selection{Path: dir}); c.SetsOwner {
+		request.Owner = &protocol.Owner{UID: marked.Uid, GID: marked.Gid} // BuildKit has looked up the names
+	}
+	if !utf8.ValidString(dest) {
+		return errors.New("a directory's name is not UTF-8")
+	} else if err := c.worker.server.WriteFiles(ctx, request); err != nil {
+		return err
+	}
+	return unix.UtimesNano(dest, []unix.Timespec{stat.Atim, stat.Mtim})
+}

@@ -1,0 +1,130 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+)
+
+// writeFiles makes all that is below a directory anew, on every core. That takes less time than reading it through FUSE.
+func (srv *server) writeFiles(ctx context.Context, request protocol.WriteRequest) (none protocol.Nothing, err error) {
+	files, _, err := srv.selectFiles(ctx, request.Files)
+	if err != nil {
+		return none, err
+	}
+	top := request.Files.Selection.Path
+	if len(files) == 0 || files[0].Name != top || slices.ContainsFunc(files[1:], func(file fs.Selected) bool { return !isCopyable(file) }) {
+		return none, errors.New("not all of its files are plain")
+	}
+	dest, err := os.Open(request.Dest)
+	if err != nil {
+		return none, err
+	}
+	defer dest.Close()
+	w, files := fileWriter{int(dest.Fd()), strings.TrimSuffix(top, "/") + "/", request.Owner}, files[1:]
+	dirs := slices.DeleteFunc(slices.Clone(files), func(file fs.Selected) bool { return file.Mode&unix.S_IFMT != unix.S_IFDIR })
+	fs.FetchAll(files)
+	for _, dir := range dirs {
+		if err := unix.Mkdirat(w.dest, w.nameOf(dir), 0o700); err != nil {
+			return none, &os.PathError{Op: "mkdir", Path: dir.Name, Err: err}
+		}
+	}
+	if err := inBatches(ctx, files, w.create); err != nil {
+		return none, srv.readFailed(request.Files.Chain, err)
+	}
+	return none, inBatches(ctx, dirs, func(dir fs.Selected, _ []byte) error { return w.setAttributes(dir) })
+}
+
+// isCopyable leaves hard links to BuildKit, since their other names may be anywhere.
+func isCopyable(file fs.Selected) bool { return file.IsPlain && !file.IsLinked }
+
+// inBatches keeps neighbours together, which share a chunk and a directory.
+func inBatches(ctx context.Context, files []fs.Selected, do func(_ fs.Selected, buffer []byte) error) error {
+	const batchSize = 256
+	workers, ctx := errgroup.WithContext(ctx)
+	batches := make(chan []fs.Selected, len(files)/batchSize+1)
+	for batch := range slices.Chunk(files, batchSize) {
+		batches <- batch
+	}
+	close(batches)
+	for range min(runtime.NumCPU(), len(batches), 8) {
+		workers.Go(func() error {
+			buffer := make([]byte, contentBufferSize)
+			for batch := range batches {
+				for _, file := range batch {
+					if err := errors.Join(context.Cause(ctx), do(file, buffer)); err != nil {
+						return err
+					}
+				}
+			}
+			return nil
+		})
+	}
+	return workers.Wait()
+}
+
+// fileWriter follows no symlink: each parent is a directory that it has made.
+type fileWriter struct {
+	dest   int
+	prefix string
+	owner  *protocol.Owner
+}
+
+func (w fileWriter) nameOf(file fs.Selected) string { return file.Name[len(w.prefix):] }
+
+func (w fileWriter) create(file fs.Selected, buffer []byte) (err error) {
+	switch file.Mode & unix.S_IFMT {
+	case unix.S_IFDIR:
+		return nil
+	case unix.S_IFLNK:
+		err = unix.Symlinkat(file.Target, w.dest, w.nameOf(file))
+	default:
+		var fd int
+		if fd, err = unix.Openat(w.dest, w.nameOf(file), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600); err == nil {
+			err = errors.Join(file.CopyTo(descriptor(fd), buffer), unix.Close(fd))
+		}
+	}
+	if err != nil {
+		return &os.PathError{Op: "create", Path: file.Name, Err: err}
+	}
+	return w.setAttributes(file)
+}
+
+// setAttributes sets the owner first, which clears the set-ID bits.
+func (w fileWriter) setAttributes(file fs.Selected) error {
+	name, owner := w.nameOf(file), protocol.Owner{UID: file.UID, GID: file.GID}
+	if w.owner != nil {
+		owner = *w.owner
+	}
+	err := unix.Fchownat(w.dest, name, int(owner.UID), int(owner.GID), unix.AT_SYMLINK_NOFOLLOW)
+	if err == nil && file.Mode&unix.S_IFMT != unix.S_IFLNK {
+		err = unix.Fchmodat(w.dest, name, file.Mode&0o7777, 0)
+	}
+	if err == nil {
+		times := []unix.Timespec{unix.NsecToTimespec(file.AccessTime.UnixNano()), unix.NsecToTimespec(file.ModTime.UnixNano())}
+		err = unix.UtimesNanoAt(w.dest, name, times, unix.AT_SYMLINK_NOFOLLOW)
+	}
+	if err != nil {
+		return &os.PathError{Op: "set the attributes of", Path: file.Name, Err: err}
+	}
+	return nil
+}
+
+// descriptor spares each file the calls with which os.File would add it to the poller.
+type descriptor int
+
+func (d descriptor) Write(p []byte) (written int, err error) {
+	for n := 0; written < len(p) && (err == nil || errors.Is(err, unix.EINTR)); written += max(n, 0) {
+		n, err = unix.Write(int(d), p[written:])
+	}
+	return written, err
+}
