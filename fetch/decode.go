@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 )
 
 // largeChunk is the size from which all who waited for a chunk share one decoding of it.
@@ -41,6 +42,7 @@ func (r *Reader) read(ctx context.Context, i int, dest []byte, offset int, ask d
 		d := &decoded{}
 		if err = d.decode(r.layout, i, encoded); err == nil {
 			n := copy(dest, d.data[offset:])
+			d.served.Store(int64(n))
 			recent.offer(r, i, d, n < chunk.Size)
 			return n, nil
 		}
@@ -63,7 +65,11 @@ func (r *Reader) readDecoded(i int, dest []byte, offset int) (int, bool) {
 	if d.data == nil {
 		return 0, false
 	}
-	return copy(dest, d.data[offset:]), true
+	n := copy(dest, d.data[offset:])
+	if d.served.Add(int64(n)) >= int64(len(d.data)) { // the kernel has all of it now
+		recent.drop(func(other *decoded) bool { return other == d })
+	}
+	return n, true
 }
 
 // decodeCached leaves d empty unless the cache has a sound copy.
@@ -77,33 +83,66 @@ func (r *Reader) decodeCached(i int, d *decoded) {
 	}
 }
 
+// scratchClass keeps buffers for chunks up to one size, so that a small chunk does not hold on to a large buffer.
+type scratchClass struct {
+	chunkSize int
+	free      chan []byte
+}
+
+// scratchSlack is for what a frame may hold after its chunk.
+const scratchSlack = 65 << 10
+
+var scratchClasses = []scratchClass{{32 << 10, make(chan []byte, 8)}, {256 << 10, make(chan []byte, 4)}, {512 << 10, make(chan []byte, 4)}}
+
+// classOf returns nil for another tool's large chunk.
+func classOf(chunkSize int) *scratchClass {
+	for i := range scratchClasses {
+		if chunkSize <= scratchClasses[i].chunkSize {
+			return &scratchClasses[i]
+		}
+	}
+	return nil
+}
+
 // decoded is a verified chunk in memory.
 type decoded struct {
 	data    []byte
-	scratch *[]byte
+	scratch []byte
+	class   *scratchClass
 
 	reader *Reader
 	chunk  int
 	once   sync.Once
+	served atomic.Int64
 	users  int // guarded by recentChunks.mu; its list is one
 }
 
 func (d *decoded) decode(layout Layout, i int, encoded []byte) (err error) {
-	d.scratch = getBuffer(0)
-	if d.data, err = layout.Decode(i, encoded, *d.scratch); err == nil && cap(d.data) > cap(*d.scratch) {
-		*d.scratch = d.data
+	if d.class = classOf(layout.Chunk(i).Size); d.class != nil {
+		select {
+		case d.scratch = <-d.class.free:
+		default:
+			d.scratch = make([]byte, d.class.chunkSize+scratchSlack)
+		}
 	}
+	d.data, err = layout.Decode(i, encoded, d.scratch)
 	return err
 }
 
 // weight understates other tools' chunks of 4 MiB and more, which would push all others out, and be pushed out by any.
 func (d *decoded) weight() int {
 	size := d.reader.layout.Chunk(d.chunk).Size
-	return min(size, 1<<20+size/4, 4<<20)
+	if class := classOf(size); class != nil {
+		return class.chunkSize + scratchSlack
+	}
+	return min(size, 1<<20+size/8, 3<<20)
 }
 
 func (d *decoded) free() {
-	if d.scratch != nil {
-		buffers.Put(d.scratch)
+	if d.class != nil {
+		select {
+		case d.class.free <- d.scratch:
+		default:
+		}
 	}
 }

@@ -43,7 +43,7 @@ func (c *recentChunks) offer(r *Reader, i int, d *decoded, worthKeeping bool) {
 }
 
 func (c *recentChunks) add(d *decoded) (at int) {
-	const maxChunks, maxWeight = 64, 12 << 20
+	const maxChunks, maxWeight = 64, 9 << 20
 	weight := d.weight()
 	for _, other := range c.list {
 		weight += other.weight()

@@ -17,7 +17,7 @@ const (
 	// chunkSize trades the compression ratio against the cost of a small read.
 	chunkSize = 256 << 10
 	// batchSize is how much of the tar one core compresses at a time.
-	batchSize = 1 << 20
+	batchSize = 512 << 10
 )
 
 // batch is a run of whole frames on its way through the writer.
@@ -26,9 +26,9 @@ type batch struct {
 	frames  []frame
 	entries []scannedEntry // those whose last byte is in this batch or before
 
-	blob, scratch []byte
-	compressed    chan struct{}
-	slots         chan struct{} // where the slot that this batch holds came from
+	blob       []byte
+	compressed chan struct{}
+	slots      chan struct{} // where the slot that this batch holds came from
 }
 
 type frame struct {
@@ -49,7 +49,7 @@ var batchPool = sync.Pool{New: func() any {
 
 func newBatch() *batch {
 	b := batchPool.Get().(*batch)
-	*b = batch{tar: b.tar[:0], frames: b.frames[:0], blob: b.blob[:0], scratch: b.scratch, compressed: make(chan struct{})}
+	*b = batch{tar: b.tar[:0], frames: b.frames[:0], blob: b.blob[:0], compressed: make(chan struct{})}
 	return b
 }
 
@@ -74,7 +74,7 @@ func (b *batch) compress(encoder *zstd.Encoder, stored StoredFrames) {
 			candidate, offered = offered[0], offered[1:]
 		}
 		f.chunk.BlobOffset = int64(len(b.blob))
-		if content := b.tar[f.tarStart:f.tarEnd]; isFrameOf(candidate, content, &b.scratch) {
+		if content := b.tar[f.tarStart:f.tarEnd]; isFrameOf(candidate, content) {
 			b.blob = append(b.blob, candidate...)
 		} else {
 			b.blob = encoder.EncodeAll(content, b.blob)

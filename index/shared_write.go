@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"sync"
 
 	"github.com/klauspost/compress/zstd"
 	"github.com/opencontainers/go-digest"
@@ -167,15 +168,18 @@ func (s *sharedScanner) cutContent(content io.Reader, size int64) error {
 }
 
 // isFrameOf reports whether any decoder would make content of a frame that came from elsewhere.
-func isFrameOf(frame, content []byte, scratch *[]byte) bool {
+func isFrameOf(frame, content []byte) bool {
 	decoder, err := strictDecoder()
 	if err != nil || len(frame) == 0 || len(frame) > len(content)+len(content)/64+64 {
 		return false
 	}
-	const slack = 64
-	if cap(*scratch) < len(content)+slack {
-		*scratch = make([]byte, ownFrameSize+slack)
-	}
-	decoded, err := decoder.DecodeAll(frame, (*scratch)[:0])
+	scratch := frameBuffers.Get().(*frameBuffer)
+	defer frameBuffers.Put(scratch)
+	decoded, err := decoder.DecodeAll(frame, scratch[:0])
 	return err == nil && bytes.Equal(decoded, content)
 }
+
+// frameBuffer has room for the decoder's wide copies.
+type frameBuffer [ownFrameSize + 64]byte
+
+var frameBuffers = sync.Pool{New: func() any { return new(frameBuffer) }}

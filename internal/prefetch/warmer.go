@@ -6,6 +6,7 @@ import (
 	"context"
 	"iter"
 	"runtime"
+	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -92,6 +93,9 @@ func (w *Warmer) warm(dir string, layerDirs []string, expected func(context.Cont
 func (job *warming) open(layerDir string, piece fs.Expected) {
 	if job.ctx.Err() != nil {
 		return
+	}
+	if module, isScript := strings.CutSuffix(piece.Path, ".js"); isScript && piece.Offset == 0 {
+		job.lookUp(module) // Node and the bundlers try that name first
 	}
 	job.lookUp(piece.Path)
 	if piece.Size > 0 {

@@ -19,6 +19,7 @@ import (
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/distribution/reference"
 	"github.com/moby/buildkit/version"
+	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 )
@@ -68,12 +69,14 @@ func (h pushHost) upload(ctx context.Context, blobs *url.URL, blob *compress.Blo
 	if err != nil {
 		return err
 	}
-	filled, err := h.ask(ctx, http.MethodPatch, session, bufio.NewReaderSize(blob.Reader(ctx), 256<<10))
+	body := bufio.NewReaderSize(blob.Reader(ctx), 256<<10)
+	if desc, isWhole := blob.Descriptor(); isWhole {
+		_, err = h.ask(ctx, http.MethodPut, withDigest(*session, desc.Digest), sizedBody{body, desc.Size})
+		return err
+	}
+	filled, err := h.ask(ctx, http.MethodPatch, session, body)
 	if desc, isWhole := blob.Descriptor(); err == nil && isWhole {
-		query := filled.Query()
-		query.Set("digest", desc.Digest.String())
-		filled.RawQuery = query.Encode()
-		_, err = h.ask(ctx, http.MethodPut, filled, nil)
+		_, err = h.ask(ctx, http.MethodPut, withDigest(*filled, desc.Digest), nil)
 		return err
 	}
 	go func() {
@@ -82,6 +85,18 @@ func (h pushHost) upload(ctx context.Context, blobs *url.URL, blob *compress.Blo
 		_, _ = h.ask(brief, http.MethodDelete, cmp.Or(filled, session), nil) // or the registry drops it in time
 	}()
 	return errors.Join(errors.New("its upload broke off"), err)
+}
+
+func withDigest(session url.URL, blob digest.Digest) *url.URL {
+	query := session.Query()
+	query.Set("digest", blob.String())
+	session.RawQuery = query.Encode()
+	return &session
+}
+
+type sizedBody struct {
+	io.Reader
+	size int64
 }
 
 // ask returns where the upload goes on. Its errors hold no URL, which may be signed.
@@ -111,6 +126,9 @@ func (h pushHost) send(ctx context.Context, method string, target *url.URL, body
 	request, err := http.NewRequestWithContext(ctx, method, target.String(), body)
 	if err != nil {
 		return nil, err
+	}
+	if sized, ok := body.(sizedBody); ok {
+		request.ContentLength = sized.size
 	}
 	request.Header.Set("User-Agent", version.UserAgent())
 	request.Header.Set("Content-Type", "application/octet-stream")
