@@ -58,6 +58,7 @@ func (e *extension) solve(ctx context.Context, request *controlapi.SolveRequest,
 	if !request.GetInternal() { // a client's own, such as a probe, gets no summary
 		ended := account.Build{Ref: request.GetRef(), Started: build.Start, Succeeded: err == nil, Misses: build.Misses()}
 		ended.CacheMounts, ended.Warnings = mounts.Summary()
+		ended.Warnings = append(ended.Warnings, build.Warnings()...)
 		for _, used := range build.Layers() {
 			ended.Layers = append(ended.Layers, used.Descriptor)
 		}

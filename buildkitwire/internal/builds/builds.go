@@ -45,11 +45,12 @@ type Build struct {
 	WritesFiles atomic.Bool
 	graph       graph
 
-	mu     sync.Mutex
-	layers []origin.Copy // in the order in which they were met
-	images map[*image][]origin.Copy
-	caches []Cache
-	misses []string
+	mu       sync.Mutex
+	layers   []origin.Copy // in the order in which they were met
+	images   map[*image][]origin.Copy
+	caches   []Cache
+	misses   []string
+	warnings []string
 }
 
 type buildKey struct{}
@@ -138,6 +139,20 @@ func (b *Build) Misses() []string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return slices.Clone(b.misses)
+}
+
+// Warn notes a line for the build's summary.
+func (b *Build) Warn(line string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.warnings = append(b.warnings, line)
+}
+
+// Warnings returns what Warn was given.
+func (b *Build) Warnings() []string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Clone(b.warnings)
 }
 
 // Check calls probe once for each blob, and remembers its answer.

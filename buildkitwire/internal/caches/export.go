@@ -161,10 +161,13 @@ func (e *exporter) listLayers(ctx context.Context) (layers []listedLayer) {
 // BuildKit goes by media type when it passes imported results on, and so takes
 // plain zstd for zstd:chunked. It also takes the blobs of a zstd:chunked image, which later builds then need not convert.
 func (e *exporter) preferIndexedBlobs(ctx context.Context) {
-	byDiffID := map[digest.Digest]v1.DescriptorProviderPair{}
+	byDiffID, seen := map[digest.Digest]v1.DescriptorProviderPair{}, map[digest.Digest]bool{}
 	for _, remote := range e.remotes {
 		for _, desc := range remote.Descriptors {
-			if chunked.Is(desc) && e.isLocal(ctx, desc) {
+			if !seen[desc.Digest] && chunked.Is(desc) {
+				if seen[desc.Digest] = true; !e.isLocal(ctx, desc) {
+					continue
+				}
 				byDiffID[manifests.DiffID(desc)] = v1.DescriptorProviderPair{Descriptor: desc, Provider: remote.Provider}
 			}
 		}

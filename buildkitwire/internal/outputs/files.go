@@ -3,16 +3,18 @@ package outputs
 import (
 	"context"
 
+	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/exporter"
+	"github.com/moby/buildkit/session"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// filesExporter reads mounted layers, so its progress has to say when such a read waits.
+// filesExporter reads all files of mounted layers. They are fetched together, and its progress says when a read waits.
 type filesExporter struct {
 	stock   exporter.Exporter
-	catalog *origin.Catalog
+	outputs *Outputs
 }
 
 func (e filesExporter) Resolve(ctx context.Context, id int, attrs map[string]string) (exporter.ExporterInstance, error) {
@@ -23,17 +25,23 @@ func (e filesExporter) Resolve(ctx context.Context, id int, attrs map[string]str
 	if build := builds.Exporting(ctx); build != nil {
 		build.WritesFiles.Store(true)
 	}
-	return filesOutput{stock, e.catalog}, nil
+	return filesOutput{stock, e.outputs}, nil
 }
 
 type filesOutput struct {
 	exporter.ExporterInstance
-	catalog *origin.Catalog
+	outputs *Outputs
 }
 
 func (o filesOutput) Export(ctx context.Context, source *exporter.Source, build exporter.ExportBuildInfo) (
 	map[string]string, exporter.FinalizeFunc, exporter.DescriptorReference, error,
 ) {
-	defer o.catalog.ShowWaits(ctx, builds.Exporting(ctx).Uses)()
+	defer o.outputs.Catalog.ShowWaits(ctx, builds.Exporting(ctx).Uses)()
+	if fetch := o.outputs.FetchFiles; fetch != nil {
+		_ = source.EachRef(func(ref cache.ImmutableRef) error {
+			fetch(ctx, ref, session.NewGroup(build.SessionID), []compat.Selector{{Path: "/"}})
+			return nil
+		})
+	}
 	return o.ExporterInstance.Export(ctx, source, build)
 }

@@ -36,7 +36,7 @@ func (o *Outputs) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create
 		}
 		return remotes, err
 	}
-	return o.originalRemotes(ctx, build, ref, create, config, all, group)
+	return o.originalRemotes(ctx, build, ref, create, config, all, group, nil)
 }
 
 func noteConversions(ctx context.Context, build *builds.Build, ref cache.ImmutableRef, layers []ocispec.Descriptor) {
@@ -49,8 +49,10 @@ func noteConversions(ctx context.Context, build *builds.Build, ref cache.Immutab
 	}
 }
 
-// originalRemotes returns the blobs that stock would have, had the cache been plain zstd.
-func (o *Outputs) originalRemotes(ctx context.Context, build *builds.Build, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error) {
+// originalRemotes returns the blobs that stock would have, had the cache been plain zstd. Those at the positions in forced are converted.
+func (o *Outputs) originalRemotes(ctx context.Context, build *builds.Build, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group,
+	forced []int,
+) ([]*solver.Remote, error) {
 	wanted, unforced := config.Compression, config
 	unforced.Compression.Force = false
 	remotes, err := o.Converter.GetRemotes(ctx, ref, create, unforced, all && !wanted.Force, group)
@@ -69,7 +71,7 @@ func (o *Outputs) originalRemotes(ctx context.Context, build *builds.Build, ref 
 			}
 		}
 		_, isReplaced := originals.Found[i]
-		isMadeAgain := create && originals.Lost[i] == wanted.Type.MediaType()
+		isMadeAgain := create && originals.Lost[i] == wanted.Type.MediaType() || slices.Contains(forced, i)
 		if isReplaced || !wanted.Force && !isMadeAgain {
 			conversion.Spared[desc.Digest] = true
 		}

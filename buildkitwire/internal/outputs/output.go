@@ -6,6 +6,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"sync"
 
 	"github.com/moby/buildkit/cache"
 	cacheconfig "github.com/moby/buildkit/cache/config"
@@ -31,8 +32,12 @@ import (
 type output struct {
 	exporter.ExporterInstance
 	*Outputs
+	name  string
 	attrs map[string]string
 	build *builds.Build
+	// isDocker is set if it has Docker's media types.
+	isDocker bool
+	warnOnce sync.Once
 
 	chunked   *compression.Config // nil if it has another compression
 	forStargz bool
@@ -55,6 +60,7 @@ func (o *output) Export(ctx context.Context, source *exporter.Source, build expo
 	map[string]string, exporter.FinalizeFunc, exporter.DescriptorReference, error,
 ) {
 	o.build, source = builds.Exporting(ctx), source.Clone()
+	o.isDocker = o.hasDockerTypes(source, build)
 	if source.Ref != nil {
 		source.Ref = outputRef{source.Ref, o}
 	}
@@ -78,7 +84,7 @@ func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconf
 		config.Compression = *r.output.chunked
 		remotes, err = r.output.Converter.GetRemotes(ctx, r.ImmutableRef, create, config, all, group)
 	} else {
-		remotes, err = r.output.originalRemotes(ctx, r.output.build, r.ImmutableRef, create, config, false, group)
+		remotes, err = r.output.shippedRemotes(ctx, r.ImmutableRef, create, config, group)
 	}
 	if err != nil {
 		return nil, err

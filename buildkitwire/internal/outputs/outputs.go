@@ -16,11 +16,14 @@ import (
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/leases"
 	controlapi "github.com/moby/buildkit/api/services/control"
+	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/client"
 	"github.com/moby/buildkit/exporter"
+	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/compression"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
@@ -35,14 +38,16 @@ type Outputs struct {
 	Leases    leases.Manager
 	Catalog   *origin.Catalog
 	Converter *compress.Converter
+	// FetchFiles starts fetching files of lazy layers. It is nil if there can be none.
+	FetchFiles func(context.Context, cache.ImmutableRef, session.Group, []compat.Selector)
 }
 
 // Wrap returns the exporter to use in place of stock's of that name.
 func (o *Outputs) Wrap(name string, stock exporter.Exporter) exporter.Exporter {
 	if !slices.Contains(imageOutputs, name) {
-		return filesExporter{stock, o.Catalog}
+		return filesExporter{stock, o}
 	}
-	return imageExporter{stock, o}
+	return imageExporter{name, stock, o}
 }
 
 // ApplyInlineCompression passes compression=zstd:chunked on from an inline cache to
@@ -68,12 +73,13 @@ func ApplyInlineCompression(request *controlapi.SolveRequest) error {
 }
 
 type imageExporter struct {
+	name    string
 	stock   exporter.Exporter
 	outputs *Outputs
 }
 
 func (e imageExporter) Resolve(ctx context.Context, id int, attrs map[string]string) (_ exporter.ExporterInstance, err error) {
-	o := &output{Outputs: e.outputs, attrs: attrs}
+	o := &output{Outputs: e.outputs, name: e.name, attrs: attrs}
 	if attrs["compression"] == compress.Name {
 		if attrs, err = o.takeChunked(ctx); err != nil {
 			return nil, err

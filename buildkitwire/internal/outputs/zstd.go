@@ -1,0 +1,126 @@
+package outputs
+
+// A layer that only a cache export has compressed is zstd, and BuildKit ships a layer as it finds it.
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"runtime"
+	"slices"
+
+	"github.com/klauspost/pgzip"
+	"github.com/moby/buildkit/cache"
+	cacheconfig "github.com/moby/buildkit/cache/config"
+	"github.com/moby/buildkit/client"
+	"github.com/moby/buildkit/exporter"
+	"github.com/moby/buildkit/exporter/containerimage"
+	"github.com/moby/buildkit/identity"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/bklog"
+	"github.com/moby/buildkit/util/compression"
+	"github.com/moby/buildkit/util/progress"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+)
+
+// hasDockerTypes decides as BuildKit's exporters do.
+func (o *output) hasDockerTypes(source *exporter.Source, build exporter.ExportBuildInfo) bool {
+	if isSetTo(o.attrs, "oci-mediatypes", true) || isSetTo(o.attrs, "oci-mediatypes", false) {
+		return isSetTo(o.attrs, "oci-mediatypes", false)
+	}
+	return o.name == client.ExporterDocker || o.name == client.ExporterImage && !containerimage.DefaultOCITypes(build.CompatibilityVersion, source)
+}
+
+// unaskedZstd returns the positions of the layers that are zstd only because of a zstd:chunked cache.
+func (o *output) unaskedZstd(remote *solver.Remote, wanted compression.Type) (positions []int) {
+	if wanted == compression.Zstd || isSetTo(o.attrs, "rewrite-timestamp", true) { // BuildKit then compresses each layer itself
+		return nil
+	}
+	base := o.build.BaseLayers(remote.Descriptors)
+	for i, desc := range remote.Descriptors {
+		if chunked.IsZstd(desc) && base[i].Digest != desc.Digest && o.build.MayBeConverted(desc) {
+			positions = append(positions, i)
+		}
+	}
+	return positions
+}
+
+// shippedRemotes is originalRemotes, with a warning of such layers. Docker's media types have no zstd, so there they are converted.
+func (o *output) shippedRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, group session.Group) ([]*solver.Remote, error) {
+	remotes, err := o.originalRemotes(ctx, o.build, ref, create, config, false, group, nil)
+	if err != nil {
+		return nil, err
+	}
+	held, positions := remotes[0], o.unaskedZstd(remotes[0], config.Compression.Type)
+	if len(positions) == 0 {
+		return remotes, nil
+	} else if !o.isDocker {
+		o.warnOnce.Do(func() { o.warnOfZstd(ctx, len(positions), config.Compression.Type) })
+		return remotes, nil
+	}
+	var downloads errgroup.Group
+	defer downloads.Wait()              //nolint:errcheck // the exporter meets the same failure
+	if o.name != client.ExporterImage { // an archive, which is read once and needs every blob
+		if config.Compression.Type == compression.Gzip && config.Compression.Level == nil {
+			config.Compression.Type = quickGzip{compression.Gzip}
+		}
+		downloads.Go(func() error { return downloadFirst(ctx, held, positions) })
+	}
+	if remotes, err = o.originalRemotes(ctx, o.build, ref, create, config, false, group, positions); err != nil {
+		return nil, err
+	}
+	for _, i := range positions {
+		if converted := remotes[0].Descriptors[i]; o.name == client.ExporterImage && converted.Digest != held.Descriptors[i].Digest {
+			o.build.Converted.Store(held.Descriptors[i].Digest, converted.Digest) // the cache then keeps it for later builds
+		}
+	}
+	return remotes, nil
+}
+
+// downloadFirst gives the link to some of a chain's blobs, and to the others while those are converted.
+func downloadFirst(ctx context.Context, remote *solver.Remote, positions []int) error {
+	for _, isFirst := range []bool{true, false} {
+		var downloads errgroup.Group
+		for i, desc := range remote.Descriptors {
+			if slices.Contains(positions, i) == isFirst {
+				downloads.Go(func() error {
+					blob, err := remote.Provider.ReaderAt(ctx, desc)
+					if err != nil {
+						return err
+					}
+					return blob.Close()
+				})
+			}
+		}
+		if err := downloads.Wait(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// quickGzip is several times as fast as BuildKit's, on every core, and makes larger blobs.
+type quickGzip struct{ compression.Type }
+
+func (quickGzip) Compress(context.Context, compression.Config) (compression.Compressor, compression.Finalizer) {
+	return func(dest io.Writer, _ string) (io.WriteCloser, error) {
+		writer, err := pgzip.NewWriterLevel(dest, pgzip.BestSpeed)
+		if err != nil {
+			return nil, err
+		}
+		return writer, writer.SetConcurrency(512<<10, runtime.GOMAXPROCS(0)+1)
+	}, nil
+}
+
+func (o *output) warnOfZstd(ctx context.Context, layers int, wanted compression.Type) {
+	line := fmt.Sprintf("%d of the image's layers are zstd and not %s, since a zstd:chunked cache made them. "+
+		"Give the output force-compression=true if its users cannot read zstd, or compression=zstd if they can", layers, wanted)
+	bklog.G(ctx).Warn(line)
+	o.build.Warn(line)
+	writer, _, _ := progress.NewFromContext(ctx)
+	defer writer.Close()
+	_ = writer.Write(identity.NewID(), client.VertexWarning{Level: 1, Short: []byte("lazylayer: " + line)})
+}
