@@ -72,7 +72,7 @@ func (l *servedLayer) open(t *testing.T) (*fs.Layer, []byte) {
 	require.NoError(t, err)
 	blob, ref := packed.Bytes(), index.Ref{TOCDigest: tocDigest, BlobSize: int64(packed.Len())}
 	if l.way == lazy || l.way == complete {
-		if _, err := index.Open(bytes.NewReader(blob), ref); errors.Is(err, index.ErrUnsupported) {
+		if _, err := index.OpenAny(bytes.NewReader(blob), ref); errors.Is(err, index.ErrUnsupported) {
 			l.way = streamed
 		}
 	}

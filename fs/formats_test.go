@@ -30,8 +30,14 @@ var ours = format{name: "zstd:chunked", mediaType: ocispec.MediaTypeImageLayerZs
 	return ref.TOCDigest, err
 }}
 
+var ourCaches = format{name: "shared frames", mediaType: ocispec.MediaTypeImageLayerZstd, pack: func(blob io.Writer, archive []byte) (digest.Digest, error) {
+	ref, err := index.WriteShared(blob, bytes.NewReader(archive), 1, nil)
+	return ref.TOCDigest, err
+}}
+
 var indexedFormats = []format{
 	ours,
+	ourCaches,
 	{name: "podman", mediaType: ocispec.MediaTypeImageLayerZstd, pack: packAsPodman},
 	{name: "stargz zstd", mediaType: ocispec.MediaTypeImageLayerZstd, coarse: true, pack: packAsStargz(estargz.WithCompression(&stargzZstd{
 		Compressor: zstdchunked.Compressor{CompressionLevel: zstd.SpeedFastest},

@@ -116,7 +116,7 @@ func (d dice) interpretedXattr(kind byte) (name, value string) {
 }
 
 func (d dice) layer() servedLayer {
-	l := servedLayer{format: pick(d, append(indexedFormats, ours, ours)...), way: pick(d, lazy, lazy, complete, streamed, native)}
+	l := servedLayer{format: pick(d, append(indexedFormats, ours, ourCaches)...), way: pick(d, lazy, lazy, complete, streamed, native)}
 	if (l.way == streamed || l.way == native) && d.oneIn(2) {
 		l.format = pick(d, plainFormats...)
 	}

@@ -28,15 +28,19 @@ func smallTar() []byte {
 
 // FuzzBlob takes each blob's own word for its digest, and so reaches all that reads one.
 func FuzzBlob(f *testing.F) {
-	var ours, gzipped bytes.Buffer
-	_, err := index.Write(&ours, bytes.NewReader(smallTar()), 1)
+	for _, write := range layouts {
+		var ours bytes.Buffer
+		_, err := write(&ours, bytes.NewReader(smallTar()), 1)
+		require.NoError(f, err)
+		f.Add(ours.Bytes(), int64(0))
+	}
+	var gzipped bytes.Buffer
 	writer := estargz.NewWriterLevel(&gzipped, 0)
 	appendErr := writer.AppendTar(bytes.NewReader(smallTar()))
 	_, closeErr := writer.Close()
 	rebuilt, createErr := os.Create(filepath.Join(f.TempDir(), "blob"))
-	require.NoError(f, errors.Join(err, appendErr, closeErr, createErr))
+	require.NoError(f, errors.Join(appendErr, closeErr, createErr))
 	defer rebuilt.Close()
-	f.Add(ours.Bytes(), int64(0))
 	f.Add(gzipped.Bytes(), int64(200))
 	f.Fuzz(func(t *testing.T, data []byte, tailSize int64) {
 		blob := bytes.NewReader(data)
@@ -46,7 +50,7 @@ func FuzzBlob(f *testing.F) {
 		}
 		ref.TailSize = tailSize
 		_, _ = index.PodmanSections(blob, ref)
-		opened, err := index.Open(blob, ref)
+		opened, err := index.OpenAny(blob, ref)
 		if err != nil {
 			return
 		}
@@ -90,12 +94,13 @@ func withChecksums(archive []byte) []byte {
 
 // FuzzTar wants any tar that is written to come back unchanged, under an index that agrees with it.
 func FuzzTar(f *testing.F) {
-	f.Add(smallTar())
-	f.Fuzz(func(t *testing.T, archive []byte) {
+	f.Add(smallTar(), uint8(0))
+	f.Add(smallTar(), uint8(1))
+	f.Fuzz(func(t *testing.T, archive []byte, layout uint8) {
 		archive = withChecksums(archive)
 		listed, listErr := index.List(bytes.NewReader(archive))
 		var blob bytes.Buffer
-		ref, err := index.Write(&blob, bytes.NewReader(archive), 1)
+		ref, err := layouts[int(layout)%len(layouts)](&blob, bytes.NewReader(archive), 1)
 		if err != nil {
 			require.Error(t, listErr)
 			return
@@ -103,7 +108,7 @@ func FuzzTar(f *testing.F) {
 		unpacked, err := zstd.DecodeTo(nil, blob.Bytes())
 		require.NoError(t, err)
 		require.True(t, bytes.Equal(archive, unpacked))
-		opened, err := index.Open(bytes.NewReader(blob.Bytes()), ref)
+		opened, err := index.OpenAny(bytes.NewReader(blob.Bytes()), ref)
 		if listErr != nil {
 			require.ErrorIs(t, err, index.ErrUnsupported, "%v", listErr)
 			return

@@ -48,7 +48,7 @@ func TestListFindsEveryFileUnderEachCompression(t *testing.T) {
 
 func open(t *testing.T, blob []byte, ref index.Ref) *index.Index {
 	t.Helper()
-	opened, err := index.Open(bytes.NewReader(blob), ref)
+	opened, err := index.OpenAny(bytes.NewReader(blob), ref)
 	require.NoError(t, err)
 	return opened
 }

@@ -33,7 +33,7 @@ func tableOf(t testing.TB, header *tar.Header, chunks ...Chunk) []byte {
 func TestHostileTablesAreRefusedCheaply(t *testing.T) {
 	file := &tar.Header{Typeflag: tar.TypeReg, Name: "f", Size: 10}
 	for want, table := range map[string][]byte{
-		"has version 3":                        varints(3),
+		"has version 4":                        varints(4),
 		"bytes in a chunk exceed the limit":    varints(1, 1<<40, 1, 1, 9, 0, 0),
 		"entries exceed the limit of 4194304":  varints(1, chunkSize, 1<<40, 1, 9, 0, 0),
 		"bytes of names exceed the limit":      varints(1, chunkSize, 1, 1<<40, 9, 0, 0),
@@ -80,6 +80,33 @@ func TestRowsPastALimitAreRefused(t *testing.T) {
 	}
 }
 
+// sharedTable has frames of these sizes, and one file.
+func sharedTable(t testing.TB, frames []uint64, offset, size int64) []byte {
+	t.Helper()
+	encoder, err := frameEncoder(zstd.SpeedFastest)
+	require.NoError(t, err)
+	table := tableWriter{sharesFrames: true, digests: make([]byte, len(frames)*sha256.Size)}
+	for _, frame := range frames {
+		table.rows = append(table.rows, varints(frame, 20)...)
+	}
+	table.addAt(&tar.Header{Typeflag: tar.TypeReg, Name: "f", Size: size}, offset)
+	return table.finish(encoder)
+}
+
+func TestAFileLiesInOneFrameOrFillsItsFrames(t *testing.T) {
+	frames := []uint64{1000, 2000, 3000}
+	for place, want := range map[[2]int64][3]int32{{512, 488}: {0, 1, 512}, {1500, 10}: {1, 2, 500}, {1000, 5000}: {1, 3, 0}} {
+		parsed, err := parseTable(sharedTable(t, frames, place[0], place[1]), roomyBlob, sharedFramesVersion)
+		require.NoError(t, err)
+		file := parsed.Entries[0]
+		require.Equal(t, want, [3]int32{file.FirstChunk, file.EndChunk, file.ChunkOffset})
+	}
+	for _, place := range [][2]int64{{512, 489}, {1000, 4999}, {1001, 4999}, {3000, 3001}, {6000, 1}, {1 << 40, 1}} {
+		_, err := parseTable(sharedTable(t, frames, place[0], place[1]), roomyBlob, sharedFramesVersion)
+		require.ErrorContains(t, err, "a file neither lies in one frame nor fills its frames", "%v", place)
+	}
+}
+
 // FuzzParseTable takes a table as it is stored, or else its rows, which compression would hide from the fuzzer.
 func FuzzParseTable(f *testing.F) {
 	var sample tableWriter
@@ -87,6 +114,7 @@ func FuzzParseTable(f *testing.F) {
 	sample.add(&tar.Header{Typeflag: tar.TypeSymlink, Name: "fl", Linkname: "f", PAXRecords: map[string]string{"SCHILY.xattr.user.a": "b"}}, nil)
 	f.Add(uint8(2), uint8(1), sample.rows)
 	f.Add(uint8(0), uint8(0), tableWithRows(f, 2, 1, sample.rows))
+	f.Add(uint8(0), uint8(0), sharedTable(f, []uint64{1024, 4096}, 512, 10))
 	f.Fuzz(func(t *testing.T, entries, chunks uint8, table []byte) {
 		if entries > 0 {
 			table = tableWithRows(t, int(entries), int(chunks), table)
@@ -101,5 +129,12 @@ func FuzzParseTable(f *testing.F) {
 			end = chunk.BlobOffset + int64(chunk.BlobLength)
 		}
 		require.LessOrEqual(t, end, roomyBlob.BlobSize-roomyBlob.TailSize)
+		for _, entry := range parsed.Entries {
+			room := -int64(entry.ChunkOffset)
+			for _, chunk := range parsed.Chunks[entry.FirstChunk:entry.EndChunk] {
+				room += int64(chunk.Size)
+			}
+			require.True(t, entry.Type != tar.TypeReg || entry.Size <= room)
+		}
 	})
 }

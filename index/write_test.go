@@ -50,6 +50,13 @@ func sampleTar() []byte {
 	return harness.Tar(entries...)
 }
 
+var layouts = []func(blob io.Writer, tar io.Reader, level int) (index.Ref, error){
+	index.Write,
+	func(blob io.Writer, tar io.Reader, level int) (index.Ref, error) {
+		return index.WriteShared(blob, tar, level, nil)
+	},
+}
+
 func write(t *testing.T, archive []byte) ([]byte, index.Ref) {
 	t.Helper()
 	var blob bytes.Buffer
@@ -84,6 +91,9 @@ func contents(t *testing.T, blob []byte, opened *index.Index) map[string][]byte 
 			require.NoError(t, err)
 			content = append(content, data...)
 		}
+		if opened.SharesFrames {
+			content = content[entry.ChunkOffset:][:entry.Size]
+		}
 		files[entry.Name] = content
 	}
 	return files
@@ -109,7 +119,13 @@ func TestBlobDecompressesToTheSameTar(t *testing.T) {
 			require.Equal(t, digest.FromBytes(archive), digest.FromBytes(decompress(t, blob)))
 			opened, err := index.Open(bytes.NewReader(blob), ref)
 			require.NoError(t, err)
-			contents(t, blob, opened)
+			want := contents(t, blob, opened)
+
+			blob, ref = writeShared(t, archive, nil)
+			require.Equal(t, digest.FromBytes(archive), digest.FromBytes(decompress(t, blob)))
+			opened = open(t, blob, ref)
+			require.Equal(t, want, contents(t, blob, opened))
+			require.NoError(t, opened.Check(bytes.NewReader(archive)))
 		})
 	}
 }
@@ -150,11 +166,15 @@ func TestSparseFileIsKeptButNotIndexed(t *testing.T) {
 	for _, format := range []string{"pax", "gnu"} {
 		archive, err := exec.Command("tar", "--create", "--sparse", "--format", format, "--directory", dir, "holes").Output()
 		require.NoError(t, err)
-		blob, ref := write(t, archive)
-		require.Equal(t, archive, decompress(t, blob))
-		_, err = index.Open(bytes.NewReader(blob), ref)
-		require.ErrorIs(t, err, index.ErrUnsupported)
-		require.ErrorContains(t, err, `"holes" is a sparse file`)
+		for _, write := range layouts {
+			var blob bytes.Buffer
+			ref, err := write(&blob, bytes.NewReader(archive), 1)
+			require.NoError(t, err)
+			require.Equal(t, archive, decompress(t, blob.Bytes()))
+			_, err = index.OpenAny(bytes.NewReader(blob.Bytes()), ref)
+			require.ErrorIs(t, err, index.ErrUnsupported)
+			require.ErrorContains(t, err, `"holes" is a sparse file`)
+		}
 	}
 }
 
@@ -165,20 +185,25 @@ func TestBlobDoesNotDependOnCoresOrReadSizes(t *testing.T) {
 		entries = append(entries, harness.File(fmt.Sprint(i), 0o644, harness.Content(uint64(i), sizes.IntN(1<<sizes.IntN(21)))))
 	}
 	archive := harness.Tar(entries...)
+	digestOf := func(wrap func(io.Reader) io.Reader) digest.Digest {
+		blobs := digest.SHA256.Digester()
+		for _, write := range layouts {
+			_, err := write(blobs.Hash(), wrap(bytes.NewReader(archive)), 1)
+			require.NoError(t, err)
+		}
+		return blobs.Digest()
+	}
 	if os.Getenv("PRINT_BLOB_DIGEST") != "" {
-		blob := digest.SHA256.Digester()
-		_, err := index.Write(blob.Hash(), iotest.HalfReader(bytes.NewReader(archive)), 1)
-		require.NoError(t, err)
-		fmt.Println(blob.Digest())
+		fmt.Println(digestOf(iotest.HalfReader))
 		return
 	}
-	blob, _ := write(t, archive)
+	want := digestOf(func(r io.Reader) io.Reader { return r })
 	for _, cores := range []string{"1", "7"} {
 		again := exec.Command(os.Args[0], "-test.run=^"+t.Name()+"$")
 		again.Env = []string{"PRINT_BLOB_DIGEST=1", "GOMAXPROCS=" + cores}
 		output, err := harness.Output(again)
 		require.NoError(t, err)
-		require.Contains(t, output, digest.FromBytes(blob).String())
+		require.Contains(t, output, want.String())
 	}
 }
 
@@ -213,10 +238,12 @@ func TestWriterHoldsABoundedPartOfAHugeFile(t *testing.T) {
 }
 
 func TestWriteRefusesWhatIsNoTar(t *testing.T) {
-	_, err := index.Write(io.Discard, bytes.NewReader(harness.Content(1, 4096)), 1)
-	require.ErrorIs(t, err, tar.ErrHeader)
-	_, err = index.Write(io.Discard, bytes.NewReader(sampleTar()[:600_000]), 1)
-	require.ErrorIs(t, err, io.ErrUnexpectedEOF)
+	for _, write := range layouts {
+		_, err := write(io.Discard, bytes.NewReader(harness.Content(1, 4096)), 1)
+		require.ErrorIs(t, err, tar.ErrHeader)
+		_, err = write(io.Discard, bytes.NewReader(sampleTar()[:600_000]), 1)
+		require.ErrorIs(t, err, io.ErrUnexpectedEOF)
+	}
 }
 
 func TestStargzReaderVerifiesAndReadsOurBlob(t *testing.T) {

@@ -85,7 +85,9 @@ func TestOneRequestFetchesEachIndexAndAShellsFiles(t *testing.T) {
 	s.build(s.ours(), "RUN true", s.cacheFlags(chunked)...)
 	requests := map[digest.Digest]int{}
 	for _, request := range s.link.TakeTraffic().Requests {
-		requests[digest.Digest(filepath.Base(request.URI))]++
+		if request.Range != probe {
+			requests[digest.Digest(filepath.Base(request.URI))]++
+		}
 	}
 	var counts []int
 	for _, layer := range layers {

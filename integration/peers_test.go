@@ -145,13 +145,18 @@ func TestStargzSnapshottersLayersAreLazy(t *testing.T) {
 }
 
 // Stock BuildKit has stargz-snapshotter built in.
-func TestStargzSnapshotterMountsOurLayers(t *testing.T) {
+func TestStargzSnapshotterMountsOurImagesAndGetsHitsFromOurCaches(t *testing.T) {
 	s := newScene(t)
 	stamp := s.fill(s.ours(), chunked)
-	daemon := start(t, harness.DaemonOptions{
+	stargz := harness.DaemonOptions{
 		Program: harness.Buildkitd, Config: "[worker.oci]\nsnapshotter = 'stargz'\n[worker.oci.stargzSnapshotter]\nno_background_fetch = true\nnoprefetch = true",
-	})
-	build := s.build(daemon, "RUN sha256sum /base/data\n"+printStamp, s.importFlags()...)
+	}
+	require.True(t, s.buildAndStop(start(t, stargz), s.dockerfile(printStamp), s.importFlags()...).Printed(stamp))
+
+	// The image is made from a cache whose files share frames.
+	s.buildAndStop(s.ours(), s.dockerfile(""), append(s.importFlags(), pushTo(s.ref("app"), chunked, "force-compression=true", "zstd-chunked-annotations=stargz")...)...)
+	s.link.TakeTraffic()
+	build := must(start(t, stargz).Build("FROM " + s.ref("app") + "\nRUN sha256sum /base/data\n" + printStamp))(t)
 	requireLazyHit(t, build, stamp)
 	require.True(t, build.Printed(digest.FromBytes(baseData).Encoded()+"  /base/data"), build.Progress)
 	require.Less(t, s.link.TakeTraffic().BytesDown, int64(4<<20))

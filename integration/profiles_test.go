@@ -1,6 +1,8 @@
 package integration
 
 import (
+	"bytes"
+	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -13,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
+	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
 const profileAnnotation = "io.github.lazylayer.profile"
@@ -22,7 +25,7 @@ func TestProfileIsExportedAndPrefetched(t *testing.T) {
 	stamp := s.fill(s.ours(), chunked)
 	before := s.bigLayer()
 	require.Empty(t, before.Annotations[profileAnnotation])
-	const readMiddle = "dd if=/app/big bs=1M skip=8 count=8 | wc -c"
+	const readMiddle = "test ! -e /skip && dd if=/app/big bs=1M skip=8 count=8 status=none | tee /dev/null | wc -c"
 	s.build(s.ours(), "RUN "+readMiddle, s.cacheFlags(chunked)...)
 	profiled := s.bigLayer()
 	require.Equal(t, before.Digest, profiled.Digest)
@@ -50,10 +53,47 @@ func TestProfileIsExportedAndPrefetched(t *testing.T) {
 
 	require.True(t, s.build(s.stock(), printStamp, s.importFlags()...).Printed(stamp), "stock must import a cache with profiles")
 
-	// A stale profile lasts for one build.
-	requireLazyHit(t, s.build(s.ours(), printStamp, s.cacheFlags(chunked)...), stamp)
-	require.Empty(t, s.bigLayer().Annotations[profileAnnotation])
+	// Another kind of step fetches none of it, and adds its own reads.
+	asked.Store(0)
+	const readEnd = "RUN sleep 1 && tail -c 1000000 /app/big | md5sum"
+	s.buildAndStop(s.ours(), s.dockerfile(readEnd), harness.CacheFlags(front+"/cache", chunked)...)
+	require.Less(t, asked.Load(), int64(3<<20))
+	prefetched := func(step string) (chunks int) {
+		profile := waves.ForStep(s.bigLayer().Annotations[profileAnnotation], waves.CommandOf([]string{strings.TrimPrefix(step, "RUN ")}))
+		if profile == "" {
+			return 0
+		}
+		return len(bytes.ReplaceAll(must(waves.Decode(profile, len(s.indexOf(profiled).Chunks)))(t), []byte{0}, nil))
+	}
+	require.InDelta(t, 17, prefetched(readMiddle), 2)
+	require.InDelta(t, 3, prefetched(readEnd), 1)
+
+	// What a step no longer reads fades.
+	for run := range 3 {
+		require.NotZero(t, prefetched(readMiddle), "before run %d", run)
+		s.buildAndStop(s.ours(), s.dockerfile(fmt.Sprintf("RUN touch /skip; %s || echo 10%d", readMiddle, run)), s.cacheFlags(chunked)...)
+	}
+	require.Zero(t, prefetched("touch /skip; "+readMiddle+" || echo"))
+	require.NotZero(t, prefetched(readEnd))
 }
+
+func TestAFullyCachedBuildFetchesNoIndex(t *testing.T) {
+	s := newScene(t)
+	s.fill(s.ours(), chunked)
+	s.buildAndStop(s.ours(), s.dockerfile(printStamp), s.cacheFlags(chunked)...)
+	s.link.TakeTraffic()
+	_, executed := s.buildAndStop(s.ours(), s.dockerfile(printStamp), s.cacheFlags(chunked)...).Runs()
+	require.Zero(t, executed)
+	for _, request := range s.link.TakeTraffic().Requests {
+		require.Contains(t, []string{"", "bytes=0-", probe}, request.Range, request.URI)
+		for _, layer := range s.cacheLayers() {
+			require.False(t, request.Method == http.MethodGet && request.Range != probe && strings.Contains(request.URI, layer.Digest.Encoded()), "%v", request)
+		}
+	}
+}
+
+// probe asks whether a layer is still there.
+const probe = "bytes=0-0"
 
 func TestCorruptProfilesCostOnlySpeed(t *testing.T) {
 	s := newScene(t)
@@ -72,13 +112,17 @@ func TestCorruptProfilesCostOnlySpeed(t *testing.T) {
 	daemon := s.ours()
 	requireLazyHit(t, s.build(daemon, "RUN cat /app/big | wc -c\n"+printStamp, s.cacheFlags(chunked)...), stamp)
 	require.Contains(t, daemon.Log(), "is ignored: this release does not know its version")
-	require.Regexp(t, `^v1:[A-Za-z0-9+/]{1,200}$`, s.bigLayer().Annotations[profileAnnotation])
+	require.Regexp(t, `^v2:[A-Za-z0-9+/]{1,200}$`, s.bigLayer().Annotations[profileAnnotation])
 }
 
 func TestOnlyAStepsOwnReadsCanFailIt(t *testing.T) {
 	s := newScene(t)
 	s.fill(s.ours(), chunked)
-	s.build(s.ours(), "RUN "+carelessRead, s.cacheFlags(chunked)...)
+	// The step that reads nothing must be like the one that has read.
+	alike := func(step string) string {
+		return "RUN " + step + " # one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+	}
+	s.build(s.ours(), alike(carelessRead), s.cacheFlags(chunked)...)
 	layer := s.bigLayer().Digest
 	for offset := int64(10_000_000); offset < 12_000_000; offset += 200_000 {
 		s.flipByte(layer, offset)
@@ -86,15 +130,15 @@ func TestOnlyAStepsOwnReadsCanFailIt(t *testing.T) {
 	// Only the warmer, on meeting a corrupt chunk, asks for less than a whole run.
 	var metCorruption atomic.Bool
 	front := s.front(func(r *http.Request) {
-		if first, last, ok := rangeOf(r, layer); ok && first > 9_000_000 && last < 13_000_000 && last-first < 300_000 {
+		if first, last, ok := rangeOf(r, layer); ok && first > 9_000_000 && last < 13_000_000 && last-first < 600_000 {
 			metCorruption.Store(true)
 		}
 	})
-	awaitWarmer := "RUN " + midStep(t, func() {
+	awaitWarmer := alike(midStep(t, func() {
 		for deadline := time.Now().Add(time.Minute); !metCorruption.Load() && time.Now().Before(deadline); {
 			time.Sleep(10 * time.Millisecond)
 		}
-	}) + " && sleep 1"
+	}) + " && sleep 1")
 	daemon := s.ours()
 	s.build(daemon, awaitWarmer, harness.ImportFlags(front+"/cache")...)
 	require.True(t, metCorruption.Load())
@@ -117,6 +161,6 @@ func TestWarmingNeverUndoesAStepsChanges(t *testing.T) {
 		`cat * | awk '{sum += $1} END {print NR, "files add up to", sum}'`
 	requireLazyHit(t, s.build(s.ours(), many+change+" # without a profile", s.cacheFlags(chunked)...), "1500 files add up to 1999500")
 	// This puts every file into the profile, also those that the step changes.
-	requireLazyHit(t, s.build(s.ours(), many+`RUN echo "read $(cat /many/* | wc -l) files"`, s.cacheFlags(chunked)...), "read 2000 files")
+	requireLazyHit(t, s.build(s.ours(), many+`RUN echo "read $(cat /many/* | wc -l) files" # `+change, s.cacheFlags(chunked)...), "read 2000 files")
 	requireLazyHit(t, s.build(s.ours(), many+change+" # with the profile", s.cacheFlags(chunked)...), "1500 files add up to 1999500")
 }

@@ -286,7 +286,8 @@ func TestASecondBuildWithoutTheCacheIsNeverAnError(t *testing.T) {
 	}
 }
 
-func TestCopyFailsIfTheFUSEServerDiesUnderIt(t *testing.T) {
+// The server dies while the file is hashed for the copy's key. The next one takes over, or the build fails.
+func TestCopyIsWholeOrFailsIfTheFUSEServerDiesUnderIt(t *testing.T) {
 	s := newScene(t)
 	s.fill(s.ours(), chunked)
 	daemon, big := s.ours(), s.bigLayer()
@@ -298,8 +299,12 @@ func TestCopyFailsIfTheFUSEServerDiesUnderIt(t *testing.T) {
 		}
 	}) + "/cache")
 	copying := s.dockerfile("FROM " + s.ref("base") + "\nCOPY --from=cached /app/big /\nRUN wc -c < /big")
-	build, err := daemon.Build(copying, flags...)
-	requireFailure(t, build, err, "FUSE server ended")
+	if build, err := daemon.Build(copying, flags...); err == nil {
+		require.True(t, build.Printed("24000000"), build.Progress)
+	} else {
+		requireFailure(t, build, err, "FUSE server ended")
+	}
+	require.True(t, killed.Load())
 	require.True(t, must(daemon.Build(copying, flags...))(t).Printed("24000000"))
 }
 

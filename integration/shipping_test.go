@@ -214,3 +214,32 @@ func TestOurImageAddsOnlyTheBinary(t *testing.T) {
 	require.Equal(t, []any{settings.Env, settings.User, settings.Entrypoint}, []any{config.Env, config.User, config.Entrypoint})
 	require.Contains(t, s.runImage("ours", "buildkitd", "--version"), "(lazylayerd ")
 }
+
+func TestZstdThatAnOutputDidNotAskForIsNamedOrConverted(t *testing.T) {
+	s := newScene(t)
+	s.buildAndStop(s.ours(), s.smallDockerfile(""), s.cacheFlags(chunked)...)
+	const warning = "2 of the image's layers are zstd and not gzip, since a zstd:chunked cache made them. Give the output force-compression=true"
+	var diffIDs []digest.Digest
+	for _, c := range []struct {
+		attributes, mediaType string
+		warns                 bool
+	}{
+		{"oci-mediatypes=true", ocispec.MediaTypeImageLayerZstd, true},
+		{"compression=zstd", ocispec.MediaTypeImageLayerZstd, false},
+		{"oci-mediatypes=true,force-compression=true", ocispec.MediaTypeImageLayerGzip, false},
+		{"oci-mediatypes=false", "application/vnd.docker.image.rootfs.diff.tar.gzip", false},
+	} {
+		build := s.buildAndStop(s.ours(), s.smallDockerfile(""), append(s.importFlags(), pushTo(s.ref("app"), c.attributes)...)...)
+		require.Equal(t, c.warns, strings.Contains(build.Progress, warning), "%s:\n%s", c.attributes, build.Progress)
+		image := must(s.registry.Manifest("app", "latest"))(t)
+		require.Equal(t, digestsOf(s.layersOf("base")), digestsOf(image.Layers[:2]), c.attributes)
+		for _, layer := range image.Layers[2:] {
+			require.Equal(t, c.mediaType, layer.MediaType, c.attributes)
+		}
+		if diffIDs == nil {
+			diffIDs = s.diffIDsOf(image)
+		}
+		require.Equal(t, diffIDs, s.diffIDsOf(image))
+		require.Contains(t, s.runImage("app", "wc", "-c", "/app/big"), "1000000")
+	}
+}

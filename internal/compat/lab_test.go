@@ -54,6 +54,8 @@ type lab struct {
 	source  contentutil.Buffer
 	// accepts is how many offers are accepted.
 	accepts int
+	// supplied has the blobs that the differ returns for some records.
+	supplied map[string]ocispec.Descriptor
 
 	mu      sync.Mutex
 	offers  []offer
@@ -82,6 +84,7 @@ func newLab(t *testing.T, snapshotterName string, accepts int) *lab {
 	l.options.RegistryHosts = resolver.NewRegistryConfig(nil)
 	l.options.Snapshotter = notingSnapshotter{l.options.Snapshotter, l}
 	l.options.Applier = notingApplier{l.options.Applier, l}
+	l.options.Differ = supplyingDiffer{l.options.Differ, l}
 	l.options.ContentStore.Store = notingStore{l.options.ContentStore.Store, l}
 	l.worker = must(base.NewWorker(t.Context(), l.options))(t)
 	t.Cleanup(func() { _ = l.worker.Close() })
@@ -134,6 +137,22 @@ type notingApplier struct {
 func (a notingApplier) Apply(ctx context.Context, desc ocispec.Descriptor, mounts []mount.Mount, opts ...diff.ApplyOpt) (ocispec.Descriptor, error) {
 	a.lab.note(func() { a.lab.events = append(a.lab.events, "apply "+desc.Digest.String()) })
 	return a.Applier.Apply(ctx, desc, mounts, opts...)
+}
+
+type supplyingDiffer struct {
+	diff.Comparer
+	lab *lab
+}
+
+func (d supplyingDiffer) Compare(ctx context.Context, lower, upper []mount.Mount, opts ...diff.Opt) (ocispec.Descriptor, error) {
+	var asked diff.Config
+	for _, opt := range opts {
+		_ = opt(&asked)
+	}
+	if desc, ok := d.lab.supplied[asked.Reference]; ok {
+		return desc, nil
+	}
+	return d.Comparer.Compare(ctx, lower, upper, opts...)
 }
 
 type notingStore struct {

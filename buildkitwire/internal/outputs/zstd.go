@@ -5,11 +5,7 @@ package outputs
 import (
 	"context"
 	"fmt"
-	"io"
-	"runtime"
-	"slices"
 
-	"github.com/klauspost/pgzip"
 	"github.com/moby/buildkit/cache"
 	cacheconfig "github.com/moby/buildkit/cache/config"
 	"github.com/moby/buildkit/client"
@@ -21,7 +17,6 @@ import (
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/moby/buildkit/util/compression"
 	"github.com/moby/buildkit/util/progress"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
@@ -31,7 +26,7 @@ func (o *output) hasDockerTypes(source *exporter.Source, build exporter.ExportBu
 	if isSetTo(o.attrs, "oci-mediatypes", true) || isSetTo(o.attrs, "oci-mediatypes", false) {
 		return isSetTo(o.attrs, "oci-mediatypes", false)
 	}
-	return o.name == client.ExporterDocker || o.name == client.ExporterImage && !containerimage.DefaultOCITypes(build.CompatibilityVersion, source)
+	return o.name != client.ExporterOCI && !containerimage.DefaultOCITypes(build.CompatibilityVersion, source)
 }
 
 // unaskedZstd returns the positions of the layers that are zstd only because of a zstd:chunked cache.
@@ -61,14 +56,6 @@ func (o *output) shippedRemotes(ctx context.Context, ref cache.ImmutableRef, cre
 		o.warnOnce.Do(func() { o.warnOfZstd(ctx, len(positions), config.Compression.Type) })
 		return remotes, nil
 	}
-	var downloads errgroup.Group
-	defer downloads.Wait()              //nolint:errcheck // the exporter meets the same failure
-	if o.name != client.ExporterImage { // an archive, which is read once and needs every blob
-		if config.Compression.Type == compression.Gzip && config.Compression.Level == nil {
-			config.Compression.Type = quickGzip{compression.Gzip}
-		}
-		downloads.Go(func() error { return downloadFirst(ctx, held, positions) })
-	}
 	if remotes, err = o.originalRemotes(ctx, o.build, ref, create, config, false, group, positions); err != nil {
 		return nil, err
 	}
@@ -78,41 +65,6 @@ func (o *output) shippedRemotes(ctx context.Context, ref cache.ImmutableRef, cre
 		}
 	}
 	return remotes, nil
-}
-
-// downloadFirst gives the link to some of a chain's blobs, and to the others while those are converted.
-func downloadFirst(ctx context.Context, remote *solver.Remote, positions []int) error {
-	for _, isFirst := range []bool{true, false} {
-		var downloads errgroup.Group
-		for i, desc := range remote.Descriptors {
-			if slices.Contains(positions, i) == isFirst {
-				downloads.Go(func() error {
-					blob, err := remote.Provider.ReaderAt(ctx, desc)
-					if err != nil {
-						return err
-					}
-					return blob.Close()
-				})
-			}
-		}
-		if err := downloads.Wait(); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// quickGzip is several times as fast as BuildKit's, on every core, and makes larger blobs.
-type quickGzip struct{ compression.Type }
-
-func (quickGzip) Compress(context.Context, compression.Config) (compression.Compressor, compression.Finalizer) {
-	return func(dest io.Writer, _ string) (io.WriteCloser, error) {
-		writer, err := pgzip.NewWriterLevel(dest, pgzip.BestSpeed)
-		if err != nil {
-			return nil, err
-		}
-		return writer, writer.SetConcurrency(512<<10, runtime.GOMAXPROCS(0)+1)
-	}, nil
 }
 
 func (o *output) warnOfZstd(ctx context.Context, layers int, wanted compression.Type) {

@@ -1,0 +1,181 @@
+package integration
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+	bolt "go.etcd.io/bbolt"
+
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// uploads counts the bytes of the blobs that a registry has taken whole or in part.
+type uploads struct{ bytes, finished atomic.Int64 }
+
+func (u *uploads) count(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+	if strings.Contains(r.URL.Path, "/blobs/uploads/") {
+		r.Body = countedBody{r.Body, &u.bytes}
+		if r.Method == http.MethodPut {
+			defer u.finished.Add(1)
+		}
+	}
+	registry.ServeHTTP(w, r)
+}
+
+type countedBody struct {
+	io.ReadCloser
+	count *atomic.Int64
+}
+
+func (b countedBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	b.count.Add(int64(n))
+	return n, err
+}
+
+// await returns a command that waits until so many blobs have been sent, and fails otherwise.
+func (u *uploads) await(t *testing.T, blobs int64) string {
+	return midStep(t, func() {
+		for deadline := time.Now().Add(2 * time.Minute); u.finished.Load() < blobs; time.Sleep(10 * time.Millisecond) {
+			if time.Now().After(deadline) {
+				panic(http.ErrAbortHandler)
+			}
+		}
+	})
+}
+
+func TestLayersAreSentWhileLaterStepsRunAndAFailedBuildMovesNoTag(t *testing.T) {
+	s := newScene(t)
+	var sent uploads
+	cache := s.faultyFront(sent.count) + "/cache"
+	daemon := s.ours()
+	build, err := daemon.Build(s.dockerfile("RUN "+sent.await(t, 4)+" && exit 7"), harness.CacheFlags(cache, chunked)...)
+	requireFailure(t, build, err, "exit code: 7")
+	require.Greater(t, sent.bytes.Load(), int64(24_000_000+4<<20), "the base image's layers must be among them")
+	_, err = s.registry.Manifest("cache", "latest")
+	require.Error(t, err)
+
+	sent.bytes.Store(0)
+	stamp := stampOf(t, s.build(daemon, printStamp, harness.CacheFlags(cache, chunked)...))
+	require.Less(t, sent.bytes.Load(), int64(8<<20), "what the registry has is not sent to its end again")
+	s.requireChunked(s.cacheLayers())
+	requireLazyHit(t, s.build(s.ours(), "RUN true\n"+printStamp, s.importFlags()...), stamp)
+}
+
+func TestModeMinSendsNoByteOfAnotherStage(t *testing.T) {
+	s := newScene(t)
+	var sent uploads
+	dockerfile := s.dockerfile("FROM " + s.ref("base") + "\nCOPY --from=cached /stamp /\nRUN " + sent.await(t, 3))
+	export := func(cache string) []string {
+		return []string{"--export-cache", "type=registry,mode=min," + chunked + ",ref=" + cache}
+	}
+	daemon := s.ours()
+	must(daemon.Build(dockerfile, export(s.faultyFront(sent.count)+"/cache")...))(t)
+	require.Len(t, s.cacheLayers(), 4)
+	require.Less(t, sent.bytes.Load(), sizeOf(s.cacheLayers())+64<<10)
+
+	// BuildKit exports any record that has a blob, so a failed mode=max must have given none a blob.
+	daemon = s.ours()
+	_, err := daemon.Build(dockerfile+" && false", harness.CacheFlags(s.ref("failed"), chunked)...)
+	require.Error(t, err)
+	must(daemon.Build(dockerfile, export(s.ref("cache"))...))(t)
+	require.Len(t, s.cacheLayers(), 4)
+	require.Less(t, s.bigLayer().Size, int64(20<<20))
+}
+
+func TestTheExportSendsWhatCouldNotBeSentEarly(t *testing.T) {
+	s := newScene(t)
+	for name, play := range map[string]fault{
+		"refused": answerWith(http.StatusMethodNotAllowed),
+		"reset":   reset,
+		"too large": func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
+			_, _ = io.CopyN(io.Discard, r.Body, 1<<20)
+			w.WriteHeader(http.StatusRequestEntityTooLarge)
+		},
+	} {
+		s.run(name, func(s *scene) {
+			repository, daemon := strings.ReplaceAll(name, " ", "-"), s.ours()
+			front := s.faultyFront(onlyWhile(func(r *http.Request) bool { return r.Method == http.MethodPatch }, play))
+			stamp := stampOf(s.T, s.build(daemon, "", harness.CacheFlags(front+"/"+repository, chunked)...))
+			require.Contains(s, daemon.Log(), "a layer is left for the export to send")
+			s.requireChunked(must(s.registry.Manifest(repository, "latest"))(s.T).Layers)
+			requireLazyHit(s.T, s.build(s.ours(), printStamp, harness.ImportFlags(s.ref(repository))...), stamp)
+		})
+	}
+}
+
+func TestABaseIsNotSentAgainWhenTheStepAboveItChanges(t *testing.T) {
+	s := newScene(t)
+	s.buildAndStop(s.ours(), s.onBase("RUN echo 1"), s.cacheFlags(chunked)...)
+	before := digestsOf(s.cacheLayers())
+	s.link.TakeTraffic()
+	// At another level, compressing the base again would give other blobs.
+	s.buildAndStop(s.ours(), s.onBase("RUN echo 2 > /two"), s.cacheFlags("compression=zstd:chunked,compression-level=9")...)
+	require.Less(t, s.link.TakeTraffic().BytesUp, int64(64<<10))
+	require.Len(t, slices.DeleteFunc(digestsOf(s.cacheLayers()), func(blob digest.Digest) bool { return slices.Contains(before, blob) }), 1)
+}
+
+func TestAFileThatAStepHasOnlyTouchedKeepsItsFrames(t *testing.T) {
+	s := newScene(t)
+	const numbers = "RUN seq 1000000 > /numbers\n"
+	s.buildAndStop(s.ours(), s.onBase(numbers), s.cacheFlags("compression=zstd:chunked,compression-level=19")...)
+	frames := func() (all map[[32]byte][]int32) {
+		all = map[[32]byte][]int32{}
+		for _, layer := range s.cacheLayers() {
+			for _, chunk := range s.indexOf(layer).Chunks {
+				all[chunk.SHA256] = append(all[chunk.SHA256], chunk.BlobLength)
+			}
+		}
+		return all
+	}
+	s.buildAndStop(s.ours(), s.onBase(numbers, "RUN chown 1:1 /numbers"), s.cacheFlags(chunked)...)
+	twice := 0
+	for _, lengths := range frames() {
+		if len(lengths) == 2 {
+			require.Equal(t, lengths[0], lengths[1], "level 1 would make another frame")
+			twice++
+		}
+	}
+	require.Equal(t, 14, twice)
+	s.requireChunked(s.cacheLayers())
+}
+
+func (s *scene) indexOf(layer ocispec.Descriptor) *index.Index {
+	blob := bytes.NewReader(must(os.ReadFile(s.registry.BlobPath(layer.Digest)))(s.T))
+	return must(index.OpenAny(blob, must(index.Describe(blob, blob.Size()))(s.T)))(s.T)
+}
+
+func TestDatabaseWritesGrowWithTheLayersAndNotTheirSquare(t *testing.T) {
+	s := newScene(t)
+	commits := func(layers int) (total int) {
+		daemon, dockerfile := s.ours(), s.onBase()
+		for i := range layers {
+			dockerfile += fmt.Sprintf("\nRUN echo %d > /%[1]d", i)
+		}
+		s.buildAndStop(daemon, dockerfile, harness.ExportFlags(s.ref("cache"), chunked)...)
+		databases := must(filepath.Glob(daemon.StateDir + "/runc-*/*.db"))(t)
+		require.Len(t, databases, 2)
+		for _, path := range databases {
+			db := must(bolt.Open(path, 0, &bolt.Options{ReadOnly: true}))(t)
+			require.NoError(t, db.View(func(tx *bolt.Tx) error { total += tx.ID(); return nil }))
+			require.NoError(t, db.Close())
+		}
+		return total
+	}
+	few, many := commits(12), commits(36)
+	t.Log(few, many)
+	require.Less(t, many, few*7/2)
+}
