@@ -85,7 +85,7 @@ func TestOneRequestFetchesEachIndexAndAShellsFiles(t *testing.T) {
 	s.build(s.ours(), "RUN true", s.cacheFlags(chunked)...)
 	requests := map[digest.Digest]int{}
 	for _, request := range s.link.TakeTraffic().Requests {
-		if request.Range != probe {
+		if !isProbe(request) {
 			requests[digest.Digest(filepath.Base(request.URI))]++
 		}
 	}

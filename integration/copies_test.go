@@ -130,7 +130,7 @@ func TestCopiesFromALazyStageAndTheirKeysAreAsInStock(t *testing.T) {
 // createdOf returns when each of an image's steps ran, which a hit keeps.
 func (s *scene) createdOf(image harness.Manifest) (times []string) {
 	for _, step := range decode[ocispec.Image](s.T, must(os.ReadFile(s.registry.BlobPath(image.Config.Digest)))(s.T)).History {
-		times = append(times, fmt.Sprint(step.CreatedBy, " ", step.Created))
+		times = append(times, step.Created.String())
 	}
 	return times
 }
@@ -141,11 +141,11 @@ func TestACopysFilesAreFetchedTogether(t *testing.T) {
 	for i := range 2000 { // in an order other than a walk's
 		entries = append(entries, harness.File(fmt.Sprintf("src/%d", i*733%2000), 0o644, harness.Content(uint64(i), 10_000)))
 	}
-	from := s.pushLazy("many", harness.Tar(append(entries, harness.File("unread", 0o644, harness.Content(1, 30<<20)))...))
+	s.pushLazy("many", harness.Tar(append(entries, harness.File("unread", 0o644, harness.Content(1, 30<<20)))...))
 	layer := s.layersOf("many")[1]
-	for _, use := range []string{"COPY --from=0 /src /src\nRUN ls /src | wc -l", "RUN --mount=from=0,source=/src,target=/src ls /src | wc -l"} {
+	for _, use := range []string{"COPY --from=stage /src /src\nRUN ls /src | wc -l", "RUN --mount=from=stage,source=/src,target=/src ls /src | wc -l"} {
 		s.link.TakeTraffic()
-		require.True(t, s.buildAndStop(s.ours(), from+"RUN true\n"+s.onBase(use)).Printed("2000"))
+		require.True(t, s.buildAndStop(s.ours(), "FROM "+s.ref("many")+" AS stage\n"+s.onBase(use)).Printed("2000"))
 		traffic := s.link.TakeTraffic()
 		requests := slices.DeleteFunc(traffic.Requests, func(r harness.Request) bool { return !strings.Contains(r.URI, layer.Digest.Encoded()) })
 		require.Less(t, len(requests), 16, use)

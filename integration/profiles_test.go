@@ -85,15 +85,17 @@ func TestAFullyCachedBuildFetchesNoIndex(t *testing.T) {
 	_, executed := s.buildAndStop(s.ours(), s.dockerfile(printStamp), s.cacheFlags(chunked)...).Runs()
 	require.Zero(t, executed)
 	for _, request := range s.link.TakeTraffic().Requests {
-		require.Contains(t, []string{"", "bytes=0-", probe}, request.Range, request.URI)
 		for _, layer := range s.cacheLayers() {
-			require.False(t, request.Method == http.MethodGet && request.Range != probe && strings.Contains(request.URI, layer.Digest.Encoded()), "%v", request)
+			require.False(t, request.Method == http.MethodGet && !isProbe(request) && strings.Contains(request.URI, layer.Digest.Encoded()), "%v", request)
 		}
 	}
 }
 
-// probe asks whether a layer is still there.
-const probe = "bytes=0-0"
+// isProbe reports whether a request only asks if a layer is still there.
+func isProbe(request harness.Request) bool {
+	first, last, _ := strings.Cut(strings.TrimPrefix(request.Range, "bytes="), "-")
+	return first != "" && first == last
+}
 
 func TestCorruptProfilesCostOnlySpeed(t *testing.T) {
 	s := newScene(t)

@@ -84,7 +84,7 @@ func TestAssumeAContentKeyComesFromRecordsThatAreGiven(t *testing.T) {
 func TestAssumeAnOverlayIsVolatileWithThatOptionBehindItsWorkDir(t *testing.T) {
 	l := newLab(t, "overlayfs", 0)
 	active := must(l.worker.CacheMgr.New(t.Context(), l.used(l.layers(1)), nil))(t)
-	mounts, release, err := must(active.Mount(t.Context(), false, nil))(t).Mount()
+	mounts, release, err := must(l.options.Snapshotter.Mounts(t.Context(), active.ID()))(t).Mount()
 	require.NoError(t, err)
 	defer func() { require.NoError(t, release()) }()
 	mounts[0].Options[slices.IndexFunc(mounts[0].Options, func(option string) bool { return strings.HasPrefix(option, "workdir=") })] += compat.VolatileAfterWorkDir

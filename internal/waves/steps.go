@@ -189,7 +189,14 @@ func Learn(profile string, command Command, seen []byte, now time.Time) string {
 		}
 	}
 	all = slices.Insert(slices.DeleteFunc(all, func(r row) bool { return r.command == nil || slices.Equal(r.command, command) }), 0, learnt)
-	return slices.DeleteFunc(all.trimmed(), func(r row) bool { return isZero(r.chunks) }).String()
+	return all.trimmed().withoutEmpty().String()
+}
+
+// withoutEmpty keeps an empty row only if its step would otherwise take another's.
+func (all rows) withoutEmpty() rows {
+	isEmpty := func(r row) bool { return isZero(r.chunks) }
+	filled := slices.DeleteFunc(slices.Clone(all), isEmpty)
+	return slices.DeleteFunc(all, func(r row) bool { return isEmpty(r) && filled.closest(r.command).chunks == nil })
 }
 
 // Merge returns the rows of two profiles of one blob. Of two for the same command, the later counts.

@@ -54,6 +54,16 @@ func TestAChunkFadesAfterThreeRunsWithoutIt(t *testing.T) {
 	require.Equal(t, []byte{1, 0, 3}, expected(t, profile, compile, 3))
 }
 
+func TestAStepThatReadsNothingStopsFollowingOneLikeIt(t *testing.T) {
+	profile, dryRun := waves.Learn("", compile, []byte{1, 2}, today), shell("go build -n -o /out/app ./cmd/app")
+	for run := range 6 {
+		require.Equal(t, run < 3, expected(t, profile, dryRun, 2) != nil, "run %d", run)
+		profile = waves.Learn(profile, dryRun, []byte{0, 0}, today)
+	}
+	require.Equal(t, []byte{1, 2}, expected(t, profile, compile, 2))
+	require.Empty(t, waves.Learn("", dryRun, []byte{0, 0}, today))
+}
+
 func TestAWarmedChunkFaresAsTheColdOneBeforeIt(t *testing.T) {
 	profile := waves.Learn("", compile, []byte{1, 1, 2, 2, 0}, today)
 	for range 3 {

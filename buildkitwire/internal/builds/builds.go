@@ -12,6 +12,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/session"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -22,6 +24,8 @@ import (
 // Tracker knows the running builds. It is safe for concurrent use.
 type Tracker struct {
 	Catalog *origin.Catalog
+	// Pulled, unless it is nil, is told of each image before any step gets it.
+	Pulled func(context.Context, cache.ImmutableRef, session.Group) error
 
 	mu      sync.Mutex
 	running []*Build

@@ -3,11 +3,13 @@ package builds
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"maps"
 	"slices"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/distribution/reference"
+	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/source"
@@ -87,6 +89,16 @@ func (i watchedImage) CacheKey(ctx context.Context, job solver.JobContext, index
 		}
 	}
 	return key, pin, handlers, done, job.Cleanup(i.source.tracker.add(found))
+}
+
+func (i watchedImage) Snapshot(ctx context.Context, job solver.JobContext) (cache.ImmutableRef, error) {
+	ref, err := i.SourceInstance.Snapshot(ctx, job)
+	if pulled := i.source.tracker.Pulled; pulled != nil && ref != nil && job != nil && err == nil {
+		if err := pulled(ctx, ref, job.Session()); err != nil {
+			return nil, errors.Join(err, ref.Release(context.WithoutCancel(ctx)))
+		}
+	}
+	return ref, err
 }
 
 // layersOf finds, under a stored manifest or index, the layers that BuildKit made handlers for.

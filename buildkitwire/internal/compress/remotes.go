@@ -3,6 +3,7 @@ package compress
 import (
 	"context"
 	"crypto/sha256"
+	"maps"
 	"os"
 	"runtime"
 	"slices"
@@ -205,6 +206,11 @@ func (p *pipeline) convertAll(ctx context.Context, chain cache.RefList, remote *
 		layers.Go(func() error {
 			converted, from, err := p.convert(ctx, chain[i], desc, held, t)
 			if err == nil && converted.Digest != desc.Digest {
+				// A hit's step keeps this time in the image's history.
+				if created, ok := desc.Annotations[compat.CreatedAtAnnotation]; ok {
+					converted.Annotations = maps.Clone(converted.Annotations)
+					converted.Annotations[compat.CreatedAtAnnotation] = created
+				}
 				remote.Descriptors[i] = converted
 				provider.Add(converted.Digest, from)
 			}

@@ -56,6 +56,8 @@ var allScenarios = []scenario{
 	{name: "new-deps", workload: (*inputs).newDeps, targets: fasterThanStock(2.3, measure.Lazylayer),
 		contenders: of(measure.Lazylayer, measure.Stock), onRequest: of(measure.Warm)},
 	{name: "first", workload: (*inputs).echo, targets: fasterThanStock(1.5, measure.Lazylayer), isFirst: true, contenders: of(measure.Lazylayer, measure.Stock)},
+	{name: "gha", workload: (*inputs).echo, targets: gitHubTargets, contenders: of(measure.LazylayerOnGitHub, measure.Lazylayer), once: of(measure.StockOnGitHub)},
+	{name: "gha-first", workload: (*inputs).echo, targets: gitHubFirstTargets, isFirst: true, contenders: of(measure.LazylayerOnGitHub, measure.StockOnGitHub)},
 	{name: "chown", workload: (*inputs).chown, targets: fasterThanStock(1, measure.Lazylayer), contenders: of(measure.Lazylayer, measure.Stock)},
 	{name: "small-files", workload: (*inputs).smallFiles, targets: nearWarm(1.25, measure.LazylayerProfiled),
 		contenders: of(measure.LazylayerProfiled, measure.Warm), once: of(measure.Stock), onRequest: append(of(measure.Lazylayer), bothStargz...)},

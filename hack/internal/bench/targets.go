@@ -45,6 +45,10 @@ func fasterThanStock(limit float64, ours ...measure.Contender) func(*judge) {
 	}
 }
 
+func gitHubTargets(j *judge) { j.atMostTimes(measure.LazylayerOnGitHub, measure.Lazylayer, 1.5) }
+
+func gitHubFirstTargets(j *judge) { j.faster(measure.LazylayerOnGitHub, measure.StockOnGitHub, 2) }
+
 func localTargets(j *judge) { j.faster(measure.LazylayerOnLocal, measure.StockOnLocal, 1) }
 
 func exportTargets(j *judge) {
@@ -123,7 +127,7 @@ func (j *judge) resources(contenders []measure.Contender) {
 	for _, c := range contenders {
 		if c.Program == harness.Lazylayerd {
 			j.fetchesLike(c, measure.Stock)
-			for _, stock := range of(measure.Stock, measure.ForcedZstd) {
+			for _, stock := range of(measure.Stock, measure.ForcedZstd, measure.StockOnGitHub) {
 				j.compare(c, stock, func(ours, stock result) {
 					j.atMost(ours.Contender+": MiB more than "+stock.Contender+" at peak", (ours.PeakMemory-stock.PeakMemory)/(1<<20), 100)
 				})

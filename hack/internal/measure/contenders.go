@@ -18,6 +18,8 @@ type Contender struct {
 	Profiled bool
 	// LocalImport, if it is set, has the attributes of an import from a copy of the cache on the client. Nothing is exported then.
 	LocalImport string
+	// OnGitHub ones have a cache of type gha.
+	OnGitHub bool
 	// Snapshotter puts stock behind `lazylayerd snapshotter`.
 	Snapshotter bool
 	// ConvertedFrom is who fills the cache that `lazylayerd convert` makes this one's from.
@@ -67,6 +69,12 @@ func withLocalCache(c Contender, name, attributes string) Contender {
 	c.Name, c.LocalImport = name, attributes
 	return c
 }
+
+// With a cache of type gha.
+var (
+	LazylayerOnGitHub = Contender{Name: "lazylayer-gha", Program: harness.Lazylayerd, Cache: "gha-chunked", Export: chunkedExport, OnGitHub: true}
+	StockOnGitHub     = Contender{Name: "stock-gha", Program: harness.Buildkitd, Config: overlayfs, Cache: "gha-plain", Export: plainExport, OnGitHub: true}
+)
 
 var hideFUSE = []string{"sh", "-c", `mount --bind /dev/null /dev/fuse && exec "$@"`, "sh"}
 

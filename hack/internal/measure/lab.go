@@ -72,6 +72,7 @@ type Lab struct {
 	second        *harness.Registry
 	secondAddress string
 	localCaches   string
+	gitHub        *gitHub
 
 	warmDirs map[string]string // by contender
 	answers  map[string]string // by workload
@@ -100,6 +101,9 @@ func NewLab(host *harness.Host, registryDir string) (*Lab, error) {
 	if lab.Address, err = lab.Link.Relay(registry.Address); err == nil {
 		lab.secondAddress, err = lab.Link.Relay(lab.second.Address)
 	}
+	if err == nil {
+		lab.gitHub, err = startGitHub(lab.Link, lab.localCaches)
+	}
 	if err != nil {
 		return nil, errors.Join(err, lab.Close())
 	}
@@ -108,7 +112,9 @@ func NewLab(host *harness.Host, registryDir string) (*Lab, error) {
 
 // Close stops the registries and removes the warm contenders' state and the local caches.
 func (l *Lab) Close() error {
-	l.Link.Close()
+	if l.Link.Close(); l.gitHub != nil {
+		l.gitHub.server.Close()
+	}
 	return errors.Join(l.Registry.Stop(), l.second.Stop(), l.ForgetWarmStates(), l.Host.RemoveAll(l.localCaches))
 }
 
@@ -134,6 +140,9 @@ func (l *Lab) Ref(c Contender, w Workload, tag string) string {
 func (l *Lab) Prepare(c Contender, w Workload) (err error) {
 	if w = w.untimed(); c.Cache == "" {
 		return nil
+	} else if c.OnGitHub {
+		_, err = l.fillGitHub(c, w)
+		return err
 	}
 	if _, err := l.Registry.Manifest(repository(c, w), firstTag); err != nil {
 		if err := l.fillCache(c, w); err != nil {
@@ -189,6 +198,10 @@ func (l *Lab) CacheFlags(c Contender, w Workload) (flags []string, cache harness
 	}
 	if c.LocalImport != "" {
 		return []string{"--import-cache", c.LocalImport + ",src=" + l.localCache(c, w)}, cache, nil
+	}
+	if c.OnGitHub {
+		entries := l.gitHub.filled[repository(c, w)]
+		return l.gitHub.flagsOn(entries, c), l.gitHub.layersOf(entries), nil
 	}
 	from := firstTag
 	if c.Profiled {
@@ -248,6 +261,9 @@ func (l *Lab) shipped(daemon *harness.Daemon, c Contender, w Workload, flags []s
 
 // TimeFirst runs a first build, which finds no cache and exports one to an empty repository.
 func (l *Lab) TimeFirst(c Contender, w Workload, _ time.Duration) (Sample, error) {
+	if c.OnGitHub {
+		return l.fillGitHub(c, w)
+	}
 	c.Cache += "-" + strings.ToLower(rand.Text())
 	sample, err := l.Build(c, w, harness.CacheFlags(l.Ref(c, w, firstTag), c.Export+c.FirstExport)...)
 	if err == nil {

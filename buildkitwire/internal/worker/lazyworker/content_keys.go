@@ -126,7 +126,7 @@ func fileModeOf(mode uint32) fs.FileMode {
 
 // A RUN's op cannot be wrapped, so what it mounts is listed as soon as that stage is there.
 
-// Loaded is told of each result that a step takes from a cache. It fails if one that a RUN mounts cannot be read.
+// Loaded is told of each image, and of each result that a step takes from a cache. It fails if one that a RUN mounts cannot be read.
 func (w *Worker) Loaded(ctx context.Context, ref cache.ImmutableRef, group session.Group) error {
 	// If others use the stage too, it may have been loaded for them, and the RUN may be a hit.
 	selectors, isOnlyUse := w.builds.MountedOf(compat.StepOf(ctx))
