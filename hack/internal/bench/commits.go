@@ -77,7 +77,7 @@ func (in *inputs) exportLayers() (measure.Workload, error) {
 func (in *inputs) newDeps() (measure.Workload, error) {
 	w, err := in.echo()
 	w.Dockerfile = strings.Replace(w.Dockerfile, "go mod download\nRUN ", "go mod download && ", 1)
-	w.Name, w.SharesCacheWith, w.UnchangedRuns = "new-deps", "echo", 1
+	w.Name, w.UnchangedRuns = "new-deps", 1
 	return w, err
 }
 
