@@ -77,10 +77,10 @@ func Describe(blob io.ReaderAt, blobSize int64) (Ref, error) {
 // SharesFrames reports whether a blob claims to be from [WriteShared].
 func SharesFrames(blob io.ReaderAt, blobSize int64) (bool, error) {
 	last, err := readTail(blob, blobSize, trailerSize)
-	if err != nil && !errors.Is(err, errNoIndex) {
-		return false, err
-	} else if err != nil {
+	if errors.Is(err, errNoIndex) {
 		return false, nil
+	} else if err != nil {
+		return false, err
 	}
 	end, _ := last.trailer() // any other blob makes no such claim
 	return end.sharesFrames, nil

@@ -34,11 +34,12 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 	defer func() { err = errors.Join(err, lab.ForgetWarmStates()) }()
 	lab.Link.SetShape(loopback.shape)
 	timeOne := lab.TimeExport
-	if workload.Contexts != nil {
+	switch {
+	case workload.Contexts != nil:
 		return timeSeries(s, workload, lab, o, results)
-	} else if s.isFirst {
+	case s.isFirst:
 		timeOne = lab.TimeFirst
-	} else if !s.exportOnly {
+	case !s.exportOnly:
 		timeOne = lab.Time
 		for _, contender := range s.all() {
 			if err := lab.Prepare(contender, workload); err != nil {

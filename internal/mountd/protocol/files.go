@@ -79,7 +79,7 @@ func (f *ListedFile) ReadRecord(source *bufio.Reader) error {
 	_, _ = binary.Decode(fixed[:], binary.LittleEndian, &f.ListedAttributes) // it has the size
 	for _, field := range []*string{&f.Path, &f.Target} {
 		text, err := source.ReadString(0)
-		if err == io.EOF { //nolint:errorlint // never wrapped
+		if err == io.EOF {
 			return io.ErrUnexpectedEOF
 		} else if err != nil {
 			return err

@@ -101,9 +101,9 @@ type sizedBody struct {
 
 // ask returns where the upload goes on. Its errors hold no URL, which may be signed.
 func (h pushHost) ask(ctx context.Context, method string, target *url.URL, body io.Reader) (*url.URL, error) {
-	response, err := h.send(ctx, method, target, body)
+	response, err := h.send(ctx, method, target, body) //nolint:bodyclose // send has
 	if err == nil && response.StatusCode == http.StatusUnauthorized && body == nil && h.Authorizer.AddResponses(ctx, []*http.Response{response}) == nil {
-		response, err = h.send(ctx, method, target, nil)
+		response, err = h.send(ctx, method, target, nil) //nolint:bodyclose // send has
 	}
 	if withURL, ok := errors.AsType[*url.Error](err); ok {
 		err = withURL.Err
