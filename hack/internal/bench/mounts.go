@@ -17,7 +17,7 @@ import (
 const goMounts = "--mount=type=cache,target=/go/pkg/mod --mount=type=cache,target=/root/.cache/go-build"
 
 // ageGoCache stands for the time between two commits. Go touches each entry that it uses if that is over an hour old.
-const ageGoCache = " && find /root/.cache/go-build -type f -mmin -60 -exec touch -d '2 hours ago' {} +"
+const ageGoCache = "find /root/.cache/go-build -type f -mmin -60 -exec touch -d '2 hours ago' {} +"
 
 func goWithProxy(base, modules string) string {
 	return "FROM " + base + "\nENV GOPROXY=" + downloadsURL + "/" + modules + "/cache/cache/download GOSUMDB=off CGO_ENABLED=0\nWORKDIR /src\n"
@@ -38,7 +38,9 @@ func (in *inputs) mounts() (measure.Workload, error) {
 		dockerfile += "COPY <<'EOF' " + name + "\n" + strings.Replace(string(text), "first line", "{line}", 1) + "EOF\n"
 	}
 	dockerfile += "RUN " + goMounts + " go build -o /app . && /app{between}"
-	return measure.Workload{Name: "mounts", Dockerfile: dockerfile, Between: ageGoCache, Flags: in.flags, Answers: true}, nil
+	// In a step of its own, so that the one which compiles has the same command at every commit.
+	between := "\nRUN " + goMounts + " " + ageGoCache
+	return measure.Workload{Name: "mounts", Dockerfile: dockerfile, Between: between, Flags: in.flags, Answers: true}, nil
 }
 
 // lastOfFiveCommits ends the latest five in a row, in the first release, that each change the binary.
@@ -51,7 +53,7 @@ func (in *inputs) historyOfCommits() (measure.Workload, error) {
 		return measure.Workload{}, err
 	}
 	w := measure.Workload{Name: "history-of-commits", Flags: in.flags}
-	w.Dockerfile = goWithProxy(base, "commits") + "RUN --mount=target=. " + goMounts + " go build -o /lazylayerd ./cmd/lazylayerd && /lazylayerd --help > /dev/null && echo '{line}'" + ageGoCache
+	w.Dockerfile = goWithProxy(base, "commits") + "RUN --mount=target=. " + goMounts + " go build -o /lazylayerd ./cmd/lazylayerd && /lazylayerd --help > /dev/null && echo '{line}' && " + ageGoCache
 	ancestors := []string{"~4", "~3", "~2", "~1", "~0"}
 	for _, ancestor := range ancestors {
 		w.Contexts = append(w.Contexts, filepath.Join(in.dir, "commits", "source"+ancestor))
