@@ -305,7 +305,8 @@ func TestCopyIsWholeOrFailsIfTheFUSEServerDiesUnderIt(t *testing.T) {
 		requireFailure(t, build, err, "FUSE server ended")
 	}
 	require.True(t, killed.Load())
-	require.True(t, must(daemon.Build(copying, flags...))(t).Printed("24000000"))
+	// The step is a new one, as it would be cached if the first build passed.
+	require.True(t, must(daemon.Build(copying+" # again", flags...))(t).Printed("24000000"))
 }
 
 // overlayfs ignores some errors of a dead server, so an output that met none is not trusted either.
