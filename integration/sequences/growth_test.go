@@ -4,6 +4,7 @@ import (
 	"context"
 	"flag"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -26,6 +27,7 @@ const (
 	gcPeriod = time.Minute
 	// backgroundDelay is how long ours waits, without a build, before its background work.
 	backgroundDelay = 10 * time.Second
+	indexed         = "compression=zstd:chunked,compression-level=1"
 )
 
 // growth is two daemons under one limit, and a third that makes the layers that they import.
@@ -38,10 +40,9 @@ type growth struct {
 func TestGrowth(t *testing.T) {
 	t.Parallel()
 	g := &growth{T: t, registry: startRegistry(t)}
-	busybox, err := harness.BusyboxLayer()
-	require.NoError(t, err)
-	require.NoError(t, g.registry.PushImage("base", ocispec.ImageConfig{Env: []string{"PATH=/bin"}}, busybox))
-	g.maker, g.stock, g.ours = g.start(harness.Lazylayerd), g.start(harness.Buildkitd), g.start(harness.Lazylayerd)
+	g.stock, g.ours = g.start(harness.Buildkitd), g.start(harness.Lazylayerd)
+	g.publishBase()
+	g.maker = g.start(harness.Lazylayerd)
 
 	var samples []harness.Holdings
 	pace := time.Tick(buildEvery)
@@ -74,10 +75,20 @@ func (g *growth) start(program harness.Program) *harness.Daemon {
 	return daemon
 }
 
+// publishBase indexes the base beforehand, so that caches and images have one blob for it. Given two
+// blobs of one tar, stock counts the layers above the second as empty, and collects too little.
+func (g *growth) publishBase() {
+	busybox, err := harness.BusyboxLayer()
+	require.NoError(g, err)
+	require.NoError(g, g.registry.PushImage("busybox", ocispec.ImageConfig{Env: []string{"PATH=/bin"}}, busybox))
+	output := "type=image,push=true,force-compression=true,name=" + g.registry.Address + "/base," + indexed
+	_, err = g.start(harness.Lazylayerd).Build("FROM "+g.registry.Address+"/busybox\n", "--output", output)
+	require.NoError(g, err)
+}
+
 // newLayer publishes an indexed layer with the file /new, by turns in a cache and in an image.
 // It returns the start of a Dockerfile that uses the layer, and the flags that it needs.
 func (g *growth) newLayer(i int) (dockerfile string, flags []string) {
-	const indexed = "compression=zstd:chunked,compression-level=1"
 	ref := fmt.Sprint(g.registry.Address, "/layers:", i)
 	making := fmt.Sprintf("FROM %s/base\nRUN head -c %d /dev/urandom > /new # %d\n", g.registry.Address, layerSize, i)
 	dockerfile, flags, publish := making, harness.ImportFlags(ref), harness.ExportFlags(ref, indexed)
@@ -107,12 +118,14 @@ func (g *growth) awaitCollection(pace <-chan time.Time) {
 		if g.counted(g.stock) <= gcLimit && (len(g.excesses()) == 0 || waited > gcPeriod+5*buildEvery) {
 			return
 		}
-		require.Less(g, waited, 3*gcPeriod, "stock does not keep to the limit")
+		if waited > 3*gcPeriod {
+			g.Fatalf("stock does not keep to the limit:\n%s", g.listRecords(g.stock))
+		}
 	}
 }
 
-// counted is the total of `buildctl du`.
-func (g *growth) counted(daemon *harness.Daemon) (bytes int64) {
+// records are the lines of `buildctl du`.
+func (g *growth) records(daemon *harness.Daemon) []*client.UsageInfo {
 	ctx, cancel := context.WithTimeout(g.Context(), patience)
 	defer cancel()
 	c, err := client.New(ctx, daemon.Address)
@@ -120,10 +133,23 @@ func (g *growth) counted(daemon *harness.Daemon) (bytes int64) {
 	defer c.Close()
 	records, err := c.DiskUsage(ctx)
 	require.NoError(g, err)
-	for _, record := range records {
+	return records
+}
+
+// counted is the total of `buildctl du`.
+func (g *growth) counted(daemon *harness.Daemon) (bytes int64) {
+	for _, record := range g.records(daemon) {
 		bytes += record.Size
 	}
 	return bytes
+}
+
+func (g *growth) listRecords(daemon *harness.Daemon) string {
+	var list strings.Builder
+	for _, r := range g.records(daemon) {
+		fmt.Fprintf(&list, "%d bytes, in use: %t, shared: %t, %s\n", r.Size, r.InUse, r.Shared, r.Description)
+	}
+	return list.String()
 }
 
 // awaitIdle returns once background work has been due, and ours has then used next to no CPU for two seconds.
