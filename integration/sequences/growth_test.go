@@ -40,9 +40,8 @@ type growth struct {
 func TestGrowth(t *testing.T) {
 	t.Parallel()
 	g := &growth{T: t, registry: startRegistry(t)}
-	g.stock, g.ours = g.start(harness.Buildkitd), g.start(harness.Lazylayerd)
+	g.maker, g.stock, g.ours = g.start(harness.Lazylayerd), g.start(harness.Buildkitd), g.start(harness.Lazylayerd)
 	g.publishBase()
-	g.maker = g.start(harness.Lazylayerd)
 
 	var samples []harness.Holdings
 	pace := time.Tick(buildEvery)
@@ -82,7 +81,7 @@ func (g *growth) publishBase() {
 	require.NoError(g, err)
 	require.NoError(g, g.registry.PushImage("busybox", ocispec.ImageConfig{Env: []string{"PATH=/bin"}}, busybox))
 	output := "type=image,push=true,force-compression=true,name=" + g.registry.Address + "/base," + indexed
-	_, err = g.start(harness.Lazylayerd).Build("FROM "+g.registry.Address+"/busybox\n", "--output", output)
+	_, err = g.maker.Build("FROM "+g.registry.Address+"/busybox\n", "--output", output)
 	require.NoError(g, err)
 }
 
