@@ -8,7 +8,6 @@ import (
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/cache"
-	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/worker"
 	"google.golang.org/grpc"
@@ -16,9 +15,6 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
-	localcache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/local"
-	registrycache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/registry"
-	s3cache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/s3"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/account"
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -51,7 +47,7 @@ func newExtension(ctx context.Context, d *buildkitd.Daemon, own settings) (e *ex
 	}
 	e.registries = origin.NewRegistries(d.Config.Registries, d.Sessions, reads)
 	e.catalog = origin.NewCatalog(e.registries, &e.builds, e.table)
-	e.catalog.ReopenStore, e.builds.Catalog = s3cache.Reopen, e.catalog
+	e.catalog.ReopenStore, e.builds.Catalog = reopenStore, e.catalog
 	if err := e.startWorker(context.WithoutCancel(ctx)); err != nil {
 		return nil, fmt.Errorf("starting the OCI worker: %w", err)
 	}
@@ -78,28 +74,6 @@ func (e *extension) WrapResults(stock solver.CacheResultStorage) solver.CacheRes
 			e.lazy.StepEnded(ref, written)
 		}
 	}}
-}
-
-// WrapCache is where a backend of ours takes the place of stock's.
-func (e *extension) WrapCache(cacheType string, importer remotecache.ResolveCacheImporterFunc, exporter remotecache.ResolveCacheExporterFunc) (
-	remotecache.ResolveCacheImporterFunc, remotecache.ResolveCacheExporterFunc,
-) {
-	stock := caches.Stock{Importer: importer, Exporter: exporter}
-	var ours caches.Backend = stock
-	switch cacheType {
-	case "local":
-		ours = localcache.Backend{Stock: stock, Sessions: e.daemon.Sessions, Catalog: e.catalog}
-	case "registry":
-		ours = registrycache.New(e.registries, e.catalog, e.worker.ContentStore())
-	case "s3":
-		ours = s3cache.Backend{Stock: stock, Catalog: e.catalog}
-	}
-	wrapped := e.worker.caches.Add(cacheType, stock, ours)
-	return wrapped.Importer, wrapped.Exporter
-}
-
-func (e *extension) WrapInlineCache(stock remotecache.ResolveCacheExporterFunc) remotecache.ResolveCacheExporterFunc {
-	return caches.InlineByDiffID(stock)
 }
 
 func (e *extension) Register(server *grpc.Server) { account.RegisterStatus(server, e.table) }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/internal/account"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
@@ -24,6 +25,7 @@ const (
 	summaryFileName = "summary-file"
 
 	upgradeZstdVariable = "LAZYLAYER_UPGRADE_ZSTD_CACHE"
+	upgradeVariable     = "LAZYLAYER_UPGRADE_CACHE"
 	lazyVariable        = "LAZYLAYER_LAZY"
 	completeVariable    = "LAZYLAYER_COMPLETE_AFTER"
 	mountsVariable      = "LAZYLAYER_CACHE_MOUNTS"
@@ -45,7 +47,7 @@ var errTurnedOff = errors.New(lazyVariable + " turns them off")
 type settings struct {
 	cacheSize   int64 // zero for the default
 	lazy        bool
-	upgradeZstd bool
+	upgrade     caches.Upgrade
 	summaryFile string
 	cacheMounts cachemounts.Defaults
 	delay       time.Duration // before idle work
@@ -87,10 +89,13 @@ func daemonSettings(command *cli.Command) (s settings, err error) {
 	if s, err = layerSettings(command); err != nil {
 		return s, err
 	}
-	if s.upgradeZstd = command.Bool(upgradeZstdName); !command.IsSet(upgradeZstdName) {
-		if s.upgradeZstd, err = switchIn(upgradeZstdVariable, false); err != nil {
+	if s.upgrade.Zstd = command.Bool(upgradeZstdName); !command.IsSet(upgradeZstdName) {
+		if s.upgrade.Zstd, err = switchIn(upgradeZstdVariable, false); err != nil {
 			return s, err
 		}
+	}
+	if s.upgrade.All, err = switchIn(upgradeVariable, false); err != nil {
+		return s, err
 	}
 	if s.cacheMounts.Export, err = switchIn(mountsVariable, false); err != nil {
 		return s, err

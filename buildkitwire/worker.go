@@ -96,7 +96,7 @@ func (e *extension) startWorker(ctx context.Context) (err error) {
 	w.CacheMgr = converter.WrappedRecords()
 	e.worker = hookedWorker{
 		Worker: w, mounts: mounts, builds: &e.builds,
-		caches:  &caches.Manager{Catalog: e.catalog, Builds: &e.builds, Store: store, Mounts: mounts, Converter: converter, UpgradeZstd: e.settings.upgradeZstd, NotLazy: notLazy},
+		caches:  &caches.Manager{Catalog: e.catalog, Builds: &e.builds, Store: store, Mounts: mounts, Converter: converter, Upgrade: e.settings.upgrade, NotLazy: notLazy},
 		outputs: &outputs.Outputs{Store: store, Leases: w.LeaseManager(), Catalog: e.catalog, Converter: converter},
 	}
 	if e.lazy != nil {

@@ -48,6 +48,18 @@ install_from_conda() {
 	micromamba "$verb" -y -q -p "$prefix" --override-channels -c conda-forge "${missing[@]}" >&2
 }
 
+# Installs hack/tools/npm with conda-forge's Node, if that is there. No package's own script runs.
+install_from_npm() {
+	local prefix=$LAZYLAYER_WORK/npm node=$LAZYLAYER_WORK/conda/bin
+	[[ -x $node/npm ]] || return 0
+	cmp -s hack/tools/npm/package-lock.json "$prefix/installed.json" && return
+	echo "installing hack/tools/npm into $prefix" >&2
+	mkdir -p "$prefix"
+	cp hack/tools/npm/package{,-lock}.json "$prefix"
+	PATH=$node:$PATH npm --prefix "$prefix" ci --include=dev --ignore-scripts --no-audit --no-fund --loglevel=error >&2
+	cp hack/tools/npm/package-lock.json "$prefix/installed.json"
+}
+
 # Go 1.21 and later fetch the release that go.mod names. Debian 12 has 1.19.
 install_go() {
 	go list -m >/dev/null 2>&1 && return

@@ -20,6 +20,8 @@ import (
 // backend is one type of cache, as the suite uses it.
 type backend struct {
 	isLazy bool
+	// needsSecret is set if the tests cannot give a daemon credentials of its own.
+	needsSecret bool
 	// start returns the attributes of an empty cache, and a way to lose its largest blob.
 	start func(s *scene) testCache
 }
@@ -41,28 +43,19 @@ func (c testCache) flags(attributes string) []string {
 	return append(c.importFlags(), "--export-cache", c.to+",mode=max,"+attributes)
 }
 
-func hosted(standIn func(*testing.T) (string, objects)) func(*scene) testCache {
-	return func(s *scene) testCache {
-		attributes, stored := standIn(s.T)
-		return testCache{attributes, attributes, func() {
-			delete(stored, slices.MaxFunc(slices.Collect(maps.Keys(stored)), func(a, b string) int { return len(stored[a]) - len(stored[b]) }))
-		}}
-	}
-}
-
 var backends = map[string]backend{
-	"registry": {true, func(s *scene) testCache {
+	"registry": {isLazy: true, start: func(s *scene) testCache {
 		attributes := "type=registry,ref=" + s.ref("cache")
 		return testCache{attributes, attributes, func() { require.NoError(s, os.Remove(s.registry.BlobPath(s.bigLayer().Digest))) }}
 	}},
-	"local": {true, func(s *scene) testCache {
+	"local": {isLazy: true, start: func(s *scene) testCache {
 		dir := tempDir(s.T)
 		return testCache{"type=local,src=" + dir, "type=local,dest=" + dir, func() {
 			size := func(path string) int { return int(must(os.Stat(path))(s.T).Size()) }
 			require.NoError(s, os.Remove(slices.MaxFunc(must(filepath.Glob(dir+"/blobs/sha256/*"))(s.T), func(a, b string) int { return size(a) - size(b) })))
 		}}
 	}},
-	"s3": {true, func(s *scene) testCache {
+	"s3": {isLazy: true, start: func(s *scene) testCache {
 		b := s.startBucket()
 		return testCache{b.attributes, b.attributes, func() {
 			config := decode[cachetypes.CacheConfig](s.T, []byte(get(s.T, b.Files+"app/manifests/buildkit")))
@@ -71,8 +64,9 @@ var backends = map[string]backend{
 			require.NoError(s, must(http.DefaultClient.Do(request))(s.T).Body.Close())
 		}}
 	}},
-	"gha":    {false, hosted(githubStandIn)},
-	"azblob": {false, hosted(azureStandIn)},
+	"gha":    {isLazy: true, needsSecret: true, start: func(s *scene) testCache { return s.startGitHub().cache(harness.GitHubMain) }},
+	"gha v1": {start: startFirstVersion},
+	"azblob": {isLazy: true, needsSecret: true, start: func(s *scene) testCache { return s.startAzblob().cache() }},
 }
 
 // onEveryBackend runs one test of the suite.
@@ -100,7 +94,7 @@ func TestTheSuiteHasEveryBackend(t *testing.T) {
 	for _, match := range regexp.MustCompile(`"(\w+)": +\w+\.ResolveCacheImporterFunc`).FindAllSubmatch(source, -1) {
 		types = append(types, string(match[1]))
 	}
-	require.ElementsMatch(t, types, slices.Collect(maps.Keys(backends)))
+	require.ElementsMatch(t, append(types, "gha v1"), slices.Collect(maps.Keys(backends)))
 }
 
 func TestEveryBackendGivesHitsBuildAfterBuild(t *testing.T) {

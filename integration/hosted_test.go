@@ -1,106 +1,126 @@
 package integration
 
+// The caches gha and azblob, on Azurite. GitHub's own service has a stand-in.
+
 import (
-	"bytes"
-	"encoding/base64"
-	"encoding/json"
-	"fmt"
-	"io"
+	"errors"
 	"maps"
 	"net/http"
-	"net/http/httptest"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// Neither GitHub's cache service nor Azure's storage can be run, so these tests
-// have stand-ins for the few calls that BuildKit's own backends make.
-
-type objects map[string][]byte
-
-func serveObjects(t *testing.T, handle func(objects, http.ResponseWriter, *http.Request, []byte)) (url string, stored objects) {
-	var mu sync.Mutex
-	stored = objects{}
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		body, _ := io.ReadAll(r.Body)
-		recorded := httptest.NewRecorder() // so that a slow reader does not hold the lock
-		mu.Lock()
-		handle(stored, recorded, r, body)
-		mu.Unlock()
-		maps.Copy(w.Header(), recorded.Header())
-		w.WriteHeader(recorded.Code)
-		_, _ = recorded.Body.WriteTo(w)
-	}))
-	t.Cleanup(server.Close)
-	return server.URL, stored
-}
-
-func azureStandIn(t *testing.T) (attributes string, stored objects) {
-	url, stored := serveObjects(t, func(stored objects, w http.ResponseWriter, r *http.Request, body []byte) {
-		switch blob, exists := stored[r.URL.Path]; {
-		case r.URL.Query().Get("restype") == "container":
-		case r.Method == http.MethodPut:
-			stored[r.URL.Path] = body
-			w.WriteHeader(http.StatusCreated)
-		case exists:
-			http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(blob))
-		default:
-			w.Header().Set("X-Ms-Error-Code", "BlobNotFound")
-			w.WriteHeader(http.StatusNotFound)
+// One Azurite serves all tests, since it takes seconds to start.
+var (
+	stopAzurite = func() error { return nil }
+	azurite     = sync.OnceValues(func() (*harness.Azurite, error) {
+		dir, err := host.TempDir()
+		if err != nil {
+			return nil, err
 		}
-	})
-	return "type=azblob,account_name=test,secret_access_key=dGVzdA==,account_url=" + url, stored
-}
-
-func githubStandIn(t *testing.T) (attributes string, stored objects) {
-	var keys []string // by ID
-	url, stored := serveObjects(t, func(stored objects, w http.ResponseWriter, r *http.Request, body []byte) {
-		path := strings.TrimPrefix(r.URL.Path, "/_apis/artifactcache/")
-		id, _ := strconv.Atoi(strings.TrimPrefix(strings.TrimPrefix(path, "caches/"), "/download/"))
-		switch {
-		case path == "cache":
-			for i, key := range slices.Backward(keys) {
-				if strings.HasPrefix(key, r.URL.Query().Get("keys")) && stored[key] != nil {
-					fmt.Fprintf(w, `{"cacheKey":%q,"archiveLocation":"http://%s/download/%d"}`, key, r.Host, i+1)
-					return
-				}
-			}
-			w.WriteHeader(http.StatusNoContent)
-		case path == "caches":
-			var reservation struct{ Key string }
-			_ = json.Unmarshal(body, &reservation)
-			keys = append(keys, reservation.Key)
-			fmt.Fprintf(w, `{"cacheID":%d}`, len(keys))
-		case r.Method == http.MethodPatch:
-			stored[keys[id-1]] = body
-		case r.Method == http.MethodGet:
-			http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(stored[keys[id-1]]))
+		server, err := host.StartAzurite(dir)
+		if err != nil {
+			return nil, errors.Join(err, host.RemoveAll(dir))
 		}
+		stopAzurite = func() error { return errors.Join(server.Kill(), host.RemoveAll(dir)) }
+		return server, nil
 	})
-	encode := base64.RawURLEncoding.EncodeToString
-	claims := fmt.Appendf(nil, `{"ac":%q,"nbf":1,"exp":%d}`, `[{"Scope":"main","Permission":3}]`, time.Now().Add(time.Hour).Unix())
-	return "type=gha,url=" + url + ",token=" + encode([]byte(`{"alg":"HS256"}`)) + "." + encode(claims) + ".eA", stored
+)
+
+// azblob is a container, behind the scene's link.
+type azblob struct {
+	*scene
+	harness.AzureContainer
+	direct string // Azurite's own address
 }
 
-func TestHostedBackendsKeepWorking(t *testing.T) {
+// startAzblob names a container that an export has to make.
+func (s *scene) startAzblob() azblob {
+	tool(s.T, "node")
+	container := must(must(azurite())(s.T).NewContainer())(s.T)
+	a := azblob{s, container, container.Address}
+	a.Address = must(s.link.Relay(a.direct))(s.T)
+	return a
+}
+
+// through is the same container behind a front, for the test of s.
+func (a azblob) through(s *scene, play fault) azblob {
+	a.scene, a.Address = s, s.faultyFrontOf(a.direct, play)
+	return a
+}
+
+func (a azblob) largest() string {
+	sizes := must(a.Sizes())(a.T)
+	return slices.MaxFunc(slices.Collect(maps.Keys(sizes)), func(x, y string) int { return int(sizes[x] - sizes[y]) })
+}
+
+func (a azblob) cache() testCache {
+	return testCache{a.Attributes(), a.Attributes(), func() { require.NoError(a, a.Remove(a.largest())) }}
+}
+
+// gitHub is the stand-in for one repository.
+type gitHub struct {
+	*scene
+	*harness.GitHubCache
+	storage azblob
+	service string // its address
+}
+
+func (s *scene) startGitHub() gitHub {
+	storage := s.startAzblob()
+	must(storage.Create(s.Context(), nil))(s.T)
+	return s.gitHubOn(storage, noFault)
+}
+
+func (s *scene) gitHubOn(storage azblob, play fault) gitHub {
+	g := gitHub{scene: s, GitHubCache: harness.NewGitHubCache(storage.AzureContainer), storage: storage}
+	g.service = s.faultyFront(func(w http.ResponseWriter, r *http.Request, _ http.Handler) { play(w, r, g.GitHubCache) })
+	return g
+}
+
+// through is a copy whose service and storage are behind fronts, for the test of s.
+func (g gitHub) through(s *scene, service, storage fault) gitHub {
+	copied := s.gitHubOn(g.storage.through(s, storage), service)
+	copied.SetEntries(g.Entries())
+	return copied
+}
+
+func (g gitHub) largest() harness.GitHubEntry {
+	return slices.MaxFunc(g.Entries(), func(a, b harness.GitHubEntry) int { return int(a.Size - b.Size) })
+}
+
+func (g gitHub) cache(scopes ...harness.GitHubScope) testCache {
+	attributes := harness.GitHubAttributes(g.service, scopes...)
+	return testCache{attributes, attributes, func() { require.NoError(g, g.Evict(g.largest())) }}
+}
+
+// hostedCache returns one cache, with a front of its storage for each call.
+type hostedCache func(s *scene, storage fault) testCache
+
+// onBothHosted runs a test on an empty cache of each type.
+func onBothHosted(t *testing.T, test func(s *scene, through hostedCache)) {
 	t.Parallel()
-	for name, standIn := range map[string]func(*testing.T) (string, objects){"gha": githubStandIn, "azblob": azureStandIn} {
-		for _, compression := range []string{"gzip", "zstd:chunked"} {
-			t.Run(name+" "+compression, func(t *testing.T) {
-				s := newScene(t)
-				cache, stored := standIn(t)
-				stamp := stampOf(t, s.build(s.ours(), "", "--export-cache", cache+",mode=max,compression="+compression))
-				indexed := slices.DeleteFunc(slices.Collect(maps.Values(stored)), func(blob []byte) bool { return !bytes.HasSuffix(blob, []byte("GnUlInUx")) })
-				require.Len(t, indexed, map[string]int{"zstd:chunked": 4}[compression])
-				require.True(t, s.build(s.ours(), printStamp, append(pushTo(s.ref("app"), "oci-mediatypes=true"), "--import-cache", cache)...).Printed(stamp))
-				require.Equal(t, s.layersOf("base"), s.layersOf("app")[:2])
-			})
-		}
-	}
+	t.Run("azblob", func(t *testing.T) {
+		s := newScene(t)
+		a := s.startAzblob()
+		test(s, func(s *scene, storage fault) testCache { return a.through(s, a.signingAgain(storage)).cache() })
+	})
+	t.Run("gha", func(t *testing.T) {
+		s := newScene(t)
+		g := s.startGitHub()
+		test(s, func(s *scene, storage fault) testCache {
+			// The service stays the same, and only its URLs lead elsewhere.
+			front := g.storage.through(s, storage).Address
+			service := s.faultyFrontOf(g.service, replacing(g.storage.Address, front))
+			cache := g.cache(harness.GitHubMain)
+			cache.from = harness.GitHubAttributes(service, harness.GitHubMain)
+			cache.to = cache.from
+			return cache
+		})
+	})
 }

@@ -33,8 +33,9 @@ var tiers = [][]string{
 	inWire("compress"),
 	inWire("outputs", "worker/lazyworker"),
 	inWire("cachemounts"),
-	inWire("caches"),
-	inWire("caches/local", "caches/registry", "caches/s3"),
+	inWire("caches", "caches/azure"),
+	inWire("caches/objects"),
+	inWire("caches/azblob", "caches/gha", "caches/local", "caches/registry", "caches/s3"),
 	{"buildkitwire"},
 	{"cmd/lazylayerd"},
 }

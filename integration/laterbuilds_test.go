@@ -39,7 +39,7 @@ func TestEveryBackendsLayersAreHitsForLaterBuilds(t *testing.T) {
 		// The bucket's credentials must be the daemon's own to outlive a restart.
 		options := patient
 		options.Env = append(options.Env, "AWS_ACCESS_KEY_ID="+harness.S3KeyID, "AWS_SECRET_ACCESS_KEY="+harness.S3Secret)
-		if b.isLazy {
+		if !b.needsSecret {
 			cache.from = regexp.MustCompile(`,(access_key_id|secret_access_key)=[^,]*`).ReplaceAllString(cache.from, "")
 		}
 
@@ -48,7 +48,9 @@ func TestEveryBackendsLayersAreHitsForLaterBuilds(t *testing.T) {
 		require.NotEmpty(s, later)
 		for round, flags := range [][]string{cache.importFlags(), nil, nil, cache.importFlags()} {
 			if round == 2 {
-				daemon = restarted(s.T, daemon, options)
+				if daemon = restarted(s.T, daemon, options); b.needsSecret { // which is never saved
+					flags = cache.importFlags()
+				}
 			}
 			step := fmt.Sprintf(`RUN echo "later $(cat /later)" && echo "stamp $(cat /stamp)" && tail -c +%d /app/big | head -c 9 | wc -c`, 1+round*5_000_000)
 			build := s.build(daemon, laterStamp+step, flags...)

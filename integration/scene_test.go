@@ -29,7 +29,12 @@ func TestMain(m *testing.M) {
 		fmt.Println(err)
 		os.Exit(1)
 	}
-	os.Exit(m.Run())
+	status := m.Run()
+	if err := stopAzurite(); err != nil {
+		fmt.Println(err)
+		status = 1
+	}
+	os.Exit(status)
 }
 
 const (
@@ -40,8 +45,8 @@ const (
 )
 
 // onlyLoopback keeps a mistyped name from being looked up on Docker Hub. Go
-// sends everything but loopback to the proxy, where nothing listens.
-var onlyLoopback = []string{"HTTP_PROXY=127.0.0.1:1", "HTTPS_PROXY=127.0.0.1:1", "AWS_EC2_METADATA_DISABLED=true"}
+// sends everything but loopback to the proxy, where nothing listens. No SDK may ask a cloud's metadata service.
+var onlyLoopback = []string{"HTTP_PROXY=127.0.0.1:1", "HTTPS_PROXY=127.0.0.1:1", "AWS_EC2_METADATA_DISABLED=true", "AZURE_TOKEN_CREDENTIALS=EnvironmentCredential"}
 
 // baseData is a file in the base image's second layer.
 var baseData = harness.Content(1, 1<<20)

@@ -1,87 +1,265 @@
 package harness
 
 // GitHub's cache service cannot be run. This stands in for the three calls of its second version.
+// Their fields are those of GitHub's own client and of BuildKit's, and the limits are GitHub's documented ones.
 
 import (
-	"encoding/base64"
+	"crypto/rand"
 	"encoding/json"
 	"fmt"
+	"math"
 	"net/http"
-	"path"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 )
 
-// GitHubCache keeps the names of the entries, and sends clients to a storage for their contents.
-type GitHubCache struct {
-	// StorageURL is followed by the name of an entry's blob.
-	StorageURL string
+// GitHubRules are the service's limits.
+type GitHubRules struct {
+	URLLifetime time.Duration
+	// So many entries may be made, and so many looked up, in each Window.
+	Uploads, Downloads int
+	Window             time.Duration
+	// Capacity is in bytes. Past it, the entries that were used least recently are evicted.
+	Capacity int64
+}
 
-	mu      sync.Mutex
-	entries []GitHubEntry // the latest last
-	blobs   int
+// RealGitHubRules are those of the real service.
+var RealGitHubRules = GitHubRules{URLLifetime: 10 * time.Minute, Uploads: 200, Downloads: 1500, Window: time.Minute, Capacity: 10 << 30}
+
+// GitHubStorage has the contents of the entries.
+type GitHubStorage interface {
+	SignedURL(blob string, mayWrite bool, expiry time.Time) (string, error)
+	Size(blob string) (int64, error)
+	Remove(blob string) error
+}
+
+// GitHubCache keeps the entries of one repository, and sends clients to a storage for their contents.
+type GitHubCache struct {
+	storage GitHubStorage
+
+	mu                 sync.Mutex
+	rules              GitHubRules
+	entries            []GitHubEntry // the latest last
+	uploads, downloads window
+	calls              GitHubCalls
 }
 
 // GitHubEntry is a key, and the blob that has its content.
 type GitHubEntry struct {
-	Key, Blob   string
-	IsCommitted bool
+	Scope, Key, Version, Blob string
+	Size                      int64
+	IsCommitted               bool
+	Used                      time.Time
 }
 
-// GitHubAttributes names the service at an address as a cache.
-func GitHubAttributes(address string) string {
-	encode := base64.RawURLEncoding.EncodeToString
-	claims := fmt.Appendf(nil, `{"ac":%q,"nbf":1,"exp":%d}`, `[{"Scope":"main","Permission":3}]`, time.Now().Add(time.Hour).Unix())
-	return "type=gha,url_v2=http://" + address + ",token=" + encode([]byte(`{"alg":"HS256"}`)) + "." + encode(claims) + ".eA"
+// GitHubCalls counts the calls that were answered, and those that were throttled.
+type GitHubCalls struct{ Uploads, Downloads, Throttled int }
+
+// NewGitHubCache returns an empty one, with the real rules.
+func NewGitHubCache(storage GitHubStorage) *GitHubCache {
+	return &GitHubCache{storage: storage, rules: RealGitHubRules}
 }
 
-// Swap replaces the entries, and returns those that there were.
-func (c *GitHubCache) Swap(entries []GitHubEntry) (before []GitHubEntry) {
+// ChangeRules applies from the next call on.
+func (c *GitHubCache) ChangeRules(change func(*GitHubRules)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	before, c.entries = c.entries, slices.Clone(entries)
-	return before
+	change(&c.rules)
+	c.uploads, c.downloads = window{}, window{}
+}
+
+// Entries returns the oldest first.
+func (c *GitHubCache) Entries() []GitHubEntry {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Clone(c.entries)
+}
+
+// SetEntries leaves the storage as it is.
+func (c *GitHubCache) SetEntries(entries []GitHubEntry) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.entries = slices.Clone(entries)
+}
+
+// TakeCalls returns the counts since the last time.
+func (c *GitHubCache) TakeCalls() (calls GitHubCalls) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	calls, c.calls = c.calls, GitHubCalls{}
+	return calls
+}
+
+// Evict removes an entry and its content.
+func (c *GitHubCache) Evict(entry GitHubEntry) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.evict(entry)
+}
+
+func (c *GitHubCache) evict(entry GitHubEntry) error {
+	c.entries = slices.DeleteFunc(c.entries, func(other GitHubEntry) bool { return other.Blob == entry.Blob })
+	return c.storage.Remove(entry.Blob)
+}
+
+type gitHubQuestion struct {
+	Key         string      `json:"key"`
+	Version     string      `json:"version"`
+	RestoreKeys []string    `json:"restore_keys"`
+	Size        json.Number `json:"size_bytes"` // GitHub's client quotes it
+}
+
+type gitHubAnswer struct {
+	OK          bool   `json:"ok"`
+	UploadURL   string `json:"signed_upload_url,omitempty"`
+	DownloadURL string `json:"signed_download_url,omitempty"`
+	MatchedKey  string `json:"matched_key,omitempty"`
+	EntryID     string `json:"entry_id,omitempty"`
+	Message     string `json:"message,omitempty"`
+}
+
+// twirpError is how the service's protocol fails.
+type twirpError struct {
+	Code       string `json:"code"`
+	Msg        string `json:"msg"`
+	status     int
+	retryAfter time.Duration
 }
 
 func (c *GitHubCache) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	var asked struct {
-		Key         string   `json:"key"`
-		RestoreKeys []string `json:"restore_keys"`
-	}
-	if err := json.NewDecoder(r.Body).Decode(&asked); err != nil {
-		http.Error(w, `{"code":"malformed"}`, http.StatusBadRequest)
+	w.Header().Set("Content-Type", "application/json")
+	answer, failure := c.answer(r)
+	if failure == nil {
+		_ = json.NewEncoder(w).Encode(answer)
 		return
+	}
+	if failure.retryAfter > 0 {
+		w.Header().Set("Retry-After", fmt.Sprint(math.Ceil(failure.retryAfter.Seconds())))
+	}
+	w.WriteHeader(failure.status)
+	_ = json.NewEncoder(w).Encode(failure)
+}
+
+func (c *GitHubCache) answer(r *http.Request) (none gitHubAnswer, _ *twirpError) {
+	call, ok := map[string]func(gitHubQuestion, []GitHubScope) (gitHubAnswer, *twirpError){
+		"CreateCacheEntry": c.create, "FinalizeCacheEntryUpload": c.finalize, "GetCacheEntryDownloadURL": c.lookUp,
+	}[strings.TrimPrefix(r.URL.Path, "/twirp/github.actions.results.api.v1.CacheService/")]
+	if !ok || r.Method != http.MethodPost || r.Header.Get("Content-Type") != "application/json" {
+		return none, &twirpError{Code: "bad_route", Msg: "no such call", status: http.StatusNotFound}
+	}
+	scopes, err := scopesOf(strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer "))
+	if err != nil {
+		return none, &twirpError{Code: "unauthenticated", Msg: err.Error(), status: http.StatusUnauthorized}
+	}
+	var asked gitHubQuestion
+	decoder := json.NewDecoder(r.Body)
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(&asked); err != nil || asked.Key == "" || len(asked.Key) > 512 || strings.Contains(asked.Key, ",") || asked.Version == "" {
+		return none, &twirpError{Code: "invalid_argument", Msg: "the request is not valid", status: http.StatusBadRequest}
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	at := slices.IndexFunc(c.entries, func(entry GitHubEntry) bool { return entry.Key == asked.Key })
-	switch call := path.Base(r.URL.Path); {
-	case call == "CreateCacheEntry" && at >= 0:
-		http.Error(w, `{"code":"already_exists","msg":"cache entry with the same key, version, and scope already exists"}`, http.StatusConflict)
-	case call == "CreateCacheEntry":
-		c.blobs++
-		c.entries = append(c.entries, GitHubEntry{Key: asked.Key, Blob: fmt.Sprint("entry-", c.blobs)})
-		fmt.Fprintf(w, `{"ok":true,"signed_upload_url":%q}`, c.StorageURL+c.entries[len(c.entries)-1].Blob)
-	case call == "FinalizeCacheEntryUpload" && at >= 0:
-		c.entries[at].IsCommitted = true
-		fmt.Fprintf(w, `{"ok":true,"entry_id":"%d"}`, at)
-	case call == "GetCacheEntryDownloadURL":
-		entry, ok := c.find(asked.RestoreKeys)
-		fmt.Fprintf(w, `{"ok":%t,"matched_key":%q,"signed_download_url":%q}`, ok, entry.Key, c.StorageURL+entry.Blob)
-	default:
-		http.Error(w, `{"code":"not_found"}`, http.StatusNotFound)
-	}
+	return call(asked, scopes)
 }
 
-func (c *GitHubCache) find(prefixes []string) (GitHubEntry, bool) {
-	for _, prefix := range prefixes {
-		for _, entry := range slices.Backward(c.entries) {
-			if entry.IsCommitted && strings.HasPrefix(entry.Key, prefix) {
-				return entry, true
+// window counts the calls under one limit.
+type window struct {
+	end   time.Time
+	calls int
+}
+
+func (c *GitHubCache) admit(w *window, limit int, answered *int) *twirpError {
+	if time.Now().After(w.end) {
+		*w = window{end: time.Now().Add(c.rules.Window)}
+	}
+	if w.calls++; w.calls > limit {
+		c.calls.Throttled++
+		return &twirpError{Code: "resource_exhausted", Msg: "rate limit exceeded", status: http.StatusTooManyRequests, retryAfter: time.Until(w.end)}
+	}
+	*answered++
+	return nil
+}
+
+// own returns the position of the entry in the scope that the token may write, or -1.
+func (c *GitHubCache) own(asked gitHubQuestion, scopes []GitHubScope) (scope string, at int) {
+	for _, s := range scopes {
+		if s.Permission&GitHubWrite != 0 {
+			scope = s.Scope
+		}
+	}
+	return scope, slices.IndexFunc(c.entries, func(e GitHubEntry) bool { return e.Scope == scope && e.Key == asked.Key && e.Version == asked.Version })
+}
+
+func (c *GitHubCache) create(asked gitHubQuestion, scopes []GitHubScope) (none gitHubAnswer, _ *twirpError) {
+	if failure := c.admit(&c.uploads, c.rules.Uploads, &c.calls.Uploads); failure != nil {
+		return none, failure
+	}
+	scope, at := c.own(asked, scopes)
+	if scope == "" {
+		return gitHubAnswer{Message: "cache write denied: token has no writable scopes"}, nil
+	} else if at >= 0 {
+		return none, &twirpError{Code: "already_exists", Msg: "cache entry with the same key, version, and scope already exists", status: http.StatusConflict}
+	}
+	entry := GitHubEntry{Scope: scope, Key: asked.Key, Version: asked.Version, Blob: rand.Text()}
+	c.entries = append(c.entries, entry)
+	url, err := c.storage.SignedURL(entry.Blob, true, time.Now().Add(time.Hour))
+	return gitHubAnswer{OK: true, UploadURL: url}, internalError(err)
+}
+
+func (c *GitHubCache) finalize(asked gitHubQuestion, scopes []GitHubScope) (none gitHubAnswer, _ *twirpError) {
+	_, at := c.own(asked, scopes)
+	if at < 0 || c.entries[at].IsCommitted {
+		return none, &twirpError{Code: "not_found", Msg: "no such upload", status: http.StatusNotFound}
+	}
+	entry := c.entries[at]
+	size, err := c.storage.Size(entry.Blob)
+	if claimed, _ := asked.Size.Int64(); err != nil || claimed != size {
+		return gitHubAnswer{Message: fmt.Sprintf("the upload has %d bytes, and not %d: %v", size, claimed, err)}, nil
+	}
+	entry.Size, entry.IsCommitted, entry.Used = size, true, time.Now()
+	c.entries[at] = entry
+	return gitHubAnswer{OK: true, EntryID: fmt.Sprint(at + 1)}, internalError(c.keepCapacity())
+}
+
+func (c *GitHubCache) keepCapacity() error {
+	stored := slices.DeleteFunc(slices.Clone(c.entries), func(e GitHubEntry) bool { return !e.IsCommitted })
+	slices.SortFunc(stored, func(a, b GitHubEntry) int { return b.Used.Compare(a.Used) })
+	var total int64
+	for _, entry := range stored {
+		if total += entry.Size; total > c.rules.Capacity {
+			if err := c.evict(entry); err != nil {
+				return err
 			}
 		}
 	}
-	return GitHubEntry{}, false
+	return nil
+}
+
+// lookUp searches one scope after another: for the key itself, and then for the latest entry with each prefix.
+func (c *GitHubCache) lookUp(asked gitHubQuestion, scopes []GitHubScope) (none gitHubAnswer, _ *twirpError) {
+	if failure := c.admit(&c.downloads, c.rules.Downloads, &c.calls.Downloads); failure != nil {
+		return none, failure
+	}
+	for _, scope := range scopes {
+		for round, prefix := range append([]string{asked.Key}, asked.RestoreKeys...) {
+			for i, e := range slices.Backward(c.entries) {
+				isVisible := e.IsCommitted && e.Scope == scope.Scope && scope.Permission&GitHubRead != 0 && e.Version == asked.Version
+				if isVisible && (e.Key == prefix || round > 0 && strings.HasPrefix(e.Key, prefix)) {
+					c.entries[i].Used = time.Now()
+					url, err := c.storage.SignedURL(e.Blob, false, time.Now().Add(c.rules.URLLifetime))
+					return gitHubAnswer{OK: true, MatchedKey: e.Key, DownloadURL: url}, internalError(err)
+				}
+			}
+		}
+	}
+	return none, nil
+}
+
+func internalError(err error) *twirpError {
+	if err == nil {
+		return nil
+	}
+	return &twirpError{Code: "internal", Msg: err.Error(), status: http.StatusInternalServerError}
 }

@@ -58,6 +58,15 @@ func (h *Host) Tool(name string) (string, error) {
 	return path, nil
 }
 
+// NodeTool returns where hack/setup.sh has put a script of hack/tools/npm, for the Tool node to run.
+func (h *Host) NodeTool(name string) (string, error) {
+	path := filepath.Join(h.WorkDir, "npm/node_modules/.bin", name)
+	if _, err := os.Stat(path); err != nil {
+		return "", fmt.Errorf("%s is not installed: hack/test installs it, if micromamba is on the PATH", name)
+	}
+	return path, nil
+}
+
 // DaemonlessScript returns the text of BuildKit's own buildctl-daemonless.sh.
 func DaemonlessScript(checkout string) ([]byte, error) {
 	dir, err := Output(Buildctl.Go(checkout, "list", "-m", "-f", "{{.Dir}}", "github.com/moby/buildkit"))

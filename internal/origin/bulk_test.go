@@ -25,12 +25,12 @@ func TestPiecesGiveTheBlobAndOnlyWhatIsLackingIsFetched(t *testing.T) {
 	desc := ocispec.Descriptor{Digest: digest.FromBytes(blob), Size: int64(len(blob))}
 	for seed := range uint64(40) {
 		var fetched atomic.Int64
-		r := NewStandalone(nil, ranges.Options{}, layer.NewTable(), "").catalog.CopyAt(desc, &Location{Store: &Store{Source: func(ocispec.Descriptor) fetch.Source {
+		r := NewStandalone(nil, ranges.Options{}, layer.NewTable(), "").catalog.CopyAt(desc, &Location{Store: &Store{Open: OpenerOf(func(ocispec.Descriptor) fetch.Source {
 			return sourceFunc(func(_ context.Context, offset, length int64) (io.ReadCloser, error) {
 				fetched.Add(length)
 				return io.NopCloser(bytes.NewReader(blob[offset:][:length])), nil
 			})
-		}}}).read()
+		})}}).read()
 
 		random, lacking := rand.New(rand.NewPCG(seed, 0)), desc.Size
 		var held []piece

@@ -75,7 +75,7 @@ func LocationOf(provider content.Provider, host string) *Location {
 				return nil, refuseUnlessPassing(err)
 			}
 			body := bufio.NewReader(refusingReader{io.NewSectionReader(blob, offset, length)})
-			if _, err := body.Peek(1); offset > 0 && err != nil && !isPassing(err) { // azblob's can only be read from the start
+			if _, err := body.Peek(1); offset > 0 && err != nil && !isPassing(err) { // some can only be read from the start
 				body.Reset(refusingReader{io.NewSectionReader(blob, 0, offset+length)})
 				if _, err := io.CopyN(io.Discard, body, offset); err != nil {
 					return nil, errors.Join(err, blob.Close())
@@ -84,7 +84,7 @@ func LocationOf(provider content.Provider, host string) *Location {
 			return readCloser{body, blob.Close}, nil
 		})
 	}
-	return &Location{Store: &Store{Name: "provider " + strconv.FormatInt(providerCount.Add(1), 10), Host: host, Source: source}}
+	return &Location{Store: &Store{Name: "provider " + strconv.FormatInt(providerCount.Add(1), 10), Host: host, Open: OpenerOf(source)}}
 }
 
 // isPassing is only for faults of the network and of servers, since a provider can fail in any way.

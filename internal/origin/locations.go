@@ -1,6 +1,8 @@
 package origin
 
 import (
+	"context"
+	"io"
 	"slices"
 	"time"
 
@@ -9,6 +11,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // maxUnclaimedLocations bounds those of a blob that no running build has named.
@@ -27,12 +30,22 @@ type Store struct {
 	Name string
 	// Host says who answers, as in "waiting for …".
 	Host string
-	// Source makes one attempt for each range. An error that will not pass must be a [ranges.Refusal], or have its status.
-	Source func(blob ocispec.Descriptor) fetch.Source
+	// Open makes one attempt. An error that will not pass must be a [ranges.Refusal], or have its status.
+	Open Opener
 	// ClientHasGone is set only for a store on a client's machine.
 	ClientHasGone func() bool
 	// SavedAttributes lead to it again after a restart. They hold no secret, and are nil if it needs one.
 	SavedAttributes map[string]string
+}
+
+// Opener asks a store for a range of a blob.
+type Opener func(ctx context.Context, blob ocispec.Descriptor, request ranges.Request) (io.ReadCloser, error)
+
+// OpenerOf is for a store that has a source for each blob.
+func OpenerOf(source func(blob ocispec.Descriptor) fetch.Source) Opener {
+	return func(ctx context.Context, blob ocispec.Descriptor, request ranges.Request) (io.ReadCloser, error) {
+		return source(blob).ReadRange(ctx, request.Offset, request.Length)
+	}
 }
 
 // IsOnClient reports whether it goes with a client.

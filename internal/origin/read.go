@@ -250,7 +250,7 @@ func (r read) routes(ctx context.Context, withSpares bool) (routes []ranges.Rout
 func (r read) routesAt(ctx context.Context, location Location) []ranges.Route {
 	if store := location.Store; store != nil {
 		return []ranges.Route{{Host: store.Host, ID: store.Name, Open: func(ctx context.Context, request ranges.Request) (io.ReadCloser, error) {
-			return store.Source(r.desc).ReadRange(ctx, request.Offset, request.Length)
+			return store.Open(ctx, r.desc, request)
 		}}}
 	}
 	c := r.catalog

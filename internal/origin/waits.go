@@ -48,6 +48,11 @@ type viewer struct {
 	shown    map[string]func(error) error // what ends each, by text
 }
 
+// ShowWait has the progress of ctx, and the log, say whom a call that reads no blob is waiting for.
+func (c *Catalog) ShowWait(ctx context.Context, wait ranges.Wait) (over func()) {
+	return c.waits.begin(ctx, "", wait)
+}
+
 func (w *waits) begin(ctx context.Context, blob digest.Digest, wait ranges.Wait) (over func()) {
 	return w.show(ctx, blob, fmt.Sprintf("lazylayer: waiting for %s: %s", wait.Host, wait.Cause))
 }

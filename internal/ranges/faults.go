@@ -43,16 +43,27 @@ type delayed struct {
 
 func (e delayed) Unwrap() error { return e.error }
 
+// Delayed returns err, with the time that must pass before the next attempt.
+func Delayed(err error, delay time.Duration) error { return delayed{err, delay} }
+
+// DelayOf returns that time, or zero.
+func DelayOf(err error) time.Duration {
+	found, _ := errors.AsType[delayed](err)
+	return found.delay
+}
+
 // silence is a request that got no byte for so long.
 type silence time.Duration
 
 func (s silence) Error() string { return fmt.Sprintf("no data for %s", time.Duration(s)) }
 
-// httpStatus is an answer without bytes.
-type httpStatus int
+// Status is an answer without bytes.
+type Status int
 
-func (s httpStatus) Error() string       { return fmt.Sprintf("%d %s", int(s), http.StatusText(int(s))) }
-func (s httpStatus) HTTPStatusCode() int { return int(s) }
+func (s Status) Error() string { return fmt.Sprintf("%d %s", int(s), http.StatusText(int(s))) }
+
+// HTTPStatusCode is what [StatusOf] looks for.
+func (s Status) HTTPStatusCode() int { return int(s) }
 
 // StatusOf returns the HTTP status in an error of this package, of containerd or of the AWS SDK, or else zero.
 func StatusOf(err error) int {
@@ -104,13 +115,13 @@ func IsRefusal(err error) bool {
 // Wait says why a read gets no bytes. Neither text has anything that a server sent.
 type Wait struct{ Host, Cause string }
 
-func waitFor(route Route, err error) Wait {
+func waitFor(host string, err error) Wait {
 	switch code := StatusOf(err); {
 	case err == nil || errors.As(err, new(silence)):
-		return Wait{route.Host, "it has not answered"}
+		return Wait{host, "it has not answered"}
 	case code >= http.StatusMultipleChoices:
-		return Wait{route.Host, httpStatus(code).Error()}
+		return Wait{host, Status(code).Error()}
 	default:
-		return Wait{route.Host, "the connection failed"}
+		return Wait{host, "the connection failed"}
 	}
 }

@@ -46,7 +46,7 @@ func (l *login) authorize(request *http.Request) error {
 	if err == nil {
 		return nil
 	}
-	err = fmt.Errorf("authorizing: %w", withoutURL(err))
+	err = fmt.Errorf("authorizing: %w", WithoutURL(err))
 	if match := tokenStatus.FindStringSubmatch(err.Error()); match != nil {
 		if code, _ := strconv.Atoi(match[1]); !IsPassingStatus(code) {
 			return Refusal(err)
@@ -74,7 +74,7 @@ func (l *login) answer(ctx context.Context, response *http.Response, refused err
 	}
 	l.challenges = append(l.challenges, response) //nolint:bodyclose // by the caller
 	if err := l.authorizer.AddResponses(ctx, l.challenges); err != nil {
-		return fmt.Errorf("%w: %w", cmp.Or(l.forbidden, refused), withoutURL(err))
+		return fmt.Errorf("%w: %w", cmp.Or(l.forbidden, refused), WithoutURL(err))
 	}
 	return nil
 }

@@ -60,11 +60,7 @@ func (r hostRoute) open(ctx context.Context, request Request) (io.ReadCloser, er
 		return nil, Refusal(ErrThrottled)
 	}
 	ctx = docker.WithScope(ctx, "repository:"+reference.Path(r.Repository)+":pull")
-	var wanted string
-	if !request.isWhole {
-		wanted = fmt.Sprintf("bytes=%d-%d", request.Offset, request.Offset+request.Length-1)
-	}
-	login := &login{authorizer: r.host.Authorizer}
+	wanted, login := request.header(), &login{authorizer: r.host.Authorizer}
 	if target := r.state.knownTarget(); target != "" {
 		response, err := r.get(ctx, target, wanted, login)
 		if err != nil {
@@ -111,7 +107,7 @@ func (r hostRoute) url() string {
 func (r hostRoute) get(ctx context.Context, location, wanted string, login *login) (*http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, location, nil)
 	if err != nil {
-		return nil, Refusal(withoutURL(err))
+		return nil, Refusal(WithoutURL(err))
 	}
 	if r.host.Header != nil {
 		request.Header = r.host.Header.Clone()
@@ -140,7 +136,7 @@ func (r hostRoute) get(ctx context.Context, location, wanted string, login *logi
 		return r.authorize(next, login)
 	}
 	response, err := client.Do(request)
-	return response, withoutURL(err)
+	return response, WithoutURL(err)
 }
 
 // authorize gives a request the credentials of its own host, and no other's. net/http would
@@ -152,8 +148,8 @@ func (r hostRoute) authorize(request *http.Request, login *login) error {
 	return login.authorize(request)
 }
 
-// withoutURL drops the URL from a transport error: a signed one is a secret.
-func withoutURL(err error) error {
+// WithoutURL drops the URL from a transport error: a signed one is a secret.
+func WithoutURL(err error) error {
 	if urlErr, ok := errors.AsType[*url.Error](err); ok {
 		err = urlErr.Err
 	}

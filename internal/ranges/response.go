@@ -2,6 +2,7 @@ package ranges
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -9,6 +10,27 @@ import (
 	"strings"
 	"time"
 )
+
+// header is the request's Range, which is empty for a whole blob.
+func (r Request) header() string {
+	if r.isWhole {
+		return ""
+	}
+	return fmt.Sprintf("bytes=%d-%d", r.Offset, r.Offset+r.Length-1)
+}
+
+// OverHTTP makes one attempt at a request, for a route that is no registry. get sends a Range
+// header unless it is empty, and turns an answer without bytes into an error, by [StatusError].
+func OverHTTP(request Request, get func(rangeHeader string) (*http.Response, error)) (io.ReadCloser, error) {
+	response, err := get(request.header()) //nolint:bodyclose // bodyOf hands it on
+	if request.header() != "" && refusesRanges(StatusOf(err), true) {
+		response, err = get("") //nolint:bodyclose // the same
+	}
+	if err != nil {
+		return nil, err
+	}
+	return bodyOf(response, request)
+}
 
 func hasBytes(response *http.Response) bool {
 	return response.StatusCode == http.StatusPartialContent || response.StatusCode == http.StatusOK
@@ -75,19 +97,33 @@ func (b *skippingBody) Read(dest []byte) (int, error) {
 	return 0, err
 }
 
-// statusError keeps the registry's own message, and says whether to try again.
+// statusError keeps the registry's own message.
 func statusError(response *http.Response, redirected bool) error {
-	code := response.StatusCode
-	var err error = httpStatus(code)
 	var body struct{ Errors []struct{ Message string } }
+	var message string
 	if json.NewDecoder(io.LimitReader(response.Body, 16<<10)).Decode(&body) == nil && len(body.Errors) > 0 && !redirected {
-		err = fmt.Errorf("%w: %.200q", err, body.Errors[0].Message)
+		message = body.Errors[0].Message
+	}
+	err := StatusError(response, message, redirected)
+	if errors.As(err, new(doubtful)) {
+		return fmt.Errorf("after a redirect: %w", err)
+	}
+	return err
+}
+
+// StatusError is the error of an answer without bytes, and says whether to try again. The server's
+// message may be empty. mayGetNewURL is for a signed URL that the next attempt will replace.
+func StatusError(response *http.Response, message string, mayGetNewURL bool) error {
+	code := response.StatusCode
+	var err error = Status(code)
+	if message != "" {
+		err = fmt.Errorf("%w: %.200q", err, message)
 	}
 	switch {
 	case IsPassingStatus(code):
 		return delayed{err, retryAfter(response.Header.Get("Retry-After"))}
-	case redirected && code != http.StatusNotFound:
-		return doubtful{fmt.Errorf("after a redirect: %w", err)} // asking again gets a fresh signed URL
+	case mayGetNewURL && code != http.StatusNotFound:
+		return doubtful{err}
 	default:
 		return Refusal(err)
 	}

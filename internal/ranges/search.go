@@ -14,6 +14,12 @@ const (
 	maxBackoff   = 4 * time.Second
 )
 
+// backoff is the pause after so many earlier ones.
+func backoff(earlier int) time.Duration {
+	mean := min(firstBackoff<<min(earlier, 10), maxBackoff)
+	return mean/2 + rand.N(mean)
+}
+
 // search looks for a route that gives a reader its next byte. It tries each in turn, in rounds
 // that grow further apart, until all have refused or the patience has run out.
 //
@@ -86,13 +92,12 @@ func (s *search) beginRound() (*attempt, error) {
 		return nil, s.failure()
 	}
 	if !isNew && s.rounds > 1 {
-		backoff := min(firstBackoff<<min(s.rounds-2, 10), maxBackoff)
 		left := time.Until(s.deadline)
 		isLast := left <= 0 || pause >= left
 		if isLast && !slices.ContainsFunc(s.tried, func(t *triedRoute) bool { return t.unanswered != nil }) {
 			return nil, s.failure()
 		}
-		pause = min(max(pause, backoff/2+rand.N(backoff)), left) // the last round begins at the deadline
+		pause = min(max(pause, backoff(s.rounds-2)), left) // the last round begins at the deadline
 		if found, _, err := s.await(nil, pause); found != nil || err != nil {
 			return found, err
 		} else if isLast {
@@ -119,7 +124,7 @@ func (s *search) try(route Route) (*attempt, error) {
 	if request.isWhole {
 		limit = max(limit, s.Patience/2)
 	}
-	s.notice.set(s.ctx, s.Waiting, waitFor(route, tried.err))
+	s.notice.set(s.ctx, s.Waiting, waitFor(route.Host, tried.err))
 
 	a := &attempt{route: route}
 	a.ctx, a.abort = context.WithCancelCause(s.ctx)
@@ -194,9 +199,8 @@ func (s *search) noteFailure(route Route, err error) {
 	if tried.isRefused = isFinal(err) || tried.doubts == maxDoubts; route.Name != "" {
 		err = fmt.Errorf("%s: %w", route.Name, err)
 	}
-	delay, _ := errors.AsType[delayed](err)
-	if tried.err = err; delay.delay > 0 {
-		tried.notBefore = time.Now().Add(delay.delay)
+	if tried.err = err; DelayOf(err) > 0 {
+		tried.notBefore = time.Now().Add(DelayOf(err))
 	}
 	if errors.As(err, new(silence)) {
 		s.Client.noteSilence(route.Host)
@@ -205,7 +209,7 @@ func (s *search) noteFailure(route Route, err error) {
 		s.Client.stateOf(s.Digest, route.ID).noteFailure()
 	}
 	if !tried.isRefused {
-		s.notice.set(s.ctx, s.Waiting, waitFor(route, err))
+		s.notice.set(s.ctx, s.Waiting, waitFor(route.Host, err))
 	}
 }
 

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"sync"
 
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/cache/remotecache/azblob"
@@ -27,7 +26,6 @@ import (
 	"github.com/moby/buildkit/util/db/boltutil"
 	"github.com/moby/buildkit/util/db/compaction"
 	"github.com/moby/buildkit/worker"
-	policy "github.com/moby/policy-helpers"
 	"github.com/sirupsen/logrus"
 	bolt "go.etcd.io/bbolt"
 )
@@ -86,13 +84,7 @@ func (d *Daemon) addFrontends(options *control.Opt) (err error) {
 }
 
 func (d *Daemon) addCacheBackends(options *control.Opt, extension Extension) {
-	var verifier func() (*policy.Verifier, error)
-	signing := d.Config.Cache.GHA
-	if signing != nil && (signing.Sign != nil || signing.Verify.Required) {
-		verifier = sync.OnceValues(func() (*policy.Verifier, error) {
-			return policy.NewVerifier(policy.Config{StateDir: filepath.Join(d.Config.Root, "policy")})
-		})
-	}
+	signing, verifier := d.Config.Cache.GHA, d.Verifier
 	importers := map[string]remotecache.ResolveCacheImporterFunc{
 		"azblob":   azblob.ResolveCacheImporterFunc(),
 		"gha":      gha.ResolveCacheImporterFunc(signing, verifier),

@@ -2,15 +2,18 @@ package buildkitd
 
 import (
 	"context"
+	"path/filepath"
 	"sync"
 
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/moby/buildkit/cache/remotecache"
+	"github.com/moby/buildkit/cache/remotecache/signing"
 	"github.com/moby/buildkit/cmd/buildkitd/config"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/db/compaction"
 	"github.com/moby/buildkit/worker"
+	policy "github.com/moby/policy-helpers"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"google.golang.org/grpc"
 )
@@ -21,6 +24,8 @@ type Daemon struct {
 	Sessions *session.Manager
 	// Started is closed after the controller and its worker.
 	Started *Closers
+	// Verifier checks the signatures of caches. It is nil unless the config asks for them.
+	Verifier signing.VerifierProvider
 
 	compaction []compaction.Config // none, or the one policy for all databases
 	platforms  func() ([]ocispec.Platform, error)
@@ -33,6 +38,11 @@ func newDaemon(cfg *config.Config, t *telemetry, started *Closers) (d *Daemon, e
 	go d.platforms() //nolint:errcheck // WorkerOptions asks again
 	if d.compaction, err = compactionPolicy(cfg, t); err != nil {
 		return nil, err
+	}
+	if rules := cfg.Cache.GHA; rules != nil && (rules.Sign != nil || rules.Verify.Required) {
+		d.Verifier = sync.OnceValues(func() (*policy.Verifier, error) {
+			return policy.NewVerifier(policy.Config{StateDir: filepath.Join(cfg.Root, "policy")})
+		})
 	}
 	d.Sessions, err = session.NewManager()
 	return d, err

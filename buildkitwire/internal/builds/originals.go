@@ -60,6 +60,21 @@ func (b *Build) MayBeConverted(desc ocispec.Descriptor) bool {
 	return catalog.IsChunked(desc) || chunked.IsZstd(desc) && (catalog.Original(desc.Digest) != nil || slices.ContainsFunc(b.imported(), Cache.IsChunked))
 }
 
+// UnmadeOriginal is a gzip blob that no cache has. An output that wants it compresses the layer.
+func UnmadeOriginal(diffID digest.Digest) origin.Copy {
+	annotations := map[string]string{labels.LabelUncompressed: diffID.String()}
+	return origin.Copy{Descriptor: ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Annotations: annotations}}
+}
+
+// inPlaceOfGzipLabel is part of the stored state.
+const inPlaceOfGzipLabel = "lazylayer.in-place-of-gzip.v1"
+
+// MarkAsInPlaceOfGzip is for a stored blob that stock would have made as gzip. Its layer then has an [UnmadeOriginal].
+func MarkAsInPlaceOfGzip(ctx context.Context, store content.Manager, blob digest.Digest) error {
+	_, err := store.Update(ctx, content.Info{Digest: blob, Labels: map[string]string{inPlaceOfGzipLabel: "true"}}, "labels."+inPlaceOfGzipLabel)
+	return err
+}
+
 // Original looks for the blob of a layer that this or an earlier build made. One that the
 // caches list may have been collected since: then only its media type is of use.
 func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store content.InfoReaderProvider) (found origin.Copy, isAvailable bool) {
@@ -80,7 +95,11 @@ func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store con
 			return found, true
 		}
 	}
-	if stored, _ := store.Info(ctx, held.Digest); stored.Labels[labels.LabelUncompressed] != "" && !catalog.IsKept(held.Digest) {
+	stored, _ := store.Info(ctx, held.Digest)
+	if found.MediaType == "" && stored.Labels[inPlaceOfGzipLabel] != "" {
+		return UnmadeOriginal(manifests.DiffID(held)), false
+	}
+	if stored.Labels[labels.LabelUncompressed] != "" && !catalog.IsKept(held.Digest) {
 		return found, false // its step has run here since, and made the same blob
 	}
 	if earlier := catalog.Original(held.Digest); found.MediaType == "" && earlier != nil && manifests.DiffID(*earlier) == manifests.DiffID(held) {

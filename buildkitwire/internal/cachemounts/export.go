@@ -108,6 +108,9 @@ type madeReader struct{ *io.SectionReader }
 
 func (madeReader) Close() error { return nil }
 
+// IsMadeHere spares an exporter from checking its digest.
+func (madeReader) IsMadeHere() bool { return true }
+
 // collect stores each mount that the build has on this daemon, and passes on the others that its imports have.
 func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []exported) {
 	ids, today := b.manager.idsOf(b), time.Now().UTC().Truncate(24*time.Hour)

@@ -71,7 +71,7 @@ func (e *exporter) writeWhatFits(ctx context.Context) (map[string]string, error)
 		}
 		response, err := e.Exporter.Finalize(ctx)
 		if err == nil {
-			warn(ctx, "the cache is exported without "+o.text, refusal)
+			Warn(ctx, "the cache is exported without "+o.text, refusal)
 		}
 		if !isRefusal(err) {
 			return response, err
@@ -87,8 +87,8 @@ func isRefusal(err error) bool {
 	return code >= http.StatusBadRequest && code != http.StatusUnauthorized && !ranges.IsPassingStatus(code)
 }
 
-// warn writes to the build's progress, and to the log.
-func warn(ctx context.Context, what string, cause error) {
+// Warn writes to the build's progress, and to the log.
+func Warn(ctx context.Context, what string, cause error) {
 	line := fmt.Sprintf("lazylayer: %s: %.400q", what, cause.Error())
 	bklog.G(ctx).Warn(line)
 	_ = progress.OneOff(ctx, line)(nil)

@@ -21,8 +21,8 @@ import (
 
 // Backend is one type of cache. Each is run through the suite in integration/backends_suite_test.go.
 type Backend interface {
-	// IsLazy reports whether Import says where the cache's blobs are.
-	IsLazy() bool
+	// IsLazy reports whether Import says where that cache's blobs are.
+	IsLazy(attrs map[string]string) bool
 	// Import opens a cache. It is not called if the daemon's layers cannot be lazy.
 	Import(ctx context.Context, group session.Group, attrs map[string]string) (Cache, error)
 	// Export returns the writer of a zstd:chunked cache, though attrs say zstd. It may be an [IndexWriter] and a [compress.Sender].
@@ -58,7 +58,7 @@ type Stock struct {
 }
 
 // IsLazy implements Backend.
-func (Stock) IsLazy() bool { return false }
+func (Stock) IsLazy(map[string]string) bool { return false }
 
 // Import implements Backend.
 func (s Stock) Import(ctx context.Context, group session.Group, attrs map[string]string) (Cache, error) {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"strconv"
 
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/moby/buildkit/cache/remotecache"
@@ -29,7 +28,7 @@ func (m *Manager) exporterOf(stock Stock, ours Backend) remotecache.ResolveCache
 		if err != nil {
 			return nil, err
 		}
-		if attrs["compression"] != compress.Name && (!ours.IsLazy() || !m.upgrades(attrs)) {
+		if attrs["compression"] != compress.Name && (!ours.IsLazy(attrs) || !m.Upgrade.appliesTo(attrs)) {
 			writer, err := stock.Export(ctx, group, attrs)
 			if err != nil {
 				return nil, err
@@ -40,24 +39,17 @@ func (m *Manager) exporterOf(stock Stock, ours Backend) remotecache.ResolveCache
 		if err != nil {
 			return nil, err
 		}
-		attrs = maps.Clone(attrs)
-		attrs["compression"] = compression.Zstd.String()
-		writer, err := ours.Export(ctx, group, attrs)
+		asZstd := maps.Clone(attrs)
+		asZstd["compression"] = compression.Zstd.String()
+		writer, err := ours.Export(ctx, group, asZstd)
 		if err != nil {
 			return nil, err
 		}
 		indexes, _ := writer.(IndexWriter)
 		sender, _ := writer.(compress.Sender)
 		config = m.Converter.ForCache(ctx, config, attrs["mode"] == "max", sender)
-		return &exporter{Exporter: m.withMounts(writer, mounts), indexes: indexes, manager: m, compression: config}, nil
+		return &exporter{Exporter: m.withMounts(writer, mounts), indexes: indexes, manager: m, compression: config, replacesGzip: replacesGzip(attrs, writer)}, nil
 	}
-}
-
-// upgrades applies UpgradeZstd. An export that forbids converting its layers stays as it is.
-func (m *Manager) upgrades(attrs map[string]string) bool {
-	text, isSet := attrs["force-compression"]
-	mayForce, _ := strconv.ParseBool(text)
-	return m.UpgradeZstd && attrs["compression"] == compression.Zstd.String() && (mayForce || !isSet)
 }
 
 // throughCatalog copies results, so that the catalog reads their lazy blobs, and an error says which blob failed.
@@ -88,6 +80,8 @@ type exporter struct {
 	manager     *Manager
 	compression compression.Config
 	remotes     []*solver.Remote // our copies, which the one inside points to
+	// replacesGzip is set for an upgraded export that stock would have written as gzip.
+	replacesGzip bool
 }
 
 func (e *exporter) Config() remotecache.Config { return remotecache.Config{Compression: e.compression} }
@@ -121,7 +115,7 @@ func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
 	response, err := e.writeWhatFits(ctx)
 	if e.indexes != nil && err == nil {
 		if err := e.indexes.WriteIndexes(ctx, e.remotes); err != nil {
-			warn(ctx, "the cache is exported without its indexes, so its new layers will be streamed", err)
+			Warn(ctx, "the cache is exported without its indexes, so its new layers will be streamed", err)
 		}
 	}
 	return response, err

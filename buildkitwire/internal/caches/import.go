@@ -19,7 +19,7 @@ import (
 func (m *Manager) importerOf(cacheType string, stock Stock, ours Backend) remotecache.ResolveCacheImporterFunc {
 	return func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Importer, ocispec.Descriptor, error) {
 		backend := ours
-		if m.Layers == nil && ours.IsLazy() {
+		if m.Layers == nil && ours.IsLazy(attrs) {
 			_ = progress.OneOff(ctx, fmt.Sprintf("lazylayer: lazy layers are off: %v", m.NotLazy))(nil)
 			backend = stock
 		}

@@ -5,11 +5,11 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/moby/buildkit/solver"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/origin"
@@ -64,7 +64,7 @@ func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (o
 		}
 		remotes := remotesOf(ctx, part, key)
 		if len(remotes) == 0 {
-			return origin.Copy{Descriptor: ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Annotations: map[string]string{labels.LabelUncompressed: diffID.String()}}}, true
+			return builds.UnmadeOriginal(diffID), true
 		}
 		for _, remote := range remotes {
 			if layers := remote.Descriptors; len(layers) == 1 && isStoredAsOriginal(layers[0]) && manifests.DiffID(layers[0]) == diffID {

@@ -35,8 +35,7 @@ type Manager struct {
 	Store     content.Store
 	Mounts    *cachemounts.Manager
 	Converter *compress.Converter
-	// UpgradeZstd takes compression=zstd for zstd:chunked, on the backends that are lazy.
-	UpgradeZstd bool
+	Upgrade   Upgrade
 
 	// Layers is nil if layers cannot be lazy, and NotLazy then says why.
 	Layers  Layers

@@ -69,11 +69,16 @@ func (e *exporter) addOriginals(ctx context.Context) error {
 // originalOf returns the zero Copy if there is none.
 func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc ocispec.Descriptor) origin.Copy {
 	store := e.manager.Store
+	own, isConverted := build.Converted.Load(desc.Digest)
+	if e.replacesGzip && !isConverted && e.isLocal(ctx, desc) {
+		if err := builds.MarkAsInPlaceOfGzip(ctx, store, desc.Digest); err != nil {
+			Warn(ctx, "later images will have a layer as zstd", err)
+		}
+	}
 	imported, isAvailable := build.Original(ctx, desc, store)
 	if isAvailable {
 		return imported
 	}
-	own, _ := build.Converted.Load(desc.Digest)
 	for _, variant := range compat.Variants(ctx, store, desc.Digest) {
 		// The second is one that had gone, and that an output has made again. Any other was forced on an output.
 		if isStoredAsOriginal(variant) && (variant.Digest == own || variant.MediaType == imported.MediaType) {
@@ -81,7 +86,7 @@ func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc oci
 			return e.manager.Catalog.CopyAt(variant, nil)
 		}
 	}
-	if imported.Digest == "" { // the import had no room for it
+	if imported.Digest == "" { // the import had no room for it, or no output has made it yet
 		return imported
 	}
 	return origin.Copy{}

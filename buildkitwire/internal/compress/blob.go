@@ -3,6 +3,7 @@ package compress
 import (
 	"context"
 	"io"
+	"math"
 	"os"
 	"sync"
 
@@ -59,6 +60,16 @@ func (b *Blob) Descriptor() (_ ocispec.Descriptor, ok bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.desc, b.hasEnded && b.err == nil
+}
+
+// AwaitWhole returns the blob once it is whole. It can be read for as long as its build runs.
+func (b *Blob) AwaitWhole(ctx context.Context) (ocispec.Descriptor, *io.SectionReader, error) {
+	size, err := b.Await(ctx, math.MaxInt64)
+	if err != nil {
+		return ocispec.Descriptor{}, nil, err
+	}
+	desc, _ := b.Descriptor()
+	return desc, io.NewSectionReader(b.file, 0, size), nil
 }
 
 // Reader waits for the bytes that are yet to come. It gets to its end only if the blob is whole.

@@ -11,12 +11,36 @@ import (
 	"time"
 )
 
-// blockStorage serves Azure's block blobs. It copies no block twice, since it shares the cores with the timed build.
+// blockStorage serves Azure's block blobs. It shares the cores with the timed build, of which Azurite would take too much.
 type blockStorage struct {
-	dir string
+	dir, address string
 
 	mu    sync.Mutex
 	blobs map[string]*blockBlob
+}
+
+const blocksPath = "/account/caches/"
+
+// SignedURL implements harness.GitHubStorage. No build here lasts as long as a signature, so it has none.
+func (s *blockStorage) SignedURL(blob string, _ bool, _ time.Time) (string, error) {
+	return "http://" + s.address + blocksPath + blob, nil
+}
+
+// Size implements harness.GitHubStorage.
+func (s *blockStorage) Size(blob string) (int64, error) {
+	content, ok := s.content(blob)
+	if !ok {
+		return 0, os.ErrNotExist
+	}
+	return content.size(), nil
+}
+
+// Remove implements harness.GitHubStorage.
+func (s *blockStorage) Remove(blob string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.blobs, blob)
+	return os.Remove(filepath.Join(s.dir, blob))
 }
 
 // blockBlob is a file of blocks in the order of their arrival.

@@ -72,7 +72,7 @@ func withLocalCache(c Contender, name, attributes string) Contender {
 
 // With a cache of type gha.
 var (
-	LazylayerOnGitHub = Contender{Name: "lazylayer-gha", Program: harness.Lazylayerd, Cache: "gha-chunked", Export: chunkedExport, OnGitHub: true}
+	LazylayerOnGitHub = Contender{Name: "lazylayer-gha", Program: harness.Lazylayerd, Cache: "gha-chunked", Export: chunkedExport, OnGitHub: true, Lazy: true}
 	StockOnGitHub     = Contender{Name: "stock-gha", Program: harness.Buildkitd, Config: overlayfs, Cache: "gha-plain", Export: plainExport, OnGitHub: true}
 )
 

@@ -11,11 +11,11 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// gitHub is the stand-in for GitHub's cache and its storage, behind the link. It holds one contender's entries at a time.
+// gitHub is the stand-in for GitHub's cache and its storage, as two hosts behind the link. It holds one contender's entries at a time.
 type gitHub struct {
 	server  *httptest.Server
 	address string
-	service harness.GitHubCache
+	service *harness.GitHubCache
 	storage blockStorage
 	// filled has the entries that each first build left, by repository.
 	filled map[string][]harness.GitHubEntry
@@ -23,28 +23,29 @@ type gitHub struct {
 
 func startGitHub(link *harness.Link, dir string) (_ *gitHub, err error) {
 	g := &gitHub{storage: blockStorage{dir: dir, blobs: map[string]*blockBlob{}}, filled: map[string][]harness.GitHubEntry{}}
+	g.service = harness.NewGitHubCache(&g.storage)
 	routes := http.NewServeMux()
-	routes.Handle("/twirp/", &g.service)
-	routes.Handle("/account/caches/", &g.storage)
+	routes.Handle("/twirp/", g.service)
+	routes.Handle(blocksPath, &g.storage)
 	g.server = httptest.NewServer(routes)
-	g.address, err = link.Relay(g.server.Listener.Addr().String())
-	g.service.StorageURL = "http://" + g.address + "/account/caches/"
+	if g.address, err = link.Relay(g.server.Listener.Addr().String()); err == nil {
+		g.storage.address, err = link.Relay(g.server.Listener.Addr().String())
+	}
 	return g, err
 }
 
 // flagsOn puts entries in place, and returns the flags of a build on them.
 func (g *gitHub) flagsOn(entries []harness.GitHubEntry, c Contender) []string {
-	g.service.Swap(entries)
-	cache := harness.GitHubAttributes(g.address)
+	g.service.SetEntries(entries)
+	cache := harness.GitHubAttributes(g.address, harness.GitHubMain)
 	return []string{"--import-cache", cache, "--export-cache", cache + ",mode=max," + c.Export}
 }
 
 // layersOf lists the blobs among some entries as a cache's manifest would.
-func (g *gitHub) layersOf(entries []harness.GitHubEntry) (cache harness.Manifest) {
+func layersOf(entries []harness.GitHubEntry) (cache harness.Manifest) {
 	for _, entry := range entries {
 		if blob, ok := strings.CutPrefix(entry.Key, "buildkit-blob-1-"); ok {
-			content, _ := g.storage.content(entry.Blob)
-			cache.Layers = append(cache.Layers, ocispec.Descriptor{Digest: digest.Digest(blob), Size: content.size()})
+			cache.Layers = append(cache.Layers, ocispec.Descriptor{Digest: digest.Digest(blob), Size: entry.Size})
 		}
 	}
 	return cache
@@ -53,7 +54,7 @@ func (g *gitHub) layersOf(entries []harness.GitHubEntry) (cache harness.Manifest
 // fillGitHub runs a first build.
 func (l *Lab) fillGitHub(c Contender, w Workload) (Sample, error) {
 	sample, err := l.Build(c, w, l.gitHub.flagsOn(nil, c)...)
-	entries := l.gitHub.service.Swap(nil)
-	l.gitHub.filled[repository(c, w)], sample.Cache = entries, l.gitHub.layersOf(entries)
+	entries := l.gitHub.service.Entries()
+	l.gitHub.filled[repository(c, w)], sample.Cache = entries, layersOf(entries)
 	return sample, err
 }

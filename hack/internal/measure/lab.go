@@ -201,7 +201,7 @@ func (l *Lab) CacheFlags(c Contender, w Workload) (flags []string, cache harness
 	}
 	if c.OnGitHub {
 		entries := l.gitHub.filled[repository(c, w)]
-		return l.gitHub.flagsOn(entries, c), l.gitHub.layersOf(entries), nil
+		return l.gitHub.flagsOn(entries, c), layersOf(entries), nil
 	}
 	from := firstTag
 	if c.Profiled {

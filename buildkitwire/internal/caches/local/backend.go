@@ -31,7 +31,7 @@ type Backend struct {
 }
 
 // IsLazy implements caches.Backend.
-func (Backend) IsLazy() bool { return true }
+func (Backend) IsLazy(map[string]string) bool { return true }
 
 // Import implements caches.Backend.
 func (b Backend) Import(ctx context.Context, group session.Group, attrs map[string]string) (caches.Cache, error) {
@@ -44,9 +44,9 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 	if client == nil {
 		return caches.Cache{}, errors.Join(errClientGone, err)
 	}
-	store := &origin.Store{Name: id + " " + name, Host: "the client's local cache", Source: func(blob ocispec.Descriptor) fetch.Source {
+	store := &origin.Store{Name: id + " " + name, Host: "the client's local cache", Open: origin.OpenerOf(func(blob ocispec.Descriptor) fetch.Source {
 		return contentsource.Source{Connection: client.Conn(), Blob: blob.Digest, Header: metadata.Pairs(sessioncontent.GRPCHeaderID, name), Explain: explainClientError}
-	}}
+	})}
 	store.ClientHasGone = func() bool {
 		still, _ := b.Sessions.Get(context.WithoutCancel(ctx), id, true)
 		return still == nil

@@ -35,7 +35,7 @@ func New(registries *origin.Registries, catalog *origin.Catalog, store content.S
 }
 
 // IsLazy implements caches.Backend.
-func (*Backend) IsLazy() bool { return true }
+func (*Backend) IsLazy(map[string]string) bool { return true }
 
 // OpenEarly fetches the manifest and the config, which Import then takes over. It bets on the longest chain.
 func (b *Backend) OpenEarly(ctx context.Context, sessionID string, attrs map[string]string) func() ([]ocispec.Descriptor, origin.Location) {

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
-	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
@@ -24,7 +24,7 @@ type Backend struct {
 }
 
 // IsLazy implements caches.Backend.
-func (Backend) IsLazy() bool { return true }
+func (Backend) IsLazy(map[string]string) bool { return true }
 
 // Import implements caches.Backend.
 func (b Backend) Import(ctx context.Context, group session.Group, attrs map[string]string) (caches.Cache, error) {
@@ -36,8 +36,9 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 		return caches.Cache{}, err
 	}
 	location := &origin.Location{Store: opened.store(), Sessions: session.AllSessionIDs(group)}
-	config, layers, err := readManifest(ctx, opened, caches.StoreProvider{Catalog: b.Catalog, Location: location})
-	return caches.Cache{Importer: importer{config, layers}, Location: location}, err
+	manifest, err := readManifest(ctx, opened)
+	importer := objects.Importer{Manifests: []objects.Manifest{manifest}, Provider: caches.StoreProvider{Catalog: b.Catalog, Location: location}}
+	return caches.Cache{Importer: importer, Location: location}, err
 }
 
 // Export implements caches.Backend.
@@ -61,13 +62,9 @@ var _ caches.IndexWriter = exporter{}
 func (e exporter) WriteIndexes(ctx context.Context, remotes []*solver.Remote) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 	defer cancel()
-	own := storedIndexes{}
+	own := objects.Indexes{}
 	for _, remote := range remotes {
-		for _, desc := range remote.Descriptors {
-			if ref, indexed := chunked.RefOf(desc); indexed {
-				own[desc.Digest] = storedIndex{ref.TOCDigest, ref.TailSize, chunked.ProfileOf(desc)}
-			}
-		}
+		own.Add(remote.Descriptors...)
 	}
 	var writes errgroup.Group
 	for _, manifest := range e.bucket.manifests {

@@ -100,7 +100,7 @@ func applyS3Attributes(options *s3.Options, attrs map[string]string) {
 }
 
 func (b *bucket) store() *origin.Store {
-	return &origin.Store{Name: storeName(b.endpoint, b.name, b.blobPrefix), Host: hostText(b.name), Source: b.source, SavedAttributes: b.saved}
+	return &origin.Store{Name: storeName(b.endpoint, b.name, b.blobPrefix), Host: hostText(b.name), Open: origin.OpenerOf(b.source), SavedAttributes: b.saved}
 }
 
 func hostText(bucket string) string { return fmt.Sprintf("the s3 bucket %q", bucket) }
@@ -118,7 +118,7 @@ func Reopen(saved map[string]string) *origin.Store {
 	open := sync.OnceValues(func() (*bucket, error) { return openBucket(context.Background(), saved) })
 	return &origin.Store{
 		Name: storeName(saved["endpoint_url"], saved["bucket"], saved["blobs_prefix"]), Host: hostText(saved["bucket"]), SavedAttributes: saved,
-		Source: func(blob ocispec.Descriptor) fetch.Source { return reopened{open, blob} },
+		Open: origin.OpenerOf(func(blob ocispec.Descriptor) fetch.Source { return reopened{open, blob} }),
 	}
 }
 

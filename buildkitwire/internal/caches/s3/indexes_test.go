@@ -9,6 +9,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
@@ -17,10 +18,10 @@ import (
 func TestVersion1Indexes(t *testing.T) {
 	const tocDigest = "sha256:bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"
 	stored := map[string]string{".lazylayer-v1": `{"sha256:aa":{"tocDigest":"` + tocDigest + `","tailSize":200,"profile":"v1:YmAEBAAA//8"}}`}[indexesSuffix]
-	var indexes storedIndexes
+	var indexes objects.Indexes
 	require.NoError(t, json.Unmarshal([]byte(stored), &indexes))
 	describe := func(blob digest.Digest) ocispec.Descriptor {
-		return indexes.describe(cachetypes.CacheLayer{Blob: blob, Annotations: &cachetypes.LayerAnnotations{MediaType: ocispec.MediaTypeImageLayerZstd, Size: 1000}})
+		return indexes.Describe(cachetypes.CacheLayer{Blob: blob, Annotations: &cachetypes.LayerAnnotations{MediaType: ocispec.MediaTypeImageLayerZstd, Size: 1000}})
 	}
 	ref, _ := chunked.RefOf(describe("sha256:aa"))
 	require.Equal(t, index.Ref{TOCDigest: tocDigest, BlobSize: 1000, TailSize: 200}, ref)

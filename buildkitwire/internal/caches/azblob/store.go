@@ -1,0 +1,155 @@
+package azblob
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"path"
+	"slices"
+	"sync"
+
+	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/container"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/azure"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
+	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/ranges"
+)
+
+// Service implements objects.Service.
+type Service struct{ Retry ranges.Retry }
+
+// Handles implements objects.Service.
+func (Service) Handles(map[string]string) bool { return true }
+
+// Open implements objects.Service.
+func (s Service) Open(attrs map[string]string) (objects.Store, error) {
+	parsed, err := parseAttributes(attrs)
+	if err != nil {
+		return nil, err
+	}
+	client, err := parsed.logIn()
+	if err != nil {
+		return nil, err
+	}
+	s.Retry.Host = parsed.host()
+	return &store{parsed, client, s.Retry, azure.NewWriter(s.Retry)}, nil
+}
+
+// Reopen makes a store again from what was saved of it. It logs in when a blob is first read.
+func Reopen(saved map[string]string) *origin.Store {
+	s := restored(saved)
+	return s.blobs(sync.OnceValues(s.logIn))
+}
+
+func (s settings) host() string { return fmt.Sprintf("the azblob container %q", s.container) }
+
+func (s settings) blobKey(blob digest.Digest) string { return path.Join(s.blobsDir, blob.String()) }
+
+func (s settings) describe(key string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%q in %s: %w", key, s.host(), err)
+}
+
+func (s settings) blobs(logIn func() (*container.Client, error)) *origin.Store {
+	open := func(ctx context.Context, blob ocispec.Descriptor, request ranges.Request) (io.ReadCloser, error) {
+		client, err := logIn()
+		if err != nil {
+			return nil, ranges.Refusal(err)
+		}
+		key := s.blobKey(blob.Digest)
+		body, err := azure.Blob{Client: client.NewBlockBlobClient(key)}.Open(ctx, request)
+		return body, s.describe(key, err)
+	}
+	return &origin.Store{Name: fmt.Sprintf("azblob %q %q %q", s.accountURL, s.container, s.blobsDir), Host: s.host(), Open: open, SavedAttributes: s.saved()}
+}
+
+// store implements objects.Store.
+type store struct {
+	settings
+	client *container.Client
+	retry  ranges.Retry
+	writer azure.Writer
+}
+
+func (s *store) object(key string) azure.Blob {
+	return azure.Blob{Client: s.client.NewBlockBlobClient(key)}
+}
+
+func (s *store) Blobs() *origin.Store {
+	return s.blobs(func() (*container.Client, error) { return s.client, nil })
+}
+
+func (s *store) ReadManifests(ctx context.Context) ([]objects.Manifest, error) {
+	found := make([][]objects.Manifest, len(s.manifests))
+	group, ctx := errgroup.WithContext(ctx)
+	for i, key := range s.manifests {
+		group.Go(func() error {
+			var text []byte
+			err := s.retry.Briefly().Do(ctx, func(ctx context.Context, moved func()) (err error) {
+				text, err = s.object(key).ReadAll(ctx, objects.MaxManifestSize, moved)
+				return err
+			})
+			if azure.IsMissing(err) {
+				return nil
+			} else if err != nil {
+				return s.describe(key, err)
+			}
+			manifest, err := objects.ParseManifest(text)
+			found[i] = []objects.Manifest{manifest}
+			return s.describe(key, err)
+		})
+	}
+	err := group.Wait()
+	return slices.Concat(found...), err
+}
+
+func (s *store) HasBlob(ctx context.Context, blob digest.Digest) (isThere bool, err error) {
+	key := s.blobKey(blob)
+	err = s.retry.Do(ctx, func(ctx context.Context, _ func()) (err error) {
+		isThere, err = s.object(key).Exists(ctx)
+		return err
+	})
+	return isThere, s.describe(key, err)
+}
+
+// BeginExport makes the container. So credentials that are wrong fail the build before its steps, as in stock.
+func (s *store) BeginExport(ctx context.Context) (string, error) {
+	err := s.retry.Briefly().Do(ctx, func(ctx context.Context, _ func()) error {
+		_, err := s.client.GetProperties(ctx, nil)
+		if err = azure.Explain(err, false); !azure.IsMissing(err) {
+			return err
+		}
+		_, err = s.client.Create(ctx, nil)
+		if err = azure.Explain(err, false); ranges.StatusOf(err) == http.StatusConflict { // another build has made it
+			return nil
+		}
+		return err
+	})
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", s.host(), err)
+	}
+	return "exporting cache to Azure Blob Storage", nil
+}
+
+func (s *store) WriteBlob(ctx context.Context, blob digest.Digest, content *io.SectionReader, _ bool) error {
+	key := s.blobKey(blob)
+	return s.describe(key, s.writer.Write(ctx, s.object(key), content))
+}
+
+func (s *store) WriteManifest(ctx context.Context, text []byte) error {
+	var writes errgroup.Group
+	for _, key := range s.manifests {
+		writes.Go(func() error {
+			return s.describe(key, s.writer.Put(ctx, s.object(key), io.NewSectionReader(bytes.NewReader(text), 0, int64(len(text)))))
+		})
+	}
+	return writes.Wait()
+}

@@ -1,0 +1,151 @@
+package gha
+
+// The service's three calls. Each function makes one attempt.
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/moby/buildkit/version"
+	"github.com/opencontainers/go-digest"
+	"golang.org/x/sync/singleflight"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/azure"
+	"github.com/lazylayer/lazylayer/internal/ranges"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// entryVersion is the one of all BuildKit's entries. A lookup finds no entry of another.
+var entryVersion = digest.FromString("|go-actionscache-1.0").Encoded()
+
+// client is the service, as one token sees it.
+type client struct {
+	id             digest.Digest
+	address, token string
+	// The service limits these two apart.
+	downloads, uploads limit
+
+	links   syncmap.Map[string, *link] // by the key that was asked for
+	lookups singleflight.Group
+}
+
+// limit holds calls back for as long as the service has asked. It counts none itself, since all jobs of a repository share the limit.
+type limit struct {
+	mu      sync.Mutex
+	until   time.Time
+	refusal error
+}
+
+func (l *limit) check() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if left := time.Until(l.until); left > 0 {
+		return ranges.Delayed(l.refusal, left)
+	}
+	return nil
+}
+
+func (l *limit) note(refusal error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.until, l.refusal = time.Now().Add(max(ranges.DelayOf(refusal), time.Second)), refusal
+}
+
+type question struct {
+	Key         string   `json:"key"`
+	RestoreKeys []string `json:"restore_keys,omitempty"`
+	Size        int64    `json:"size_bytes,omitempty"`
+	Version     string   `json:"version"`
+}
+
+type answer struct {
+	OK          bool   `json:"ok"`
+	MatchedKey  string `json:"matched_key"`
+	DownloadURL string `json:"signed_download_url"`
+	UploadURL   string `json:"signed_upload_url"`
+	// Message says why it is not OK, and Msg why the call has failed.
+	Message string `json:"message"`
+	Msg     string `json:"msg"`
+	Code    string `json:"code"`
+}
+
+func (c *client) call(ctx context.Context, method string, under *limit, asked question) (answered answer, err error) {
+	if err := under.check(); err != nil {
+		return answered, err
+	}
+	asked.Version = entryVersion
+	body, _ := json.Marshal(asked) // nothing in it can fail
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, c.address+"/twirp/github.actions.results.api.v1.CacheService/"+method, bytes.NewReader(body))
+	if err != nil {
+		return answered, ranges.Refusal(ranges.WithoutURL(err))
+	}
+	request.Header = http.Header{"Authorization": {"Bearer " + c.token}, "Content-Type": {"application/json"}, "User-Agent": {version.UserAgent()}}
+	response, err := azure.Transport{}.Do(request)
+	if err != nil {
+		return answered, err
+	}
+	defer response.Body.Close()
+	if body, err = io.ReadAll(response.Body); err != nil {
+		return answered, err
+	}
+	err = json.Unmarshal(bytes.TrimPrefix(body, []byte("\ufeff")), &answered)
+	answered.Message = strings.ReplaceAll(cmp.Or(answered.Message, answered.Msg, answered.Code), c.token, "xxxxx")
+	if response.StatusCode >= http.StatusMultipleChoices {
+		err = ranges.StatusError(response, answered.Message, false)
+	} else if err != nil {
+		err = ranges.Refusal(fmt.Errorf("the answer to %s is not the service's: %w", method, err))
+	}
+	switch response.StatusCode {
+	case http.StatusTooManyRequests:
+		under.note(err)
+	case http.StatusUnauthorized, http.StatusForbidden:
+		err = fmt.Errorf("the job's token is refused: %w", err)
+	}
+	return answered, err
+}
+
+// find returns the entry with a key, or else the latest whose key starts with it. It returns nil if there is none.
+func (c *client) find(ctx context.Context, prefix string) (*link, error) {
+	answered, err := c.call(ctx, "GetCacheEntryDownloadURL", &c.downloads, question{Key: prefix, RestoreKeys: []string{prefix}})
+	if err != nil || !answered.OK {
+		return nil, err
+	}
+	blob, err := azure.AtSignedURL(answered.DownloadURL, true)
+	return &link{key: answered.MatchedKey, blob: blob, found: time.Now()}, err
+}
+
+// errTaken is also the answer for an entry that someone has begun, and may never finish.
+var errTaken = errors.New("another job has taken its key")
+
+// reserve returns where a new entry's content is to go.
+func (c *client) reserve(ctx context.Context, key string) (azure.Blob, error) {
+	answered, err := c.call(ctx, "CreateCacheEntry", &c.uploads, question{Key: key})
+	switch {
+	case ranges.StatusOf(err) == http.StatusConflict || !answered.OK && strings.Contains(strings.ToLower(answered.Message), "already exists"):
+		return azure.Blob{}, ranges.Refusal(fmt.Errorf("%w: %w", errTaken, ranges.Status(http.StatusConflict)))
+	case err != nil:
+		return azure.Blob{}, err
+	case !answered.OK:
+		return azure.Blob{}, ranges.Refusal(fmt.Errorf("the service takes no new entry: %.200q", answered.Message))
+	}
+	return azure.AtSignedURL(answered.UploadURL, false)
+}
+
+// commit makes an entry visible.
+func (c *client) commit(ctx context.Context, key string, size int64) error {
+	// An entry that has been reserved has been counted, so the limit on uploads does not hold this back.
+	answered, err := c.call(ctx, "FinalizeCacheEntryUpload", &limit{}, question{Key: key, Size: size})
+	if err == nil && !answered.OK {
+		return ranges.Refusal(fmt.Errorf("the service has not kept the entry: %.200q", answered.Message))
+	}
+	return err
+}

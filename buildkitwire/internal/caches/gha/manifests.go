@@ -1,0 +1,152 @@
+package gha
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/moby/buildkit/cache/remotecache/signing"
+	"github.com/moby/buildkit/util/progress"
+	"github.com/opencontainers/go-digest"
+	actionscache "github.com/tonistiigi/go-actions-cache"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/azure"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
+)
+
+const (
+	maxSignatureSize = 1 << 20
+	// maxTakenNumbers bounds the search for a manifest's next number.
+	maxTakenNumbers = 100
+)
+
+// manifestKey is followed by "#" and a number, which grows with each export.
+func (s *store) manifestKey(scope string) string {
+	key := "index-" + s.name + "-1-" + digest.FromString(scope).Encoded()[:8]
+	if rules := s.service.Signing; rules.Sign != nil || rules.Verify.Required {
+		key += "-sig"
+	}
+	return key
+}
+
+func signatureKey(manifest []byte) string { return blobKey(digest.FromBytes(manifest)) + "-sig" }
+
+// ReadManifests reads one for each scope in the token: the branch's own, and those that it may fall back on.
+func (s *store) ReadManifests(ctx context.Context) ([]objects.Manifest, error) {
+	found := make([][]objects.Manifest, len(s.scopes))
+	group, ctx := errgroup.WithContext(ctx)
+	for i, scope := range s.scopes {
+		group.Go(func() error {
+			key := s.manifestKey(scope.Scope)
+			text, err := s.read(ctx, key, objects.MaxManifestSize)
+			if err != nil || text == nil {
+				return describe(key, err)
+			}
+			note, err := s.verify(ctx, text)
+			if err != nil {
+				return describe(key, err)
+			}
+			manifest, err := objects.ParseManifest(text)
+			manifest.Note = note
+			found[i] = []objects.Manifest{manifest}
+			return describe(key, err)
+		})
+	}
+	err := group.Wait()
+	return slices.Concat(found...), err
+}
+
+// read returns nil if no key starts with prefix.
+func (s *store) read(ctx context.Context, prefix string, limit int64) (text []byte, err error) {
+	err = s.retry.Briefly().Do(ctx, func(ctx context.Context, moved func()) error {
+		found, err := s.find(ctx, prefix)
+		if text = nil; err == nil && found != nil {
+			text, err = found.blob.ReadAll(ctx, limit, moved)
+		}
+		if found != nil && azure.IsMissing(err) { // it has just been evicted
+			return nil
+		}
+		return err
+	})
+	return text, err
+}
+
+// verify returns a line for the progress if it has checked a signature.
+func (s *store) verify(ctx context.Context, manifest []byte) (note string, _ error) {
+	if !s.service.Signing.Verify.Required {
+		return "", nil
+	}
+	signature, err := s.read(ctx, signatureKey(manifest), maxSignatureSize)
+	if err != nil {
+		return "", fmt.Errorf("reading its signature: %w", err)
+	} else if signature == nil {
+		return "", errors.New("it has no signature, and the daemon requires one")
+	}
+	signed := digest.FromBytes(manifest)
+	if err := s.service.Verifier.Verify(ctx, signed, signature); err != nil {
+		return "", fmt.Errorf("verifying its signature: %w", err)
+	}
+	return "verifying signature of cache index " + signed.String(), nil
+}
+
+// WriteManifest writes the signature first, so that no import finds the manifest without it.
+func (s *store) WriteManifest(ctx context.Context, text []byte) error {
+	if err := s.sign(ctx, text); err != nil {
+		return err
+	}
+	var own string
+	for _, scope := range s.scopes {
+		if scope.Permission&actionscache.PermissionWrite != 0 {
+			own = scope.Scope
+		}
+	}
+	key := s.manifestKey(own)
+	return describe(key, s.writeNext(ctx, key+"#", text))
+}
+
+func (s *store) sign(ctx context.Context, manifest []byte) error {
+	rules := s.service.Signing.Sign
+	if rules == nil || len(rules.Command) == 0 {
+		return nil
+	}
+	done := progress.OneOff(ctx, "signing cache index "+digest.FromBytes(manifest).String())
+	signature, err := signing.NewSigner(rules.Command, s.service.Verifier).Sign(ctx, manifest)
+	if err != nil {
+		return done(err)
+	}
+	key := signatureKey(manifest)
+	return done(describe(key, s.insist(ctx, key, sectionOf(signature))))
+}
+
+// writeNext passes over a number that is taken. Stock waits for up to 15 seconds, but a manifest does not build on the last.
+func (s *store) writeNext(ctx context.Context, prefix string, text []byte) error {
+	var last *link
+	err := s.retry.Do(ctx, func(ctx context.Context, _ func()) (err error) {
+		last, err = s.find(ctx, prefix)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	number := 0
+	if last != nil {
+		number, _ = strconv.Atoi(strings.TrimPrefix(last.key, prefix))
+	}
+	for range maxTakenNumbers {
+		number++
+		if err = s.write(ctx, prefix+strconv.Itoa(number), sectionOf(text)); !errors.Is(err, errTaken) {
+			break
+		}
+	}
+	return err
+}
+
+func sectionOf(text []byte) *io.SectionReader {
+	return io.NewSectionReader(bytes.NewReader(text), 0, int64(len(text)))
+}

@@ -1,0 +1,124 @@
+// Package gha is the cache backend type=gha, on the second version of GitHub's cache API. The first is left to stock.
+//
+// The service keeps entries that never change, and signs URLs of their contents in Azure's storage. Each
+// blob is an entry. So is each manifest, which GitHub's users know as the index; the latest counts.
+package gha
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+	"weak"
+
+	"github.com/moby/buildkit/cache/remotecache/signing"
+	"github.com/opencontainers/go-digest"
+	actionscache "github.com/tonistiigi/go-actions-cache"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/azure"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
+	"github.com/lazylayer/lazylayer/internal/ranges"
+)
+
+const (
+	host = "GitHub's cache"
+	// defaultTimeout is how long a call waits while it is throttled.
+	defaultTimeout = 10 * time.Minute
+)
+
+// Service implements objects.Service.
+type Service struct {
+	Retry ranges.Retry
+	// Signing is the daemon's [cache.gha]. Verifier is needed if that asks for anything.
+	Signing  signing.Config
+	Verifier signing.Verifier
+
+	mu sync.Mutex
+	// clients lets the imports and exports of a job share what they learn. A token is forgotten with its last user.
+	clients map[digest.Digest]weak.Pointer[client]
+}
+
+// addressOf chooses between the API's versions as stock does.
+func addressOf(attrs map[string]string) (address string, isSecondVersion bool) {
+	version, _ := strconv.Atoi(attrs["version"])
+	if address, ok := attrs["url_v2"]; ok && version != 1 {
+		if address == "" {
+			address = attrs["url"]
+		}
+		return address, true
+	}
+	address = attrs["url"]
+	return address, version > 1 || version == 0 && strings.Contains(address, "results-receiver.actions.githubusercontent.com")
+}
+
+// Handles implements objects.Service. It takes a cache that lacks a token or an address too, to say why that may be.
+func (*Service) Handles(attrs map[string]string) bool {
+	address, isSecondVersion := addressOf(attrs)
+	return isSecondVersion || address == "" || attrs["token"] == ""
+}
+
+// Open implements objects.Service.
+func (s *Service) Open(attrs map[string]string) (objects.Store, error) {
+	const hint = "GitHub gives that variable to actions, and not to run steps"
+	address, _ := addressOf(attrs)
+	if attrs["token"] == "" {
+		return nil, errors.New("the gha cache has no token, which the client takes from ACTIONS_RUNTIME_TOKEN: " + hint)
+	} else if address == "" {
+		return nil, errors.New("the gha cache has no url_v2, which the client takes from ACTIONS_RESULTS_URL: " + hint)
+	} else if !azure.IsURL(address) {
+		return nil, errors.New("the gha cache's url_v2 is not a URL")
+	}
+	if text, ok := attrs["version"]; ok {
+		if _, err := strconv.Atoi(text); err != nil {
+			return nil, fmt.Errorf("version=%q is not a number", text)
+		}
+	}
+	retry := s.Retry
+	retry.Host, retry.Throttled = host, defaultTimeout
+	if text, ok := attrs["timeout"]; ok {
+		var err error
+		if retry.Throttled, err = time.ParseDuration(text); err != nil {
+			return nil, fmt.Errorf("timeout=%q is not a duration such as 90s or 5m", text)
+		}
+		retry.Patience = min(retry.Patience, retry.Throttled)
+	}
+	token, err := actionscache.New(attrs["token"], address, true, actionscache.Opt{})
+	if err != nil {
+		return nil, fmt.Errorf("the gha cache's token cannot be used: %w", err)
+	}
+	name, ok := attrs["scope"]
+	if !ok {
+		name = "buildkit"
+	}
+	return &store{
+		client: s.clientFor(address, attrs["token"]), service: s, name: name, scopes: token.Scopes(),
+		retry: retry, writer: azure.NewWriter(retry), opened: time.Now(),
+	}, nil
+}
+
+func (s *Service) clientFor(address, token string) *client {
+	id := digest.FromString(address + " " + token)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c := s.clients[id].Value(); c != nil {
+		return c
+	}
+	if s.clients == nil {
+		s.clients = map[digest.Digest]weak.Pointer[client]{}
+	}
+	c := &client{id: id, address: strings.TrimRight(address, "/"), token: token}
+	s.clients[id] = weak.Make(c)
+	runtime.AddCleanup(c, s.dropUnused, id)
+	return c
+}
+
+func (s *Service) dropUnused(id digest.Digest) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.clients[id].Value() == nil {
+		delete(s.clients, id)
+	}
+}

@@ -1,0 +1,126 @@
+package gha
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	actionscache "github.com/tonistiigi/go-actions-cache"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/azure"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
+	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/ranges"
+)
+
+// store implements objects.Store.
+type store struct {
+	*client
+	service *Service
+	// name is the attribute scope. scopes are the branches whose entries the token may read or write.
+	name   string
+	scopes []actionscache.Scope
+
+	retry  ranges.Retry
+	writer azure.Writer
+	opened time.Time
+}
+
+func blobKey(blob digest.Digest) string { return "buildkit-blob-1-" + blob.String() }
+
+func describe(key string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%q in %s: %w", key, host, err)
+}
+
+func (s *store) Blobs() *origin.Store {
+	c := s.client
+	return &origin.Store{Name: "gha " + c.id.String(), Host: host, Open: func(ctx context.Context, blob ocispec.Descriptor, request ranges.Request) (io.ReadCloser, error) {
+		key := blobKey(blob.Digest)
+		body, err := c.open(ctx, key, request)
+		return body, describe(key, err)
+	}}
+}
+
+// HasBlob goes by what this build has just looked up. A lookup also keeps an entry from being the next to be evicted.
+func (s *store) HasBlob(ctx context.Context, blob digest.Digest) (bool, error) {
+	key := blobKey(blob)
+	if known, ok := s.links.Load(key); ok && known.found.After(s.opened) && time.Since(known.found) < objects.TrustedFor {
+		return true, nil
+	}
+	isThere, err := s.has(ctx, key)
+	return isThere, describe(key, err)
+}
+
+func (s *store) has(ctx context.Context, key string) (bool, error) {
+	var found *link
+	err := s.retry.Do(ctx, func(ctx context.Context, _ func()) (err error) {
+		found, err = s.lookUp(ctx, key)
+		return err
+	})
+	return err == nil && found != nil, err
+}
+
+func (*store) BeginExport(context.Context) (string, error) {
+	return "exporting to GitHub Actions Cache", nil
+}
+
+func (s *store) WriteBlob(ctx context.Context, blob digest.Digest, content *io.SectionReader, isLastTry bool) error {
+	key := blobKey(blob)
+	if isLastTry {
+		return describe(key, s.insist(ctx, key, content))
+	}
+	return describe(key, s.write(ctx, key, content))
+}
+
+// insist makes sure that a lookup of key finds content. A job that was cancelled in the middle of an upload
+// leaves its key taken, and empty. Lookups go by prefix, stock's too, so a longer key does as well.
+func (s *store) insist(ctx context.Context, key string, content *io.SectionReader) error {
+	err := s.write(ctx, key, content)
+	if !errors.Is(err, errTaken) && !errors.Is(err, errUploadRefused) {
+		return err
+	}
+	if isThere, err := s.has(ctx, key); isThere || err != nil {
+		return err
+	}
+	return s.write(ctx, key+"#"+rand.Text(), content)
+}
+
+// errUploadRefused is how a signed URL that has expired shows. Only a new entry gets another.
+var errUploadRefused = errors.New("the storage refuses the upload")
+
+// write makes a new entry.
+func (s *store) write(ctx context.Context, key string, content *io.SectionReader) error {
+	var blob azure.Blob
+	err := s.retry.Do(ctx, func(ctx context.Context, _ func()) (err error) {
+		blob, err = s.reserve(ctx, key)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	if err := s.writer.Write(ctx, blob, content); ranges.StatusOf(err) == http.StatusForbidden {
+		return fmt.Errorf("%w: %w", errUploadRefused, err)
+	} else if err != nil {
+		return err
+	}
+	attempts := 0
+	err = s.retry.Do(ctx, func(ctx context.Context, _ func()) error {
+		attempts++
+		return s.commit(ctx, key, content.Size())
+	})
+	if err != nil && attempts > 1 { // one whose answer was lost may have worked
+		if found, _ := s.lookUp(ctx, key); found != nil && found.key == key {
+			return nil
+		}
+	}
+	return err
+}

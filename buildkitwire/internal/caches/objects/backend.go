@@ -1,0 +1,158 @@
+// Package objects has what the backends share that keep a cache as plain objects: one for each
+// blob, and a manifest that lists them. Those are gha and azblob. Of s3, only the import is here.
+//
+// Stock BuildKit reads and writes the same objects. It sends blobs one after another, and fetches them only whole.
+package objects
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"sync"
+
+	"github.com/moby/buildkit/cache/remotecache"
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/progress"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
+	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// Service is one type of cache.
+type Service interface {
+	// Handles is false for a cache that is left to stock.
+	Handles(attrs map[string]string) bool
+	// Open makes no request.
+	Open(attrs map[string]string) (Store, error)
+}
+
+// Store is one cache, for one import or export. Its methods wait out faults that pass, and their errors name it.
+type Store interface {
+	// Blobs is how the catalog reads them.
+	Blobs() *origin.Store
+	// ReadManifests returns those that exist, the preferred one first.
+	ReadManifests(context.Context) ([]Manifest, error)
+	HasBlob(context.Context, digest.Digest) (bool, error)
+
+	// BeginExport returns the export's name in a build's progress.
+	BeginExport(context.Context) (name string, _ error)
+	// WriteBlob need not insist unless isLastTry is set.
+	WriteBlob(ctx context.Context, blob digest.Digest, content *io.SectionReader, isLastTry bool) error
+	WriteManifest(ctx context.Context, text []byte) error
+}
+
+// Backend implements caches.Backend and caches.EarlyOpener.
+type Backend struct {
+	Service    Service
+	Stock      caches.Stock
+	Catalog    *origin.Catalog
+	ScratchDir string
+
+	early syncmap.Map[earlyKey, func() (opened, error)]
+}
+
+// earlyKey has a digest of the attributes, since they hold secrets.
+type earlyKey struct {
+	session    string
+	attributes digest.Digest
+}
+
+func earlyKeyOf(sessionID string, attrs map[string]string) earlyKey {
+	return earlyKey{sessionID, digest.FromString(fmt.Sprintf("%q", attrs))}
+}
+
+type opened struct {
+	store     Store
+	manifests []Manifest
+}
+
+// IsLazy implements caches.Backend.
+func (b *Backend) IsLazy(attrs map[string]string) bool { return b.Service.Handles(attrs) }
+
+func (b *Backend) open(ctx context.Context, attrs map[string]string) (cache opened, err error) {
+	if cache.store, err = b.Service.Open(attrs); err == nil {
+		cache.manifests, err = cache.store.ReadManifests(ctx)
+	}
+	return cache, err
+}
+
+// OpenEarly reads the manifests, which Import then takes over. It bets on the preferred one's longest chain.
+func (b *Backend) OpenEarly(ctx context.Context, sessionID string, attrs map[string]string) func() ([]ocispec.Descriptor, origin.Location) {
+	none := func() ([]ocispec.Descriptor, origin.Location) { return nil, origin.Location{} }
+	if !b.IsLazy(attrs) {
+		return none
+	}
+	key, result := earlyKeyOf(sessionID, attrs), sync.OnceValues(func() (opened, error) { return b.open(ctx, attrs) })
+	if _, known := b.early.LoadOrStore(key, result); known {
+		return none
+	}
+	context.AfterFunc(ctx, func() { b.early.Delete(key) })
+	return func() ([]ocispec.Descriptor, origin.Location) {
+		cache, err := result()
+		if err != nil || len(cache.manifests) == 0 { // Import reports it
+			return none()
+		}
+		return cache.manifests[0].longestChain(), origin.Location{Store: cache.store.Blobs(), Sessions: []string{sessionID}}
+	}
+}
+
+// Import implements caches.Backend.
+func (b *Backend) Import(ctx context.Context, group session.Group, attrs map[string]string) (caches.Cache, error) {
+	if !b.IsLazy(attrs) {
+		return b.Stock.Import(ctx, group, attrs)
+	}
+	importer, location, _, err := b.importerOf(ctx, group, attrs)
+	return caches.Cache{Importer: importer, Location: location}, err
+}
+
+func (b *Backend) importerOf(ctx context.Context, group session.Group, attrs map[string]string) (Importer, *origin.Location, Store, error) {
+	sessions, result := session.AllSessionIDs(group), func() (opened, error) { return b.open(ctx, attrs) }
+	for _, id := range sessions {
+		if started, ok := b.early.LoadAndDelete(earlyKeyOf(id, attrs)); ok {
+			result = started
+		}
+	}
+	cache, err := result()
+	if err != nil {
+		return Importer{}, nil, nil, err
+	}
+	for _, manifest := range cache.manifests {
+		if manifest.Note != "" {
+			_ = progress.OneOff(ctx, manifest.Note)(nil)
+		}
+	}
+	location := &origin.Location{Store: cache.store.Blobs(), Sessions: sessions}
+	return Importer{Manifests: cache.manifests, Provider: caches.StoreProvider{Catalog: b.Catalog, Location: location}}, location, cache.store, nil
+}
+
+// Export implements caches.Backend.
+func (b *Backend) Export(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
+	if !b.IsLazy(attrs) {
+		return b.Stock.Export(ctx, group, attrs)
+	}
+	store, err := b.Service.Open(attrs)
+	if err != nil {
+		return nil, err
+	}
+	name, err := store.BeginExport(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return newExporter(name, store, b.Catalog, b.ScratchDir), nil
+}
+
+// Plain takes the place of stock, for gzip exports and for a daemon whose layers cannot be lazy.
+// Those then get the parallel uploads too, and pass on the indexes of the blobs that they import.
+func (b *Backend) Plain() caches.Stock {
+	return caches.Stock{Exporter: b.Export, Importer: func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Importer, ocispec.Descriptor, error) {
+		if !b.IsLazy(attrs) {
+			return b.Stock.Importer(ctx, group, attrs)
+		}
+		importer, _, store, err := b.importerOf(ctx, group, attrs)
+		importer.presence = &presence{store: store}
+		return importer, ocispec.Descriptor{}, err
+	}}
+}

@@ -1,0 +1,82 @@
+package objects
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/errdefs"
+	v1 "github.com/moby/buildkit/cache/remotecache/v1"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/worker"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// Importer gives BuildKit the manifests that have been read. It makes no request.
+type Importer struct {
+	Manifests []Manifest
+	Provider  content.Provider
+	// presence is nil where layers are lazy: a hit then asks after its blobs itself, and all at once.
+	presence *presence
+}
+
+// Resolve implements remotecache.Importer.
+func (i Importer) Resolve(ctx context.Context, _ ocispec.Descriptor, id string, w worker.Worker) (solver.CacheManager, error) {
+	var parts []solver.CacheManager
+	for _, manifest := range i.Manifests {
+		chains, err := i.chainsOf(manifest)
+		if err != nil {
+			return nil, err
+		}
+		keys, results, err := v1.NewCacheKeyStorage(chains, w)
+		if err != nil {
+			return nil, err
+		}
+		parts = append(parts, solver.NewCacheManager(ctx, id, keys, results))
+	}
+	return solver.NewCombinedCacheManager(parts, nil), nil
+}
+
+func (i Importer) chainsOf(manifest Manifest) (*v1.CacheChains, error) {
+	listed, err := manifest.descriptors()
+	if err != nil {
+		return nil, err
+	}
+	layers := v1.DescriptorProvider{}
+	for _, desc := range listed {
+		pair := v1.DescriptorProviderPair{Descriptor: desc, Provider: i.Provider}
+		if i.presence != nil {
+			pair.InfoProvider = presentBlob{i.presence, desc.Size}
+		}
+		layers[desc.Digest] = pair
+	}
+	chains := v1.NewCacheChains()
+	return chains, v1.ParseConfig(manifest.CacheConfig, layers, chains)
+}
+
+// presence remembers the blobs that a store has been found to have.
+type presence struct {
+	store Store
+	found syncmap.Map[digest.Digest, struct{}]
+}
+
+// presentBlob is how BuildKit learns that a blob is missing, while that can still be a miss.
+type presentBlob struct {
+	*presence
+	size int64
+}
+
+func (b presentBlob) Info(ctx context.Context, blob digest.Digest) (content.Info, error) {
+	if _, ok := b.found.Load(blob); !ok {
+		if isThere, err := b.store.HasBlob(ctx, blob); err != nil {
+			return content.Info{}, err
+		} else if !isThere {
+			return content.Info{}, fmt.Errorf("blob %s: %w", blob, errdefs.ErrNotFound)
+		}
+		b.found.Store(blob, struct{}{})
+	}
+	return content.Info{Digest: blob, Size: b.size}, nil
+}

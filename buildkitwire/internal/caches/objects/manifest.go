@@ -1,0 +1,117 @@
+package objects
+
+import (
+	"encoding/json"
+	"fmt"
+	"time"
+
+	"github.com/containerd/containerd/v2/pkg/labels"
+	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/sirupsen/logrus"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+)
+
+// MaxManifestSize is checked before a manifest is read, and before one is written.
+const MaxManifestSize = 64 << 20
+
+// Manifest is BuildKit's, with one more field, which stock ignores. A signature of the manifest covers it.
+type Manifest struct {
+	cachetypes.CacheConfig
+	Indexes Indexes `json:"lazylayer-v1,omitempty"`
+	// Note, unless it is empty, is a line for the progress of an import.
+	Note string `json:"-"`
+}
+
+// ParseManifest does without indexes that it cannot read.
+func ParseManifest(text []byte) (m Manifest, err error) {
+	var stored struct {
+		cachetypes.CacheConfig
+		Indexes json.RawMessage `json:"lazylayer-v1"`
+	}
+	if err := json.Unmarshal(text, &stored); err != nil {
+		return m, fmt.Errorf("it is not a cache's manifest: %w", err)
+	}
+	m.CacheConfig = stored.CacheConfig
+	if stored.Indexes != nil {
+		if err := json.Unmarshal(stored.Indexes, &m.Indexes); err != nil {
+			logrus.Warnf("a cache's indexes cannot be read, so its layers are streamed: %v", err)
+			m.Indexes = nil
+		}
+	}
+	return m, nil
+}
+
+// descriptors returns one for each of its layers.
+func (m Manifest) descriptors() (all []ocispec.Descriptor, err error) {
+	for _, listed := range m.Layers {
+		if err := listed.Blob.Validate(); err != nil { // it becomes part of a key
+			return nil, fmt.Errorf("the cache's manifest lists layer %.100q: %w", listed.Blob, err)
+		} else if listed.Annotations == nil || listed.Annotations.DiffID == "" {
+			return nil, fmt.Errorf("the cache's manifest gives no diff ID for layer %s", listed.Blob)
+		}
+		all = append(all, m.Indexes.Describe(listed))
+	}
+	return all, nil
+}
+
+// longestChain is only a guess, so it leaves errors to the importer.
+func (m Manifest) longestChain() []ocispec.Descriptor {
+	var listing manifests.Manifest
+	listing.Layers, _ = m.descriptors()
+	chain, _ := listing.LongestChain(&m.CacheConfig)
+	return chain
+}
+
+// Indexes says by blob what a registry's cache has in annotations. It is a stored format.
+type Indexes map[digest.Digest]Index
+
+// Index leads to a blob's index, and has its access profile.
+type Index struct {
+	TOCDigest digest.Digest `json:"tocDigest"`
+	TailSize  int64         `json:"tailSize,omitempty"`
+	Profile   fetch.Profile `json:"profile,omitempty"`
+}
+
+// Add passes over layers that have none.
+func (indexes Indexes) Add(layers ...ocispec.Descriptor) {
+	for _, desc := range layers {
+		if ref, indexed := chunked.RefOf(desc); indexed {
+			indexes[desc.Digest] = Index{ref.TOCDigest, ref.TailSize, chunked.ProfileOf(desc)}
+		}
+	}
+}
+
+// Describe returns a layer as a registry's cache would list it.
+func (indexes Indexes) Describe(layer cachetypes.CacheLayer) ocispec.Descriptor {
+	listed, annotations := layer.Annotations, map[string]string{}
+	if stored, ok := indexes[layer.Blob]; ok && stored.TOCDigest.Validate() == nil {
+		annotations = chunked.Annotations(index.Ref{TOCDigest: stored.TOCDigest, TailSize: stored.TailSize})
+		annotations[chunked.ProfileAnnotation] = string(stored.Profile)
+	}
+	annotations[labels.LabelUncompressed] = listed.DiffID.String()
+	if !listed.CreatedAt.IsZero() {
+		annotations[compat.CreatedAtAnnotation] = listed.CreatedAt.Format(time.RFC3339Nano)
+	}
+	return ocispec.Descriptor{MediaType: listed.MediaType, Digest: layer.Blob, Size: listed.Size, Annotations: annotations}
+}
+
+// annotationsOf is the reverse of Describe, for the part that stock knows.
+func annotationsOf(desc ocispec.Descriptor) (*cachetypes.LayerAnnotations, error) {
+	listed := &cachetypes.LayerAnnotations{MediaType: desc.MediaType, DiffID: manifests.DiffID(desc), Size: desc.Size}
+	err := listed.DiffID.Validate()
+	if created, ok := desc.Annotations[compat.CreatedAtAnnotation]; ok && err == nil {
+		err = listed.CreatedAt.UnmarshalText([]byte(created))
+		listed.CreatedAt = listed.CreatedAt.UTC()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the annotations of layer %s: %w", desc.Digest, err)
+	}
+	return listed, nil
+}

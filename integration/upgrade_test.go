@@ -1,0 +1,57 @@
+package integration
+
+import (
+	"testing"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+var upgradingAll = harness.DaemonOptions{Env: []string{"LAZYLAYER_UPGRADE_CACHE=on"}}
+
+// A pipeline that names no compression ships gzip, also from a cache that was exported by a build without an image.
+func TestAnUpgradedCacheIsLazyAndShipsGzip(t *testing.T) {
+	t.Parallel()
+	for name, attributes := range map[string]string{"registry": "ignore-error=false", "gha": "compression=zstd"} { // which stock ignores there
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			cache, dockerfile := backends[name].start(s), s.smallDockerfile(changedStep(0))
+			requireGzip := func(repository string) []ocispec.Descriptor {
+				t.Helper()
+				layers := s.layersOf(repository)
+				require.Equal(t, s.layersOf("base"), layers[:2])
+				for _, layer := range layers {
+					require.Equal(t, ocispec.MediaTypeImageLayerGzip, layer.MediaType)
+				}
+				return layers[:4]
+			}
+			daemon := start(t, upgradingAll)
+			stamp := stampOf(t, must(daemon.Build(dockerfile, cache.flags(attributes)...))(t))
+			s.buildAndStop(daemon, dockerfile, pushTo(s.ref("same-daemon"))...)
+			first := requireGzip("same-daemon")
+
+			requireLazyHit(t, s.buildAndStop(start(t, upgradingAll), s.smallDockerfile(changedStep(1)), cache.flags(attributes)...), stamp)
+			for round := range 2 {
+				build := s.buildAndStop(start(t, upgradingAll), s.smallDockerfile(changedStep(2+round)), append(cache.flags(attributes), pushTo(s.ref("app"))...)...)
+				requireLazyHit(t, build, stamp)
+				require.Contains(t, build.Progress, "4 layers mounted lazily done")
+				require.Equal(t, first, requireGzip("app"))
+			}
+		})
+	}
+}
+
+func TestAnExportThatNamesGzipIsNotUpgraded(t *testing.T) {
+	s := newScene(t)
+	daemon := start(t, upgradingAll)
+	for _, attributes := range []string{"compression=gzip", "compression-level=9", "oci-mediatypes=false", "force-compression=false"} {
+		must(daemon.Build(s.smallDockerfile(""), harness.ExportFlags(s.ref("cache"), attributes)...))(t)
+		cache := must(s.registry.Manifest("cache", "latest"))(t)
+		require.NotEmpty(t, append(cache.Layers, cache.Manifests...))
+		for _, layer := range append(cache.Layers, cache.Manifests...) {
+			require.NotContains(t, layer.MediaType, "zstd", attributes)
+		}
+	}
+}

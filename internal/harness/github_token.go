@@ -1,0 +1,53 @@
+package harness
+
+import (
+	"encoding/json"
+	"fmt"
+	"time"
+
+	"github.com/golang-jwt/jwt/v5"
+)
+
+// GitHubScope is a branch, and what a job may do with its entries.
+type GitHubScope struct {
+	Scope      string
+	Permission int
+}
+
+// The bits of a permission.
+const (
+	GitHubRead = 1 << iota
+	GitHubWrite
+)
+
+// GitHubMain is the scope of a job on the default branch.
+var GitHubMain = GitHubScope{"refs/heads/main", GitHubRead | GitHubWrite}
+
+var gitHubKey = []byte("the key of the stand-in")
+
+type gitHubClaims struct {
+	jwt.RegisteredClaims
+	Scopes string `json:"ac"`
+}
+
+// GitHubToken returns a job's token, which a [GitHubCache] takes until it expires.
+func GitHubToken(expiry time.Time, scopes ...GitHubScope) string {
+	listed, _ := json.Marshal(scopes) // neither of these can fail
+	claims := gitHubClaims{jwt.RegisteredClaims{NotBefore: jwt.NewNumericDate(time.Unix(1, 0)), ExpiresAt: jwt.NewNumericDate(expiry)}, string(listed)}
+	token, _ := jwt.NewWithClaims(jwt.SigningMethodHS256, claims).SignedString(gitHubKey)
+	return token
+}
+
+// GitHubAttributes names the service at an address as a cache.
+func GitHubAttributes(address string, scopes ...GitHubScope) string {
+	return fmt.Sprintf("type=gha,url_v2=http://%s,token=%s", address, GitHubToken(time.Now().Add(time.Hour), scopes...))
+}
+
+func scopesOf(token string) (scopes []GitHubScope, _ error) {
+	var claims gitHubClaims
+	if _, err := jwt.ParseWithClaims(token, &claims, func(*jwt.Token) (any, error) { return gitHubKey, nil }); err != nil {
+		return nil, err
+	}
+	err := json.Unmarshal([]byte(claims.Scopes), &scopes)
+	return scopes, err
+}
