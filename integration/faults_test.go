@@ -26,7 +26,7 @@ const carelessRead = "cat /app/big > /dev/null; wc -c < /app/big; true"
 func requireFailure(t *testing.T, build harness.Build, err error, wants ...string) {
 	t.Helper()
 	require.Error(t, err, build.Progress)
-	_, lastWords, found := strings.Cut(build.Progress, "\nerror: ")
+	_, lastWords, found := strings.Cut("\n"+build.Progress, "\nerror: ")
 	require.True(t, found, build.Progress)
 	for _, want := range wants {
 		require.Contains(t, lastWords, want)

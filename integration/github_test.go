@@ -82,7 +82,7 @@ func TestGitHubsURLsAreKeptAndRenewed(t *testing.T) {
 	root := rootOf(t, s.buildAndStop(s.ours(), s.dockerfile(describeRoot), cache.flags(chunked)...))
 
 	g.TakeCalls()
-	requireLazyHit(t, s.buildAndStop(s.ours(), s.dockerfile(readAll("")), cache.flags(chunked)...), root)
+	requireLazyHit(t, s.buildAndStop(s.ours(), s.dockerfile(readAll("")), "--import-cache", cache.from, "--export-cache", cache.to+",scope=second,mode=max,"+chunked), root)
 	calls := g.TakeCalls()
 	require.LessOrEqual(t, calls.Downloads, 5+1+2, "each layer once, the new one, and the manifest for the import and the export")
 	require.LessOrEqual(t, calls.Uploads, 2)

@@ -103,7 +103,7 @@ func TestReadsGoOnThroughFaultsOfTheStorage(t *testing.T) {
 			var played atomic.Int32
 			log := readAllThrough(s, onRanges(&played, always, inTurn(askInstead(func(int64, int64) string { return "" }), answerWith(http.StatusRequestedRangeNotSatisfiable))))
 			require.Contains(s, log, "was downloaded whole")
-			require.LessOrEqual(s, int(played.Load()), 2*4, "for each layer, the early probe and the read of its index")
+			require.LessOrEqual(s, int(played.Load()), 3*4, "for each layer: the early probe, the read of its index and the first of its files")
 		})
 		s.run("a redirect to another host", func(s *scene) {
 			var redirected, leaked atomic.Int32

@@ -41,7 +41,7 @@ func TestWrongCredentialsGiveOneLine(t *testing.T) {
 		dockerfile := "FROM scratch\nCOPY Dockerfile /"
 		build, err := daemon.Build(dockerfile, "--export-cache", c.attributes+","+chunked)
 		requireFailure(t, build, err, c.want)
-		_, lastWords, _ := strings.Cut(build.Progress, "\nerror: ")
+		_, lastWords, _ := strings.Cut("\n"+build.Progress, "\nerror: ")
 		require.Equal(t, 1, strings.Count(lastWords, "\n"), lastWords)
 		require.NotContains(t, build.Progress, "s3cr3t")
 		requireNoSecret(t, build.Progress)

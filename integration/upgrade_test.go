@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"os"
 	"testing"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -47,11 +48,11 @@ func TestAnExportThatNamesGzipIsNotUpgraded(t *testing.T) {
 	s := newScene(t)
 	daemon := start(t, upgradingAll)
 	for _, attributes := range []string{"compression=gzip", "compression-level=9", "oci-mediatypes=false", "force-compression=false"} {
-		must(daemon.Build(s.smallDockerfile(""), harness.ExportFlags(s.ref("cache"), attributes)...))(t)
-		cache := must(s.registry.Manifest("cache", "latest"))(t)
-		require.NotEmpty(t, append(cache.Layers, cache.Manifests...))
-		for _, layer := range append(cache.Layers, cache.Manifests...) {
-			require.NotContains(t, layer.MediaType, "zstd", attributes)
-		}
+		dir := tempDir(t)
+		must(daemon.Build(s.smallDockerfile(""), "--export-cache", "type=local,mode=max,dest="+dir+","+attributes))(t)
+		layout := decode[ocispec.Index](t, must(os.ReadFile(dir+"/index.json"))(t))
+		manifest := string(must(os.ReadFile(dir + "/blobs/sha256/" + layout.Manifests[0].Digest.Encoded()))(t))
+		require.Contains(t, manifest, "gzip", attributes)
+		require.NotContains(t, manifest, "zstd", attributes)
 	}
 }
