@@ -2,7 +2,7 @@
 #   devices = ["/dev/fuse"]
 #   security_opt = ["seccomp:unconfined", "apparmor:unconfined"]
 build:
-  image: {name: registry.example/lazylayer, entrypoint: [""]}
+  image: {name: "ghcr.io/lazylayer/lazylayer:v1-rootless", entrypoint: [""]}
   variables:
     BUILDKITD_FLAGS: --oci-worker-no-process-sandbox
   script:

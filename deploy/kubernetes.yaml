@@ -10,7 +10,7 @@ spec:
     spec:
       containers:
         - name: buildkitd
-          image: registry.example/lazylayer
+          image: ghcr.io/lazylayer/lazylayer:v1-rootless
           args:
             - --addr=unix:///run/user/1000/buildkit/buildkitd.sock
             - --addr=tcp://:1234

@@ -6,9 +6,12 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
 const acceptAnything = `{"default":[{"type":"insecureAcceptAnything"}]}`
@@ -19,10 +22,20 @@ func podman(t *testing.T, dir, script string, arguments ...string) (string, erro
 	return string(output), err
 }
 
-// podmanScript runs in a user namespace, with podman as $0 and partial pulls on.
+// podmanScript runs in a user namespace, with podman as $0.
 func podmanScript(t *testing.T, dir, script string, arguments ...string) *exec.Cmd {
+	command := host.Command(append([]string{"rootlesskit", "sh", "-ec", `pull() { "$0" --log-level=debug pull --tls-verify=false --signature-policy "$HOME/policy.json" "$@"; }; ` + script, tool(t, "podman")}, arguments...)...)
+	command.Env = slices.Concat(command.Env, configurePodman(t, dir, ""), []string{
+		// As under `podman unshare`. It would take itself for root, and want cgroups.
+		"_CONTAINERS_USERNS_CONFIGURED=done", fmt.Sprint("_CONTAINERS_ROOTLESS_UID=", host.UID), fmt.Sprint("_CONTAINERS_ROOTLESS_GID=", host.GID),
+	})
+	return command
+}
+
+// configurePodman keeps all of podman in dir, with partial pulls on. It returns podman's environment.
+func configurePodman(t *testing.T, dir, registriesConf string) []string {
 	for name, text := range map[string]string{
-		"policy.json": acceptAnything, "registries.conf": "",
+		"policy.json": acceptAnything, "registries.conf": registriesConf,
 		"containers.conf": fmt.Sprintf("[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'none'\nlock_type = 'file'\nruntime = 'runc'\nconmon_path = [%q]\n"+
 			"helper_binaries_dir = [%[2]q]\ntmp_dir = '%[3]s/tmp'\n[network]\nnetwork_config_dir = '%[3]s/networks'\n",
 			tool(t, "conmon"), filepath.Join(tool(t, "podman"), "../../lib/podman"), dir),
@@ -36,12 +49,34 @@ func podmanScript(t *testing.T, dir, script string, arguments ...string) *exec.C
 	require.NoError(t, os.MkdirAll(registries, 0o755))
 	require.NoError(t, os.Chown(dir+"/.config", host.UID, host.GID))
 	require.NoError(t, os.WriteFile(registries+"/default.yaml", []byte("default-docker:\n  lookaside: file://"+dir+"/signatures\n"), 0o644))
-	command := host.Command(append([]string{"rootlesskit", "sh", "-ec", `pull() { "$0" --log-level=debug pull --tls-verify=false --signature-policy "$HOME/policy.json" "$@"; }; ` + script, tool(t, "podman")}, arguments...)...)
-	command.Env = slices.Concat(command.Env, onlyLoopback, []string{
+	return append([]string{
 		"HOME=" + dir, "XDG_RUNTIME_DIR=" + dir, "TMPDIR=" + dir, "CONTAINERS_CONF=" + dir + "/containers.conf",
 		"CONTAINERS_STORAGE_CONF=" + dir + "/storage.conf", "CONTAINERS_REGISTRIES_CONF=" + dir + "/registries.conf",
-		// As under `podman unshare`. It would take itself for root, and want cgroups.
-		"_CONTAINERS_USERNS_CONFIGURED=done", fmt.Sprint("_CONTAINERS_ROOTLESS_UID=", host.UID), fmt.Sprint("_CONTAINERS_ROOTLESS_GID=", host.GID),
+	}, onlyLoopback...)
+}
+
+// startEngine serves Docker's API as root, and returns its socket. It pulls our images from the scene's registry.
+func (s *scene) startEngine() string {
+	if os.Geteuid() != 0 && os.Getenv("CI") == "" {
+		s.Skip("a rootful container needs root")
+	}
+	dir := tempDir(s.T)
+	socket := dir + "/docker.sock"
+	// Its containers and mounts end with these namespaces. It keeps some state under /run and /var/lib whatever it is told.
+	const script = `for dir in /run /var/lib /dev/shm; do mount -t tmpfs none $dir; done; exec "$@"`
+	command := exec.Command("unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "catatonit", "--", "sh", "-ec", script, "sh",
+		tool(s.T, "podman"), "system", "service", "--time=0", "unix://"+socket)
+	command.Env = append(configurePodman(s.T, dir, fmt.Sprintf("[[registry]]\nprefix = %q\nlocation = '%s/lazylayer/lazylayer'\ninsecure = true\n", ownRepository, s.registry.Address)), "PATH="+os.Getenv("PATH"))
+	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	require.NoError(s, os.Link(dir+"/policy.json", dir+"/.config/containers/policy.json"))
+	engine := must(harness.StartProcess(command, func(*harness.Process) bool {
+		_, err := os.Stat(socket)
+		return err == nil
+	}))(s.T)
+	s.Cleanup(func() {
+		if require.NoError(s, engine.Kill()); s.Failed() {
+			s.Log(engine.Log())
+		}
 	})
-	return command
+	return socket
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-const releaseVersion = "v1.2.3-test"
+const releaseVersion = "v1.2.3"
 
 func runIn(t *testing.T, dir, program string, arguments ...string) string {
 	t.Helper()
@@ -33,11 +33,30 @@ func TestModuleCanBeInstalledFromOutside(t *testing.T) {
 	require.Empty(t, module["Exclude"])
 }
 
+// makeRelease returns the directory that has it.
+func (s *scene) makeRelease(flags ...string) string {
+	dist, registries := tempDir(s.T), filepath.Join(s.TempDir(), "registries.conf")
+	require.NoError(s, os.WriteFile(registries, fmt.Appendf(nil, "[[registry]]\nlocation = %q\ninsecure = true\n", s.registry.Address), 0o644))
+	command := exec.Command("go", append([]string{"run", "./hack/internal/release", "--version", releaseVersion, "--arch", runtime.GOARCH, "--out", dist}, flags...)...)
+	command.Dir = host.Checkout
+	command.Env = append(os.Environ(), "CONTAINERS_REGISTRIES_CONF="+registries, "PATH="+linksTo(s.T, "skopeo")+":"+os.Getenv("PATH"))
+	must(harness.Output(command))(s.T)
+	return dist
+}
+
+// linksTo returns a directory for the PATH that has just these programs from conda-forge.
+func linksTo(t *testing.T, tools ...string) string {
+	dir := tempDir(t)
+	for _, name := range tools {
+		require.NoError(t, os.Symlink(tool(t, name), filepath.Join(dir, name)))
+	}
+	return dir
+}
+
 func TestRelease(t *testing.T) {
 	s := newScene(t)
-	dist := tempDir(t)
-	runIn(t, host.Checkout, "go", "run", "./hack/internal/release", "--version", releaseVersion, "--arch", runtime.GOARCH, "--out", dist)
-	require.Equal(t, 2, strings.Count(runIn(t, dist, "sha256sum", "--check", "SHA256SUMS"), ": OK"))
+	dist := s.makeRelease("--push", s.registry.Address+"/Lazylayer/lazylayer")
+	require.Equal(t, 4, strings.Count(runIn(t, dist, "sha256sum", "--check", "SHA256SUMS"), ": OK"))
 	image := filepath.Join(dist, "lazylayer-"+releaseVersion+"-image.tar")
 
 	s.run("archive", func(s *scene) {
@@ -56,6 +75,23 @@ func TestRelease(t *testing.T) {
 		stamp := stampOf(s.T, s.daemonlessFrom(bin, "", "", s.cacheFlags(chunked)...))
 		requireLazyHit(s.T, s.daemonlessFrom(bin, "", printStamp, s.cacheFlags(chunked)...), stamp)
 	})
+	s.run("made again", func(s *scene) {
+		again := s.makeRelease("--debian-packages", filepath.Join(dist, "lazylayer-"+releaseVersion+"-debian-packages.tar"))
+		require.Equal(s, string(must(os.ReadFile(dist+"/SHA256SUMS"))(s.T)), string(must(os.ReadFile(again+"/SHA256SUMS"))(s.T)))
+	})
+	s.run("tags", func(s *scene) {
+		commit := strings.TrimSpace(runIn(s.T, host.Checkout, "git", "rev-parse", "HEAD"))
+		var want []string
+		for _, name := range []string{releaseVersion, "v1", "latest", commit} {
+			want = append(want, name+"-rootful", name+"-rootless")
+		}
+		tags := decode[struct{ Tags []string }](s.T, []byte(get(s.T, "http://"+s.registry.Address+"/v2/lazylayer/lazylayer/tags/list"))).Tags
+		require.ElementsMatch(s, want, tags)
+		for _, name := range []string{"gitlab-ci.yml", "kubernetes.yaml"} {
+			require.Contains(s, string(must(os.ReadFile("../deploy/"+name))(s.T)), ownRepository+":v1-rootless")
+		}
+	})
+	s.run("rootful image under the action", testTheAction)
 	s.run("image in the GitLab recipe", func(s *scene) { testGitLabRecipe(s, loadImage(s.T, image)) })
 	s.run("image in the Kubernetes recipe", func(s *scene) { testKubernetesRecipe(s, loadImage(s.T, image)) })
 }
@@ -141,9 +177,4 @@ func testKubernetesRecipe(s *scene, image loadedImage) {
 	second := buildInNewPod(printStamp)
 	requireLazyHit(s.T, second, stamp)
 	require.Contains(s, second.Progress, "4 layers mounted lazily")
-}
-
-func TestGitHubRecipePassesActionlint(t *testing.T) {
-	t.Parallel()
-	runIn(t, host.Checkout, tool(t, "actionlint"), "deploy/github-actions.yml")
 }

@@ -2,12 +2,12 @@ package main
 
 import (
 	"archive/tar"
+	"bytes"
 	"encoding/binary"
 	"errors"
-	"io"
-	"os/exec"
 	"path"
 	"regexp"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -15,62 +15,72 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-const (
-	debianRelease = "trixie"
-	packages      = "base-files,busybox-static,ca-certificates,fuse-overlayfs,git,openssh-client,pigz,rootlesskit,runc,uidmap,xz-utils"
+var (
+	// leftOut matches what nobody reads in a container, and the directory that becomes a link.
+	leftOut = regexp.MustCompile(`^(usr/share/(info|locale|man|doc/.*\.gz$)|var/run$)`)
+	// fromUtilLinux is the one program that busybox has no match for: its unshare knows no cgroups.
+	fromUtilLinux = regexp.MustCompile(`^usr/(bin/unshare|share/doc/util-linux(/copyright)?)$`)
+	certificate   = regexp.MustCompile(`^usr/share/ca-certificates/mozilla/.*\.crt$`)
 )
-
-// No package's own script runs, so that any architecture can be unpacked. These hooks get the root as $1.
-const (
-	// skipNeedless calls installed what only those scripts, and git's rarer commands, depend on.
-	skipNeedless = `printf 'Package: %s\nStatus: install ok installed\nVersion: 99:0\nArchitecture: all\n\n' \
-		adduser debconf init-system-helpers liberror-perl passwd perl > "$1/var/lib/dpkg/status"`
-	// configure also lists the packages where scanners look for them.
-	configure = `set -e; cd "$1"
-		for deb in var/cache/apt/archives/*.deb; do
-			dpkg-deb --field "$deb"; printf 'Status: install ok installed\n\n'
-		done > var/lib/dpkg/status
-		awk 1 usr/share/ca-certificates/mozilla/*.crt > etc/ssl/certs/ca-certificates.crt
-		for applet in $(busybox --list) install; do [ -e "usr/bin/$applet" ] || ln -s busybox "usr/bin/$applet"; done
-		ln -sfn /run var/run`
-)
-
-// leftOut matches what came from this machine, and what nobody reads in a container.
-var leftOut = regexp.MustCompile(`^(dev/.|etc/(apt|fstab|hostname|resolv\.conf)|usr/share/(info|locale|man|doc/.*\.gz$)|var/(cache|lib)/apt)`)
 
 // idMappers get one capability each in place of set-user-ID. As root, they would
 // also need CAP_SYS_ADMIN, which a container without privilege lacks.
 var idMappers = map[string]int{"usr/bin/newuidmap": unix.CAP_SETUID, "usr/bin/newgidmap": unix.CAP_SETGID}
 
-// debianLayer has all that the image needs beside our programs, and no set-ID file.
-func debianLayer(architecture string) ([]byte, error) {
-	unpacked, err := harness.Output(exec.Command("mmdebstrap", "--quiet", "--variant=extract", "--architectures="+architecture,
-		"--include="+packages, "--setup-hook="+skipNeedless, "--extract-hook="+configure, debianRelease, "-"))
-	if err != nil {
-		return nil, err
+// tree is a layer's entries. Of two with one name, the first counts.
+type tree struct {
+	entries []harness.TarEntry
+	byName  map[string]harness.TarEntry
+}
+
+func (t *tree) add(entry harness.TarEntry) {
+	if _, exists := t.byName[path.Clean(entry.Name)]; !exists {
+		t.entries, t.byName[path.Clean(entry.Name)] = append(t.entries, entry), entry
 	}
-	var entries []harness.TarEntry
-	for archive := tar.NewReader(strings.NewReader(unpacked)); ; {
-		header, err := archive.Next()
-		if errors.Is(err, io.EOF) {
-			return harness.Tar(entries...), nil
-		} else if err != nil {
-			return nil, err
-		}
-		name := path.Clean(header.Name)
-		if leftOut.MatchString(name) {
+}
+
+// debianLayer has all that an image needs beside our programs, and no set-ID file. It does what the packages' scripts would.
+func debianLayer(all []unpacked, without []string) ([]byte, error) {
+	root := tree{byName: map[string]harness.TarEntry{}}
+	var status, certificates []byte
+	for _, p := range all {
+		if slices.Contains(without, p.name) {
 			continue
 		}
-		header.Mode &^= unix.S_ISUID | unix.S_ISGID
-		if capability, ok := idMappers[name]; ok {
-			header.Format, header.PAXRecords = tar.FormatPAX, map[string]string{"SCHILY.xattr.security.capability": fileCapability(capability)}
+		status = append(status, p.control+"Status: install ok installed\n\n"...) // scanners look there
+		for _, entry := range p.entries {
+			name := path.Clean(entry.Name)
+			if leftOut.MatchString(name) || p.name == "util-linux" && !fromUtilLinux.MatchString(name) {
+				continue
+			}
+			if certificate.MatchString(name) {
+				certificates = append(append(certificates, bytes.TrimSpace(entry.Content)...), '\n')
+			}
+			entry.Mode &^= unix.S_ISUID | unix.S_ISGID
+			if capability, ok := idMappers[name]; ok {
+				entry.Format, entry.PAXRecords = tar.FormatPAX, map[string]string{"SCHILY.xattr.security.capability": fileCapability(capability)}
+			}
+			root.add(entry)
 		}
-		content, err := io.ReadAll(archive)
-		if err != nil {
-			return nil, err
-		}
-		entries = append(entries, harness.TarEntry{Header: *header, Content: content})
 	}
+	root.add(harness.File("var/lib/dpkg/status", 0o644, status))
+	root.add(harness.File("etc/ssl/certs/ca-certificates.crt", 0o644, certificates))
+	root.add(harness.Symlink("var/run", "/run"))
+	applets, err := appletsOf(root.byName["usr/bin/busybox"].Content)
+	for _, applet := range applets {
+		root.add(harness.Symlink("usr/bin/"+applet, "busybox"))
+	}
+	return harness.Tar(root.entries...), err
+}
+
+// appletsOf reads the table that `busybox --list` prints, since a busybox of another architecture cannot be run.
+func appletsOf(busybox []byte) ([]string, error) {
+	table := regexp.MustCompile(`\[\x00\[\[\x00([\w.-]+\x00)+?zcat\x00`).Find(busybox)
+	applets := strings.FieldsFunc(string(table), func(r rune) bool { return r == 0 })
+	if !slices.Contains(applets, "sh") {
+		return nil, errors.New("busybox's table of commands was not found")
+	}
+	return applets, nil
 }
 
 // fileCapability is what `setcap NAME=ep` would store.

@@ -1,7 +1,7 @@
-// Command release makes an archive for each architecture, one image for all of them,
-// and their checksums. It must run in the root of the checkout, and publishes nothing.
+// Command release makes an archive for each architecture, a rootful and a rootless image for all
+// of them, and their checksums. It must run in the root of the checkout.
 //
-// The image takes Debian's packages of the day, so only the archives are reproducible.
+// The same commit, version, Go release and Debian packages give the same bytes.
 package main
 
 import (
@@ -24,67 +24,108 @@ import (
 var (
 	knownArchitectures = []string{"amd64", "arm64"}
 	// A version is also the image's tag, and a part of file names.
-	validVersion = regexp.MustCompile(`^\w[\w.-]{0,127}$`)
+	validVersion = regexp.MustCompile(`^\w[\w.-]{0,99}$`)
 )
+
+type options struct {
+	version, dir  string
+	architectures []string
+	// packages is empty for those of the day, and repository if nothing is to be pushed.
+	packages, repository string
+}
 
 func main() {
 	log.SetFlags(0)
-	version := flag.String("version", "", "the release's `name` (default: what git describes)")
+	var o options
+	flag.StringVar(&o.version, "version", "", "the release's `name` (default: what git describes)")
 	architectures := flag.String("arch", strings.Join(knownArchitectures, ","), "a `list` of architectures")
-	dir := flag.String("out", "dist", "write into this `directory`")
+	flag.StringVar(&o.dir, "out", "dist", "write into this `directory`")
+	flag.StringVar(&o.packages, "debian-packages", "", "take Debian's packages from this `file` of a release, to make that release again")
+	flag.StringVar(&o.repository, "push", "", "also push the images to this `repository`, with the credentials of docker login")
 	if flag.Parse(); flag.NArg() > 0 {
 		flag.Usage()
 		os.Exit(2)
 	}
-	if err := run(*version, strings.Split(*architectures, ","), *dir); err != nil {
+	o.architectures = strings.Split(*architectures, ",")
+	if err := run(o); err != nil {
 		log.Fatal("release: ", err)
 	}
 }
 
-func run(version string, architectures []string, dir string) error {
-	if version == "" {
-		described, err := harness.Output(exec.Command("git", "describe", "--tags", "--always", "--dirty"))
+func run(o options) error {
+	if o.version == "" {
+		described, err := harness.Output(exec.Command("git", "describe", "--tags", "--always", "--dirty", "--match", "*.*"))
 		if err != nil {
 			return fmt.Errorf("give --version: %w", err)
 		}
-		version = strings.TrimSpace(described)
+		o.version = strings.TrimSpace(described)
 	}
-	if !validVersion.MatchString(version) {
-		return fmt.Errorf("the version %q cannot be an image's tag: it may have letters, digits and . _ -", version)
+	if !validVersion.MatchString(o.version) {
+		return fmt.Errorf("the version %q cannot be an image's tag: it may have letters, digits and . _ -", o.version)
 	}
-	for _, architecture := range architectures {
+	for _, architecture := range o.architectures {
 		if !slices.Contains(knownArchitectures, architecture) {
 			return fmt.Errorf("the architecture %q is none of %s", architecture, strings.Join(knownArchitectures, ", "))
 		}
 	}
-	if err := os.MkdirAll(dir, 0o755); err != nil {
+	if err := os.MkdirAll(o.dir, 0o755); err != nil {
 		return err
 	}
-	files, err := makeFiles(version, architectures)
+	files, err := makeFiles(o)
 	if err != nil {
 		return err
 	}
-	return writeWithChecksums(dir, files)
+	if err := writeWithChecksums(o.dir, files); err != nil || o.repository == "" {
+		return err
+	}
+	return push(o)
+}
+
+func (o options) packagesFor(architecture string) (packages, error) {
+	if o.packages != "" {
+		return readPackages(o.packages, architecture)
+	}
+	log.Printf("%s: downloading Debian's packages", architecture)
+	return downloadPackages(architecture)
 }
 
 // makeFiles returns the release, by file name.
-func makeFiles(version string, architectures []string) (map[string][]byte, error) {
-	files, image := map[string][]byte{}, &image{version: version}
-	for _, architecture := range architectures {
-		log.Printf("%s: compiling (minutes, the first time)", architecture)
-		programs, err := buildPrograms(version, architecture)
+func makeFiles(o options) (_ map[string][]byte, err error) {
+	files := map[string][]byte{}
+	var allPackages packages
+	var images []*image
+	for _, f := range flavors {
+		images = append(images, &image{flavor: f, version: o.version})
+	}
+	for _, architecture := range o.architectures {
+		debs, err := o.packagesFor(architecture)
 		if err != nil {
 			return nil, err
 		}
-		files[fmt.Sprintf("lazylayer-%s-linux-%s.tar.gz", version, architecture)] = harness.Gzip(harness.Tar(programs...))
-		log.Printf("%s: unpacking Debian's packages", architecture)
-		if err := image.add(architecture, programs); err != nil {
+		allPackages = append(allPackages, debs...)
+		debian, err := debs.unpack()
+		if err != nil {
+			return nil, err
+		}
+		log.Printf("%s: compiling (minutes, the first time)", architecture)
+		programs, err := buildPrograms(o.version, architecture)
+		if err != nil {
+			return nil, err
+		}
+		files[fmt.Sprintf("lazylayer-%s-linux-%s.tar.gz", o.version, architecture)] = harness.Gzip(harness.Tar(programs...))
+		for _, image := range images {
+			if err := image.add(architecture, debian, programs); err != nil {
+				return nil, err
+			}
+		}
+	}
+	for _, image := range images {
+		if files[image.fileName(o.version)], err = image.archive(); err != nil {
 			return nil, err
 		}
 	}
-	archive, err := image.archive()
-	files[fmt.Sprintf("lazylayer-%s-image.tar", version)] = archive
-	return files, err
+	files[fmt.Sprintf("lazylayer-%s-debian-packages.tar", o.version)] = harness.Tar(allPackages...)
+	return files, nil
 }
 
 func writeWithChecksums(dir string, files map[string][]byte) error {

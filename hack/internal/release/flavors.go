@@ -1,0 +1,67 @@
+package main
+
+import (
+	_ "embed"
+	"path"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// flavor is one of the two images. Each has the user, the paths and the settings of BuildKit's
+// own image of that kind, so that what was written for that one works with ours.
+type flavor struct {
+	// name ends its tags in a registry, and suffix the version in its archive.
+	name, suffix string
+	settings     ocispec.ImageConfig
+	ownFiles     []harness.TarEntry
+	// needless lists the packages that only the other one needs.
+	needless []string
+}
+
+var flavors = []flavor{rootful(), rootless()}
+
+const searchPath = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+//go:embed entrypoint.sh
+var entrypoint []byte
+
+// rootful is what buildx's container and Kubernetes drivers expect: they mount the state and the config at root's paths.
+func rootful() flavor {
+	const stateDir, script = "/var/lib/buildkit", "/usr/bin/buildkitd-entrypoint"
+	return flavor{
+		name: "rootful", suffix: "-rootful", needless: []string{"fuse-overlayfs", "rootlesskit", "uidmap"},
+		settings: ocispec.ImageConfig{Entrypoint: []string{script}, Volumes: map[string]struct{}{stateDir: {}}, Env: []string{searchPath, "BUILDKIT_SETUP_CGROUPV2_ROOT=1"}},
+		ownFiles: []harness.TarEntry{
+			harness.File("etc/passwd", 0o644, []byte("root:x:0:0::/root:/bin/sh\n")), harness.File("etc/group", 0o644, []byte("root:x:0:\n")),
+			harness.File(script[1:], 0o755, entrypoint), harness.Dir(stateDir[1:], 0o711),
+		},
+	}
+}
+
+func rootless() flavor {
+	const (
+		userID         = 1000
+		home           = "/home/user"
+		runtimeDir     = "/run/user/1000"
+		stateDir       = home + "/.local/share/buildkit"
+		tempDir        = home + "/.local/tmp"
+		subordinateIDs = "user:100000:65536\n"
+	)
+	files := []harness.TarEntry{
+		harness.File("etc/passwd", 0o644, []byte("root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::"+home+":/bin/sh\n")),
+		harness.File("etc/group", 0o644, []byte("root:x:0:\nuser:x:1000:\n")),
+		harness.File("etc/subuid", 0o644, []byte(subordinateIDs)), harness.File("etc/subgid", 0o644, []byte(subordinateIDs)),
+		harness.Dir("run/user", 0o755),
+	}
+	for _, dir := range []string{runtimeDir, home, home + "/.local", tempDir, path.Dir(stateDir), stateDir} {
+		entry := harness.Dir(dir[1:], 0o755)
+		entry.Uid, entry.Gid = userID, userID
+		files = append(files, entry)
+	}
+	return flavor{name: "rootless", needless: []string{"util-linux"}, ownFiles: files, settings: ocispec.ImageConfig{
+		User: "1000:1000", Entrypoint: []string{"rootlesskit", "buildkitd"}, Volumes: map[string]struct{}{stateDir: {}},
+		Env: []string{searchPath, "HOME=" + home, "USER=user", "XDG_RUNTIME_DIR=" + runtimeDir, "TMPDIR=" + tempDir, "BUILDKIT_HOST=unix://" + runtimeDir + "/buildkit/buildkitd.sock"},
+	}}
+}

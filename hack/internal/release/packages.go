@@ -1,0 +1,112 @@
+package main
+
+import (
+	"archive/tar"
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+const (
+	debianRelease  = "trixie"
+	wantedPackages = "base-files,busybox-static,ca-certificates,fuse-overlayfs,git,openssh-client,pigz,rootlesskit,runc,uidmap,util-linux,xz-utils"
+	// skipNeedless calls installed what only the packages' own scripts, and programs that are left out, depend on. It gets the root as $1.
+	skipNeedless = `printf 'Package: %s\nStatus: install ok installed\nVersion: 99:0\nArchitecture: all\n\n' \
+		adduser debconf init-system-helpers liberror-perl libpam-modules libpam-runtime libsystemd0 passwd perl > "$1/var/lib/dpkg/status"`
+)
+
+// packages are Debian's, each named ARCHITECTURE/FILE. Debian replaces them over time, so a release
+// includes those that it was made from. Nothing else of the machine or the day reaches an image.
+type packages []harness.TarEntry
+
+// downloadPackages runs none of their scripts, so it needs no privilege and works for any architecture.
+func downloadPackages(architecture string) (all packages, _ error) {
+	dir, err := os.MkdirTemp("", "lazylayer-release-")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(dir)
+	command := exec.Command("mmdebstrap", "--quiet", "--mode=chrootless", "--skip=check/chrootless", "--variant=extract", "--architectures="+architecture,
+		"--include="+wantedPackages, "--setup-hook="+skipNeedless, `--extract-hook=cp "$1"/var/cache/apt/archives/*.deb "$PACKAGES"`, debianRelease, os.DevNull)
+	command.Env = append(os.Environ(), "PACKAGES="+dir)
+	if _, err := harness.Output(command); err != nil {
+		return nil, err
+	}
+	files, err := os.ReadDir(dir)
+	for _, file := range files {
+		content, err := os.ReadFile(filepath.Join(dir, file.Name()))
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, harness.File(architecture+"/"+file.Name(), 0o644, content))
+	}
+	return all, err
+}
+
+// readPackages takes them from the archive of an earlier release.
+func readPackages(archive, architecture string) (packages, error) {
+	content, err := os.ReadFile(archive)
+	if err != nil {
+		return nil, err
+	}
+	entries, err := untar(content)
+	entries = slices.DeleteFunc(entries, func(entry harness.TarEntry) bool { return path.Dir(entry.Name) != architecture })
+	if err != nil || len(entries) == 0 {
+		return nil, errors.Join(fmt.Errorf("%s has no packages for %s", archive, architecture), err)
+	}
+	return entries, nil
+}
+
+// unpacked is one package.
+type unpacked struct {
+	name, control string
+	entries       []harness.TarEntry
+}
+
+func (all packages) unpack() (list []unpacked, _ error) {
+	file, err := os.CreateTemp("", "lazylayer-release-")
+	if err != nil {
+		return nil, err
+	}
+	defer os.Remove(file.Name())
+	defer file.Close()
+	for _, deb := range all {
+		if err := os.WriteFile(file.Name(), deb.Content, 0o600); err != nil {
+			return nil, err
+		}
+		control, controlErr := harness.Output(exec.Command("dpkg-deb", "--field", file.Name()))
+		files, filesErr := harness.Output(exec.Command("dpkg-deb", "--fsys-tarfile", file.Name()))
+		entries, err := untar([]byte(files))
+		if err := errors.Join(controlErr, filesErr, err); err != nil {
+			return nil, fmt.Errorf("%s: %w", deb.Name, err)
+		}
+		name, _, _ := strings.Cut(path.Base(deb.Name), "_")
+		list = append(list, unpacked{name, control, entries})
+	}
+	return list, nil
+}
+
+func untar(archive []byte) (entries []harness.TarEntry, _ error) {
+	for reader := tar.NewReader(bytes.NewReader(archive)); ; {
+		header, err := reader.Next()
+		if errors.Is(err, io.EOF) {
+			return entries, nil
+		} else if err != nil {
+			return nil, err
+		}
+		content, err := io.ReadAll(reader)
+		if err != nil {
+			return nil, err
+		}
+		entries = append(entries, harness.TarEntry{Header: *header, Content: content})
+	}
+}
