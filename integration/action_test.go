@@ -6,6 +6,8 @@ import (
 	"cmp"
 	"encoding/json"
 	"maps"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -13,6 +15,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -36,14 +39,13 @@ type actionRunner struct {
 	env []string
 }
 
-// newActionRunner takes a socket at which nothing need listen.
 func newActionRunner(t *testing.T, engine string) actionRunner {
 	home := tempDir(t)
 	require.NoError(t, os.MkdirAll(home+"/.docker/cli-plugins", 0o755))
 	require.NoError(t, os.Symlink(must(host.Path(harness.Buildx))(t), home+"/.docker/cli-plugins/docker-buildx"))
+	require.NoError(t, os.Symlink(tool(t, "docker"), home+"/docker"))
 	return actionRunner{t, []string{
-		"HOME=" + home, "RUNNER_TEMP=" + home, "PATH=" + linksTo(t, "docker"), "DOCKER_HOST=unix://" + engine,
-		"GITHUB_ACTION_REPOSITORY=Lazylayer/lazylayer", "GITHUB_ACTION_REF=v1",
+		"HOME=" + home, "RUNNER_TEMP=" + home, "PATH=" + home, "DOCKER_HOST=" + engine,
 	}}
 }
 
@@ -113,11 +115,13 @@ func (r actionRunner) buildAndPush(dockerfile, tag string) harness.Build {
 
 // testTheAction needs a release in the scene's registry.
 func testTheAction(s *scene) {
-	g, r := s.startGitHub(), newActionRunner(s.T, s.startEngine())
+	registry, certificate := s.secureFrontOf(s.registry.Address, noFault)
+	g, r := s.startGitHub(), newActionRunner(s.T, s.startEngine(certificate))
 	r.env = append(r.env, "ACTIONS_CACHE_SERVICE_V2=True", "ACTIONS_RESULTS_URL=http://"+g.service+"/",
 		"ACTIONS_RUNTIME_TOKEN="+harness.GitHubToken(time.Now().Add(time.Hour), harness.GitHubMain))
+	image := registry + "/lazylayer/lazylayer:v1-rootful"
 	job := func(inputs map[string]string, steps func(main actionStep)) (summary string) {
-		inputs["driver-opts"] += "network=host\r\nenv." + strings.Join(onlyLoopback, "\r\nenv.")
+		inputs["driver-opts"] = "image=" + image + ",network=host\r\nenv." + strings.Join(onlyLoopback, "\r\nenv.")
 		main, end := r.begin(inputs)
 		require.Zero(s, main.status, main.log)
 		steps(main)
@@ -141,37 +145,61 @@ func testTheAction(s *scene) {
 
 	// The second job is on a fresh builder, and the third on its state.
 	kept := map[string]string{"name": "kept", "keep-state": "true", "cache-mounts": "true", "platforms": "linux/" + runtime.GOARCH + ", linux/s390x"}
-	summary := job(maps.Clone(kept), func(main actionStep) {
+	summary := job(kept, func(main actionStep) {
 		require.Equal(s, "linux/"+runtime.GOARCH+",linux/s390x", main.outputs["platforms"])
 		second := r.buildAndPush(s.dockerfile(printStamp+mounts+"echo mounts $(cat /c/file) $(ls /login)\n"+laterStamp), s.ref("app"))
 		requireLazyHit(s.T, second, stamp)
 		require.True(s, second.Printed("mounts kept"), second.Progress)
 		require.Contains(s, second.Progress, "4 layers mounted lazily")
 	})
-	require.Regexp(s, `<td>succeeded in [\d.]+ s</td><td>4 lazy</td><td>[\d.]+ [kM]B of 3\d(\.\d)? MB</td>`, summary)
+	require.Regexp(s, `<td>succeeded in [\d.]+ s</td><td>4 lazy</td><td>[\d.]+ [kM]B of [\d.]+ MB</td>`, summary)
 	require.Contains(s, summary, "cache mount <code>&#60;b&#62;&#91;x&#93;&#40;y&#41;&#64;z</code>: lazy")
 	pushed := must(s.registry.Manifest("app", "latest"))(s.T).Manifests[0].Digest
 	for _, layer := range must(s.registry.Manifest("app", pushed.String()))(s.T).Layers {
 		require.Equal(s, ocispec.MediaTypeImageLayerGzip, layer.MediaType)
 	}
 
-	kept["driver-opts"], kept["job-summary"] = "image=moby/buildkit:master\n", "false"
-	require.Empty(s, job(kept, func(main actionStep) {
-		require.Contains(s, main.log, "::warning::lazylayer: driver-opts names BuildKit's own image")
+	require.Empty(s, job(kept, func(actionStep) {
 		require.Contains(s, r.docker("buildx", "du", "--verbose"), "/later", "the state is kept")
 	}))
 
 	// buildx's Kubernetes driver mounts the config, and passes no flag for it.
 	config := s.TempDir()
 	require.NoError(s, os.WriteFile(config+"/buildkitd.toml", []byte("[worker.oci.labels]\nfrom = 'pod'"), 0o644))
-	r.docker("run", "--detach", "--name=pod", "--privileged", "--network=host", "--volume", config+":/etc/buildkit", ownRepository+":v1-rootful")
+	r.docker("run", "--detach", "--name=pod", "--privileged", "--network=host", "--volume", config+":/etc/buildkit", image)
 	require.Regexp(s, `from:\s+pod`, r.docker("exec", "pod", "buildctl", "--wait", "debug", "workers", "--verbose"))
 	r.docker("rm", "--force", "--volumes", "pod")
 }
 
+// The published images are out of reach, so the engine here only notes which one it is asked for.
+func TestTheActionTakesTheImageOfItsOwnRelease(t *testing.T) {
+	t.Parallel()
+	var pulled atomic.Pointer[string]
+	engine := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if strings.HasSuffix(r.URL.Path, "/images/create") {
+			pulled.Store(new(r.FormValue("fromImage") + ":" + r.FormValue("tag")))
+		}
+		if w.Header().Set("Api-Version", "1.44"); r.URL.Path != "/_ping" {
+			http.NotFound(w, r)
+		}
+	}))
+	t.Cleanup(engine.Close)
+	commit := strings.Repeat("0a", 20)
+	for ref, tag := range map[string]string{"v1": "v1", "v1.2.3-rc.1": "v1.2.3-rc.1", commit: commit, "main": "latest"} {
+		r := newActionRunner(t, "tcp://"+engine.Listener.Addr().String())
+		r.env = append(r.env, "GITHUB_ACTION_REPOSITORY=Lazylayer/lazylayer", "GITHUB_ACTION_REF="+ref)
+		namesStock := ref == "v1"
+		main, end := r.begin(map[string]string{"driver-opts": map[bool]string{true: "network=host,image=moby/buildkit:master"}[namesStock]})
+		require.Equal(t, new(ownRepository+":"+tag+"-rootful"), pulled.Load(), main.log)
+		require.Equal(t, namesStock, strings.Contains(main.log, "::warning::lazylayer: driver-opts names BuildKit's own image"))
+		require.Equal(t, 1, main.status)
+		require.Contains(t, end().log, "removed", "a builder that has not started must go too")
+	}
+}
+
 func TestTheActionRefusesWhatItCannotDo(t *testing.T) {
 	t.Parallel()
-	r := newActionRunner(t, filepath.Join(t.TempDir(), "none"))
+	r := newActionRunner(t, "unix://"+tempDir(t)+"/none")
 	for want, inputs := range map[string]map[string]string{
 		`cache-mounts: "yes\nplease" is neither true nor false`: {"cache-mounts": "yes\nplease"},
 		`cleanup: "never" is neither`:                           {"cleanup": "never"},

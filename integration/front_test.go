@@ -4,6 +4,7 @@ package integration
 
 import (
 	"compress/gzip"
+	"crypto/tls"
 	"fmt"
 	"io"
 	"log"
@@ -46,6 +47,15 @@ func (s *scene) faultyFrontOf(behind string, play fault) (address string) {
 	server := s.unstartedFrontOf(behind, play)
 	server.Start()
 	return server.Listener.Addr().String()
+}
+
+// secureFrontOf speaks TLS, and returns the file of its certificate too.
+func (s *scene) secureFrontOf(behind string, play fault) (address, certificate string) {
+	certificate, key := selfSigned(s.T)
+	server := s.unstartedFrontOf(behind, play)
+	server.TLS = &tls.Config{Certificates: []tls.Certificate{must(tls.LoadX509KeyPair(certificate, key))(s.T)}}
+	server.StartTLS()
+	return server.Listener.Addr().String(), certificate
 }
 
 // front lets a test see each request first.

@@ -1,13 +1,13 @@
 package integration
 
 import (
-	"crypto/tls"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -22,7 +22,7 @@ func TestWrongCredentialsGiveOneLine(t *testing.T) {
 	withToken := func(token string) string { return "type=gha,url_v2=http://" + g.service + ",token=" + token }
 	inAnHour := time.Now().Add(time.Hour)
 	daemon := s.withDebugLog(harness.DaemonOptions{})
-	for _, c := range []struct {
+	cases := []struct {
 		attributes, want string
 		mayImport        bool
 	}{
@@ -37,9 +37,17 @@ func TestWrongCredentialsGiveOneLine(t *testing.T) {
 		{attributes: strings.Replace(a.Attributes(), harness.AzureKey, "d3Jvbmc=", 1), want: "403 Forbidden"},
 		{attributes: strings.Replace(a.Attributes(), harness.AzureKey, "s3cr3t!", 1), want: "secret_access_key is not an account's key"},
 		{attributes: "type=azblob,account_url=https://" + a.Address + "/ci", want: "the cache has no secret_access_key, and the daemon cannot log in to Azure by itself"},
-	} {
-		dockerfile := "FROM scratch\nCOPY Dockerfile /"
-		build, err := daemon.Build(dockerfile, "--export-cache", c.attributes+","+chunked)
+	}
+	// After an early error, buildctl waits five seconds for its progress. So these run at once.
+	const dockerfile = "FROM scratch\nCOPY Dockerfile /"
+	builds, errs := make([]harness.Build, len(cases)), make([]error, len(cases))
+	var exports sync.WaitGroup
+	for i, c := range cases {
+		exports.Go(func() { builds[i], errs[i] = daemon.Build(dockerfile, "--export-cache", c.attributes+","+chunked) })
+	}
+	exports.Wait()
+	for i, c := range cases {
+		build, err := builds[i], errs[i]
 		requireFailure(t, build, err, c.want)
 		_, lastWords, _ := strings.Cut("\n"+build.Progress, "\nerror: ")
 		require.Equal(t, 1, strings.Count(lastWords, "\n"), lastWords)
@@ -62,19 +70,16 @@ func TestAzblobTakesTheDaemonsIdentityAlsoAfterARestart(t *testing.T) {
 		fmt.Fprintf(w, `{"access_token":"s3cr3t","expires_on":"%d","token_type":"Bearer"}`, time.Now().Add(time.Hour).Unix())
 	}))
 	t.Cleanup(issuer.Close)
-	front := s.unstartedFrontOf(a.direct, func(w http.ResponseWriter, r *http.Request, storage http.Handler) {
+	front, certificate := s.secureFrontOf(a.direct, func(w http.ResponseWriter, r *http.Request, storage http.Handler) {
 		if r.Header.Get("Authorization") == "Bearer s3cr3t" {
 			a.withSignedURL(r)
 		}
 		storage.ServeHTTP(w, r)
 	})
-	certificate, key := selfSigned(t)
-	front.TLS = &tls.Config{Certificates: []tls.Certificate{must(tls.LoadX509KeyPair(certificate, key))(t)}}
-	front.StartTLS()
 	options := patient
 	options.Env = append([]string{
 		"SSL_CERT_FILE=" + certificate, "IDENTITY_ENDPOINT=" + issuer.URL, "IDENTITY_HEADER=test",
-		"BUILDKIT_AZURE_STORAGE_ACCOUNT_URL=" + front.URL + "/" + harness.AzureAccount, "BUILDKIT_AZURE_STORAGE_CONTAINER=" + a.Name,
+		"BUILDKIT_AZURE_STORAGE_ACCOUNT_URL=https://" + front + "/" + harness.AzureAccount, "BUILDKIT_AZURE_STORAGE_CONTAINER=" + a.Name,
 	}, options.Env...)
 	options.Wrapper = []string{"env", "AZURE_TOKEN_CREDENTIALS=ManagedIdentityCredential"}
 

@@ -25,7 +25,7 @@ func podman(t *testing.T, dir, script string, arguments ...string) (string, erro
 // podmanScript runs in a user namespace, with podman as $0.
 func podmanScript(t *testing.T, dir, script string, arguments ...string) *exec.Cmd {
 	command := host.Command(append([]string{"rootlesskit", "sh", "-ec", `pull() { "$0" --log-level=debug pull --tls-verify=false --signature-policy "$HOME/policy.json" "$@"; }; ` + script, tool(t, "podman")}, arguments...)...)
-	command.Env = slices.Concat(command.Env, configurePodman(t, dir, ""), []string{
+	command.Env = slices.Concat(command.Env, configurePodman(t, dir), []string{
 		// As under `podman unshare`. It would take itself for root, and want cgroups.
 		"_CONTAINERS_USERNS_CONFIGURED=done", fmt.Sprint("_CONTAINERS_ROOTLESS_UID=", host.UID), fmt.Sprint("_CONTAINERS_ROOTLESS_GID=", host.GID),
 	})
@@ -33,9 +33,9 @@ func podmanScript(t *testing.T, dir, script string, arguments ...string) *exec.C
 }
 
 // configurePodman keeps all of podman in dir, with partial pulls on. It returns podman's environment.
-func configurePodman(t *testing.T, dir, registriesConf string) []string {
+func configurePodman(t *testing.T, dir string) []string {
 	for name, text := range map[string]string{
-		"policy.json": acceptAnything, "registries.conf": registriesConf,
+		"policy.json": acceptAnything, "registries.conf": "",
 		"containers.conf": fmt.Sprintf("[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'none'\nlock_type = 'file'\nruntime = 'runc'\nconmon_path = [%q]\n"+
 			"helper_binaries_dir = [%[2]q]\ntmp_dir = '%[3]s/tmp'\n[network]\nnetwork_config_dir = '%[3]s/networks'\n",
 			tool(t, "conmon"), filepath.Join(tool(t, "podman"), "../../lib/podman"), dir),
@@ -55,8 +55,8 @@ func configurePodman(t *testing.T, dir, registriesConf string) []string {
 	}, onlyLoopback...)
 }
 
-// startEngine serves Docker's API as root, and returns its socket. It pulls our images from the scene's registry.
-func (s *scene) startEngine() string {
+// startEngine serves Docker's API as root, and returns its address. It trusts one certificate.
+func (s *scene) startEngine(certificate string) string {
 	if os.Geteuid() != 0 && os.Getenv("CI") == "" {
 		s.Skip("a rootful container needs root")
 	}
@@ -66,9 +66,9 @@ func (s *scene) startEngine() string {
 	const script = `for dir in /run /var/lib /dev/shm; do mount -t tmpfs none $dir; done; exec "$@"`
 	command := exec.Command("unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "catatonit", "--", "sh", "-ec", script, "sh",
 		tool(s.T, "podman"), "system", "service", "--time=0", "unix://"+socket)
-	command.Env = append(configurePodman(s.T, dir, fmt.Sprintf("[[registry]]\nprefix = %q\nlocation = '%s/lazylayer/lazylayer'\ninsecure = true\n", ownRepository, s.registry.Address)), "PATH="+os.Getenv("PATH"))
+	command.Env = append(configurePodman(s.T, dir), "SSL_CERT_FILE="+certificate, "PATH="+os.Getenv("PATH"))
 	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	require.NoError(s, os.Link(dir+"/policy.json", dir+"/.config/containers/policy.json"))
+	require.NoError(s, os.Link(dir+"/policy.json", dir+"/.config/containers/policy.json")) // the service has no flag for it
 	engine := must(harness.StartProcess(command, func(*harness.Process) bool {
 		_, err := os.Stat(socket)
 		return err == nil
@@ -78,5 +78,5 @@ func (s *scene) startEngine() string {
 			s.Log(engine.Log())
 		}
 	})
-	return socket
+	return "unix://" + socket
 }

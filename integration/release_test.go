@@ -35,22 +35,13 @@ func TestModuleCanBeInstalledFromOutside(t *testing.T) {
 
 // makeRelease returns the directory that has it.
 func (s *scene) makeRelease(flags ...string) string {
-	dist, registries := tempDir(s.T), filepath.Join(s.TempDir(), "registries.conf")
-	require.NoError(s, os.WriteFile(registries, fmt.Appendf(nil, "[[registry]]\nlocation = %q\ninsecure = true\n", s.registry.Address), 0o644))
+	dist, bin := tempDir(s.T), s.TempDir()
+	// The registry speaks plain HTTP.
+	require.NoError(s, os.WriteFile(bin+"/skopeo", fmt.Appendf(nil, "#!/bin/sh\nexec %s \"$@\" --dest-tls-verify=false\n", tool(s.T, "skopeo")), 0o755))
 	command := exec.Command("go", append([]string{"run", "./hack/internal/release", "--version", releaseVersion, "--arch", runtime.GOARCH, "--out", dist}, flags...)...)
-	command.Dir = host.Checkout
-	command.Env = append(os.Environ(), "CONTAINERS_REGISTRIES_CONF="+registries, "PATH="+linksTo(s.T, "skopeo")+":"+os.Getenv("PATH"))
+	command.Dir, command.Env = host.Checkout, append(os.Environ(), "PATH="+bin+":"+os.Getenv("PATH"))
 	must(harness.Output(command))(s.T)
 	return dist
-}
-
-// linksTo returns a directory for the PATH that has just these programs from conda-forge.
-func linksTo(t *testing.T, tools ...string) string {
-	dir := tempDir(t)
-	for _, name := range tools {
-		require.NoError(t, os.Symlink(tool(t, name), filepath.Join(dir, name)))
-	}
-	return dir
 }
 
 func TestRelease(t *testing.T) {
