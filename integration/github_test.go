@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os/exec"
 	"path"
 	"regexp"
 	"slices"
@@ -181,6 +182,18 @@ func TestAnEntryThatACancelledJobHasBegunIsPassedOver(t *testing.T) {
 	s.buildAndStop(daemon, s.dockerfile(""), cache.flags(chunked)...)
 	requireLazyHit(t, s.buildAndStop(s.ours(), s.dockerfile(printStamp), cache.importFlags()...), stamp)
 	require.True(t, s.buildAndStop(s.stock(), s.dockerfile(printStamp), cache.flags(usersFlags)...).Printed(stamp))
+}
+
+func TestAfterARestartALayerFromGitHubIsAMissUnlessItIsImportedAgain(t *testing.T) {
+	s := newScene(t)
+	cache := s.startGitHub().cache(harness.GitHubMain)
+	stamp := stampOf(t, s.buildAndStop(s.ours(), s.smallDockerfile(changedStep(0)), cache.flags(chunked)...))
+	daemon := start(t, patient)
+	requireLazyHit(t, must(daemon.Build(s.smallDockerfile(changedStep(1)), cache.importFlags()...))(t), stamp)
+	daemon = restarted(t, daemon, patient)
+	require.NotEqual(t, stamp, stampOf(t, must(daemon.Build(s.smallDockerfile(changedStep(2))))(t)))
+	_, _, status := finish(t, exec.Command("grep", "-rqF", "--devices=skip", cache.from[len(cache.from)-40:], daemon.StateDir+"/lazylayer-v1/sources-v1"))
+	require.Equal(t, 1, status, "the token must not be saved")
 }
 
 func TestCallsToGitHubOutlastFaults(t *testing.T) {

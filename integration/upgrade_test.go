@@ -40,6 +40,19 @@ func TestAnUpgradedCacheIsLazyAndShipsGzip(t *testing.T) {
 				require.Contains(t, build.Progress, "4 layers mounted lazily done")
 				require.Equal(t, first, requireGzip("app"))
 			}
+
+			// No output has made gzip of the last step's layer yet. Stock would have, so its provenance names that.
+			last := s.smallDockerfile(changedStep(9) + "RUN touch /last")
+			s.buildAndStop(start(t, upgradingAll), last, cache.flags(attributes)...)
+			s.buildAndStop(start(t, upgradingAll), last, append(pushTo(s.ref("attested"), "compression=uncompressed"), "--opt", "attest:provenance=mode=max", "--import-cache", cache.from)...)
+			listed := must(s.registry.Manifest("attested", "latest"))(t).Manifests
+			image, attestation := must(s.registry.Manifest("attested", listed[0].Digest.String()))(t), must(s.registry.Manifest("attested", listed[1].Digest.String()))(t)
+			provenance := string(must(s.registry.Blob("attested", attestation.Layers[0]))(t))
+			require.NotContains(t, provenance, "zstd")
+			for _, layer := range image.Layers {
+				require.Equal(t, ocispec.MediaTypeImageLayerGzip, layer.MediaType)
+				require.Contains(t, provenance, layer.Digest.String())
+			}
 		})
 	}
 }

@@ -128,6 +128,9 @@ func (p *player) importEntry(c cache) client.CacheOptionsEntry {
 	if c.kind == localCache {
 		return client.CacheOptionsEntry{Type: "local", Attrs: map[string]string{"src": filepath.Join(p.clientDir, c.name)}}
 	}
+	if c.kind == registryCache && p.azurite != nil {
+		return p.gitHubEntry(c, map[string]string{})
+	}
 	return client.CacheOptionsEntry{Type: "registry", Attrs: map[string]string{"ref": p.ref(c.name)}}
 }
 
@@ -138,6 +141,10 @@ func (p *player) exportEntry(e export) client.CacheOptionsEntry {
 	}
 	switch e.kind {
 	case registryCache:
+		if p.azurite != nil {
+			delete(attributes, "compression")
+			return p.gitHubEntry(e.cache, attributes)
+		}
 		attributes["ref"] = p.ref(e.name)
 	case localCache:
 		attributes["dest"] = filepath.Join(p.clientDir, e.name)

@@ -30,6 +30,7 @@ const (
 // world is what all players share.
 type world struct {
 	registry *harness.Registry
+	azurite  *harness.Azurite // nil unless the caches are on GitHub
 	bases    baseLayers
 	players  atomic.Int64
 	// listings maps a blob's digest to its layerListing.
@@ -58,6 +59,7 @@ type player struct {
 	program harness.Program
 	// namespace is the start of its repositories' names.
 	namespace string
+	gitHubURL string
 	// clientDir holds the context, local caches and outputs, and daemonDir the state.
 	clientDir, daemonDir string
 	daemon               *harness.Daemon
@@ -68,6 +70,13 @@ type player struct {
 // play returns an error only if the test itself could not be set up or cleared away.
 func (w *world) play(ctx context.Context, program harness.Program, actions []action) (r recording, err error) {
 	p := &player{world: w, program: program, namespace: fmt.Sprint("player", w.players.Add(1))}
+	if w.azurite != nil {
+		stop, err := p.startGitHub(ctx)
+		if err != nil {
+			return r, err
+		}
+		defer stop()
+	}
 	if p.clientDir, err = host.TempDir(); err != nil {
 		return r, err
 	}
@@ -103,6 +112,9 @@ func (p *player) act(ctx context.Context, a action, later []action) (o outcome) 
 	case pruneCacheMounts:
 		o.err = p.prune(ctx, "type==exec.cachemount")
 	case restart:
+		if p.azurite != nil { // a token is never saved, so lazy layers would be misses for a build that imports nothing
+			break
+		}
 		o.err = errors.Join(p.awaitRelease(ctx), p.stop(), p.start(ctx, later))
 	case freshState:
 		o.err = errors.Join(p.stop(), p.removeState(), p.start(ctx, later))
@@ -125,7 +137,8 @@ func (p *player) start(ctx context.Context, coming []action) (err error) {
 		}
 	}
 	p.daemon, err = host.StartDaemon(harness.DaemonOptions{
-		Program: p.program, Dir: p.daemonDir, Env: append([]string{"LAZYLAYER_TEST_DELAY=" + delay.String(), "LAZYLAYER_COMPLETE_AFTER=" + delay.String(), collectRarely}, onlyLoopback...),
+		Program: p.program, Dir: p.daemonDir, Env: append([]string{"LAZYLAYER_TEST_DELAY=" + delay.String(), "LAZYLAYER_COMPLETE_AFTER=" + delay.String(), collectRarely,
+			fmt.Sprint("LAZYLAYER_UPGRADE_CACHE=", p.azurite != nil)}, onlyLoopback...),
 	})
 	if err == nil {
 		p.client, err = client.New(ctx, p.daemon.Address)

@@ -27,6 +27,9 @@ func TestSequences(t *testing.T) {
 	t.Parallel()
 	w := &world{registry: startRegistry(t)}
 	w.bases = pushBases(t, w.registry)
+	if *onGitHub {
+		w.azurite = startAzurite(t)
+	}
 	tested := harness.Lazylayerd
 	if *stockTwice {
 		tested = harness.Buildkitd

@@ -10,6 +10,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/origin"
@@ -130,6 +131,9 @@ func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, stor
 			if !isAvailable {
 				original, isAvailable = b.Original(ctx, desc, store)
 			}
+			if !isAvailable {
+				original, isAvailable = b.madeAgain(ctx, desc, original, store)
+			}
 			mu.Lock()
 			defer mu.Unlock()
 			if isAvailable {
@@ -141,4 +145,15 @@ func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, stor
 	}
 	probes.Wait()
 	return originals
+}
+
+// madeAgain looks for the blob that an output has made in place of a lost one. Provenance must name that too.
+func (b *Build) madeAgain(ctx context.Context, held ocispec.Descriptor, lost origin.Copy, store content.InfoProvider) (origin.Copy, bool) {
+	for _, variant := range compat.Variants(ctx, store, held.Digest) {
+		if lost.MediaType != "" && variant.MediaType == lost.MediaType {
+			variant.Annotations[labels.LabelUncompressed] = manifests.DiffID(held).String()
+			return b.tracker.Catalog.CopyAt(variant, nil), true
+		}
+	}
+	return lost, false
 }

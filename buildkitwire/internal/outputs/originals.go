@@ -2,6 +2,7 @@ package outputs
 
 import (
 	"context"
+	"maps"
 	"slices"
 
 	"github.com/moby/buildkit/cache"
@@ -61,6 +62,9 @@ func (o *Outputs) originalRemotes(ctx context.Context, build *builds.Build, ref 
 	}
 	held := remotes[0].Descriptors
 	originals := build.OriginalsOf(ctx, held, o.Store)
+	if !wanted.Force && len(forced) == 0 && slices.Contains(slices.Collect(maps.Values(originals.Lost)), compression.Gzip.MediaType()) && wanted.Type != compression.Gzip {
+		wanted = compression.New(compression.Gzip) // stock would pass its gzip blobs on, whatever is asked for
+	}
 	conversion := &compress.Sparing{Type: wanted.Type, Spared: map[digest.Digest]bool{}}
 	for i, desc := range held {
 		if original, ok := originals.Found[i]; ok && wanted.Force {
