@@ -255,5 +255,5 @@ func TestWorkflowsAndTheActionPassTheirLinters(t *testing.T) {
 	require.Contains(t, findings, `input "cache-mount" is not defined`)
 
 	steps := regexp.MustCompile(`(?m)^ +- uses: lazylayer/.*\n.*$`).FindString(workflow)
-	require.Contains(t, strings.ReplaceAll(string(must(os.ReadFile("../README.md"))(t)), "\n+", "\n"), steps)
+	require.Contains(t, strings.ReplaceAll(string(must(os.ReadFile("../README.md"))(t)), "\n+", "\n"), steps+"\n")
 }

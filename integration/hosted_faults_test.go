@@ -254,6 +254,21 @@ func TestAMissingHostedBlobIsAMissAndTheRestIsExported(t *testing.T) {
 	})
 }
 
+func TestAManifestThatCannotBeReadIsNamedAndReplaced(t *testing.T) {
+	onBothHosted(t, func(s *scene, through hostedCache) {
+		daemon := s.ours()
+		const dockerfile = "FROM scratch\nCOPY Dockerfile /"
+		must(daemon.Build(dockerfile, through(s, noFault).flags(chunked)...))(s.T)
+		for want, play := range map[string]fault{
+			"it is not a cache's manifest": answerWith(http.StatusOK),
+			"larger than the limit of":     answerWith(http.StatusOK, "Content-Length", "70000000"),
+		} {
+			isManifest := func(r *http.Request) bool { return r.Method == http.MethodGet && r.URL.Query().Get("restype") == "" }
+			require.Contains(s, must(daemon.Build(dockerfile, through(s, onlyWhile(isManifest, play)).flags(chunked)...))(s.T).Progress, want)
+		}
+	})
+}
+
 // No store checks an upload against its name, and all later builds would trust it.
 func TestAnExportPassesOnNoBlobThatDiffersFromItsDigest(t *testing.T) {
 	s := newScene(t)

@@ -116,7 +116,8 @@ func (v *verdict) compareBuilds(s sequence, want, got outcome) {
 		convertsZstd := s.actions[v.last].builds[i].output.compression == chunked && s.anyBuildBy(v.last, request.makesPlainZstd)
 		if !v.stockKeepsZstd && !convertsZstd {
 			named := got.builds[i].provenance
-			if v.hasExtraInlineResults { // a hit on that image names those steps' layers too
+			// A hit on that image names those steps' layers too. So can one on an upgraded cache that was made from a zstd one.
+			if v.hasExtraInlineResults || *onGitHub && s.anyBuildBy(v.last, request.importsLocal) {
 				named = likeStocks(want.builds[i].provenance, named, s.anyBuildBy(v.last, request.importsInline))
 			}
 			note(provenance, i, want.builds[i].provenance, named)
@@ -158,6 +159,10 @@ func (r request) makesPlainZstd() bool {
 
 func (r request) importsInline() bool {
 	return slices.ContainsFunc(r.imports, func(c cache) bool { return c.kind == inlineCache })
+}
+
+func (r request) importsLocal() bool {
+	return slices.ContainsFunc(r.imports, func(c cache) bool { return c.kind == localCache })
 }
 
 // importsForcedZstdBy reports whether an action up to last has imported blobs that an output forced to zstd: from

@@ -43,7 +43,7 @@ func goFor(architecture string, program harness.Program, arguments ...string) *e
 	return command
 }
 
-// compile returns a static program in which one variable is set.
+// compile returns a static program in which one variable is set. It records nothing of the checkout, whose tags may differ.
 func compile(program harness.Program, architecture, assignment string) ([]byte, error) {
 	dir, err := os.MkdirTemp("", "lazylayer-release-")
 	if err != nil {
@@ -51,7 +51,7 @@ func compile(program harness.Program, architecture, assignment string) ([]byte, 
 	}
 	defer os.RemoveAll(dir)
 	path := filepath.Join(dir, "program")
-	if _, err := harness.Output(goFor(architecture, program, "build", "-trimpath", "-ldflags=-s -w -X "+assignment, "-o", path)); err != nil {
+	if _, err := harness.Output(goFor(architecture, program, "build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w -X "+assignment, "-o", path)); err != nil {
 		return nil, err
 	}
 	return os.ReadFile(path)

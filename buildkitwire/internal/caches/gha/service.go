@@ -64,11 +64,12 @@ func (*Service) Handles(attrs map[string]string) bool {
 func (s *Service) Open(attrs map[string]string) (objects.Store, error) {
 	const hint = "GitHub gives that variable to actions, and not to run steps"
 	address, _ := addressOf(attrs)
-	if attrs["token"] == "" {
+	switch {
+	case attrs["token"] == "":
 		return nil, errors.New("the gha cache has no token, which the client takes from ACTIONS_RUNTIME_TOKEN: " + hint)
-	} else if address == "" {
+	case address == "":
 		return nil, errors.New("the gha cache has no url_v2, which the client takes from ACTIONS_RESULTS_URL: " + hint)
-	} else if !azure.IsURL(address) {
+	case !azure.IsURL(address):
 		return nil, errors.New("the gha cache's url_v2 is not a URL")
 	}
 	if text, ok := attrs["version"]; ok {
