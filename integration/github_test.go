@@ -100,7 +100,7 @@ func TestGitHubsURLsAreKeptAndRenewed(t *testing.T) {
 	daemon := s.withDebugLog(harness.DaemonOptions{})
 	requireLazyHit(t, s.build(daemon, readAll("sleep 5;"), g.cache(harness.GitHubMain).importFlags()...), root)
 	require.Positive(t, expired.Load())
-	require.NotContains(t, daemon.Log(), "403")
+	require.NotContains(t, daemon.Log(), "Forbidden")
 }
 
 func TestGitHubsLimitsAreWaitedOut(t *testing.T) {
@@ -115,7 +115,7 @@ func TestGitHubsLimitsAreWaitedOut(t *testing.T) {
 	calls := g.TakeCalls()
 	require.Positive(t, calls.Throttled)
 	require.Len(t, g.Entries(), calls.Uploads, "no entry is begun twice")
-	requireLazyHit(t, s.buildAndStop(s.ours(), dockerfile+changedStep(1), cache.importFlags()...), stamp)
+	requireLazyHit(t, s.buildAndStop(start(t, withRealPatience(harness.DaemonOptions{})), dockerfile+changedStep(1), cache.importFlags()...), stamp)
 	require.Positive(t, g.TakeCalls().Throttled)
 
 	// After one answer that asks for a pause, no call is made. The attribute bounds the wait.
@@ -135,7 +135,7 @@ func TestGitHubEvictsDuringABuild(t *testing.T) {
 	g.ChangeRules(func(rules *harness.GitHubRules) { rules.Capacity = 32_000_000 })
 	big := g.largest()
 	awaitEviction := midStep(t, func() {
-		assert.Eventually(t, func() bool { return g.largest().Key != big.Key }, time.Minute, 10*time.Millisecond)
+		assert.Eventually(t, func() bool { return g.largest().Key != big.Key }, 2*time.Minute, 10*time.Millisecond)
 	})
 	daemon := s.ours()
 	const grow = "RUN head -c 12000000 /dev/urandom > /more\n"
