@@ -37,6 +37,7 @@ func (g gitHub) keysIn(scope string) (keys []string) {
 
 func (g gitHub) throttle() {
 	g.ChangeRules(func(rules *harness.GitHubRules) { rules.Uploads, rules.Downloads, rules.Window = 3, 3, time.Second })
+	g.UseUpLimits()
 }
 
 // Stock BuildKit, whose client works on the real service, proves the stand-in.
@@ -115,6 +116,7 @@ func TestGitHubsLimitsAreWaitedOut(t *testing.T) {
 	calls := g.TakeCalls()
 	require.Positive(t, calls.Throttled)
 	require.Len(t, g.Entries(), calls.Uploads, "no entry is begun twice")
+	g.throttle()
 	requireLazyHit(t, s.buildAndStop(start(t, withRealPatience(harness.DaemonOptions{})), dockerfile+changedStep(1), cache.importFlags()...), stamp)
 	require.Positive(t, g.TakeCalls().Throttled)
 

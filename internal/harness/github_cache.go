@@ -70,6 +70,13 @@ func (c *GitHubCache) ChangeRules(change func(*GitHubRules)) {
 	c.uploads, c.downloads = window{}, window{}
 }
 
+// UseUpLimits acts as other jobs of the repository would: the next call of each kind finds its window full.
+func (c *GitHubCache) UseUpLimits() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.uploads, c.downloads = window{carriedOver: c.rules.Uploads}, window{carriedOver: c.rules.Downloads}
+}
+
 // Entries returns the oldest first.
 func (c *GitHubCache) Entries() []GitHubEntry {
 	c.mu.Lock()
@@ -168,11 +175,13 @@ func (c *GitHubCache) answer(r *http.Request) (none gitHubAnswer, _ *twirpError)
 type window struct {
 	end   time.Time
 	calls int
+	// carriedOver counts for the next one.
+	carriedOver int
 }
 
 func (c *GitHubCache) admit(w *window, limit int, answered *int) *twirpError {
 	if time.Now().After(w.end) {
-		*w = window{end: time.Now().Add(c.rules.Window)}
+		*w = window{end: time.Now().Add(c.rules.Window), calls: w.carriedOver}
 	}
 	if w.calls++; w.calls > limit {
 		c.calls.Throttled++
