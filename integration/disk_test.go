@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
@@ -23,7 +24,13 @@ func diskUsage(t *testing.T, daemon *harness.Daemon) (used int64) {
 
 // filesUnder adds up the regular files in a directory. The daemon's mounts are in a namespace of their own.
 func filesUnder(t *testing.T, dir string) int64 {
-	listing := must(harness.Output(host.Command("rootlesskit", "du", "--summarize", "--bytes", "--exclude=*.db", dir)))(t)
+	var listing string
+	// du fails if a file goes while it counts, as those of a daemon's start-up probe do.
+	require.EventuallyWithT(t, func(t *assert.CollectT) {
+		var err error
+		listing, err = harness.Output(host.Command("rootlesskit", "du", "--summarize", "--bytes", "--exclude=*.db", dir))
+		require.NoError(t, err)
+	}, 30*time.Second, 100*time.Millisecond)
 	return must(strconv.ParseInt(strings.Fields(listing)[0], 10, 64))(t)
 }
 
