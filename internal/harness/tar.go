@@ -3,7 +3,9 @@ package harness
 import (
 	"archive/tar"
 	"bytes"
+	"errors"
 	"fmt"
+	"io"
 	"time"
 )
 
@@ -43,4 +45,21 @@ func Tar(entries ...TarEntry) []byte {
 	}
 	_ = writer.Close()
 	return archive.Bytes()
+}
+
+// Untar is the reverse of Tar.
+func Untar(archive []byte) (entries []TarEntry, _ error) {
+	for reader := tar.NewReader(bytes.NewReader(archive)); ; {
+		header, err := reader.Next()
+		if errors.Is(err, io.EOF) {
+			return entries, nil
+		} else if err != nil {
+			return nil, err
+		}
+		content, err := io.ReadAll(reader)
+		if err != nil {
+			return nil, err
+		}
+		entries = append(entries, TarEntry{Header: *header, Content: content})
+	}
 }

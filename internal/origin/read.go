@@ -83,7 +83,7 @@ func (r read) withSize(size int64) read {
 	return r
 }
 
-func (c *Catalog) briefPatience() time.Duration { return c.client.Patience / 8 }
+func (c *Catalog) briefPatience() time.Duration { return ranges.Brief(c.client.Patience) }
 
 // part reads a range. If the source wants to be asked for the whole blob, that is downloaded first.
 func (r read) part(ctx context.Context, offset, length int64) (io.ReadCloser, error) {

@@ -30,6 +30,9 @@ const (
 	maxHosts      = 256
 )
 
+// Brief is the patience of a caller who has something better to do than wait out an outage.
+func Brief(patience time.Duration) time.Duration { return patience / 8 }
+
 // Options of a Client. Each has a default.
 type Options struct {
 	// Concurrency limits the ranges under way at each registry.

@@ -128,11 +128,9 @@ func (r hostRoute) get(ctx context.Context, location, wanted string, login *logi
 		client = *r.host.Client
 	}
 	client.CheckRedirect = func(next *http.Request, previous []*http.Request) error {
-		const maxRedirects = 10
-		if len(previous) >= maxRedirects {
-			return Refusal(errors.New("too many redirects"))
+		if err := CheckRedirect(next, previous); err != nil {
+			return err
 		}
-		next.Header.Del("Referer")
 		return r.authorize(next, login)
 	}
 	response, err := client.Do(request)
@@ -146,6 +144,16 @@ func (r hostRoute) authorize(request *http.Request, login *login) error {
 		request.Header.Del("Authorization")
 	}
 	return login.authorize(request)
+}
+
+// CheckRedirect bounds a chain of redirects, and keeps the last URL, which may be signed, from the next host.
+func CheckRedirect(next *http.Request, previous []*http.Request) error {
+	const maxRedirects = 10
+	if len(previous) >= maxRedirects {
+		return Refusal(errors.New("too many redirects"))
+	}
+	next.Header.Del("Referer")
+	return nil
 }
 
 // WithoutURL drops the URL from a transport error: a signed one is a secret.

@@ -18,9 +18,9 @@ type Retry struct {
 	Waiting func(ctx context.Context, wait Wait) (over func())
 }
 
-// Briefly is for a caller who has something better to do than wait out an outage.
+// Briefly returns a copy with [Brief] patience.
 func (r Retry) Briefly() Retry {
-	r.Patience /= 8
+	r.Patience = Brief(r.Patience)
 	return r
 }
 

@@ -131,15 +131,16 @@ func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, stor
 			if !isAvailable {
 				original, isAvailable = b.Original(ctx, desc, store)
 			}
-			if !isAvailable {
-				original, isAvailable = b.madeAgain(ctx, desc, original, store)
+			lostType := original.MediaType
+			if !isAvailable && lostType != "" { // an output may have made it again, and provenance must then name that blob too
+				original, isAvailable = b.StoredVariant(ctx, desc, store, func(variant ocispec.Descriptor) bool { return variant.MediaType == lostType })
 			}
 			mu.Lock()
 			defer mu.Unlock()
 			if isAvailable {
 				originals.Found[i] = original
-			} else if original.MediaType != "" {
-				originals.Lost[i] = original.MediaType
+			} else if lostType != "" {
+				originals.Lost[i] = lostType
 			}
 		})
 	}
@@ -147,13 +148,13 @@ func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, stor
 	return originals
 }
 
-// madeAgain looks for the blob that an output has made in place of a lost one. Provenance must name that too.
-func (b *Build) madeAgain(ctx context.Context, held ocispec.Descriptor, lost origin.Copy, store content.InfoProvider) (origin.Copy, bool) {
+// StoredVariant returns the first of a layer's other blobs on this machine that matches.
+func (b *Build) StoredVariant(ctx context.Context, held ocispec.Descriptor, store content.InfoProvider, matches func(ocispec.Descriptor) bool) (origin.Copy, bool) {
 	for _, variant := range compat.Variants(ctx, store, held.Digest) {
-		if lost.MediaType != "" && variant.MediaType == lost.MediaType {
+		if matches(variant) {
 			variant.Annotations[labels.LabelUncompressed] = manifests.DiffID(held).String()
 			return b.tracker.Catalog.CopyAt(variant, nil), true
 		}
 	}
-	return lost, false
+	return origin.Copy{}, false
 }

@@ -38,13 +38,6 @@ type Cache struct {
 	Location *origin.Location
 }
 
-// EarlyOpener is a Backend that can start on a cache before BuildKit asks for it.
-type EarlyOpener interface {
-	// OpenEarly returns the chain that a hit is most likely to be on, or none. ctx ends with the build.
-	// It does not block: wait does.
-	OpenEarly(ctx context.Context, sessionID string, attrs map[string]string) (wait func() ([]ocispec.Descriptor, origin.Location))
-}
-
 // IndexWriter is an exporter whose format has no room for annotations.
 type IndexWriter interface {
 	// WriteIndexes stores what the annotations say. It is called after Finalize has succeeded.

@@ -5,7 +5,6 @@ import (
 	"maps"
 	"sync"
 
-	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/moby/buildkit/solver"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -79,12 +78,12 @@ func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc oci
 	if isAvailable {
 		return imported
 	}
-	for _, variant := range compat.Variants(ctx, store, desc.Digest) {
-		// The second is one that had gone, and that an output has made again. Any other was forced on an output.
-		if isStoredAsOriginal(variant) && (variant.Digest == own || variant.MediaType == imported.MediaType) {
-			variant.Annotations[labels.LabelUncompressed] = manifests.DiffID(desc).String()
-			return e.manager.Catalog.CopyAt(variant, nil)
-		}
+	// The second is one that had gone, and that an output has made again. Any other was forced on an output.
+	isOriginal := func(variant ocispec.Descriptor) bool {
+		return isStoredAsOriginal(variant) && (variant.Digest == own || variant.MediaType == imported.MediaType)
+	}
+	if variant, ok := build.StoredVariant(ctx, desc, store, isOriginal); ok {
+		return variant
 	}
 	if imported.Digest == "" { // the import had no room for it, or no output has made it yet
 		return imported

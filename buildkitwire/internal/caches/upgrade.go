@@ -1,8 +1,6 @@
 package caches
 
 import (
-	"strconv"
-
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/util/compression"
 
@@ -18,7 +16,7 @@ type Upgrade struct {
 // appliesTo leaves out an export whose other attributes only fit the compression that it would have had.
 func (u Upgrade) appliesTo(attrs map[string]string) bool {
 	forbids := func(key string) bool {
-		allows, err := strconv.ParseBool(attrs[key])
+		allows, err := BoolAttribute(attrs, key, true)
 		return err == nil && !allows
 	}
 	switch attrs["compression"] {

@@ -1,11 +1,8 @@
 package main
 
 import (
-	"archive/tar"
-	"bytes"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"path"
@@ -58,7 +55,7 @@ func readPackages(archive, architecture string) (packages, error) {
 	if err != nil {
 		return nil, err
 	}
-	entries, err := untar(content)
+	entries, err := harness.Untar(content)
 	entries = slices.DeleteFunc(entries, func(entry harness.TarEntry) bool { return path.Dir(entry.Name) != architecture })
 	if err != nil || len(entries) == 0 {
 		return nil, errors.Join(fmt.Errorf("%s has no packages for %s", archive, architecture), err)
@@ -85,7 +82,7 @@ func (all packages) unpack() (list []unpacked, _ error) {
 		}
 		control, controlErr := harness.Output(exec.Command("dpkg-deb", "--field", file.Name()))
 		files, filesErr := harness.Output(exec.Command("dpkg-deb", "--fsys-tarfile", file.Name()))
-		entries, err := untar([]byte(files))
+		entries, err := harness.Untar([]byte(files))
 		if err := errors.Join(controlErr, filesErr, err); err != nil {
 			return nil, fmt.Errorf("%s: %w", deb.Name, err)
 		}
@@ -93,20 +90,4 @@ func (all packages) unpack() (list []unpacked, _ error) {
 		list = append(list, unpacked{name, control, entries})
 	}
 	return list, nil
-}
-
-func untar(archive []byte) (entries []harness.TarEntry, _ error) {
-	for reader := tar.NewReader(bytes.NewReader(archive)); ; {
-		header, err := reader.Next()
-		if errors.Is(err, io.EOF) {
-			return entries, nil
-		} else if err != nil {
-			return nil, err
-		}
-		content, err := io.ReadAll(reader)
-		if err != nil {
-			return nil, err
-		}
-		entries = append(entries, harness.TarEntry{Header: *header, Content: content})
-	}
 }

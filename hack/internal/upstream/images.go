@@ -1,10 +1,7 @@
 package main
 
 import (
-	"archive/tar"
-	"bytes"
 	"errors"
-	"io"
 	"path/filepath"
 	"runtime"
 	"slices"
@@ -68,23 +65,14 @@ func busyboxWith(more ...harness.TarEntry) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	var entries []harness.TarEntry
-	for reader := tar.NewReader(bytes.NewReader(busybox)); ; {
-		header, err := reader.Next()
-		if errors.Is(err, io.EOF) {
-			return harness.Tar(append(entries, more...)...), nil
-		}
-		if err != nil {
-			return nil, err
-		}
-		content, err := io.ReadAll(reader)
-		if err != nil {
-			return nil, err
-		}
-		if !slices.ContainsFunc(more, func(entry harness.TarEntry) bool { return entry.Name == header.Name }) {
-			entries = append(entries, harness.TarEntry{Header: *header, Content: content})
-		}
+	entries, err := harness.Untar(busybox)
+	if err != nil {
+		return nil, err
 	}
+	entries = slices.DeleteFunc(entries, func(own harness.TarEntry) bool {
+		return slices.ContainsFunc(more, func(entry harness.TarEntry) bool { return entry.Name == own.Name })
+	})
+	return harness.Tar(append(entries, more...)...), nil
 }
 
 var settings = ocispec.ImageConfig{Env: []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}, Cmd: []string{"sh"}}

@@ -7,7 +7,6 @@ import (
 	"io"
 	"net/http"
 	"path"
-	"slices"
 	"sync"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/container"
@@ -88,27 +87,20 @@ func (s *store) Blobs() *origin.Store {
 }
 
 func (s *store) ReadManifests(ctx context.Context) ([]objects.Manifest, error) {
-	found := make([][]objects.Manifest, len(s.manifests))
-	group, ctx := errgroup.WithContext(ctx)
-	for i, key := range s.manifests {
-		group.Go(func() error {
-			var text []byte
-			err := s.retry.Briefly().Do(ctx, func(ctx context.Context, moved func()) (err error) {
-				text, err = s.object(key).ReadAll(ctx, objects.MaxManifestSize, moved)
-				return err
-			})
-			if azure.IsMissing(err) {
-				return nil
-			} else if err != nil {
-				return s.describe(key, err)
-			}
-			manifest, err := objects.ParseManifest(text)
-			found[i] = []objects.Manifest{manifest}
-			return s.describe(key, err)
+	return objects.ReadEach(ctx, s.manifests, func(ctx context.Context, key string) (*objects.Manifest, error) {
+		var text []byte
+		err := s.retry.Briefly().Do(ctx, func(ctx context.Context, moved func()) (err error) {
+			text, err = s.object(key).ReadAll(ctx, objects.MaxManifestSize, moved)
+			return err
 		})
-	}
-	err := group.Wait()
-	return slices.Concat(found...), err
+		if azure.IsMissing(err) {
+			return nil, nil
+		} else if err != nil {
+			return nil, s.describe(key, err)
+		}
+		manifest, err := objects.ParseManifest(text)
+		return &manifest, s.describe(key, err)
+	})
 }
 
 func (s *store) HasBlob(ctx context.Context, blob digest.Digest) (isThere bool, err error) {

@@ -25,13 +25,13 @@ type Blob struct {
 	mayGetNewURL bool
 }
 
-// AtSignedURL makes no request. Set isRenewable if a refused URL will be replaced.
-func AtSignedURL(signed string, isRenewable bool) (Blob, error) {
+// AtSignedURL makes no request. After a read that is refused, the caller is to get a new URL.
+func AtSignedURL(signed string) (Blob, error) {
 	if !IsURL(signed) { // the SDK's error would quote it
 		return Blob{}, ranges.Refusal(errors.New("its signed URL is not valid"))
 	}
 	client, err := blockblob.NewClientWithNoCredential(signed, &blockblob.ClientOptions{ClientOptions: Options()})
-	return Blob{client, isRenewable}, err
+	return Blob{Client: client, mayGetNewURL: true}, err
 }
 
 // IsURL reports whether a request can go there.

@@ -12,8 +12,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// MaxAnswerSize bounds a response that has no blob in it.
-const MaxAnswerSize = 64 << 10
+// maxAnswerSize bounds a response that has no blob in it.
+const maxAnswerSize = 64 << 10
 
 var client = &http.Client{Transport: newTransport(), CheckRedirect: checkRedirect}
 
@@ -28,15 +28,10 @@ func newTransport() *http.Transport {
 
 // checkRedirect keeps credentials from other hosts. net/http would pass them on to subdomains and other ports.
 func checkRedirect(next *http.Request, previous []*http.Request) error {
-	const maxRedirects = 10
-	if len(previous) >= maxRedirects {
-		return ranges.Refusal(errors.New("too many redirects"))
-	}
-	next.Header.Del("Referer")
 	if first := previous[0].URL; next.URL.Host != first.Host || next.URL.Scheme != first.Scheme {
 		next.Header.Del("Authorization")
 	}
-	return nil
+	return ranges.CheckRedirect(next, previous)
 }
 
 // Transport is the daemon's pool of connections. Only a blob's bytes are read without a limit.
@@ -52,7 +47,7 @@ func (Transport) Do(request *http.Request) (*http.Response, error) {
 		response.Body = struct {
 			io.Reader
 			io.Closer
-		}{io.LimitReader(response.Body, MaxAnswerSize), response.Body}
+		}{io.LimitReader(response.Body, maxAnswerSize), response.Body}
 	}
 	return response, nil
 }
@@ -65,7 +60,7 @@ func Options() azcore.ClientOptions {
 type rangeKey struct{}
 
 // rangePolicy sets the standard header before the request is signed. The SDK has only
-// Azure's own, which the servers that people run in place of GitHub's do not know.
+// Azure's own, which the servers that people run in place of GitHub's may not know.
 type rangePolicy struct{}
 
 func (rangePolicy) Do(request *policy.Request) (*http.Response, error) {

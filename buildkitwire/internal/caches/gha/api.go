@@ -119,7 +119,7 @@ func (c *client) find(ctx context.Context, prefix string) (*link, error) {
 	if err != nil || !answered.OK {
 		return nil, err
 	}
-	blob, err := azure.AtSignedURL(answered.DownloadURL, true)
+	blob, err := azure.AtSignedURL(answered.DownloadURL)
 	return &link{key: answered.MatchedKey, blob: blob, found: time.Now()}, err
 }
 
@@ -137,7 +137,7 @@ func (c *client) reserve(ctx context.Context, key string) (azure.Blob, error) {
 	case !answered.OK:
 		return azure.Blob{}, ranges.Refusal(fmt.Errorf("the service takes no new entry: %.200q", answered.Message))
 	}
-	return azure.AtSignedURL(answered.UploadURL, false)
+	return azure.AtSignedURL(answered.UploadURL)
 }
 
 // commit makes an entry visible.

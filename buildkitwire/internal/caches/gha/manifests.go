@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -14,7 +13,6 @@ import (
 	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
 	actionscache "github.com/tonistiigi/go-actions-cache"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/azure"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
@@ -39,27 +37,23 @@ func signatureKey(manifest []byte) string { return blobKey(digest.FromBytes(mani
 
 // ReadManifests reads one for each scope in the token: the branch's own, and those that it may fall back on.
 func (s *store) ReadManifests(ctx context.Context) ([]objects.Manifest, error) {
-	found := make([][]objects.Manifest, len(s.scopes))
-	group, ctx := errgroup.WithContext(ctx)
-	for i, scope := range s.scopes {
-		group.Go(func() error {
-			key := s.manifestKey(scope.Scope)
-			text, err := s.read(ctx, key, objects.MaxManifestSize)
-			if err != nil || text == nil {
-				return describe(key, err)
-			}
-			note, err := s.verify(ctx, text)
-			if err != nil {
-				return describe(key, err)
-			}
-			manifest, err := objects.ParseManifest(text)
-			manifest.Note = note
-			found[i] = []objects.Manifest{manifest}
-			return describe(key, err)
-		})
+	var keys []string
+	for _, scope := range s.scopes {
+		keys = append(keys, s.manifestKey(scope.Scope))
 	}
-	err := group.Wait()
-	return slices.Concat(found...), err
+	return objects.ReadEach(ctx, keys, func(ctx context.Context, key string) (*objects.Manifest, error) {
+		text, err := s.read(ctx, key, objects.MaxManifestSize)
+		if err != nil || text == nil {
+			return nil, describe(key, err)
+		}
+		note, err := s.verify(ctx, text)
+		if err != nil {
+			return nil, describe(key, err)
+		}
+		manifest, err := objects.ParseManifest(text)
+		manifest.Note = note
+		return &manifest, describe(key, err)
+	})
 }
 
 // read returns nil if no key starts with prefix.

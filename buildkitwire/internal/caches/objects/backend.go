@@ -8,7 +8,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"sync"
 
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/session"
@@ -18,7 +17,6 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/internal/origin"
-	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
 // Service is one type of cache.
@@ -51,17 +49,12 @@ type Backend struct {
 	Catalog    *origin.Catalog
 	ScratchDir string
 
-	early syncmap.Map[earlyKey, func() (opened, error)]
+	early caches.EarlyOpens[opened]
 }
 
-// earlyKey has a digest of the attributes, since they hold secrets.
-type earlyKey struct {
-	session    string
-	attributes digest.Digest
-}
-
-func earlyKeyOf(sessionID string, attrs map[string]string) earlyKey {
-	return earlyKey{sessionID, digest.FromString(fmt.Sprintf("%q", attrs))}
+// earlyName is a digest of the attributes, since they hold secrets.
+func earlyName(attrs map[string]string) string {
+	return digest.FromString(fmt.Sprintf("%q", attrs)).String()
 }
 
 type opened struct {
@@ -80,23 +73,17 @@ func (b *Backend) open(ctx context.Context, attrs map[string]string) (cache open
 }
 
 // OpenEarly reads the manifests, which Import then takes over. It bets on the preferred one's longest chain.
-func (b *Backend) OpenEarly(ctx context.Context, sessionID string, attrs map[string]string) func() ([]ocispec.Descriptor, origin.Location) {
-	none := func() ([]ocispec.Descriptor, origin.Location) { return nil, origin.Location{} }
+func (b *Backend) OpenEarly(ctx context.Context, sessionID string, attrs map[string]string) caches.LikeliestChain {
 	if !b.IsLazy(attrs) {
-		return none
+		return caches.NoChain
 	}
-	key, result := earlyKeyOf(sessionID, attrs), sync.OnceValues(func() (opened, error) { return b.open(ctx, attrs) })
-	if _, known := b.early.LoadOrStore(key, result); known {
-		return none
-	}
-	context.AfterFunc(ctx, func() { b.early.Delete(key) })
-	return func() ([]ocispec.Descriptor, origin.Location) {
-		cache, err := result()
-		if err != nil || len(cache.manifests) == 0 { // Import reports it
-			return none()
+	open := func() (opened, error) { return b.open(ctx, attrs) }
+	return b.early.Begin(ctx, sessionID, earlyName(attrs), open, func(cache opened) ([]ocispec.Descriptor, origin.Location) {
+		if len(cache.manifests) == 0 {
+			return caches.NoChain()
 		}
 		return cache.manifests[0].longestChain(), origin.Location{Store: cache.store.Blobs(), Sessions: []string{sessionID}}
-	}
+	})
 }
 
 // Import implements caches.Backend.
@@ -109,13 +96,8 @@ func (b *Backend) Import(ctx context.Context, group session.Group, attrs map[str
 }
 
 func (b *Backend) importerOf(ctx context.Context, group session.Group, attrs map[string]string) (Importer, *origin.Location, Store, error) {
-	sessions, result := session.AllSessionIDs(group), func() (opened, error) { return b.open(ctx, attrs) }
-	for _, id := range sessions {
-		if started, ok := b.early.LoadAndDelete(earlyKeyOf(id, attrs)); ok {
-			result = started
-		}
-	}
-	cache, err := result()
+	sessions := session.AllSessionIDs(group)
+	cache, err := b.early.TakeOver(sessions, earlyName(attrs), func() (opened, error) { return b.open(ctx, attrs) })
 	if err != nil {
 		return Importer{}, nil, nil, err
 	}

@@ -1,6 +1,7 @@
 package objects
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/sirupsen/logrus"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
@@ -46,6 +48,27 @@ func ParseManifest(text []byte) (m Manifest, err error) {
 		}
 	}
 	return m, nil
+}
+
+// ReadEach reads manifests at once, and returns those that exist in the order of their keys. read returns nil for any other.
+func ReadEach(ctx context.Context, keys []string, read func(ctx context.Context, key string) (*Manifest, error)) (existing []Manifest, _ error) {
+	found := make([]*Manifest, len(keys))
+	group, ctx := errgroup.WithContext(ctx)
+	for i, key := range keys {
+		group.Go(func() (err error) {
+			found[i], err = read(ctx, key)
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+	for _, manifest := range found {
+		if manifest != nil {
+			existing = append(existing, *manifest)
+		}
+	}
+	return existing, nil
 }
 
 // descriptors returns one for each of its layers.

@@ -3,7 +3,7 @@ package registry
 
 import (
 	"context"
-	"sync"
+	"fmt"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/moby/buildkit/cache/remotecache"
@@ -12,7 +12,6 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/internal/origin"
-	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
 // Backend implements caches.Backend and caches.EarlyOpener.
@@ -21,12 +20,11 @@ type Backend struct {
 	catalog    *origin.Catalog
 	store      content.Store
 
-	early syncmap.Map[earlyKey, func() (*download, error)]
+	early caches.EarlyOpens[*download]
 }
 
-type earlyKey struct {
-	session, ref string
-	insecure     bool
+func earlyName(repository origin.Repository) string {
+	return fmt.Sprintf("%s %t", repository.Name, repository.Insecure)
 }
 
 // New takes the worker's store.
@@ -38,25 +36,15 @@ func New(registries *origin.Registries, catalog *origin.Catalog, store content.S
 func (*Backend) IsLazy(map[string]string) bool { return true }
 
 // OpenEarly fetches the manifest and the config, which Import then takes over. It bets on the longest chain.
-func (b *Backend) OpenEarly(ctx context.Context, sessionID string, attrs map[string]string) func() ([]ocispec.Descriptor, origin.Location) {
-	none := func() ([]ocispec.Descriptor, origin.Location) { return nil, origin.Location{} }
+func (b *Backend) OpenEarly(ctx context.Context, sessionID string, attrs map[string]string) caches.LikeliestChain {
 	repository, err := parseRepository(attrs)
 	if err != nil {
-		return none // Import reports it
+		return caches.NoChain
 	}
-	key := earlyKey{sessionID, repository.Name.String(), repository.Insecure}
-	result := sync.OnceValues(func() (*download, error) { return b.download(ctx, repository, session.NewGroup(sessionID)) })
-	if _, known := b.early.LoadOrStore(key, result); known {
-		return none
-	}
-	context.AfterFunc(ctx, func() { b.early.Delete(key) })
-	return func() ([]ocispec.Descriptor, origin.Location) {
-		cache, err := result()
-		if err != nil {
-			return none()
-		}
+	open := func() (*download, error) { return b.download(ctx, repository, session.NewGroup(sessionID)) }
+	return b.early.Begin(ctx, sessionID, earlyName(repository), open, func(cache *download) ([]ocispec.Descriptor, origin.Location) {
 		return cache.longestChain, origin.Location{Repository: repository, Sessions: []string{sessionID}}
-	}
+	})
 }
 
 // Import implements caches.Backend.
@@ -66,13 +54,7 @@ func (b *Backend) Import(ctx context.Context, group session.Group, attrs map[str
 		return caches.Cache{}, err
 	}
 	sessions := session.AllSessionIDs(group)
-	result := func() (*download, error) { return b.download(ctx, repository, group) }
-	for _, id := range sessions {
-		if started, ok := b.early.LoadAndDelete(earlyKey{id, repository.Name.String(), repository.Insecure}); ok {
-			result = started
-		}
-	}
-	cache, err := result()
+	cache, err := b.early.TakeOver(sessions, earlyName(repository), func() (*download, error) { return b.download(ctx, repository, group) })
 	if err != nil {
 		return caches.Cache{}, err
 	}

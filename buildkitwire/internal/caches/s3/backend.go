@@ -36,7 +36,7 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 		return caches.Cache{}, err
 	}
 	location := &origin.Location{Store: opened.store(), Sessions: session.AllSessionIDs(group)}
-	manifest, err := readManifest(ctx, opened)
+	manifest, err := readManifest(ctx, object{opened, opened.manifests[0]})
 	importer := objects.Importer{Manifests: []objects.Manifest{manifest}, Provider: caches.StoreProvider{Catalog: b.Catalog, Location: location}}
 	return caches.Cache{Importer: importer, Location: location}, err
 }
@@ -70,11 +70,11 @@ func (e exporter) WriteIndexes(ctx context.Context, remotes []*solver.Remote) er
 	for _, manifest := range e.bucket.manifests {
 		writes.Go(func() error {
 			// Another export may have replaced the manifest since. Its entries must stay.
-			config, indexes, _ := readManifestAndIndexes(ctx, object{e.bucket, manifest})
+			current, _ := readManifest(ctx, object{e.bucket, manifest})
 			all := maps.Clone(own)
-			for _, listed := range config.Layers {
-				if _, isOwn := own[listed.Blob]; !isOwn && indexes[listed.Blob].TOCDigest != "" {
-					all[listed.Blob] = indexes[listed.Blob]
+			for _, listed := range current.Layers {
+				if _, isOwn := own[listed.Blob]; !isOwn && current.Indexes[listed.Blob].TOCDigest != "" {
+					all[listed.Blob] = current.Indexes[listed.Blob]
 				}
 			}
 			text, _ := json.Marshal(all) // nothing in it can fail

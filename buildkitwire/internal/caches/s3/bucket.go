@@ -24,13 +24,11 @@ import (
 	smithyhttp "github.com/aws/smithy-go/transport/http"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
-
-// maxObjectSize bounds a JSON document in a bucket.
-const maxObjectSize = 64 << 20
 
 // bucket is an s3 cache. BuildKit's own client is private, and asks only for open-ended ranges.
 type bucket struct {
@@ -167,10 +165,10 @@ func readJSON[Document any](ctx context.Context, o object) (document Document, e
 		return document, o.describe(err)
 	}
 	defer output.Body.Close()
-	if size := aws.ToInt64(output.ContentLength); size > maxObjectSize {
-		return document, o.describe(fmt.Errorf("its %d bytes exceed the limit of %d", size, maxObjectSize))
+	if size := aws.ToInt64(output.ContentLength); size > objects.MaxManifestSize {
+		return document, o.describe(fmt.Errorf("its %d bytes exceed the limit of %d", size, objects.MaxManifestSize))
 	}
-	text, err := io.ReadAll(io.LimitReader(output.Body, maxObjectSize))
+	text, err := io.ReadAll(io.LimitReader(output.Body, objects.MaxManifestSize))
 	if err == nil {
 		err = json.Unmarshal(text, &document)
 	}

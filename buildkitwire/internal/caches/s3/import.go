@@ -14,22 +14,17 @@ import (
 // That stays true of its blobs when stock BuildKit writes the manifest again.
 const indexesSuffix = ".lazylayer-v1"
 
-// readManifestAndIndexes returns an empty config if there is no cache yet. It does without indexes that it cannot read.
-func readManifestAndIndexes(ctx context.Context, manifest object) (config cachetypes.CacheConfig, indexes objects.Indexes, err error) {
+// readManifest returns an empty one if there is no cache yet. It does without indexes that it cannot read.
+func readManifest(ctx context.Context, stored object) (manifest objects.Manifest, err error) {
 	var beside errgroup.Group
 	beside.Go(func() (err error) {
-		indexes, err = readJSON[objects.Indexes](ctx, object{manifest.bucket, manifest.key + indexesSuffix})
+		manifest.Indexes, err = readJSON[objects.Indexes](ctx, object{stored.bucket, stored.key + indexesSuffix})
 		return err
 	})
-	config, err = readJSON[cachetypes.CacheConfig](ctx, manifest)
+	manifest.CacheConfig, err = readJSON[cachetypes.CacheConfig](ctx, stored)
 	if besideErr := beside.Wait(); besideErr != nil && err == nil {
 		bklog.G(ctx).Warnf("the s3 cache's indexes cannot be read, so its layers are streamed: %v", besideErr)
-		indexes = nil
+		manifest.Indexes = nil
 	}
-	return config, indexes, err
-}
-
-func readManifest(ctx context.Context, b *bucket) (objects.Manifest, error) {
-	config, indexes, err := readManifestAndIndexes(ctx, object{b, b.manifests[0]})
-	return objects.Manifest{CacheConfig: config, Indexes: indexes}, err
+	return manifest, err
 }

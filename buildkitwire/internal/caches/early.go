@@ -1,0 +1,56 @@
+package caches
+
+import (
+	"context"
+	"sync"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// EarlyOpener is a Backend that can start on a cache before BuildKit asks for it.
+type EarlyOpener interface {
+	// OpenEarly does not block: its result does. ctx ends with the build.
+	OpenEarly(ctx context.Context, sessionID string, attrs map[string]string) LikeliestChain
+}
+
+// LikeliestChain waits for a cache, and returns the chain that a hit is most likely to be on, or none.
+type LikeliestChain func() ([]ocispec.Descriptor, origin.Location)
+
+// NoChain is for a cache that is not opened early. Its import reports any error.
+func NoChain() ([]ocispec.Descriptor, origin.Location) { return nil, origin.Location{} }
+
+// EarlyOpens hands what an [EarlyOpener] has begun to the import of the same session. It is ready when it is zero.
+type EarlyOpens[Opened any] struct {
+	begun syncmap.Map[earlyKey, func() (Opened, error)]
+}
+
+type earlyKey struct{ session, name string }
+
+// Begin keeps the result of open until ctx ends. name tells the cache from the session's others, and must hold no secret.
+func (e *EarlyOpens[Opened]) Begin(ctx context.Context, sessionID, name string, open func() (Opened, error), chainOf func(Opened) ([]ocispec.Descriptor, origin.Location)) LikeliestChain {
+	key, result := earlyKey{sessionID, name}, sync.OnceValues(open)
+	if _, known := e.begun.LoadOrStore(key, result); known {
+		return NoChain
+	}
+	context.AfterFunc(ctx, func() { e.begun.Delete(key) })
+	return func() ([]ocispec.Descriptor, origin.Location) {
+		opened, err := result()
+		if err != nil {
+			return NoChain()
+		}
+		return chainOf(opened)
+	}
+}
+
+// TakeOver returns what one of the sessions has begun, and calls open only if none has.
+func (e *EarlyOpens[Opened]) TakeOver(sessions []string, name string, open func() (Opened, error)) (Opened, error) {
+	for _, id := range sessions {
+		if begun, ok := e.begun.LoadAndDelete(earlyKey{id, name}); ok {
+			open = begun
+		}
+	}
+	return open()
+}
