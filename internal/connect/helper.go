@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"os"
 	"syscall"
 )
 
@@ -25,7 +26,7 @@ type helperPipes struct{ net.Conn }
 // Write leaves the command's end to the reader, which alone gets its status and last words.
 func (p helperPipes) Write(data []byte) (int, error) {
 	n, err := p.Conn.Write(data)
-	if errors.Is(err, syscall.EPIPE) {
+	if errors.Is(err, syscall.EPIPE) || errors.Is(err, os.ErrClosed) { // the second if the reader has already waited for the command
 		return len(data), nil
 	}
 	return n, err
