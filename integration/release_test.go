@@ -34,10 +34,14 @@ func TestModuleCanBeInstalledFromOutside(t *testing.T) {
 }
 
 // makeRelease returns the directory that has it.
-func (s *scene) makeRelease(flags ...string) string {
+func (s *scene) makeRelease(push bool, flags ...string) string {
 	dist, bin := tempDir(s.T), s.TempDir()
-	// The registry speaks plain HTTP.
-	require.NoError(s, os.WriteFile(bin+"/skopeo", fmt.Appendf(nil, "#!/bin/sh\nexec %s \"$@\" --dest-tls-verify=false\n", tool(s.T, "skopeo")), 0o755))
+	// Without skopeo nothing is pushed, so that the subtests which need no pushed image can still run.
+	if skopeo, err := host.Tool("skopeo"); push && err == nil {
+		// The registry speaks plain HTTP.
+		require.NoError(s, os.WriteFile(bin+"/skopeo", fmt.Appendf(nil, "#!/bin/sh\nexec %s \"$@\" --dest-tls-verify=false\n", skopeo), 0o755))
+		flags = append(flags, "--push", s.registry.Address+"/Lazylayer/lazylayer")
+	}
 	command := exec.Command("go", append([]string{"run", "./hack/internal/release", "--version", releaseVersion, "--arch", runtime.GOARCH, "--out", dist}, flags...)...)
 	command.Dir, command.Env = host.Checkout, append(os.Environ(), "PATH="+bin+":"+os.Getenv("PATH"))
 	must(harness.Output(command))(s.T)
@@ -46,7 +50,7 @@ func (s *scene) makeRelease(flags ...string) string {
 
 func TestRelease(t *testing.T) {
 	s := newScene(t)
-	dist := s.makeRelease("--push", s.registry.Address+"/Lazylayer/lazylayer")
+	dist := s.makeRelease(true)
 	require.Equal(t, 4, strings.Count(runIn(t, dist, "sha256sum", "--check", "SHA256SUMS"), ": OK"))
 	image := filepath.Join(dist, "lazylayer-"+releaseVersion+"-image.tar")
 
@@ -67,10 +71,11 @@ func TestRelease(t *testing.T) {
 		requireLazyHit(s.T, s.daemonlessFrom(bin, "", printStamp, s.cacheFlags(chunked)...), stamp)
 	})
 	s.run("made again", func(s *scene) {
-		again := s.makeRelease("--debian-packages", filepath.Join(dist, "lazylayer-"+releaseVersion+"-debian-packages.tar"))
+		again := s.makeRelease(false, "--debian-packages", filepath.Join(dist, "lazylayer-"+releaseVersion+"-debian-packages.tar"))
 		require.Equal(s, string(must(os.ReadFile(dist+"/SHA256SUMS"))(s.T)), string(must(os.ReadFile(again+"/SHA256SUMS"))(s.T)))
 	})
 	s.run("tags", func(s *scene) {
+		tool(s.T, "skopeo")
 		commit := strings.TrimSpace(runIn(s.T, host.Checkout, "git", "rev-parse", "HEAD"))
 		var want []string
 		for _, name := range []string{releaseVersion, "v1", "latest", commit} {
@@ -82,7 +87,10 @@ func TestRelease(t *testing.T) {
 			require.Contains(s, string(must(os.ReadFile("../deploy/"+name))(s.T)), ownRepository+":v1-rootless")
 		}
 	})
-	s.run("rootful image under the action", testTheAction)
+	s.run("rootful image under the action", func(s *scene) {
+		tool(s.T, "skopeo")
+		testTheAction(s)
+	})
 	s.run("image in the GitLab recipe", func(s *scene) { testGitLabRecipe(s, loadImage(s.T, image)) })
 	s.run("image in the Kubernetes recipe", func(s *scene) { testKubernetesRecipe(s, loadImage(s.T, image)) })
 }
