@@ -31,7 +31,7 @@ func TestStockAndOursTakeTurnsOnOneCacheTag(t *testing.T) {
 	}{
 		{stockDaemon, ""},
 		{upgrading, "0 layers mounted lazily, 4 streamed"},
-		{harness.DaemonOptions{Flags: []string{"--upgrade-zstd-cache"}}, "5 layers mounted lazily done"},
+		{harness.DaemonOptions{Flags: []string{"--upgrade-zstd-cache"}}, "5 layers mounted lazily "}, // no comma follows, so none is streamed
 		{lazinessOff, "lazy layers are off: LAZYLAYER_LAZY turns them off"},
 		{stockDaemon, "extracting"},
 		{upgrading, "7 layers mounted lazily, 1 streamed"},

@@ -37,7 +37,7 @@ func TestAnUpgradedCacheIsLazyAndShipsGzip(t *testing.T) {
 			for round := range 2 {
 				build := s.buildAndStop(start(t, upgradingAll), s.smallDockerfile(changedStep(2+round)), append(cache.flags(attributes), pushTo(s.ref("app"))...)...)
 				requireLazyHit(t, build, stamp)
-				require.Contains(t, build.Progress, "4 layers mounted lazily done")
+				require.Equal(t, 1, build.TimesDone("lazylayer: 4 layers mounted lazily"), build.Progress)
 				require.Equal(t, first, requireGzip("app"))
 			}
 

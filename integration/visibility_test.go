@@ -56,7 +56,7 @@ func TestStatusMetricsAndProgressAgreeWithTheWire(t *testing.T) {
 	debugAddress := must(harness.FreeAddress())(t)
 	daemon := start(t, harness.DaemonOptions{Flags: []string{"--debugaddr", debugAddress}})
 	build := s.build(daemon, "RUN cat /app/big > /dev/null", s.importFlags()...)
-	require.Equal(t, 1, strings.Count(build.Progress, " lazylayer: 4 layers mounted lazily done"), build.Progress)
+	require.Equal(t, 1, build.TimesDone("lazylayer: 4 layers mounted lazily"), build.Progress)
 
 	report, metrics := reported[status](t, "status", "--addr", daemon.Address), get(t, "http://"+debugAddress+"/metrics")
 	traffic := s.link.TakeTraffic()

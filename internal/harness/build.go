@@ -105,3 +105,16 @@ func (b Build) Extracted() bool { return strings.Contains(b.Progress, " extracti
 func (b Build) Printed(line string) bool {
 	return regexp.MustCompile(`(?m)^#\d+ \d+\.\d+ ` + regexp.QuoteMeta(line) + `$`).MatchString(b.Progress)
 }
+
+// BuildKit adds the time to a status line only if it took more than 10 ms.
+var finishedStatus = regexp.MustCompile(`(?m)^#\d+ (.*?)(?: \d+\.\ds)? done$`)
+
+// TimesDone counts the status lines that ended with exactly this text, however long they took.
+func (b Build) TimesDone(status string) (count int) {
+	for _, match := range finishedStatus.FindAllStringSubmatch(b.Progress, -1) {
+		if match[1] == status {
+			count++
+		}
+	}
+	return count
+}
