@@ -108,8 +108,11 @@ func firstOf(faults ...fault) fault {
 func redirectToOwnHost(redirects *atomic.Int32) fault {
 	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 		blob, isRedirected := strings.CutPrefix(r.URL.Path, "/downloads")
-		if _, _, isOurs := wanted(r); isOurs && !isRedirected {
-			redirects.Add(1)
+		if first, last, isOurs := wanted(r); isOurs && !isRedirected {
+			// The probe of one byte is not counted. A read does not wait for its answer, so both may be redirected.
+			if last != first {
+				redirects.Add(1)
+			}
 			http.Redirect(w, r, "/downloads"+blob, http.StatusFound)
 			return
 		}

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -47,7 +48,11 @@ func TestARedirectToTheRegistrysOwnHostIsFollowedOnce(t *testing.T) {
 	for mode, options := range bothModes {
 		s.run(mode, func(s *scene) {
 			var redirects atomic.Int32
-			front := s.faultyFront(newTokenGate(s.T, tokenRefusals["403"]).before(redirectToOwnHost(&redirects)))
+			redirect := redirectToOwnHost(&redirects)
+			front := s.faultyFront(newTokenGate(s.T, tokenRefusals["403"]).before(func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+				time.Sleep(50 * time.Millisecond) // so that requests overlap, as on a real network
+				redirect(w, r, registry)
+			}))
 			s.requireAllRead(s.loggedIn(front, options), front, root)
 			require.Positive(s, redirects.Load())
 			require.LessOrEqual(s, int(redirects.Load()), len(s.cacheLayers()))
