@@ -33,7 +33,7 @@ func TestTokensAndSignedURLsAreReusedUntilTheyExpire(t *testing.T) {
 				registry.ServeHTTP(w, r)
 			})
 			gate := newTokenGate(s.T, tokenRefusals["403"])
-			front := s.faultyFront(gate.before(onRanges(&redirects, always, func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
+			front := s.faultyFront(gate.before(onRangesCountingReads(&redirects, func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
 				http.Redirect(w, r, fmt.Sprint("http://", storage, r.URL.Path, "?signature=s3cr3t", epoch.Load()), http.StatusTemporaryRedirect)
 			})))
 			var redirectsBefore, readsBefore int32

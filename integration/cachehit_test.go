@@ -85,7 +85,7 @@ func TestOneRequestFetchesEachIndexAndAShellsFiles(t *testing.T) {
 	s.build(s.ours(), "RUN true", s.cacheFlags(chunked)...)
 	requests := map[digest.Digest]int{}
 	for _, request := range s.link.TakeTraffic().Requests {
-		if !isProbe(request) {
+		if !isProbe(request.Range) {
 			requests[digest.Digest(filepath.Base(request.URI))]++
 		}
 	}

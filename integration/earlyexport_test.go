@@ -15,6 +15,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	bolt "go.etcd.io/bbolt"
 
@@ -107,8 +108,11 @@ func TestTheExportSendsWhatCouldNotBeSentEarly(t *testing.T) {
 		s.run(name, func(s *scene) {
 			repository, daemon := strings.ReplaceAll(name, " ", "-"), s.ours()
 			front := s.faultyFront(onlyWhile(func(r *http.Request) bool { return r.Method == http.MethodPatch }, play))
-			stamp := stampOf(s.T, s.build(daemon, "", harness.CacheFlags(front+"/"+repository, chunked)...))
-			require.Contains(s, daemon.Log(), "a layer is left for the export to send")
+			// Without this wait the export could take the layers over before an early upload has begun.
+			awaitFailure := midStep(s.T, func() {
+				assert.Eventually(s, func() bool { return strings.Contains(daemon.Log(), "a layer is left for the export to send") }, time.Minute, 10*time.Millisecond)
+			})
+			stamp := stampOf(s.T, s.build(daemon, "RUN "+awaitFailure, harness.CacheFlags(front+"/"+repository, chunked)...))
 			s.requireChunked(must(s.registry.Manifest(repository, "latest"))(s.T).Layers)
 			requireLazyHit(s.T, s.build(s.ours(), printStamp, harness.ImportFlags(s.ref(repository))...), stamp)
 		})

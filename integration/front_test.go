@@ -72,6 +72,12 @@ func wanted(r *http.Request) (first, last int64, ok bool) {
 	return first, last, err == nil
 }
 
+// isProbe reports whether a Range header only asks if a layer is still there.
+func isProbe(header string) bool {
+	first, last, _ := strings.Cut(strings.TrimPrefix(header, "bytes="), "-")
+	return first != "" && first == last
+}
+
 // onRanges plays a fault on those that it chooses, and counts them.
 func onRanges(played *atomic.Int32, choose func(r *http.Request) bool, play fault) fault {
 	return onlyWhile(func(r *http.Request) bool {
@@ -81,6 +87,17 @@ func onRanges(played *atomic.Int32, choose func(r *http.Request) bool, play faul
 		played.Add(1)
 		return true
 	}, play)
+}
+
+// onRangesCountingReads plays a fault on every range, but does not count probes. A read does not wait for the answer
+// to its blob's probe, so whether it has learned from that answer depends on the network's speed.
+func onRangesCountingReads(reads *atomic.Int32, play fault) fault {
+	return onRanges(new(atomic.Int32), always, func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+		if !isProbe(r.Header.Get("Range")) {
+			reads.Add(1)
+		}
+		play(w, r, registry)
+	})
 }
 
 // onlyWhile plays a fault on every request, for as long as applies says so.
@@ -104,13 +121,12 @@ func firstOf(faults ...fault) fault {
 	}
 }
 
-// redirectToOwnHost sends ranges to another path, as Google's registry does, and counts them.
+// redirectToOwnHost sends ranges to another path, as Google's registry does, and counts those that are not probes.
 func redirectToOwnHost(redirects *atomic.Int32) fault {
 	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 		blob, isRedirected := strings.CutPrefix(r.URL.Path, "/downloads")
-		if first, last, isOurs := wanted(r); isOurs && !isRedirected {
-			// The probe of one byte is not counted. A read does not wait for its answer, so both may be redirected.
-			if last != first {
+		if _, _, isOurs := wanted(r); isOurs && !isRedirected {
+			if !isProbe(r.Header.Get("Range")) {
 				redirects.Add(1)
 			}
 			http.Redirect(w, r, "/downloads"+blob, http.StatusFound)

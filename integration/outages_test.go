@@ -123,12 +123,12 @@ func TestAFailingMirrorIsPassedOver(t *testing.T) {
 			require.Less(s, int(hung.Load()), 2*blobs, "only the requests that were under way may meet it")
 		})
 		s.run("it answers 404, "+mode, func(s *scene) {
-			var asked atomic.Int32
+			var asked, reads atomic.Int32
 			missing := answerWith(http.StatusNotFound)
-			registry, mirror := s.faultyFront(noFault), s.faultyFront(firstOf(onRanges(&asked, always, missing), missing))
+			registry, mirror := s.faultyFront(noFault), s.faultyFront(firstOf(onRanges(&asked, always, onRangesCountingReads(&reads, missing)), missing))
 			s.requireAllRead(s.mirrored(options, registry, mirror), registry, root)
 			require.Positive(s, asked.Load())
-			require.LessOrEqual(s, int(asked.Load()), blobs)
+			require.LessOrEqual(s, int(reads.Load()), blobs)
 		})
 	}
 	s.run("it drops connection attempts", func(s *scene) {

@@ -86,15 +86,9 @@ func TestAFullyCachedBuildFetchesNoIndex(t *testing.T) {
 	require.Zero(t, executed)
 	for _, request := range s.link.TakeTraffic().Requests {
 		for _, layer := range s.cacheLayers() {
-			require.False(t, request.Method == http.MethodGet && !isProbe(request) && strings.Contains(request.URI, layer.Digest.Encoded()), "%v", request)
+			require.False(t, request.Method == http.MethodGet && !isProbe(request.Range) && strings.Contains(request.URI, layer.Digest.Encoded()), "%v", request)
 		}
 	}
-}
-
-// isProbe reports whether a request only asks if a layer is still there.
-func isProbe(request harness.Request) bool {
-	first, last, _ := strings.Cut(strings.TrimPrefix(request.Range, "bytes="), "-")
-	return first != "" && first == last
 }
 
 func TestCorruptProfilesCostOnlySpeed(t *testing.T) {

@@ -89,7 +89,7 @@ func TestARegistryWithoutRangesCostsOneDownload(t *testing.T) {
 		s.run(name, func(s *scene) {
 			var played atomic.Int32
 			daemon := s.ours()
-			s.requireAllRead(daemon, s.faultyFront(onRanges(&played, always, play)), root)
+			s.requireAllRead(daemon, s.faultyFront(onRangesCountingReads(&played, play)), root)
 			require.Contains(s, daemon.Log(), "layer "+big.String()+" was downloaded whole")
 			require.LessOrEqual(s, int(played.Load()), 2*len(s.cacheLayers()), "one request finds it out, and one downloads")
 		})
