@@ -12,17 +12,17 @@ import (
 const (
 	// MaxBuffered is the most memory that a [Buffered] blob holds.
 	MaxBuffered = 4 << 20
-	// MaxInFlight is the part of it that is left to a source which receives ahead of its reader.
+	// MaxInFlight is the part of MaxBuffered that is reserved for data that the source has received but that
+	// has not been read yet.
 	MaxInFlight = 3 << 20
 
 	blockSize  = 32 << 10
 	windowSize = 512 << 10
 )
 
-// Buffered is an io.ReaderAt whose cost follows bytes, not reads. A blob that is
-// read from front to back, in pieces of any size, costs one range, and so does one
-// that fits in [MaxBuffered], in any order. Other reads fetch the aligned window
-// around them. It does not verify what it reads.
+// Buffered is an io.ReaderAt that turns many small reads into few range requests. Reading a blob from front to
+// back, in pieces of any size, takes one request. So does reading a blob that fits in [MaxBuffered], in any
+// order. Other reads fetch the aligned window around them. Buffered does not verify what it reads.
 type Buffered struct {
 	ctx    context.Context
 	source Source
@@ -31,18 +31,18 @@ type Buffered struct {
 	mu          sync.Mutex
 	blocks      *simplelru.LRU[int64, []byte] // by offset
 	lastReadEnd int64
-	// The range under way, if any, and what is left of it.
+	// The open range request, if any, and the offsets of its unread part.
 	body              io.ReadCloser
 	bodyNext, bodyEnd int64
 }
 
-// NewBuffered makes no request until it is read.
+// NewBuffered returns a Buffered for a blob of the given size. No request is made until the first read.
 func NewBuffered(ctx context.Context, source Source, size int64) *Buffered {
 	blocks, _ := simplelru.NewLRU[int64, []byte](MaxBuffered/blockSize, nil) // the size is positive
 	return &Buffered{ctx: ctx, source: source, size: size, blocks: blocks}
 }
 
-// Size is that of the blob.
+// Size returns the size of the blob.
 func (b *Buffered) Size() int64 { return b.size }
 
 // ReadAt implements io.ReaderAt.
@@ -89,7 +89,7 @@ func (b *Buffered) fetchBlock(start, readEnd int64, isSequential bool) (block []
 	for err == nil && b.bodyNext <= start {
 		block, err = b.receiveBlock()
 	}
-	// The next jump would discard the rest of a window.
+	// Receive the rest of the window now, because the next read at another offset would discard it.
 	for err == nil && b.body != nil && !isSequential && b.bodyEnd-start <= windowSize {
 		_, err = b.receiveBlock()
 	}
@@ -101,7 +101,7 @@ func (b *Buffered) rangeLeadsTo(start int64) bool {
 	return b.body != nil && b.bodyNext <= start && start < b.bodyEnd && isNear
 }
 
-// plan chooses the range for a block that a read lacks.
+// plan chooses the range to request for a missing block.
 func (b *Buffered) plan(start, readEnd int64, isSequential bool) (from, to int64) {
 	switch {
 	case b.size <= MaxBuffered && b.blocks.Len() == 0:
@@ -114,7 +114,8 @@ func (b *Buffered) plan(start, readEnd int64, isSequential bool) (from, to int64
 	}
 }
 
-// receiveBlock keeps the blocks and what may be in flight within MaxBuffered.
+// receiveBlock reads the next block of the open range. It first evicts old blocks, so that the stored blocks
+// and the data in flight stay within MaxBuffered.
 func (b *Buffered) receiveBlock() (block []byte, err error) {
 	for int64(b.blocks.Len())*blockSize+min(b.bodyEnd-b.bodyNext, MaxInFlight+blockSize) > MaxBuffered {
 		_, block, _ = b.blocks.RemoveOldest()
@@ -124,7 +125,7 @@ func (b *Buffered) receiveBlock() (block []byte, err error) {
 		block = make([]byte, length)
 	}
 	block = block[:length]
-	if _, err := io.ReadFull(b.body, block); err == io.EOF { // only the bare one would pass for the end of the blob
+	if _, err := io.ReadFull(b.body, block); err == io.EOF { // callers would mistake io.EOF for the end of the blob
 		return nil, io.ErrUnexpectedEOF
 	} else if err != nil {
 		return nil, err
@@ -136,7 +137,7 @@ func (b *Buffered) receiveBlock() (block []byte, err error) {
 	return block, nil
 }
 
-// Close ends the range under way, and frees the memory.
+// Close ends the open range request and frees the memory.
 func (b *Buffered) Close() error {
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -14,7 +14,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// metered knows how much of its open range is unread.
+// metered is a source that tracks how much of its open range is unread.
 type metered struct {
 	*blob
 	open *bytes.Reader
@@ -34,7 +34,7 @@ func openBuffered(t *testing.T, size int) (*metered, *fetch.Buffered) {
 	return source, reader
 }
 
-// requireRead also checks the bound on memory.
+// requireRead checks the result of a read, and that the reader stays within its memory limit.
 func requireRead(t *testing.T, source *metered, reader *fetch.Buffered, offset, length int) {
 	t.Helper()
 	dest, want := make([]byte, length), source.data[offset:min(offset+length, len(source.data))]

@@ -15,17 +15,16 @@ import (
 
 const (
 	cacheFormat = "chunks-v1"
-	// The cache is dropped a pack at a time, oldest first.
+	// The cache evicts one pack at a time, oldest first.
 	packsPerCache = 32
-	// maxPacks bounds descriptors, and maxRecords memory.
+	// maxPacks limits open file descriptors, and maxRecords limits memory.
 	maxPacks   = 512
 	maxRecords = 4 << 20
 )
 
-// Cache keeps encoded chunks on disk by their digest, whichever blob they came
-// from. It is only ever a shortcut, and is not trusted: a chunk that is lost,
-// wrong or could not be written is fetched again. A chunk belongs to the blob that
-// brought it, and can be removed with that.
+// Cache is the chunk cache. It keeps encoded chunks on disk by their digest, whichever blob they came from. The
+// cache is only an optimization and is not trusted: a chunk that is lost, wrong or could not be written is
+// fetched again. Each chunk belongs to the blob that it was fetched from, and can be removed with that blob.
 // Several processes may use one directory.
 type Cache struct {
 	dir      string
@@ -73,7 +72,7 @@ func (c *Cache) load() error {
 	return nil
 }
 
-// MaxBytes is about how much the cache holds.
+// MaxBytes returns the approximate size limit of the cache.
 func (c *Cache) MaxBytes() int64 { return c.maxBytes }
 
 // Close releases the cache's files. Its Readers must be closed first.
@@ -115,7 +114,7 @@ func (c *Cache) get(sum [sha256.Size]byte) *[]byte {
 	return encoded
 }
 
-// Encoded returns what is stored under the digest of a chunk's content, or nil. Nothing has verified it.
+// Encoded returns the bytes stored under the digest of a chunk's content, or nil. The bytes are not verified.
 func (c *Cache) Encoded(sum [sha256.Size]byte) []byte {
 	if encoded := c.get(sum); encoded != nil {
 		return *encoded
@@ -155,7 +154,7 @@ type cacheWriter struct {
 	writing *pack // guarded by Cache.mu
 }
 
-// put stores chunks whose bytes follow each other in encoded.
+// put stores chunks. encoded is the concatenation of their bytes.
 func (w *cacheWriter) put(chunks []Chunk, encoded []byte) {
 	p, offset, record, err := w.reserve(len(encoded), len(chunks))
 	if err == nil {
@@ -164,7 +163,7 @@ func (w *cacheWriter) put(chunks []Chunk, encoded []byte) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if (errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT)) && len(w.packs) > 0 {
-		oldest := w.packs[0] // the build needs the room more
+		oldest := w.packs[0] // the disk is full, and the build needs the space more than the cache does
 		w.remove(func(p *pack) bool { return p == oldest })
 	}
 	for i := 0; err == nil && i < len(chunks) && !p.closed; i++ {
@@ -190,7 +189,7 @@ func (w *cacheWriter) reserve(size, chunks int) (p *pack, offset, record int64, 
 	return p, offset, record, nil
 }
 
-// evict drops the oldest packs until the rest fits.
+// evict removes the oldest packs until the cache is within its limits.
 func (c *Cache) evict() {
 	var size, records int64
 	packs := len(c.packs)
@@ -206,7 +205,7 @@ func (c *Cache) evict() {
 	})
 }
 
-// remove asks about each pack once, oldest first.
+// remove deletes the packs for which unwanted returns true. It calls unwanted once per pack, oldest first.
 func (c *Cache) remove(unwanted func(*pack) bool) {
 	var kept int
 	for _, p := range c.packs {

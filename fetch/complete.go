@@ -44,7 +44,7 @@ func (r *Reader) Complete(ctx context.Context, bytesPerSecond int64) error {
 	return nil
 }
 
-// Peek returns chunk i. Unlike ReadChunk, it leaves no trace in a profile.
+// Peek returns chunk i. Unlike ReadChunk, it does not record the read in the access profile.
 func (r *Reader) Peek(ctx context.Context, i int) ([]byte, error) {
 	if err := context.Cause(ctx); err != nil {
 		return nil, err
@@ -54,7 +54,7 @@ func (r *Reader) Peek(ctx context.Context, i int) ([]byte, error) {
 	return data, err
 }
 
-// background is the demand of a reader that is no step: it earns no read-ahead.
+// background is the demand function for reads that do not come from a step. Such reads earn no read-ahead credit.
 func (r *Reader) background(i int, tryCache bool, alsoWanted func(int) bool) *flight {
 	r.mu.Lock()
 	defer r.mu.Unlock()

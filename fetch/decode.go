@@ -7,13 +7,14 @@ import (
 	"sync/atomic"
 )
 
-// largeChunk is the size from which all who waited for a chunk share one decoding of it.
+// largeChunk is the chunk size from which all readers that waited for a chunk share one decoded copy.
 const largeChunk = 2 << 20
 
-// demand returns the flight that brings a chunk, or nil if the cache has it and is to be tried.
+// demand requests a chunk and returns its flight. If tryCache is set and the cache has the chunk, it returns nil.
 type demand func(tryCache bool) *flight
 
-// read verifies a chunk each time that it decodes it: the cache holds what arrived.
+// read copies chunk i, from offset on, into dest. It verifies the chunk every time it decodes it, because the
+// cache stores chunks unverified.
 func (r *Reader) read(ctx context.Context, i int, dest []byte, offset int, ask demand) (int, error) {
 	chunk := r.layout.Chunk(i)
 	if offset < 0 || offset > chunk.Size {
@@ -23,7 +24,7 @@ func (r *Reader) read(ctx context.Context, i int, dest []byte, offset int, ask d
 	if n, ok := r.readDecoded(i, dest, offset); ok {
 		return n, nil
 	}
-	// A chunk that fails its check is asked for again, in case it was damaged on the way.
+	// Request a chunk once more if it fails verification, in case it was damaged in transit.
 	var err error
 	for range 2 {
 		if f == nil {
@@ -52,7 +53,7 @@ func (r *Reader) read(ctx context.Context, i int, dest []byte, offset int, ask d
 	return 0, err
 }
 
-// readDecoded reports whether memory or the cache had the chunk.
+// readDecoded copies chunk i into dest from memory or from the chunk cache, and reports whether either had the chunk.
 func (r *Reader) readDecoded(i int, dest []byte, offset int) (int, bool) {
 	if offset == 0 && len(dest) >= r.layout.Chunk(i).Size {
 		d := &decoded{}
@@ -66,13 +67,13 @@ func (r *Reader) readDecoded(i int, dest []byte, offset int) (int, bool) {
 		return 0, false
 	}
 	n := copy(dest, d.data[offset:])
-	if d.served.Add(int64(n)) >= int64(len(d.data)) { // the kernel has all of it now
+	if d.served.Add(int64(n)) >= int64(len(d.data)) { // the kernel now has the whole chunk
 		recent.drop(func(other *decoded) bool { return other == d })
 	}
 	return n, true
 }
 
-// decodeCached leaves d empty unless the cache has a sound copy.
+// decodeCached decodes chunk i from the cache into d. It leaves d empty unless the cache has a valid copy.
 func (r *Reader) decodeCached(i int, d *decoded) {
 	sum := r.layout.Chunk(i).SHA256
 	if encoded := r.cache.get(sum); encoded != nil {
@@ -83,18 +84,18 @@ func (r *Reader) decodeCached(i int, d *decoded) {
 	}
 }
 
-// scratchClass keeps buffers for chunks up to one size, so that a small chunk does not hold on to a large buffer.
+// scratchClass pools the buffers for chunks up to one size, so that a small chunk does not hold a large buffer.
 type scratchClass struct {
 	chunkSize int
 	free      chan []byte
 }
 
-// scratchSlack is for what a frame may hold after its chunk.
+// scratchSlack is extra room for the padding and headers that may follow a chunk in its frame.
 const scratchSlack = 65 << 10
 
 var scratchClasses = []scratchClass{{32 << 10, make(chan []byte, 8)}, {256 << 10, make(chan []byte, 4)}, {512 << 10, make(chan []byte, 4)}}
 
-// classOf returns nil for another tool's large chunk.
+// classOf returns the smallest class that fits a chunk, or nil if none does. Only other tools write such large chunks.
 func classOf(chunkSize int) *scratchClass {
 	for i := range scratchClasses {
 		if chunkSize <= scratchClasses[i].chunkSize {
@@ -114,7 +115,7 @@ type decoded struct {
 	chunk  int
 	once   sync.Once
 	served atomic.Int64
-	users  int // guarded by recentChunks.mu; its list is one
+	users  int // guarded by recentChunks.mu; being in recentChunks.list counts as one user
 }
 
 func (d *decoded) decode(layout Layout, i int, encoded []byte) (err error) {
@@ -129,7 +130,9 @@ func (d *decoded) decode(layout Layout, i int, encoded []byte) (err error) {
 	return err
 }
 
-// weight understates other tools' chunks of 4 MiB and more, which would push all others out, and be pushed out by any.
+// weight is how much the chunk counts towards the memory limit of recentChunks. Other tools' chunks of 4 MiB
+// and more count for less than their size. Otherwise such a chunk would evict all the others, and any other
+// chunk would evict it.
 func (d *decoded) weight() int {
 	size := d.reader.layout.Chunk(d.chunk).Size
 	if class := classOf(size); class != nil {

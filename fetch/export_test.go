@@ -1,6 +1,6 @@
 package fetch
 
-// HeldBytes is the memory of the blocks that are kept.
+// HeldBytes returns the memory used by the stored blocks.
 func (b *Buffered) HeldBytes() (total int) {
 	for _, block := range b.blocks.Values() {
 		total += cap(block)

@@ -12,7 +12,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
-// FuzzHints covers what is read without being trusted: a profile, and a pack's records.
+// FuzzHints fuzzes the parsers of two untrusted inputs: an access profile and a pack's records.
 func FuzzHints(f *testing.F) {
 	f.Add("v1:Y2Bg42bACRjhLAA", binary.LittleEndian.AppendUint32(make([]byte, sha256.Size+8), 5))
 	path := filepath.Join(f.TempDir(), "0"+packSuffix)

@@ -1,7 +1,7 @@
 package fetch
 
-// The cache keeps, beside the chunks of a response, the bytes between them. A later download
-// of the whole blob then needs only what has never arrived.
+// Besides the chunks of a response, the cache keeps the gaps, which are the bytes between the chunks. A later
+// download of the whole blob then needs only the parts that were never fetched.
 
 import (
 	"crypto/sha256"
@@ -14,12 +14,13 @@ import (
 	"sort"
 )
 
-// gapsHeader starts the record of a batch of chunks. The bytes before each chunk follow.
+// gapsHeader starts the record of gaps for a batch of chunks. It is followed by the gap before each chunk.
 type gapsHeader struct {
 	Chunks uint32
-	// Lead is how many bytes the record has from before its first chunk.
+	// Lead is the length of the gap before the batch's first chunk.
 	Lead uint32
-	// Checksum covers chunks and gaps in the blob's order. The cache may have a chunk from another blob, compressed otherwise.
+	// Checksum covers the chunks and gaps in blob order. It detects a cached chunk that came from another blob
+	// and was compressed differently.
 	Checksum uint32
 }
 
@@ -34,7 +35,8 @@ func (r *Reader) gapsKey(firstChunk int) [sha256.Size]byte {
 	return sha256.Sum256(fmt.Appendf(nil, "gaps v1 %s %d", r.cache.owner, r.layout.Chunk(firstChunk).BlobOffset))
 }
 
-// heldBatch returns the record that starts at chunk i, if the cache has all of its chunks.
+// heldBatch returns the record of gaps for the batch that starts at chunk i, if the cache has all of the
+// batch's chunks.
 func (r *Reader) heldBatch(i int) (header gapsHeader, gaps []byte, ok bool) {
 	record := r.cache.get(r.gapsKey(i))
 	if record == nil {
@@ -65,7 +67,7 @@ func (r *Reader) endOfChunkBefore(i int) int64 {
 	return r.layout.Chunk(i - 1).blobEnd()
 }
 
-// Held yields the offset and the length of each part of the blob that the cache has as it arrived, in order.
+// Held yields, in order, the offset and length of each part of the blob that the cache holds exactly as downloaded.
 func (r *Reader) Held() iter.Seq2[int64, int64] {
 	return func(yield func(offset, length int64) bool) {
 		var start, end int64
@@ -90,8 +92,8 @@ func (r *Reader) Held() iter.Seq2[int64, int64] {
 	}
 }
 
-// WriteHeld writes one of those parts. It may fail midway, if the cache has lost some of it since.
-// Only the blob's digest can verify these bytes.
+// WriteHeld writes one of the parts that Held yielded to dest. It may fail midway if the cache has lost some of
+// the part since then. The caller must verify the bytes against the blob's digest.
 func (r *Reader) WriteHeld(dest io.Writer, offset, length int64) error {
 	var batch []byte
 	i := sort.Search(r.layout.Len(), func(i int) bool { return r.layout.Chunk(i).BlobOffset >= offset })

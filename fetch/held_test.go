@@ -33,7 +33,7 @@ func (w watched) ReadRange(ctx context.Context, offset, length int64) (io.ReadCl
 func TestNoByteIsFetchedTwiceAndAllThatArrivedIsHeld(t *testing.T) {
 	for seed := range uint64(20) {
 		random, b := rand.New(rand.NewPCG(seed, 0)), newBlob(seed, 600)
-		// What is left out becomes the gaps between chunks.
+		// The deleted chunks become the gaps between the remaining chunks.
 		layout := slices.DeleteFunc(slices.Clone(b.layout), func(fetch.Chunk) bool { return random.IntN(3) == 0 })
 		var mu sync.Mutex
 		times := make([]int, len(b.layout))
@@ -69,7 +69,7 @@ func TestNoByteIsFetchedTwiceAndAllThatArrivedIsHeld(t *testing.T) {
 func TestAChunkFromAnotherBlobIsNotTakenForThisOnes(t *testing.T) {
 	b, cache := newBlob(1, 1), openCache(t, t.TempDir(), 0)
 	b.readAll(t, cache, 0)
-	// The same content and length, compressed otherwise.
+	// The other blob has a chunk with the same content and length, but compressed differently.
 	other := fetch.NewReader("other", fetch.File(bytes.NewReader(make([]byte, 3*pieceSize))), pieces{
 		{BlobLength: pieceSize, SHA256: [32]byte{1}}, {BlobOffset: pieceSize, BlobLength: pieceSize, SHA256: b.layout[0].SHA256}, {BlobOffset: 2 * pieceSize, BlobLength: pieceSize, SHA256: [32]byte{2}},
 	}, cache)
@@ -90,7 +90,7 @@ func TestAPrefetchBecomesUrgentWhenItIsWaitedFor(t *testing.T) {
 	require.NoError(t, reader.Close())
 }
 
-// testdata/gaps-v1 has what a read of the second chunk has left, of a blob that is "AB123CD45". Never write it again.
+// testdata/gaps-v1 holds the cache left by reading the second chunk of the blob "AB123CD45". Never regenerate it.
 func TestVersion1Gaps(t *testing.T) {
 	dir := t.TempDir()
 	require.NoError(t, os.CopyFS(filepath.Join(dir, "chunks-v1"), os.DirFS("testdata/gaps-v1")))

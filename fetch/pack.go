@@ -16,14 +16,14 @@ const (
 	packSuffix    = ".pack"
 	recordsSuffix = ".records"
 	recordSize    = sha256.Size + 8 + 4
-	// maxEncodedSize keeps a damaged record from costing memory.
+	// maxEncodedSize keeps a damaged record from causing a huge allocation.
 	maxEncodedSize = 40 << 20
 )
 
-// pack is an append-only file of chunks, beside a file of records that place
-// them. One file per chunk would cost as much as extracting the layer.
+// pack is an append-only file of chunks, with a second file of records that give each chunk's position. One
+// file per chunk would cost as much as extracting the layer.
 //
-// Nothing is synced: a torn write fails its check like any other damage.
+// Nothing is synced, because a torn write fails verification like any other damage.
 type pack struct {
 	owner      owner
 	data       *os.File
@@ -41,7 +41,7 @@ type place struct {
 	size   uint32
 }
 
-// owner stands for a blob in the names of its packs.
+// owner identifies a blob in the file names of the blob's packs.
 type owner string
 
 func ownerOf(name string) owner {
@@ -54,7 +54,7 @@ func ownerOfPack(path string) owner { return owner(filepath.Ext(strings.TrimSuff
 func (p *pack) diskSize() int64 { return p.size + p.records*recordSize }
 
 func createPack(dir string, blob owner) (*pack, error) {
-	if err := os.MkdirAll(dir, 0o700); err != nil { // it may have been deleted under us
+	if err := os.MkdirAll(dir, 0o700); err != nil { // the directory may have been deleted since the cache was opened
 		return nil, err
 	}
 	data, err := os.CreateTemp(dir, fmt.Sprintf("%016x-*%s%s", time.Now().UnixNano(), blob, packSuffix))
@@ -69,7 +69,7 @@ func createPack(dir string, blob owner) (*pack, error) {
 	return p, nil
 }
 
-// openPack adds the pack's chunks to places.
+// openPack opens an existing pack and adds its chunks to places.
 func openPack(path string, places map[[sha256.Size]byte]place) (*pack, error) {
 	info, err := os.Stat(path)
 	if err != nil {
@@ -91,7 +91,8 @@ func openPack(path string, places map[[sha256.Size]byte]place) (*pack, error) {
 	return p, nil
 }
 
-// readRecords returns what it can: without records, a pack just waits for eviction.
+// readRecords returns as many records as it can read, and ignores errors. A pack without records is unused
+// until it is evicted.
 func readRecords(path string) []byte {
 	file, err := os.Open(path)
 	if err != nil {

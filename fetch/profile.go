@@ -9,14 +9,14 @@ import (
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
-// Profile says which chunks of a blob were read, and roughly when. It is text,
-// and only ever a hint. The empty Profile says that none were.
+// Profile is an access profile: it says which chunks of a blob were read, and roughly when. It is text, and
+// only ever a hint. The empty Profile means that no chunk was read.
 type Profile string
 
-// readClock orders first reads across Readers.
+// readClock is a counter that orders the first reads of chunks across all Readers.
 var readClock atomic.Uint32
 
-// Record returns what each Reader has been asked for so far.
+// Record returns the access profile of each Reader, covering all reads so far.
 func Record(readers []*Reader) []Profile {
 	firstReads := make([][]uint32, len(readers))
 	for i, r := range readers {
@@ -31,7 +31,7 @@ func Record(readers []*Reader) []Profile {
 	return profiles
 }
 
-// wavesOf ranks the times of all blobs' chunks together.
+// wavesOf converts read times to wave numbers. It ranks the chunks of all blobs together.
 func wavesOf(reads [][]uint32) [][]byte {
 	times := slices.DeleteFunc(slices.Concat(reads...), func(time uint32) bool { return time == 0 })
 	slices.Sort(times)
@@ -51,11 +51,12 @@ func wavesOf(reads [][]uint32) [][]byte {
 // Moment is a point in the order of this process's reads.
 type Moment uint32
 
-// Now returns the moment that all later reads come after.
+// Now returns a Moment that comes before all later reads.
 func Now() Moment { return Moment(readClock.Add(1)) }
 
-// ReadsSince returns a byte for each chunk of each Reader: 1 to 16 for how early it was read after start. One that
-// was not has 254 if it has been warmed, 255 if it was read before, and otherwise 0.
+// ReadsSince returns one byte for each chunk of each Reader. A chunk that was read after start has 1 to 16,
+// where 1 is the earliest. Any other chunk has 255 if it was read before start, 254 if it was only warmed, and
+// otherwise 0.
 func ReadsSince(readers []*Reader, start Moment) [][]byte {
 	reads, hidden := make([][]uint32, len(readers)), make([][]byte, len(readers))
 	for i, r := range readers {
@@ -82,8 +83,8 @@ func ReadsSince(readers []*Reader, start Moment) [][]byte {
 	return seen
 }
 
-// likelyFirstReads lets each warmed chunk fare as the last planned one before
-// it that was not warmed, and whose use could therefore be seen.
+// likelyFirstReads returns each chunk's first read time, with an estimate for warmed chunks, whose reads are
+// not visible here. A warmed chunk takes the time of the nearest earlier chunk that was planned but not warmed.
 func (r *Reader) likelyFirstReads() []uint32 {
 	reads := slices.Clone(r.firstRead)
 	var witness uint32
@@ -104,9 +105,9 @@ type plannedRun struct {
 	wave   byte
 }
 
-// Replay starts fetching what each Reader's profile lists, what was read first
-// going first, and returns at once. Reads overtake it. It returns, for each
-// Reader, why its profile was left out, or nil.
+// Replay starts fetching the chunks in each Reader's profile, earliest reads first, and returns at once. Actual
+// reads take priority over these requests. For each Reader, Replay returns the reason why its profile was
+// ignored, or nil.
 func Replay(readers []*Reader, profiles []Profile) []error {
 	var plan []plannedRun
 	errs := make([]error, len(readers))
@@ -153,8 +154,8 @@ func (r *Reader) isPlanned(i int) bool { return r.planned[i] != 0 }
 
 func (r *Reader) plannedAndMissing(i int) bool { return r.isPlanned(i) && r.missing(i) }
 
-// Waves returns, for each chunk, how early it is expected to be read: 1 is the
-// earliest, and 0 not at all.
+// Waves returns, for each chunk, how early it is expected to be read. 1 is the earliest, and 0 means that no
+// read is expected.
 func (r *Reader) Waves() []byte {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -168,7 +169,8 @@ func (r *Reader) Expect(i int) {
 	r.planned[i] = cmp.Or(r.planned[i], waves.Last)
 }
 
-// WarmChunk is ReadChunk for a cache above this one, which will hide whether the chunk is used.
+// WarmChunk is like ReadChunk, for a read that only fills a higher cache such as the kernel's page cache. That
+// cache will then hide from the Reader whether a step uses the chunk.
 func (r *Reader) WarmChunk(ctx context.Context, i int, dest []byte, offset int) (int, error) {
 	r.mu.Lock()
 	r.warmed[i] = r.isPlanned(i)

@@ -29,7 +29,8 @@ func replay(reader *fetch.Reader, profile fetch.Profile) error {
 	return fetch.Replay([]*fetch.Reader{reader}, []fetch.Profile{profile})[0]
 }
 
-// requireReplay expects the profile to fetch these chunks before any is read, and so many between them.
+// requireReplay checks that the profile fetches the given chunks before any read. between is the number of
+// other chunks that are fetched because they lie between the given ones.
 func (b *blob) requireReplay(t *testing.T, profile fetch.Profile, between int, chunks ...int) {
 	t.Helper()
 	reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
@@ -51,7 +52,7 @@ func TestReplayFetchesWhatWasReadInFewRequests(t *testing.T) {
 	require.LessOrEqual(t, b.requests, 4)
 }
 
-// The text is frozen: registries hold it.
+// The profile's text is frozen, because registries store profiles in this format.
 func TestVersion1Profile(t *testing.T) {
 	newBlob(1, 40).requireReplay(t, "v1:Y2Bg42bACRjhLAA", 26, 30, 2, 3)
 }

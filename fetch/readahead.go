@@ -8,34 +8,34 @@ import (
 
 const (
 	minWindow = 32 << 10
-	// maxWindow is the longest request.
+	// maxWindow is the maximum length of a request.
 	maxWindow = 4 << 20
-	// maxLead is how far reading alone lets fetching run ahead.
+	// maxLead limits how far read-ahead can get ahead of the reader on the credit earned by reading alone.
 	maxLead = 32 << 20
-	// freeMisses earn nothing: any step has a few.
+	// freeMisses is the number of initial cache misses that earn no credit, because every step has a few.
 	freeMisses = 4
 
-	// speculativeBytes fill a gigabit link, and are all that a read which a
-	// process waits for can find ahead of it.
+	// speculativeBytes limits the speculative data in flight. It is enough to fill a gigabit link, and is the
+	// most that can be queued ahead of a read that a process is waiting for.
 	speculativeBytes = 12 << 20
-	// maxSpeculativeRequests leaves some of a registry's connections to such reads.
+	// maxSpeculativeRequests leaves some of a registry's connections free for reads that a process is waiting for.
 	maxSpeculativeRequests = 12
 )
 
-// speculation admits requests that nobody waits for yet, from all Readers in turn.
+// speculation limits the requests that no read is waiting for yet. All Readers share it, and are served in turn.
 var speculation = semaphore.NewWeighted(speculativeBytes)
 
-// readAhead decides how much to fetch beyond what was asked for. Fetching spends
-// credit. Reading earns it, so a step that uses what arrives ends up streaming
-// the blob. So does waiting: a miss earns what the link could have carried
-// meanwhile, so many scattered reads cost at most twice the whole blob's time.
+// readAhead decides how much to fetch beyond what was asked for, by keeping a credit in bytes. Fetching spends
+// credit. Reading earns credit, so a step that uses what arrives ends up streaming the blob. A cache miss also
+// earns credit: the bytes that the link could have carried during the wait. So many scattered reads take at
+// most twice as long as downloading the whole blob.
 type readAhead struct {
 	used, waited, fetched int64 // blob bytes
 	misses                int
 
-	next     int  // the chunk to go on from
+	next     int  // the chunk at which read-ahead continues
 	running  bool // a goroutine is spending the credit
-	finished bool // it found nothing missing
+	finished bool // read-ahead found no missing chunk
 
 	latency  time.Duration // the shortest wait for a first byte
 	carried  int64
@@ -47,20 +47,20 @@ func (a *readAhead) credit() int64 { return a.used + min(a.used, maxLead) + a.wa
 // window is the length of a request for a missed chunk.
 func (a *readAhead) window() int64 { return min(max(a.credit(), minWindow), maxWindow) }
 
-// stride is the length of a speculative request. It grows, so that requests stay few.
+// stride is the length of a speculative request. It grows with the bytes fetched, to keep the number of requests low.
 func (a *readAhead) stride() int64 { return min(max(a.fetched/2, 2*minWindow), maxWindow) }
 
 func (a *readAhead) due() bool { return !a.finished && a.credit() >= a.stride() }
 
 func (a *readAhead) miss() {
-	// Until requests have measured the link, it is taken for a gigabit.
+	// Assume a gigabit link until requests have measured the real speed.
 	const assumedBytes, assumedTime = 4 << 20, 32 * time.Millisecond
 	if a.misses++; a.misses > freeMisses {
 		a.waited += int64(float64(a.carried+assumedBytes) * a.latency.Seconds() / (a.carrying + assumedTime).Seconds())
 	}
 }
 
-// measure takes in a request that has ended.
+// measure records the latency and throughput of a finished request.
 func (a *readAhead) measure(latency, carrying time.Duration, bytes int64) {
 	if a.latency == 0 || latency < a.latency {
 		a.latency = latency
@@ -74,11 +74,12 @@ func (r *Reader) spendCredit() {
 	}
 }
 
-// nextStride returns nil, and so ends the read-ahead, if no request is due.
+// nextStride returns the chunks for the next read-ahead request. If no request is due it returns nil, which
+// ends the read-ahead.
 func (r *Reader) nextStride() []int {
 	a, count := &r.ahead, r.layout.Len()
 	for skipped := 0; a.due(); skipped++ {
-		// Another tool's chunk may be too long for a guess.
+		// Skip a chunk that is too long to fetch speculatively. Other tools can write such chunks.
 		if i := (a.next + skipped) % count; r.missing(i) && r.layout.Chunk(i).BlobLength <= maxWindow {
 			run := r.extend([]int{i}, a.stride(), r.missing)
 			a.next = run[len(run)-1] + 1
@@ -91,8 +92,8 @@ func (r *Reader) nextStride() []int {
 	return nil
 }
 
-// speculate waits for room on the link, and only then has choose pick a run of
-// about size bytes, under the lock. It reports whether it started one.
+// speculate waits until the speculation limit allows a request of about size bytes. It then calls choose, with
+// r.mu held, to pick the chunks. It reports whether it started a request.
 func (r *Reader) speculate(size int64, choose func() []int) bool {
 	weight := min(max(size, speculativeBytes/maxSpeculativeRequests), maxWindow)
 	if speculation.Acquire(r.ctx, weight) != nil {

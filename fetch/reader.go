@@ -24,14 +24,13 @@ func (c Chunk) blobEnd() int64 { return c.BlobOffset + c.BlobLength }
 type Layout interface {
 	Len() int
 	Chunk(i int) Chunk
-	// Decode returns chunk i's bytes only if they match its digest. It returns
-	// them in scratch if that is large enough, and never in encoded.
+	// Decode returns chunk i's bytes only if they match the chunk's digest. The result uses scratch if scratch
+	// is large enough, and never shares memory with encoded.
 	Decode(i int, encoded, scratch []byte) ([]byte, error)
 }
 
-// Reader reads the chunks of one blob through a cache. Readers of one chunk
-// share a request, and a request takes along the neighbours that are likely to
-// be wanted next.
+// Reader reads the chunks of one blob through the chunk cache. Concurrent reads of one chunk share a request,
+// and a request also fetches the neighbouring chunks that are likely to be read next.
 type Reader struct {
 	source Source
 	layout Layout
@@ -45,16 +44,16 @@ type Reader struct {
 	mu      sync.Mutex
 	flights map[int]*flight
 	ahead   readAhead
-	// Per chunk: when it was first and last read, by readClock, and the wave in
-	// which it is prefetched. Zero is never.
+	// For each chunk: the readClock times of its first and last read, and the wave in which it is prefetched.
+	// Zero means never.
 	firstRead []uint32
 	lastRead  []uint32
 	planned   []byte
 	warmed    []bool
-	arrived   []bool // from this blob, and not only from another with the same content
+	arrived   []bool // the chunk was fetched from this blob, not only from another blob with the same content
 }
 
-// NewReader returns a Reader whose chunks the cache keeps under name. It makes no request until it is read.
+// NewReader returns a Reader whose chunks the cache stores under name. No request is made until the first read.
 func NewReader(name string, source Source, layout Layout, cache *Cache) *Reader {
 	r := &Reader{
 		source: source, layout: layout, cache: &cacheWriter{Cache: cache, owner: ownerOf(name)}, flights: map[int]*flight{},
@@ -65,7 +64,7 @@ func NewReader(name string, source Source, layout Layout, cache *Cache) *Reader 
 	return r
 }
 
-// Close stops the requests under way and waits for them.
+// Close cancels the requests in progress and waits for them to end.
 func (r *Reader) Close() error {
 	r.mu.Lock()
 	r.cancel(errors.New("the blob was closed"))
@@ -75,8 +74,7 @@ func (r *Reader) Close() error {
 	return nil
 }
 
-// ReadChunk copies chunk i, from offset on, into dest, and returns how many
-// bytes that were.
+// ReadChunk copies chunk i, from offset on, into dest, and returns the number of bytes copied.
 func (r *Reader) ReadChunk(ctx context.Context, i int, dest []byte, offset int) (int, error) {
 	var missed time.Time
 	n, err := r.read(ctx, i, dest, offset, func(tryCache bool) *flight {
@@ -92,16 +90,16 @@ func (r *Reader) ReadChunk(ctx context.Context, i int, dest []byte, offset int) 
 	return n, err
 }
 
-// TakeWaited returns how long calls of ReadChunk have waited for the source, in
-// sum, since it was last called.
+// TakeWaited returns the total time that ReadChunk calls have waited for the source since the last call of TakeWaited.
 func (r *Reader) TakeWaited() time.Duration { return time.Duration(r.waited.Swap(0)) }
 
-// stepDemand is the demand of a step, which is recorded and earns read-ahead.
+// stepDemand is the demand function for a step's reads. They are recorded in the access profile and earn
+// read-ahead credit.
 func (r *Reader) stepDemand(i int, tryCache bool) *flight {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	chunk := r.layout.Chunk(i)
-	// What was foreseen earns no read-ahead: whoever foresaw it knows better.
+	// A planned chunk earns no read-ahead credit, because the plan predicts reads better than read-ahead does.
 	if r.firstRead[i] == 0 {
 		if r.firstRead[i] = readClock.Add(1); !r.isPlanned(i) {
 			r.ahead.used += chunk.BlobLength
@@ -126,8 +124,8 @@ func (r *Reader) stepDemand(i int, tryCache bool) *flight {
 	return r.watch(i)
 }
 
-// Prefetch starts fetching the given chunks, and returns at once. Neighbours
-// share a request. A failure is left for a later read to meet.
+// Prefetch starts fetching the given chunks, and returns at once. Neighbouring chunks share a request. Errors
+// are ignored, because a later read of the chunk will request it again.
 func (r *Reader) Prefetch(chunks []int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -147,7 +145,7 @@ func (r *Reader) Prefetch(chunks []int) {
 	}
 }
 
-// extend adds the wanted chunks that follow run, up to a request of length bytes.
+// extend appends to run the wanted chunks that follow it, as long as the request stays within length bytes.
 func (r *Reader) extend(run []int, length int64, wanted func(int) bool) []int {
 	blobLimit := r.layout.Chunk(run[0]).BlobOffset + length
 	for i := run[0] + 1; i < r.layout.Len() && r.layout.Chunk(i).blobEnd() <= blobLimit && r.near(run[len(run)-1], i); i++ {
@@ -158,7 +156,7 @@ func (r *Reader) extend(run []int, length int64, wanted func(int) bool) []int {
 	return run
 }
 
-// blobSpan is the length of the request for a run, and blobBytes the part without gaps.
+// blobSpan returns the length of the request for a run. blobBytes returns that length without the gaps.
 func (r *Reader) blobSpan(run []int) int64 {
 	return r.layout.Chunk(run[len(run)-1]).blobEnd() - r.layout.Chunk(run[0]).BlobOffset
 }
@@ -172,7 +170,7 @@ func (r *Reader) blobBytes(run []int) (total int64) {
 
 func (r *Reader) missing(i int) bool { return r.flights[i] == nil && !r.cache.has(r.layout.Chunk(i)) }
 
-// near reports whether the bytes between two chunks cost less than a request.
+// near reports whether downloading the bytes between two chunks is cheaper than making another request.
 func (r *Reader) near(earlier, later int) bool {
 	const maxGap = 256 << 10 // two milliseconds at 1 Gbit/s
 	return r.layout.Chunk(later).BlobOffset-r.layout.Chunk(earlier).blobEnd() <= maxGap

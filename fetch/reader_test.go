@@ -22,7 +22,7 @@ const pieceSize = 8 << 10
 
 var errMismatch = errors.New("digest mismatch")
 
-// pieces is a layout whose chunks are stored as they are.
+// pieces is a layout whose chunks are not compressed.
 type pieces []fetch.Chunk
 
 func (p pieces) Len() int                { return len(p) }
@@ -35,7 +35,7 @@ func (p pieces) Decode(i int, encoded, scratch []byte) ([]byte, error) {
 	return append(scratch[:0], encoded...), nil
 }
 
-// blob is a source that counts its requests, and can hold them back or damage them.
+// blob is a source that counts its requests, and can block them or damage their responses.
 type blob struct {
 	data   []byte
 	layout pieces
@@ -90,7 +90,7 @@ func (b *blob) read(reader *fetch.Reader, i int) error {
 	return err
 }
 
-// readAll reads the chunks in turn with a new Reader, and returns what that cost.
+// readAll reads the chunks in order with a new Reader, and returns the number of requests and of bytes sent.
 func (b *blob) readAll(t *testing.T, cache *fetch.Cache, chunks ...int) (requests, sent int) {
 	t.Helper()
 	b.requests, b.sent = 0, 0
@@ -126,7 +126,7 @@ func TestReadersOfOneChunkShareARequest(t *testing.T) {
 	b := newBlob(1, 1)
 	reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
 	b.gate.Lock()
-	// The first reader gives up, which must not cost the others their bytes.
+	// The first reader cancels its read. The other readers must still get their bytes.
 	impatient, cancel := context.WithCancel(t.Context())
 	cancel()
 	_, err := reader.ReadChunk(impatient, 0, make([]byte, 1), 0)

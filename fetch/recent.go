@@ -5,7 +5,8 @@ import (
 	"sync"
 )
 
-// recentChunks keeps some chunks decoded: the kernel reads a large one in parts, and small files may share one.
+// recentChunks keeps recently read chunks decoded in memory, because the kernel reads a large chunk in several
+// parts, and several small files may share one chunk.
 type recentChunks struct {
 	mu   sync.Mutex
 	list []*decoded // oldest first
@@ -13,7 +14,8 @@ type recentChunks struct {
 
 var recent recentChunks
 
-// acquire returns the chunk, which is empty if the cache lacks it, until release.
+// acquire returns the decoded chunk, which stays valid until the caller calls release. Its data is nil if the
+// chunk cache lacks the chunk.
 func (c *recentChunks) acquire(r *Reader, i int) *decoded {
 	c.mu.Lock()
 	at := slices.IndexFunc(c.list, func(d *decoded) bool { return d.reader == r && d.chunk == i })
@@ -29,7 +31,7 @@ func (c *recentChunks) acquire(r *Reader, i int) *decoded {
 	return d
 }
 
-// offer takes over a chunk that was decoded elsewhere.
+// offer takes ownership of a chunk that the caller has decoded, and either keeps it or frees it.
 func (c *recentChunks) offer(r *Reader, i int, d *decoded, worthKeeping bool) {
 	if !worthKeeping {
 		d.free()
@@ -81,7 +83,7 @@ func (d *decoded) leave() {
 	}
 }
 
-// DecodeAhead has another core get chunk i ready, if the cache has it.
+// DecodeAhead decodes chunk i in the background if the cache has it, so that the chunk is ready for the next read.
 func (r *Reader) DecodeAhead(i int) {
 	if r.IsCached(i) {
 		go func() { recent.release(recent.acquire(r, i)) }()

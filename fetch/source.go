@@ -7,11 +7,11 @@ import (
 
 // Source reads ranges of one blob. It is safe for concurrent use.
 type Source interface {
-	// ReadRange streams length bytes from offset, for as long as ctx lives.
+	// ReadRange streams length bytes from offset. The stream ends early if ctx is cancelled.
 	ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error)
 }
 
-// File returns a Source for a blob that is at hand, such as an *os.File.
+// File returns a Source that reads a blob from an io.ReaderAt, such as an *os.File.
 func File(blob io.ReaderAt) Source { return fileSource{blob} }
 
 type fileSource struct{ blob io.ReaderAt }
@@ -20,7 +20,7 @@ func (f fileSource) ReadRange(_ context.Context, offset, length int64) (io.ReadC
 	return io.NopCloser(io.NewSectionReader(f.blob, offset, length)), nil
 }
 
-// ReaderAt returns a view of source in which each ReadAt is one range.
+// ReaderAt adapts source to io.ReaderAt. Each ReadAt call makes one range request.
 func ReaderAt(ctx context.Context, source Source) io.ReaderAt {
 	return readerAtFunc(func(dest []byte, offset int64) (int, error) {
 		body, err := source.ReadRange(ctx, offset, int64(len(dest)))
@@ -36,7 +36,7 @@ type readerAtFunc func(dest []byte, offset int64) (int, error)
 
 func (f readerAtFunc) ReadAt(dest []byte, offset int64) (int, error) { return f(dest, offset) }
 
-// Probe makes sure that a source has a blob of the given size, with one request.
+// Probe checks with one request that source has a blob of the given size.
 func Probe(ctx context.Context, source Source, size int64) error {
 	_, err := ReaderAt(ctx, source).ReadAt(make([]byte, 1), size-1)
 	return err

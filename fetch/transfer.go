@@ -27,12 +27,13 @@ func getBuffer(size int) *[]byte {
 	return buffer
 }
 
-// flight is a chunk on its way. The chunks of a request that nobody waits for, as most are, share one.
+// flight tracks a chunk that is being downloaded. Most chunks have no waiting reader, and those share one
+// flight per request.
 type flight struct {
-	priority *ranges.Priority // of its request; nil if that is urgent
+	priority *ranges.Priority // the request's priority; nil if the request is urgent
 
-	requested int64         // bytes, if a background reader made the request for this chunk
-	landed    chan struct{} // nil until someone waits
+	requested int64         // the request's size in bytes, if a background read of this chunk started it
+	landed    chan struct{} // nil until a reader waits for the chunk
 	encoded   []byte
 	err       error
 }
@@ -46,14 +47,15 @@ func (f *flight) wait(ctx context.Context) ([]byte, error) {
 	}
 }
 
-// hurry keeps the request from queueing behind others that nobody waits for.
+// hurry raises the request's priority, so that the request does not queue behind speculative requests.
 func (f *flight) hurry() {
 	if f.priority != nil {
 		f.priority.Raise()
 	}
 }
 
-// watch returns the flight of chunk i, or nil. The caller holds r.mu.
+// watch returns a flight that the caller can wait on for chunk i, or nil if the chunk is not being downloaded.
+// The caller holds r.mu.
 func (r *Reader) watch(i int) *flight {
 	if f := r.flights[i]; f != nil && f.landed == nil {
 		r.flights[i] = &flight{priority: f.priority, landed: make(chan struct{})}
@@ -61,8 +63,9 @@ func (r *Reader) watch(i int) *flight {
 	return r.flights[i]
 }
 
-// start fetches some chunks, and then calls ended unless it is nil. Only the first is urgent, if
-// isDemand is set. The caller holds r.mu.
+// start begins fetching the wanted chunks, in one or more requests. If isDemand is set, the first request is
+// urgent; the others never are. When all requests have ended, start calls ended unless it is nil. The caller
+// holds r.mu.
 func (r *Reader) start(wanted []int, isDemand bool, ended func()) {
 	runs := r.requestsFor(wanted)
 	var left atomic.Int32
@@ -83,15 +86,16 @@ func (r *Reader) start(wanted []int, isDemand bool, ended func()) {
 			}
 		}
 		if r.ctx.Err() != nil {
-			go transfer() // it only fails the flights, and Close is already waiting
+			go transfer() // not tracked, because Close is already waiting; the transfer only fails the flights
 		} else {
 			r.transfers.Go(transfer)
 		}
 	}
 }
 
-// requestsFor groups chunks into runs without holes, so that no byte has to be fetched again. A run takes
-// along what lies between wanted chunks, and ends where some of that has arrived or is on its way.
+// requestsFor groups the wanted chunks into contiguous runs, one per request, so that no byte has to be fetched
+// twice. A run includes the chunks between wanted chunks. It ends where one of those has already been fetched
+// or is being downloaded.
 func (r *Reader) requestsFor(wanted []int) [][]int {
 	runs := [][]int{{wanted[0]}}
 	for n, i := range wanted[1:] {
@@ -110,8 +114,8 @@ func (r *Reader) requestsFor(wanted []int) [][]int {
 	return runs
 }
 
-// startOf is where the request for a run begins. It takes along a short gap before the first chunk,
-// which would otherwise cost a request of its own when the blob is completed.
+// startOf returns the offset at which the request for a run begins. The request includes a short gap before the
+// first chunk, because that gap would otherwise need its own request when the rest of the blob is downloaded.
 func (r *Reader) startOf(run []int) int64 {
 	const maxLead = 16 << 10
 	offset := r.layout.Chunk(run[0]).BlobOffset
@@ -121,7 +125,7 @@ func (r *Reader) startOf(run []int) int64 {
 	return offset
 }
 
-// stream stores chunks as they arrive. It returns those that did not.
+// stream requests a run of chunks and stores them as they arrive. It returns the chunks that did not arrive.
 func (r *Reader) stream(ctx context.Context, run []int) (unread []int, err error) {
 	if err := context.Cause(ctx); err != nil {
 		return run, err
@@ -150,7 +154,7 @@ func (r *Reader) stream(ctx context.Context, run []int) (unread []int, err error
 	return nil, nil
 }
 
-// receive stores a batch of chunks, and after them the record of the gaps before each.
+// receive reads a batch of chunks from body and stores them, followed by the record of the gaps between them.
 func (r *Reader) receive(body io.Reader, position int64, batch []int) error {
 	size := int(r.layout.Chunk(batch[len(batch)-1]).blobEnd() - position)
 	buffer := getBuffer(size + gapsHeaderSize)
@@ -170,13 +174,13 @@ func (r *Reader) receive(body io.Reader, position int64, batch []int) error {
 		}
 		chunks, gaps, encoded, position = append(chunks, chunk), gaps[gap:], encoded[chunk.BlobLength:], chunk.blobEnd()
 	}
-	_, _ = binary.Encode(record, binary.LittleEndian, header) // it has the room
+	_, _ = binary.Encode(record, binary.LittleEndian, header) // cannot fail: record has room for the header
 	r.cache.put(append(chunks, Chunk{BlobLength: int64(len(record)), SHA256: r.gapsKey(batch[0])}), *buffer)
 	r.land(batch, *buffer, nil)
 	return nil
 }
 
-// nextBatch ends early at a chunk that someone waits for.
+// nextBatch returns the chunks of run to store next. A batch ends early at a chunk that a reader is waiting for.
 func (r *Reader) nextBatch(run []int) []int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -187,8 +191,8 @@ func (r *Reader) nextBatch(run []int) []int {
 	return run[:n]
 }
 
-// land ends flights, whose bytes follow each other in encoded. Those who wait
-// get them directly, so that reads go on when the cache cannot be written.
+// land ends the flights of run. encoded is the concatenation of the chunks' bytes. Waiting readers get the
+// bytes directly, so that reads still work when the cache cannot be written.
 func (r *Reader) land(run []int, encoded []byte, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

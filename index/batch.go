@@ -20,27 +20,27 @@ const (
 	batchSize = 512 << 10
 )
 
-// batch is a run of whole frames on its way through the writer.
+// batch is a group of whole frames that are compressed and written together.
 type batch struct {
 	tar     []byte
 	frames  []frame
-	entries []scannedEntry // those whose last byte is in this batch or before
+	entries []scannedEntry // the entries whose last byte is in this batch or an earlier one
 
 	blob       []byte
 	compressed chan struct{}
-	slots      chan struct{} // where the slot that this batch holds came from
+	slots      chan struct{} // the semaphore that this batch took its slot from
 }
 
 type frame struct {
 	tarStart, tarEnd int   // in batch.tar
-	chunk            Chunk // Size is zero in a frame that is no chunk
-	isReusable       bool  // it holds a piece of one file, and nothing else
+	chunk            Chunk // Size is zero if the frame holds no chunk
+	isReusable       bool  // the frame holds a piece of one file and nothing else
 }
 
 type scannedEntry struct {
 	header     *tar.Header
 	chunks     int
-	fileDigest digest.Digest // of a split file
+	fileDigest digest.Digest // set only for a file of several chunks
 }
 
 var batchPool = sync.Pool{New: func() any {
@@ -53,8 +53,8 @@ func newBatch() *batch {
 	return b
 }
 
-// compress encodes each frame on its own, so that the result cannot depend on
-// how the work was spread. Offsets are left relative to b.blob.
+// compress encodes each frame on its own, so that the output does not depend on how the work was divided among
+// cores. The chunks' offsets are left relative to b.blob.
 func (b *batch) compress(encoder *zstd.Encoder, stored StoredFrames) {
 	var reusable [][sha256.Size]byte
 	for i := range b.frames {
@@ -101,7 +101,7 @@ func (s *batcher) startFrame(f frame) error {
 	return nil
 }
 
-// extendFrame adds n bytes to the last frame and returns them to be filled.
+// extendFrame adds n bytes to the last frame and returns them for the caller to fill.
 func (s *batcher) extendFrame(n int) []byte {
 	b := s.batch
 	start := len(b.tar)
@@ -117,12 +117,11 @@ func (s *batcher) finish() error {
 	return s.submit(s.batch)
 }
 
-// sharedSlots bounds the batches in flight over all writers, since an export
-// converts every layer at once. Each writer has one more slot of its own, so
-// that a stalled writer cannot stop the others.
+// sharedSlots limits the batches in progress across all writers, because an export converts every layer at
+// once. Each writer also has one slot of its own, so that a stalled writer cannot block the others.
 var sharedSlots = make(chan struct{}, 2*runtime.GOMAXPROCS(0))
 
-// writeBatches compresses the batches that scan submits on all cores, and writes them in order.
+// writeBatches takes the batches that scan submits, compresses them on all cores, and writes them in order.
 func writeBatches(scan func(submit func(*batch) error) error, compress func(*batch), write func(*batch) error) error {
 	group, failed := errgroup.WithContext(context.Background())
 	ownSlot := make(chan struct{}, 1)
@@ -159,7 +158,7 @@ func writeBatches(scan func(submit func(*batch) error) error, compress func(*bat
 		return nil
 	})
 	err := group.Wait()
-	for b := range inOrder { // what a failure has left
+	for b := range inOrder { // release the slots of batches left unwritten by a failure
 		<-b.slots
 	}
 	return err
@@ -170,8 +169,7 @@ var (
 	encoders   = map[zstd.EncoderLevel]*zstd.Encoder{}
 )
 
-// frameEncoder returns the process's encoder for a level. It runs one
-// EncodeAll per core.
+// frameEncoder returns the process-wide encoder for a level. The encoder runs one EncodeAll per core.
 func frameEncoder(level zstd.EncoderLevel) (*zstd.Encoder, error) {
 	encodersMu.Lock()
 	defer encodersMu.Unlock()
@@ -186,7 +184,7 @@ func frameEncoder(level zstd.EncoderLevel) (*zstd.Encoder, error) {
 	return encoder, err
 }
 
-// strictDecoder refuses a frame that asks for more memory than ours do.
+// strictDecoder rejects a frame that needs more memory than the frames that this package writes.
 var strictDecoder = sync.OnceValues(func() (*zstd.Decoder, error) {
 	return zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true), zstd.WithDecoderMaxWindow(ownFrameSize))
 })

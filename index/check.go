@@ -11,8 +11,7 @@ import (
 	"time"
 )
 
-// Check reads the layer's tar, and makes sure that the index says of each entry
-// and chunk what the tar does.
+// Check reads the layer's tar and verifies that every entry and chunk in the index agrees with the tar.
 func (x *Index) Check(archive io.Reader) error {
 	unseen := x.Entries
 	var buffer []byte
@@ -51,7 +50,7 @@ func disagrees(name string) error {
 	return fmt.Errorf("index is %w: it disagrees with the tar at %.200q", ErrCorrupt, name)
 }
 
-// coarsened drops what stargz's tables cannot say: access times, and fractions of a second.
+// coarsened drops the details that stargz's tables cannot store: access times and fractions of a second.
 func (x *Index) coarsened(entry Entry) Entry {
 	if x.Format == Stargz || x.Format == EStargz {
 		entry.ModTime = time.Unix(0, entry.ModTime).Round(time.Second).UnixNano()
@@ -83,7 +82,7 @@ func (x *Index) checkContent(entry *Entry, content io.Reader, buffer *[]byte) er
 	return nil
 }
 
-// CheckChunks reads the blob to its end, and makes sure that each chunk is where the index says.
+// CheckChunks reads the blob to its end and verifies that each chunk is at the offset that the index gives.
 func (x *Index) CheckChunks(blob io.Reader) error {
 	input := bufio.NewReaderSize(blob, 128<<10)
 	var position int64

@@ -12,25 +12,26 @@ import (
 	"github.com/klauspost/compress/zstd"
 )
 
-// maxWindowSize is the most that a zstd stream may ask its decoder to remember.
+// maxWindowSize is the largest window that a zstd stream may require of its decoder.
 const maxWindowSize = 32 << 20
 
-// Chunk is a piece of one file, at the start of one zstd frame or gzip member.
-// With [Index.SharesFrames] it is a whole frame, whatever that holds.
+// Chunk is a piece of one file, stored at the start of one zstd frame or gzip member. With
+// [Index.SharesFrames], a chunk is a whole frame, which may hold several files and their headers.
 type Chunk struct {
 	BlobOffset int64
 	FileOffset int64
-	BlobLength int32 // of the frame, or of as much of it as holds the piece
-	Size       int32 // of the piece
+	BlobLength int32 // length of the frame, or of the part of the frame that holds the piece
+	Size       int32 // uncompressed size of the piece
 	SHA256     [sha256.Size]byte
 
-	// afterHeader is set for eStargz's own table, whose member starts with its tar header.
+	// afterHeader is set for the chunk that holds an eStargz table of contents, because that gzip member starts
+	// with a tar header.
 	afterHeader bool
 }
 
-// Decode decompresses the chunk's frame and returns the chunk's bytes, once
-// they match their digest. It reuses scratch if that is large enough. The frame
-// may come from another blob that has the same piece, in any format.
+// Decode decompresses the chunk's frame, verifies the bytes against the chunk's digest, and returns them. It
+// reuses scratch if scratch is large enough. The frame may come from another blob, in any format, that has the
+// same piece.
 func (c *Chunk) Decode(frame, scratch []byte) ([]byte, error) {
 	data, err := c.decompress(frame, scratch)
 	if err != nil {
@@ -59,7 +60,8 @@ func (c *Chunk) decompress(frame, scratch []byte) ([]byte, error) {
 	if data, err := decompress(frame, scratch, int(c.Size)+maxFrameTail); err == nil {
 		return data, nil
 	}
-	// stargz-snapshotter lets any number of tar headers follow in the same frame. They are never inflated.
+	// stargz-snapshotter puts any number of tar headers after the chunk in the same frame. Decode the frame as
+	// a stream, so that those headers are never decompressed.
 	stream, err := newZstdStream(frame)
 	if err != nil {
 		return nil, err

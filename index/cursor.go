@@ -5,7 +5,7 @@ import (
 	"math"
 )
 
-// cursor reads varints and byte strings. After an error it yields zeros.
+// cursor reads varints and byte strings. After an error, every read returns a zero value.
 type cursor struct {
 	data     []byte
 	position int

@@ -9,8 +9,8 @@ import (
 	"github.com/klauspost/compress/zstd"
 )
 
-// Decompress returns the tar in a blob that is gzip, zstd or not compressed. It
-// works on a goroutine of its own, beside whatever reads the result.
+// Decompress returns the tar in a blob that is gzip, zstd or not compressed. It decompresses on its own
+// goroutine, in parallel with the reader of the result.
 func Decompress(blob io.Reader) io.ReadCloser {
 	archive, output := io.Pipe()
 	go func() { output.CloseWithError(decompressTo(output, bufio.NewReaderSize(blob, 128<<10))) }()
@@ -19,7 +19,7 @@ func Decompress(blob io.Reader) io.ReadCloser {
 
 func decompressTo(output io.Writer, blob *bufio.Reader) error {
 	const longestMagic = 10
-	magic, _ := blob.Peek(longestMagic) // a failure shows again at the next read
+	magic, _ := blob.Peek(longestMagic) // the next read reports any error again
 	buffered := bufio.NewWriterSize(output, 256<<10)
 	var archive io.WriterTo = blob
 	switch compression.DetectCompression(magic) {

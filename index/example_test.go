@@ -20,7 +20,7 @@ func Example() {
 	if err := files.Close(); err != nil {
 		log.Fatal(err)
 	}
-	// The Ref travels in a manifest, and is all that a reader has to trust.
+	// The Ref is stored in a manifest, and is all that a reader has to trust.
 	ref, err := index.Write(&blob, &archive, index.DefaultLevel)
 	if err != nil {
 		log.Fatal(err)

@@ -26,7 +26,8 @@ func smallTar() []byte {
 	return harness.Tar(harness.Dir("d", 0o755), file, harness.Symlink("l", "d/f"))
 }
 
-// FuzzBlob takes each blob's own word for its digest, and so reaches all that reads one.
+// FuzzBlob trusts the digest that each blob claims for itself, so that mutated blobs pass verification and
+// reach all the code that reads a blob.
 func FuzzBlob(f *testing.F) {
 	for _, write := range layouts {
 		var ours bytes.Buffer
@@ -76,7 +77,8 @@ func FuzzBlob(f *testing.F) {
 	})
 }
 
-// withChecksums mends each block that looks like a header, so that a mutation gets past archive/tar.
+// withChecksums fixes the checksum of each block that looks like a tar header, so that archive/tar accepts a
+// mutated header.
 func withChecksums(archive []byte) []byte {
 	archive = bytes.Clone(archive)
 	for rest := archive; len(rest) >= 512; rest = rest[512:] {
@@ -92,7 +94,7 @@ func withChecksums(archive []byte) []byte {
 	return archive
 }
 
-// FuzzTar wants any tar that is written to come back unchanged, under an index that agrees with it.
+// FuzzTar checks that any tar that is written decompresses unchanged, and that the index agrees with the tar.
 func FuzzTar(f *testing.F) {
 	f.Add(smallTar(), uint8(0))
 	f.Add(smallTar(), uint8(1))

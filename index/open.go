@@ -7,18 +7,18 @@ import (
 )
 
 const (
-	// guessedTailSize holds the index of a layer of about a thousand files.
+	// guessedTailSize is enough for the index of a layer of about a thousand files.
 	guessedTailSize = 64 << 10
-	// maxHintedTailSize keeps an unverified hint from costing much memory.
+	// maxHintedTailSize limits the memory that an unverified Ref.TailSize can make Open allocate.
 	maxHintedTailSize = 16 << 20
 )
 
-// Open reads a blob's index and verifies it against ref.TOCDigest, with one
-// ReadAt if ref.TailSize is right and two at most otherwise.
-// Each of its chunks belongs to one file: a blob from [WriteShared] is unsupported.
+// Open reads a blob's index and verifies it against ref.TOCDigest. It makes one ReadAt call if ref.TailSize is
+// right, and at most two otherwise. Each chunk of the result belongs to one file, so a blob from [WriteShared]
+// is unsupported.
 func Open(blob io.ReaderAt, ref Ref) (*Index, error) { return open(blob, ref, globalHeaderVersion) }
 
-// OpenAny is [Open] for a caller that heeds [Index.SharesFrames].
+// OpenAny is like [Open], but also opens a blob from [WriteShared]. The caller must handle [Index.SharesFrames].
 func OpenAny(blob io.ReaderAt, ref Ref) (*Index, error) { return open(blob, ref, sharedFramesVersion) }
 
 func open(blob io.ReaderAt, ref Ref, lastVersion uint64) (*Index, error) {
@@ -49,7 +49,7 @@ func open(blob io.ReaderAt, ref Ref, lastVersion uint64) (*Index, error) {
 		return nil, err
 	case actual == ref.TOCDigest:
 		return parseTable(table, ref, lastVersion)
-	case actual == end.tocDigest: // the blob is in order, so the digest may be podman's
+	case actual == end.tocDigest: // the blob is self-consistent, so ref may hold podman's digest
 		return openTOC(last, ref)
 	default:
 		return nil, mismatch(ref)
@@ -60,8 +60,8 @@ func mismatch(ref Ref) error {
 	return fmt.Errorf("index is %w: it does not match its digest %s", ErrCorrupt, ref.TOCDigest)
 }
 
-// Describe returns the Ref that a blob from [Write] claims for itself. It suits a
-// blob that is trusted as a whole, such as a local file or one whose digest was checked.
+// Describe returns the Ref that a blob from [Write] claims for itself. Use it only on a blob that is trusted as
+// a whole, such as a file on disk or a blob whose digest was checked.
 func Describe(blob io.ReaderAt, blobSize int64) (Ref, error) {
 	last, err := readTail(blob, blobSize, trailerSize)
 	if err != nil {
@@ -82,7 +82,7 @@ func SharesFrames(blob io.ReaderAt, blobSize int64) (bool, error) {
 	} else if err != nil {
 		return false, err
 	}
-	end, _ := last.trailer() // any other blob makes no such claim
+	end, _ := last.trailer() // a blob without a valid trailer does not claim to share frames
 	return end.sharesFrames, nil
 }
 
@@ -103,7 +103,7 @@ func DescribeAny(blob io.ReaderAt, blobSize int64) (Ref, error) {
 	return Ref{TOCDigest: tocDigest, BlobSize: blobSize}, err
 }
 
-// tail is a blob whose last bytes are at hand.
+// tail is a blob whose last bytes have already been read.
 type tail struct {
 	blob     io.ReaderAt
 	blobSize int64
@@ -122,7 +122,7 @@ func (t tail) last(size int) []byte { return t.bytes[len(t.bytes)-size:] }
 
 func (t tail) trailer() (trailer, error) { return parseTrailer(t.last(trailerSize), t.blobSize) }
 
-// section returns a range of the blob, and reads only what is not at hand.
+// section returns a range of the blob. It reads only the part that is not already in t.bytes.
 func (t tail) section(offset, size int64) ([]byte, error) {
 	if offset < 0 || size < 0 || size > t.blobSize-offset {
 		return nil, malformed("it lies outside the blob")

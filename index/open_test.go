@@ -62,7 +62,7 @@ func TestNoDamageToTheTailChangesTheIndex(t *testing.T) {
 		require.True(t, errors.Is(err, index.ErrCorrupt) || errors.Is(err, index.ErrUnsupported), "%v", err)
 		refused++
 	}
-	const unreadBytes = 32 + 8 + 32 + 8 // the blob's own claim, the other tool's footer, and the magic, without which the JSON is read
+	const unreadBytes = 32 + 8 + 32 + 8 // the blob's own digest, stargz's footer, and the magic (if damaged, the JSON is read)
 	require.EqualValues(t, ref.TailSize-unreadBytes, refused)
 }
 
@@ -122,7 +122,7 @@ func TestVersion1Fixture(t *testing.T) {
 	}, opened.Entries[2])
 }
 
-// This fixture is frozen too.
+// The fixture is frozen: every later release must read it.
 func TestVersion2Fixture(t *testing.T) {
 	blob, err := os.ReadFile("testdata/v2.tar.zst")
 	require.NoError(t, err)

@@ -28,7 +28,7 @@ func List(archive io.Reader) ([]Entry, error) {
 	return entries, err
 }
 
-// walk calls visit for each entry, and then reads whatever follows the last.
+// walk calls visit for each entry, and then reads any bytes that follow the last entry.
 func walk(archive io.Reader, visit func(entry Entry, content io.Reader) error) error {
 	input := &skipper{Reader: bufio.NewReaderSize(archive, 256<<10)}
 	headers := tar.NewReader(input)
@@ -50,7 +50,7 @@ func walk(archive io.Reader, visit func(entry Entry, content io.Reader) error) e
 	}
 }
 
-// entryOf clones its strings, which may be parts of a large PAX header.
+// entryOf converts a tar header to an Entry. It clones the strings, which could keep a large PAX header in memory.
 func entryOf(header *tar.Header, contentOffset int64) Entry {
 	entry := Entry{Type: header.Typeflag, Name: strings.Clone(header.Name), Mode: uint32(header.Mode & 0o7777), UID: uint32(header.Uid), GID: uint32(header.Gid)}
 	entry.ModTime, entry.AccessTime = extractedTimes(header)
@@ -69,7 +69,7 @@ func entryOf(header *tar.Header, contentOffset int64) Entry {
 	return entry
 }
 
-// skipper counts its bytes, and lets archive/tar pass over content without a copy.
+// skipper counts the bytes read, and implements Seek so that archive/tar can skip content without copying it.
 type skipper struct {
 	*bufio.Reader
 	offset int64

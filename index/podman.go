@@ -10,10 +10,10 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// Sections is what podman must be told about a blob, since it reads no footer.
+// Sections locates the metadata in a blob. podman needs this information because it does not read the footer.
 type Sections struct {
 	TOC, TarSplit Section
-	// StoredTOCDigest covers the compressed table of contents.
+	// StoredTOCDigest is the digest of the compressed table of contents.
 	StoredTOCDigest digest.Digest
 }
 

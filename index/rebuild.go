@@ -13,14 +13,14 @@ import (
 	"github.com/vbatts/tar-split/tar/storage"
 )
 
-// distinctLevels has one zstd level for each of the encoder's settings, likeliest first.
+// distinctLevels has one zstd level for each of the encoder's settings, with the most likely level first.
 var distinctLevels = []int{DefaultLevel, 1, 7, 11}
 
 var errDiffers = errors.New("compressing its tar again gives another blob")
 
-// Rebuild writes the blob to dest, from chunks that are at hand. Of the blob
-// itself it reads only the start and the tar's headers. It fails unless the
-// result has the wanted digest, as it may not if another release wrote the blob.
+// Rebuild recreates the blob in dest from chunks that the caller already has. From the blob itself, it reads
+// only the first bytes and the tar's headers. It fails if the result does not have the wanted digest, which can
+// happen if another release wrote the blob.
 func (x *Index) Rebuild(dest *os.File, want digest.Digest, blob io.ReaderAt, chunk func(i int) ([]byte, error)) error {
 	if x.Format != Lazylayer {
 		return errDiffers
@@ -35,7 +35,8 @@ func (x *Index) Rebuild(dest *os.File, want digest.Digest, blob io.ReaderAt, chu
 		}
 		assemble = func(archive io.Writer) error { return x.assemble(archive, tarSplit, chunk) }
 	}
-	// The blob does not say its level. A wrong one shows in the first bytes.
+	// The blob does not record its compression level, so try each level. Comparing the first bytes rules out a
+	// wrong level early.
 	start := make([]byte, min(x.Ref.BlobSize, 32<<10))
 	if err := readFull(blob, start, 0); err != nil {
 		return err
@@ -56,7 +57,7 @@ func (x *Index) Rebuild(dest *os.File, want digest.Digest, blob io.ReaderAt, chu
 	return errDiffers
 }
 
-// expecting fails at the first write that differs from the bytes it has left.
+// expecting is a writer that fails as soon as the bytes written differ from an expected prefix.
 type expecting struct{ rest []byte }
 
 func (e *expecting) Write(p []byte) (int, error) {
@@ -68,7 +69,8 @@ func (e *expecting) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// assemble writes the tar. Nothing has verified tarSplit: the blob's digest will.
+// assemble writes the tar from tarSplit and the chunks. tarSplit is not verified here, because the caller
+// checks the digest of the rebuilt blob.
 func (x *Index) assemble(archive io.Writer, tarSplit []byte, chunk func(i int) ([]byte, error)) error {
 	text, err := zstd.NewReader(bytes.NewReader(tarSplit), zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxChunkSize))
 	if err != nil {

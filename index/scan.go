@@ -17,11 +17,11 @@ type scanner struct {
 	input    io.Reader
 	tarSplit *tarSplitWriter
 
-	frameRoom int  // bytes other than content that the last frame can still take
-	inContent bool // what is read now is file content, not headers
+	frameRoom int  // how many more header and padding bytes fit in the last frame
+	inContent bool // the bytes now being read are file content, not headers
 }
 
-// Read lets archive/tar parse the input while every header byte is kept.
+// Read passes the input to archive/tar, and copies every header byte into the frames on the way.
 func (s *scanner) Read(p []byte) (int, error) {
 	n, err := s.input.Read(p)
 	if !s.inContent {
@@ -54,7 +54,7 @@ func (s *scanner) scan() error {
 		}
 		s.batch.entries = append(s.batch.entries, entry)
 	}
-	// Whatever follows the end marker counts towards the diff ID too.
+	// Keep any bytes after the end marker, because the diff ID covers them too.
 	if err := s.tarSplit.endSegment(); err != nil {
 		return err
 	}
@@ -64,7 +64,7 @@ func (s *scanner) scan() error {
 	return s.finish()
 }
 
-// hasContent reports whether an entry's bytes in the tar are those of a file.
+// hasContent reports whether the entry is a non-empty regular file whose content the tar stores as is.
 func hasContent(header *tar.Header) bool {
 	return header.Typeflag == tar.TypeReg && header.Size > 0 && !isSparse(header)
 }
@@ -96,7 +96,7 @@ func (s *scanner) cutContent(content io.Reader, entry *scannedEntry) (crc []byte
 	return checksum.Sum(nil), nil
 }
 
-// keep stores headers and padding behind the last chunk, while they fit there.
+// keep appends headers and padding to the last frame, and starts a new frame when the last one is full.
 func (s *scanner) keep(p []byte) error {
 	if _, err := s.tarSplit.Write(p); err != nil {
 		return err

@@ -6,7 +6,7 @@ import (
 	"github.com/klauspost/compress/zstd"
 )
 
-// section holds metadata, compressed, until the tar has ended.
+// section buffers compressed metadata until the whole tar has been read.
 type section struct {
 	*zstd.Encoder
 	stored bytes.Buffer

@@ -6,7 +6,7 @@ import (
 	"math"
 )
 
-// frames reads the rows that come before the entries of a table whose files share frames.
+// frames parses the list of frames, which comes before the entries in a table whose files share frames.
 func (p *rowParser) frames() {
 	dataEnd := p.index.Ref.BlobSize - p.index.Ref.TailSize
 	for len(p.digests) >= sha256.Size && p.err == nil {
@@ -15,7 +15,7 @@ func (p *rowParser) frames() {
 	}
 }
 
-// sharedContent finds a file's frames from its place in the tar.
+// sharedContent finds a file's frames from the file's offset in the tar.
 func (p *rowParser) sharedContent(e *Entry) {
 	const maxTarSize = maxChunks * maxChunkSize
 	if e.Size = int64(p.number(maxTarSize)); e.Size == 0 {
@@ -42,7 +42,7 @@ func (p *rowParser) sharedContent(e *Entry) {
 	}
 }
 
-// tarPlaces finds where chunks start in the tar. It is asked in their order.
+// tarPlaces computes where chunks start in the tar. Calls to startOf must come in chunk order.
 type tarPlaces struct {
 	chunk int32
 	start int64
@@ -55,7 +55,7 @@ func (t *tarPlaces) startOf(chunks []Chunk, chunk int32) int64 {
 	return t.start
 }
 
-// frameChecker compares the tar that is written to it with the chunks that should add up to it.
+// frameChecker is a writer that verifies that the tar written to it is exactly the concatenation of the chunks.
 type frameChecker struct {
 	unseen  []Chunk
 	hash    hash.Hash

@@ -56,7 +56,8 @@ func TestSmallFilesShareFramesAndStayCheapToRead(t *testing.T) {
 	}
 }
 
-// A reader that took such a chunk for a file's own would serve wrong bytes, and one that found no entries an empty layer.
+// A reader that assumed each chunk belongs to one file would serve wrong bytes. A reader that found no entries
+// would serve an empty layer.
 func TestReadersThatKnowNoSharedFramesRefuseThem(t *testing.T) {
 	blob, ref := writeShared(t, sampleTar(), nil)
 	_, err := index.Open(bytes.NewReader(blob), ref)
@@ -126,7 +127,7 @@ func TestABlobOfSharedFramesIsRebuiltFromItsChunks(t *testing.T) {
 	require.Equal(t, digest.FromBytes(blob), digest.FromBytes(rebuilt))
 }
 
-// The fixture is frozen. Its tar is that of version 1's.
+// The fixture is frozen. It holds the same tar as the version 1 fixture.
 func TestVersion3Fixture(t *testing.T) {
 	blob, err := os.ReadFile("testdata/v3.tar.zst")
 	require.NoError(t, err)

@@ -1,6 +1,7 @@
 package index
 
-// The layout for caches. Every frame is a chunk, and small files share one with their headers.
+// This file writes the layout used for caches. Every frame is a chunk, and small files share a frame with each
+// other and with the tar headers.
 
 import (
 	"archive/tar"
@@ -18,23 +19,24 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// These trade the compression ratio against the cost of a small read. Halving them makes a cache 2 to 10% larger.
+// These sizes trade the compression ratio against the cost of a small read. Halving them makes a cache 2 to 10% larger.
 const (
 	sharedFrameSize = 256 << 10
-	// A file over maxSharedFileSize has frames of its own, which are the same in every layer.
+	// A file larger than maxSharedFileSize gets frames of its own, so its frames are the same in every layer.
 	maxSharedFileSize = 128 << 10
 	ownFrameSize      = 512 << 10
 )
 
-// StoredFrames returns, for each digest, a zstd frame that may have that content, or nil.
-// It may return fewer. It is called from several goroutines.
+// StoredFrames returns, for each digest, a zstd frame that may have that content, or nil. The result may be
+// shorter than sums. The function is called from several goroutines.
 type StoredFrames func(sums [][sha256.Size]byte) [][]byte
 
-// WriteShared is [Write] for a layer that only lazylayer is to read lazily. Its small files share frames, and
-// it has no table for other tools, so the blob is smaller and quicker to make. Only [OpenAny] opens it.
+// WriteShared is like [Write], for a layer that only lazylayer needs to read lazily. Small files share frames
+// and there is no table for other tools, so the blob is smaller and quicker to make. Only [OpenAny] opens the
+// blob.
 //
-// A large file's chunk is not compressed again if stored has a sound frame of it. Without stored,
-// which may be nil, the same tar and level always give the same blob.
+// If stored returns a valid frame for a chunk of a large file, that frame is reused instead of compressing the
+// chunk again. stored may be nil, and then the same tar and level always give the same blob.
 func WriteShared(blob io.Writer, tar io.Reader, level int, stored StoredFrames) (Ref, error) {
 	encoder, err := frameEncoder(zstd.EncoderLevelFromZstd(level))
 	if err != nil {
@@ -61,8 +63,9 @@ func WriteShared(blob io.Writer, tar io.Reader, level int, stored StoredFrames) 
 	return writeSharedMetadata(out, table.finish(encoder), encoder)
 }
 
-// writeSharedMetadata ends the blob as Write does, so that any release can verify the table and see its version.
-// Other tools fail on this table of contents, where they would take one without entries for an empty layer.
+// writeSharedMetadata ends the blob the way Write does, so that any release can verify the table and see its
+// version. The JSON table of contents is deliberately invalid for other tools, because they would treat a valid
+// table without entries as an empty layer.
 func writeSharedMetadata(out *countingWriter, table []byte, encoder *zstd.Encoder) (Ref, error) {
 	const start = `{"version":1,"entries":"only in the compact table",`
 	text := []byte(start + strings.Repeat(" ", sha256.BlockSize-len(start)))
@@ -89,10 +92,10 @@ type sharedScanner struct {
 
 	tarOffset int64
 	frameRoom int
-	inContent bool // what is read now is file content, not headers
+	inContent bool // the bytes now being read are file content, not headers
 }
 
-// Read lets archive/tar parse the input while every header byte is kept.
+// Read passes the input to archive/tar, and copies every header byte into the frames on the way.
 func (s *sharedScanner) Read(p []byte) (int, error) {
 	n, err := s.input.Read(p)
 	for rest := p[:n]; !s.inContent && len(rest) > 0; {
@@ -106,7 +109,7 @@ func (s *sharedScanner) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// share returns between least and most bytes of a shared frame, to be filled.
+// share reserves between least and most bytes in a shared frame, and returns them for the caller to fill.
 func (s *sharedScanner) share(least, most int) ([]byte, error) {
 	if s.frameRoom < least {
 		if err := s.startFrame(frame{}); err != nil {
@@ -137,7 +140,7 @@ func (s *sharedScanner) scan() error {
 			}
 		}
 	}
-	// Whatever follows the end marker counts towards the diff ID too.
+	// Keep any bytes after the end marker, because the diff ID covers them too.
 	if _, err := io.Copy(io.Discard, s); err != nil {
 		return fmt.Errorf("reading the tar: %w", err)
 	}
@@ -167,7 +170,7 @@ func (s *sharedScanner) cutContent(content io.Reader, size int64) error {
 	return nil
 }
 
-// isFrameOf reports whether any decoder would make content of a frame that came from elsewhere.
+// isFrameOf reports whether an untrusted frame decodes to content, within limits that any decoder accepts.
 func isFrameOf(frame, content []byte) bool {
 	decoder, err := strictDecoder()
 	if err != nil || len(frame) == 0 || len(frame) > len(content)+len(content)/64+64 {
@@ -179,7 +182,7 @@ func isFrameOf(frame, content []byte) bool {
 	return err == nil && bytes.Equal(decoded, content)
 }
 
-// frameBuffer has room for the decoder's wide copies.
+// frameBuffer holds a decoded frame, plus slack for the decoder's wide copies.
 type frameBuffer [ownFrameSize + 64]byte
 
 var frameBuffers = sync.Pool{New: func() any { return new(frameBuffer) }}

@@ -10,10 +10,10 @@ import (
 	"strings"
 )
 
-// minRowSize bounds the entries that a table of a given size can claim.
+// minRowSize is the size of the smallest row. It limits how many entries a table of a given size can claim.
 const minRowSize = 9
 
-// parseTable treats the table as hostile: its digest only says who wrote it.
+// parseTable treats the table as hostile input, because a matching digest only proves who wrote the table.
 func parseTable(table []byte, ref Ref, lastVersion uint64) (*Index, error) {
 	head := cursor{data: table}
 	version := head.number(math.MaxUint64)
@@ -35,7 +35,7 @@ func parseTable(table []byte, ref Ref, lastVersion uint64) (*Index, error) {
 	if chunkSize == 0 || entries*minRowSize > rowBytes || nameBytes > entries*maxNameLength {
 		return nil, malformed("its counts disagree")
 	}
-	// A zstd block of 128 KiB takes four bytes at the least.
+	// A zstd block of 128 KiB takes at least four bytes, which limits how far the rows can expand.
 	if rowBytes > uint64(len(head.rest()))*(32<<10) {
 		return nil, malformed("its entries are not the size claimed")
 	}
@@ -75,14 +75,14 @@ type rowParser struct {
 	index     *Index
 	digests   []byte
 	chunkSize int64
-	names     strings.Builder // one allocation behind every Entry.Name
+	names     strings.Builder // a single allocation that backs every Entry.Name
 	nameBytes int
 	xattrs    uint64
 
 	lastName    string
 	lastModTime int64
 	lastBlobEnd int64
-	// Where the last file ended, if files share frames.
+	// If files share frames, these give the frame and the offset in it where the previous file ended.
 	frame   int
 	inFrame int64
 }
@@ -158,9 +158,9 @@ func (p *rowParser) content(e *Entry) {
 	e.EndChunk = int32(len(p.index.Chunks))
 }
 
-// addChunk reads the length of a chunk's frame, and takes its digest.
+// addChunk reads the length of the chunk's frame, assigns the next digest to the chunk, and appends it to the index.
 func (p *rowParser) addChunk(chunk Chunk, dataEnd int64) {
-	// zstd never doubles its input, so no frame is worth a larger buffer.
+	// zstd never doubles the size of its input, so reject a longer frame rather than allocate a buffer for it.
 	maxLength := min(dataEnd-chunk.BlobOffset, 2*(int64(chunk.Size)+maxFrameTail))
 	chunk.BlobLength = int32(p.number(uint64(maxLength)))
 	if chunk.BlobLength == 0 {
@@ -173,7 +173,7 @@ func (p *rowParser) addChunk(chunk Chunk, dataEnd int64) {
 
 func malformed(how string) error { return fmt.Errorf("index is %w: %s", ErrCorrupt, how) }
 
-// printable keeps text from a blob from driving a terminal.
+// printable shortens text from a blob and replaces unprintable characters, so that the text cannot control a terminal.
 func printable(text []byte) string {
 	const maxLength = 1024
 	return strings.Map(func(r rune) rune {

@@ -54,7 +54,7 @@ func TestHostileTablesAreRefusedCheaply(t *testing.T) {
 	}
 }
 
-// tableWithRows compresses the rows, behind a head that fits them.
+// tableWithRows returns a table with the given rows and a header that matches them.
 func tableWithRows(t testing.TB, entries, chunks int, rows []byte) []byte {
 	t.Helper()
 	encoder, err := frameEncoder(zstd.SpeedFastest)
@@ -80,7 +80,7 @@ func TestRowsPastALimitAreRefused(t *testing.T) {
 	}
 }
 
-// sharedTable has frames of these sizes, and one file.
+// sharedTable returns a table with frames of the given sizes and one file.
 func sharedTable(t testing.TB, frames []uint64, offset, size int64) []byte {
 	t.Helper()
 	encoder, err := frameEncoder(zstd.SpeedFastest)
@@ -107,7 +107,8 @@ func TestAFileLiesInOneFrameOrFillsItsFrames(t *testing.T) {
 	}
 }
 
-// FuzzParseTable takes a table as it is stored, or else its rows, which compression would hide from the fuzzer.
+// FuzzParseTable fuzzes either a table as it is stored or its uncompressed rows. Compression would otherwise
+// hide the rows from the fuzzer.
 func FuzzParseTable(f *testing.F) {
 	var sample tableWriter
 	sample.add(&tar.Header{Typeflag: tar.TypeReg, Name: "f", Size: 10}, []Chunk{{BlobOffset: 5, BlobLength: 20}})

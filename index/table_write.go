@@ -13,12 +13,12 @@ import (
 	"github.com/klauspost/compress/zstd"
 )
 
-// A table has the lowest version that can hold its rows, so that older releases read as many as they can.
+// A table gets the lowest version that can hold its rows, so that older releases can read as many tables as possible.
 const (
 	firstTableVersion = 1
 	// globalHeaderVersion adds a row for each PAX global header.
 	globalHeaderVersion = 2
-	// sharedFramesVersion lists the frames first, and gives each file's place in the tar.
+	// sharedFramesVersion lists the frames first, and gives each file's offset in the tar.
 	sharedFramesVersion = 3
 )
 
@@ -38,7 +38,7 @@ type tableWriter struct {
 	lastTarEnd  int64
 }
 
-// add lists an entry whose chunks are its own.
+// add appends an entry that does not share its chunks with other files.
 func (t *tableWriter) add(header *tar.Header, chunks []Chunk) {
 	if !t.addHeader(header) {
 		return
@@ -59,7 +59,8 @@ func (t *tableWriter) addAt(header *tar.Header, contentOffset int64) {
 	}
 }
 
-// addHeader reports whether the table still has rows.
+// addHeader appends the header's fields to the rows. It returns false if this header or an earlier one has made
+// the tar unsupported.
 func (t *tableWriter) addHeader(header *tar.Header) bool {
 	if t.unsupported != "" {
 		return false
@@ -132,7 +133,7 @@ func (t *tableWriter) finish(encoder *zstd.Encoder) []byte {
 	return encoder.EncodeAll(t.rows, table)
 }
 
-// unrepresentable says what about an entry the table cannot express, if anything.
+// unrepresentable returns the reason why the table cannot hold an entry, or "" if it can.
 func unrepresentable(header *tar.Header) string {
 	outOfRange := func(n int64) bool { return n < 0 || n >= math.MaxUint32 }
 	switch {

@@ -9,9 +9,8 @@ import (
 	"github.com/vbatts/tar-split/tar/storage"
 )
 
-// tarSplitWriter records the tar's bytes around file contents, from which
-// podman rebuilds the tar. It stands in for the library's packer, which refuses
-// a tar that repeats a name.
+// tarSplitWriter records all of the tar's bytes except file contents, which podman needs to rebuild the tar. It
+// replaces the tar-split library's packer, because the packer rejects a tar that repeats a name.
 type tarSplitWriter struct {
 	section  *section
 	encoder  *json.Encoder
@@ -27,9 +26,9 @@ func newTarSplitWriter() (*tarSplitWriter, error) {
 	return &tarSplitWriter{section: s, encoder: json.NewEncoder(s)}, nil
 }
 
-// Write takes bytes that are not file content.
+// Write records bytes that are not file content.
 func (t *tarSplitWriter) Write(p []byte) (int, error) {
-	const maxSegment = 4 << 20 // above any one entry's headers, which must stay together
+	const maxSegment = 4 << 20 // larger than the headers of any one entry, which must stay in one segment
 	t.segment = append(t.segment, p...)
 	if len(t.segment) > maxSegment {
 		return len(p), t.endSegment()
@@ -46,7 +45,8 @@ func (t *tarSplitWriter) endSegment() error {
 	return err
 }
 
-// addFile follows an entry's headers. crc is nil if its content was not split off.
+// addFile records a file, and is called after the file's headers are written. crc is nil if the file's content
+// was not split off into chunks.
 func (t *tarSplitWriter) addFile(header *tar.Header, crc []byte) error {
 	if err := t.endSegment(); err != nil {
 		return err

@@ -2,14 +2,14 @@ package index
 
 import "cmp"
 
-// The depths of a table's values, counting objects and arrays.
+// The nesting depths of entries and extended attributes in the JSON table, counting objects and arrays.
 const (
 	entryDepth = 3
 	xattrDepth = 4
 )
 
-// tocCounter is written a JSON table, and fails once that lists too much. Decoding
-// would find out only after seconds, and with all before it in memory.
+// tocCounter is a writer that scans a JSON table and fails once the table has too many entries or extended
+// attributes. Decoding would reach the limit only after seconds, with all earlier entries in memory.
 type tocCounter struct {
 	entries, xattrs   uint64
 	depth             int

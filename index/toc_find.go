@@ -26,7 +26,7 @@ type storedTOC struct {
 	stored []byte
 }
 
-// readTOC goes by the footer of each format.
+// readTOC detects the blob's format from its footer, and reads the table of contents that the footer points to.
 func readTOC(last tail) (toc storedTOC, err error) {
 	var size int64
 	field := func(footerSize, i int) int64 { return int64(binary.LittleEndian.Uint64(last.last(footerSize)[8*i:])) }
@@ -75,7 +75,8 @@ func (t storedTOC) open() (io.ReadCloser, error) {
 	return io.NopCloser(archive), err
 }
 
-// measure returns the digest and size of the text, and writes it to also, without holding it.
+// measure returns the digest and size of the JSON text. It streams the text to the writer named also, and does
+// not keep the text in memory.
 func (t storedTOC) measure(also io.Writer) (digest.Digest, int64, error) {
 	text, err := t.open()
 	if err != nil {

@@ -38,8 +38,9 @@ func openTOC(last tail, ref Ref) (*Index, error) {
 	return parser.index, nil
 }
 
-// isLandmark tells an eStargz whose tar was rebuilt. Such a tar ends after the table
-// of contents, which is then extracted like any file. BuildKit's ends before it.
+// isLandmark reports whether the entry marks an eStargz layer whose tar was rebuilt. A rebuilt tar includes the
+// table of contents, which is then extracted like any file. The tar in BuildKit's eStargz ends before the
+// table.
 func isLandmark(entry Entry) bool {
 	return entry.Name == estargz.PrefetchLandmark || entry.Name == estargz.NoPrefetchLandmark
 }
@@ -89,15 +90,15 @@ func (t storedTOC) walk(visit func(*tocEntry) error) error {
 	return nil
 }
 
-// tocParser treats the table as hostile: its digest only says who wrote it.
+// tocParser treats the table as hostile input, because a matching digest only proves who wrote the table.
 type tocParser struct {
 	index   *Index
 	dataEnd int64
 
-	// The last regular file, and how much of it is listed.
+	// file is the last regular file, and covered is how many of its bytes the chunks so far cover.
 	file    tocEntry
 	covered int64
-	// lastOffset is where the last piece starts in the blob, even one that was left out.
+	// lastOffset is the blob offset of the last chunk listed, even if that chunk was left out of the index.
 	lastOffset int64
 }
 
@@ -159,7 +160,7 @@ func (p *tocParser) addChunk(listed *tocEntry) error {
 	return p.appendChunk(listed, Chunk{BlobOffset: listed.Offset, FileOffset: listed.ChunkOffset}, size, end, sum)
 }
 
-// appendChunk gives the last entry a piece whose frame ends at blobEnd at the latest.
+// appendChunk adds a chunk to the last entry. The chunk's frame ends at or before blobEnd.
 func (p *tocParser) appendChunk(listed *tocEntry, chunk Chunk, size, blobEnd int64, sum digest.Digest) error {
 	if size > maxForeignChunkSize {
 		return listed.unsupported(fmt.Sprintf("has a chunk of %d bytes, over the limit of %d", size, maxForeignChunkSize))
@@ -168,7 +169,7 @@ func (p *tocParser) appendChunk(listed *tocEntry, chunk Chunk, size, blobEnd int
 		return listed.unsupported("has a chunk without a SHA-256 digest")
 	}
 	_, _ = hex.Decode(chunk.SHA256[:sha256.Size], []byte(sum.Encoded())) // validated above
-	// Past this many bytes, a frame holds only later headers.
+	// Cap the length to fetch: beyond this allowance, the frame holds only the headers of later entries.
 	const longestBlock = 256 << 10
 	chunk.Size, chunk.BlobLength = int32(size), int32(min(blobEnd-chunk.BlobOffset, size+size/8+longestBlock))
 	p.index.Chunks = append(p.index.Chunks, chunk)

@@ -32,7 +32,7 @@ func buildStargz(t *testing.T, archive []byte, options ...estargz.Option) ([]byt
 	return blob, index.Ref{TOCDigest: built.TOCDigest(), BlobSize: int64(len(blob))}
 }
 
-// manyHeaders puts megabytes of headers behind a file, where stargz keeps them in its frame.
+// manyHeaders returns a tar with megabytes of headers after a file. stargz stores those headers in the file's frame.
 func manyHeaders() []byte {
 	entries := []harness.TarEntry{harness.File("first", 0o644, harness.Content(1, 300_000))}
 	for i := range 4000 {
@@ -100,7 +100,7 @@ func TestStargzThatCannotBeServedExactlyIsDeclined(t *testing.T) {
 	}
 }
 
-// withTOC makes a blob of 1,000 bytes of nothing, and the given table of contents.
+// withTOC returns a blob of 1,000 zero bytes followed by the given table of contents.
 func withTOC(text string) (*bytes.Reader, index.Ref) {
 	blob := zstd.EncodeTo(make([]byte, 1000), []byte(text))
 	for _, field := range []int{1000, len(blob) - 1000, len(text), 1} {
@@ -144,7 +144,7 @@ func TestTablesOfContentsPastALimitAreRefusedBeforeTheyAreDecoded(t *testing.T) 
 		"entries and chunks exceed the limit of 4194304":  tocOf(strings.Repeat(`{},`, limit) + `{}`),
 		"extended attributes exceed the limit of 4194304": tocOf(`{"xattrs":{` + strings.Repeat(`"":"",`, limit) + `"":""}}`),
 	} {
-		_, err := index.Open(withTOC(text)) // decoded, the first entry would be refused for its type
+		_, err := index.Open(withTOC(text)) // decoding would reject the first entry for its type instead
 		require.ErrorIs(t, err, index.ErrUnsupported)
 		require.ErrorContains(t, err, want)
 	}

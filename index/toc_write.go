@@ -35,7 +35,7 @@ func (t *tocWriter) write(p []byte) error {
 	return err
 }
 
-// add lists one tar entry. fileDigest is needed only for a split file.
+// add appends one tar entry. fileDigest is needed only for a file of several chunks.
 func (t *tocWriter) add(header *tar.Header, chunks []Chunk, fileDigest digest.Digest) error {
 	entry := tocEntry{
 		Type: tocTypes[header.Typeflag], Name: header.Name, LinkName: header.Linkname,
@@ -44,8 +44,8 @@ func (t *tocWriter) add(header *tar.Header, chunks []Chunk, fileDigest digest.Di
 		DevMajor: header.Devmajor, DevMinor: header.Devminor, Xattrs: xattrsOf(header), Digest: fileDigest,
 	}
 	if entry.Type == "" || isSparse(header) {
-		// A reader that skipped the entry, or took it for a plain file, would
-		// serve a wrong tree. An unknown type makes it stop.
+		// Use an unknown type, which makes readers stop. A reader that skipped the entry, or treated it as a
+		// plain file, would serve a wrong tree.
 		entry.Type = "unsupported"
 	}
 	if len(chunks) == 0 {
@@ -85,7 +85,7 @@ func (t *tocWriter) writeEntry(entry *tocEntry) error {
 	return t.write(encoded)
 }
 
-// finish ends the JSON with the digests of the two other sections.
+// finish ends the JSON with the digests of the tar-split and the compact table.
 func (t *tocWriter) finish(tarSplit, table []byte) (stored []byte, p proof, err error) {
 	text := fmt.Appendf(nil, `],"tarSplitDigest":"sha256:%x",`, sha256.Sum256(tarSplit))
 	for (t.size+int64(len(text)))%sha256.BlockSize != 0 {

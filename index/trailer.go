@@ -21,7 +21,7 @@ const (
 	footerSize   = 40
 	trailerSize  = locatorSize + skippableHeaderSize + footerSize
 
-	// The footer says whether other tools have a table of contents.
+	// The footer's manifest type says whether the blob has a table of contents for other tools.
 	manifestTypeNone = 0
 	manifestTypeCRFS = 1
 )
@@ -33,8 +33,8 @@ var errNoIndex = fmt.Errorf("%w: it has no index", ErrUnsupported)
 type trailer struct {
 	tableSize int64
 	proof     proof
-	tocDigest digest.Digest // the blob's own claim
-	// sharesFrames is such a claim too.
+	tocDigest digest.Digest // what the blob claims about itself; not verified
+	// sharesFrames is also an unverified claim.
 	sharesFrames bool
 }
 
@@ -76,12 +76,12 @@ func parseTrailer(b []byte, blobSize int64) (trailer, error) {
 	}, nil
 }
 
-// proof ties the compact table to the digest of the JSON table of contents
-// without the JSON being fetched. The JSON ends with the table's digest, and
-// the proof is SHA-256's state just before that end, so a reader can finish the
-// hash. Forging one takes a pseudo-preimage of SHA-256's compression function.
+// proof lets a reader verify the compact table against the digest of the JSON table of contents without
+// fetching the JSON. The JSON ends with the compact table's digest. The proof is the SHA-256 state just before
+// that ending, so a reader can finish the hash. Forging a proof requires a pseudo-preimage of SHA-256's
+// compression function.
 type proof struct {
-	hashed uint64 // bytes, a multiple of the block size
+	hashed uint64 // bytes hashed so far, a multiple of the block size
 	state  [sha256.Size]byte
 }
 

@@ -14,9 +14,9 @@ import (
 // DefaultLevel is zstd's default compression level.
 const DefaultLevel = 3
 
-// Write compresses a tar into a zstd:chunked blob, on all cores and holding a
-// few megabytes of content per core. The same tar and zstd level always give
-// the same blob, and the blob decompresses to the tar, byte for byte.
+// Write compresses a tar into a zstd:chunked blob. It uses all cores and holds a few megabytes of content per
+// core. The same tar and zstd level always give the same blob, and the blob decompresses to the tar, byte for
+// byte.
 func Write(blob io.Writer, tar io.Reader, level int) (Ref, error) {
 	encoder, err := frameEncoder(zstd.EncoderLevelFromZstd(level))
 	if err != nil {
@@ -97,7 +97,7 @@ func (w *countingWriter) write(p []byte) error {
 	return err
 }
 
-// writeSkippable gives each payload a frame that zstd passes over.
+// writeSkippable writes each payload in a skippable frame, which zstd decoders ignore.
 func (w *countingWriter) writeSkippable(payloads ...[]byte) error {
 	for _, payload := range payloads {
 		if int64(len(payload)) > math.MaxUint32 {

@@ -234,7 +234,7 @@ func TestWriterHoldsABoundedPartOfAHugeFile(t *testing.T) {
 	_, err := index.Write(stalled, io.MultiReader(&header, zeros), 1)
 	require.ErrorIs(t, err, errFull)
 	require.Less(t, read.Load(), int64(2*runtime.GOMAXPROCS(0)+4)*(5<<20)/4)
-	write(t, sampleTar()) // the failure has given its share of the cores back
+	write(t, sampleTar()) // the failed Write has released its shared slots
 }
 
 func TestWriteRefusesWhatIsNoTar(t *testing.T) {
@@ -269,7 +269,7 @@ func TestTarSplitRebuildsTheTar(t *testing.T) {
 	blob, ref := write(t, archive)
 	opened, err := index.Open(bytes.NewReader(blob), ref)
 	require.NoError(t, err)
-	// It is the first skippable frame after the last chunk's.
+	// The tar-split is the first skippable frame after the last chunk's frame.
 	last := opened.Chunks[len(opened.Chunks)-1]
 	frame := blob[last.BlobOffset+int64(last.BlobLength):]
 	stored := frame[8:][:binary.LittleEndian.Uint32(frame[4:])]
