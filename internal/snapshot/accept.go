@@ -20,33 +20,35 @@ var (
 
 // Offer is a client's request to make a snapshot from a layer, without extracting it.
 type Offer struct {
-	// Name is what the snapshot will be shared under, with every build that computes the same.
-	// Parent is such a name too.
+	// Name is the name of the snapshot. All builds that compute the same name share the snapshot. Parent is the name
+	// of the parent snapshot.
 	Name, Parent string
-	// Layer is what we found in the manifest. Without a diff ID, it can only be lazy.
+	// Layer describes the layer as the manifest lists it. A layer without a diff ID can be lazy, but not streamed.
 	Layer layer.Description
-	// HintedTOCDigest is the index that the client says it expects, if it says so.
+	// HintedTOCDigest is the digest of the index that the client expects, or empty if the client does not say.
 	HintedTOCDigest digest.Digest
-	// WhyNotLazy, unless it is empty, keeps a layer that has an index from being lazy.
+	// WhyNotLazy, if not empty, is a reason not to mount the layer lazily even if it has an index.
 	WhyNotLazy string
-	// ChecksEachUser is the caller's promise to check every user of a lazy snapshot whose
-	// name does not cover its index. Without it, such an offer is declined.
+	// ChecksEachUser means that the caller will check every user of a lazy snapshot whose name is not derived from
+	// its index. Without this promise, an offer of such a snapshot is declined.
 	ChecksEachUser bool
 }
 
-// Acceptance is a way to serve an offer. Only [Offer.Accept] makes one, and no snapshot is mounted without one.
+// Acceptance says how an accepted offer is served. Only [Offer.Accept] creates an Acceptance, and no snapshot is
+// mounted without one.
 type Acceptance struct {
 	layer layer.Layer
-	// WhyNotLazy goes with a streamed layer.
+	// WhyNotLazy is set for a streamed layer, and says why the layer is not lazy.
 	WhyNotLazy string
-	// NeedsUserChecks is set for a lazy layer whose name does not cover its index.
+	// NeedsUserChecks is set for a lazy layer whose snapshot name is not derived from its index.
 	NeedsUserChecks bool
 }
 
-// Layer is how it will be read.
+// Layer returns the layer in the form in which it will be read.
 func (a Acceptance) Layer() layer.Layer { return a.layer }
 
-// Labels ask [Snapshotter.Prepare] to make the snapshot name, through any snapshotter above it.
+// Labels returns the labels that make [Snapshotter.Prepare] create the named snapshot. They also work through any
+// snapshotter that wraps this one.
 func (a Acceptance) Labels(name string) snapshots.Opt {
 	return snapshots.WithLabels(map[string]string{snapshots.LabelSnapshotRef: name, layerLabel: formatLayerLabel(a.layer)})
 }
@@ -59,9 +61,10 @@ func (o Offer) Preferred() layer.Layer {
 	return o.Layer.Preferred()
 }
 
-// Accept is the one path by which a layer comes to be mounted. If the offer is safe, it calls begin,
-// and then commit for each way to serve it until one works. As containerd's protocol for remote snapshots
-// has it, commit succeeds by returning ErrAlreadyExists. An error says why the layer has to be extracted.
+// Accept decides whether and how a layer is mounted. Every mounted layer goes through it. If the offer is safe,
+// Accept calls begin, and then calls commit for each way to serve the layer until one works. commit signals success
+// by returning ErrAlreadyExists, as in containerd's protocol for remote snapshots. An error from Accept says why the
+// layer has to be extracted.
 func (o Offer) Accept(table *layer.Table, begin func(), commit func(Acceptance) error) (Acceptance, error) {
 	accepted, err := o.check()
 	if err != nil {
@@ -81,8 +84,8 @@ func (o Offer) Accept(table *layer.Table, begin func(), commit func(Acceptance) 
 	return accepted, nil
 }
 
-// check keeps one build from poisoning another's layers. A snapshot is shared by its name, so the
-// name must cover what we verify: the diff ID of a streamed layer, and the index of a lazy one.
+// check keeps one build from poisoning another build's layers. Builds share a snapshot by name, so the name must be
+// derived from the digest that we verify: the diff ID for a streamed layer, and the index's digest for a lazy layer.
 func (o Offer) check() (Acceptance, error) {
 	if o.Parent != "" && !compat.IsLayerSnapshot(o.Parent) {
 		return Acceptance{}, errParentBuiltHere
@@ -102,7 +105,7 @@ func (o Offer) check() (Acceptance, error) {
 	}
 }
 
-// MatchesDiffID reports whether a tar with that diff ID is what a snapshot's name promises.
+// MatchesDiffID reports whether a snapshot's name matches a tar with the given diff ID.
 func MatchesDiffID(name, parent string, diffID, tocDigest digest.Digest) bool {
 	return compat.IsNamedAfter(name, parent, diffID) || compat.IsNamedAfter(name, parent, diffID, tocDigest)
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// OwnLabelPrefix starts the labels that no client may set.
+// OwnLabelPrefix is the prefix of our own labels, which no client may set.
 const OwnLabelPrefix = "containerd.io/snapshot/lazylayer."
 
 // These labels are stored in the state directory, so their values have a version.
@@ -21,7 +21,8 @@ const (
 	streamedPrefix = "streamed-v1 "
 	streamedFormat = streamedPrefix + "%s %s %d"
 
-	// usageLabel takes its place once the layer is extracted. It names the blob whose chunks go with it.
+	// usageLabel replaces layerLabel once the layer is extracted. It also names the blob whose chunks are removed
+	// together with the snapshot.
 	usageLabel  = OwnLabelPrefix + "usage"
 	usageFormat = "v1 %d %d %s"
 )
@@ -58,7 +59,7 @@ func parseUsageLabel(value string) (usage snapshots.Usage, blob digest.Digest, e
 	return usage, blob, err
 }
 
-// blobOf returns the blob that a snapshot is, or was, mounted from. It is empty for any other.
+// blobOf returns the blob that a snapshot is or was mounted from, or "" if the snapshot was never mounted.
 func blobOf(info snapshots.Info) digest.Digest {
 	if l, mounted := LayerOf(info); mounted {
 		return l.Blob

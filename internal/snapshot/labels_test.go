@@ -11,7 +11,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// The text is frozen: state directories hold it.
+// This text must never change, because existing state directories contain it.
 func TestVersion1Labels(t *testing.T) {
 	for stored, want := range map[string]layer.Layer{
 		"v1 sha256:aa sha256:bb 1000 200":      {Kind: layer.KindLazy, Blob: "sha256:aa", Index: index.Ref{TOCDigest: "sha256:bb", BlobSize: 1000, TailSize: 200}},

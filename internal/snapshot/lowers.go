@@ -16,7 +16,7 @@ import (
 // Lowers are a snapshot's layers, lowest first, up to the last that FUSE serves.
 type Lowers struct {
 	Chain layer.Chain
-	// Dirs has each layer's mount point, and is empty for an extracted one.
+	// Dirs has each layer's mount point, or "" for an extracted layer.
 	Dirs []string
 }
 
@@ -36,8 +36,8 @@ func (l Lowers) trimmed() Lowers {
 	return Lowers{l.Chain[:n], l.Dirs[:n]}
 }
 
-// Use returns the layers that FUSE has to serve for mounts that this snapshotter
-// has handed out, which may be none. They stay what they are until release.
+// Use returns the layers that FUSE has to serve for the given mounts, which this snapshotter must have returned.
+// There may be no such layers. The layers are neither unmounted nor replaced until release is called.
 func (s *Snapshotter) Use(mounts []mount.Mount) (lowers Lowers, release func()) {
 	s.inUse.RLock()
 	for _, m := range mounts {
@@ -89,10 +89,11 @@ func (s *Snapshotter) ancestry(ctx context.Context, key string) (all Lowers, err
 	return all, err
 }
 
-// tarBeside is where a streamed layer is kept, so that it goes with its snapshot.
+// tarBeside returns the path of a streamed layer's tar. The tar is next to the snapshot's files, so that it is
+// removed together with the snapshot.
 func tarBeside(dir string) string { return filepath.Join(filepath.Dir(dir), "layer.tar") }
 
-// mountLowers returns a release, even with an error.
+// mountLowers mounts the FUSE layers of a snapshot and its ancestors. release is not nil even after an error.
 func (s *Snapshotter) mountLowers(ctx context.Context, key string) (release func(), err error) {
 	s.inUse.RLock()
 	defer s.inUse.RUnlock()
@@ -111,7 +112,8 @@ func (s *Snapshotter) mountLowers(ctx context.Context, key string) (release func
 	return release, err
 }
 
-// StreamedLayer finds a blob among the streamed layers that are being served, whose tars have therefore been verified.
+// StreamedLayer returns the mounted streamed layer with the given blob. Since it is mounted, its tar has been
+// verified.
 func (s *Snapshotter) StreamedLayer(blob digest.Digest) (layer.Layer, bool) {
 	for dir, l := range s.layersByDir.Range {
 		if l.Blob == blob && l.IsStreamed() && s.server.IsMounted(dir) {

@@ -13,19 +13,18 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// Adopt puts an extracted directory in the place of the FUSE mount of the
-// snapshot that Prepare made as target. The path stays, since mounts that were
-// handed out name it. top is the snapshotter above this one, which keeps a copy
-// of the labels.
+// Adopt replaces a snapshot's FUSE mount with an extracted directory. target is the name under which Prepare created
+// the snapshot. The path stays the same, because mounts that were already handed out refer to it. top is the
+// snapshotter that wraps this one, and keeps a copy of the labels.
 //
-// For a moment the path is empty, so Adopt refuses while any layer is in use.
-// After a crash in that moment, FUSE is simply mounted there again.
+// The path is empty for a moment, so Adopt fails while any layer is in use. If the daemon crashes in that moment,
+// FUSE is simply mounted there again.
 func (s *Snapshotter) Adopt(ctx context.Context, top Labeller, target, extracted string, usage snapshots.Usage) error {
 	if !s.inUse.TryLock() {
 		return errors.New("a build is using the layers")
 	}
 	defer s.inUse.Unlock()
-	s.uses.mu.Lock() // or the mount could be taken for unused meanwhile, and the directory removed
+	s.uses.mu.Lock() // keeps unmountIfUnused from removing the directory meanwhile
 	defer s.uses.mu.Unlock()
 	dir, blob, err := s.findTarget(ctx, target)
 	if err != nil {
@@ -78,7 +77,7 @@ func (s *Snapshotter) Usage(ctx context.Context, key string) (snapshots.Usage, e
 	return s.Snapshotter.Usage(ctx, key)
 }
 
-// TarSizes returns, by blob, the room that the tars of streamed layers take.
+// TarSizes returns the size of each streamed layer's tar, by blob.
 func (s *Snapshotter) TarSizes(ctx context.Context) (map[digest.Digest]int64, error) {
 	sizes := map[digest.Digest]int64{}
 	err := s.records.WithTransaction(ctx, false, func(ctx context.Context) error {

@@ -6,8 +6,8 @@ import (
 	"github.com/containerd/containerd/v2/core/mount"
 )
 
-// These read the mounts that the snapshotter hands out. They are not for the kernel's
-// list of mounts, in which paths are escaped.
+// These functions parse the mounts that the snapshotter returns. Do not use them on the kernel's mount table, in
+// which paths are escaped.
 
 // UpperDir returns where an active snapshot's own files go, or "".
 func UpperDir(m mount.Mount) string {

@@ -1,9 +1,9 @@
-// Package snapshot is containerd's overlayfs snapshotter, with snapshots
-// whose directory is a FUSE mount of a layer that was never extracted.
+// Package snapshot extends containerd's overlayfs snapshotter with snapshots whose directory is a FUSE mount of a
+// layer that was never extracted.
 //
-// Such a snapshot is mounted on first use, not when it is made, and can later
-// turn into an ordinary one. Unmounted, it is an empty directory: hold
-// [Snapshotter.Use] for as long as a mount that names it may be made.
+// Such a snapshot is mounted on first use, not when it is created, and can later become an ordinary snapshot. While
+// unmounted, it is an empty directory. So hold [Snapshotter.Use] for as long as you may make a mount that refers to
+// the snapshot.
 package snapshot
 
 import (
@@ -37,10 +37,10 @@ type Snapshotter struct {
 	server  *mountclient.Client
 
 	layersByDir syncmap.Map[string, layer.Layer] // mount points that were handed out
-	// inUse is held for reading by all who rely on a FUSE mount. Nobody waits to write.
+	// inUse is read-locked by everyone who relies on a FUSE mount. Writers use TryLock, and never wait.
 	inUse sync.RWMutex
 	uses  uses
-	// layerRemoved is set until Cleanup has removed the chunks too.
+	// layerRemoved is set from the removal of a layer's snapshot until Cleanup has removed the layer's chunks.
 	layerRemoved atomic.Bool
 }
 
@@ -84,8 +84,8 @@ func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...s
 	return s.Snapshotter.Prepare(ctx, key, parent, opts...)
 }
 
-// CommitLayer makes the snapshot name, which FUSE will serve. As the protocol of
-// remote snapshots has it, it succeeds by returning ErrAlreadyExists.
+// CommitLayer creates the named snapshot, which FUSE will serve. It signals success by returning ErrAlreadyExists, as
+// in containerd's protocol for remote snapshots.
 func (s *Snapshotter) CommitLayer(ctx context.Context, key, name, parent string, accepted Acceptance, labels map[string]string) error {
 	return s.commitLayer(ctx, key, name, parent, accepted.layer, labels)
 }
@@ -154,7 +154,7 @@ func (s *Snapshotter) DirOf(ctx context.Context, key string) (dir string, err er
 // dir is where the overlayfs snapshotter expects a snapshot's files.
 func (s *Snapshotter) dir(id string) string { return filepath.Join(s.root, "snapshots", id, "fs") }
 
-// NamesFrom returns the snapshots whose directories have that number or a higher one.
+// NamesFrom returns the names of the snapshots whose directory number is first or higher.
 func (s *Snapshotter) NamesFrom(ctx context.Context, first uint64) (names []string, err error) {
 	err = s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
 		byID, err := storage.IDMap(ctx)

@@ -13,8 +13,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/scratch"
 )
 
-// Supported says why layers cannot be lazy under a state directory that is known to
-// support overlayfs. It is quick: the FUSE server's own probe later tries a real tree.
+// Supported returns the reason why layers cannot be lazy under stateDir, or nil. stateDir must already be known to
+// support overlayfs. This is only a quick check; the FUSE server's own probe later tests a real tree.
 func Supported(stateDir string) error {
 	if err := SupportsOverlays(stateDir); err != nil {
 		return err
@@ -30,7 +30,7 @@ func SupportsOverlays(stateDir string) error {
 	switch {
 	case !userns.RunningInUserNS():
 		return nil
-	case overlayutils.IsPathOnTmpfs(stateDir): // which containerd's check refuses on any kernel
+	case overlayutils.IsPathOnTmpfs(stateDir): // containerd's check rejects tmpfs on every kernel
 		return checkUserXattrs(stateDir)
 	}
 	if ok, err := overlayutils.NeedsUserXAttr(stateDir); !ok {
@@ -51,8 +51,8 @@ func checkUserXattrs(tmpfsDir string) error {
 	return nil
 }
 
-// mountOptions adds userxattr on a tmpfs that can take it, where containerd leaves it out.
-// Without it, overlayfs would not see which directories of a layer are opaque.
+// mountOptions adds userxattr on a tmpfs that supports it, because containerd leaves it out there. Without this
+// option, overlayfs would not see which directories of a layer are opaque.
 func mountOptions(stateDir string) overlay.Opt {
 	if userns.RunningInUserNS() && overlayutils.IsPathOnTmpfs(stateDir) && checkUserXattrs(stateDir) == nil {
 		return overlay.WithMountOptions([]string{"userxattr"})

@@ -9,11 +9,11 @@ import (
 	"github.com/sirupsen/logrus"
 )
 
-// uses counts who relies on each FUSE mount.
+// uses counts the users of each FUSE mount.
 type uses struct {
 	mu    sync.Mutex
 	byDir map[string]*use
-	// patience is how long a mount stays after its last use. Zero is for ever.
+	// patience is how long a layer stays mounted after its last use. Zero means forever.
 	patience time.Duration
 }
 
@@ -22,11 +22,12 @@ type use struct {
 	unmount *time.Timer
 }
 
-// UnmountUnusedAfter frees the thread, the descriptor and the memory of each mount that has gone unused
-// for so long. It is only for a caller that holds [Snapshotter.Use] around every use. Call it before the first.
+// UnmountUnusedAfter unmounts each layer that has been unused for the given time, to free its thread, file descriptor
+// and memory. The caller must hold [Snapshotter.Use] around every use of a layer, and must call this method before
+// the first use.
 func (s *Snapshotter) UnmountUnusedAfter(patience time.Duration) { s.uses.patience = patience }
 
-// hold keeps the given mount points mounted until release. Some may be empty.
+// hold keeps the given mount points mounted until release is called. Empty strings in dirs are ignored.
 func (s *Snapshotter) hold(dirs []string) (release func()) {
 	if s.uses.patience == 0 {
 		return func() {}
@@ -63,5 +64,5 @@ func (s *Snapshotter) unmountIfUnused(dir string) {
 	if err := s.server.Unmount(dir); err != nil {
 		logrus.Warnf("unmounting an unused layer: %v", err)
 	}
-	_ = os.Remove(dir) // an overlay that names it must fail, and not see it empty
+	_ = os.Remove(dir) // an overlay that refers to dir must fail instead of seeing an empty layer
 }

@@ -28,7 +28,7 @@ func ask[Request, Response any](ctx context.Context, c *Client, m protocol.Metho
 	return m.Call(ctx, p.Peer, request)
 }
 
-// download is ask, for a stream of bytes.
+// download is like ask, for a method whose response is a stream of bytes.
 func download[Request any](ctx context.Context, c *Client, d protocol.Download[Request], request Request) (io.ReadCloser, error) {
 	p, err := c.provenProcess(ctx)
 	if err != nil {
@@ -37,9 +37,9 @@ func download[Request any](ctx context.Context, c *Client, d protocol.Download[R
 	return d.Call(ctx, p.Peer, request)
 }
 
-// CheckIndex reads a lazy layer's whole blob, which must have been verified, and makes sure that
-// its index agrees with its tar. If not, the fault is [layer.Disproved], and that index is never
-// used again. The chunks are kept, for later layers that share them.
+// CheckIndex reads a lazy layer's whole blob and checks that the index matches the tar. The blob must already have
+// been verified. On a mismatch, the fault is [layer.Disproved], and the index is never used again. The layer's chunks
+// stay in the chunk cache, because later layers may share them.
 func (c *Client) CheckIndex(ctx context.Context, l layer.Layer) error {
 	_, err := ask(ctx, c, protocol.CheckIndex, l)
 	if layer.FaultOf(err) == layer.Disproved {
@@ -48,20 +48,20 @@ func (c *Client) CheckIndex(ctx context.Context, l layer.Layer) error {
 	return err
 }
 
-// FetchRemaining slowly fetches the chunks that a lazy layer lacks, if the chunk cache can hold them.
+// FetchRemaining fetches a lazy layer's missing chunks at a limited rate, if the chunk cache can hold them.
 func (c *Client) FetchRemaining(ctx context.Context, l layer.Layer) error {
 	_, err := ask(ctx, c, protocol.FetchRemaining, l)
 	return err
 }
 
-// RebuildBlob returns a lazy layer's blob, compressed again from its chunks. It refuses unless most of
-// them have come with other layers. Either way it opens the layer.
+// RebuildBlob recreates a lazy layer's blob by compressing its chunks again. It fails unless most of the chunks were
+// already fetched for other layers. It opens the layer in either case.
 func (c *Client) RebuildBlob(ctx context.Context, l layer.Layer) (io.ReadCloser, error) {
 	return download(ctx, c, protocol.RebuildBlob, l)
 }
 
-// HeldParts lists what the chunk cache has of an open layer's blob. It returns
-// nothing if the server fails or is slow: those parts are then fetched again.
+// HeldParts lists the parts of an open layer's blob that are in the chunk cache. If the server fails or is slow, the
+// list is empty, and those parts are downloaded again.
 func (c *Client) HeldParts(ctx context.Context, l layer.Layer) []layer.Part {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
@@ -69,22 +69,22 @@ func (c *Client) HeldParts(ctx context.Context, l layer.Layer) []layer.Part {
 	return parts
 }
 
-// ReadHeld returns one of those parts.
+// ReadHeld returns one of the parts that [Client.HeldParts] listed.
 func (c *Client) ReadHeld(ctx context.Context, l layer.Layer, part layer.Part) (io.ReadCloser, error) {
 	return download(ctx, c, protocol.ReadHeld, protocol.HeldRequest{Layer: l, Part: part})
 }
 
-// Anticipate starts on layers whose files a build is about to need: it downloads
-// those without an index, for as long as ctx lives, and prefetches the profiles
-// of the others. It returns when the downloads have ended.
+// Anticipate starts fetching layers whose files a build is about to need. It downloads the layers without an index,
+// unless ctx is cancelled first, and prefetches the access profiles of the others. It returns when the downloads have
+// ended.
 func (c *Client) Anticipate(ctx context.Context, layers []layer.Layer) error {
 	_, err := ask(ctx, c, protocol.Anticipate, layers)
 	return err
 }
 
-// Profiles returns what has been read of those lazy layers that were mounted.
+// Profiles returns the access profile of each given layer that is lazy and has been mounted.
 func (c *Client) Profiles(ctx context.Context, layers []layer.Layer) (map[digest.Digest]fetch.Profile, error) {
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // an export can do without them
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // an export also works without profiles
 	defer cancel()
 	return ask(ctx, c, protocol.Profiles, layers)
 }
@@ -95,7 +95,7 @@ func (c *Client) ExpectedFiles(ctx context.Context, chain layer.Chain) iter.Seq[
 	return expected(ctx, c, protocol.ExpectedFiles, chain)
 }
 
-// ExpectedInStored is ExpectedFiles for what MountStored has put at dir.
+// ExpectedInStored is like ExpectedFiles, for the cache mount that MountStored has mounted at dir.
 func (c *Client) ExpectedInStored(ctx context.Context, dir string) iter.Seq[fs.Expected] {
 	return expected(ctx, c, protocol.ExpectedInStored, dir)
 }
@@ -116,13 +116,13 @@ func expected[Request any](ctx context.Context, c *Client, d protocol.Download[R
 	}
 }
 
-// DropAllBut closes all other layers and removes their chunks, each as soon as nothing uses it.
-// It does not wait for a server that is slow to answer.
+// DropAllBut closes every layer except those with the given blobs, and removes the closed layers' chunks. A layer
+// that is in use is closed once it becomes unused. DropAllBut does not wait for a slow server.
 func (c *Client) DropAllBut(ctx context.Context, blobs []digest.Digest) error {
 	return tell(ctx, c, protocol.DropAllBut, blobs)
 }
 
-// Drop is DropAllBut for just those layers.
+// Drop closes the given layers and removes their chunks, in the same way as DropAllBut.
 func (c *Client) Drop(ctx context.Context, layers []layer.Layer) error {
 	return tell(ctx, c, protocol.Drop, layers)
 }
@@ -138,14 +138,14 @@ func tell[Request any](ctx context.Context, c *Client, m protocol.Method[Request
 	})
 }
 
-// Prefetch starts fetching a chain's profiles, and files of its merged view.
+// Prefetch starts fetching the chunks in a chain's access profiles, and the given paths of the chain's merged view.
 func (c *Client) Prefetch(ctx context.Context, chain layer.Chain, paths []string) (fetch.Moment, error) {
 	return ask(ctx, c, protocol.Prefetch, protocol.PrefetchRequest{Chain: chain, Paths: paths})
 }
 
-// ReadsSince is fetch.ReadsSince for a chain's lazy layers, and a moment that Prefetch has returned.
+// ReadsSince calls fetch.ReadsSince for a chain's lazy layers. start must be a moment that Prefetch returned.
 func (c *Client) ReadsSince(ctx context.Context, chain layer.Chain, start fetch.Moment) (map[digest.Digest][]byte, error) {
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // an export can do without them
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // an export also works without this data
 	defer cancel()
 	return ask(ctx, c, protocol.ReadsSince, protocol.ReadsRequest{Chain: chain, Start: start})
 }
@@ -156,14 +156,14 @@ func (c *Client) FetchFiles(ctx context.Context, request protocol.FilesRequest) 
 	return err
 }
 
-// WriteFiles makes copies of a directory's files.
+// WriteFiles has the server copy a directory's files to the request's destination.
 func (c *Client) WriteFiles(ctx context.Context, request protocol.WriteRequest) error {
 	_, err := ask(ctx, c, protocol.WriteFiles, request)
 	return err
 }
 
-// ListFiles calls visit for each file, which must read all of the content. Without contents and
-// patterns, each directory comes right before all that is below it.
+// ListFiles calls visit for each file. visit must read all of the file's content. If the request has neither contents
+// nor patterns, each directory comes directly before everything below it.
 func (c *Client) ListFiles(ctx context.Context, request protocol.FilesRequest, visit func(_ protocol.ListedFile, content io.Reader) error) error {
 	body, err := download(ctx, c, protocol.ListFiles, request)
 	if err != nil {
@@ -172,7 +172,7 @@ func (c *Client) ListFiles(ctx context.Context, request protocol.FilesRequest, v
 	defer body.Close()
 	for listing := bufio.NewReaderSize(body, 128<<10); ; {
 		var file protocol.ListedFile
-		if err := file.ReadRecord(listing); err == io.EOF { //nolint:errorlint // only that one ends a whole listing
+		if err := file.ReadRecord(listing); err == io.EOF { //nolint:errorlint // only a bare io.EOF ends a complete listing
 			return nil
 		} else if err != nil {
 			return err
@@ -183,7 +183,8 @@ func (c *Client) ListFiles(ctx context.Context, request protocol.FilesRequest, v
 	}
 }
 
-// StoredFrames returns what the chunk cache has under each digest, unverified. It returns fewer if the server fails or is slow.
+// StoredFrames returns the frame that the chunk cache holds for each digest, without verifying it. It returns fewer
+// frames if the server fails or is slow.
 func (c *Client) StoredFrames(ctx context.Context, sums [][sha256.Size]byte) (frames [][]byte) {
 	c.mu.Lock()
 	p := c.current
@@ -220,7 +221,7 @@ func (c *Client) StoredFrames(ctx context.Context, sums [][sha256.Size]byte) (fr
 	return frames
 }
 
-// collectWaits moves what the server has counted into the table. It starts no server.
+// collectWaits moves the wait times that the server has measured into the layer table. It never starts a server.
 func (c *Client) collectWaits(ctx context.Context) {
 	c.mu.Lock()
 	p := c.current
@@ -228,7 +229,7 @@ func (c *Client) collectWaits(ctx context.Context) {
 	if p.hasEnded() || p.overdue.Load() > 0 {
 		return
 	}
-	_ = p.waitBriefly(ctx, func(ctx context.Context) error { // the report then lacks the latest
+	_ = p.waitBriefly(ctx, func(ctx context.Context) error { // on failure, the report lacks the latest waits
 		waits, err := protocol.Waits.Call(ctx, p.Peer, protocol.Nothing{})
 		for blob, wait := range waits {
 			c.table.Waited(blob, wait)

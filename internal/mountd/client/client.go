@@ -1,8 +1,8 @@
-// Package client is the daemon's side of the FUSE server. It starts that process, again
-// whenever it has died, and answers its requests for ranges of blobs.
+// Package client is the daemon's side of the FUSE server. It starts the server process, restarts it when it has died,
+// and answers its requests for ranges of blobs.
 //
-// An unmounted layer is an empty directory, which would make a build silently
-// wrong. Call [Client.Mount] before every use of one.
+// An unmounted layer is an empty directory, which would silently give a build wrong results. Call [Client.Mount]
+// before every use of a layer.
 package client
 
 import (
@@ -27,8 +27,8 @@ import (
 // Client is safe for concurrent use.
 type Client struct {
 	Failures
-	// Warmers read the expected files. They must be set before the
-	// first mount, and live as long as this process.
+	// Warmers are the threads that read a step's expected files in advance. They must be set before the first mount,
+	// and must live as long as this process.
 	Warmers protocol.Warmers
 
 	table     *layer.Table
@@ -37,20 +37,20 @@ type Client struct {
 	server    *http.Server
 	disproved *layer.DisprovedIndexes
 	closed    atomic.Bool
-	// probePassed spares later servers the probe.
+	// probePassed is set once the kernel has passed the probe, so that a restarted server skips it.
 	probePassed atomic.Bool
-	wasOff      bool                    // for another reason than the probe's, which then stays
+	wasOff      bool                    // lazy layers were off before the probe; keep the original reason
 	lastLost    atomic.Pointer[process] // the last server that died with layers mounted
 
 	mu       sync.Mutex
 	current  *process
-	accepted []layer.Chain // the most recent first
+	accepted []layer.Chain // recently accepted chains, newest first
 }
 
-// Start clears the dead mounts under stateDir and starts the server, without
-// waiting for it. If the kernel then fails the probe, every layer is declined. cacheSize is as for [fetch.OpenCache].
+// Start removes stale mounts under stateDir and starts the server, without waiting until it is ready. If the kernel
+// then fails the probe, every layer is declined. See [fetch.OpenCache] for cacheSize.
 func Start(stateDir string, cacheSize int64, blobs protocol.Blobs, table *layer.Table) (*Client, error) {
-	// Layers hold set-ID programs, and files of every build: the mode is set even if it exists.
+	// Restrict the mode even if the directory exists, because layers hold set-ID programs and files of every build.
 	if err := errors.Join(os.MkdirAll(stateDir, 0o700), os.Chmod(stateDir, 0o700)); err != nil {
 		return nil, err
 	}
@@ -129,8 +129,8 @@ func (c *Client) reportExit(p *process) {
 	}
 }
 
-// Open fetches and verifies, all at once, a chain and some loose layers that
-// lie further up. An error means that a blob is missing, corrupt or out of reach.
+// Open fetches and verifies, in parallel, a chain and some loose layers that lie somewhere above it. An error means
+// that a blob is missing, corrupt or unreachable.
 func (c *Client) Open(ctx context.Context, chain layer.Chain, loose ...layer.Layer) (protocol.Opened, error) {
 	sound, declined := c.disproved.First(slices.Concat(chain, loose))
 	opened, err := ask(ctx, c, protocol.Open, protocol.OpenRequest{Chain: chain[:min(sound, len(chain))], Loose: loose[:max(sound-len(chain), 0)]})
@@ -138,7 +138,7 @@ func (c *Client) Open(ctx context.Context, chain layer.Chain, loose ...layer.Lay
 		return protocol.Opened{Declined: layer.ErrorIn(err)}, nil
 	}
 	opened.Declined = cmp.Or(opened.Declined, declined)
-	// A streamed layer is asked about each time: the server may have let go of it.
+	// Do not remember a chain with a streamed layer, because the server may close that layer in the meantime.
 	if accepted := chain[:min(len(chain), len(opened.Served))]; err == nil && len(accepted) > 0 && !slices.ContainsFunc(accepted, layer.Layer.IsStreamed) {
 		const remembered = 16
 		c.mu.Lock()
@@ -148,8 +148,8 @@ func (c *Client) Open(ctx context.Context, chain layer.Chain, loose ...layer.Lay
 	return opened, err
 }
 
-// Accepts returns why a chain cannot be served, or nil. BuildKit asks layer by
-// layer, just after the whole chain was opened, so the server is rarely called.
+// Accepts returns nil if a chain can be served, and otherwise the reason why not. It rarely has to call the server,
+// because BuildKit asks about each layer just after the whole chain was opened.
 func (c *Client) Accepts(ctx context.Context, chain layer.Chain) error {
 	c.mu.Lock()
 	known := slices.ContainsFunc(c.accepted, func(accepted layer.Chain) bool {
@@ -185,13 +185,13 @@ func (c *Client) Mount(ctx context.Context, chain layer.Chain, dirs []string) (I
 	return Instance{p}, p.mount(ctx, chain, dirs, c.Warmers)
 }
 
-// MountStored makes sure that a stored cache mount is served at dir. Calls for one directory must take turns.
+// MountStored makes sure that a stored cache mount is served at dir. Calls for one directory must not overlap.
 func (c *Client) MountStored(ctx context.Context, stored cachemount.Stored, listing []byte, dir string) (Instance, error) {
 	p, err := c.provenProcess(ctx)
 	if err != nil || p.unmounted([]string{dir}) == nil {
 		return Instance{p}, err
 	}
-	// Whatever needs the network comes first, since the mounting cannot be cancelled.
+	// Do all network requests first, because the mount call cannot be cancelled.
 	opened, err := protocol.Open.Call(ctx, p.Peer, protocol.OpenRequest{Loose: stored.Layers()})
 	if err != nil {
 		return Instance{}, err
@@ -214,7 +214,7 @@ func (c *Client) IsMounted(dir string) bool {
 	return mounted
 }
 
-// Unmount detaches a layer. The server lets go of it once nothing uses it.
+// Unmount detaches a layer. The server closes the layer once nothing uses it.
 func (c *Client) Unmount(dir string) error {
 	c.mu.Lock()
 	c.current.mounted.Delete(dir)

@@ -27,7 +27,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// TestMain plays the FUSE server when the client starts this binary again.
+// TestMain runs the FUSE server when the client re-executes this test binary.
 func TestMain(m *testing.M) {
 	if len(os.Args) == 4 && os.Args[1] == protocol.Command {
 		if fault := os.Getenv(faultVariable); fault != "" {
@@ -38,7 +38,7 @@ func TestMain(m *testing.M) {
 	harness.MainWithMounts(m.Run)
 }
 
-// oneBlob is a registry with one layer, whose answers a test can change.
+// oneBlob is a registry with one layer. A test can change its responses.
 type oneBlob struct {
 	origin.Standalone
 	status  atomic.Int32
@@ -105,7 +105,7 @@ func TestAFailedReadIsReportedWithItsFault(t *testing.T) {
 			_, err := client.Mount(t.Context(), layer.Chain{described.Lazy()}, []string{dir})
 			require.NoError(t, err)
 			c.cause(client, b)
-			// Not in this process, whose poller would wait on the mount.
+			// Read from a child process, because this process's Go poller would block on the mount.
 			require.Error(t, exec.Command("cat", dir+"/file").Run())
 			if fault == layer.ServerEnded {
 				described.Blob = ""

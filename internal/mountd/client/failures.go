@@ -8,7 +8,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// Failures passes on why reads failed. The reader itself only gets an errno.
+// Failures tells watchers why reads failed, since the process that was reading only gets an errno.
 type Failures struct {
 	mu         sync.Mutex
 	watches    map[*watch]struct{}
@@ -21,8 +21,8 @@ type watch struct {
 	notify func(*layer.Error)
 }
 
-// Watch calls notify, which must not block, with each failure of a layer that is mounted
-// at one of the directories, until stop returns.
+// Watch calls notify for each failure of a layer that is mounted at one of dirs, until stop returns. notify must not
+// block.
 func (f *Failures) Watch(dirs []string, notify func(*layer.Error)) (stop func()) {
 	f.mu.Lock()
 	defer f.mu.Unlock()

@@ -9,12 +9,12 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// Instance is one run of the server. An overlay that was mounted during one is
-// useless in the next.
+// Instance identifies one run of the server process. An overlay that was mounted during one run does not work in the
+// next.
 type Instance struct{ process *process }
 
-// Check returns nil unless the server has died, even just now. It does not wait for one
-// that lives. Failed reads need no such call: they are reported before they return.
+// Check returns an error if the server has died, even if that happened just now. It never waits for a live server.
+// Failed reads need no such check, because the server reports each failure before the read returns.
 func (i Instance) Check() *layer.Error {
 	if i.process.isAlive() {
 		return nil
@@ -23,7 +23,7 @@ func (i Instance) Check() *layer.Error {
 	return i.process.death
 }
 
-// newLockFile replaces the last one, whose server may still be dying.
+// newLockFile creates a new lock file in place of the old one, which a dying server may still have locked.
 func newLockFile(stateDir string) (*os.File, error) {
 	path := filepath.Join(stateDir, "mounts.lock")
 	if err := os.RemoveAll(path); err != nil {
@@ -32,9 +32,10 @@ func newLockFile(stateDir string) (*os.File, error) {
 	return os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
 }
 
-// isAlive asks the kernel whether a server that has answered a call still holds its lock. A dying
-// process loses its POSIX locks before its FUSE connections, and can be waited for only after both.
-// So while the lock is held, no reader has seen a dead mount.
+// isAlive asks the kernel whether the server still holds its lock. The server must have answered a call before.
+//
+// A dying process loses first its POSIX locks and then its FUSE connections, and wait(2) reports its exit only after
+// that. So while the lock is held, no reader can have seen a dead mount.
 func (p *process) isAlive() (isLocked bool) {
 	file, err := p.lock.SyscallConn()
 	if err != nil {
@@ -47,9 +48,9 @@ func (p *process) isAlive() (isLocked bool) {
 	return isLocked
 }
 
-// Guard returns a check that fails if the server has died since, with layers mounted.
-// Not every reader notices: overlayfs takes a directory whose attributes it cannot
-// read for one that is not opaque, and shows what that was meant to hide.
+// Guard returns a check that fails if the server has died with layers mounted since Guard was called. The check is
+// needed because not every reader gets an error. If overlayfs cannot read a directory's attributes, it assumes that
+// the directory is not opaque, and shows the files that the directory should hide.
 func (c *Client) Guard() (check func() error) {
 	before := c.lastLost.Load()
 	return func() error {
@@ -61,7 +62,7 @@ func (c *Client) Guard() (check func() error) {
 	}
 }
 
-// AwaitDeathReport returns once any death of the server has been reported.
+// AwaitDeathReport returns at once if the server is alive, and otherwise waits until its death has been reported.
 func (c *Client) AwaitDeathReport() {
 	c.mu.Lock()
 	p := c.current

@@ -21,7 +21,7 @@ func TestAStoppedServerIsNeitherWaitedForNorTakenForDead(t *testing.T) {
 	require.NoError(t, server.Signal(syscall.SIGSTOP))
 	require.NoError(t, unix.Waitid(unix.P_PID, server.Pid, &unix.Siginfo{}, unix.WSTOPPED|unix.WNOWAIT, nil))
 
-	// Each of these would return only once the server had been killed for its silence.
+	// If any of these calls waited for the stopped server, it would block until the server was killed as hung.
 	require.Nil(t, instance.Check())
 	require.True(t, c.table.Report(context.Background()).Lazy)
 	require.NoError(t, c.DropAllBut(context.Background(), nil))

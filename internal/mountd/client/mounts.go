@@ -16,7 +16,7 @@ const (
 	fuseType   = "fuse.lazylayer"
 )
 
-// Probe mounts FUSE under dir for a moment, and says why if it cannot.
+// Probe briefly mounts FUSE under dir, and returns the reason if that fails.
 func Probe(dir string) error {
 	device, err := unix.Open(fuseDevice, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -35,7 +35,7 @@ func Probe(dir string) error {
 	return detach(target)
 }
 
-// detach unmounts whatever is at dir, without asking a server that may be dead.
+// detach unmounts whatever is at dir. It sends no request to the FUSE server, which may be dead.
 func detach(dir string) error {
 	for {
 		err := unix.Unmount(dir, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
@@ -48,8 +48,8 @@ func detach(dir string) error {
 	}
 }
 
-// detachAll unmounts our mounts under root, all at once: each waits on the kernel.
-// The mount points go too, so that an overlay which names one fails, and does not see it empty.
+// detachAll unmounts our mounts under root, in parallel because each unmount waits for the kernel. It also removes
+// the mount points, so that an overlay that refers to one fails instead of seeing an empty layer.
 func detachAll(root string) error {
 	root, err := filepath.EvalSymlinks(root)
 	if err != nil {

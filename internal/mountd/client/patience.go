@@ -8,15 +8,15 @@ import (
 )
 
 const (
-	// briefWait is for calls that the server answers from memory, and that their callers can do without.
+	// briefWait is how long to wait for an optional call that the server answers from memory.
 	briefWait = 250 * time.Millisecond
-	// hungAfter is how long the server may take over such a call.
+	// hungAfter is how long such a call may take before the server is considered hung and is killed.
 	hungAfter = time.Minute
 )
 
-// waitBriefly runs call, and returns nil if that is still under way after briefWait, or at once
-// if an earlier one is. A server that is stopped or hung thus holds up only those who read its layers,
-// and them only until it is replaced.
+// waitBriefly runs call, but waits at most briefWait for it, and returns nil if the call is still running then. It
+// does not wait at all while an earlier call is overdue. A stopped or hung server therefore blocks only the readers
+// of its layers, and only until the server is replaced.
 func (p *process) waitBriefly(ctx context.Context, call func(context.Context) error) error {
 	var err error
 	done := make(chan struct{})

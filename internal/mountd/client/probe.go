@@ -16,13 +16,14 @@ import (
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
-// Some kernels mount FUSE, and then serve it wrongly: gVisor and Linux before 5.1 fail to open its
-// directories. So a new server first serves a small tree, which this process reads through an overlay.
-// The daemon goes on starting meanwhile. Only calls about layers wait for the result.
+// Some kernels can mount FUSE but then handle it wrongly: gVisor and Linux before 5.1 fail to open its directories.
+// To detect this, a new server first serves a small tree, which this process reads through an overlay. The daemon
+// continues to start meanwhile, and only calls about layers wait for the result.
 
 var errCannotServe = errors.New("overlayfs on FUSE does not work here")
 
-// ProbeOverlay starts a server in an empty directory only to say why this kernel cannot serve layers, if that is so.
+// ProbeOverlay returns an error if this kernel cannot serve layers. To find out, it briefly starts a server in dir,
+// which must be empty.
 func ProbeOverlay(ctx context.Context, dir string) error {
 	c, err := Start(dir, 0, nil, layer.NewTable())
 	if err != nil {
@@ -32,7 +33,7 @@ func ProbeOverlay(ctx context.Context, dir string) error {
 	return errors.Join(err, c.Close())
 }
 
-// provenProcess is process, once the kernel has passed the probe.
+// provenProcess is like process, but also waits for the probe, and returns an error if the probe failed.
 func (c *Client) provenProcess(ctx context.Context) (*process, error) {
 	p, err := c.process()
 	if err != nil {
@@ -61,7 +62,7 @@ func (c *Client) probe(p *process) {
 		c.probePassed.Store(true)
 	case wasAsked && !p.isAlive():
 		p.kill()
-		p.cannotServe = p.death // which is not the kernel's fault: the next server tries again
+		p.cannotServe = p.death // not the kernel's fault, so the next server repeats the probe
 	default:
 		p.cannotServe = &layer.Error{Fault: layer.Unsupported, Err: fmt.Errorf("%w: %w", errCannotServe, err)}
 		if !c.wasOff {
@@ -71,15 +72,16 @@ func (c *Client) probe(p *process) {
 	}
 }
 
-// probeDir is the state directory, in which the probe has a directory of its own.
+// probeDir is the path of the state directory. The probe works in a subdirectory of it.
 type probeDir string
 
 func (d probeDir) path(name string) string { return filepath.Join(string(d), "probe", name) }
 func (d probeDir) overlay() string         { return d.path("overlay") }
 
-// try reports wasAsked once the server has had its part, and so must hold its lock unless it has died.
+// try runs the probe. wasAsked reports whether the server was called. If so, the server either holds its lock or has
+// died.
 func (d probeDir) try(server protocol.Peer) (wasAsked bool, err error) {
-	d.clear() // what a killed daemon left
+	d.clear() // a killed daemon may have left mounts and files
 	for _, name := range []string{"", "bottom", "top", "upper", "work", "overlay"} {
 		if err := os.MkdirAll(d.path(name), 0o700); err != nil {
 			return false, err
@@ -95,7 +97,7 @@ func (d probeDir) try(server protocol.Peer) (wasAsked bool, err error) {
 	return true, checkProbeTree(d.overlay())
 }
 
-// overlayOptions are those of a step's root.
+// overlayOptions returns the same mount options that a step's root file system gets.
 func (d probeDir) overlayOptions() string {
 	escaped := func(name string) string {
 		return strings.NewReplacer(`\`, `\\`, `,`, `\,`, `:`, `\:`).Replace(d.path(name))
@@ -107,7 +109,7 @@ func (d probeDir) overlayOptions() string {
 	return options
 }
 
-// clear leaves what it cannot remove to the next start.
+// clear removes the probe's mounts and files. Anything that it cannot remove is left for the next start.
 func (d probeDir) clear() {
 	if errors.Join(detach(d.overlay()), detach(d.path("top")), detach(d.path("bottom"))) == nil {
 		_ = os.RemoveAll(d.path(""))

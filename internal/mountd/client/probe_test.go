@@ -21,10 +21,10 @@ import (
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
-// faultVariable makes the server play a kernel that mishandles FUSE directories.
+// faultVariable makes the server imitate a kernel that mishandles FUSE directories.
 const faultVariable = "LAZYLAYER_TEST_FAULT"
 
-// faultyNode passes all but listings on to a directory.
+// faultyNode forwards every operation to a real directory, except directory listings.
 type faultyNode struct {
 	*gofusefs.LoopbackNode
 	errno syscall.Errno
@@ -71,7 +71,7 @@ func mountWithFault(mount protocol.TarMount, errno syscall.Errno) error {
 	if err := errors.Join(err, extract.Run()); err != nil {
 		return err
 	}
-	// Not gofusefs.Mount, which reads its own mount once.
+	// Avoid gofusefs.Mount, because it reads its own mount once.
 	nodes := gofusefs.NewNodeFS(&faultyNode{root.(*gofusefs.LoopbackNode), errno}, &gofusefs.Options{})
 	server, err := fuse.NewServer(nodes, mount.Dir, &fuse.MountOptions{DirectMountStrict: true, DisabledCapabilities: fuse.CAP_PASSTHROUGH})
 	if err == nil {

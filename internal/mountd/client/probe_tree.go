@@ -51,7 +51,7 @@ func probeTar(entries []probeEntry) []byte {
 		} else if e.target != "" {
 			header.Typeflag = tar.TypeSymlink
 		}
-		_ = writer.WriteHeader(header) // neither these headers nor the buffer can fail
+		_ = writer.WriteHeader(header) // writing these headers to a buffer cannot fail
 		_, _ = writer.Write([]byte(e.content))
 	}
 	_ = writer.Close()

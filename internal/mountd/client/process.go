@@ -30,14 +30,14 @@ type process struct {
 	// probed is closed once cannotServe is set, and probeCleared once the probe's mounts are gone.
 	probed, probeCleared chan struct{}
 	cannotServe          error
-	// overdue counts the calls that nobody waits for any more.
+	// overdue counts the calls that are still running although waitBriefly has stopped waiting for them.
 	overdue atomic.Int32
 
 	mountMu sync.Mutex                    // one mount call at a time
-	mounted syncmap.Map[string, struct{}] // directories
+	mounted syncmap.Map[string, struct{}] // the directories that this server has mounted
 }
 
-// startProcess calls onExit when the server ends.
+// startProcess starts the server, and calls onExit when the server ends.
 func startProcess(stateDir *os.File, cacheSize int64, onExit func(*process)) (*process, error) {
 	listener, err := sockets.ListenIn(stateDir, protocol.ServerSocket)
 	if err != nil {
@@ -60,7 +60,7 @@ func startProcess(stateDir *os.File, cacheSize int64, onExit func(*process)) (*p
 		ended: make(chan struct{}), probed: make(chan struct{}), probeCleared: make(chan struct{}),
 	}
 	p.command = &exec.Cmd{
-		Path:        "/proc/self/exe", // still ours if the binary is replaced on disk
+		Path:        "/proc/self/exe", // works even if the binary has been replaced on disk
 		Args:        []string{"lazylayerd", protocol.Command, stateDir.Name(), strconv.FormatInt(cacheSize, 10)},
 		Stderr:      os.Stderr,
 		ExtraFiles:  []*os.File{socket, lock},
@@ -68,7 +68,7 @@ func startProcess(stateDir *os.File, cacheSize int64, onExit func(*process)) (*p
 	}
 	started := make(chan error)
 	go func() {
-		// Pdeathsig is tied to the thread that forked, so that thread must live on.
+		// Keep this thread alive while the server runs: Pdeathsig fires when the thread that forked exits.
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		defer lock.Close()
@@ -102,7 +102,7 @@ func (p *process) mount(ctx context.Context, chain layer.Chain, dirs []string, w
 	if p.unmounted(dirs) == nil {
 		return nil
 	}
-	// Whatever needs the network happens outside the lock.
+	// Do all network requests before taking the lock.
 	if _, err := protocol.Open.Call(ctx, p.Peer, protocol.OpenRequest{Chain: chain}); err != nil {
 		return err
 	}
@@ -112,7 +112,7 @@ func (p *process) mount(ctx context.Context, chain layer.Chain, dirs []string, w
 	if needed == nil {
 		return nil
 	}
-	// Not cancelled: the server must not still be mounting when the lock is free.
+	// Ignore cancellation, so that the server has finished mounting before the lock is released.
 	if _, err := protocol.Mount.Call(context.WithoutCancel(ctx), p.Peer, protocol.MountRequest{Chain: chain, Dirs: needed, Warmers: warmers}); err != nil {
 		return err
 	}
@@ -127,8 +127,8 @@ func (p *process) mount(ctx context.Context, chain layer.Chain, dirs []string, w
 	return nil
 }
 
-// unmounted blanks the directories that this process serves. It returns nil if
-// that is all of them.
+// unmounted returns a copy of dirs with "" in place of each directory that this process already serves. It returns
+// nil if the process serves all of them.
 func (p *process) unmounted(dirs []string) []string {
 	var needed []string
 	for i, dir := range dirs {

@@ -16,18 +16,20 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// Blobs is where the daemon gets the bytes that the server asks for.
+// Blobs is the daemon's source for the blob data that the FUSE server requests.
 type Blobs interface {
-	// Source returns a range once its first byte is there.
+	// Source returns a reader of the blob's ranges. Each read returns as soon as the range's first byte has arrived.
 	Source(blob digest.Digest) fetch.Source
 	// Download writes a whole blob to dest, and fails unless it matches its digest.
 	Download(ctx context.Context, blob digest.Digest, size int64, dest io.Writer) error
 }
 
-// hurry makes urgent the range with that ticket, which the server has asked for in the background.
+// hurry raises a background range request to urgent priority. The argument is the ticket that the server sent with
+// that request.
 const hurry Method[string, Nothing] = "/hurry"
 
-// tickets has the priorities of the latest such ranges. A call of hurry can overtake its range.
+// tickets maps the tickets of recent background range requests to their priorities. A hurry call can arrive before
+// the request that it refers to, so either of the two may create the entry.
 type tickets struct {
 	*lru.Cache[string, *ranges.Priority]
 }
@@ -43,7 +45,7 @@ func (t tickets) priorityOf(ticket string) *ranges.Priority {
 	return priority
 }
 
-// HandleBlobs is the daemon's side of a [BlobSource].
+// HandleBlobs registers the daemon's handlers for the requests of a [BlobSource].
 func HandleBlobs(mux *http.ServeMux, blobs Blobs) {
 	const maxTickets = 1 << 12
 	var background tickets
@@ -77,7 +79,7 @@ func HandleBlobs(mux *http.ServeMux, blobs Blobs) {
 	})
 }
 
-// BlobSource is the server's view of a blob.
+// BlobSource lets the FUSE server read one blob by requesting the data from the daemon.
 type BlobSource struct {
 	Daemon Peer
 	Blob   digest.Digest
@@ -93,7 +95,7 @@ func (s BlobSource) ReadRange(ctx context.Context, offset, length int64) (io.Rea
 		go func() {
 			select {
 			case <-priority.Raised():
-				_, _ = hurry.Call(ctx, s.Daemon, ticket) // if the daemon has gone, so has the range
+				_, _ = hurry.Call(ctx, s.Daemon, ticket) // if the daemon is gone, the range request fails too
 			case <-answered:
 			}
 		}()
@@ -101,7 +103,7 @@ func (s BlobSource) ReadRange(ctx context.Context, offset, length int64) (io.Rea
 	return s.Daemon.download(ctx, path, nil)
 }
 
-// ReadWhole ends cleanly only once the daemon has verified the blob.
+// ReadWhole downloads the whole blob. The reader returns io.EOF only after the daemon has verified the blob.
 func (s BlobSource) ReadWhole(ctx context.Context, size int64) (io.ReadCloser, error) {
 	return s.Daemon.download(ctx, fmt.Sprintf("/whole/%s/%d", s.Blob, size), nil)
 }

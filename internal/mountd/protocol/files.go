@@ -11,7 +11,7 @@ import (
 
 // Selection names files in a chain's merged view.
 type Selection struct {
-	// Path has all that is below it too.
+	// Path selects a file, or a directory and everything below it.
 	Path        string
 	FollowsLink bool
 	// HasWildcard makes Path a pattern. Include and Exclude are patterns below it, as in a .dockerignore.
@@ -19,28 +19,29 @@ type Selection struct {
 	Include, Exclude []string
 }
 
-// HasPatterns reports whether a listing for s has the whole tree.
+// HasPatterns reports whether s uses wildcards, Include or Exclude. The listing for such a selection covers the whole
+// tree.
 func (s Selection) HasPatterns() bool { return s.HasWildcard || len(s.Include)+len(s.Exclude) > 0 }
 
 // FilesRequest names files to list or to fetch.
 type FilesRequest struct {
 	Chain layer.Chain
-	// Above has the extracted layers on top of it, lowest first.
+	// Above lists the directories of the extracted layers on top of Chain, lowest first.
 	Above     []string
 	Selection Selection
-	// WithContents adds those of the selected files to a listing.
+	// WithContents adds the contents of the selected files to a listing.
 	WithContents bool
 }
 
-// WriteRequest asks for all that is below a selected directory to be made in Dest, which is empty.
+// WriteRequest asks the server to copy everything below the selected directory into Dest, which must be empty.
 type WriteRequest struct {
 	Files FilesRequest
 	Dest  string
-	// Owner, unless it is nil, is that of every file.
+	// Owner, if not nil, overrides the owner of every file.
 	Owner *Owner
 }
 
-// Owner is a file's.
+// Owner is the user and group that own a file.
 type Owner struct{ UID, GID uint32 }
 
 // ListedFile is one record of a listing.
@@ -49,19 +50,21 @@ type ListedFile struct {
 	Path, Target string
 }
 
-// ListedAttributes are those of stat(2).
+// ListedAttributes are a listed file's attributes, as stat(2) reports them.
 type ListedAttributes struct {
 	Mode, UID, GID uint32
 	Size           int64
-	// IsWhole is set if the record says all that a mount would, but for times. Size bytes of content then follow it.
+	// IsWhole is set if the record holds everything that a mount would show of the file, except its times. The record
+	// is then followed by Size bytes of content.
 	IsWhole bool
-	// IsCopyable is set if WriteFiles can make the file.
+	// IsCopyable is set if WriteFiles can create the file.
 	IsCopyable bool
 }
 
 const listedAttributesSize = 3*4 + 8 + 2
 
-// WriteRecord is by hand: a listing may have a million, and JSON would mangle names that are not UTF-8.
+// WriteRecord writes f in a custom binary encoding. A listing may have a million records, and JSON would corrupt
+// names that are not UTF-8.
 func (f ListedFile) WriteRecord(dest *bufio.Writer) error {
 	record, err := binary.Append(dest.AvailableBuffer(), binary.LittleEndian, &f.ListedAttributes)
 	if err == nil {
@@ -70,13 +73,13 @@ func (f ListedFile) WriteRecord(dest *bufio.Writer) error {
 	return err
 }
 
-// ReadRecord returns io.EOF only after the last.
+// ReadRecord reads the next record into f. It returns io.EOF only after the last complete record.
 func (f *ListedFile) ReadRecord(source *bufio.Reader) error {
 	var fixed [listedAttributesSize]byte
 	if _, err := io.ReadFull(source, fixed[:]); err != nil {
 		return err
 	}
-	_, _ = binary.Decode(fixed[:], binary.LittleEndian, &f.ListedAttributes) // it has the size
+	_, _ = binary.Decode(fixed[:], binary.LittleEndian, &f.ListedAttributes) // the buffer has exactly the right size
 	for _, field := range []*string{&f.Path, &f.Target} {
 		text, err := source.ReadString(0)
 		if err == io.EOF {

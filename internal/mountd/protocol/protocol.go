@@ -1,10 +1,10 @@
-// Package protocol is the calls between the daemon and its FUSE server.
+// Package protocol defines the calls between the daemon and its FUSE server.
 //
-// FUSE is served by a child process because BuildKit reads snapshots itself, and a process
-// that reads its own mount can deadlock beyond the reach of SIGKILL.
+// FUSE is served by a child process because BuildKit reads snapshots itself, and a process that reads its own mount
+// can deadlock so that not even SIGKILL ends it.
 //
-// Both directions are HTTP over unix sockets in the state directory, between two copies of
-// one binary, so the protocol needs no version. A call that the other side fails returns a [layer.Error].
+// Both directions use HTTP over unix sockets in the state directory. Both sides run the same binary, so the protocol
+// needs no version. A call that fails on the other side returns a [layer.Error].
 package protocol
 
 import (
@@ -27,10 +27,11 @@ const (
 
 	// ServerSocket is where the server listens, in the state directory.
 	ServerSocket = "mounts.sock"
-	// DaemonSocket is where the daemon listens for it.
+	// DaemonSocket is where the daemon listens for the server's calls.
 	DaemonSocket = "parent.sock"
 
-	// PaceBesideSteps is the bytes per second of background downloads. It leaves steps the link and the cores.
+	// PaceBesideSteps limits background downloads, in bytes per second, so that running steps keep enough bandwidth
+	// and CPU.
 	PaceBesideSteps = 32 << 20
 )
 
@@ -61,7 +62,7 @@ const (
 	ReadHeld         Download[HeldRequest]  = "/read-held"
 )
 
-// ReportReadFailure is the server's only call to the daemon, beside those of a [BlobSource].
+// ReportReadFailure is the server's only call to the daemon, apart from the requests of a [BlobSource].
 const ReportReadFailure Method[ReadFailure, Nothing] = "/read-failure"
 
 // Nothing is an empty request or response.
@@ -70,39 +71,41 @@ type Nothing struct{}
 // OpenRequest names layers to fetch and verify.
 type OpenRequest struct {
 	Chain layer.Chain
-	// Loose layers are opened after it, without knowing what they stand on.
+	// Loose layers are opened in addition to Chain. Their parent layers need not be known.
 	Loose []layer.Layer
 }
 
 // Opened says how much of a chain can be served.
 type Opened struct {
-	// Served holds each layer up to the first that FUSE cannot serve. A lazy one has the true size of its tail.
+	// Served lists the layers before the first one that FUSE cannot serve. Each lazy layer in the list carries the
+	// actual size of its blob's tail.
 	Served []layer.Layer
-	// Declined says why that layer cannot be served, if there is one.
+	// Declined says why the next layer cannot be served. It is nil if all layers are served.
 	Declined *layer.Error
 }
 
 // MountRequest names a chain to mount.
 type MountRequest struct {
 	Chain layer.Chain
-	// Dirs has a mount point for each layer, and is empty where nothing is to be mounted.
+	// Dirs has one mount point for each layer, or "" for a layer that should not be mounted.
 	Dirs    []string
 	Warmers Warmers
 }
 
-// Warmers has the IDs of the daemon's threads that read ahead of steps: enough for a root and two cache mounts.
+// Warmers holds the IDs of the daemon's threads that read files ahead of a step. There are enough for a step's root
+// file system and two cache mounts.
 type Warmers [3]uint32
 
 // StoredMountRequest names a stored cache mount to serve at Dir.
 type StoredMountRequest struct {
 	Stored cachemount.Stored
-	// Listing is the blob that Stored names.
+	// Listing is the content of the listing blob that Stored refers to.
 	Listing []byte
 	Dir     string
 	Warmers Warmers
 }
 
-// TarMount is a small layer that is given whole. In a list, each lies on the one before.
+// TarMount is a small layer whose whole tar is in the request. In a list, each layer is stacked on the previous one.
 type TarMount struct {
 	Tar []byte
 	Dir string
@@ -114,7 +117,7 @@ type PrefetchRequest struct {
 	Paths []string
 }
 
-// ReadsRequest asks what has been read of a chain since a moment that Prefetch has returned.
+// ReadsRequest asks which parts of a chain have been read since Start, a moment that Prefetch returned.
 type ReadsRequest struct {
 	Chain layer.Chain
 	Start fetch.Moment
@@ -126,7 +129,7 @@ type HeldRequest struct {
 	Part  layer.Part
 }
 
-// ReadFailure says why a read of the layer mounted at Dir is about to get EIO.
+// ReadFailure says why a read from the layer mounted at Dir is about to fail with EIO.
 type ReadFailure struct {
 	Dir   string
 	Cause *layer.Error

@@ -17,7 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/sockets"
 )
 
-// Method is a call's path, with its types.
+// Method is the URL path of a call, together with the call's request and response types.
 type Method[Request, Response any] string
 
 // Handle serves the method.
@@ -36,7 +36,8 @@ func (m Method[Request, Response]) Handle(mux *http.ServeMux, serve func(context
 	})
 }
 
-// readRequest reads to the end, after which net/http notices a caller that gives up.
+// readRequest decodes the request's body. It reads the body to its end, because only then does net/http notice when
+// the caller disconnects.
 func readRequest[Request any](r *http.Request) (request Request, err error) {
 	encoded, err := io.ReadAll(r.Body)
 	if err == nil {
@@ -68,7 +69,7 @@ func NewServer(mux *http.ServeMux) *http.Server {
 // Peer is the other process.
 type Peer struct{ *http.Client }
 
-// Dial makes no connection until the first call.
+// Dial returns the peer that listens on the named socket in dir. It does not connect until the first call.
 func Dial(dir *os.File, name string) Peer {
 	return Peer{&http.Client{Transport: &http.Transport{
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
@@ -79,7 +80,7 @@ func Dial(dir *os.File, name string) Peer {
 	}}}
 }
 
-// post returns the peer's own error if that refuses the call.
+// post sends a request. If the peer rejects the call, post returns the error that the peer sent.
 func (p Peer) post(ctx context.Context, path string, body []byte) (*http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://lazylayerd"+path, bytes.NewReader(body))
 	if err != nil {
@@ -104,7 +105,7 @@ func refuse(w http.ResponseWriter, err error) {
 }
 
 func encodeError(err error) string {
-	text, _ := json.Marshal(layer.Classify("", err)) // nothing in it can fail
+	text, _ := json.Marshal(layer.Classify("", err)) // encoding this type cannot fail
 	return string(text)
 }
 

@@ -9,12 +9,12 @@ import (
 	"sync"
 )
 
-// causeTrailer says why a response broke off after its first byte.
+// causeTrailer is the HTTP trailer that carries the error if a response fails after its first byte.
 const causeTrailer = "Cause"
 
 var copyBuffers = sync.Pool{New: func() any { return new([128 << 10]byte) }}
 
-// handleDownload is the other side of Peer.download.
+// handleDownload registers a handler that answers Peer.download.
 func handleDownload(mux *http.ServeMux, pattern string, open func(*http.Request) (io.ReadCloser, error)) {
 	mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 		body, err := open(r)
@@ -32,7 +32,7 @@ func handleDownload(mux *http.ServeMux, pattern string, open func(*http.Request)
 	})
 }
 
-// flushingWriter keeps the chunk that a step waits for from sitting in a buffer.
+// flushingWriter flushes after every write, so that a chunk that a step is waiting for never sits in a buffer.
 type flushingWriter struct{ response http.ResponseWriter }
 
 func (w flushingWriter) Write(p []byte) (int, error) {
@@ -45,7 +45,7 @@ func (w flushingWriter) Write(p []byte) (int, error) {
 
 // download returns a response that is a stream of bytes.
 func (p Peer) download(ctx context.Context, path string, request []byte) (io.ReadCloser, error) {
-	response, err := p.post(ctx, path, request) //nolint:bodyclose // by the caller
+	response, err := p.post(ctx, path, request) //nolint:bodyclose // the caller closes it
 	if err != nil {
 		return nil, err
 	}

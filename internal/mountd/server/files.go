@@ -1,6 +1,7 @@
 package server
 
-// Files that a step copies or mounts from another stage. The daemon gets them here, and not one by one through FUSE.
+// This file serves the files that a step copies or mounts from another stage. The daemon gets them in bulk here,
+// instead of one by one through FUSE.
 
 import (
 	"bufio"
@@ -16,10 +17,10 @@ import (
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
-// contentBufferSize takes a whole chunk, which is then not kept in memory.
+// contentBufferSize is large enough for a whole chunk. A chunk that is read whole is not kept in memory.
 const contentBufferSize = 512 << 10
 
-// selectFiles returns those whose contents are asked for, and the others of the listing.
+// selectFiles returns the files that the request selects, and the other files that belong in the listing.
 func (srv *server) selectFiles(ctx context.Context, request protocol.FilesRequest) (selected, others []fs.Selected, err error) {
 	stacks := srv.layers.chain(ctx, request.Chain)
 	top, s := stacks[len(stacks)-1], request.Selection
@@ -49,7 +50,8 @@ func (srv *server) selectFiles(ctx context.Context, request protocol.FilesReques
 	return selected, others, err
 }
 
-// matcherOf need not be exact: BuildKit reads for itself whatever it misses.
+// matcherOf returns a test for whether s selects a name. The test need not be exact, because BuildKit itself reads
+// any file that the test misses.
 func matcherOf(s protocol.Selection) func(name string) bool {
 	include, includeErr := patternmatcher.New(s.Include)
 	exclude, excludeErr := patternmatcher.New(s.Exclude)
@@ -117,7 +119,7 @@ func writeListing(dest *bufio.Writer, files []fs.Selected, withContents bool) er
 	return nil
 }
 
-// readFailed has the next hit on these layers ask for their blobs again.
+// readFailed marks the chain's lazy layers as failed, so that the next cache hit checks their blobs again.
 func (srv *server) readFailed(chain layer.Chain, cause error) *layer.Error {
 	for _, l := range chain {
 		if opened := srv.layers.find(l); opened != nil && l.IsLazy() {

@@ -22,10 +22,10 @@ type openLayers struct {
 	mu     sync.Mutex
 	layers map[layer.Layer]*openLayer
 	stacks map[stackKey]*stack
-	waits  map[digest.Digest]time.Duration // that the daemon has not collected
+	waits  map[digest.Digest]time.Duration // wait times that the daemon has not collected yet
 }
 
-// stack is one layer on top of one particular parent: its tree depends on both.
+// stack is one layer on top of one particular parent. The resulting tree depends on both.
 type stack struct {
 	opening
 	stackKey
@@ -46,8 +46,8 @@ func newOpenLayers(daemon protocol.Peer, cache *fetch.Cache, stateDir string) *o
 	}
 }
 
-// layer starts opening a layer. A download goes on only while the ctx of some
-// caller lives; an index is small, and is fetched regardless. The layer stays open for as long.
+// layer starts opening a layer, and keeps it open until ctx ends. A download is abandoned once the contexts of all
+// its callers have ended. An index is small, so its fetch is never abandoned.
 func (all *openLayers) layer(ctx context.Context, described layer.Layer) *openLayer {
 	all.mu.Lock()
 	defer all.mu.Unlock()
@@ -87,7 +87,7 @@ func (all *openLayers) find(described layer.Layer) *openLayer {
 	return nil
 }
 
-// chain returns a chain's stacks, and starts on all missing layers at once.
+// chain returns a chain's stacks, and starts opening all missing layers in parallel.
 func (all *openLayers) chain(ctx context.Context, chain layer.Chain) []*stack {
 	all.mu.Lock()
 	defer all.mu.Unlock()

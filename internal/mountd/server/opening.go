@@ -14,8 +14,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
-// opening is something that is made once, for all who want it, and dropped
-// when nothing has held or used it for a while.
+// opening is the state of a layer or stack that is opened once and shared by all its users. The layer or stack is
+// dropped when nothing has held or used it for a while.
 type opening struct {
 	ready chan struct{}
 	err   error
@@ -23,7 +23,7 @@ type opening struct {
 	// Guarded by openLayers.mu.
 	holders  int
 	lastUsed time.Time
-	unwanted bool // its snapshot has gone, and nobody has asked for it since
+	unwanted bool // its snapshot was removed, and nobody has requested it since
 }
 
 func (o *opening) wait(ctx context.Context) error {
@@ -54,10 +54,10 @@ type openLayer struct {
 	key    layer.Layer
 	source protocol.BlobSource
 	*fs.Layer
-	tar *tarFile // of a streamed layer
+	tar *tarFile // set only for a streamed layer
 
-	failed atomic.Bool // a read has failed since the blob last answered
-	used   atomic.Bool // a build has needed its files, so that what it read is a profile
+	failed atomic.Bool // a read has failed since the blob was last found available
+	used   atomic.Bool // a build has needed its files, so its reads count as an access profile
 
 	// Guarded by openLayers.mu.
 	callers  int
@@ -74,13 +74,13 @@ func (l *openLayer) open(ctx context.Context, described layer.Layer, all *openLa
 	}
 }
 
-// worthRetrying reports whether the layer is unusable for a reason that may pass.
+// worthRetrying reports whether opening the layer failed for a reason that may be temporary.
 func (l *openLayer) worthRetrying() bool {
 	return l.isReady() && l.err != nil && !errors.Is(l.err, index.ErrUnsupported)
 }
 
-// recheck asks for a blob that has let a read down, so that one which has gone
-// becomes a cache miss and does not fail build after build.
+// recheck probes the blob if an earlier read from it failed. A deleted blob then causes a cache miss, instead of
+// failing one build after another.
 func (l *openLayer) recheck(ctx context.Context) error {
 	if !l.failed.Load() {
 		return nil

@@ -23,7 +23,7 @@ func (srv *server) anticipate(ctx context.Context, described []layer.Layer) (pro
 	}
 	srv.replay(ctx, layers, described)
 	for _, l := range layers {
-		_ = l.wait(ctx) // whoever mounts it reports the failure
+		_ = l.wait(ctx) // a later mount of the layer reports the failure
 	}
 	return protocol.Nothing{}, nil
 }

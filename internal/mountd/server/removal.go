@@ -23,7 +23,7 @@ func (srv *server) dropAllBut(_ context.Context, blobs []digest.Digest) (protoco
 	}
 	for _, l := range all.layers {
 		l.unwanted = !slices.Contains(blobs, l.key.Blob)
-		kept = append(kept, l.key.Blob.String()) // its chunks go when it is closed
+		kept = append(kept, l.key.Blob.String()) // closing the layer removes its chunks
 	}
 	for _, s := range all.stacks {
 		s.unwanted = s.layer == nil || s.layer.unwanted
@@ -55,7 +55,7 @@ func (all *openLayers) holdUntil(o *opening, released <-chan struct{}) {
 	all.holdUntilLocked(o, released)
 }
 
-// holdUntilLocked is holdUntil under the lock.
+// holdUntilLocked is like holdUntil, but the caller must hold the lock.
 func (all *openLayers) holdUntilLocked(o *opening, released <-chan struct{}) {
 	o.holders++
 	o.lastUsed, o.unwanted = time.Now(), false
@@ -74,7 +74,7 @@ func (all *openLayers) holdUntilLocked(o *opening, released <-chan struct{}) {
 func (all *openLayers) dropIdle() {
 	all.mu.Lock()
 	defer all.mu.Unlock()
-	for again := true; again; { // dropping one can free the one below
+	for again := true; again; { // dropping a stack can make its parent idle
 		again = false
 		for key, s := range all.stacks {
 			if s.isIdle() {

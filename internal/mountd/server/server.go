@@ -30,8 +30,8 @@ import (
 
 // Serve runs until the daemon kills this process.
 func Serve(stateDir, cacheSize string) error {
-	// A signal to the whole process group must not take the layers away from
-	// builds that the daemon is still finishing.
+	// Ignore signals sent to the whole process group, because the daemon may still be finishing builds that need the
+	// layers.
 	signal.Ignore(syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
 	listener, err := net.FileListener(os.NewFile(protocol.ListenerFD, protocol.ServerSocket))
 	maxBytes, sizeErr := strconv.ParseInt(cacheSize, 10, 64)
@@ -50,8 +50,8 @@ func Serve(stateDir, cacheSize string) error {
 		return err
 	}
 	paceCollections()
-	// Decoding can fill every core, and a goroutine then waits 10 ms for its
-	// turn. With threads to spare, the kernel lets an answer go first.
+	// Decompression can occupy every core, and a new goroutine then waits 10 ms to be scheduled. With spare threads,
+	// the kernel can run the goroutine that answers a request first.
 	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 2)
 
 	srv := &server{daemon: protocol.Dial(dir, protocol.DaemonSocket)}
@@ -156,9 +156,10 @@ func (srv *server) mountOne(ctx context.Context, s *stack, dir, tar string) erro
 	return nil
 }
 
-// serve mounts a tree, and tells the daemon what failed makes of each read that fails.
+// serve mounts a tree at dir. For each read that fails, it reports the result of failed to the daemon.
 func (srv *server) serve(dir string, tree *fs.Tree, failed func(cause error) *layer.Error) (*fs.Server, error) {
-	// What a dead server left stays underneath. Whoever was told of that mount must never find an empty directory.
+	// Mount on top of any mount that a dead server left here. Unmounting it first could show an empty directory to
+	// someone who already has the path.
 	if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
 		return nil, err
 	}
@@ -166,8 +167,8 @@ func (srv *server) serve(dir string, tree *fs.Tree, failed func(cause error) *la
 		return nil, err
 	}
 	report := func(cause error) {
-		// The reader gets its EIO only after the daemon knows. If the daemon
-		// cannot be told, dying is the one way left to fail the step.
+		// Tell the daemon before the reader gets its EIO. If that fails, exiting is the only remaining way to make
+		// the step fail.
 		if _, err := protocol.ReportReadFailure.Call(context.Background(), srv.daemon, protocol.ReadFailure{Dir: dir, Cause: failed(cause)}); err != nil {
 			logrus.WithError(err).Fatalf("could not report a failed read: %v", cause)
 		}

@@ -17,15 +17,16 @@ import (
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
-// streamSlots bounds memory, of which a decoder takes up to about 10 MiB. It
-// also leaves some of a registry's connections to the reads of running steps.
+// streamSlots limits how many layers are streamed at once. This bounds memory, since each decoder uses up to about 10
+// MiB, and leaves some registry connections free for the reads of running steps.
 var streamSlots = semaphore.NewWeighted(int64(min(max(runtime.NumCPU(), 8), 12)))
 
 // tarFile holds a streamed layer. It has no name until its snapshot is mounted,
 // so a download that fails or is killed leaves nothing behind.
 type tarFile struct{ *os.File }
 
-// stream verifies the tar that an earlier run has left, or else makes it from the blob.
+// stream opens a streamed layer. It verifies and reuses the tar that an earlier run left, or else downloads and
+// decompresses the blob.
 func stream(ctx context.Context, l layer.Layer, source protocol.BlobSource, stateDir string) (*fs.Layer, *tarFile, error) {
 	if err := streamSlots.Acquire(ctx, 1); err != nil {
 		return nil, nil, err
@@ -38,7 +39,7 @@ func stream(ctx context.Context, l layer.Layer, source protocol.BlobSource, stat
 		}
 		logrus.WithError(errors.Join(err, file.Close(), os.Remove(l.Tar))).Warn("a streamed layer is damaged, and is made again")
 	}
-	file, err := os.OpenFile(stateDir, os.O_RDWR|unix.O_TMPFILE, 0o600) // which, unlike a scratch file, can be given a name
+	file, err := os.OpenFile(stateDir, os.O_RDWR|unix.O_TMPFILE, 0o600) // unlike a scratch file, this can be given a name later
 	if err != nil {
 		return nil, nil, err
 	}
@@ -54,8 +55,8 @@ func stream(ctx context.Context, l layer.Layer, source protocol.BlobSource, stat
 	return opened, &tarFile{file}, nil
 }
 
-// linkAt gives the file a name. Without one, it is made again after a restart.
-// Any other file there goes: nothing has verified it, and an export would read it.
+// linkAt links the tar into the file system at path, so that it need not be recreated after a restart. Any other file
+// at path is removed, because it has not been verified and an export would read it.
 func (t *tarFile) linkAt(path string) error {
 	own, err := t.Stat()
 	if there, _ := os.Stat(path); err != nil || os.SameFile(own, there) {

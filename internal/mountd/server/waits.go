@@ -21,7 +21,7 @@ func (srv *server) waits(context.Context, protocol.Nothing) (map[digest.Digest]t
 	return waits, nil
 }
 
-// noteWait needs the lock.
+// noteWait adds the layer's recent wait time to all.waits. The caller must hold the lock.
 func (all *openLayers) noteWait(l *openLayer) {
 	if l.isReady() && l.err == nil && l.key.IsLazy() {
 		if wait := l.Chunks().TakeWaited(); wait > 0 {

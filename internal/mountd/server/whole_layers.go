@@ -23,13 +23,14 @@ func (srv *server) fetchRemaining(ctx context.Context, l layer.Layer) (none prot
 	if err != nil {
 		return none, err
 	}
-	if l.Size() > srv.layers.cache.MaxBytes()/2 { // its chunks would push each other out, and be fetched again
+	if l.Size() > srv.layers.cache.MaxBytes()/2 { // its chunks would evict each other, and be fetched again
 		return none, nil
 	}
 	return none, chunks.Complete(ctx, protocol.PaceBesideSteps)
 }
 
-// heldParts opens no layer: that could wait for the very download that asks.
+// heldParts lists the cached parts of a layer's blob. It must not open the layer, because opening could wait for the
+// same download that is calling heldParts.
 func (srv *server) heldParts(_ context.Context, l layer.Layer) (parts []layer.Part, _ error) {
 	if opened := srv.layers.find(l); opened != nil && l.IsLazy() {
 		for offset, length := range opened.Chunks().Held() {
@@ -51,7 +52,7 @@ func (srv *server) readHeld(_ context.Context, request protocol.HeldRequest) (io
 	return part, nil
 }
 
-// sharedBytes is how much of a blob the cache has from other layers.
+// sharedBytes returns how many bytes of a blob are in the chunk cache because other layers fetched them.
 func sharedBytes(chunks *fs.Chunks) (shared int64) {
 	for i, chunk := range chunks.Index.Chunks {
 		if chunks.IsCached(i) {
@@ -64,7 +65,7 @@ func sharedBytes(chunks *fs.Chunks) (shared int64) {
 	return shared
 }
 
-// rebuildBlob compresses a layer again, if that saves the download of half of it or more.
+// rebuildBlob recreates a blob by compressing its chunks again, if that saves at least half of the download.
 func (srv *server) rebuildBlob(ctx context.Context, l layer.Layer) (io.ReadCloser, error) {
 	chunks, err := srv.chunksOf(ctx, l)
 	if err != nil {
@@ -105,7 +106,7 @@ func (srv *server) checkIndex(ctx context.Context, l layer.Layer) (none protocol
 	return none, chunks.Complete(ctx, 0)
 }
 
-// chunksOf keeps the layer open for as long as ctx lives.
+// chunksOf opens a lazy layer and returns its chunks. The layer stays open until ctx ends.
 func (srv *server) chunksOf(ctx context.Context, l layer.Layer) (*fs.Chunks, error) {
 	if !l.IsLazy() {
 		return nil, fmt.Errorf("layer %s has no index", l.Blob)
@@ -117,7 +118,7 @@ func (srv *server) chunksOf(ctx context.Context, l layer.Layer) (*fs.Chunks, err
 	return opened.Chunks(), nil
 }
 
-// storedFrames answers each digest with a length of four bytes, and a frame of that length.
+// storedFrames writes, for each digest, a four-byte length followed by a frame of that length.
 func (srv *server) storedFrames(_ context.Context, sums [][]byte) (io.ReadCloser, error) {
 	var frames []io.Reader
 	for _, sum := range sums {

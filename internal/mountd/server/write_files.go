@@ -15,7 +15,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
-// writeFiles makes all that is below a directory anew, on every core. That takes less time than reading it through FUSE.
+// writeFiles copies everything below a directory to the destination, using all cores. This is faster than reading the
+// files through FUSE.
 func (srv *server) writeFiles(ctx context.Context, request protocol.WriteRequest) (none protocol.Nothing, err error) {
 	files, _, err := srv.selectFiles(ctx, request.Files)
 	if err != nil {
@@ -44,10 +45,12 @@ func (srv *server) writeFiles(ctx context.Context, request protocol.WriteRequest
 	return none, inBatches(ctx, dirs, func(dir fs.Selected, _ []byte) error { return w.setAttributes(dir) })
 }
 
-// isCopyable leaves hard links to BuildKit, since their other names may be anywhere.
+// isCopyable reports whether writeFiles can create the file. Hard links are left to BuildKit, because their other
+// names may be anywhere in the tree.
 func isCopyable(file fs.Selected) bool { return file.IsPlain && !file.IsLinked }
 
-// inBatches keeps neighbours together, which share a chunk and a directory.
+// inBatches calls do for each file, in parallel. Adjacent files go to the same worker, because they tend to share a
+// chunk and a directory.
 func inBatches(ctx context.Context, files []fs.Selected, do func(_ fs.Selected, buffer []byte) error) error {
 	const batchSize = 256
 	workers, ctx := errgroup.WithContext(ctx)
@@ -72,7 +75,8 @@ func inBatches(ctx context.Context, files []fs.Selected, do func(_ fs.Selected, 
 	return workers.Wait()
 }
 
-// fileWriter follows no symlink: each parent is a directory that it has made.
+// fileWriter creates files under dest. It never follows a symlink, because every parent is a directory that
+// writeFiles has just created.
 type fileWriter struct {
 	dest   int
 	prefix string
@@ -99,7 +103,7 @@ func (w fileWriter) create(file fs.Selected, buffer []byte) (err error) {
 	return w.setAttributes(file)
 }
 
-// setAttributes sets the owner first, which clears the set-ID bits.
+// setAttributes sets a file's owner, mode and times. The owner comes first, because chown clears the set-ID bits.
 func (w fileWriter) setAttributes(file fs.Selected) error {
 	name, owner := w.nameOf(file), protocol.Owner{UID: file.UID, GID: file.GID}
 	if w.owner != nil {
@@ -119,7 +123,8 @@ func (w fileWriter) setAttributes(file fs.Selected) error {
 	return nil
 }
 
-// descriptor spares each file the calls with which os.File would add it to the poller.
+// descriptor writes to a raw file descriptor. This avoids the system calls with which os.File would add each file to
+// the poller.
 type descriptor int
 
 func (d descriptor) Write(p []byte) (written int, err error) {

@@ -21,7 +21,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// exportAdvice is all that can be done here about a loss that BuildKit does not report.
+// exportAdvice warns that BuildKit silently leaves some steps out of a cache export. The snapshotter can only log
+// this advice, and cannot prevent the loss.
 const exportAdvice = "a cache export keeps the steps that run on these layers only with compression=zstd,force-compression=true, " +
 	"and only in stages that the target is built FROM"
 
@@ -64,7 +65,7 @@ func (o offer) describe() string { return cmp.Or(o.blob.String(), fmt.Sprintf("%
 func (s *Snapshotter) accept(ctx context.Context, o offer) error {
 	if existing, found := s.findTarget(ctx, o); found {
 		if !o.fromBuildKit {
-			o.claim = claim{} // it will never ask again, so no claim of its own will do
+			o.claim = claim{} // this client is never checked again, so ignore its claim
 		}
 		return s.checkClaim(ctx, existing, o.claim)
 	}
@@ -82,7 +83,7 @@ func (s *Snapshotter) accept(ctx context.Context, o offer) error {
 	switch {
 	case !manifests.IsTar(listed.Descriptor) || strings.HasPrefix(listed.ImagePlatform, "windows/"):
 		return errors.New("it is not a plain tar of a Linux image")
-	case listed.DiffID == "" && !described.Preferred().IsLazy(): // its tag has moved on, and only the labels are left
+	case listed.DiffID == "" && !described.Preferred().IsLazy(): // the tag has moved, so only the labels describe the layer
 		return fmt.Errorf("%s no longer lists it", o.reference)
 	}
 	accepted, err := described.Accept(s.options.Table, func() { s.anticipate(o, described.Preferred()) }, func(a snapshot.Acceptance) error {
@@ -90,7 +91,7 @@ func (s *Snapshotter) accept(ctx context.Context, o offer) error {
 		if a.NeedsUserChecks {
 			labels[compat.RemoteLabel] = "lazylayer"
 		}
-		// The key makes the name unique: another namespace may have this target on another parent.
+		// Add the key to make the name unique, because another namespace may have the same target on another parent.
 		return s.CommitLayer(ctx, o.key, o.key+"/"+o.target, o.parent, a, labels)
 	})
 	if err != nil {
@@ -107,9 +108,9 @@ func (s *Snapshotter) accept(ctx context.Context, o offer) error {
 	return nil
 }
 
-// findTarget returns the snapshot that the client would take for its target.
+// findTarget returns the existing snapshot that the client would use as the offer's target.
 func (s *Snapshotter) findTarget(ctx context.Context, o offer) (existing snapshots.Info, found bool) {
-	_ = s.Walk(ctx, func(_ context.Context, info snapshots.Info) error { // a failure shows again at the commit
+	_ = s.Walk(ctx, func(_ context.Context, info snapshots.Info) error { // the commit reports any failure
 		if !found && info.Kind == snapshots.KindCommitted && info.Parent == o.parent && info.Labels[snapshots.LabelSnapshotRef] == o.target {
 			existing, found = info, true
 		}
@@ -118,7 +119,7 @@ func (s *Snapshotter) findTarget(ctx context.Context, o offer) (existing snapsho
 	return existing, found
 }
 
-// describe adds what the manifest lists to what the client has said.
+// describe combines the client's offer with the manifest's description of the layer.
 func (s *Snapshotter) describe(o offer, listed stores.Layer) snapshot.Offer {
 	described := snapshot.Offer{
 		Name: o.target, Parent: o.parent, Layer: chunked.Describe(listed.Descriptor, listed.DiffID), HintedTOCDigest: o.tocDigest, ChecksEachUser: true,
@@ -129,7 +130,8 @@ func (s *Snapshotter) describe(o offer, listed stores.Layer) snapshot.Offer {
 	return described
 }
 
-// anticipate starts on all the layers that the client is about to offer, one by one.
+// anticipate starts fetching all the layers that the client is about to offer, because the client offers them only
+// one at a time.
 func (s *Snapshotter) anticipate(o offer, first layer.Layer) {
 	if _, underWay := s.anticipated.Load(o.blob); underWay {
 		return
@@ -145,7 +147,7 @@ func (s *Snapshotter) anticipate(o offer, first layer.Layer) {
 	for _, l := range chain {
 		s.anticipated.Store(l.Blob, struct{}{})
 	}
-	// Each layer's own turn reports a failure.
+	// Ignore errors here. Each layer's failure is reported when the client offers that layer.
 	go func() {
 		_ = s.server.Anticipate(s.background, chain)
 		for _, l := range chain {

@@ -22,7 +22,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// originLabel lets a restarted snapshotter find a blob: containerd never says it again.
+// originLabel stores a blob's image reference, so that a restarted snapshotter can find the blob. containerd sends
+// the reference only once.
 const (
 	originLabel  = snapshot.OwnLabelPrefix + "origin"
 	originFormat = "v1 "
@@ -30,11 +31,12 @@ const (
 
 const maxRemembered = 1 << 16
 
-// origins knows what references list. The catalog in it knows where blobs are, and implements protocol.Blobs.
+// origins remembers which layers each image reference lists. The embedded catalog knows where blobs are, and
+// implements protocol.Blobs.
 type origins struct {
 	origin.Standalone
 	hosts docker.RegistryHosts
-	// A description is believed only for the reference that gave it.
+	// listed is keyed by reference too, because a layer's description is trusted only for the reference that gave it.
 	listed *lru.Cache[listing, stores.Layer]
 }
 
@@ -62,7 +64,8 @@ func (o *origins) recall(info snapshots.Info) {
 	}
 }
 
-// known makes no request. It also notes that the blob is there.
+// known returns a remembered layer description, without any request. It also tells the catalog that the blob is at
+// location.
 func (o *origins) known(location string, blob digest.Digest) (stores.Layer, bool) {
 	l, ok := o.listed.Get(listing{location, blob})
 	if ok {
@@ -71,8 +74,8 @@ func (o *origins) known(location string, blob digest.Digest) (stores.Layer, bool
 	return l, ok
 }
 
-// lookUp returns a layer's descriptor. It has no diff ID if the tag has moved on
-// since the client read it, as a cache's does with every build.
+// lookUp returns a layer's descriptor. The result has no diff ID if the tag has moved since the client read it. A
+// cache's tag moves with every build.
 func (o *origins) lookUp(ctx context.Context, c claim) (stores.Layer, error) {
 	if l, ok := o.known(c.reference, c.blob); ok {
 		return l, nil
@@ -82,7 +85,8 @@ func (o *origins) lookUp(ctx context.Context, c claim) (stores.Layer, error) {
 		return stores.Layer{}, fmt.Errorf("its reference %.200q: %w", c.reference, err)
 	}
 	repository := stores.NewRepository(o.hosts, name)
-	// This machine's image is the likely one, and costs two requests; all of them, two each.
+	// Try this machine's platform first. It is the most likely one and costs two requests, whereas reading all
+	// platforms costs two requests each.
 	for _, platform := range []*ocispec.Platform{new(platforms.DefaultSpec()), nil} {
 		var layers []stores.Layer
 		layers, err = stores.Layers(ctx, repository, platform)

@@ -12,7 +12,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// The text is frozen: state directories hold it.
+// This text must never change, because existing state directories contain it.
 func TestVersion1OriginLabel(t *testing.T) {
 	var asked string
 	known := newOrigins(Options{Table: layer.NewTable(), Hosts: func(domain string) ([]docker.RegistryHost, error) {
@@ -27,7 +27,7 @@ func TestVersion1OriginLabel(t *testing.T) {
 	require.Equal(t, "registry.example", asked)
 }
 
-// The name is frozen: state directories hold it.
+// This name must never change, because existing state directories contain it.
 func TestVersion1ReadFailedMarker(t *testing.T) {
 	require.Equal(t, "snapshots/7/read-failed", markerBeside("snapshots/7/fs"))
 }

@@ -16,13 +16,14 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// A command can ignore EIO and exit with 0, and across the socket nothing can fail its
-// step. So the snapshot that it wrote to is marked, and never mounted or committed again.
+// readFailedMarker is the file that marks a snapshot under which a read has failed. A marked snapshot is never
+// mounted or committed again. The marker is needed because a command can ignore EIO and exit with 0, and a
+// snapshotter behind a socket cannot fail the step.
 const readFailedMarker = "read-failed"
 
 func markerBeside(dir string) string { return filepath.Join(filepath.Dir(dir), readFailedMarker) }
 
-// watch follows the lazy layers under an active snapshot, until unwatch.
+// watch marks an active snapshot if a read from one of its lazy layers fails, until unwatch is called.
 func (s *Snapshotter) watch(ctx context.Context, key string, mounts []mount.Mount) {
 	lowers, release := s.Use(mounts)
 	release()
@@ -49,8 +50,8 @@ func (s *Snapshotter) unwatch(key string) {
 	}
 }
 
-// mayBeMounted spares the result of a step that has ended. It goes by the end of the
-// path, since the kernel escapes some characters in the rest.
+// mayBeMounted reports whether an overlay may still be using upperDir, so that the result of a finished step is not
+// marked. It compares only the end of the path, because the kernel escapes some characters in the rest.
 func mayBeMounted(upperDir string) bool {
 	end := "/" + filepath.Base(filepath.Dir(upperDir)) + "/" + filepath.Base(upperDir)
 	overlays, err := mountinfo.GetMounts(mountinfo.FSTypeFilter("overlay"))

@@ -1,8 +1,8 @@
-// Package proxyplugin is our snapshotter as an unmodified buildkitd or containerd uses
-// it, across a socket. It sees only labels, and so reads manifests itself.
+// Package proxyplugin serves our snapshotter over a socket, to an unmodified buildkitd or containerd. It receives
+// only labels from those clients, so it reads manifests itself.
 //
-// Some of those clients name a snapshot after diff IDs alone, which nothing proves of a lazy
-// layer. user_checks.go keeps one build from poisoning another's layers then.
+// Some clients name a snapshot after diff IDs alone, and the diff ID of a lazy layer is not verified. In that case,
+// user_checks.go keeps one build from poisoning another build's layers.
 package proxyplugin
 
 import (
@@ -35,13 +35,13 @@ type Options struct {
 	Root  string
 	Hosts docker.RegistryHosts
 	Table *layer.Table
-	// Patience is that of a read. Zero is the default.
+	// Patience is how long a failing read is retried. Zero means the default.
 	Patience time.Duration
 	// CacheSize caps the chunk cache. Zero is the default.
 	CacheSize int64
 	// NotLazy says why every layer has to be extracted, if that is so.
 	NotLazy error
-	// TrustDiffIDs mounts lazily for clients that never say whose layer they expect.
+	// TrustDiffIDs allows lazy layers even for clients that never say which index they expect.
 	TrustDiffIDs bool
 }
 
@@ -53,14 +53,14 @@ type Snapshotter struct {
 	origins *origins
 	started time.Time
 
-	// background outlasts the call that starts work on the layers above.
+	// background is the context for fetching the layers above an offer, which continues after the call has returned.
 	background context.Context
 	end        context.CancelFunc
 
 	advice      sync.Once
-	anticipated syncmap.Map[digest.Digest, struct{}] // while it is being opened or downloaded
+	anticipated syncmap.Map[digest.Digest, struct{}] // the blobs that are being opened or downloaded
 	proofs      syncmap.Map[string, func() error]    // by snapshot name
-	watches     syncmap.Map[string, func()]          // what stops each, by active key
+	watches     syncmap.Map[string, func()]          // the stop function of each watch, by active snapshot key
 }
 
 // New starts the FUSE server. The binary must offer [protocol.Command].
@@ -105,9 +105,10 @@ func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...s
 		if o.blob != "" {
 			s.options.Table.Declined(o.blob, 0, cause.Error())
 		}
-		// containerd extracts into this very snapshot. BuildKit would leave it lying.
+		// After a declined offer, containerd extracts into the snapshot that this call creates. BuildKit would leak
+		// that snapshot, so it gets an error instead.
 		if o.fromBuildKit || errors.Is(cause, errPoisoned) {
-			return nil, errors.New(cause.Error()) // not wrapped: its kind could mean something to the client
+			return nil, errors.New(cause.Error()) // not wrapped, because the client might act on the error's kind
 		}
 	}
 	mounts, err := s.Snapshotter.Prepare(ctx, key, parent, snapshots.WithLabels(withoutOwn(labels)))
@@ -117,8 +118,8 @@ func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...s
 	return mounts, err
 }
 
-// Stat asks for BuildKit's labels, which say where else a blob is, on every lazy snapshot
-// but a new one: they would take a fifth of a short build.
+// Stat marks lazy snapshots as remote, so that BuildKit sends its labels, which say where else a blob can be found.
+// New snapshots are not marked, because those updates would take a fifth of a short build's time.
 func (s *Snapshotter) Stat(ctx context.Context, key string) (snapshots.Info, error) {
 	info, err := s.Snapshotter.Stat(ctx, key)
 	if l, _ := snapshot.LayerOf(info); l.IsLazy() && (info.Created.Before(s.started) || time.Since(info.Created) > time.Minute) {
@@ -166,8 +167,8 @@ func (s *Snapshotter) Remove(ctx context.Context, key string) error {
 	return err
 }
 
-// Update keeps BuildKit's hints out of the database, and our labels in it: without
-// them, a mounted layer would pass for an empty one.
+// Update keeps BuildKit's hints out of the database, and keeps our own labels from being removed. Without our labels,
+// a mounted layer would look like an empty one.
 func (s *Snapshotter) Update(ctx context.Context, info snapshots.Info, fieldpaths ...string) (snapshots.Info, error) {
 	stored, err := s.Stat(ctx, info.Name)
 	if err != nil {
@@ -195,7 +196,8 @@ func (s *Snapshotter) Update(ctx context.Context, info snapshots.Info, fieldpath
 	return s.Snapshotter.Update(ctx, info, fieldpaths...)
 }
 
-// withoutOwn drops the labels that only we may set. A manifest's annotations become labels too.
+// withoutOwn drops the labels that only we may set. Such labels could also come from a manifest, because its
+// annotations become labels.
 func withoutOwn(labels map[string]string) map[string]string {
 	labels = maps.Clone(labels)
 	maps.DeleteFunc(labels, func(key, _ string) bool { return strings.HasPrefix(key, snapshot.OwnLabelPrefix) })

@@ -20,14 +20,15 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// Before each use of a lazy snapshot, BuildKit labels it with the layer that it expects.
-// A user who expects the same index gets the same files. For any other, the layer is
-// first downloaded and proved to be what the snapshot's name says. A snapshot that is
-// named after its index has only the first kind of user.
+// Before each use of a lazy snapshot, BuildKit labels it with the layer that the build expects. A build that expects
+// the same index gets the same files, so it needs no further check. For any other build, the layer is first
+// downloaded and verified against the snapshot's name. That never happens for a snapshot that is named after its
+// index, because all its users expect that index.
 
 var errPoisoned = errors.New("it is not the layer that its cache or image said it was: remove it with `buildctl prune --all`")
 
-// checkUser looks at the labels that an Update sets. One that only clears labels is no use.
+// checkUser checks the layer that an Update's labels say the client expects. An Update that only clears labels is not
+// a use of the snapshot, so it is not checked.
 func (s *Snapshotter) checkUser(ctx context.Context, stored snapshots.Info, labels map[string]string, fieldpaths []string) error {
 	set := map[string]string{}
 	for _, field := range fieldpaths {

@@ -9,7 +9,8 @@ import (
 	"strings"
 )
 
-// orConfinement puts the likely causes of a refusal before the usual remedy.
+// orConfinement returns the usual remedy. For a permission error, it first lists the security settings that are
+// likely to have caused the error.
 func orConfinement(cause error, remedy string) string {
 	if !errors.Is(cause, os.ErrPermission) {
 		return remedy
@@ -19,7 +20,7 @@ func orConfinement(cause error, remedy string) string {
 
 var seccompFilter = regexp.MustCompile(`(?m)^Seccomp:\s*2$`)
 
-// confinements names what restricts this process, each with its remedy.
+// confinements lists the security settings that restrict this process, each with its remedy.
 func confinements(proc fs.FS) (found []string) {
 	read := func(name string) string {
 		text, _ := fs.ReadFile(proc, name) // a kernel without the feature has no such file

@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Few machines let a test load an AppArmor profile, so this is what /proc shows under one.
+// Few machines let a test load an AppArmor profile, so this test uses fake /proc files that show one.
 func TestConfinementsAreNamed(t *testing.T) {
 	const profile, oldProfile, restriction = "self/attr/apparmor/current", "self/attr/current", "sys/kernel/apparmor_restrict_unprivileged_userns"
 	for name, c := range map[string]struct {

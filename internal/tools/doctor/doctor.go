@@ -1,7 +1,7 @@
 // Package doctor checks whether this host can run lazy layers.
 //
-// It starts the running binary again to try mounts in namespaces of their own, so a
-// program that calls [Examine] must run [Probe] for its hidden command [ProbeCommand].
+// It re-executes the running binary to try mounts in separate namespaces. A program that calls [Examine] must
+// therefore call [Probe] when it is run with the hidden command [ProbeCommand].
 package doctor
 
 import (
@@ -36,8 +36,8 @@ func failed(name string, cause error, remedy string) Check {
 	return Check{Name: name, Detail: cause.Error(), Remedy: remedy}
 }
 
-// Examine checks for the user who calls it, and a daemon with its state in stateDir, which
-// may be empty for the default. It checks a registry too, unless reference is empty.
+// Examine runs all checks for the current user and for a daemon whose state is in stateDir. An empty stateDir means
+// the default. If reference is not empty, Examine also checks that reference's registry.
 func Examine(ctx context.Context, stateDir, reference string) []Check {
 	namespaces, mounts := checkMounts(ctx, stateDir)
 	checks := []Check{mounts.FUSE, namespaces, checkSubordinateIDs(), mounts.Overlayfs, mounts.Programs, checkRunc(ctx)}
@@ -47,7 +47,7 @@ func Examine(ctx context.Context, stateDir, reference string) []Check {
 	return checks
 }
 
-// idsNeeded covers the owners that images use, up to nobody.
+// idsNeeded covers the user and group IDs that images use, up to the user "nobody".
 const idsNeeded = 65536
 
 func checkSubordinateIDs() Check {

@@ -36,8 +36,8 @@ func untried(cause error, remedy string) probed {
 	return probed{failed(fuseCheck, cause, remedy), failed(overlayCheck, cause, remedy), failed(programCheck, cause, remedy)}
 }
 
-// Probe takes the arguments of [ProbeCommand]. Given an empty directory, it tries
-// the daemon's own mounts there, and writes what it finds.
+// Probe takes the arguments of [ProbeCommand]. Given an empty directory, it tries the mounts that the daemon would
+// make there, and writes its findings to output.
 func Probe(output io.Writer, arguments []string) error {
 	if len(arguments) > 1 {
 		return playProgram(output, arguments[0], arguments[1])
@@ -116,7 +116,7 @@ func namespaceRemedy() string {
 	return "as root: sysctl user.max_user_namespaces=15000, and where it exists kernel.unprivileged_userns_clone=1"
 }
 
-// nearestDirectory returns the state directory, or else the one that it would be made in.
+// nearestDirectory returns the state directory if it exists, and otherwise its nearest existing ancestor.
 func nearestDirectory(stateDir string) string {
 	if stateDir == "" {
 		if stateDir = appdefaults.UserRoot(); os.Geteuid() == 0 && !userns.RunningInUserNS() {

@@ -20,8 +20,8 @@ import (
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
 )
 
-// The roles in which the probe starts this binary again. It serves the mount, and
-// so must not itself wait for an exec from there: that could deadlock.
+// These are the roles in which the probe re-executes this binary. The probe serves the mount, so it could deadlock if
+// it waited for an exec from that mount. A separate launcher process does the exec instead.
 const (
 	launcherRole = "launch"
 	programRole  = "say"
@@ -37,8 +37,8 @@ func playProgram(output io.Writer, role, argument string) (err error) {
 	return err
 }
 
-// checkProgram runs the daemon's own probe. It then runs a copy of this binary as a step's program
-// is run: from a layer on FUSE, under overlayfs.
+// checkProgram runs the daemon's own probe. It then runs a copy of this binary in the same way as a step's program:
+// from a FUSE layer under overlayfs.
 func checkProgram(dir string) Check {
 	if err := mountclient.ProbeOverlay(context.Background(), filepath.Join(dir, "server")); err != nil {
 		return failed(programCheck, err, orConfinement(err, "use a kernel that can, which is Linux 5.1 or later and not gVisor; until then layers are extracted"))
@@ -78,7 +78,7 @@ func runThroughMounts(dir string, layer *fs.Layer) error {
 	if err := unix.Mount("overlay", merged, "overlay", 0, options); err != nil {
 		return fmt.Errorf("mounting overlayfs on FUSE: %w", err)
 	}
-	defer os.RemoveAll(work)                    // whose mode would stop a user outside the namespace
+	defer os.RemoveAll(work)                    // its mode would keep a user outside the namespace from removing it
 	defer unix.Unmount(merged, unix.MNT_DETACH) //nolint:errcheck // as above
 	output, err := exec.Command("/proc/self/exe", ProbeCommand, launcherRole, filepath.Join(merged, "program")).CombinedOutput()
 	if errno, notNumber := strconv.Atoi(string(output)); notNumber == nil {

@@ -1,5 +1,5 @@
-// Package status asks a running lazylayerd how it serves its layers. The report is
-// another process's text, and must be escaped before it is printed.
+// Package status asks a running lazylayerd how it serves its layers. The report contains text from another process,
+// so it must be escaped before it is printed.
 package status
 
 import (
@@ -17,10 +17,10 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// Report lists the layers that a daemon has met since it started.
+// Report lists the layers that a daemon has seen since it started.
 type Report = layer.Report
 
-// OfRoot asks the daemon or the snapshotter that was given dir as --root.
+// OfRoot requests the report of the daemon or snapshotter whose --root is dir.
 func OfRoot(ctx context.Context, dir string, timeout time.Duration) (Report, error) {
 	opened, err := os.Open(dir)
 	if err != nil {
@@ -34,7 +34,7 @@ func OfRoot(ctx context.Context, dir string, timeout time.Duration) (Report, err
 	return report, err
 }
 
-// Of asks a daemon or a snapshotter where its clients reach it.
+// Of requests the report of a daemon or snapshotter at the address that its clients use.
 func Of(ctx context.Context, daemon connect.Endpoint) (Report, error) {
 	connection, err := daemon.Connect(ctx)
 	if err != nil {
