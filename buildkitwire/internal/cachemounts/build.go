@@ -19,34 +19,36 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
-// Build is what one Solve call has to do with cache mounts.
+// Build is the cache mount state of one Solve call.
 type Build struct {
 	*builds.Build
 	manager *Manager
 	ctx     context.Context
 	request *controlapi.CacheOptions
 	began   time.Time
-	exports []*ExportOptions // of those that ask for mounts
-	// refusesMounts is set if one of its imports wants none.
+	exports []*ExportOptions // the options of the exports that ask for cache mounts
+	// refusesMounts is set if one of the build's imports turns cache mounts off.
 	refusesMounts bool
 	costsBefore   map[digest.Digest]layer.Cost
 	saves         syncmap.Map[saveKey, func() (cachemount.Saved, error)]
-	// saving is for one mount at a time. That uses every core, and each would have its tree and its buffers in memory.
+	// saving lets only one mount be saved at a time. One save already uses every core, and each save holds a tree and
+	// buffers in memory.
 	saving sync.Mutex
 
 	mu         sync.Mutex
 	imports    []*importedCache // in the order in which the build names them
 	opened     map[string]bool  // by ID
-	mounts     []*mount         // that its steps have opened
+	mounts     []*mount         // the mounts that the build's steps have opened
 	retired    map[string]bool  // by ID
 	distrusted map[digest.Digest]bool
 	reports    []*report
 	warnings   []string
-	unsaid     []string // of those, the ones that no progress has shown
+	unsaid     []string // the warnings that the progress output has not shown yet
 	scratch    []io.Closer
 }
 
-// Begin refuses attributes that are not valid. ctx must end with the build, and [Build.End] be called.
+// Begin starts tracking a build's cache mounts, and returns an error for invalid cache attributes. ctx must end when
+// the build ends, and the caller must then call [Build.End].
 func (m *Manager) Begin(ctx context.Context, tracked *builds.Build, request *controlapi.CacheOptions) (*Build, error) {
 	b := &Build{
 		Build: tracked, manager: m, ctx: ctx, request: request, began: time.Now(), costsBefore: m.Table.Costs(),
@@ -76,7 +78,7 @@ func (m *Manager) Begin(ctx context.Context, tracked *builds.Build, request *con
 	return b, nil
 }
 
-// End lets go of the packs that the build has made.
+// End stops tracking the build, and frees the packs that it has made.
 func (b *Build) End() {
 	ctx := context.WithoutCancel(b.ctx)
 	b.manager.running.Delete(b.Build)
@@ -85,11 +87,12 @@ func (b *Build) End() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, file := range b.scratch {
-		_ = file.Close() // it has no name, and nobody reads it again
+		_ = file.Close() // the file is unlinked, and is never read again
 	}
 }
 
-// CopyFromClient completes the mounts that the build has started from its client, which is about to leave.
+// CopyFromClient fully extracts the mounts that the build started from a cache on its client, because the client is
+// about to disconnect.
 func (b *Build) CopyFromClient(ctx context.Context) {
 	b.mu.Lock()
 	mounts := slices.Clone(b.mounts)
@@ -117,7 +120,7 @@ func (b *Build) hasOpened(m *mount) bool {
 	return slices.Contains(b.mounts, m)
 }
 
-// distrust keeps the build from using or passing on any stored mount that has one of those blobs.
+// distrust keeps the build from using or re-exporting any stored mount that contains one of the given blobs.
 func (b *Build) distrust(blobs ...cachemount.Blob) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -134,7 +137,7 @@ func (b *Build) mayUse(stored cachemount.Stored) bool {
 
 func warning(what string, cause error) string { return fmt.Sprintf("%s: %.400q", what, cause.Error()) }
 
-// warn writes to the progress of ctx, to the log, and to the builds' summaries.
+// warn writes a warning to the progress output of ctx, to the log, and to the builds' summaries.
 func warn(ctx context.Context, users []*Build, what string, cause error) {
 	line := warning(what, cause)
 	bklog.G(ctx).Warn(line)
@@ -146,7 +149,8 @@ func warn(ctx context.Context, users []*Build, what string, cause error) {
 	}
 }
 
-// warnLater is for work that belongs to no step. The first that needs its result shows the warning.
+// warnLater records a warning about work that belongs to no step, and so has no progress output. The warning is shown
+// when a step or an export first needs the result of that work.
 func (b *Build) warnLater(what string, cause error) {
 	line := warning(what, cause)
 	bklog.G(b.ctx).Warn(line)

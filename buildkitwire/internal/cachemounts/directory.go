@@ -1,6 +1,6 @@
 package cachemounts
 
-// The directory that BuildKit has made for a mount.
+// This file deals with the directory that BuildKit has created for a cache mount.
 
 import (
 	"context"
@@ -21,7 +21,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// errHasSource is for from=. Stock starts such a mount anew whenever that changes, which no other daemon could tell.
+// errHasSource is the error for a mount with from=. Stock resets such a mount whenever its source changes, and
+// another daemon could not detect that change.
 var errHasSource = errors.New("it starts from another stage or image")
 
 // nameIn returns the name by which other daemons know the mount.
@@ -43,13 +44,14 @@ func (m *mount) nameIn(ctx context.Context, sessions session.Group) (name cachem
 	return name, nil
 }
 
-// startOf looks at what the mount starts from. A uid, a gid or a mode gives it one empty directory.
+// startOf inspects the parent record that the mount starts from. If the mount has a uid, a gid or a mode, the parent
+// holds exactly one empty directory.
 func (m *mount) startOf(ctx context.Context, parent string, sessions session.Group) (start cachemount.Start, err error) {
 	ref, err := m.manager.Records.Get(ctx, parent, nil)
 	if err != nil {
 		return start, err
 	}
-	defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the mount holds it too
+	defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the mount also holds a reference
 	mountable, err := ref.Mount(ctx, true, sessions)
 	if err != nil {
 		return start, err
@@ -71,7 +73,8 @@ func (m *mount) startOf(ctx context.Context, parent string, sessions session.Gro
 	return cachemount.Start{Directory: names[0], Mode: stat.Mode & 0o7777, UID: stat.Uid, GID: stat.Gid}, nil
 }
 
-// firstNames returns two at most. It leaves the access time alone, which is in the mount's listing.
+// firstNames returns at most two names from dir. It does not update the directory's access time, because that time is
+// stored in the mount's listing.
 func firstNames(dir string) ([]string, error) {
 	opened, err := os.OpenFile(dir, os.O_RDONLY|unix.O_NOATIME, 0)
 	if err != nil {
@@ -88,7 +91,7 @@ func firstNames(dir string) ([]string, error) {
 // directory holds what steps have written.
 type directory struct {
 	path string
-	// isUpper is set if stock too would show it through an overlay.
+	// isUpper is set if the directory is the upper directory of an overlay even in stock.
 	isUpper bool
 }
 
@@ -125,7 +128,7 @@ func (d directory) scan(ctx context.Context, name cachemount.Name, from *seed) (
 	return cachemount.ScanOverlay(ctx, d.path, lazyworker.OverlayXattrPrefix(), below)
 }
 
-// discard removes the mount's files. It is new again for the next step, also after a restart.
+// discard removes the mount's files. The next step treats the mount as new, even after a restart.
 func (m *mount) discard(ctx context.Context) error {
 	m.stopHashing()
 	m.dropSeed(ctx)
@@ -137,11 +140,11 @@ func (m *mount) discard(ctx context.Context) error {
 	return errors.Join(m.saveState(state{}), lazyworker.EmptyDirectory(dir.path), compat.ForgetSize(m.record))
 }
 
-// empty makes the mount what it is in stock when it is new.
+// empty resets the mount to the contents that a new mount has in stock.
 func (m *mount) empty(ctx context.Context) error {
 	ctx = context.WithoutCancel(ctx)
 	name, nameErr := m.nameIn(ctx, nil)
-	if errors.Is(nameErr, errGone) { // only the steps that have it already can see it
+	if errors.Is(nameErr, errGone) { // the mount was pruned, so only steps that already hold it can see it
 		nameErr = nil
 	}
 	dir, dirErr := m.directory(ctx)

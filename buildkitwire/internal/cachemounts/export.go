@@ -21,19 +21,19 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 )
 
-// maxUnwanted is how long a mount is passed on by builds that have no step with it.
+// maxUnwanted is how long builds keep re-exporting a mount that none of their steps uses.
 const maxUnwanted = 14 * 24 * time.Hour
 
-// Record is one that a cache is to have: it has no inputs, and its result is one blob.
+// Record is a cache record to export. It has no inputs, and its result is one blob.
 type Record struct {
 	Key digest.Digest
 	ocispec.Descriptor
 	Provider content.InfoReaderProvider
-	// Check makes sure that the blob can still be had.
+	// Check returns an error if the blob is no longer available.
 	Check func(context.Context) error
 }
 
-// Export is what one cache is to hold of a build's mounts.
+// Export holds the records that one cache export needs for a build's cache mounts.
 type Export struct {
 	Records []Record
 
@@ -41,13 +41,14 @@ type Export struct {
 	mounts []exported
 }
 
-// exported is a mount as it is stored now, or as an import has it.
+// exported is a mount that this build has just saved, or that it passes on unchanged from an import.
 type exported struct {
 	cachemount.Saved
 	passedOnFrom string
 }
 
-// Export stores the mounts of the build that ctx exports. One that fails is left out, with a warning.
+// Export saves the cache mounts of the build that ctx belongs to. A mount that cannot be saved is left out, with a
+// warning.
 func (m *Manager) Export(ctx context.Context, options *ExportOptions) *Export {
 	b, ok := m.running.Load(builds.Exporting(ctx))
 	if !ok {
@@ -77,7 +78,7 @@ func (m *Manager) Export(ctx context.Context, options *ExportOptions) *Export {
 	return e
 }
 
-// add takes nil for a blob that has been imported.
+// add adds a record for a blob. made is the blob's content, or nil if the blob was imported.
 func (e *Export) add(key digest.Digest, blob cachemount.Blob, made io.ReaderAt) {
 	if slices.ContainsFunc(e.Records, func(r Record) bool { return r.Key == key }) {
 		return
@@ -90,7 +91,7 @@ func (e *Export) add(key digest.Digest, blob cachemount.Blob, made io.ReaderAt) 
 	e.Records = append(e.Records, record)
 }
 
-// madeBlob provides one that this build has made.
+// madeBlob is the content provider for a blob that this build has made.
 type madeBlob struct {
 	data io.ReaderAt
 	blob cachemount.Blob
@@ -108,10 +109,11 @@ type madeReader struct{ *io.SectionReader }
 
 func (madeReader) Close() error { return nil }
 
-// IsMadeHere spares an exporter from checking its digest.
+// IsMadeHere tells an exporter that it need not verify the blob's digest.
 func (madeReader) IsMadeHere() bool { return true }
 
-// collect stores each mount that the build has on this daemon, and passes on the others that its imports have.
+// collect saves each of the build's mounts that exists on this daemon, and passes on the other mounts from the
+// build's imports.
 func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []exported) {
 	ids, today := b.manager.idsOf(b), time.Now().UTC().Truncate(24*time.Hour)
 	imported := map[cachemount.Name]candidate{}
@@ -141,7 +143,8 @@ func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []expo
 			}
 			mu.Lock()
 			defer mu.Unlock()
-			// Passing on one that has outgrown its cap would keep it from ever starting again.
+			// If the mount has outgrown its size limit, drop the imported copy too. Otherwise later builds would
+			// always start from that copy, and the mount would never start over from empty.
 			if settled[name] = err == nil || errors.Is(err, cachemount.ErrTooLarge); err == nil && saved.Files > len(name.Blank().Children) {
 				all = append(all, exported{Saved: saved})
 			}
@@ -161,7 +164,7 @@ func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []expo
 	return all
 }
 
-// fitting leaves out the mounts that were used least recently, until the others are within the limits.
+// fitting leaves out the least recently used mounts, so that the rest are within the limits on size and count.
 func (b *Build) fitting(ctx context.Context, all []exported, maxSize int64) (fitting []exported) {
 	slices.SortFunc(all, func(a, b exported) int {
 		return cmp.Or(b.Used.Compare(a.Used), strings.Compare(a.String(), b.String()))
@@ -178,12 +181,12 @@ func (b *Build) fitting(ctx context.Context, all []exported, maxSize int64) (fit
 	return fitting
 }
 
-// Failed reports that the cache is written without any of it.
+// Failed warns that the cache is written without any cache mounts.
 func (e *Export) Failed(ctx context.Context, cause error) {
 	warn(ctx, []*Build{e.build}, "the cache is exported without its cache mounts", cause)
 }
 
-// Succeeded reports each mount, once the cache is written. lost says why it lacks some blobs.
+// Succeeded reports on each mount after the cache is written. lost has an error for each blob that the cache lacks.
 func (e *Export) Succeeded(ctx context.Context, lost map[digest.Digest]error) {
 	for _, mount := range e.mounts {
 		var sent int64

@@ -1,7 +1,7 @@
 package cachemounts
 
-// Go touches each entry that it uses, and only a hash shows that the content is the same. That work
-// starts when a step lets go of the mount, and so goes on beside whatever comes before the export.
+// Go updates the time of each cache entry that it uses, so only a hash can show that the content is unchanged.
+// Hashing starts as soon as a step releases the mount, and so overlaps with the rest of the build before the export.
 
 import (
 	"context"
@@ -10,14 +10,16 @@ import (
 	"github.com/lazylayer/lazylayer/internal/cachemount"
 )
 
-// hashing runs outside the mount's turn, and must be stopped before a step can write.
+// hashing is a background task that runs without the mount's lock. It must be stopped before a step can write to the
+// mount.
 type hashing struct {
 	stop   context.CancelFunc
 	done   chan struct{}
 	hashes cachemount.Hashes
 }
 
-// startHashing does nothing unless one of the builds will export a mount that has been stored before.
+// startHashing starts hashing the mount's touched files. It does so only if the mount has been stored before and one
+// of the builds will export it.
 func (m *mount) startHashing(users []*Build) {
 	name, below, known := m.name.Load(), m.seed, m.known
 	if name == nil || below == nil && len(known) == 0 {
@@ -36,7 +38,7 @@ func (m *mount) startHashing(users []*Build) {
 		if err != nil || dir.isEmpty() {
 			return
 		}
-		if root, err := dir.scan(ctx, *name, below); err == nil { // the export reports an error
+		if root, err := dir.scan(ctx, *name, below); err == nil { // the export reports any error
 			h.hashes = cachemount.HashTouched(ctx, root, known, h.hashes)
 		}
 	}()

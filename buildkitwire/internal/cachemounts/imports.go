@@ -19,7 +19,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// Cache is one that has been imported, or one scope of it.
+// Cache is an imported cache, or one scope of an imported cache.
 type Cache struct {
 	// Type and Attributes are as the build gave them.
 	Type       string
@@ -29,14 +29,14 @@ type Cache struct {
 	Find func(ctx context.Context, key digest.Digest) (ocispec.Descriptor, origin.Location, bool)
 }
 
-// importedCache is one with mounts, as one build has it.
+// importedCache is one build's view of an imported cache that contains cache mounts.
 type importedCache struct {
 	Cache
 	build   *Build
 	name    string
 	rank    int
 	options importOptions
-	// mounts waits for the table. It returns none if that cannot be had.
+	// mounts waits for the cache's table of mounts. It returns no mounts if the table cannot be fetched.
 	mounts func() []cachemount.Stored
 }
 
@@ -70,11 +70,12 @@ func (m *Manager) Import(ctx context.Context, users []*builds.Build, cache Cache
 	}
 }
 
-// rankOf goes by the order in which the build names its caches. BuildKit opens them all at once.
+// rankOf returns a cache's position in the build's list of imports. The order of Import calls cannot be used, because
+// BuildKit opens all caches concurrently.
 func (b *Build) rankOf(cache Cache) int {
 	for i, named := range b.request.GetImports() {
 		attributes := maps.Clone(named.GetAttrs())
-		delete(attributes, "digest") // the client adds it to a local cache's
+		delete(attributes, "digest") // the client adds this attribute to a type=local cache
 		isSame := named.GetType() == cache.Type
 		for key, value := range attributes {
 			isSame = isSame && cache.Attributes[key] == value
@@ -86,7 +87,7 @@ func (b *Build) rankOf(cache Cache) int {
 	return len(b.request.GetImports())
 }
 
-// nameOf uses no attribute that could hold a secret.
+// nameOf returns a cache's name for messages. It uses no attribute that could hold a secret.
 func nameOf(cache Cache) string {
 	for _, key := range []string{"ref", "src", "name", "scope", "bucket", "container"} {
 		if value := cache.Attributes[key]; value != "" {
@@ -96,7 +97,8 @@ func nameOf(cache Cache) string {
 	return "the " + cache.Type + " cache"
 }
 
-// holding has the catalog keep a location for as long as the build runs.
+// holding gives a location without sessions the build's session, so that the catalog keeps the location while the
+// build runs.
 func (b *Build) holding(location origin.Location) origin.Location {
 	if len(location.Sessions) == 0 {
 		location.Sessions = []string{b.Session()}
@@ -104,13 +106,13 @@ func (b *Build) holding(location origin.Location) origin.Location {
 	return location
 }
 
-// candidate is a mount as one cache has it.
+// candidate is a stored mount in one imported cache, from which a new mount could start.
 type candidate struct {
 	cachemount.Stored
 	cache *importedCache
 }
 
-// candidates returns what the build's imports have that it may use, the first import's first.
+// candidates returns the stored mounts in the build's imports that the build may use, in the order of the imports.
 func (b *Build) candidates(ctx context.Context) (all []candidate) {
 	b.mu.Lock()
 	imports := slices.Clone(b.imports)
@@ -126,8 +128,9 @@ func (b *Build) candidates(ctx context.Context) (all []candidate) {
 	return all
 }
 
-// candidatesFor looks in the imports of the step's builds. After those come other running builds that
-// have the mount, as the targets of one bake do: they get whatever the first step makes of it.
+// candidatesFor returns the stored mounts that a mount could start from. It searches first the imports of the step's
+// own builds, and then the imports of other running builds that use the mount, such as the targets of one bake. Those
+// builds will share whatever contents the first step gives the mount.
 func (m *Manager) candidatesFor(ctx context.Context, mount *mount, users []*Build, sessions session.Group) (found []candidate) {
 	id, all := mount.id(), slices.Clone(users)
 	for _, b := range m.running.Range {

@@ -1,8 +1,9 @@
-// Package cachemounts carries RUN --mount=type=cache from one daemon to the next, inside their cache.
+// Package cachemounts carries the contents of RUN --mount=type=cache from one daemon to the next, inside the build
+// cache.
 //
-// BuildKit makes and finds a mount's directory as always. A new one is then given what an imported cache has
-// stored for it: by an overlay on FUSE if that can be, and otherwise by extraction. An export stores it again.
-// No fault here fails a build: at worst a mount starts empty, or is not exported.
+// BuildKit creates and finds a mount's directory as usual. A new mount is then filled with the files that an imported
+// cache has stored for it, through an overlay on FUSE if possible, and otherwise by extraction. An export stores the
+// mount again. No failure here fails a build: at worst, a mount starts empty or is not exported.
 package cachemounts
 
 import (
@@ -33,10 +34,10 @@ type Manager struct {
 	Catalog  *origin.Catalog
 	Table    *layer.Table
 	Builds   *builds.Tracker
-	// Records and Snapshots are the worker's. BuildKit is to get [Manager.WrappedRecords].
+	// Records and Snapshots belong to the worker. BuildKit must be given [Manager.WrappedRecords] instead of Records.
 	Records   cache.Manager
 	Snapshots bksnapshot.Snapshotter
-	// ScratchDir takes new packs until they are sent.
+	// ScratchDir holds new packs until they are uploaded.
 	ScratchDir string
 	// Lazy is nil if nothing can be mounted lazily, and NotLazy then says why.
 	Lazy    *lazyworker.Worker
@@ -49,13 +50,13 @@ type Manager struct {
 	steps []step
 }
 
-// step is one with cache mounts. It may be a hit, and never open them.
+// step is a build step that has cache mounts. If the step is a cache hit, it never opens them.
 type step struct {
 	sessions session.Group
 	ids      []string
 }
 
-// NoteStep is told of every step of every build.
+// NoteStep records the IDs of a step's cache mounts. It must be called for every step of every build.
 func (m *Manager) NoteStep(v solver.Vertex, bridge frontend.FrontendLLBBridge) {
 	definition, _ := v.Sys().(*pb.Op)
 	var ids []string
@@ -82,7 +83,7 @@ func (m *Manager) buildsOf(sessions session.Group) (found []*Build) {
 	return found
 }
 
-// idsOf returns the mounts that a build's steps have.
+// idsOf returns the IDs of the cache mounts that a build's steps use.
 func (m *Manager) idsOf(b *Build) map[string]bool {
 	m.mu.Lock()
 	steps := slices.Clone(m.steps)
@@ -100,7 +101,8 @@ func (m *Manager) idsOf(b *Build) map[string]bool {
 	return ids
 }
 
-// Retire is told which mounts --no-cache empties. No running build starts them from a cache, or passes them on.
+// Retire takes the IDs of the mounts that --no-cache empties. After the call, no running build fills those mounts
+// from an imported cache or re-exports their imported copies.
 func (m *Manager) Retire(ids map[string]bool) {
 	for _, b := range m.running.Range {
 		b.mu.Lock()
@@ -122,7 +124,7 @@ func (m *Manager) mountOf(record cache.RefMetadata) *mount {
 	return found
 }
 
-// allMounts returns those that steps can still get.
+// allMounts returns all cache mounts that steps can still use.
 func (m *Manager) allMounts(ctx context.Context) (all []*mount) {
 	records, err := compat.CacheMounts(ctx, m.Records)
 	if err != nil {
@@ -134,7 +136,7 @@ func (m *Manager) allMounts(ctx context.Context) (all []*mount) {
 	return all
 }
 
-// forgetPruned lets go of the mounts whose records have gone.
+// forgetPruned releases the mounts whose records have been pruned.
 func (m *Manager) forgetPruned(ctx context.Context) {
 	known := maps.Collect(m.mounts.Range)
 	if len(known) == 0 {

@@ -16,14 +16,14 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// mount is one of BuildKit's records of a cache mount.
+// mount tracks one of BuildKit's cache mount records.
 //
-// An export and the idle work keep steps out by taking the mount's turn. They must not open the
-// record for that: a step that finds it open makes itself a new, empty one.
+// The turn channel is the mount's lock. Exports and idle work hold this lock to keep steps out. They must not open
+// the record for that purpose, because a step that finds the record open creates a new, empty mount for itself.
 type mount struct {
 	manager *Manager
 	record  cache.RefMetadata
-	isNew   atomic.Bool // until it has been filled, or found to have nothing stored
+	isNew   atomic.Bool // set until the mount is filled, or no stored copy is found
 	name    atomic.Pointer[cachemount.Name]
 
 	turn chan struct{}
@@ -52,7 +52,7 @@ func (m *mount) takeTurn(ctx context.Context) error {
 
 func (m *mount) endTurn() { <-m.turn }
 
-// takeTurnWhen also waits, for as long as steps have the mount and it is not ready.
+// takeTurnWhen locks the mount once no step is using it or isReady returns true.
 func (m *mount) takeTurnWhen(ctx context.Context, isReady func() bool) error {
 	for {
 		if err := m.takeTurn(ctx); err != nil || m.steps == 0 || isReady() {
@@ -68,12 +68,12 @@ func (m *mount) takeTurnWhen(ctx context.Context, isReady func() bool) error {
 	}
 }
 
-// takeTurnAlone waits until no step has the mount.
+// takeTurnAlone locks the mount once no step is using it.
 func (m *mount) takeTurnAlone(ctx context.Context) error {
 	return m.takeTurnWhen(ctx, func() bool { return false })
 }
 
-// tryAlone is takeTurnAlone without any wait.
+// tryAlone locks the mount only if it is unlocked and no step is using it. It never waits.
 func (m *mount) tryAlone() bool {
 	select {
 	case m.turn <- struct{}{}:
@@ -86,9 +86,10 @@ func (m *mount) tryAlone() bool {
 	return false
 }
 
-// open readies the mount for a step. It returns the overlay to give it, or "" for what stock would give it.
+// open prepares the mount for a step. It returns the overlay directory that the step should get, or "" if the step
+// should get the same directory as in stock.
 func (m *mount) open(ctx context.Context, sessions session.Group) (overlay string, release func() error, err error) {
-	// The steps under which a read has failed are being stopped.
+	// If a read from the overlay has failed, the steps that use it are being stopped. Wait until they have ended.
 	if err := m.takeTurnWhen(ctx, func() bool { return m.overlay == nil || m.overlay.Failure() == nil }); err != nil {
 		return "", nil, err
 	}
@@ -128,7 +129,7 @@ func (m *mount) prepare(ctx context.Context, sessions session.Group, users []*Bu
 }
 
 func (m *mount) close(ctx context.Context) error {
-	_ = m.takeTurn(ctx) // it is never cancelled
+	_ = m.takeTurn(ctx) // cannot fail, because ctx is never cancelled
 	defer m.endTurn()
 	if m.steps--; m.steps > 0 {
 		return nil
@@ -155,7 +156,7 @@ func (m *mount) close(ctx context.Context) error {
 	return m.discard(ctx)
 }
 
-// label is for messages.
+// label returns the mount's name for messages.
 func (m *mount) label() string {
 	if name := m.name.Load(); name != nil {
 		return name.String()
@@ -170,7 +171,8 @@ func (m *mount) id() string {
 
 var errGone = errors.New("it has been pruned")
 
-// checkExists is for the end of a long read. BuildKit forgets a record before it removes its files.
+// checkExists returns an error if the mount has been pruned. Call it after reading the mount's files. BuildKit
+// removes a record before its files, so if the record still exists, pruning did not affect the read.
 func (m *mount) checkExists(ctx context.Context) error {
 	records, err := compat.CacheMounts(ctx, m.manager.Records)
 	for _, record := range records {

@@ -11,7 +11,7 @@ import (
 	"github.com/docker/go-units"
 )
 
-// The attributes of a cache. One list of them can serve both its import and its export.
+// These are the cache attributes for cache mounts. The same list of attributes is valid for both import and export.
 const (
 	switchAttribute  = "cache-mounts"
 	includeAttribute = "cache-mounts-include"
@@ -27,19 +27,20 @@ const (
 	defaultMaxSize = 10 << 30
 	// minMaxSize also catches a number whose unit was left out.
 	minMaxSize = 1 << 20
-	// defaultTrim has the caches whose tools do without any one file. Go's modules and cargo's do not.
+	// defaultTrim lists the mounts that may be trimmed by default, because their tools cope with any missing file.
+	// Go's module cache and cargo's do not.
 	defaultTrim = "*go-build;*ccache;*.npm;/var/cache/apt"
 )
 
-// Defaults are the daemon's.
+// Defaults are the daemon-wide settings for cache mounts.
 type Defaults struct {
-	// Export is for an export that does not say.
+	// Export says whether an export without the cache-mounts attribute includes cache mounts.
 	Export bool
-	// Exclude is added to each export's own list.
+	// Exclude is added to each export's own list of excluded mounts.
 	Exclude string
 }
 
-// ExportOptions are those of one export that asks for cache mounts.
+// ExportOptions are the options of one export that includes cache mounts.
 type ExportOptions struct {
 	include, exclude, trim patterns
 	maxSize                int64
@@ -49,7 +50,7 @@ func (o *ExportOptions) wants(id string) bool {
 	return (len(o.include) == 0 || o.include.match(id)) && !o.exclude.match(id)
 }
 
-// ParseExport returns nil for an export that is to have no cache mounts.
+// ParseExport parses an export's attributes. It returns nil if the export should not include cache mounts.
 func (m *Manager) ParseExport(attrs map[string]string) (*ExportOptions, error) {
 	isOn, err := parseSwitch(attrs, m.Defaults.Export)
 	if err != nil {
@@ -59,7 +60,7 @@ func (m *Manager) ParseExport(attrs map[string]string) (*ExportOptions, error) {
 		include: parsePatterns(attrs[includeAttribute]), exclude: parsePatterns(attrs[excludeAttribute] + ";" + m.Defaults.Exclude),
 		trim: parsePatterns(defaultTrim), maxSize: defaultMaxSize,
 	}
-	if text, isSet := attrs[includeAttribute]; isSet && len(o.include) == 0 { // as from a variable that is not set
+	if text, isSet := attrs[includeAttribute]; isSet && len(o.include) == 0 { // probably an unset shell variable
 		return nil, fmt.Errorf("%s=%q names no cache mount", includeAttribute, text)
 	}
 	if text, isSet := attrs[trimAttribute]; isSet {
@@ -86,7 +87,8 @@ func parseImport(attrs map[string]string) (importOptions, error) {
 	return importOptions{isOn, parsePatterns(attrs[extractAttribute])}, err
 }
 
-// parseSwitch also refuses a mistyped attribute, which could export what was meant to be excluded.
+// parseSwitch reads the cache-mounts attribute. It also rejects misspelled attributes, because a typo could export a
+// mount that was meant to be excluded.
 func parseSwitch(attrs map[string]string, fallback bool) (bool, error) {
 	for key := range attrs {
 		if strings.HasPrefix(strings.ToLower(strings.ReplaceAll(strings.TrimSpace(key), "_", "-")), "cache-mount") && !slices.Contains(attributes, key) {
@@ -104,7 +106,7 @@ func parseSwitch(attrs map[string]string, fallback bool) (bool, error) {
 	return isOn, nil
 }
 
-// patterns are IDs, in which * stands for any text.
+// patterns is a list of patterns for mount IDs, in which * matches any text.
 type patterns []*regexp.Regexp
 
 func parsePatterns(list string) (all patterns) {
@@ -116,7 +118,8 @@ func parsePatterns(list string) (all patterns) {
 	return all
 }
 
-// match takes BuildKit's ID. A Dockerfile puts a namespace, usually empty, and a slash before the one that is typed.
+// match reports whether a pattern matches BuildKit's ID for a mount, or the ID as the user typed it. The Dockerfile
+// frontend prefixes the typed ID with a namespace, usually empty, and a slash.
 func (all patterns) match(id string) bool {
 	_, typed, _ := strings.Cut(id, "/")
 	return slices.ContainsFunc(all, func(p *regexp.Regexp) bool { return p.MatchString(path.Clean(id)) || p.MatchString(path.Clean(typed)) })

@@ -1,6 +1,6 @@
 package cachemounts
 
-// Where BuildKit hands a cache mount to a step.
+// This file hooks into the calls through which BuildKit gives a cache mount to a step.
 
 import (
 	"context"
@@ -15,7 +15,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// WrappedRecords returns what is to take the place of the worker's own.
+// WrappedRecords returns the cache manager to use instead of the worker's own.
 func (m *Manager) WrappedRecords() cache.Manager { return records{m.Records, m} }
 
 type records struct {
@@ -44,15 +44,16 @@ func (r records) Prune(ctx context.Context, pruned chan client.UsageInfo, rules 
 	return r.Manager.Prune(ctx, pruned, rules...)
 }
 
-// newRef is a mount that the daemon did not have.
+// newRef is a reference to a cache mount that BuildKit has just created.
 type newRef struct {
 	ref
 	step     context.Context
 	sessions session.Group
 }
 
-// SetString is where the mount gets its ID. It is filled from then on, beside the step's other
-// mounts. BuildKit holds a lock for all cache mounts here, so this must not wait.
+// SetString detects when BuildKit gives the mount its ID, and then starts filling the mount in the background, in
+// parallel with the step's other mounts. It must not block, because BuildKit holds a lock for all cache mounts during
+// this call.
 func (r newRef) SetString(key, value, index string) error {
 	if err := r.ref.SetString(key, value, index); err != nil || key != compat.CacheMountKey {
 		return err

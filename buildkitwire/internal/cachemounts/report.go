@@ -1,6 +1,6 @@
 package cachemounts
 
-// What the progress and the summary say of each mount.
+// This file reports on each mount, in the progress output and in the build's summary.
 
 import (
 	"context"
@@ -17,7 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// The ways in which a build gets a mount, beside those of layers.
+// These are the ways in which a build can get a mount, in addition to the states that layers have.
 const (
 	wayEmpty layer.State = "empty"
 	wayKept  layer.State = "kept"
@@ -26,11 +26,11 @@ const (
 type report struct {
 	account.CacheMount
 	name cachemount.Name
-	// read has the blobs whose cost is the mount's.
+	// read lists the blobs whose download cost is attributed to the mount.
 	read []cachemount.Blob
 }
 
-// change calls edit, under the lock, on what the build says of a mount.
+// change calls edit on the build's report for a mount, while holding the build's lock.
 func (b *Build) change(name cachemount.Name, edit func(*report)) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -97,7 +97,8 @@ func noteStarted(ctx context.Context, users []*Build, c candidate, how started) 
 	}
 }
 
-// carriesMounts is false for a build that is to look as it does in stock.
+// carriesMounts reports whether the build imports or exports cache mounts. If not, its output should look as in
+// stock.
 func (b *Build) carriesMounts() bool { return len(b.exports) > 0 || b.importsMounts() }
 
 func (m *Manager) noteEmpty(ctx context.Context, mount *mount, users []*Build, sessions session.Group) {
@@ -122,7 +123,7 @@ func (m *Manager) noteEmpty(ctx context.Context, mount *mount, users []*Build, s
 	tell(ctx, fmt.Sprintf("cache mount %s starts empty: %s", name, why))
 }
 
-// noteOpened is called in the mount's turn.
+// noteOpened records that one of the build's steps has opened the mount. The caller must hold the mount's lock.
 func (b *Build) noteOpened(ctx context.Context, m *mount, sessions session.Group) {
 	b.mu.Lock()
 	isFirst := !slices.Contains(b.mounts, m)
@@ -166,7 +167,7 @@ func (b *Build) Summary() (mounts []account.CacheMount, warnings []string) {
 	return mounts, slices.Clone(b.warnings)
 }
 
-// fetchedFor is what Summary would say of one mount now.
+// fetchedFor returns the number of bytes fetched for one mount so far, as Summary would report it.
 func (b *Build) fetchedFor(name cachemount.Name) (bytes int64) {
 	costs := b.manager.Table.Costs()
 	b.change(name, func(r *report) {

@@ -20,7 +20,7 @@ import (
 // maxWaitForSteps is how long an export waits for a mount that other builds' steps are writing to.
 const maxWaitForSteps = 30 * time.Second
 
-// errNothingToSave is for a mount that has been dropped, or that no step has got as far as using.
+// errNothingToSave means that the mount has been dropped, or that no step has used it yet.
 var errNothingToSave = errors.New("it has no files")
 
 // saveKey lets the exports of one build share their work.
@@ -33,7 +33,8 @@ type saveKey struct {
 
 func (m *mount) lastUsed() time.Time { return compat.LastUsed(m.record) }
 
-// localMounts returns one for each name. With sharing=private there can be several: then it is the one that was used last.
+// localMounts returns this daemon's wanted mounts, one for each name. With sharing=private, several mounts can have
+// the same name. A mount that this build opened is then preferred, and after that the most recently used.
 func (b *Build) localMounts(ctx context.Context, isWanted func(id string) bool) map[cachemount.Name]*mount {
 	byName := map[cachemount.Name]*mount{}
 	for _, m := range b.manager.allMounts(ctx) {
@@ -57,7 +58,7 @@ func (b *Build) prefers(m, other *mount) bool {
 	return m.lastUsed().After(other.lastUsed())
 }
 
-// save takes the zero Stored if no import has the mount.
+// save stores a mount. earlier is the mount's imported copy, or the zero value if no import has the mount.
 func (b *Build) save(ctx context.Context, m *mount, name cachemount.Name, earlier cachemount.Stored, options *ExportOptions) (cachemount.Saved, error) {
 	key := saveKey{m, earlier.Listing.Digest, options.maxSize, options.trim.match(name.ID)}
 	once, _ := b.saves.LoadOrStore(key, sync.OnceValues(func() (cachemount.Saved, error) {
@@ -76,7 +77,8 @@ func (b *Build) save(ctx context.Context, m *mount, name cachemount.Name, earlie
 	return once()
 }
 
-// awaitSteps takes the mount's turn. A mount that is being written to could be stored with half a file.
+// awaitSteps waits until no step is using the mount, and locks it. Saving a mount while a step writes to it could
+// store a partly written file.
 func (m *mount) awaitSteps(ctx context.Context, name cachemount.Name) error {
 	if m.tryAlone() {
 		return nil
@@ -128,7 +130,7 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name cachemount.Name, 
 	}
 	m.known, m.since = saved.Known, start
 	saved.Name, saved.Used = name, m.lastUsed()
-	for _, blob := range earlier.Blobs() { // a mount that has not changed
+	for _, blob := range earlier.Blobs() { // an unchanged mount yields the same blobs, so they are not new
 		delete(saved.New, blob.Digest)
 	}
 	return saved, m.checkExists(ctx)

@@ -1,6 +1,6 @@
 package cachemounts
 
-// How a mount starts from a stored one, and stops depending on it.
+// This file fills a new mount from a stored mount, and later makes it independent of the stored mount.
 
 import (
 	"context"
@@ -20,7 +20,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// seed is the stored mount that lies below a mount's directory.
+// seed is the stored mount that serves as the lower layer under a mount's directory.
 type seed struct {
 	cachemount.Stored
 	listing []byte
@@ -58,7 +58,7 @@ func (m *mount) dropSeed(ctx context.Context) {
 	m.seed = nil
 }
 
-// startIfNew fills a new mount from the first import that has it in good order.
+// startIfNew fills a new mount from the first import that has a usable copy.
 func (m *mount) startIfNew(ctx context.Context, sessions session.Group) error {
 	if !m.isNew.Load() {
 		return nil
@@ -136,7 +136,8 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 	return how, m.clearState()
 }
 
-// resume readies a mount that an earlier step or daemon has left on a stored one. It makes the mount new if that fails.
+// resume prepares a mount that an earlier step or daemon left as an overlay on a stored mount. If that fails, resume
+// empties the mount and marks it as new.
 func (m *mount) resume(ctx context.Context, users []*Build) error {
 	s, isSet := stateOf(m.record)
 	if !isSet {
@@ -153,7 +154,8 @@ func (m *mount) resume(ctx context.Context, users []*Build) error {
 	return m.empty(ctx)
 }
 
-// loadSeed makes sure that the directory is sound, and that one of the builds can get what lies below it.
+// loadSeed loads the stored mount under the mount's directory. It first checks that the directory is intact, and that
+// the first of the builds can reach the stored mount's blobs.
 func (m *mount) loadSeed(ctx context.Context, s state, users []*Build) error {
 	dir, err := m.directory(ctx)
 	if err != nil {
@@ -183,14 +185,15 @@ func (m *mount) loadSeed(ctx context.Context, s state, users []*Build) error {
 	return nil
 }
 
-// CompleteAll makes each mount the plain directory that it is in stock, until ctx ends.
+// CompleteAll turns each lazy cache mount into a plain directory, as in stock. It stops when ctx ends.
 func (m *Manager) CompleteAll(ctx context.Context) {
 	for _, mount := range m.allMounts(ctx) {
 		mount.completeIfFree(ctx, func(stored cachemount.Stored) error { return m.Lazy.FetchStored(ctx, stored) })
 	}
 }
 
-// completeIfFree calls before first, which may refuse.
+// completeIfFree fully extracts the mount, unless the mount is in use. It calls before first, and skips the
+// extraction if before returns an error.
 func (m *mount) completeIfFree(ctx context.Context, before func(cachemount.Stored) error) {
 	if s, _ := stateOf(m.record); s.Below == nil || ctx.Err() != nil || !m.tryAlone() {
 		return
@@ -216,7 +219,7 @@ func (m *mount) completeIfFree(ctx context.Context, before func(cachemount.Store
 	}
 }
 
-// complete extracts the whole mount beside its directory, and swaps the two.
+// complete extracts the whole mount into a sibling of its directory, and then swaps the two directories.
 func (m *mount) complete(ctx context.Context) (err error) {
 	dir, err := m.directory(ctx)
 	if err != nil {

@@ -14,23 +14,25 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// stateKey is in the record of each mount whose directory is not, by itself, the whole mount.
+// stateKey is the metadata key of a mount's state. It is set only while the directory alone does not hold the whole
+// mount.
 const stateKey = "lazylayer.cache-mount-v1"
 
-// state is part of the stored format. The zero state says that the directory is to be emptied.
+// state is part of the on-disk format. The zero state means that the directory must be emptied.
 type state struct {
-	// Below has the files that no step has written to.
+	// Below is the stored mount that provides the files that no step has written to.
 	Below *cachemount.Stored `json:"below,omitempty"`
-	// Boot is the kernel's boot_id. The overlay does not sync the files that it copies up, so they are in doubt after any other.
+	// Boot is the kernel's boot_id. The overlay does not sync the files that it copies up, so they cannot be trusted
+	// after a reboot.
 	Boot string `json:"boot,omitempty"`
 }
 
 var bootID = sync.OnceValue(func() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without one, a crash is all that goes unnoticed
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it, a machine crash just goes undetected
 	return strings.TrimSpace(string(id))
 })
 
-// stateOf returns the zero state for one that cannot be read.
+// stateOf returns a record's state. A state that cannot be decoded is returned as the zero state.
 func stateOf(record cache.RefMetadata) (s state, isSet bool) {
 	text := record.GetString(stateKey)
 	return decodeState(text), text != ""
@@ -44,13 +46,13 @@ func decodeState(text string) (s state) {
 }
 
 func (m *mount) saveState(s state) error {
-	text, _ := json.Marshal(s) // its times came from JSON
+	text, _ := json.Marshal(s) // cannot fail, because its times were decoded from JSON
 	return m.record.SetString(stateKey, string(text), "")
 }
 
 func (m *mount) clearState() error { return m.record.ClearValueAndIndex(stateKey, "") }
 
-// BlobsInUse returns those that some mount's files are still in.
+// BlobsInUse returns the blobs that lazy cache mounts still read their files from.
 func BlobsInUse(ctx context.Context, store cache.MetadataStore) (blobs []digest.Digest, err error) {
 	records, err := compat.CacheMounts(ctx, store)
 	for _, record := range records {

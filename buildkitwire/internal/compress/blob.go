@@ -10,7 +10,8 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
-// Blob is a layer's while it is being compressed. Any number may read it, and none holds it up.
+// Blob is a layer's blob, which can be read while it is still being compressed. It allows any number of readers, and
+// they never block the writer.
 type Blob struct {
 	mu       sync.Mutex
 	changed  chan struct{} // is closed and replaced at each change
@@ -33,12 +34,12 @@ func (b *Blob) change(apply func()) {
 	}
 }
 
-// end counts only the first time.
+// end marks the blob as complete or failed. Only the first call has an effect.
 func (b *Blob) end(desc ocispec.Descriptor, err error) {
 	b.change(func() { b.hasEnded, b.desc, b.err = true, desc, err })
 }
 
-// Await returns the blob's size once that is more than size, or the blob is whole.
+// Await waits until the blob is larger than size or is complete, and returns the blob's current size.
 func (b *Blob) Await(ctx context.Context, size int64) (int64, error) {
 	for {
 		b.mu.Lock()
@@ -55,14 +56,14 @@ func (b *Blob) Await(ctx context.Context, size int64) (int64, error) {
 	}
 }
 
-// Descriptor is not ok before the blob is whole.
+// Descriptor returns the blob's descriptor. ok is false until the blob is complete.
 func (b *Blob) Descriptor() (_ ocispec.Descriptor, ok bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.desc, b.hasEnded && b.err == nil
 }
 
-// AwaitWhole returns the blob once it is whole. It can be read for as long as its build runs.
+// AwaitWhole waits until the blob is complete, and returns it. The reader stays valid while the blob's build runs.
 func (b *Blob) AwaitWhole(ctx context.Context) (ocispec.Descriptor, *io.SectionReader, error) {
 	size, err := b.Await(ctx, math.MaxInt64)
 	if err != nil {
@@ -72,7 +73,8 @@ func (b *Blob) AwaitWhole(ctx context.Context) (ocispec.Descriptor, *io.SectionR
 	return desc, io.NewSectionReader(b.file, 0, size), nil
 }
 
-// Reader waits for the bytes that are yet to come. It gets to its end only if the blob is whole.
+// Reader returns a reader that waits for bytes that have not been written yet. The reader returns io.EOF only if the
+// blob was completed.
 func (b *Blob) Reader(ctx context.Context) io.Reader { return &blobReader{ctx: ctx, blob: b} }
 
 type blobReader struct {

@@ -23,7 +23,8 @@ import (
 // Name is the value of the compression attribute that selects this type.
 const Name = "zstd:chunked"
 
-// ParseAttributes reads an exporter's attributes that ask for zstd:chunked. The result is for [Converter.ForCache] or [Converter.ForImage].
+// ParseAttributes parses the attributes of an exporter that asks for zstd:chunked. Pass the result to
+// [Converter.ForCache] or [Converter.ForImage].
 func ParseAttributes(attrs map[string]string) (compression.Config, error) {
 	if force, err := strconv.ParseBool(attrs["force-compression"]); err == nil && !force {
 		return compression.Config{}, fmt.Errorf("compression=%s cannot be combined with force-compression=false: "+
@@ -36,7 +37,7 @@ func ParseAttributes(attrs map[string]string) (compression.Config, error) {
 	return config, err
 }
 
-// compressionType is zstd in all but how it compresses.
+// compressionType behaves like BuildKit's zstd type, except that it writes zstd:chunked.
 type compressionType struct {
 	compression.Type
 	target *target
@@ -122,8 +123,9 @@ func (w *blobWriter) Close() error {
 	return w.err
 }
 
-// ByPosition is the compression that an image output tells its inline cache. That cache names layers
-// by their position in the image, so it can go by the blobs that BuildKit holds, and none need be converted for it.
+// ByPosition is the compression type that an image output reports to its inline cache. An inline cache identifies
+// layers by their position in the image, so it can use the blobs that BuildKit already holds, and needs no
+// conversion.
 type ByPosition struct{ compression.Type }
 
 // NeedsConversion implements compression.Type.
@@ -131,7 +133,7 @@ func (ByPosition) NeedsConversion(context.Context, content.Store, ocispec.Descri
 	return false, nil
 }
 
-// IsByPosition reports whether config is an inline cache's.
+// IsByPosition reports whether config belongs to an inline cache.
 func IsByPosition(config compression.Config) bool {
 	_, is := config.Type.(ByPosition)
 	return is

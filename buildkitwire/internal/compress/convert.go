@@ -1,6 +1,7 @@
 package compress
 
-// A layer that has a blob already gets a second one. The first stays its own.
+// This file converts layers that already have a blob. The converted blob is added as a variant, and the record keeps
+// its original blob.
 
 import (
 	"context"
@@ -26,10 +27,11 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// conversions bounds those that decompress a blob, over all builds.
+// conversions limits how many conversions decompress a blob at the same time, across all builds.
 var conversions = make(chan struct{}, parallelLayers())
 
-// convert returns a layer in the target's format, which it may have already, and who provides that blob.
+// convert returns the layer's blob in the target's format, and the provider of that blob. If the layer's own blob
+// already has that format, convert returns it unchanged.
 func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own ocispec.Descriptor, held content.InfoReaderProvider, t *target) (
 	ocispec.Descriptor, content.InfoReaderProvider, error,
 ) {
@@ -50,7 +52,7 @@ func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own o
 		}
 	}
 	var converted ocispec.Descriptor
-	if p.started(record.ID(), t.format) != nil { // before an image output gave the step's layer its own blob
+	if p.started(record.ID(), t.format) != nil { // the job started before an image output gave the layer its own blob
 		converted, _ = p.compressAs(ctx, record.ID(), p.changesOf(record, p.sessions()), t.format, true, []*target{t})
 	} else if isStreamed {
 		converted, _ = p.compressAs(ctx, own.Digest.String(), tarOf(l), t.format, true, []*target{t})
@@ -69,14 +71,15 @@ func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own o
 }
 
 func (p *pipeline) convertBlob(ctx context.Context, own ocispec.Descriptor, held content.Provider, t *target) (ocispec.Descriptor, error) {
-	// BuildKit would go by the handlers with which the record was made. Their client may have gone, and after a restart there are none.
+	// Download a lazy layer through our catalog. BuildKit would use the handlers with which the record was created,
+	// but their client may have disconnected, and after a restart there are no handlers.
 	if p.Catalog.IsKept(own.Digest) && !p.Catalog.IsStored(ctx, own.Digest) {
 		done := progress.OneOff(ctx, "downloading "+own.Digest.String())
 		if err := done(p.Catalog.Download(ctx, own.Digest, own.Size, io.Discard)); err != nil {
 			return own, err
 		}
 	}
-	stored, err := held.ReaderAt(ctx, own) // it downloads any other
+	stored, err := held.ReaderAt(ctx, own) // makes BuildKit download any other blob that is not stored
 	if err != nil {
 		return own, err
 	}
@@ -90,7 +93,8 @@ func (p *pipeline) convertBlob(ctx context.Context, own ocispec.Descriptor, held
 	return p.compressAs(ctx, own.Digest.String(), p.decompressed(own), t.format, true, []*target{t})
 }
 
-// fits reads at most the last bytes of a blob, and those only for an image.
+// fits reports whether a blob already has the given format. It reads only the end of the blob, and only if the format
+// is for an image.
 func (p *pipeline) fits(ctx context.Context, desc ocispec.Descriptor, f format) (bool, error) {
 	if needsIndex(desc) || f.sharesFrames || !chunked.Is(desc) {
 		return !needsIndex(desc), nil
@@ -102,13 +106,13 @@ func (p *pipeline) fits(ctx context.Context, desc ocispec.Descriptor, f format) 
 		return index.SharesFrames(fetch.ReaderAt(ctx, p.Catalog.Source(desc.Digest)), desc.Size)
 	}))
 	sharesFrames, err := ask()
-	if _, isKnown := p.Catalog.Describe(desc.Digest); err != nil && !isKnown { // only BuildKit can reach it, so it is converted
+	if _, isKnown := p.Catalog.Describe(desc.Digest); err != nil && !isKnown { // only BuildKit can read this blob, so convert it
 		return false, nil
 	}
 	return !sharesFrames, err
 }
 
-// variantOf looks among the stored blobs of the same tar.
+// variantOf searches the stored blobs of the same tar for one that has the given format.
 func (p *pipeline) variantOf(ctx context.Context, blob digest.Digest, f format) (ocispec.Descriptor, bool) {
 	variants := compat.Variants(ctx, p.Store, blob)
 	i := slices.IndexFunc(variants, func(variant ocispec.Descriptor) bool {
@@ -121,8 +125,9 @@ func (p *pipeline) variantOf(ctx context.Context, blob digest.Digest, f format) 
 	return variants[i], true
 }
 
-// importedCopy finds a streamed layer among the build's caches, as after a change to the step right
-// above a base image. That blob's diff ID is only a claim, so its index is checked against our own tar.
+// importedCopy finds a zstd:chunked copy of a streamed layer in the build's imported caches. Such a copy exists, for
+// example, after a change to the step directly above a base image. The copy's diff ID is unverified, so its index is
+// checked against our own tar.
 func (p *pipeline) importedCopy(l layer.Layer, f format) (origin.Copy, bool) {
 	if p.build == nil || !f.sharesFrames {
 		return origin.Copy{}, false

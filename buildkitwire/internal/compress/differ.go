@@ -1,8 +1,8 @@
 package compress
 
-// Only BuildKit can make a blob a record's own, and only one that its differ has just returned. So its
-// overlay differ is made to give up, and the one that it then turns to returns what a job has made.
-// See compat's TestAssumeTheWorkersDifferCanSupplyARecordsBlob.
+// Only BuildKit can attach a blob to a record, and it attaches only a blob that a differ has just returned. So we
+// make BuildKit's overlay differ fail. BuildKit then falls back to the worker's differ, which is ours and returns the
+// blob that a job has made. See compat's TestAssumeTheWorkersDifferCanSupplyARecordsBlob.
 
 import (
 	"context"
@@ -19,7 +19,7 @@ import (
 	"github.com/sirupsen/logrus"
 )
 
-// supply has the blobs of some records, and the compression of any other's.
+// supply holds the finished blobs of some records, and the format in which to compress any other record.
 type supply struct {
 	compression.Type
 	byRecord map[string]ocispec.Descriptor
@@ -34,14 +34,14 @@ func (supply) Compress(context.Context, compression.Config) (compression.Compres
 	return func(io.Writer, string) (io.WriteCloser, error) { return nil, errors.New("the blob is supplied") }, nil
 }
 
-// quiet takes BuildKit's warning that its overlay differ has given up.
+// quiet discards BuildKit's warning that its overlay differ has failed.
 var quiet = logrus.NewEntry(&logrus.Logger{Out: io.Discard, Level: logrus.PanicLevel})
 
 func (s supply) in(ctx context.Context) context.Context {
 	return bklog.WithLogger(context.WithValue(ctx, supplyKey{}, s), quiet)
 }
 
-// Differ returns what is to take the place of the worker's own.
+// Differ returns the differ to use instead of the worker's own.
 func Differ(stock diff.Comparer, store content.IngestManager) diff.Comparer {
 	return differ{stock, store}
 }
@@ -62,7 +62,7 @@ func (d differ) Compare(ctx context.Context, lower, upper []mount.Mount, options
 	if !ok || asked.MediaType != ocispec.MediaTypeImageLayerZstd {
 		return d.stock.Compare(ctx, lower, upper, options...)
 	}
-	_ = d.store.Abort(ctx, asked.Reference) // what the overlay differ has left, if anything
+	_ = d.store.Abort(ctx, asked.Reference) // remove any partial write of the overlay differ
 	if desc, ok := s.byRecord[asked.Reference]; ok {
 		desc.Annotations = maps.Clone(desc.Annotations)
 		return desc, nil

@@ -20,14 +20,14 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
 
-// jobKey is a step's record or a blob, and the layout that it is to have.
+// jobKey identifies a job by its source, which is a step's record or a blob, and by the layout of its output.
 type jobKey struct {
 	source       string
 	sharesFrames bool
 }
 
-// job compresses one layer, once for all running builds that want it. Its blob is stored, but
-// belongs to no record: BuildKit would ship that in a gzip image, and export it with mode=min.
+// job compresses one layer, once for all running builds that need it. The blob is stored, but not attached to a
+// record. If it were attached, BuildKit would put it into gzip images and export it even with mode=min.
 type job struct {
 	key    jobKey
 	format format
@@ -48,11 +48,11 @@ type job struct {
 // tarSource writes a layer's tar.
 type tarSource struct {
 	write func(context.Context, io.Writer) error
-	// release is called in any case, once nothing will call write.
+	// release is always called, once write will not be called any more.
 	release func()
 	// diffID is what the tar must hash to, if that is known.
 	diffID digest.Digest
-	// mayBeStored is set if the chunk cache may have frames of its files.
+	// mayBeStored is set if the chunk cache may already hold compressed frames of the tar's files.
 	mayBeStored bool
 }
 
@@ -87,7 +87,7 @@ func (j *job) hasFailed() bool {
 	}
 }
 
-// drop is for a job that has no more users.
+// drop cancels a job that has no more users, and frees its resources.
 func (j *job) drop() {
 	j.cancel(nil)
 	j.start.Do(func() { close(j.done) })
@@ -97,7 +97,7 @@ func (j *job) drop() {
 		_ = j.blob.file.Close()
 	}
 	if j.lease != nil {
-		_ = j.lease.Discard(context.WithoutCancel(j.ctx)) // or it expires
+		_ = j.lease.Discard(context.WithoutCancel(j.ctx)) // on failure, the lease expires eventually
 	}
 }
 
@@ -136,7 +136,7 @@ func (c *Converter) compress(j *job, source tarSource) (desc ocispec.Descriptor,
 	}
 	desc = ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: writer.Digest(), Size: written.BlobSize, Annotations: chunked.Annotations(written)}
 	desc.Annotations[labels.LabelUncompressed] = diffID.Digest().String()
-	j.blob.end(desc, nil) // an upload need not wait for the disk
+	j.blob.end(desc, nil) // end the blob first, so that uploads need not wait for the commit
 	return desc, c.commit(ctx, writer, desc)
 }
 
@@ -149,7 +149,7 @@ func (c *Converter) commit(ctx context.Context, writer content.Writer, desc ocis
 	return err
 }
 
-// growingWriter shows a blob's readers what the store's writer has been given.
+// growingWriter writes to the content store, and makes the written bytes available to the blob's readers.
 type growingWriter struct {
 	dest            io.Writer
 	blob            *Blob
@@ -160,7 +160,7 @@ func (w *growingWriter) Write(p []byte) (int, error) {
 	n, err := w.dest.Write(p)
 	w.written += int64(n)
 	w.blob.change(func() { w.blob.size = w.written })
-	// The store syncs the blob at its end, which is then quick.
+	// Start writeback early, so that the store's sync at the end of the blob is quick.
 	const stride = 8 << 20
 	if w.written-w.synced >= stride {
 		_ = unix.SyncFileRange(int(w.blob.file.Fd()), w.synced, w.written-w.synced, unix.SYNC_FILE_RANGE_WRITE)

@@ -13,7 +13,8 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-// Sparing has BuildKit convert only some of a chain's layers, and keep the results as it always does.
+// Sparing is a compression type that makes BuildKit convert every layer of a chain except those in Spared. BuildKit
+// stores the results as usual.
 type Sparing struct {
 	compression.Type
 	Spared map[digest.Digest]bool
@@ -27,9 +28,9 @@ func (s *Sparing) NeedsConversion(ctx context.Context, store content.Store, desc
 	return s.Type.NeedsConversion(ctx, store, desc)
 }
 
-// prepareKeptLayers downloads the lazy layers that are about to be converted, and spares the others.
-// BuildKit would go by the handlers with which each record below ref was made. Their client may have gone,
-// and after a restart there are none.
+// prepareKeptLayers downloads the lazy layers that are about to be converted, and excludes the other lazy layers from
+// conversion. BuildKit itself would download with the handlers with which each record below ref was created, but
+// their client may have disconnected, and after a restart there are no handlers.
 func (c *Converter) prepareKeptLayers(ctx context.Context, ref cache.ImmutableRef, wanted compression.Type) (compression.Type, error) {
 	sparing := &Sparing{wanted, map[digest.Digest]bool{}}
 	downloads, downloading := errgroup.WithContext(ctx)

@@ -18,13 +18,13 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
-// Sender is a cache that takes blobs before its export, which alone makes them part of it.
+// Sender is a cache that accepts blobs before the export. A blob becomes part of the cache only with the export.
 type Sender interface {
-	// SendEarly must not block. ctx ends with the build.
+	// SendEarly starts uploading a blob, and must not block. ctx ends when the build ends.
 	SendEarly(ctx context.Context, blob *Blob)
 }
 
-// target is a cache or an image of one build that is to be zstd:chunked.
+// target is one of a build's caches or images that needs zstd:chunked layers.
 type target struct {
 	format    format
 	sender    Sender // may be nil
@@ -35,7 +35,7 @@ type target struct {
 // pipeline is the work for one build.
 type pipeline struct {
 	*Converter
-	build   *builds.Build // nil outside any
+	build   *builds.Build // nil outside a build
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 	workers sync.WaitGroup
@@ -44,12 +44,13 @@ type pipeline struct {
 	targets []*target
 	jobs    map[jobKey]*job
 	failed  []*job
-	// queued has the records that were given to the early work, and whether as part of the result.
+	// queued has the IDs of the records that were queued for early compression. The value says whether the record was
+	// queued as part of the build's result.
 	queued map[string]bool
-	// lastTurn is closed when the early work that was queued last is over.
+	// lastTurn is closed when the most recently queued early compression has finished.
 	lastTurn <-chan struct{}
 
-	writing syncmap.Map[string, bool] // as queued, for the records that steps are writing to
+	writing syncmap.Map[string, bool] // like queued, for the records that steps are still writing to
 	copies  syncmap.Map[digest.Digest, func() (origin.Copy, bool)]
 	layouts syncmap.Map[digest.Digest, func() (sharesFrames bool, _ error)]
 }
@@ -90,7 +91,7 @@ func (c *Converter) ForCache(ctx context.Context, config compression.Config, all
 	return c.addTarget(ctx, config, &target{format: formatOf(config, true), sender: sender, allStages: allStages})
 }
 
-// ForImage is ForCache for an image, whose layers podman and stargz-snapshotter must be able to read lazily.
+// ForImage is like ForCache, but for an image. It uses a layout that podman and stargz-snapshotter can read lazily.
 func (c *Converter) ForImage(ctx context.Context, config compression.Config) compression.Config {
 	return c.addTarget(ctx, config, &target{format: formatOf(config, false)})
 }
@@ -105,7 +106,8 @@ func (c *Converter) addTarget(ctx context.Context, config compression.Config, t 
 	return config
 }
 
-// jobFor returns the job for a source, whose blob the given targets will be sent. It has not necessarily been started.
+// jobFor returns the job for a source, and starts sending the job's blob to the given targets. The job may not have
+// been started yet.
 func (p *pipeline) jobFor(source string, f format, targets ...*target) *job {
 	key := jobKey{source, f.sharesFrames}
 	p.mu.Lock()
@@ -155,7 +157,8 @@ func (c *Converter) leave(j *job) {
 	}
 }
 
-// startEarly queues the layers of a chain that the build's targets will need. They are done one at a time, lowest first.
+// startEarly queues the layers of a chain that the build's targets will need. The layers are compressed one at a
+// time, lowest first.
 func (p *pipeline) startEarly(ctx context.Context, ref cache.ImmutableRef, isInResult bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -163,7 +166,7 @@ func (p *pipeline) startEarly(ctx context.Context, ref cache.ImmutableRef, isInR
 	if wasInResult, isQueued := p.queued[ref.ID()]; len(targets) == 0 || p.ctx.Err() != nil || isQueued && (wasInResult || !isInResult) {
 		return
 	}
-	// A cache takes an image's layout too.
+	// Prefer an image's layout if there is an image target, because caches accept that layout too.
 	f := targets[max(slices.IndexFunc(targets, func(t *target) bool { return !t.format.sharesFrames }), 0)].format
 	if ref.Finalize(ctx) != nil {
 		return // the export reports it
@@ -177,7 +180,7 @@ func (p *pipeline) startEarly(ctx context.Context, ref cache.ImmutableRef, isInR
 	p.lastTurn = over
 	p.workers.Go(func() {
 		defer close(over)
-		defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
+		defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the chain holds only cloned refs
 		if turn != nil {
 			<-turn
 		}
@@ -189,7 +192,8 @@ func (p *pipeline) startEarly(ctx context.Context, ref cache.ImmutableRef, isInR
 	})
 }
 
-// WrappedRecords returns what is to take the place of the worker's own. It tells the converter of each step that starts.
+// WrappedRecords returns the cache manager to use instead of the worker's own. The wrapper tells the converter when a
+// step starts.
 func (c *Converter) WrappedRecords() cache.Manager { return records{c.Records, c} }
 
 type records struct {
@@ -214,7 +218,8 @@ func (r records) New(ctx context.Context, parent cache.ImmutableRef, group sessi
 	return made, nil
 }
 
-// StepEnded is told of each result that BuildKit saves, and of the record that the step wrote it to.
+// StepEnded must be called for each result that BuildKit saves. written is the ID of the record that the step wrote
+// to.
 func (c *Converter) StepEnded(ref cache.ImmutableRef, written string) {
 	for _, p := range c.pipelines.Range {
 		if isInResult, ok := p.writing.LoadAndDelete(written); ok {

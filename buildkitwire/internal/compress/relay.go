@@ -9,8 +9,9 @@ const pipeBlockSize = 256 << 10
 
 var pipeBlocks = sync.Pool{New: func() any { return new([pipeBlockSize]byte) }}
 
-// relay has write run beside the reader of what it writes. With io.Pipe alone, the two would take turns.
-// Closing the result makes further writes fail, and waits for write to return.
+// relay runs write in a goroutine, and returns a reader of its output. The output is buffered, because with io.Pipe
+// the writer and the reader could not run in parallel. Closing the reader makes further writes fail, and waits for
+// write to return.
 func relay(write func(io.Writer) error) io.ReadCloser {
 	r := &relayReader{full: make(chan []byte, 4), closed: make(chan struct{})}
 	go func() {

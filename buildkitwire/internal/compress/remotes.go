@@ -27,7 +27,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
-// Layers is what a lazy worker has that saves work.
+// Layers gives access to data that a lazy worker already has, which saves work during compression.
 type Layers interface {
 	// StreamedLayer finds a blob whose verified tar is on disk.
 	StreamedLayer(blob digest.Digest) (layer.Layer, bool)
@@ -35,14 +35,14 @@ type Layers interface {
 	StoredFrames(ctx context.Context, sums [][sha256.Size]byte) [][]byte
 }
 
-// Converter answers for a ref's blobs, and makes those that are to be zstd:chunked.
+// Converter returns a ref's blobs, and creates the blobs that must be zstd:chunked.
 type Converter struct {
 	Store   content.Store
 	Leases  leases.Manager
 	Records cache.Manager
 	Catalog *origin.Catalog
 	Builds  *builds.Tracker
-	// WorkerDir holds the store.
+	// WorkerDir is the worker's directory, which contains Store.
 	WorkerDir string
 	// IsOverlay is set if snapshots are overlayfs directories, and the worker has our [Differ].
 	IsOverlay bool
@@ -54,8 +54,8 @@ type Converter struct {
 	jobs      map[jobKey]*job
 }
 
-// GetRemotes stands in for the ref's own method. It never has BuildKit force zstd:chunked:
-// that costs several commits for every layer of every record, even when all are right already.
+// GetRemotes replaces the ref's own GetRemotes method. It never lets BuildKit force zstd:chunked, because forcing
+// costs several database commits for every layer of every record, even if no layer needs conversion.
 func (c *Converter) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group) (_ []*solver.Remote, err error) {
 	if ref == nil {
 		return nil, nil
@@ -75,7 +75,7 @@ func (c *Converter) GetRemotes(ctx context.Context, ref cache.ImmutableRef, crea
 		defer p.end()
 	}
 	chain := ref.LayerChain()
-	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
+	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the chain holds only cloned refs
 	config.Compression.Force = false
 	making := ctx
 	if create {
@@ -94,7 +94,7 @@ func (c *Converter) GetRemotes(ctx context.Context, ref cache.ImmutableRef, crea
 	return remotes, p.convertAll(ctx, chain, remotes[0], wanted.target)
 }
 
-// prepareAll returns the blobs for those records that have none yet.
+// prepareAll compresses the chain's layers in parallel, and returns the new blobs of the records that had none.
 func (p *pipeline) prepareAll(ctx context.Context, chain cache.RefList, t *target) map[string]ocispec.Descriptor {
 	var mu sync.Mutex
 	made := map[string]ocispec.Descriptor{}
@@ -103,7 +103,7 @@ func (p *pipeline) prepareAll(ctx context.Context, chain cache.RefList, t *targe
 	if isForWindows(chain) {
 		return nil
 	}
-	for _, record := range slices.Backward(chain) { // a step's own layer takes longest for its size
+	for _, record := range slices.Backward(chain) { // top first, because a step's own layer is the slowest per byte
 		if _, isStreamed := p.streamedLayer(compat.BlobOf(record)); !isStreamed && !p.canDiff(record) {
 			continue
 		}
@@ -120,17 +120,18 @@ func (p *pipeline) prepareAll(ctx context.Context, chain cache.RefList, t *targe
 	return made
 }
 
-// parallelLayers is few, since one layer can use every core, and each has buffers of its own.
+// parallelLayers returns how many layers are compressed at once. The number is small, because one layer can already
+// use every core, and each layer needs its own buffers.
 func parallelLayers() int { return runtime.GOMAXPROCS(0) + 1 }
 
-// canDiff reports whether a record lacks a blob, and one can be made of its directory.
+// canDiff reports whether a record has no blob yet, and we can create one from the record's directory.
 func (c *Converter) canDiff(record cache.ImmutableRef) bool {
 	_, isLayer := compat.ParentOf(record)
-	// With that variable, BuildKit would fail where its overlay differ gives up.
+	// If this variable is set, BuildKit fails when its overlay differ fails, instead of falling back to our differ.
 	return compat.BlobOf(record) == "" && isLayer && c.IsOverlay && os.Getenv("BUILDKIT_DEBUG_FORCE_OVERLAY_DIFF") == ""
 }
 
-// isForWindows reports whether BuildKit writes a chain's tars in a way of its own.
+// isForWindows reports whether a chain has Windows layers, whose tars BuildKit writes in a special format.
 func isForWindows(chain cache.RefList) bool {
 	return slices.ContainsFunc(chain, func(record cache.ImmutableRef) bool { return record.GetLayerType() == "windows" })
 }
@@ -142,8 +143,9 @@ func (c *Converter) streamedLayer(blob digest.Digest) (layer.Layer, bool) {
 	return c.Layers.StreamedLayer(blob)
 }
 
-// prepare compresses a step's layer, and then returns its blob, or converts one that is stored. It
-// downloads nothing. What fails here is left to BuildKit's differ, or to convertAll.
+// prepare compresses one layer, without downloading it. For a step's layer that has no blob yet, it returns the new
+// blob. For a layer whose blob is stored, it only runs the conversion. Failures are left for BuildKit's differ or
+// convertAll to retry.
 func (p *pipeline) prepare(ctx context.Context, record cache.ImmutableRef, f format, isUrgent bool, targets ...*target) (_ ocispec.Descriptor, isOwn bool) {
 	if p.canDiff(record) {
 		desc, err := p.compressAs(ctx, record.ID(), p.changesOf(record, p.sessions()), f, isUrgent, targets)
@@ -171,7 +173,8 @@ func (p *pipeline) sessions() session.Group {
 	return session.NewGroup(p.build.Session())
 }
 
-// compressAs takes a blob of an image's layout for a cache too, if the build is making one.
+// compressAs compresses a source in the given format. If the build is already compressing the source for an image, a
+// cache reuses that blob.
 func (p *pipeline) compressAs(ctx context.Context, name string, source tarSource, f format, isUrgent bool, targets []*target) (ocispec.Descriptor, error) {
 	if j := p.started(name, f); j != nil {
 		f = j.format
@@ -183,7 +186,7 @@ func (p *pipeline) compressAs(ctx context.Context, name string, source tarSource
 	return p.run(ctx, j, source)
 }
 
-// started returns a job that the build has for a source, and whose layout will do, or nil.
+// started returns the build's existing job for a source, if that job's layout is acceptable for f, and otherwise nil.
 func (p *pipeline) started(name string, f format) *job {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -195,7 +198,7 @@ func (p *pipeline) started(name string, f format) *job {
 	return nil
 }
 
-// convertAll replaces those of a chain's blobs that lack the target's format.
+// convertAll replaces each of a chain's blobs that is not in the target's format.
 func (p *pipeline) convertAll(ctx context.Context, chain cache.RefList, remote *solver.Remote, t *target) error {
 	held, provider := remote.Provider, contentutil.NewMultiProvider(remote.Provider)
 	layers, ctx := errgroup.WithContext(ctx)
@@ -206,7 +209,7 @@ func (p *pipeline) convertAll(ctx context.Context, chain cache.RefList, remote *
 		layers.Go(func() error {
 			converted, from, err := p.convert(ctx, chain[i], desc, held, t)
 			if err == nil && converted.Digest != desc.Digest {
-				// A hit's step keeps this time in the image's history.
+				// Keep the creation time, because the image's history shows it for a step that was a cache hit.
 				if created, ok := desc.Annotations[compat.CreatedAtAnnotation]; ok {
 					converted.Annotations = maps.Clone(converted.Annotations)
 					converted.Annotations[compat.CreatedAtAnnotation] = created
@@ -222,7 +225,7 @@ func (p *pipeline) convertAll(ctx context.Context, chain cache.RefList, remote *
 	return err
 }
 
-// convertedProvider keeps the method with which an exporter downloads all blobs at once.
+// convertedProvider forwards Unlazy, which exporters call to download all blobs in parallel.
 type convertedProvider struct {
 	*contentutil.MultiProvider
 	held content.InfoReaderProvider

@@ -1,6 +1,6 @@
 package compress
 
-// Where a layer's tar comes from: a step's directory, a streamed tar, or another blob.
+// This file has the sources of a layer's tar: a step's directory, a streamed layer's tar, or another blob.
 
 import (
 	"bufio"
@@ -22,7 +22,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// changesOf gives the tar that BuildKit's own differ would. The record must be finalized.
+// changesOf produces the same tar as BuildKit's own differ. The record must be finalized.
 func (c *Converter) changesOf(record cache.ImmutableRef, group session.Group) tarSource {
 	record = record.Clone()
 	return tarSource{mayBeStored: true, release: func() { _ = record.Release(context.Background()) }, write: func(ctx context.Context, dest io.Writer) error {
@@ -32,7 +32,7 @@ func (c *Converter) changesOf(record cache.ImmutableRef, group session.Group) ta
 			if err != nil {
 				return err
 			}
-			defer parent.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the record holds it too
+			defer parent.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the record also holds a reference
 			mounts, release, err := compat.MountsOf(ctx, parent, group)
 			if err != nil {
 				return err
@@ -53,7 +53,7 @@ func (c *Converter) changesOf(record cache.ImmutableRef, group session.Group) ta
 	}}
 }
 
-// tarOf saves decompressing a streamed layer's blob again.
+// tarOf reads a streamed layer's tar from disk, which avoids decompressing the blob again.
 func tarOf(l layer.Layer) tarSource {
 	return tarSource{diffID: l.DiffID, release: func() {}, write: func(_ context.Context, dest io.Writer) error {
 		file, err := os.Open(l.Tar)
@@ -65,7 +65,7 @@ func tarOf(l layer.Layer) tarSource {
 	}}
 }
 
-// decompressed takes a blob that is stored.
+// decompressed produces a tar by decompressing a blob, which must be in the content store.
 func (c *Converter) decompressed(desc ocispec.Descriptor) tarSource {
 	return tarSource{release: func() {}, write: func(ctx context.Context, dest io.Writer) error {
 		blob, err := c.Store.ReaderAt(ctx, desc)
@@ -80,7 +80,8 @@ func (c *Converter) decompressed(desc ocispec.Descriptor) tarSource {
 	}}
 }
 
-// storedFrames is nil for a conversion, whose blob can then be made again if it is lost.
+// storedFrames returns the lookup for frames to reuse from the chunk cache. It returns nil for a conversion, so that
+// the converted blob is reproducible if it is lost.
 func (c *Converter) storedFrames(ctx context.Context, source tarSource) index.StoredFrames {
 	if c.Layers == nil || !source.mayBeStored {
 		return nil

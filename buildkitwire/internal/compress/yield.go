@@ -10,8 +10,8 @@ import (
 	"time"
 )
 
-// yieldingWriter goes on only while a core is idle, until its work is urgent. A thread of low
-// priority would not do: it could hold up the Go runtime, and steps are in cgroups of their own.
+// yieldingWriter pauses while no core is idle, unless its work has become urgent. A low-priority thread would not
+// work instead: it could block the Go runtime, and steps run in their own cgroups.
 type yieldingWriter struct {
 	ctx       context.Context
 	dest      io.Writer
@@ -32,7 +32,8 @@ func (w *yieldingWriter) Write(p []byte) (int, error) {
 	return w.dest.Write(p)
 }
 
-// runnableThreads counts the whole machine's, with the caller. It is zero if the kernel does not say.
+// runnableThreads counts the runnable threads on the whole machine, including the caller. It returns zero if the
+// kernel does not report the number.
 func runnableThreads() (count int) {
 	text, _ := os.ReadFile("/proc/loadavg")
 	var average float64

@@ -11,7 +11,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// filesExporter reads all files of mounted layers. They are fetched together, and its progress says when a read waits.
+// filesExporter wraps an exporter that reads every file of the mounted layers. It fetches the files in bulk, and
+// shows in the progress output when a read has to wait.
 type filesExporter struct {
 	stock   exporter.Exporter
 	outputs *Outputs

@@ -19,8 +19,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
 
-// GetRemotes stands in for a ref's own method in all that a build writes beside its images:
-// provenance, an inline cache, and caches of any compression.
+// GetRemotes replaces a ref's own GetRemotes method for everything that a build writes other than its images:
+// provenance, an inline cache, and caches with any compression.
 func (o *Outputs) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error) {
 	build := builds.Exporting(ctx)
 	if ref == nil || build == nil || config.Compression.Type == nil {
@@ -28,7 +28,7 @@ func (o *Outputs) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create
 	}
 	if compress.IsByPosition(config.Compression) {
 		config.Compression.Force = false
-		return ref.GetRemotes(ctx, create, config, false, group) // it would drop a step for a variant that is not in the image
+		return ref.GetRemotes(ctx, create, config, false, group) // no variants: the cache drops a step if its variant is not in the image
 	}
 	if compress.IsChunked(config.Compression) {
 		remotes, err := o.Converter.GetRemotes(ctx, ref, create, config, all, group)
@@ -42,7 +42,7 @@ func (o *Outputs) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create
 
 func noteConversions(ctx context.Context, build *builds.Build, ref cache.ImmutableRef, layers []ocispec.Descriptor) {
 	chain := ref.LayerChain()
-	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
+	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the chain holds only cloned refs
 	for i, record := range chain {
 		if own := compat.BlobOf(record); own != layers[i].Digest {
 			build.Converted.Store(layers[i].Digest, own)
@@ -50,7 +50,8 @@ func noteConversions(ctx context.Context, build *builds.Build, ref cache.Immutab
 	}
 }
 
-// originalRemotes returns the blobs that stock would have, had the cache been plain zstd. Those at the positions in forced are converted.
+// originalRemotes returns the blobs that stock would have if the cache had been plain zstd. The layers at the
+// positions in forced are always converted.
 func (o *Outputs) originalRemotes(ctx context.Context, build *builds.Build, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group,
 	forced []int,
 ) ([]*solver.Remote, error) {
@@ -63,7 +64,7 @@ func (o *Outputs) originalRemotes(ctx context.Context, build *builds.Build, ref 
 	held := remotes[0].Descriptors
 	originals := build.OriginalsOf(ctx, held, o.Store)
 	if !wanted.Force && len(forced) == 0 && slices.Contains(slices.Collect(maps.Values(originals.Lost)), compression.Gzip.MediaType()) && wanted.Type != compression.Gzip {
-		wanted = compression.New(compression.Gzip) // stock would pass its gzip blobs on, whatever is asked for
+		wanted = compression.New(compression.Gzip) // stock would reuse its gzip blobs, whatever was requested
 	}
 	conversion := &compress.Sparing{Type: wanted.Type, Spared: map[digest.Digest]bool{}}
 	for i, desc := range held {
@@ -87,7 +88,8 @@ func (o *Outputs) originalRemotes(ctx context.Context, build *builds.Build, ref 
 		}
 	}
 	if len(originals.Found) == 0 {
-		// BuildKit also offers each mix of the layers' other blobs. Stock would have none that are zstd:chunked.
+		// BuildKit also returns every combination of the layers' variant blobs. Drop the combinations with a
+		// zstd:chunked variant, because stock would not have them.
 		own := remotes[0].Descriptors
 		return slices.DeleteFunc(remotes, func(remote *solver.Remote) bool {
 			return !slices.EqualFunc(remote.Descriptors, own, func(other, desc ocispec.Descriptor) bool { return other.Digest == desc.Digest || !chunked.Is(other) })

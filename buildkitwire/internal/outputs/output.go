@@ -39,14 +39,14 @@ type output struct {
 	isDocker bool
 	warnOnce sync.Once
 
-	chunked   *compression.Config // nil if it has another compression
+	chunked   *compression.Config // nil unless the output is zstd:chunked
 	forStargz bool
-	announced syncmap.Map[digest.Digest, map[string]string] // annotations, since BuildKit asks for the layers twice
+	announced syncmap.Map[digest.Digest, map[string]string] // cached, since BuildKit asks for the layers twice
 }
 
 func (o *output) Attrs() map[string]string { return o.attrs }
 
-// Config is where an inline cache learns which blobs the image has.
+// Config returns the compression from which an inline cache determines the image's blobs.
 func (o *output) Config() *exporter.Config {
 	config := o.ExporterInstance.Config().Compression()
 	if o.chunked != nil {
@@ -97,7 +97,7 @@ func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconf
 		base := r.output.build.BaseLayers(remote.Descriptors)
 		for i, desc := range remote.Descriptors {
 			if r.output.chunked == nil && chunked.Is(desc) && base[i].Digest != desc.Digest {
-				remote.Descriptors[i] = chunked.Announce(desc, nil) // to all who pull it, it is plain zstd
+				remote.Descriptors[i] = chunked.Announce(desc, nil) // hide the index, so that clients see plain zstd
 				continue
 			}
 			if r.output.chunked != nil {
@@ -118,7 +118,7 @@ func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconf
 	return remotes, layers.Wait()
 }
 
-// LayerChain is what an SBOM's files are looked up in.
+// LayerChain returns the layers in which BuildKit looks up an SBOM's files.
 func (r outputRef) LayerChain() cache.RefList {
 	chain := r.ImmutableRef.LayerChain()
 	for i, record := range chain {
@@ -132,7 +132,8 @@ type listedRef struct {
 	catalog *origin.Catalog
 }
 
-// FileList downloads a mounted layer's blob. BuildKit would extract it too, and after a restart would not find it.
+// FileList downloads a mounted layer's blob before listing its files. Left to itself, BuildKit would also extract the
+// layer, and would not find the blob after a restart.
 func (r listedRef) FileList(ctx context.Context, group session.Group) ([]string, error) {
 	if described, ok := r.catalog.Describe(compat.BlobOf(r)); ok && r.catalog.IsKept(described.Blob) {
 		if err := r.catalog.Download(ctx, described.Blob, described.Index.BlobSize, io.Discard); err != nil {
@@ -142,8 +143,8 @@ func (r listedRef) FileList(ctx context.Context, group session.Group) ([]string,
 	return r.ImmutableRef.FileList(ctx, group)
 }
 
-// annotationsFor returns nil for a layer that keeps what BuildKit has stored of it.
-// Under any compression, one that came with podman's annotations leaves with them.
+// annotationsFor returns a layer's index annotations, or nil if the layer keeps the annotations that BuildKit has
+// stored. A layer that arrived with podman's annotations keeps them, whatever the output's compression.
 func (o *output) annotationsFor(ctx context.Context, remote *solver.Remote, desc ocispec.Descriptor) (map[string]string, error) {
 	ref, _ := chunked.RefOf(desc)
 	described, _ := o.Catalog.Describe(desc.Digest)
@@ -161,7 +162,7 @@ func (o *output) annotationsFor(ctx context.Context, remote *solver.Remote, desc
 	}
 	ref = o.Catalog.WithTailSize(ctx, desc.Digest, ref)
 	annotations, err := chunked.PodmanAnnotations(fetch.ReaderAt(ctx, o.Catalog.Source(desc.Digest)), ref)
-	if err != nil { // the catalog does not know where a layer is that was never mounted
+	if err != nil { // the catalog cannot locate a layer that was never mounted
 		blob, openErr := remote.Provider.ReaderAt(ctx, desc)
 		if openErr != nil {
 			return nil, openErr

@@ -1,9 +1,8 @@
-// Package outputs keeps a zstd:chunked cache out of image, OCI and Docker outputs,
-// and lets them take that compression when they ask for it. BuildKit's exporters
-// are handed refs that answer with the blobs to be shipped.
+// Package outputs keeps the blobs of a zstd:chunked cache out of image, OCI and Docker outputs, unless an output asks
+// for that compression. It does so by giving BuildKit's exporters refs that return the blobs to ship.
 //
-// A substitute is matched by diff ID, which is only a claim. So it may come only from
-// the images and caches that the same build names, or from the cache that gave the layer itself.
+// A substitute blob is matched by diff ID, which is unverified. So a substitute may come only from the images and
+// caches that the same build names, or from the cache that supplied the layer itself.
 package outputs
 
 import (
@@ -27,7 +26,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// annotationsAttribute chooses who is told of the index: podman, or stargz.
+// annotationsAttribute chooses which tool's annotations announce the index: podman's or stargz's.
 const annotationsAttribute = "zstd-chunked-annotations"
 
 var imageOutputs = []string{client.ExporterImage, client.ExporterOCI, client.ExporterDocker}
@@ -38,11 +37,11 @@ type Outputs struct {
 	Leases    leases.Manager
 	Catalog   *origin.Catalog
 	Converter *compress.Converter
-	// FetchFiles starts fetching files of lazy layers. It is nil if there can be none.
+	// FetchFiles starts fetching files of lazy layers. It is nil if layers cannot be lazy.
 	FetchFiles func(context.Context, cache.ImmutableRef, session.Group, []compat.Selector)
 }
 
-// Wrap returns the exporter to use in place of stock's of that name.
+// Wrap returns the exporter to use instead of the stock exporter with the given name.
 func (o *Outputs) Wrap(name string, stock exporter.Exporter) exporter.Exporter {
 	if !slices.Contains(imageOutputs, name) {
 		return filesExporter{stock, o}
@@ -50,8 +49,8 @@ func (o *Outputs) Wrap(name string, stock exporter.Exporter) exporter.Exporter {
 	return imageExporter{name, stock, o}
 }
 
-// ApplyInlineCompression passes compression=zstd:chunked on from an inline cache to
-// the images that hold its layers. BuildKit would ignore it.
+// ApplyInlineCompression copies compression=zstd:chunked from an inline cache to the image outputs that hold its
+// layers. BuildKit ignores the attribute on an inline cache.
 func ApplyInlineCompression(request *controlapi.SolveRequest) error {
 	if !slices.ContainsFunc(request.GetCache().GetExports(), func(cache *controlapi.CacheOptionsEntry) bool {
 		return cache.GetType() == "inline" && cache.GetAttrs()["compression"] == compress.Name
@@ -91,7 +90,8 @@ func (e imageExporter) Resolve(ctx context.Context, id int, attrs map[string]str
 	return o, nil
 }
 
-// takeChunked returns the attributes for BuildKit's exporter, which parses the compression itself.
+// takeChunked sets the output up for zstd:chunked. It returns attributes that ask BuildKit's exporter for plain zstd,
+// because that exporter parses the compression itself.
 func (o *output) takeChunked(ctx context.Context) (map[string]string, error) {
 	config, err := compress.ParseAttributes(o.attrs)
 	if err != nil {
@@ -114,7 +114,7 @@ func (o *output) takeChunked(ctx context.Context) (map[string]string, error) {
 	return attrs, nil
 }
 
-// isSetTo takes an empty value for true, as BuildKit does.
+// isSetTo reports whether a boolean attribute is set to want. An empty value means true, as in BuildKit.
 func isSetTo(attrs map[string]string, key string, want bool) bool {
 	text, set := attrs[key]
 	value, err := strconv.ParseBool(text)

@@ -17,8 +17,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// shipment provides an image's layers. Each is downloaded when it is first read, and
-// then stored; the cache's blobs that originals stand in for never are.
+// shipment is the content provider for an image's layers. Each layer is downloaded and stored when it is first read.
+// A cache blob that an original replaces is never downloaded.
 type shipment struct {
 	content.InfoReaderProvider
 	outputs   *Outputs
@@ -30,7 +30,7 @@ type shipment struct {
 func (o *Outputs) newShipment(ctx context.Context, ref cache.ImmutableRef, held content.InfoReaderProvider, layers []ocispec.Descriptor, originals map[int]origin.Copy) *shipment {
 	s := &shipment{InfoReaderProvider: held, outputs: o, layers: layers, originals: originals}
 	chain := ref.LayerChain()
-	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
+	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the chain holds only cloned refs
 	for _, record := range chain {
 		s.records = append(s.records, record)
 	}
@@ -64,10 +64,11 @@ func (s *shipment) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (conte
 	return s.outputs.Store.ReaderAt(ctx, desc)
 }
 
-// store keeps an original for as long as BuildKit keeps its record of the layer.
+// store downloads an original blob, and keeps it for as long as BuildKit keeps the layer's record.
 func (s *shipment) store(ctx context.Context, position int) error {
 	o, original := s.outputs, s.originals[position]
-	// Stock would now have this blob, and may well have those of the base image.
+	// Keep this layer and the layers below it. Stock would have downloaded this blob by now, and probably the base
+	// image's blobs too.
 	for _, record := range s.records[:position+1] {
 		o.Catalog.Keep(compat.BlobOf(record))
 	}

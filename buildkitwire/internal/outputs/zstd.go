@@ -1,6 +1,7 @@
 package outputs
 
-// A layer that only a cache export has compressed is zstd, and BuildKit ships a layer as it finds it.
+// A layer that was compressed only by a cache export has just a zstd blob, and BuildKit ships whichever blob a layer
+// has. This file handles such layers in outputs that did not ask for zstd.
 
 import (
 	"context"
@@ -21,7 +22,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
 
-// hasDockerTypes decides as BuildKit's exporters do.
+// hasDockerTypes reports whether the output uses Docker's media types, by the same rules as BuildKit's exporters.
 func (o *output) hasDockerTypes(source *exporter.Source, build exporter.ExportBuildInfo) bool {
 	if isSetTo(o.attrs, "oci-mediatypes", true) || isSetTo(o.attrs, "oci-mediatypes", false) {
 		return isSetTo(o.attrs, "oci-mediatypes", false)
@@ -43,7 +44,8 @@ func (o *output) unaskedZstd(remote *solver.Remote, wanted compression.Type) (po
 	return positions
 }
 
-// shippedRemotes is originalRemotes, with a warning of such layers. Docker's media types have no zstd, so there they are converted.
+// shippedRemotes is like originalRemotes, but warns about layers that are zstd only because of the cache. With
+// Docker's media types, which do not support zstd, it converts those layers instead.
 func (o *output) shippedRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, group session.Group) ([]*solver.Remote, error) {
 	remotes, err := o.originalRemotes(ctx, o.build, ref, create, config, false, group, nil)
 	if err != nil {
@@ -61,7 +63,7 @@ func (o *output) shippedRemotes(ctx context.Context, ref cache.ImmutableRef, cre
 	}
 	for _, i := range positions {
 		if converted := remotes[0].Descriptors[i]; o.name == client.ExporterImage && converted.Digest != held.Descriptors[i].Digest {
-			o.build.Converted.Store(held.Descriptors[i].Digest, converted.Digest) // the cache then keeps it for later builds
+			o.build.Converted.Store(held.Descriptors[i].Digest, converted.Digest) // so that the cache keeps the converted blob for later builds
 		}
 	}
 	return remotes, nil

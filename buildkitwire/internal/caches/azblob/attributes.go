@@ -11,16 +11,16 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/azure"
 )
 
-// settings are a cache's attributes, read as stock reads them.
+// settings are a cache's attributes, parsed in the same way as in stock.
 type settings struct {
 	accountURL, accountName, container string
 	secret                             string
 	blobsDir                           string
-	manifests                          []string // keys
+	manifests                          []string // the manifests' object keys
 }
 
 func parseAttributes(attrs map[string]string) (s settings, err error) {
-	// The variables are the daemon's, as in stock.
+	// The environment variables are read from the daemon's environment, as in stock.
 	attribute := func(key, variable, fallback string) string {
 		if value, ok := attrs[key]; ok {
 			return value
@@ -35,7 +35,7 @@ func parseAttributes(attrs map[string]string) (s settings, err error) {
 	}
 	account, err := url.Parse(s.accountURL)
 	if err != nil || !azure.IsURL(s.accountURL) {
-		return s, errors.New("account_url is not a URL such as https://ACCOUNT.blob.core.windows.net") // it may hold a secret
+		return s, errors.New("account_url is not a URL such as https://ACCOUNT.blob.core.windows.net") // do not quote the URL, which may hold a secret
 	}
 	firstLabel, _, _ := strings.Cut(account.Hostname(), ".")
 	if s.accountName = attribute("account_name", "ACCOUNT_NAME", firstLabel); s.accountName == "" {
@@ -50,7 +50,7 @@ func parseAttributes(attrs map[string]string) (s settings, err error) {
 	return s, nil
 }
 
-// saved returns what leads to the cache's blobs after a restart, or nil if that takes a secret.
+// saved returns the attributes needed to find the cache's blobs after a restart, or nil if that would need a secret.
 func (s settings) saved() map[string]string {
 	if s.secret != "" || strings.ContainsAny(s.accountURL, "?@") {
 		return nil
@@ -58,7 +58,7 @@ func (s settings) saved() map[string]string {
 	return map[string]string{"account_url": s.accountURL, "container": s.container, "blobs_prefix": s.blobsDir}
 }
 
-// HasSaved tells a store of this backend from one of s3.
+// HasSaved reports whether saved attributes belong to this backend rather than to s3.
 func HasSaved(saved map[string]string) bool { return saved["account_url"] != "" }
 
 func restored(saved map[string]string) settings {

@@ -6,7 +6,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// The saved attributes are frozen: state directories hold them.
+// The saved attributes must never change, because existing state directories contain them.
 func TestVersion1SavedAttributes(t *testing.T) {
 	const account = "https://ci.blob.example"
 	frozen := map[string]string{"account_url": account, "container": "buildkit-cache", "blobs_prefix": "app/blobs"}

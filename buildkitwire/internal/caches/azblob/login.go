@@ -16,7 +16,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// logIn makes no request. Without a key it takes the daemon's own identity, wherever the SDK finds one.
+// logIn creates a client, without making a request. If the cache has no key, the client uses the daemon's own
+// identity, from wherever the SDK finds one.
 func (s settings) logIn() (*container.Client, error) {
 	var account *service.Client
 	options := &service.ClientOptions{ClientOptions: azure.Options()}

@@ -40,7 +40,7 @@ func (s Service) Open(attrs map[string]string) (objects.Store, error) {
 	return &store{parsed, client, s.Retry, azure.NewWriter(s.Retry)}, nil
 }
 
-// Reopen makes a store again from what was saved of it. It logs in when a blob is first read.
+// Reopen recreates a store from its saved attributes. The store logs in when a blob is first read.
 func Reopen(saved map[string]string) *origin.Store {
 	s := restored(saved)
 	return s.blobs(sync.OnceValues(s.logIn))
@@ -112,7 +112,8 @@ func (s *store) HasBlob(ctx context.Context, blob digest.Digest) (isThere bool, 
 	return isThere, s.describe(key, err)
 }
 
-// BeginExport makes the container. So credentials that are wrong fail the build before its steps, as in stock.
+// BeginExport creates the container if it is missing. Wrong credentials therefore fail the build before its steps
+// run, as in stock.
 func (s *store) BeginExport(ctx context.Context) (string, error) {
 	err := s.retry.Briefly().Do(ctx, func(ctx context.Context, _ func()) error {
 		_, err := s.client.GetProperties(ctx, nil)

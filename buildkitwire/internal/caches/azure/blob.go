@@ -1,6 +1,6 @@
 // Package azure reads and writes Azure's block blobs, which hold the caches of both azblob and gha.
 //
-// A signed URL is a secret, so no error has one.
+// A signed URL is a secret, so errors never include one.
 package azure
 
 import (
@@ -17,15 +17,16 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// Blob is one object. Each of its reads is one attempt.
+// Blob is one object in Azure's storage. Its methods make one attempt, and never retry.
 type Blob struct {
 	// Client must have been made with [Options].
 	Client *blockblob.Client
-	// mayGetNewURL is set if another attempt can come with a new signature.
+	// mayGetNewURL is set if the caller can retry with a newly signed URL.
 	mayGetNewURL bool
 }
 
-// AtSignedURL makes no request. After a read that is refused, the caller is to get a new URL.
+// AtSignedURL returns the blob at a signed URL, without making a request. If a read is refused, the caller should get
+// a new URL.
 func AtSignedURL(signed string) (Blob, error) {
 	if !IsURL(signed) { // the SDK's error would quote it
 		return Blob{}, ranges.Refusal(errors.New("its signed URL is not valid"))
@@ -34,18 +35,18 @@ func AtSignedURL(signed string) (Blob, error) {
 	return Blob{Client: client, mayGetNewURL: true}, err
 }
 
-// IsURL reports whether a request can go there.
+// IsURL reports whether text is an HTTP or HTTPS URL with a host.
 func IsURL(text string) bool {
 	parsed, err := url.Parse(text)
 	return err == nil && parsed.Host != "" && (parsed.Scheme == "http" || parsed.Scheme == "https")
 }
 
-// Open returns a range.
+// Open reads a range of the blob.
 func (b Blob) Open(ctx context.Context, request ranges.Request) (io.ReadCloser, error) {
 	return ranges.OverHTTP(request, func(rangeHeader string) (*http.Response, error) { return b.get(ctx, rangeHeader) })
 }
 
-// get returns the response as it came, since the SDK takes any answer for the range that was asked for.
+// get returns the raw HTTP response, because the SDK does not check that a response holds the requested range.
 func (b Blob) get(ctx context.Context, rangeHeader string) (response *http.Response, err error) {
 	ctx = policy.WithCaptureResponse(context.WithValue(ctx, rangeKey{}, rangeHeader), &response)
 	if _, err := b.Client.DownloadStream(ctx, nil); err != nil {
@@ -57,7 +58,7 @@ func (b Blob) get(ctx context.Context, rangeHeader string) (response *http.Respo
 	return response, nil
 }
 
-// ReadAll refuses a blob of more than limit bytes.
+// ReadAll reads the whole blob. It fails if the blob is larger than limit bytes.
 func (b Blob) ReadAll(ctx context.Context, limit int64, moved func()) ([]byte, error) {
 	response, err := b.get(ctx, "")
 	if err != nil {
@@ -74,7 +75,7 @@ func (b Blob) ReadAll(ctx context.Context, limit int64, moved func()) ([]byte, e
 	return text, err
 }
 
-// Exists is false too if its container does not.
+// Exists reports whether the blob exists. A missing container counts as a missing blob.
 func (b Blob) Exists(ctx context.Context) (bool, error) {
 	_, err := b.Client.GetProperties(ctx, nil)
 	if err = Explain(err, b.mayGetNewURL); IsMissing(err) {
@@ -83,7 +84,7 @@ func (b Blob) Exists(ctx context.Context) (bool, error) {
 	return err == nil, err
 }
 
-// IsMissing reports whether a call has failed for want of the blob or its container.
+// IsMissing reports whether a call failed because the blob or its container does not exist.
 func IsMissing(err error) bool { return ranges.StatusOf(err) == http.StatusNotFound }
 
 type watchedReader struct {

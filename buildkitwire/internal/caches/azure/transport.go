@@ -12,7 +12,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// maxAnswerSize bounds a response that has no blob in it.
+// maxAnswerSize limits the size of a response that does not carry blob data.
 const maxAnswerSize = 64 << 10
 
 var client = &http.Client{Transport: newTransport(), CheckRedirect: checkRedirect}
@@ -20,13 +20,14 @@ var client = &http.Client{Transport: newTransport(), CheckRedirect: checkRedirec
 func newTransport() *http.Transport {
 	t := http.DefaultTransport.(*http.Transport).Clone()
 	t.MaxIdleConnsPerHost = 64
-	t.DisableCompression = true // offsets would mean something else
-	// A retry must not go down the connection that has just stalled.
+	t.DisableCompression = true // compression would change the meaning of range offsets
+	// Detect dead connections with pings, so that a retry does not reuse the connection that has just stalled.
 	t.HTTP2 = &http.HTTP2Config{SendPingTimeout: 5 * time.Second, PingTimeout: 5 * time.Second}
 	return t
 }
 
-// checkRedirect keeps credentials from other hosts. net/http would pass them on to subdomains and other ports.
+// checkRedirect drops the credentials on a redirect to another host. net/http would forward them to subdomains and to
+// other ports.
 func checkRedirect(next *http.Request, previous []*http.Request) error {
 	if first := previous[0].URL; next.URL.Host != first.Host || next.URL.Scheme != first.Scheme {
 		next.Header.Del("Authorization")
@@ -34,7 +35,8 @@ func checkRedirect(next *http.Request, previous []*http.Request) error {
 	return ranges.CheckRedirect(next, previous)
 }
 
-// Transport is the daemon's pool of connections. Only a blob's bytes are read without a limit.
+// Transport sends requests through the daemon's connection pool. It limits the size of every response except blob
+// data.
 type Transport struct{}
 
 // Do implements policy.Transporter.
@@ -52,15 +54,15 @@ func (Transport) Do(request *http.Request) (*http.Response, error) {
 	return response, nil
 }
 
-// Options leave retries to the caller.
+// Options returns the SDK's client options. They turn off the SDK's retries, because the caller retries.
 func Options() azcore.ClientOptions {
 	return azcore.ClientOptions{Transport: Transport{}, Retry: policy.RetryOptions{MaxRetries: -1}, PerCallPolicies: []policy.Policy{rangePolicy{}}}
 }
 
 type rangeKey struct{}
 
-// rangePolicy sets the standard header before the request is signed. The SDK has only
-// Azure's own, which the servers that people run in place of GitHub's may not know.
+// rangePolicy sets the standard Range header before the request is signed. The SDK sends only Azure's own range
+// header, which self-hosted replacements for GitHub's cache may not support.
 type rangePolicy struct{}
 
 func (rangePolicy) Do(request *policy.Request) (*http.Response, error) {
@@ -70,12 +72,12 @@ func (rangePolicy) Do(request *policy.Request) (*http.Response, error) {
 	return request.Next()
 }
 
-// Explain makes one line of an error of the SDK, and marks those that another attempt would meet again.
+// Explain turns an SDK error into one line, and marks the error as permanent if a retry would fail in the same way.
 func Explain(err error, mayGetNewURL bool) error {
 	if answer, ok := errors.AsType[*azcore.ResponseError](err); ok {
 		return ranges.StatusError(answer.RawResponse, answer.ErrorCode, mayGetNewURL)
 	}
-	if errors.As(err, new(interface{ NonRetriable() })) { // such as credentials that are missing
+	if errors.As(err, new(interface{ NonRetriable() })) { // for example, missing credentials
 		return ranges.Refusal(err)
 	}
 	return err

@@ -14,9 +14,11 @@ import (
 )
 
 const (
-	// A block is what a broken connection costs. Blocks are read from disk as they are sent, and take no memory.
+	// minBlockSize is how much must be uploaded again after a connection breaks. Blocks are read from disk as they
+	// are sent, so their size costs no memory.
 	minBlockSize = 8 << 20
-	// parallelBlocks is for all blobs of a [Writer]. One connection gets only a part of the link's speed.
+	// parallelBlocks limits the parallel uploads across all blobs of a [Writer]. A single connection gets only part
+	// of the available bandwidth.
 	parallelBlocks = 16
 )
 
@@ -26,12 +28,12 @@ type Writer struct {
 	turns *semaphore.Weighted
 }
 
-// NewWriter retries each request by itself.
+// NewWriter returns a Writer that retries each request separately.
 func NewWriter(retry ranges.Retry) Writer {
 	return Writer{retry, semaphore.NewWeighted(parallelBlocks)}
 }
 
-// Put replaces a blob with one request, so that of two writers at the same time, one wins.
+// Put replaces a blob in a single request, so that if two writers race, the blob holds the whole content of one.
 func (w Writer) Put(ctx context.Context, blob Blob, content *io.SectionReader) error {
 	return w.send(ctx, content, func(ctx context.Context, body io.ReadSeekCloser) error {
 		_, err := blob.Client.Upload(ctx, body, nil)
@@ -39,7 +41,7 @@ func (w Writer) Put(ctx context.Context, blob Blob, content *io.SectionReader) e
 	})
 }
 
-// Write sends blocks in parallel. Whoever else writes the blob must write the same bytes.
+// Write uploads a blob as parallel blocks. Any concurrent writer of the same blob must write the same bytes.
 func (w Writer) Write(ctx context.Context, blob Blob, content *io.SectionReader) error {
 	size := content.Size()
 	if size <= minBlockSize {
@@ -61,7 +63,7 @@ func (w Writer) Write(ctx context.Context, blob Blob, content *io.SectionReader)
 	}
 	if err := group.Wait(); err != nil {
 		return err
-	} else if ctx.Err() != nil { // the list would be too short
+	} else if ctx.Err() != nil { // the list of blocks may be incomplete
 		return context.Cause(ctx)
 	}
 	return w.retry.Do(ctx, func(ctx context.Context, _ func()) error {
@@ -88,8 +90,9 @@ type requestBody struct {
 
 func (requestBody) Close() error { return nil }
 
-// blockID is as long as those of the SDK's own uploads, since all of one blob must be, and stock may be at work on it.
-// It is the same for each writer, so that neither discards the other's blocks.
+// blockID returns the ID of a block. All block IDs of a blob must have the same length, and stock may be uploading
+// the same blob, so the length matches the SDK's own IDs. Every writer uses the same IDs, so that no writer discards
+// another's blocks.
 func blockID(number int) string {
 	const size, numberOffset = 64, 16
 	id := make([]byte, size)

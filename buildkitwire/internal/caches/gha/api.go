@@ -1,6 +1,6 @@
 package gha
 
-// The service's three calls. Each function makes one attempt.
+// This file implements the cache service's three calls. Each function makes one attempt, and never retries.
 
 import (
 	"bytes"
@@ -24,21 +24,22 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
-// entryVersion is the one of all BuildKit's entries. A lookup finds no entry of another.
+// entryVersion is the version of all BuildKit's cache entries. A lookup finds only entries with the same version.
 var entryVersion = digest.FromString("|go-actionscache-1.0").Encoded()
 
-// client is the service, as one token sees it.
+// client calls the cache service with one token.
 type client struct {
 	id             digest.Digest
 	address, token string
-	// The service limits these two apart.
+	// The service has separate rate limits for downloads and uploads.
 	downloads, uploads limit
 
 	links   syncmap.Map[string, *link] // by the key that was asked for
 	lookups singleflight.Group
 }
 
-// limit holds calls back for as long as the service has asked. It counts none itself, since all jobs of a repository share the limit.
+// limit holds back calls for as long as the service has asked after a rate limit error. It does not count calls
+// itself, because all jobs of a repository share the rate limit.
 type limit struct {
 	mu      sync.Mutex
 	until   time.Time
@@ -72,7 +73,7 @@ type answer struct {
 	MatchedKey  string `json:"matched_key"`
 	DownloadURL string `json:"signed_download_url"`
 	UploadURL   string `json:"signed_upload_url"`
-	// Message says why it is not OK, and Msg why the call has failed.
+	// Message says why OK is false. Msg says why the call itself failed.
 	Message string `json:"message"`
 	Msg     string `json:"msg"`
 	Code    string `json:"code"`
@@ -83,7 +84,7 @@ func (c *client) call(ctx context.Context, method string, under *limit, asked qu
 		return answered, err
 	}
 	asked.Version = entryVersion
-	body, _ := json.Marshal(asked) // nothing in it can fail
+	body, _ := json.Marshal(asked) // encoding this type cannot fail
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, c.address+"/twirp/github.actions.results.api.v1.CacheService/"+method, bytes.NewReader(body))
 	if err != nil {
 		return answered, ranges.Refusal(ranges.WithoutURL(err))
@@ -113,7 +114,8 @@ func (c *client) call(ctx context.Context, method string, under *limit, asked qu
 	return answered, err
 }
 
-// find returns the entry with a key, or else the latest whose key starts with it. It returns nil if there is none.
+// find returns the entry whose key is prefix, or else the latest entry whose key starts with prefix. It returns nil
+// if there is none.
 func (c *client) find(ctx context.Context, prefix string) (*link, error) {
 	answered, err := c.call(ctx, "GetCacheEntryDownloadURL", &c.downloads, question{Key: prefix, RestoreKeys: []string{prefix}})
 	if err != nil || !answered.OK {
@@ -123,10 +125,11 @@ func (c *client) find(ctx context.Context, prefix string) (*link, error) {
 	return &link{key: answered.MatchedKey, blob: blob, found: time.Now()}, err
 }
 
-// errTaken is also the answer for an entry that someone has begun, and may never finish.
+// errTaken means that the key exists. It is also returned if another job has started the entry, even though that job
+// may never finish the upload.
 var errTaken = errors.New("another job has taken its key")
 
-// reserve returns where a new entry's content is to go.
+// reserve creates an entry, and returns the blob to upload its content to.
 func (c *client) reserve(ctx context.Context, key string) (azure.Blob, error) {
 	answered, err := c.call(ctx, "CreateCacheEntry", &c.uploads, question{Key: key})
 	switch {
@@ -142,7 +145,7 @@ func (c *client) reserve(ctx context.Context, key string) (azure.Blob, error) {
 
 // commit makes an entry visible.
 func (c *client) commit(ctx context.Context, key string, size int64) error {
-	// An entry that has been reserved has been counted, so the limit on uploads does not hold this back.
+	// Bypass the upload rate limit, because the service already counted the entry when it was reserved.
 	answered, err := c.call(ctx, "FinalizeCacheEntryUpload", &limit{}, question{Key: key, Size: size})
 	if err == nil && !answered.OK {
 		return ranges.Refusal(fmt.Errorf("the service has not kept the entry: %.200q", answered.Message))

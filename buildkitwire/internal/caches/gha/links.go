@@ -1,6 +1,7 @@
 package gha
 
-// A lookup counts against the service's limit, and a range does not. So a signed URL is used until it is refused.
+// Lookups count against the service's rate limit, but range requests do not. So a signed URL is reused until it is
+// refused.
 
 import (
 	"context"
@@ -14,12 +15,13 @@ import (
 )
 
 const (
-	// sharedFor is how long others wait for a lookup that is under way. After that it may be lost.
+	// sharedFor is how long new callers join a lookup that is in progress. An older lookup may be stuck, so they then
+	// start a new one.
 	sharedFor     = 5 * time.Second
 	lookupTimeout = time.Minute
 )
 
-// link is an entry, with a signed URL of its content. That lasts ten minutes.
+// link is a cache entry together with a signed URL for its content. The URL is valid for ten minutes.
 type link struct {
 	key   string
 	blob  azure.Blob
@@ -28,7 +30,7 @@ type link struct {
 
 var errEvicted = ranges.Refusal(fmt.Errorf("%w: it has been evicted or deleted", ranges.Status(http.StatusNotFound)))
 
-// lookUp is find, once for all who ask at the same time. It remembers the answer.
+// lookUp calls find and caches the result. Concurrent lookups of one key share a single request.
 func (c *client) lookUp(ctx context.Context, key string) (*link, error) {
 	flight := c.lookups.DoChan(key, func() (any, error) {
 		defer time.AfterFunc(sharedFor, func() { c.lookups.Forget(key) }).Stop()
@@ -50,14 +52,14 @@ func (c *client) lookUp(ctx context.Context, key string) (*link, error) {
 	}
 }
 
-// open makes one attempt at a range. It gets a new URL first if the one that it has is refused.
+// open makes one attempt to read a range. If the cached URL is refused, open looks up a new URL and uses that.
 func (c *client) open(ctx context.Context, key string, request ranges.Request) (io.ReadCloser, error) {
 	if known, ok := c.links.Load(key); ok {
 		if body, err := c.openAt(ctx, key, known, request); !isRefused(err) {
 			return body, err
 		}
 	}
-	found, ok := c.links.Load(key) // another range may have renewed it meanwhile
+	found, ok := c.links.Load(key) // another request may have renewed the URL meanwhile
 	if !ok {
 		var err error
 		if found, err = c.lookUp(ctx, key); err != nil {

@@ -24,7 +24,8 @@ const (
 	maxTakenNumbers = 100
 )
 
-// manifestKey is followed by "#" and a number, which grows with each export.
+// manifestKey returns the prefix of a scope's manifest keys. The full key adds "#" and a number that grows with each
+// export.
 func (s *store) manifestKey(scope string) string {
 	key := "index-" + s.name + "-1-" + digest.FromString(scope).Encoded()[:8]
 	if rules := s.service.Signing; rules.Sign != nil || rules.Verify.Required {
@@ -35,7 +36,7 @@ func (s *store) manifestKey(scope string) string {
 
 func signatureKey(manifest []byte) string { return blobKey(digest.FromBytes(manifest)) + "-sig" }
 
-// ReadManifests reads one for each scope in the token: the branch's own, and those that it may fall back on.
+// ReadManifests reads one manifest for each scope in the token: the job's own branch, and its fallback branches.
 func (s *store) ReadManifests(ctx context.Context) ([]objects.Manifest, error) {
 	var keys []string
 	for _, scope := range s.scopes {
@@ -56,7 +57,7 @@ func (s *store) ReadManifests(ctx context.Context) ([]objects.Manifest, error) {
 	})
 }
 
-// read returns nil if no key starts with prefix.
+// read returns the content of the entry that prefix finds, or nil if no key starts with prefix.
 func (s *store) read(ctx context.Context, prefix string, limit int64) (text []byte, err error) {
 	err = s.retry.Briefly().Do(ctx, func(ctx context.Context, moved func()) error {
 		found, err := s.find(ctx, prefix)
@@ -71,7 +72,7 @@ func (s *store) read(ctx context.Context, prefix string, limit int64) (text []by
 	return text, err
 }
 
-// verify returns a line for the progress if it has checked a signature.
+// verify checks the manifest's signature if the daemon requires one, and then returns a line for the progress output.
 func (s *store) verify(ctx context.Context, manifest []byte) (note string, _ error) {
 	if !s.service.Signing.Verify.Required {
 		return "", nil
@@ -118,7 +119,8 @@ func (s *store) sign(ctx context.Context, manifest []byte) error {
 	return done(describe(key, s.insist(ctx, key, sectionOf(signature))))
 }
 
-// writeNext passes over a number that is taken. Stock waits for up to 15 seconds, but a manifest does not build on the last.
+// writeNext writes the manifest under the next free number, and skips any number that is taken. Stock waits up to 15
+// seconds for a taken number, which is unnecessary because a manifest does not depend on the previous one.
 func (s *store) writeNext(ctx context.Context, prefix string, text []byte) error {
 	var last *link
 	err := s.retry.Do(ctx, func(ctx context.Context, _ func()) (err error) {

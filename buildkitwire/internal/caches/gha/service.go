@@ -1,7 +1,7 @@
-// Package gha is the cache backend type=gha, on the second version of GitHub's cache API. The first is left to stock.
+// Package gha is the cache backend type=gha, for version 2 of GitHub's cache API. Version 1 is left to stock.
 //
-// The service keeps entries that never change, and signs URLs of their contents in Azure's storage. Each
-// blob is an entry. So is each manifest, which GitHub's users know as the index; the latest counts.
+// The service stores immutable entries, and hands out signed URLs for their contents in Azure's storage. Each blob is
+// one entry. Each manifest, which GitHub's users know as the index, is also one entry, and imports use the latest.
 package gha
 
 import (
@@ -32,12 +32,14 @@ const (
 // Service implements objects.Service.
 type Service struct {
 	Retry ranges.Retry
-	// Signing is the daemon's [cache.gha]. Verifier is needed if that asks for anything.
+	// Signing is the daemon's [cache.gha] configuration. Verifier must be set if Signing enables signing or
+	// verification.
 	Signing  signing.Config
 	Verifier signing.Verifier
 
 	mu sync.Mutex
-	// clients lets the imports and exports of a job share what they learn. A token is forgotten with its last user.
+	// clients has one client per token, so that a job's imports and exports share lookups and rate limit state. A
+	// client and its token are dropped once nothing uses them.
 	clients map[digest.Digest]weak.Pointer[client]
 }
 
@@ -54,7 +56,8 @@ func addressOf(attrs map[string]string) (address string, isSecondVersion bool) {
 	return address, version > 1 || version == 0 && strings.Contains(address, "results-receiver.actions.githubusercontent.com")
 }
 
-// Handles implements objects.Service. It takes a cache that lacks a token or an address too, to say why that may be.
+// Handles implements objects.Service. It also accepts a cache that lacks a token or an address, so that Open can
+// explain the likely cause.
 func (*Service) Handles(attrs map[string]string) bool {
 	address, isSecondVersion := addressOf(attrs)
 	return isSecondVersion || address == "" || attrs["token"] == ""

@@ -23,7 +23,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// digestVerifier stands in for Sigstore, which is out of reach. A signature is the digest of what it signs.
+// digestVerifier replaces Sigstore, which tests cannot reach. A valid signature is the digest of the signed data.
 type digestVerifier struct{}
 
 func (digestVerifier) Verify(_ context.Context, signed digest.Digest, signature []byte) error {
@@ -52,7 +52,7 @@ func startStandIn(t *testing.T) (*harness.GitHubCache, string) {
 	return service, server.URL
 }
 
-// A daemon's verifier is Sigstore's, so this runs stock's backend in the test's own process.
+// This test runs stock's backend in its own process, because a real daemon always verifies with Sigstore.
 func TestSignedManifestsWorkBothWays(t *testing.T) {
 	service, url := startStandIn(t)
 	ctx, token := t.Context(), harness.GitHubToken(time.Now().Add(time.Hour), harness.GitHubMain)
@@ -81,7 +81,7 @@ func TestSignedManifestsWorkBothWays(t *testing.T) {
 	require.Contains(t, manifests[0].Note, "verifying signature")
 
 	text := []byte(`{"records":[{"digest":"` + ourRecord + `"}],"lazylayer-v1":{}}`)
-	for range 2 { // the second finds its signature there
+	for range 2 { // the second write finds that its signature already exists
 		require.NoError(t, ours.WriteManifest(ctx, text))
 		found, err := stockFinds(ourRecord)
 		require.NoError(t, err)

@@ -23,7 +23,7 @@ import (
 type store struct {
 	*client
 	service *Service
-	// name is the attribute scope. scopes are the branches whose entries the token may read or write.
+	// name is the value of the "scope" attribute. scopes are the branches whose entries the token may read or write.
 	name   string
 	scopes []actionscache.Scope
 
@@ -50,7 +50,8 @@ func (s *store) Blobs() *origin.Store {
 	}}
 }
 
-// HasBlob goes by what this build has just looked up. A lookup also keeps an entry from being the next to be evicted.
+// HasBlob reports whether a blob exists. It reuses a lookup only if this build made it recently, because a lookup
+// also keeps the entry from being evicted next.
 func (s *store) HasBlob(ctx context.Context, blob digest.Digest) (bool, error) {
 	key := blobKey(blob)
 	if known, ok := s.links.Load(key); ok && known.found.After(s.opened) && time.Since(known.found) < objects.TrustedFor {
@@ -81,8 +82,9 @@ func (s *store) WriteBlob(ctx context.Context, blob digest.Digest, content *io.S
 	return describe(key, s.write(ctx, key, content))
 }
 
-// insist makes sure that a lookup of key finds content. A job that was cancelled in the middle of an upload
-// leaves its key taken, and empty. Lookups go by prefix, stock's too, so a longer key does as well.
+// insist writes content so that a lookup of key finds it, even if the key is taken. A job that was cancelled during
+// an upload leaves its key taken but empty. insist then writes under a longer key, which works because both our
+// lookups and stock's match by prefix.
 func (s *store) insist(ctx context.Context, key string, content *io.SectionReader) error {
 	err := s.write(ctx, key, content)
 	if !errors.Is(err, errTaken) && !errors.Is(err, errUploadRefused) {
@@ -94,7 +96,8 @@ func (s *store) insist(ctx context.Context, key string, content *io.SectionReade
 	return s.write(ctx, key+"#"+rand.Text(), content)
 }
 
-// errUploadRefused is how a signed URL that has expired shows. Only a new entry gets another.
+// errUploadRefused is the error when the signed upload URL has expired. The only way to get a new URL is to create a
+// new entry.
 var errUploadRefused = errors.New("the storage refuses the upload")
 
 // write makes a new entry.
@@ -117,7 +120,7 @@ func (s *store) write(ctx context.Context, key string, content *io.SectionReader
 		attempts++
 		return s.commit(ctx, key, content.Size())
 	})
-	if err != nil && attempts > 1 { // one whose answer was lost may have worked
+	if err != nil && attempts > 1 { // an earlier attempt may have succeeded, with its response lost
 		if found, _ := s.lookUp(ctx, key); found != nil && found.key == key {
 			return nil
 		}

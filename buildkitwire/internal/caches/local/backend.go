@@ -1,5 +1,5 @@
-// Package local is the cache backend type=local: a directory on the client's machine, which is
-// read through the client's session for as long as that lasts.
+// Package local is the cache backend type=local: a directory on the client's machine. The daemon reads it through the
+// client's session, and so only while that session lasts.
 package local
 
 import (
@@ -23,7 +23,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// Backend implements caches.Backend. Its exporter is stock's.
+// Backend implements caches.Backend. It uses stock's exporter.
 type Backend struct {
 	caches.Stock
 	Sessions *session.Manager
@@ -55,11 +55,11 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 	return caches.Cache{Importer: remotecache.NewImporter(caches.StoreProvider{Catalog: b.Catalog, Location: location}), Manifest: stock.Manifest, Location: location}, nil
 }
 
-// keepAttribute is for a daemon that is thrown away after its build.
+// keepAttribute can be set to false to skip copying the layers, for a daemon that is discarded after its build.
 const keepAttribute = "keep-layers"
 
-// KeepsLayers reports whether the layers of a build's hits on local caches are to be copied
-// before their client leaves. Later builds then get the hits that they would get from stock.
+// KeepsLayers reports whether the daemon should copy the layers of a build's hits on type=local caches before the
+// client disconnects. Later builds then get the same hits as with stock.
 func KeepsLayers(imports []*controlapi.CacheOptionsEntry) (keeps bool, err error) {
 	for _, cache := range imports {
 		if cache.GetType() == "local" {
@@ -75,7 +75,7 @@ func KeepsLayers(imports []*controlapi.CacheOptionsEntry) (keeps bool, err error
 
 var errClientGone = errors.New("the client that held the local cache has gone: import the cache again")
 
-// explainClientError makes every error final: a session that has broken does not come back.
+// explainClientError marks every error as permanent, because a broken session never reconnects.
 func explainClientError(err error) error {
 	if code := status.Code(err); code == codes.Canceled || code == codes.Unavailable {
 		return ranges.Refusal(errClientGone)

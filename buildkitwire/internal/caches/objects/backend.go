@@ -1,7 +1,7 @@
-// Package objects has what the backends share that keep a cache as plain objects: one for each
-// blob, and a manifest that lists them. Those are gha and azblob. Of s3, only the import is here.
+// Package objects holds the code shared by the backends that store a cache as plain objects: one object for each
+// blob, and a manifest that lists the blobs. gha and azblob use it for import and export, and s3 only for import.
 //
-// Stock BuildKit reads and writes the same objects. It sends blobs one after another, and fetches them only whole.
+// Stock BuildKit reads and writes the same objects, but uploads blobs one at a time and only downloads them whole.
 package objects
 
 import (
@@ -23,21 +23,23 @@ import (
 type Service interface {
 	// Handles is false for a cache that is left to stock.
 	Handles(attrs map[string]string) bool
-	// Open makes no request.
+	// Open returns the store that the attributes describe, without making a request.
 	Open(attrs map[string]string) (Store, error)
 }
 
-// Store is one cache, for one import or export. Its methods wait out faults that pass, and their errors name it.
+// Store is one cache, opened for one import or export. Its methods retry temporary failures, and their errors name
+// the cache.
 type Store interface {
-	// Blobs is how the catalog reads them.
+	// Blobs returns the store through which the catalog reads the cache's blobs.
 	Blobs() *origin.Store
-	// ReadManifests returns those that exist, the preferred one first.
+	// ReadManifests returns the manifests that exist, the preferred one first.
 	ReadManifests(context.Context) ([]Manifest, error)
 	HasBlob(context.Context, digest.Digest) (bool, error)
 
 	// BeginExport returns the export's name in a build's progress.
 	BeginExport(context.Context) (name string, _ error)
-	// WriteBlob need not insist unless isLastTry is set.
+	// WriteBlob uploads a blob. Unless isLastTry is set, it may give up on a conflict, because the export tries
+	// again.
 	WriteBlob(ctx context.Context, blob digest.Digest, content *io.SectionReader, isLastTry bool) error
 	WriteManifest(ctx context.Context, text []byte) error
 }
@@ -52,7 +54,7 @@ type Backend struct {
 	early caches.EarlyOpens[opened]
 }
 
-// earlyName is a digest of the attributes, since they hold secrets.
+// earlyName identifies a cache by a digest of its attributes, because the attributes themselves hold secrets.
 func earlyName(attrs map[string]string) string {
 	return digest.FromString(fmt.Sprintf("%q", attrs)).String()
 }
@@ -72,7 +74,8 @@ func (b *Backend) open(ctx context.Context, attrs map[string]string) (cache open
 	return cache, err
 }
 
-// OpenEarly reads the manifests, which Import then takes over. It bets on the preferred one's longest chain.
+// OpenEarly reads the manifests in advance, for Import to reuse. It predicts that the build will use the longest
+// chain of the preferred manifest.
 func (b *Backend) OpenEarly(ctx context.Context, sessionID string, attrs map[string]string) caches.LikeliestChain {
 	if !b.IsLazy(attrs) {
 		return caches.NoChain
@@ -126,8 +129,8 @@ func (b *Backend) Export(ctx context.Context, group session.Group, attrs map[str
 	return newExporter(name, store, b.Catalog, b.ScratchDir), nil
 }
 
-// Plain takes the place of stock, for gzip exports and for a daemon whose layers cannot be lazy.
-// Those then get the parallel uploads too, and pass on the indexes of the blobs that they import.
+// Plain returns a replacement for stock's importer and exporter, for gzip exports and for a daemon whose layers
+// cannot be lazy. The replacement also uploads in parallel, and re-exports the indexes of imported blobs.
 func (b *Backend) Plain() caches.Stock {
 	return caches.Stock{Exporter: b.Export, Importer: func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Importer, ocispec.Descriptor, error) {
 		if !b.IsLazy(attrs) {

@@ -22,7 +22,7 @@ type exporter struct {
 	*v1.CacheChains
 	*uploads
 	name    string
-	remotes []*solver.Remote // which the chains point to
+	remotes []*solver.Remote // the chains point to these, so leaveOut can edit them
 }
 
 func newExporter(name string, store Store, catalog *origin.Catalog, scratchDir string) *exporter {
@@ -31,7 +31,8 @@ func newExporter(name string, store Store, catalog *origin.Catalog, scratchDir s
 
 func (e *exporter) Name() string { return e.name }
 
-// Config is gzip whatever the attributes say, as in stock. For zstd:chunked, the exporter around this one is asked.
+// Config returns gzip regardless of the attributes, as in stock. For zstd:chunked, BuildKit gets the config from the
+// exporter that wraps this one.
 func (*exporter) Config() remotecache.Config {
 	return remotecache.Config{Compression: compression.New(compression.Default)}
 }
@@ -45,7 +46,7 @@ func (e *exporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []s
 	return e.CacheChains.Add(key, deps, results)
 }
 
-// Finalize can be called again.
+// Finalize uploads the blobs and then the manifest. It may be called more than once.
 func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
 	config, layers, err := e.Marshal(ctx)
 	if err != nil {
@@ -76,7 +77,8 @@ func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
 	return nil, e.store.WriteManifest(ctx, text)
 }
 
-// leaveOut drops the results that need a blob which has been evicted since it was imported, and is not on this machine.
+// leaveOut drops the results that need a lost blob. A blob is lost if it was evicted from the cache after the import
+// and is not on this machine.
 func (e *exporter) leaveOut(ctx context.Context, lost map[digest.Digest]error) {
 	for _, remote := range e.remotes {
 		if slices.ContainsFunc(remote.Descriptors, func(desc ocispec.Descriptor) bool { return lost[desc.Digest] != nil }) {

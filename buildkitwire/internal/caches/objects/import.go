@@ -19,7 +19,7 @@ import (
 type Importer struct {
 	Manifests []Manifest
 	Provider  content.Provider
-	// presence is nil where layers are lazy: a hit then asks after its blobs itself, and all at once.
+	// presence is nil if layers are lazy, because a cache hit then checks its own blobs, in parallel.
 	presence *presence
 }
 
@@ -63,7 +63,7 @@ type presence struct {
 	found syncmap.Map[digest.Digest, struct{}]
 }
 
-// presentBlob is how BuildKit learns that a blob is missing, while that can still be a miss.
+// presentBlob lets BuildKit detect a missing blob early enough to treat the hit as a cache miss.
 type presentBlob struct {
 	*presence
 	size int64

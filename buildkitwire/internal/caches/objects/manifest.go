@@ -23,7 +23,8 @@ import (
 // MaxManifestSize is checked before a manifest is read, and before one is written.
 const MaxManifestSize = 64 << 20
 
-// Manifest is BuildKit's, with one more field, which stock ignores. A signature of the manifest covers it.
+// Manifest is BuildKit's cache manifest with one extra field, which stock ignores. A manifest's signature covers that
+// field too.
 type Manifest struct {
 	cachetypes.CacheConfig
 	Indexes Indexes `json:"lazylayer-v1,omitempty"`
@@ -31,7 +32,7 @@ type Manifest struct {
 	Note string `json:"-"`
 }
 
-// ParseManifest does without indexes that it cannot read.
+// ParseManifest decodes a manifest. If the indexes cannot be decoded, it logs a warning and omits them.
 func ParseManifest(text []byte) (m Manifest, err error) {
 	var stored struct {
 		cachetypes.CacheConfig
@@ -50,7 +51,8 @@ func ParseManifest(text []byte) (m Manifest, err error) {
 	return m, nil
 }
 
-// ReadEach reads manifests at once, and returns those that exist in the order of their keys. read returns nil for any other.
+// ReadEach reads manifests in parallel, and returns the existing ones in the order of keys. read must return nil for
+// a manifest that does not exist.
 func ReadEach(ctx context.Context, keys []string, read func(ctx context.Context, key string) (*Manifest, error)) (existing []Manifest, _ error) {
 	found := make([]*Manifest, len(keys))
 	group, ctx := errgroup.WithContext(ctx)
@@ -71,10 +73,10 @@ func ReadEach(ctx context.Context, keys []string, read func(ctx context.Context,
 	return existing, nil
 }
 
-// descriptors returns one for each of its layers.
+// descriptors returns a descriptor for each layer in the manifest.
 func (m Manifest) descriptors() (all []ocispec.Descriptor, err error) {
 	for _, listed := range m.Layers {
-		if err := listed.Blob.Validate(); err != nil { // it becomes part of a key
+		if err := listed.Blob.Validate(); err != nil { // the digest becomes part of an object key
 			return nil, fmt.Errorf("the cache's manifest lists layer %.100q: %w", listed.Blob, err)
 		} else if listed.Annotations == nil || listed.Annotations.DiffID == "" {
 			return nil, fmt.Errorf("the cache's manifest gives no diff ID for layer %s", listed.Blob)
@@ -84,7 +86,8 @@ func (m Manifest) descriptors() (all []ocispec.Descriptor, err error) {
 	return all, nil
 }
 
-// longestChain is only a guess, so it leaves errors to the importer.
+// longestChain returns the manifest's longest chain. The result is only a prediction, so errors are left for the
+// importer to report.
 func (m Manifest) longestChain() []ocispec.Descriptor {
 	var listing manifests.Manifest
 	listing.Layers, _ = m.descriptors()
@@ -92,17 +95,17 @@ func (m Manifest) longestChain() []ocispec.Descriptor {
 	return chain
 }
 
-// Indexes says by blob what a registry's cache has in annotations. It is a stored format.
+// Indexes holds, for each blob, the information that a registry cache keeps in annotations. It is a stored format.
 type Indexes map[digest.Digest]Index
 
-// Index leads to a blob's index, and has its access profile.
+// Index locates a blob's index, and holds the blob's access profile.
 type Index struct {
 	TOCDigest digest.Digest `json:"tocDigest"`
 	TailSize  int64         `json:"tailSize,omitempty"`
 	Profile   fetch.Profile `json:"profile,omitempty"`
 }
 
-// Add passes over layers that have none.
+// Add records the indexes of the given layers, and skips layers without an index.
 func (indexes Indexes) Add(layers ...ocispec.Descriptor) {
 	for _, desc := range layers {
 		if ref, indexed := chunked.RefOf(desc); indexed {
@@ -125,7 +128,7 @@ func (indexes Indexes) Describe(layer cachetypes.CacheLayer) ocispec.Descriptor 
 	return ocispec.Descriptor{MediaType: listed.MediaType, Digest: layer.Blob, Size: listed.Size, Annotations: annotations}
 }
 
-// annotationsOf is the reverse of Describe, for the part that stock knows.
+// annotationsOf is the inverse of Describe, for the fields that stock knows.
 func annotationsOf(desc ocispec.Descriptor) (*cachetypes.LayerAnnotations, error) {
 	listed := &cachetypes.LayerAnnotations{MediaType: desc.MediaType, DiffID: manifests.DiffID(desc), Size: desc.Size}
 	err := listed.DiffID.Validate()

@@ -14,7 +14,7 @@ import (
 const (
 	blob      = "sha256:aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa"
 	tocDigest = "sha256:bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"
-	// version1 is frozen: caches hold it.
+	// version1 must never change, because existing caches contain it.
 	version1 = `{"layers":[{"blob":"` + blob + `","parent":-1,"annotations":{"mediaType":"application/vnd.oci.image.layer.v1.tar+zstd",` +
 		`"diffID":"sha256:cccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccc","size":1000,"createdAt":"2026-01-02T03:04:05Z"}}],` +
 		`"records":[{"layers":[{"layer":0,"createdAt":"2026-01-02T03:04:05Z"}],"digest":"sha256:dddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddd"}],` +

@@ -26,7 +26,8 @@ import (
 
 const (
 	parallelBlobs = 16
-	// TrustedFor is how long a blob that was found is taken to be there still. A full cache evicts blobs during a build too.
+	// TrustedFor is how long a blob is assumed to still exist after it was found. The time is short because a full
+	// cache evicts blobs even during a build.
 	TrustedFor = time.Minute
 )
 
@@ -40,7 +41,7 @@ type uploads struct {
 	blobs syncmap.Map[digest.Digest, *upload]
 }
 
-// upload lets an early upload and the export take turns at one blob.
+// upload is the state of one blob. Its lock keeps an early upload and the export from sending the blob concurrently.
 type upload struct {
 	lock  *semaphore.Weighted
 	found time.Time
@@ -50,7 +51,7 @@ func newUploads(store Store, catalog *origin.Catalog, scratchDir string) *upload
 	return &uploads{store: store, catalog: catalog, scratchDir: scratchDir, turns: semaphore.NewWeighted(parallelBlobs)}
 }
 
-// SendEarly implements compress.Sender. It waits for the blob's end, since an object is named by its digest.
+// SendEarly implements compress.Sender. It waits until the blob is complete, because the object's name is the digest.
 func (u *uploads) SendEarly(ctx context.Context, blob *compress.Blob) {
 	go func() {
 		desc, content, err := blob.AwaitWhole(ctx)
@@ -64,16 +65,18 @@ func (u *uploads) SendEarly(ctx context.Context, blob *compress.Blob) {
 	}()
 }
 
-// sendAll returns the layers that neither the store nor their source has any more.
+// sendAll uploads the layers that the store lacks. It returns the lost layers, which are neither in the store nor
+// still available from their source.
 func (u *uploads) sendAll(ctx context.Context, layers v1.DescriptorProvider) (lost map[digest.Digest]error, _ error) {
 	var mu sync.Mutex
 	lost = map[digest.Digest]error{}
-	// A failure stops only those that have not begun: half an upload can keep its key from being used again.
+	// A failure cancels only the uploads that have not started, because an aborted upload can make its key unusable.
 	group, queue := errgroup.WithContext(ctx)
 	for blob, layer := range layers {
 		group.Go(func() error {
 			err := u.unlessThere(ctx, queue, blob, func() error { return progress.OneOff(ctx, "writing layer "+blob.String())(u.send(ctx, layer)) })
-			// The exporter of cache mounts deals with their blobs, and reports the mounts that it loses.
+			// Errors for cache mount blobs go to the cache mount exporter, which handles them and reports the lost
+			// mounts.
 			if ranges.IsRefusal(err) && !manifests.IsOfCacheMount(layer.Descriptor) {
 				mu.Lock()
 				defer mu.Unlock()
@@ -85,7 +88,8 @@ func (u *uploads) sendAll(ctx context.Context, layers v1.DescriptorProvider) (lo
 	return lost, group.Wait()
 }
 
-// unlessThere calls send in its turn, which it waits for as long as queue lasts.
+// unlessThere calls send unless the store already has the blob. It first waits for the blob's lock and for an upload
+// slot, and gives up waiting when queue is cancelled.
 func (u *uploads) unlessThere(ctx, queue context.Context, blob digest.Digest, send func() error) error {
 	state, _ := u.blobs.LoadOrStore(blob, &upload{lock: semaphore.NewWeighted(1)})
 	for _, turn := range []*semaphore.Weighted{state.lock, u.turns} {
@@ -100,7 +104,7 @@ func (u *uploads) unlessThere(ctx, queue context.Context, blob digest.Digest, se
 	isThere, err := u.store.HasBlob(ctx, blob)
 	if err == nil && !isThere {
 		if err = send(); err != nil && ranges.StatusOf(err) != 0 && !ranges.IsPassingStatus(ranges.StatusOf(err)) {
-			isThere, _ = u.store.HasBlob(ctx, blob) // another job may have got there first
+			isThere, _ = u.store.HasBlob(ctx, blob) // another job may have uploaded it first
 		}
 	}
 	if err == nil || isThere {
@@ -109,7 +113,7 @@ func (u *uploads) unlessThere(ctx, queue context.Context, blob digest.Digest, se
 	return err
 }
 
-// send gives the store only bytes that match their digest, since no store checks that.
+// send uploads a layer. It makes sure that the bytes match their digest first, because no store checks that.
 func (u *uploads) send(ctx context.Context, layer v1.DescriptorProviderPair) error {
 	desc := layer.Descriptor
 	source, err := layer.ReaderAt(ctx, desc)

@@ -27,7 +27,7 @@ func earlyName(repository origin.Repository) string {
 	return fmt.Sprintf("%s %t", repository.Name, repository.Insecure)
 }
 
-// New takes the worker's store.
+// New returns the registry backend. store must be the worker's content store.
 func New(registries *origin.Registries, catalog *origin.Catalog, store content.Store) *Backend {
 	return &Backend{registries: registries, catalog: catalog, store: store}
 }
@@ -35,7 +35,8 @@ func New(registries *origin.Registries, catalog *origin.Catalog, store content.S
 // IsLazy implements caches.Backend.
 func (*Backend) IsLazy(map[string]string) bool { return true }
 
-// OpenEarly fetches the manifest and the config, which Import then takes over. It bets on the longest chain.
+// OpenEarly fetches the manifest and the config in advance, for Import to reuse. It predicts that the build will use
+// the longest chain.
 func (b *Backend) OpenEarly(ctx context.Context, sessionID string, attrs map[string]string) caches.LikeliestChain {
 	repository, err := parseRepository(attrs)
 	if err != nil {

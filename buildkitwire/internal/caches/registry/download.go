@@ -25,8 +25,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// download is a cache in a registry, with its manifest and config at hand. It
-// is the provider that BuildKit's importer reads from.
+// download is a registry cache whose manifest and config have already been fetched. It is the provider that
+// BuildKit's importer reads from.
 type download struct {
 	repository origin.Repository
 	resolver   *resolver.Resolver
@@ -51,12 +51,12 @@ func (b *Backend) download(ctx context.Context, repository origin.Repository, gr
 	if err := d.fetchDocument(ctx, d.manifest, &manifest); err != nil {
 		return nil, err
 	}
-	if configDesc, isCache := manifest.CacheConfig(); isCache { // else an image, with an inline cache
+	if configDesc, isCache := manifest.CacheConfig(); isCache { // otherwise it is an image with an inline cache
 		var config cachetypes.CacheConfig
 		if err := d.fetchDocument(ctx, configDesc, &config); err != nil {
 			return nil, err
 		}
-		d.longestChain, _ = manifest.LongestChain(&config) // only a guess; the importer judges the config
+		d.longestChain, _ = manifest.LongestChain(&config) // only a prediction; the importer validates the config
 	}
 	return d, nil
 }
@@ -100,7 +100,8 @@ type documentReader struct{ *bytes.Reader }
 
 func (documentReader) Close() error { return nil }
 
-// ProviderForSession keeps a later build from downloading with this one's credentials.
+// ProviderForSession binds the provider to another session, so that a later build does not download with this build's
+// credentials.
 func (d *download) ProviderForSession(group session.Group) content.Provider {
 	bound := *d
 	bound.resolver = d.resolver.WithSession(group)

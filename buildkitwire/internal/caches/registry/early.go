@@ -15,13 +15,15 @@ import (
 )
 
 const (
-	// A blob that ends before it has minStreamedSize bytes is asked after before it is sent.
+	// A blob smaller than minStreamedSize is not streamed. It is uploaded once complete, after a check that the
+	// registry lacks it.
 	minStreamedSize = 2 << 20
 	// parallelEarlyUploads leaves some of BuildKit's four connections to a registry for the steps.
 	parallelEarlyUploads = 2
 )
 
-// earlyUploads sends blobs while they are being compressed. It is only a head start: the export sends whatever has failed here.
+// earlyUploads uploads blobs while they are being compressed. This is only an optimization: the export uploads any
+// blob whose early upload failed.
 type earlyUploads struct {
 	hosts docker.RegistryHosts
 	name  reference.Named
@@ -33,7 +35,7 @@ type earlyUploads struct {
 
 type earlyUpload struct {
 	blob *compress.Blob
-	// hasBegun is set by the upload, or by the export if it gets there first.
+	// hasBegun is set when the early upload starts. The export also sets it, to keep the early upload from starting.
 	hasBegun bool
 	done     chan struct{}
 	err      error
@@ -79,8 +81,8 @@ func (e *earlyUploads) send(ctx context.Context, u *earlyUpload) error {
 	return streamBlob(ctx, e.hosts, e.name, u.blob)
 }
 
-// takeOver is called by the export for each blob that it needs. If an upload of that one
-// has begun, it returns a function that waits for it. Otherwise it returns nil, and none will.
+// takeOver is called by the export for each blob that it needs. If the blob's early upload has started, takeOver
+// returns a function that waits for that upload. Otherwise it returns nil, and the early upload never starts.
 func (e *earlyUploads) takeOver(blob digest.Digest) (wasSent func(context.Context) bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()

@@ -1,6 +1,7 @@
 package registry
 
-// containerd's pusher needs a blob's digest first. A registry needs it only last: the blob goes in one PATCH, as docker push sends it.
+// streamBlob uploads a blob that may still be growing, in one PATCH request as docker push does. containerd's pusher
+// cannot do this, because it needs the digest first. A registry needs the digest only at the end.
 
 import (
 	"bufio"
@@ -44,7 +45,8 @@ func streamBlob(ctx context.Context, hosts docker.RegistryHosts, name reference.
 	if isThere(ctx) {
 		return nil
 	}
-	// A step often makes the same layer again. Its upload then ends as soon as the digest is known.
+	// A step often produces a layer that the registry already has. In that case, cancel the upload as soon as the
+	// digest is known.
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	if _, isWhole := blob.Descriptor(); !isWhole {
@@ -82,7 +84,7 @@ func (h pushHost) upload(ctx context.Context, blobs *url.URL, blob *compress.Blo
 	go func() {
 		brief, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
 		defer cancel()
-		_, _ = h.ask(brief, http.MethodDelete, cmp.Or(filled, session), nil) // or the registry drops it in time
+		_, _ = h.ask(brief, http.MethodDelete, cmp.Or(filled, session), nil) // on failure, the upload expires eventually
 	}()
 	return errors.Join(errors.New("its upload broke off"), err)
 }
@@ -99,11 +101,12 @@ type sizedBody struct {
 	size int64
 }
 
-// ask returns where the upload goes on. Its errors hold no URL, which may be signed.
+// ask sends a request, and returns the URL at which the upload continues. Its errors never include a URL, because the
+// URL may be signed.
 func (h pushHost) ask(ctx context.Context, method string, target *url.URL, body io.Reader) (*url.URL, error) {
-	response, err := h.send(ctx, method, target, body) //nolint:bodyclose // send has
+	response, err := h.send(ctx, method, target, body) //nolint:bodyclose // send closes the body
 	if err == nil && response.StatusCode == http.StatusUnauthorized && body == nil && h.Authorizer.AddResponses(ctx, []*http.Response{response}) == nil {
-		response, err = h.send(ctx, method, target, nil) //nolint:bodyclose // send has
+		response, err = h.send(ctx, method, target, nil) //nolint:bodyclose // send closes the body
 	}
 	if withURL, ok := errors.AsType[*url.Error](err); ok {
 		err = withURL.Err
@@ -141,6 +144,6 @@ func (h pushHost) send(ctx context.Context, method string, target *url.URL, body
 	if err != nil {
 		return nil, err
 	}
-	_, _ = io.CopyN(io.Discard, response.Body, 64<<10) // so that the connection is kept
+	_, _ = io.CopyN(io.Discard, response.Body, 64<<10) // drain the body, so that the connection can be reused
 	return response, response.Body.Close()
 }

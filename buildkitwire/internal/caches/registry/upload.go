@@ -24,8 +24,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// upload writes a cache to a registry. Unlike BuildKit's, it sends the config
-// beside the layers, and does not ask after blobs that it has just read there.
+// upload writes a cache to a registry. Unlike BuildKit's exporter, it uploads the config in parallel with the layers,
+// and skips the HEAD request for a blob that the registry has just served.
 type upload struct {
 	*v1.CacheChains
 	catalog           *origin.Catalog
@@ -63,10 +63,11 @@ func (b *Backend) Export(ctx context.Context, group session.Group, attrs map[str
 
 func (*upload) Name() string { return "exporting cache to registry" }
 
-// Config is never asked for: the exporter around this one has the compression.
+// Config is never called, because the exporter that wraps this one supplies the compression.
 func (*upload) Config() remotecache.Config { return remotecache.Config{} }
 
-// Finalize moves the tag last, and returns the response that the client expects. It can be called again.
+// Finalize uploads the cache, and updates the tag last. It returns the response that the client expects, and may be
+// called more than once.
 func (u *upload) Finalize(ctx context.Context) (map[string]string, error) {
 	config, layers, err := u.Marshal(ctx)
 	if err != nil {
@@ -120,8 +121,8 @@ func (u *upload) Finalize(ctx context.Context) (map[string]string, error) {
 	return map[string]string{remotecache.ExporterResponseManifestDesc: string(response)}, err
 }
 
-// sendManifest asks after the layers that were taken for present only if the registry
-// refuses it: they may have been collected since.
+// sendManifest uploads the manifest. If the registry rejects it, the layers that were assumed to be present may have
+// been garbage-collected. sendManifest then checks those layers, uploads any that are missing, and tries again.
 func (u *upload) sendManifest(ctx context.Context, desc ocispec.Descriptor, manifest []byte, unasked []v1.DescriptorProviderPair) error {
 	err := u.sendDocument(ctx, "cache manifest", desc, manifest)
 	if err == nil || len(unasked) == 0 {
@@ -137,7 +138,8 @@ func (u *upload) sendManifest(ctx context.Context, desc ocispec.Descriptor, mani
 	return u.sendDocument(ctx, "cache manifest", desc, manifest)
 }
 
-// sendLayer waits its turn under BuildKit's limit per registry, unless wasSent, which may be nil, reports that it is there.
+// sendLayer uploads a layer, within BuildKit's concurrency limit for the registry. It skips the upload if wasSent
+// reports that an early upload succeeded. wasSent may be nil.
 func (u *upload) sendLayer(ctx context.Context, layer v1.DescriptorProviderPair, wasSent func(context.Context) bool) error {
 	return withProgress(ctx, "layer", layer.Descriptor, func() error {
 		if wasSent != nil && wasSent(ctx) {

@@ -17,7 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// Backend implements caches.Backend. Stock's importer only checks the attributes.
+// Backend implements caches.Backend. It uses stock's importer only to validate the attributes.
 type Backend struct {
 	Stock   caches.Stock
 	Catalog *origin.Catalog
@@ -58,7 +58,8 @@ type exporter struct {
 
 var _ caches.IndexWriter = exporter{}
 
-// WriteIndexes outlasts a cancelled build, since the manifest has been written.
+// WriteIndexes stores the indexes next to each manifest. It continues even if the build is cancelled, because the
+// manifest has already been written.
 func (e exporter) WriteIndexes(ctx context.Context, remotes []*solver.Remote) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 	defer cancel()
@@ -69,7 +70,8 @@ func (e exporter) WriteIndexes(ctx context.Context, remotes []*solver.Remote) er
 	var writes errgroup.Group
 	for _, manifest := range e.bucket.manifests {
 		writes.Go(func() error {
-			// Another export may have replaced the manifest since. Its entries must stay.
+			// Keep the index entries of the current manifest too, because another export may have replaced our
+			// manifest.
 			current, _ := readManifest(ctx, object{e.bucket, manifest})
 			all := maps.Clone(own)
 			for _, listed := range current.Layers {
@@ -77,7 +79,7 @@ func (e exporter) WriteIndexes(ctx context.Context, remotes []*solver.Remote) er
 					all[listed.Blob] = current.Indexes[listed.Blob]
 				}
 			}
-			text, _ := json.Marshal(all) // nothing in it can fail
+			text, _ := json.Marshal(all) // encoding this type cannot fail
 			return object{e.bucket, manifest + indexesSuffix}.write(ctx, text)
 		})
 	}

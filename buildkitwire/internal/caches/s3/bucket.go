@@ -30,18 +30,19 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// bucket is an s3 cache. BuildKit's own client is private, and asks only for open-ended ranges.
+// bucket is an s3 cache. It has its own client, because BuildKit's client is private and requests only open-ended
+// ranges.
 type bucket struct {
 	client *s3.Client
 	name   string
-	// Keys, and their prefixes.
+	// manifests holds the manifests' object keys, and blobPrefix is the prefix of the blobs' keys.
 	manifests  []string
 	blobPrefix string
 	endpoint   string
-	saved      map[string]string // the attributes that lead to its blobs
+	saved      map[string]string // the attributes needed to find the blobs after a restart
 }
 
-// openBucket takes attributes that BuildKit has accepted, and reads them as it does.
+// openBucket interprets the attributes in the same way as BuildKit, which must already have validated them.
 func openBucket(ctx context.Context, attrs map[string]string) (*bucket, error) {
 	attribute := func(key, fallback string) string {
 		if value, ok := attrs[key]; ok {
@@ -77,7 +78,7 @@ func applyS3Attributes(options *s3.Options, attrs map[string]string) {
 		on, _ := strconv.ParseBool(attrs[key])
 		return on
 	}
-	// Stores other than Amazon's often lack checksums, and a range has none.
+	// Use checksums only where required. Stores other than Amazon's often do not support them, and a range has none.
 	options.RequestChecksumCalculation = aws.RequestChecksumCalculationWhenRequired
 	options.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
 	if id, secret := attrs["access_key_id"], attrs["secret_access_key"]; id != "" && secret != "" {
@@ -139,11 +140,11 @@ type object struct {
 	key    string
 }
 
-// ReadRange makes one attempt.
+// ReadRange reads a range of the object. It makes one attempt, and never retries.
 func (o object) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 	input := &s3.GetObjectInput{Bucket: &o.bucket.name, Key: &o.key, Range: new(fmt.Sprintf("bytes=%d-%d", offset, offset+length-1))}
 	output, err := o.bucket.client.GetObject(ctx, input, func(options *s3.Options) { options.Retryer, options.RetryMaxAttempts = aws.NopRetryer{}, 0 })
-	if err != nil && ranges.StatusOf(err) == 0 && !errors.As(err, new(*smithyhttp.RequestSendError)) { // such as credentials that are missing
+	if err != nil && ranges.StatusOf(err) == 0 && !errors.As(err, new(*smithyhttp.RequestSendError)) { // for example, missing credentials
 		return nil, ranges.Refusal(o.describe(err))
 	} else if err != nil {
 		return nil, o.describe(err)

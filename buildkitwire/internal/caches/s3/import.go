@@ -10,11 +10,12 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
 )
 
-// BuildKit writes an s3 manifest, so its indexes are in an object beside it.
-// That stays true of its blobs when stock BuildKit writes the manifest again.
+// indexesSuffix names the object that holds a manifest's indexes. They need a separate object because BuildKit writes
+// the s3 manifest itself. The indexes stay valid for their blobs when stock BuildKit rewrites the manifest.
 const indexesSuffix = ".lazylayer-v1"
 
-// readManifest returns an empty one if there is no cache yet. It does without indexes that it cannot read.
+// readManifest reads a manifest and its indexes. It returns an empty manifest if there is no cache yet, and omits
+// indexes that it cannot read.
 func readManifest(ctx context.Context, stored object) (manifest objects.Manifest, err error) {
 	var beside errgroup.Group
 	beside.Go(func() (err error) {

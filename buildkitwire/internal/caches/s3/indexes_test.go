@@ -14,7 +14,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
 
-// The name and the text are frozen: buckets hold them.
+// This name and text must never change, because existing buckets contain them.
 func TestVersion1Indexes(t *testing.T) {
 	const tocDigest = "sha256:bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"
 	stored := map[string]string{".lazylayer-v1": `{"sha256:aa":{"tocDigest":"` + tocDigest + `","tailSize":200,"profile":"v1:YmAEBAAA//8"}}`}[indexesSuffix]

@@ -37,7 +37,7 @@ func (s *Scheduler) discard(ctx context.Context, name string) error {
 	for _, record := range own {
 		add(record.ID)
 	}
-	if len(filters) == 0 { // no filter would match everything
+	if len(filters) == 0 { // an empty filter list would prune everything
 		return nil
 	}
 	return s.Refs.Prune(ctx, nil, client.PruneInfo{All: true, Filter: filters})

@@ -13,7 +13,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// download makes a chain independent of its sources. It goes slowly for as long as the step runs.
+// download fully downloads a chain's lazy layers, so that they no longer depend on their sources. The download is
+// throttled while the step runs.
 func (s *Scheduler) download(step context.Context, chain layer.Chain) {
 	s.downloading.Lock()
 	defer s.downloading.Unlock()
@@ -33,7 +34,8 @@ func (s *Scheduler) download(step context.Context, chain layer.Chain) {
 	}
 }
 
-// makeLocal goes through the chunk cache if there is room for both. The step's own reads then share its requests.
+// makeLocal fully downloads one layer. If the disk has room for both the chunks and the blob, the download goes
+// through the chunk cache, so that the step's own reads can share its requests.
 func (s *Scheduler) makeLocal(step context.Context, l layer.Layer) error {
 	if s.CheckRoom(s.ctx, 2*l.Size()) == nil {
 		if err := s.Server.FetchRemaining(s.ctx, l); err != nil {
@@ -67,7 +69,7 @@ func (s *Scheduler) StoreNow(ctx context.Context, layers []layer.Layer) {
 	downloads.Wait()
 }
 
-// pacer holds a download to the pace that leaves a running step the link and the cores.
+// pacer throttles a download while a step runs, to leave the step enough bandwidth and CPU.
 type pacer struct {
 	step    context.Context
 	start   time.Time
@@ -84,8 +86,8 @@ func (p *pacer) Write(data []byte) (int, error) {
 	return len(data), nil
 }
 
-// storeBlob stores a lazy layer's blob, without which BuildKit would go on
-// needing the cache that it came from. A download also goes to dest.
+// storeBlob puts a lazy layer's blob into the content store. Without the blob, BuildKit would keep depending on the
+// cache that the layer came from. If the blob has to be downloaded, it is also written to dest.
 func (s *Scheduler) storeBlob(ctx context.Context, l layer.Layer, dest io.Writer) error {
 	rebuilt, err := s.Server.RebuildBlob(ctx, l)
 	if err == nil {

@@ -68,7 +68,7 @@ func (s *Scheduler) makeNative(ctx context.Context) {
 	}
 }
 
-// extract stores a layer's blob, checks its index, and puts a directory in the place of its mount.
+// extract stores a layer's blob, checks its index, and replaces its mount with an extracted directory.
 func (s *Scheduler) extract(ctx context.Context, mounted snapshots.Info, l layer.Layer) error {
 	records, err := compat.RecordsOf(ctx, s.Records, mounted.Name)
 	i := slices.IndexFunc(records, func(r compat.Record) bool { return r.Layer.Digest == l.Blob })
@@ -79,7 +79,7 @@ func (s *Scheduler) extract(ctx context.Context, mounted snapshots.Info, l layer
 	if err != nil {
 		return err
 	}
-	defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // nothing is left to do about it
+	defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // nothing can be done about a failure here
 
 	if !s.Catalog.IsStored(ctx, l.Blob) {
 		if err := s.CheckRoom(ctx, l.Size()); err != nil {
@@ -110,20 +110,20 @@ func (s *Scheduler) extract(ctx context.Context, mounted snapshots.Info, l layer
 	return compat.MarkExtracted(ref)
 }
 
-// ExtractAs makes the snapshot name from a record's blob, as BuildKit would.
+// ExtractAs creates the named snapshot by extracting a record's blob, as BuildKit would.
 func (s *Scheduler) ExtractAs(ctx context.Context, name, parent string, record compat.Record) error {
 	if err := s.Catalog.Download(ctx, record.Layer.Digest, record.Layer.Size, io.Discard); err != nil {
 		return err
 	}
 	err := s.extractThen(ctx, parent, record.Layer, func(ctx context.Context, key, _ string) error { return s.Snapshots.Commit(ctx, name, key) })
-	if err != nil && !errdefs.IsAlreadyExists(err) { // another build was quicker
+	if err != nil && !errdefs.IsAlreadyExists(err) { // another build may have created it first
 		return err
 	}
 	return record.Change(ctx, s.Refs, compat.MarkExtracted)
 }
 
-// extractThen extracts a stored blob into a snapshot of its own, and hands that to finish.
-// Until then no build sees it, so this can be interrupted at any time.
+// extractThen extracts a stored blob into a temporary snapshot, and passes that snapshot to finish. No build sees the
+// snapshot before then, so the extraction can be interrupted at any time.
 func (s *Scheduler) extractThen(ctx context.Context, parent string, desc ocispec.Descriptor, finish func(ctx context.Context, key, dir string) error) error {
 	ctx, dropLease, err := leaseutil.WithLease(ctx, s.Leases, leaseutil.MakeTemporary)
 	if err != nil {

@@ -21,7 +21,8 @@ import (
 
 var errNoRoom = errors.New("there is no room for it")
 
-// checkDisk refuses to take the last tenth of the disk, or its last 5 GiB if that is less. Builds need them more.
+// checkDisk fails if growth would use the last tenth of the disk, or the last 5 GiB if that is less. That space is
+// reserved for builds.
 func (s *Scheduler) checkDisk(growth int64) (disk.DiskStat, error) {
 	space, err := disk.GetDiskStat(s.Dir)
 	if err == nil && space.Available-growth < min(space.Total/10, 5<<30) {
@@ -30,7 +31,7 @@ func (s *Scheduler) checkDisk(growth int64) (disk.DiskStat, error) {
 	return space, err
 }
 
-// CheckRoom refuses to fill the disk, or to give garbage collection a reason to drop what builds have made.
+// CheckRoom fails if growth more bytes would fill the disk, or would make garbage collection remove build results.
 func (s *Scheduler) CheckRoom(ctx context.Context, growth int64) error {
 	space, err := s.checkDisk(growth)
 	if err != nil {
@@ -61,7 +62,7 @@ func exceeds(rule client.PruneInfo, total, free int64) bool {
 	return rule.MaxUsedSpace > 0 && total >= rule.MaxUsedSpace || free < rule.MinFreeSpace
 }
 
-// checkRoomToExtract takes a layer whose blob is stored.
+// checkRoomToExtract checks that there is room to extract a layer. The layer's blob must be stored.
 func (s *Scheduler) checkRoomToExtract(ctx context.Context, l layer.Layer) (err error) {
 	if s.extractedSizes[l.Blob] == 0 {
 		if s.extractedSizes[l.Blob], err = s.extractedSize(ctx, l); err != nil {
@@ -69,14 +70,14 @@ func (s *Scheduler) checkRoomToExtract(ctx context.Context, l layer.Layer) (err 
 		}
 	}
 	growth := s.extractedSizes[l.Blob]
-	if l.IsStreamed() { // the files take the place of its tar
+	if l.IsStreamed() { // the extracted files replace the layer's tar
 		_, err = s.checkDisk(growth)
 		return cmp.Or(err, s.CheckRoom(ctx, 0))
 	}
-	return s.CheckRoom(ctx, growth+l.Size()) // checking its index fills in its chunks
+	return s.CheckRoom(ctx, growth+l.Size()) // checking the index also stores all the layer's chunks
 }
 
-// extractedSize counts a block for each entry, beside its content.
+// extractedSize estimates a layer's size on disk, as the size of each entry's content plus one block.
 func (s *Scheduler) extractedSize(ctx context.Context, l layer.Layer) (size int64, err error) {
 	const blockSize = 4096
 	blob, err := s.Catalog.Source(l.Blob).ReadRange(ctx, 0, l.Size())
@@ -88,7 +89,7 @@ func (s *Scheduler) extractedSize(ctx context.Context, l layer.Layer) (size int6
 	defer archive.Close()
 	for entries := tar.NewReader(archive); ctx.Err() == nil; {
 		header, _ := entries.Next()
-		if header == nil { // the check of its index reports a tar that is not sound
+		if header == nil { // a damaged tar is reported later, by the index check
 			return size, nil
 		}
 		size += header.Size + blockSize
@@ -96,8 +97,8 @@ func (s *Scheduler) extractedSize(ctx context.Context, l layer.Layer) (size int6
 	return 0, context.Cause(ctx)
 }
 
-// ShedChunks drops the chunks of extracted layers if room is short. They only might save a
-// later layer some requests, and must not cost a step its place in the cache.
+// ShedChunks drops the chunks of extracted layers if disk space is short. At best those chunks save a later layer
+// some requests, which is not worth having a step's result garbage-collected.
 func (s *Scheduler) ShedChunks(ctx context.Context) {
 	if !errors.Is(s.CheckRoom(ctx, 0), errNoRoom) {
 		return

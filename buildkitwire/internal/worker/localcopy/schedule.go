@@ -1,9 +1,9 @@
-// Package localcopy copies mounted layers onto this machine, so that a long-lived daemon stops
-// depending on its registries and on FUSE. Under a long step, lazy layers are fetched to their
-// end. While no build runs, all mounted layers are extracted to directories.
+// Package localcopy copies mounted layers onto this machine, so that a long-lived daemon stops depending on its
+// registries and on FUSE. During a long step, lazy layers are fully downloaded. While no build runs, all mounted
+// layers are extracted to directories.
 //
-// It works beside builds and prunes, which must call [Scheduler.Busy] first: a mount
-// can give way to a directory only while nothing uses it.
+// This work runs concurrently with builds and prunes. They must call [Scheduler.Busy] first, because a directory can
+// replace a mount only while nothing uses the mount.
 package localcopy
 
 import (
@@ -28,9 +28,10 @@ import (
 
 // Options are the parts of the worker that a Scheduler works on.
 type Options struct {
-	// Delay is how long the daemon idles before work starts. One that was started for a single build has exited by then.
+	// Delay is how long the daemon must be idle before work starts. A daemon that was started for a single build has
+	// exited by then.
 	Delay time.Duration
-	// CompleteAfter is how long a step runs before its layers are fetched whole. Negative is never.
+	// CompleteAfter is how long a step must run before its layers are fully downloaded. A negative value means never.
 	CompleteAfter time.Duration
 
 	Catalog *origin.Catalog
@@ -44,15 +45,15 @@ type Options struct {
 	Records        *metadata.Store
 	Refs           cache.Manager
 	CollectGarbage func(context.Context) error
-	// OtherBlobs returns those that are mounted, but are no snapshot's.
+	// OtherBlobs returns the blobs that are mounted but belong to no snapshot.
 	OtherBlobs func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
 
-	// Dir is on the disk that holds all that.
+	// Dir is a directory on the disk that holds the worker's data.
 	Dir      string
 	GCPolicy []client.PruneInfo
 }
 
-// Scheduler does that work in the background.
+// Scheduler downloads and extracts layers in the background.
 type Scheduler struct {
 	Options
 	ctx   context.Context
@@ -61,7 +62,7 @@ type Scheduler struct {
 
 	downloading sync.Mutex // one chain at a time
 
-	extractedSizes map[digest.Digest]int64 // of the layers that had no room; only the idle work uses it
+	extractedSizes map[digest.Digest]int64 // cached for layers that did not fit; only the idle work uses it
 
 	mu       sync.Mutex
 	busy     int
@@ -70,7 +71,7 @@ type Scheduler struct {
 	moreIdle func(context.Context)
 }
 
-// Start returns a Scheduler of a daemon that is idle.
+// Start returns a running Scheduler, which assumes that the daemon is idle.
 func Start(options Options) *Scheduler {
 	s := &Scheduler{Options: options}
 	s.ctx, s.close = context.WithCancel(context.Background())
@@ -118,15 +119,15 @@ func (s *Scheduler) beginIdle() {
 	})
 }
 
-// AlsoWhenIdle sets work that follows the Scheduler's own.
+// AlsoWhenIdle sets extra work to run after the Scheduler's own idle work.
 func (s *Scheduler) AlsoWhenIdle(work func(context.Context)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.moreIdle = work
 }
 
-// Busy stops the idle work until done is called. The channel is closed once that
-// work has let go of everything.
+// Busy stops the idle work until done is called. The channel is closed once the idle work has ended and released its
+// resources.
 func (s *Scheduler) Busy() (stopped <-chan struct{}, done func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -141,8 +142,8 @@ func (s *Scheduler) Busy() (stopped <-chan struct{}, done func()) {
 	}
 }
 
-// Step downloads a chain if the step that runs on it, for as long as ctx lives, turns
-// out to be long. Nothing says that a registry keeps its blobs meanwhile.
+// Step fully downloads a chain if the step that runs on it turns out to be long, because the registry might delete
+// the blobs meanwhile. ctx must end when the step ends.
 func (s *Scheduler) Step(ctx context.Context, chain layer.Chain) {
 	if s.CompleteAfter < 0 {
 		return

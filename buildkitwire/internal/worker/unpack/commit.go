@@ -28,7 +28,8 @@ func upperDir(mounts []mount.Mount) string {
 	return snapshot.UpperDir(mounts[0])
 }
 
-// commit fills a snapshot that is not mounted. After an error, it must be emptied.
+// commit moves the staged layer into a snapshot, which must not be mounted. After an error, the caller must empty the
+// snapshot.
 func (s *staged) commit(ctx context.Context, mounts []mount.Mount, upper string) error {
 	lowers := snapshot.LowerDirs(mounts[0])
 	var skeleton bytes.Buffer
@@ -62,8 +63,8 @@ func anyHas(lowers []string, name string) bool {
 	})
 }
 
-// move leaves each directory as the skeleton made it, but for those that no layer below
-// has: they are whole, and take its place in one step.
+// move moves the staged files under name into upper. Directories stay as the skeleton created them, except for those
+// in whole. No lower layer has those, so each is replaced by its staged directory in one rename.
 func move(staging, upper, name string, whole map[string]bool) error {
 	from, to := filepath.Join(staging, name), filepath.Join(upper, name)
 	var stat unix.Stat_t

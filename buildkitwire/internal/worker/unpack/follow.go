@@ -13,7 +13,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// followedStore lets a job follow BuildKit's download of its blob. A store shows nothing before the end.
+// followedStore lets a job read its blob while BuildKit is still downloading it. A plain content store exposes a blob
+// only once it is complete.
 type followedStore struct {
 	content.Store
 	unpacker *unpacker
@@ -26,7 +27,7 @@ func (s followedStore) Writer(ctx context.Context, opts ...content.WriterOpt) (c
 	}
 	var settings content.WriterOpts
 	for _, opt := range opts {
-		_ = opt(&settings) // the store has taken them
+		_ = opt(&settings) // the store has already accepted these options
 	}
 	if status, err := writer.Status(); err != nil || status.Offset > 0 {
 		return writer, nil //nolint:nilerr // a resumed download is unpacked when it is done
@@ -76,8 +77,8 @@ func (w followedWriter) Close() error {
 	return w.Writer.Close()
 }
 
-// download is a growing file with one reader, who never holds it up. The reader
-// gets to its end only if the blob matched its digest.
+// download reads a file that is still being written. It has one reader, which never blocks the writer, and which gets
+// io.EOF only if the blob matched its digest.
 type download struct {
 	file *os.File
 	read int64
@@ -97,7 +98,7 @@ func (d *download) grow(by int) {
 	}
 }
 
-// end counts only the first time.
+// end marks the download as complete or failed. Only the first call has an effect.
 func (d *download) end(err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -20,7 +20,7 @@ import (
 const (
 	whiteoutPrefix = ".wh."
 	opaqueMarker   = ".wh..wh..opq"
-	// maxSkeletonSize bounds the memory of a skeleton, at some 100,000 directories.
+	// maxSkeletonSize limits a skeleton's memory use, which allows about 100,000 directories.
 	maxSkeletonSize = 32 << 20
 	headerSize      = 256
 )
@@ -29,7 +29,7 @@ const (
 type staged struct {
 	dir string
 	tar ocispec.Descriptor
-	// skeleton is the entries that may depend on the layers below, under clean, absolute names.
+	// skeleton holds the entries that may depend on the layers below. Their names are clean and absolute.
 	skeleton     []tar.Header
 	skeletonSize int
 	directories  map[string]*directory
@@ -38,9 +38,11 @@ type staged struct {
 
 type directory struct {
 	listed bool
-	// hasStandIn is set once the skeleton has a file in a directory that the tar only implies.
+	// hasStandIn is set for a directory without a tar entry of its own, once the skeleton has a placeholder file in
+	// it.
 	hasStandIn bool
-	// looksDown is set if there is a whiteout or an implied directory at any depth in it.
+	// looksDown is set if the directory depends on the layers below, because it contains a whiteout or an implied
+	// directory at any depth.
 	looksDown bool
 }
 
@@ -77,8 +79,8 @@ func (r *hashingReader) Read(dest []byte) (int, error) {
 	return n, err
 }
 
-// sort sends an entry to the directory, the skeleton or both. It refuses
-// a tar in which the order between the two would matter.
+// sort decides whether an entry goes to the staging directory, the skeleton or both. It rejects a tar whose result
+// would depend on the order in which the two are applied.
 func (s *staged) sort(header *tar.Header) (stages bool, err error) {
 	name := path.Clean("/" + header.Name)
 	isDevice := header.Typeflag == tar.TypeBlock || header.Typeflag == tar.TypeChar
@@ -122,7 +124,8 @@ func (s *staged) sort(header *tar.Header) (stages bool, err error) {
 	return true, nil
 }
 
-// parent makes the directories that the tar implies. Below, they may be anything: commit finds out.
+// parent returns a directory, and creates it if the tar only implies it. The lower layers may have any kind of file
+// at that path, which commit checks later.
 func (s *staged) parent(name string) (*directory, error) {
 	if known := s.directories[name]; known != nil {
 		return known, nil
@@ -130,7 +133,7 @@ func (s *staged) parent(name string) (*directory, error) {
 	if _, err := s.parent(path.Dir(name)); err != nil {
 		return nil, err
 	}
-	// No part of this path is a symlink, and Mkdir follows none at its end.
+	// This cannot follow a symlink: no parent in the path is one, and Mkdir does not follow the last element.
 	if err := os.Mkdir(filepath.Join(s.dir, name), 0o755); err != nil {
 		return nil, errors.Join(errors.New("it lies under a file or a symlink"), errors.Unwrap(err))
 	}
@@ -150,7 +153,7 @@ func (s *staged) has(name string) bool {
 	return err == nil
 }
 
-// addFile adds an empty file: a whiteout, or one that the real one will replace.
+// addFile adds an empty file to the skeleton: either a whiteout, or a placeholder that the real file will replace.
 func (s *staged) addFile(header *tar.Header, name string) {
 	s.add(tar.Header{Typeflag: tar.TypeReg, Uid: header.Uid, Gid: header.Gid}, name)
 }

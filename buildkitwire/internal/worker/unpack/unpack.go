@@ -1,10 +1,9 @@
-// Package unpack extracts all layers of a chain at once, for a daemon without FUSE.
+// Package unpack extracts all layers of a chain in parallel, for a daemon without FUSE.
 //
-// BuildKit extracts one layer after another, since each may depend on those below.
-// But only its directories and whiteouts do. So containerd unpacks each layer's other
-// entries into a directory of their own, while its blob arrives. When its turn
-// comes, containerd applies the rest, and the files are moved in. In any doubt, the
-// layer is extracted as in stock.
+// BuildKit extracts one layer after another, since each may depend on the layers below. But only a layer's
+// directories and whiteouts have that dependency. So containerd unpacks each layer's other entries into a separate
+// staging directory while the blob is downloaded. When BuildKit extracts the layer, containerd applies the remaining
+// entries, and the staged files are moved in. If the result might differ, the layer is extracted as in stock.
 package unpack
 
 import (
@@ -35,7 +34,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
-// InParallel changes the options of a worker on the overlayfs snapshotter.
+// InParallel changes a worker's options so that it extracts layers in parallel. The worker must use the overlayfs
+// snapshotter.
 func InParallel(options *base.WorkerOpt, stateDir string) (stop func() error, err error) {
 	u := &unpacker{
 		dir: filepath.Join(stateDir, "lazylayer-unpack"), store: options.ContentStore, records: options.MetadataStore,
@@ -48,7 +48,7 @@ func InParallel(options *base.WorkerOpt, stateDir string) (stop func() error, er
 	options.ContentStore.Store = followedStore{options.ContentStore.Store, u}
 	options.Snapshotter, options.Applier = watchingSnapshotter{options.Snapshotter, u}, applier{options.Applier, u}
 	return func() error {
-		_ = os.RemoveAll(u.dir) // or else the next start does
+		_ = os.RemoveAll(u.dir) // on failure, the next start removes it
 		return nil
 	}, nil
 }
@@ -59,10 +59,10 @@ type unpacker struct {
 	records        *metadata.Store
 	slots          *semaphore.Weighted
 	jobs           syncmap.Map[jobKey, *job]
-	awaited        syncmap.Map[digest.Digest, chan *download] // a job's, until its download begins
+	awaited        syncmap.Map[digest.Digest, chan *download] // the blobs that jobs wait for, until the download starts
 }
 
-// jobKey is the snapshot that a blob is staged for. One blob can be in several.
+// jobKey identifies a job by blob and target snapshot, because several snapshots can have the same blob.
 type jobKey struct {
 	snapshot string
 	blob     digest.Digest
@@ -73,15 +73,16 @@ type job struct {
 	staged *staged
 	err    error
 
-	// claimed is set by the one who may use and must remove dir: an Apply, or else the end of the extraction.
+	// claimed is set by whoever takes ownership of dir and must remove it: either Apply, or the cleanup at the end of
+	// the extraction.
 	claimed atomic.Bool
 	dir     string
 }
 
-// discard waits for the job to end.
+// discard waits for the job to end, and removes its directory.
 func (j *job) discard() {
 	<-j.done
-	_ = os.RemoveAll(j.dir) // or else the next start does
+	_ = os.RemoveAll(j.dir) // on failure, the next start removes it
 }
 
 type watchingSnapshotter struct {
@@ -89,13 +90,13 @@ type watchingSnapshotter struct {
 	unpacker *unpacker
 }
 
-// Stat is the only sign that BuildKit has set about a whole chain: it asks
-// after a snapshot that has no blob yet only when it is going to make it.
-// See compat's TestAssumeAWholeChainIsAskedAfterBeforeItsDownloads.
+// Stat starts staging a layer when BuildKit asks for its missing snapshot. This call is the only sign that BuildKit
+// is about to extract a whole chain: BuildKit asks for a snapshot whose blob is not stored only when it is going to
+// create that snapshot. See compat's TestAssumeAWholeChainIsAskedAfterBeforeItsDownloads.
 func (s watchingSnapshotter) Stat(ctx context.Context, name string) (snapshots.Info, error) {
 	info, err := s.Snapshotter.Stat(ctx, name)
 	if errdefs.IsNotFound(err) && ctx.Done() != nil {
-		known, _ := compat.RecordsOf(ctx, s.unpacker.records, name) // without them, it is extracted in turn
+		known, _ := compat.RecordsOf(ctx, s.unpacker.records, name) // on error, the layer is extracted as in stock
 		for _, record := range known {
 			if !record.IsWindows && record.Layer.Digest != "" && !s.unpacker.isStored(ctx, record.Layer.Digest) {
 				s.unpacker.begin(ctx, jobKey{name, record.Layer.Digest})
@@ -110,7 +111,7 @@ func (u *unpacker) isStored(ctx context.Context, blob digest.Digest) bool {
 	return err == nil
 }
 
-// begin stages a layer, for as long as ctx lives.
+// begin starts staging a layer. The job is discarded when ctx ends, unless Apply has claimed it.
 func (u *unpacker) begin(ctx context.Context, key jobKey) {
 	j := &job{done: make(chan struct{})}
 	if _, known := u.jobs.LoadOrStore(key, j); known {
@@ -131,7 +132,8 @@ func (u *unpacker) begin(ctx context.Context, key jobKey) {
 	}()
 }
 
-// claim returns a job for the blob, or nil. Any will do: staging does not depend on the layers below.
+// claim takes ownership of a job for the blob, or returns nil. Any job for the blob works, because staging does not
+// depend on the layers below.
 func (u *unpacker) claim(blob digest.Digest) *job {
 	for key, j := range u.jobs.Range {
 		if key.blob == blob && !j.claimed.Swap(true) {
@@ -157,7 +159,8 @@ func (u *unpacker) stageBlob(ctx context.Context, blob digest.Digest, begun <-ch
 	return stage(ctx, archive, dir)
 }
 
-// await returns a blob as it arrives or, if its download began earlier, once it is stored.
+// await returns a reader that follows the blob's download. If the download started too early to be followed, await
+// waits until the blob is stored.
 func (u *unpacker) await(ctx context.Context, blob digest.Digest, begun <-chan *download) (io.ReadCloser, error) {
 	for ticks := time.Tick(50 * time.Millisecond); ; {
 		select {
