@@ -16,7 +16,7 @@ const (
 	aclVersion      = 2
 )
 
-// aclTag says whom a rule is for. A valid ACL lists them in rising order.
+// aclTag says who a rule applies to. A valid ACL lists its rules in ascending order of tag.
 type aclTag uint16
 
 const (
@@ -43,7 +43,7 @@ var (
 	errInvalidACL = errors.New("the ACL is not valid")
 )
 
-// parseACL accepts what setxattr does. An ACL without rules stands for none.
+// parseACL accepts the same values as setxattr. An ACL without rules means that there is no ACL.
 func parseACL(value string) (acl, error) {
 	const versionSize, ruleSize = 4, 8
 	switch {
@@ -85,12 +85,12 @@ func isACL(xattr index.Xattr) bool {
 	return xattr.Name == accessACLXattr || xattr.Name == defaultACLXattr
 }
 
-// setACL does what setxattr does, except to the mode, which a chmod always sets afterwards.
+// setACL sets an ACL as setxattr does, but leaves the mode alone, because a chmod always follows.
 func (n *node) setACL(xattr index.Xattr, host host) error {
 	rules, err := parseACL(xattr.Value)
 	switch {
 	case errors.Is(err, errACLVersion):
-		return nil // Apply ignores what is not supported
+		return nil // containerd's Apply ignores attributes that are not supported
 	case err != nil:
 		return err
 	case slices.ContainsFunc(rules, func(r aclRule) bool {
@@ -108,7 +108,7 @@ func (n *node) setACL(xattr index.Xattr, host host) error {
 	return nil
 }
 
-// inheritACLs gives a new node what its directory's default ACL says. A chmod must follow.
+// inheritACLs gives a new node the default ACL of its parent directory. The caller must call chmod afterwards.
 func (n *node) inheritACLs(parent *node) {
 	value, ok := parent.xattr(defaultACLXattr)
 	if !ok || n.is(unix.S_IFLNK) {
@@ -120,16 +120,16 @@ func (n *node) inheritACLs(parent *node) {
 	}
 }
 
-// chmod also rewrites the three rules of the access ACL that the mode stands for.
+// chmod sets the mode, and updates the three rules of the access ACL that mirror the mode.
 func (a *attributes) chmod(mode uint32) {
 	a.mode = a.mode&unix.S_IFMT | mode&^unix.S_IFMT
 	value, ok := a.xattr(accessACLXattr)
 	if !ok {
 		return
 	}
-	rules, _ := parseACL(value) // setACL or the kernel has checked it
+	rules, _ := parseACL(value) // setACL or the kernel has already validated the value
 	if !slices.ContainsFunc(rules, func(r aclRule) bool { return r.Tag == aclMask }) {
-		a.removeXattr(accessACLXattr) // it says no more than the mode
+		a.removeXattr(accessACLXattr) // an ACL without a mask only repeats the mode
 		return
 	}
 	for i := range rules {

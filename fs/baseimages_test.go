@@ -30,8 +30,8 @@ const (
 	imaHash      = "\x04\x04" + "0123456789abcdef0123456789abcdef"
 )
 
-// aclOf takes rules as getfacl prints them, users first. The owner may do anything,
-// its group may read, and so may others.
+// aclOf encodes an ACL from rules in getfacl's format, users first. It adds rules that give the owner full
+// access, and the owning group and others read access.
 func aclOf(named ...string) string {
 	value := binary.LittleEndian.AppendUint32(nil, 2)
 	add := func(tag, permissions uint16, id uint32) {
@@ -107,10 +107,10 @@ func canSet(t *testing.T, xattr index.Xattr) bool {
 	return unix.Setxattr(t.TempDir(), xattr.Name, []byte(xattr.Value), 0) == nil
 }
 
-// runIn runs a script as a user who is in no other group.
+// runIn runs a script in dir as a user who has no supplementary groups.
 func runIn(t *testing.T, dir string, user uint32, script string) string {
 	t.Helper()
-	fd, err := unix.Open(dir, unix.O_PATH|unix.O_CLOEXEC, 0) // the user cannot walk there
+	fd, err := unix.Open(dir, unix.O_PATH|unix.O_CLOEXEC, 0) // the user has no permission to reach dir by its path
 	require.NoError(t, err)
 	root := os.NewFile(uintptr(fd), dir)
 	defer root.Close()
@@ -169,7 +169,7 @@ func TestLayersStandOnWhatAStepLeft(t *testing.T) {
 	require.Equal(t, want, dump(t, containerRoot(t, append(lowers, serve(t, tree, fs.MountOptions{})))))
 }
 
-// Few entries of TestRandomStacksAreExact lie under several symlinks. Here most do.
+// This test puts most entries under several symlinks, which TestRandomStacksAreExact rarely does.
 func TestRandomSymlinksAreFollowedAsContainerdDoes(t *testing.T) {
 	var compared int
 	for seed := range uint64(*stacks) {

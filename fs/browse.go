@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// File is what stat says of a name in a tree.
+// File holds what stat reports for a name in a tree.
 type File struct {
 	Name string
 	// Mode has the type and permission bits of stat(2).
@@ -20,8 +20,8 @@ type File struct {
 	Target   string // of a symlink
 }
 
-// List returns the files of a directory, sorted, or else the one that name is.
-// Paths are resolved as in a container whose root is this tree over its parents.
+// List returns the sorted files of the directory name. If name is not a directory, List returns that one file.
+// Paths are resolved as in a container whose root is this tree stacked on its parents.
 func (t *Tree) List(name string) ([]File, error) {
 	n := t.find(name)
 	if n == nil || n.dir == nil {
@@ -46,7 +46,7 @@ func (n *node) describe(name string) File {
 	return file
 }
 
-// Open returns a regular file's content. Reading it fetches no chunk of another file.
+// Open returns a regular file's content. Reading the content fetches no chunks of other files.
 func (t *Tree) Open(name string) (*io.SectionReader, error) {
 	switch n := t.find(name); {
 	case n == nil:
@@ -65,7 +65,7 @@ func (t *Tree) Open(name string) (*io.SectionReader, error) {
 	}
 }
 
-// ReadAt is only for a SectionReader, which never reads past the end.
+// ReadAt must only be used through a SectionReader, which never reads past the end of the file.
 func (c content) ReadAt(dest []byte, fileOffset int64) (int, error) {
 	return c.readAt(dest, fileOffset, false)
 }

@@ -60,7 +60,8 @@ func (l servedLayer) String() string {
 	return text
 }
 
-// open changes l where another tool cannot write its tar, or its index cannot hold it.
+// open packs and opens the layer. It falls back to our format if the chosen tool cannot write the tar, and to a
+// streamed layer if the index cannot describe the tar. It updates l to match.
 func (l *servedLayer) open(t *testing.T) (*fs.Layer, []byte) {
 	t.Helper()
 	var packed bytes.Buffer
@@ -119,7 +120,8 @@ func extractWithContainerd(t *testing.T, lowers []string, mediaType string, blob
 	return upper, err
 }
 
-// comparison is a stack, mounted both ways. A layer that we decline is in neither.
+// comparison is one stack of layers, both extracted by containerd and mounted by this package. A declined layer
+// is left out of both.
 type comparison struct {
 	extracted, mounted string
 	compared           []servedLayer
@@ -142,7 +144,7 @@ func mountBothWays(t *testing.T, stack ...servedLayer) (c comparison) {
 		dir, err := extractWithContainerd(t, extracted, described.format.mediaType, blob)
 		require.NoError(t, err, "a layer was accepted that containerd refuses:\n%s", c.compared)
 		extracted = append(extracted, dir)
-		if described.way == native { // extracted as the daemon does it: on top of the mounted layers
+		if described.way == native { // extract on top of the mounted layers, as the daemon does
 			dir, err = extractWithContainerd(t, mounted, described.format.mediaType, blob)
 			require.NoError(t, err, "%s", c.compared)
 			next, err = fs.Extracted(tree, dir)
@@ -178,7 +180,7 @@ func requireSameAsExtracted(t *testing.T, stack ...servedLayer) comparison {
 	return c
 }
 
-// readAtRandom has several readers go for each file at once, while nothing is cached.
+// readAtRandom reads random parts of each file with several concurrent readers, while nothing is cached yet.
 func (c comparison) readAtRandom(t *testing.T) error {
 	var readers errgroup.Group
 	var visit func(name string)

@@ -13,15 +13,15 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// Content is one of a lazy layer's regular files, by its place in the index.
+// Content identifies a regular file of a lazy layer by its position in the index.
 type Content struct {
 	Layer *Layer
 	Entry int
 }
 
-// Compose returns a tree whose files have their contents in any number of lazy layers. It takes
-// each entry as it is: no name is a whiteout. Names are clean paths, and parents come first, starting
-// with ".". A regular file comes with its content, unless it is empty. Devices are refused.
+// Compose returns a tree whose files take their contents from any number of lazy layers. Entries are used
+// literally, so no name is treated as a whiteout. Names must be clean paths, and parents must come before their
+// children, starting with ".". Each non-empty regular file must come with its Content. Devices are rejected.
 func Compose(entries iter.Seq2[index.Entry, Content]) (*Tree, error) {
 	host, err := currentHost()
 	if err != nil {
@@ -45,7 +45,7 @@ type composition struct {
 	nodes map[string]*node // by path
 }
 
-// emptyFile stands in the index of no layer.
+// emptyFile is the content of every empty file. It belongs to no layer's index.
 var emptyFile = content{&Layer{}, &index.Entry{}}
 
 func (c *composition) add(entry index.Entry, stored Content) error {

@@ -14,30 +14,29 @@ import (
 
 const (
 	maxTransfer = 128 << 10
-	// pollTime is how long the next request is waited for without sleeping. A
-	// file's first use is a burst of requests, and in a virtual machine waking the
-	// server costs several times as much as answering.
+	// pollTime is how long the server polls for the next request before it sleeps. A file's first use causes a
+	// burst of requests, and in a virtual machine waking the server costs several times as much as answering.
 	pollTime = 150 * time.Microsecond
 	opRead   = 15
 )
 
-// connection carries requests between the kernel and go-fuse. go-fuse's own loop
-// always sleeps between two.
+// connection carries requests between the kernel and go-fuse. It replaces go-fuse's own loop, which always
+// sleeps between requests.
 type connection struct {
-	device   int // does not block
+	device   int // non-blocking
 	protocol *protocol
 	server   *fuse.ProtocolServer
 	loops    sync.WaitGroup
 }
 
-// poller is the one connection that may poll: that which was last asked.
+// poller is the only connection that may poll: the one that received the most recent request.
 var poller atomic.Pointer[connection]
 
 type message [maxTransfer + 4096]byte
 
 var messages = sync.Pool{New: func() any { return new([2]message) }}
 
-// serve returns a channel that is closed when the kernel has ended the connection.
+// serve starts answering requests. It returns a channel that is closed when the kernel has ended the connection.
 func serve(device int, answers *protocol, checkACLs bool) <-chan struct{} {
 	c := &connection{device: device, protocol: answers}
 	c.server = fuse.NewProtocolServer(c.protocol, &fuse.MountOptions{
@@ -47,7 +46,7 @@ func serve(device int, answers *protocol, checkACLs bool) <-chan struct{} {
 		EnableSymlinkCaching:     true,
 		ExplicitDataCacheControl: true,
 		ExtraCapabilities:        fuse.CAP_NO_OPENDIR_SUPPORT,
-		// go-fuse would answer EIO, which nobody would hear of and a step may ignore.
+		// Crash on a panic. By default go-fuse would answer EIO, which would go unreported and which a step may ignore.
 		PanicHandler: func(value any) fuse.Status { panic(value) },
 	})
 	c.loops.Go(c.loop)
@@ -61,8 +60,8 @@ func serve(device int, answers *protocol, checkACLs bool) <-chan struct{} {
 	return done
 }
 
-// loop answers requests until it meets one that may take long. It then leaves
-// the device to a successor.
+// loop answers requests until it gets a read that may be slow. It then starts a new loop to take further
+// requests, answers the read, and returns.
 func (c *connection) loop() {
 	buffers := messages.Get().(*[2]message)
 	defer messages.Put(buffers)
@@ -81,7 +80,7 @@ func (c *connection) loop() {
 	}
 }
 
-// receive returns nil once the tree is unmounted.
+// receive waits for the next request. It returns nil once the tree is unmounted.
 func (c *connection) receive(buffer *message) []byte {
 	for start := time.Now(); ; {
 		n, err := unix.Read(c.device, buffer[:])
@@ -94,7 +93,7 @@ func (c *connection) receive(buffer *message) []byte {
 		case !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) && !errors.Is(err, unix.ENOENT):
 			panic(fmt.Errorf("reading from /dev/fuse: %w", err))
 		case poller.Load() == c && time.Since(start) < pollTime:
-			_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // polling is only for a core that is idle
+			_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // yield, so that polling only uses an idle core
 		default:
 			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(c.device), Events: unix.POLLIN}}, -1)
 		}
@@ -107,6 +106,6 @@ func (c *connection) answer(request []byte, buffer *message) {
 		panic(fmt.Errorf("a FUSE request cannot be answered: %s", status))
 	}
 	if size > 0 {
-		_, _ = unix.Write(c.device, buffer[:size]) // the requester, or the mount, may have gone
+		_, _ = unix.Write(c.device, buffer[:size]) // can fail if the requester or the mount is gone
 	}
 }

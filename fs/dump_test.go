@@ -39,7 +39,7 @@ func extents(t *testing.T, path string, from int64) string {
 func dump(t *testing.T, root string) string {
 	t.Helper()
 	var text strings.Builder
-	firstName := map[uint64]string{} // by inode number alone, as BuildKit finds hard links
+	firstName := map[uint64]string{} // keyed by inode number alone, which is how BuildKit finds hard links
 	var walk func(dir string)
 	walk = func(dir string) {
 		for _, name := range list(t, filepath.Join(root, dir)) {

@@ -45,7 +45,7 @@ func Example() {
 	for _, file := range files {
 		fmt.Println(file.Name, file.Size)
 	}
-	motd, err := root.Open("/etc/motd") // only its chunk is fetched
+	motd, err := root.Open("/etc/motd") // only this file's chunk is fetched
 	if err != nil {
 		log.Panic(err)
 	}
@@ -58,7 +58,7 @@ func Example() {
 	// hello
 }
 
-// layerInMemory keeps the blob in memory. [fetch.Client.Registry] would give one in a registry.
+// layerInMemory opens a layer whose blob is in memory. For a blob in a registry, use [fetch.Client.Registry].
 func layerInMemory(name string, cache *fetch.Cache, files fstest.MapFS) *fs.Layer {
 	var archive, blob bytes.Buffer
 	writer := tar.NewWriter(&archive)

@@ -11,23 +11,25 @@ import (
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
-// witnessEvery leaves some chunks for the step itself to read. The others are in
-// the page cache by then, so only these show whether the profile still holds.
+// witnessEvery makes the warmer skip about one chunk in this many, so that the step reads it through FUSE. The
+// step's reads of warmed chunks hit the page cache and are not visible, so only the skipped chunks show whether
+// the access profile is still accurate.
 const witnessEvery = 16
 
-// Expected is a piece of a regular file that a replayed profile lists, or that is guessed.
+// Expected is a piece of a regular file that a step is likely to read, according to a replayed access profile
+// or a guess.
 type Expected struct {
-	// Layer is its place among the trees of [ExpectedFiles], and Path has no symlinks.
+	// Layer is the index of the file's tree among those passed to [ExpectedFiles]. Path contains no symlinks.
 	Layer int
 	Path  string
-	// Offset and Size are what [MountOptions.IsWarmer] should read, which may be nothing.
+	// Offset and Size give the range that the warmer (see [MountOptions.IsWarmer]) should read. Size may be zero.
 	Offset, Size int64
 
 	chunk int32
 	wave  byte
 }
 
-// ExpectedFiles returns those of a chain's trees, in about the order of their use.
+// ExpectedFiles returns the expected pieces of files in a chain's trees, roughly in the order of their use.
 func ExpectedFiles(trees []*Tree) (files []Expected) {
 	for i, tree := range trees {
 		for _, source := range tree.layers {

@@ -11,26 +11,25 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// extraction replays containerd's archive.Apply on a tree, entry by entry.
+// extraction simulates containerd's archive.Apply on a tree, entry by entry.
 type extraction struct {
 	tree  *Tree
 	layer *Layer
 	host  host
-	// upperOnly is set where Apply sees the layer's own directory, and not the
-	// merged view that a mounted overlay gives.
+	// upperOnly is set if Apply would see only the layer's own directory, and not the merged view of a mounted overlay.
 	upperOnly bool
-	// lenient gives the likeliest tree where the exact one is in doubt.
+	// lenient makes the extraction build the most likely tree, instead of failing, when the exact result is uncertain.
 	lenient bool
 
 	emptied       map[*node]bool // directories whose opaque marker was seen
-	globalHeaders map[place]bool // Apply counts their names as unpacked
+	globalHeaders map[place]bool // Apply treats the names of global headers as unpacked
 	allowedLabels map[index.Xattr]bool
 	directories   []listedDirectory
-	implied       int // directories
+	implied       int // the number of directories that the tar implies but does not list
 	linkLookups   int
 
-	// opened spares most entries the walk from the root. It has no path through
-	// a symlink, and is cleared if one of its directories is removed.
+	// opened caches directories by path, so that most entries skip the walk from the root. It holds no path
+	// that goes through a symlink, and is cleared if one of its directories is removed.
 	opened     map[string]*node // by path as the tar spells it, with a final slash
 	spareNodes []node
 }
@@ -43,14 +42,14 @@ type place struct {
 type listedDirectory struct {
 	node  *node
 	entry *index.Entry
-	// throughLink is set if its name may lead elsewhere by the end of the tar.
+	// throughLink is set if the entry's path goes through a symlink, and so may lead elsewhere by the end of the tar.
 	throughLink bool
 }
 
 func extract(tree *Tree, layer *Layer, host host, lenient bool) error {
 	x := extraction{
 		tree: tree, layer: layer, host: host, lenient: lenient,
-		// As root, containerd writes into the upper directory behind overlayfs's back.
+		// As root, containerd bypasses overlayfs and writes directly into the upper directory.
 		upperOnly: tree.parent != nil && !host.rootless,
 		emptied:   map[*node]bool{}, globalHeaders: map[place]bool{}, allowedLabels: map[index.Xattr]bool{}, opened: map[string]*node{},
 	}
@@ -70,7 +69,7 @@ func extract(tree *Tree, layer *Layer, host host, lenient bool) error {
 	return nil
 }
 
-// setTimes is Apply's last pass, which looks each listed directory up again.
+// setTimes simulates Apply's last pass, which looks up each listed directory again to set its times.
 func (x *extraction) setTimes(listed listedDirectory) error {
 	if listed.throughLink && !x.lenient {
 		r := x.resolver()
@@ -106,14 +105,14 @@ func (x *extraction) apply(entry *index.Entry) error {
 	if n.dir != nil {
 		n.dir.changedBy = x.layer
 		x.directories = append(x.directories, listedDirectory{n, entry, throughLink})
-		if parent.dir.depth < maxDepth && !throughLink { // what is in a deeper one takes the walk, which refuses it
+		if parent.dir.depth < maxDepth && !throughLink { // entries in a deeper directory must take the walk, which rejects them
 			x.opened[strings.TrimSuffix(entry.Name, "/")+"/"] = n
 		}
 	}
 	return x.setAttributes(n, entry)
 }
 
-// locate returns the directory that an entry goes into, and its name there.
+// locate returns the directory that an entry goes into, and the entry's name in that directory.
 func (x *extraction) locate(entryName string) (parent *node, name string, throughLink bool, err error) {
 	parentPath, name := path.Split(strings.TrimSuffix(entryName, "/"))
 	if name == "" || name == "." || name == ".." {
@@ -138,7 +137,7 @@ func (x *extraction) locate(entryName string) (parent *node, name string, throug
 	return parent, name, throughLink, checkName(name)
 }
 
-// newNode allocates in bulk: trees are built while a step waits to start.
+// newNode allocates nodes in bulk for speed, because a step waits while its trees are built.
 func (x *extraction) newNode() *node {
 	if len(x.spareNodes) == 0 {
 		x.spareNodes = make([]node, min(len(x.layer.entries), 256))
@@ -148,8 +147,8 @@ func (x *extraction) newNode() *node {
 	return n
 }
 
-// create returns the node for an entry, having removed what stood in its place.
-// It returns nil for an entry that leaves nothing.
+// create removes any existing file of that name, and returns the node for the entry. It returns nil for an
+// entry that creates no file.
 func (x *extraction) create(parent *node, name string, entry *index.Entry) (*node, error) {
 	existing := x.visible(parent, name)
 	if existing != nil && existing.dir != nil && entry.Type == tar.TypeDir {
@@ -160,7 +159,7 @@ func (x *extraction) create(parent *node, name string, entry *index.Entry) (*nod
 			return nil, err
 		}
 	}
-	if entry.Type == tar.TypeXGlobalHeader { // Apply ignores it only now, with its parents made and its name cleared
+	if entry.Type == tar.TypeXGlobalHeader { // Apply skips it only after making its parents and removing its name
 		x.globalHeaders[place{parent, name}] = true
 		return nil, nil
 	}
@@ -197,7 +196,7 @@ func (x *extraction) create(parent *node, name string, entry *index.Entry) (*nod
 	return n, nil
 }
 
-// visible is the node that Apply's lstat would find.
+// visible returns the node that Apply's lstat would find.
 func (x *extraction) visible(dir *node, name string) *node {
 	if x.upperOnly {
 		return ownChild(dir, name)
@@ -205,7 +204,7 @@ func (x *extraction) visible(dir *node, name string) *node {
 	return lookup(dir, name)
 }
 
-// copyUp returns this tree's own node for n, the visible node of that name.
+// copyUp returns this tree's own node for n, the node visible under name. It copies n if n belongs to a lower tree.
 func (x *extraction) copyUp(parent *node, name string, n *node) *node {
 	if parent.dir.children[name].node == n {
 		return n
@@ -226,7 +225,7 @@ func (x *extraction) makeDirectory(parent *node, name string) *node {
 	if parent.mode&unix.S_ISGID != 0 {
 		n.gid = parent.gid
 	}
-	// Through an overlay, a directory that takes a whiteout's place is opaque.
+	// overlayfs makes a directory opaque if the directory replaces a whiteout.
 	_, overWhiteout := parent.dir.children[name]
 	n.dir.opaque = overWhiteout && x.tree.parent != nil
 	parent.modTime = x.tree.created

@@ -12,15 +12,14 @@ import (
 
 const capabilityXattr = "security.capability"
 
-// setAttributes does what Apply's chown, setxattr, chmod and utimes do. For a
-// hard link they reach the shared node.
+// setAttributes simulates Apply's chown, setxattr, chmod and utimes. For a hard link, they change the shared node.
 func (x *extraction) setAttributes(n *node, entry *index.Entry) error {
 	if !x.host.canOwn(entry.UID, entry.GID) {
 		return fmt.Errorf("its owner %d:%d is outside the user namespace", entry.UID, entry.GID)
 	}
 	n.uid, n.gid = entry.UID, entry.GID
 	if n.dir == nil && len(n.xattrs) > 0 {
-		n.removeXattr(capabilityXattr) // chown drops it
+		n.removeXattr(capabilityXattr) // chown removes file capabilities
 	}
 	for _, xattr := range entry.Xattrs {
 		if err := x.applyXattr(n, xattr); err != nil && !x.lenient {
@@ -34,8 +33,8 @@ func (x *extraction) setAttributes(n *node, entry *index.Entry) error {
 	return nil
 }
 
-// applyXattr stores an attribute, drops one that Apply or the kernel ignores,
-// and refuses one that the kernel would reject.
+// applyXattr stores an extended attribute. It drops an attribute that Apply or the kernel ignores, and returns
+// an error for an attribute that the kernel would reject.
 func (x *extraction) applyXattr(n *node, xattr index.Xattr) error {
 	const maxValue, capabilityV2, capabilityV3 = 64 << 10, 20, 24
 	namespace, rest, dotted := strings.Cut(xattr.Name, ".")
@@ -58,7 +57,7 @@ func (x *extraction) applyXattr(n *node, xattr index.Xattr) error {
 			x.allowedLabels[xattr] = true
 		}
 	case namespace != "user" || n.dir == nil && !n.is(unix.S_IFREG):
-		return nil // a local filesystem supports no others
+		return nil // disk filesystems support no other attributes
 	case strings.HasPrefix(xattr.Name, x.host.overlayPrefix()):
 		return x.applyOverlayXattr(n, xattr)
 	}
@@ -66,14 +65,15 @@ func (x *extraction) applyXattr(n *node, xattr index.Xattr) error {
 	return nil
 }
 
-// applyOverlayXattr takes an attribute in the namespace of a rootless overlayfs.
+// applyOverlayXattr handles an attribute in the namespace that rootless overlayfs uses for itself.
 func (x *extraction) applyOverlayXattr(n *node, xattr index.Xattr) error {
 	if x.tree.parent == nil { // a base layer is written straight to its directory
 		if x.host.changesLookups(xattr, true) {
 			return errors.New("overlayfs would act on it")
 		}
 	} else {
-		// overlayfs escapes the name since Linux 6.7. Before, it ignored the attribute, and hides an escaped one.
+		// Since Linux 6.7, overlayfs stores the attribute under an escaped name. Older kernels ignore the
+		// attribute, but they also hide an escaped name, so escaping is right for both.
 		prefix := x.host.overlayPrefix()
 		if xattr.Name = prefix + overlayEscape + xattr.Name[len(prefix):]; len(xattr.Name) > unix.NAME_MAX {
 			return nil
@@ -92,7 +92,7 @@ func (a *attributes) xattr(name string) (value string, ok bool) {
 	return "", false
 }
 
-// removeXattrs and setXattr copy the slice, which a lower tree may share.
+// removeXattrs and setXattr copy the slice before changing it, because a lower tree may share it.
 func (a *attributes) removeXattrs(matches func(index.Xattr) bool) {
 	a.xattrs = slices.DeleteFunc(slices.Clone(a.xattrs), matches)
 }

@@ -7,18 +7,18 @@ import (
 	"strings"
 )
 
-// Limits on what a few bytes of a tar can cost. They stand far above real layers.
+// These limits keep a small tar from using a lot of time or memory. They are far above what real layers need.
 const (
 	maxDepth              = 512
 	maxImpliedDirectories = 1 << 18
 )
 
-// resolver finds paths in what Apply can see.
+// resolver returns a resolver that sees the same files as Apply.
 func (x *extraction) resolver() *resolver {
 	return &resolver{root: x.tree.root, child: x.visible, lookups: &x.linkLookups}
 }
 
-// resolveDirectory returns the names that lead to a directory, and whether a symlink was on the way.
+// resolveDirectory returns the components of a directory's resolved path, and whether the path went through a symlink.
 func (x *extraction) resolveDirectory(dirPath string) (names []string, throughLink bool, err error) {
 	r := x.resolver()
 	names, err = r.resolve(dirPath)
@@ -33,8 +33,8 @@ func (x *extraction) resolveDirectory(dirPath string) (names []string, throughLi
 	return components(insideRoot(dirPath)), true, nil
 }
 
-// openDirectory returns this tree's own directory for resolved names, and makes
-// the directories that the tar only implies.
+// openDirectory returns this tree's own directory at a resolved path. It creates any directories that the tar
+// implies but does not list.
 func (x *extraction) openDirectory(names []string) (*node, error) {
 	if len(names) > maxDepth && !x.lenient {
 		return nil, fmt.Errorf("its depth of %d directories exceeds the limit of %d", len(names), maxDepth)
@@ -64,8 +64,8 @@ func (x *extraction) openDirectory(names []string) (*node, error) {
 	return dir, nil
 }
 
-// inherit gives an implied directory the attributes of the same path in the
-// nearest lower layer that has it, as Apply does when it cannot see that layer.
+// inherit gives an implied directory the attributes of the same path in the nearest lower layer that has the
+// path. Apply does this when it cannot see the lower layers through an overlay.
 func (x *extraction) inherit(dir *node, names []string) error {
 	if !x.upperOnly {
 		return nil

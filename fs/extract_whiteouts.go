@@ -11,14 +11,14 @@ const (
 	opaqueMarker   = ".wh..opq" // after the prefix
 )
 
-// errUndoesItself covers tars whose result depends on Apply's bookkeeping by path.
+// errUndoesItself rejects tars whose result depends on how Apply tracks unpacked files by path.
 var errUndoesItself = errors.New("it removes something that earlier entries of the same layer made or went through")
 
 func (x *extraction) applyWhiteout(dir *node, name string) error {
 	own, isOwn := dir.dir.children[name]
 	switch {
 	case name == opaqueMarker && x.upperOnly:
-		dir.dir.opaque = true // on the root, overlayfs ignores it
+		dir.dir.opaque = true // overlayfs ignores this on the root directory
 		return nil
 	case name == opaqueMarker:
 		if x.emptied[dir] {

@@ -13,9 +13,9 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// Extracted returns the tree of an overlayfs directory that is on disk already,
-// and does not change. It is there for [Stack] to build on, and not to be mounted.
-// A directory is read only when a layer above looks into it.
+// Extracted returns the tree of an overlayfs directory that is already on disk and will not change. The tree is
+// only for [Stack] to build on, and must not be mounted. Each directory is read only when a layer above looks
+// into it.
 func Extracted(parent *Tree, dir string) (*Tree, error) {
 	host, err := currentHost()
 	if err != nil {
@@ -39,7 +39,7 @@ type diskTree struct {
 	err error // the first failure, after which the tree is incomplete
 }
 
-// diskError returns why a tree that this one stands on could not be read.
+// diskError returns the error, if any, from reading an extracted layer at or below this tree.
 func (t *Tree) diskError() error {
 	for ; t != nil; t = t.parent {
 		if t.disk != nil {
@@ -125,7 +125,7 @@ func (d *diskTree) stat(name string) (n *node, opaque bool, err error) {
 	return n, opaque, nil
 }
 
-// fill serves a layer above that has a hard link to one of these files.
+// fill reads a file from disk, which is needed when a layer above has a hard link to the file.
 func (d *diskTree) fill(dest []byte, entry *index.Entry, fileOffset int64, _ bool) error {
 	file, err := os.OpenFile(filepath.Join(d.dir, entry.Name), os.O_RDONLY|unix.O_NOATIME, 0)
 	if err != nil {

@@ -16,12 +16,12 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// format is a kind of blob, as its makers' own code writes it.
+// format is a blob format, written by the code of the tool that defines it.
 type format struct {
 	name, mediaType string
 	// pack returns no digest if the format has no index.
 	pack func(blob io.Writer, archive []byte) (digest.Digest, error)
-	// coarse is set if its index has only whole seconds, and no access times.
+	// coarse is set if the format's index has only whole seconds, and no access times.
 	coarse bool
 }
 

@@ -8,14 +8,14 @@ import (
 )
 
 const (
-	// forever is how long the kernel may cache anything: a tree never changes.
+	// forever is how long the kernel may cache anything, because a tree never changes.
 	forever   = 10 * 365 * 24 * time.Hour
 	blockSize = 4096
 )
 
-// protocol answers the kernel. Node IDs are indexes into the tree, so there is
-// nothing to track and nothing to forget. Open, OpenDir, Flush and Lseek are
-// left at ENOSYS, after which the kernel handles them alone and keeps its caches.
+// protocol answers the kernel's FUSE requests. Node IDs are indexes into the tree, so lookups need no tracking
+// and Forget has nothing to do. Open, OpenDir, Flush and Lseek return ENOSYS, after which the kernel handles
+// them by itself and keeps its caches.
 type protocol struct {
 	fuse.RawFileSystem
 	tree       *Tree
@@ -54,7 +54,7 @@ func (p *protocol) isWarmer(thread uint32) bool {
 	return p.options.IsWarmer != nil && p.options.IsWarmer(thread)
 }
 
-// fillEntry takes nil for a missing name, which the kernel then caches too.
+// fillEntry fills the reply to a lookup. n is nil for a missing name, and the kernel caches that result too.
 func (p *protocol) fillEntry(out *fuse.EntryOut, n *node) {
 	out.SetEntryTimeout(forever)
 	if n != nil {
@@ -93,13 +93,13 @@ func (p *protocol) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fuse.
 	return []byte(p.node(in.NodeId).target), fuse.OK
 }
 
-// Read ignores interrupts: EINTR would reach a process that maps the file as
-// SIGBUS. The source bounds the wait instead.
+// Read ignores interrupts, because a process that has mapped the file would get SIGBUS from EINTR. The source's
+// timeout limits the wait instead.
 func (p *protocol) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
 	warming := p.isWarmer(in.Pid)
 	n, err := p.node(in.NodeId).content.readAt(buffer[:in.Size], int64(in.Offset), warming)
 	if err != nil {
-		if p.options.OnReadError != nil && !warming { // whoever really needs the bytes asks again
+		if p.options.OnReadError != nil && !warming { // a process that needs the bytes will read them again
 			p.options.OnReadError(err)
 		}
 		return nil, fuse.EIO
@@ -123,7 +123,7 @@ func (p *protocol) ReadDirPlus(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.Dir
 	return fuse.OK
 }
 
-// list offers a directory's entries from the requested offset until add declines.
+// list passes a directory's entries to add, starting at the requested offset, until add returns false.
 func (p *protocol) list(in *fuse.ReadIn, add func(fuse.DirEntry, *node) bool) {
 	dir := p.node(in.NodeId)
 	names := dir.dir.names()

@@ -17,18 +17,18 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// tarOfLines takes a line for each entry: its type flag, its name, and ">" before a link's target.
+// tarOfLines builds a tar from one line per entry: the type flag, the name, and for a link ">" and the target.
 func tarOfLines(text string) []byte {
 	var archive bytes.Buffer
 	writer := tar.NewWriter(&archive)
 	for line := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == '\n' }) {
 		name, link, _ := strings.Cut(line[1:], ">")
-		_ = writer.WriteHeader(&tar.Header{Typeflag: line[0], Name: name, Linkname: link}) // what tar cannot hold is left out
+		_ = writer.WriteHeader(&tar.Header{Typeflag: line[0], Name: name, Linkname: link}) // skip entries that tar cannot encode
 	}
 	return archive.Bytes()
 }
 
-// FuzzTree wants every stack to end in a refusal, or in a tree of plain names.
+// FuzzTree checks that every stack of layers is either rejected or gives a tree with only valid file names.
 func FuzzTree(f *testing.F) {
 	f.Add("5d\n0d/f\n2l>d\n1h>d/f\n\n0l/g\n0d/.wh.f\n0d/.wh..wh..opq\n2loop>loop\n\n0../x/./y\n1d/h>/h\n6p")
 	scratch := filepath.Join(f.TempDir(), "layer.tar")

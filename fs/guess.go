@@ -9,31 +9,31 @@ import (
 )
 
 const (
-	// freeLookups in one directory lead to no guess: any step has a few.
+	// freeLookups is the number of lookups in a directory that cause no guess, because every step makes a few.
 	freeLookups = 8
 	minGuesses  = 16
 	maxGuesses  = 1024
-	// namesPerGuess bounds the search where few names have the right extension.
+	// namesPerGuess limits how many names are searched per guess, for directories where few have the right extension.
 	namesPerGuess = 8
 )
 
-// guesser is read-ahead for names. It expects a step that opens many files of a
-// directory to go on with those that sort next and have the same extension.
+// guesser is read-ahead for file names. When a step opens many files in a directory, the guesser predicts that
+// the step will continue with the files that sort next and have the same extension.
 type guesser struct {
 	mu     sync.Mutex
 	trails map[*directory]*trail
 }
 
-// trail follows a step through one directory, by positions in its sorted names.
+// trail tracks a step's lookups in one directory, by position in the directory's sorted names.
 type trail struct {
 	lookups int
 	guessed []bool
-	// The last guesses were wanted from start on, and reached end.
+	// The last round aimed for wanted guesses, and searched the positions from start to end.
 	start, end, wanted int
 }
 
-// after takes in a lookup that the kernel had to ask for, and returns the files
-// that it makes likely. No file is returned twice.
+// after records a lookup that missed the kernel's cache, and returns the files that are likely to be opened
+// next. No file is returned twice.
 func (g *guesser) after(dir *directory, name string) (files []Expected) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -65,8 +65,8 @@ func (g *guesser) after(dir *directory, name string) (files []Expected) {
 	return files
 }
 
-// guessed has a file read only if it is small and here already, so that a wrong
-// guess costs no request.
+// guessed returns the Expected for a guessed file. It asks for the content to be read only if the file is small
+// and already on this machine, so that a wrong guess costs no request.
 func guessed(path string, c content, isWitness bool) Expected {
 	file := Expected{Path: path}
 	if c.entry.Size == 0 || !c.isQuick() {
@@ -81,8 +81,8 @@ func guessed(path string, c content, isWitness bool) Expected {
 	return file
 }
 
-// moveTo doubles the guesses for a step that has gone through the last ones,
-// and starts small again for one that jumps.
+// moveTo starts a round of guesses at a position. It doubles the number of guesses if the step has worked
+// through the previous ones, and goes back to the minimum if the step has jumped elsewhere.
 func (t *trail) moveTo(at int) {
 	wanted := minGuesses
 	if t.end <= at && at < t.end+(t.end-t.start) {

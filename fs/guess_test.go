@@ -18,7 +18,7 @@ const iconCount = 1000
 
 func icon(i int) string { return fmt.Sprintf("lib/icons/%04d.js", i) }
 
-// iconMount plays both a step and the warmer that follows the server's guesses.
+// iconMount acts as both a step and the warmer that follows the server's guesses.
 type iconMount struct {
 	t       *testing.T
 	dir     string
@@ -51,7 +51,7 @@ func (m *iconMount) read(path string) {
 	require.Equal(m.t, "content of "+path, string(content))
 }
 
-// warm returns the guesses that the step has just caused.
+// warm reads the files that the server has just guessed, as the warmer would, and returns them.
 func (m *iconMount) warm() (files []fs.Expected) {
 	select {
 	case files = <-m.guesses:

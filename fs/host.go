@@ -15,11 +15,11 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// host is what about this process changes the result of an extraction.
+// host holds the properties of this process that affect the result of an extraction.
 type host struct {
 	rootless   bool
 	uids, gids []user.IDMap
-	// checkLabel returns why an attribute under "security." cannot be set.
+	// checkLabel returns an error if an attribute under "security." cannot be set.
 	checkLabel func(index.Xattr) error
 }
 
@@ -37,18 +37,19 @@ var currentHost = sync.OnceValues(func() (h host, err error) {
 	return h, nil
 })
 
-// usualHost stands for a process that cannot be asked.
+// usualHost returns a typical host, for predicting the result in another process whose properties are unknown.
 func usualHost(rootless bool) host {
 	ids := []user.IDMap{{Count: 1 + 65536}}
 	return host{rootless, ids, ids, func(label index.Xattr) error {
-		if rootless && label.Name != "security.selinux" { // which SELinux may let any owner set
+		if rootless && label.Name != "security.selinux" { // SELinux may let any owner set its label
 			return errors.New("only root can set it")
 		}
 		return nil
 	}}
 }
 
-// tryLabel asks the kernel, whose security modules decide who may set which value.
+// tryLabel tries to set the label on an in-memory file, because the kernel's security modules decide who may
+// set which value.
 func tryLabel(label index.Xattr) error {
 	file, err := unix.MemfdCreate("label", unix.MFD_CLOEXEC)
 	if err != nil {
@@ -65,7 +66,7 @@ func (h host) canOwn(uid, gid uint32) bool {
 	return !h.rootless || mapped(h.uids, int64(uid)) && mapped(h.gids, int64(gid))
 }
 
-// overlayPrefix starts the names of overlayfs's own extended attributes.
+// overlayPrefix returns the prefix of overlayfs's own extended attributes.
 func (h host) overlayPrefix() string {
 	if h.rootless {
 		return "user.overlay."
@@ -73,19 +74,19 @@ func (h host) overlayPrefix() string {
 	return "trusted.overlay."
 }
 
-// overlayEscape follows that prefix in an attribute that overlayfs only passes on.
+// overlayEscape follows overlayPrefix in an escaped attribute, which overlayfs passes on without acting on it.
 const overlayEscape = "overlay."
 
 func (h host) opaqueXattr() string { return h.overlayPrefix() + "opaque" }
 
-// isOverlays reports whether overlayfs hides an attribute, and leaves it out of a copy-up.
+// isOverlays reports whether an attribute belongs to overlayfs, which hides it and leaves it out of a copy-up.
 func (h host) isOverlays(xattr index.Xattr) bool {
 	kind, ok := strings.CutPrefix(xattr.Name, h.overlayPrefix())
 	return ok && !strings.HasPrefix(kind, overlayEscape)
 }
 
-// changesLookups reports whether an attribute makes overlayfs find files in a way that
-// trees do not reproduce. Its others, such as "origin" and "impure", mean nothing in a lower layer.
+// changesLookups reports whether an attribute makes overlayfs find files in a way that a Tree does not
+// reproduce. The other overlayfs attributes, such as "origin" and "impure", have no effect in a lower layer.
 func (h host) changesLookups(xattr index.Xattr, inBaseLayer bool) bool {
 	kind, ok := strings.CutPrefix(xattr.Name, h.overlayPrefix())
 	return ok && (kind == "metacopy" || kind == "whiteout" || kind == "redirect" && !inBaseLayer)

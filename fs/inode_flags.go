@@ -7,11 +7,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// fsGetXattr is FS_IOC_FSGETXATTR, which reads 28 bytes. Its direction bits, which differ between architectures, are those of FS_IOC_GETFLAGS.
+// fsGetXattr is FS_IOC_FSGETXATTR, which reads 28 bytes. The direction bits differ between architectures, so
+// they are copied from FS_IOC_GETFLAGS.
 const fsGetXattr = unix.FS_IOC_GETFLAGS&0xe000_0000 | 28<<16 | 'X'<<8 | 31
 
-// inodeFlagsOnDisk returns what lsattr would show of a file extracted into dir.
-// It has none of the flags that a copy-up would go on to set.
+// inodeFlagsOnDisk returns the flags that lsattr would show for a file extracted into dir. The result includes
+// no flag that overlayfs would set on the new file in a copy-up.
 func inodeFlagsOnDisk(dir string) uint32 {
 	const compressed, extents, noCopyOnWrite = 0x4, 0x8_0000, 0x80_0000
 	fd, err := unix.Open(dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
@@ -19,17 +20,17 @@ func inodeFlagsOnDisk(dir string) uint32 {
 		return 0
 	}
 	defer unix.Close(fd)
-	flags, _ := unix.IoctlGetUint32(fd, unix.FS_IOC_GETFLAGS) // a filesystem without flags has none
+	flags, _ := unix.IoctlGetUint32(fd, unix.FS_IOC_GETFLAGS) // zero if the filesystem does not support flags
 	return flags & (compressed | extents | noCopyOnWrite)
 }
 
-// Ioctl answers lsattr, and overlayfs, which asks the same once for each copy-up.
+// Ioctl answers the queries for inode flags that lsattr makes, and that overlayfs makes once for each copy-up.
 func (p *protocol) Ioctl(_ <-chan struct{}, in *fuse.IoctlIn, _ []byte, _ *fuse.IoctlOut, reply []byte) fuse.Status {
 	clear(reply)
 	switch {
 	case in.Cmd == unix.FS_IOC_GETFLAGS && len(reply) >= 4:
 		binary.NativeEndian.PutUint32(reply, p.inodeFlags)
-	case in.Cmd == fsGetXattr: // no project, no hints
+	case in.Cmd == fsGetXattr: // reply with zeros: no project ID and no hints
 	default:
 		return fuse.Status(unix.ENOTTY)
 	}

@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// inodesTaken lists the numbers of this process's mounts, in order. They are used again, or
-// a server that lives long would run out of those that fit 32 bits.
+// inodesTaken lists, in order, the ranges of inode numbers that this process's mounts use. Released ranges are
+// reused, because a long-lived server would otherwise run out of numbers that fit in 32 bits.
 var inodesTaken struct {
 	sync.Mutex
 	ranges []inodeRange
@@ -17,9 +17,9 @@ var inodesTaken struct {
 
 type inodeRange struct{ start, end uint64 }
 
-// reserveInodes returns the first of count numbers that no other mount of this process
-// has, nor any file on the disk that holds dir. overlayfs passes each layer's numbers on,
-// and BuildKit takes two files with one number for hard links, whatever their devices.
+// reserveInodes reserves count inode numbers and returns the first. No other mount of this process uses them,
+// and no file on the disk that holds dir. This matters because overlayfs passes on each layer's inode numbers,
+// and BuildKit treats two files with the same number as hard links, even on different devices.
 func reserveInodes(dir string, count int) (first uint64, release func()) {
 	first = pastDisksInodes(filepath.Dir(dir))
 	inodesTaken.Lock()
@@ -37,7 +37,8 @@ func reserveInodes(dir string, count int) (first uint64, release func()) {
 	}
 }
 
-// pastDisksInodes stays within 32 bits where it can, since old programs cannot stat a file beyond.
+// pastDisksInodes returns an inode number above all those of the disk that holds dir. It stays within 32 bits
+// where it can, because old programs cannot stat a file with a larger number.
 func pastDisksInodes(dir string) uint64 {
 	const roomToGrow, farOff = 1 << 31, 1 << 48
 	var disk unix.Statfs_t
@@ -47,7 +48,7 @@ func pastDisksInodes(dir string) uint64 {
 	switch disk.Type {
 	case unix.EXT4_SUPER_MAGIC:
 		return max(roomToGrow, 2*disk.Files)
-	case unix.XFS_SUPER_MAGIC: // a number is a place on the disk, in 256 bytes or more, rounded up to twice that at most
+	case unix.XFS_SUPER_MAGIC: // a number is a disk offset in units of 256 bytes or more, at most doubled by rounding
 		return max(roomToGrow, disk.Blocks*uint64(disk.Bsize)/64)
 	}
 	return farOff

@@ -17,14 +17,14 @@ type Layer struct {
 // files holds the contents of a layer's regular files.
 type files interface {
 	io.Closer
-	// fill reads all of dest, which lies within the file.
+	// fill fills all of dest from the file. The range must lie within the file.
 	fill(dest []byte, entry *index.Entry, fileOffset int64, warming bool) error
 }
 
 // Close stops the layer's requests, and releases its files.
 func (l *Layer) Close() error { return l.files.Close() }
 
-// content is where a regular file's bytes are.
+// content says where a regular file's bytes are stored.
 type content struct {
 	layer *Layer
 	entry *index.Entry
@@ -42,7 +42,7 @@ func (c content) readAt(dest []byte, fileOffset int64, warming bool) (int, error
 	return len(dest), nil
 }
 
-// isQuick reports whether a read takes less time than handing it to another thread.
+// isQuick reports whether reading the file takes less time than handing the read to another thread.
 func (c content) isQuick() bool {
 	const maxSize = 32 << 10
 	chunks := c.layer.Chunks()

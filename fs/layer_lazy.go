@@ -9,17 +9,17 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// decodeLead is how many chunks the decoding of a large file runs ahead of its reader.
+// decodeLead is how many chunks of a large file are decoded ahead of the reader.
 const decodeLead = 2
 
-// Chunks is the inside of a lazy layer.
+// Chunks gives access to a lazy layer's index and chunks.
 type Chunks struct {
 	Index *index.Index
 	*fetch.Reader
 }
 
-// OpenLayer fetches and verifies a blob's index, and nothing else. Errors,
-// those of later reads included, call the layer by name.
+// OpenLayer fetches and verifies a blob's index, and nothing else. name identifies the layer in errors,
+// including those of later reads.
 func OpenLayer(ctx context.Context, name string, source fetch.Source, ref index.Ref, cache *fetch.Cache) (*Layer, error) {
 	verified, err := index.OpenAny(fetch.ReaderAt(ctx, source), ref)
 	if err != nil {
@@ -28,7 +28,7 @@ func OpenLayer(ctx context.Context, name string, source fetch.Source, ref index.
 	return &Layer{name, verified.Entries, &Chunks{verified, fetch.NewReader(name, source, layout(verified.Chunks), cache)}}, nil
 }
 
-// Chunks returns nil unless the layer came from [OpenLayer].
+// Chunks returns the layer's chunks, or nil if the layer did not come from [OpenLayer].
 func (l *Layer) Chunks() *Chunks {
 	chunks, _ := l.files.(*Chunks)
 	return chunks
@@ -51,7 +51,8 @@ func (c *Chunks) fill(dest []byte, entry *index.Entry, fileOffset int64, warming
 			clear(dest[:zeros])
 			dest, fileOffset = dest[zeros:], fileOffset+zeros
 		}
-		// A read that starts with a chunk is usually one of a series; a page fault rarely does.
+		// Decode ahead if the read begins at the start of a chunk. Sequential reads usually do, and page faults
+		// rarely do.
 		if ahead := i + decodeLead; fileOffset == chunks[i].FileOffset && ahead < len(chunks) && !warming {
 			c.DecodeAhead(first + ahead)
 		}
@@ -64,7 +65,7 @@ func (c *Chunks) fill(dest []byte, entry *index.Entry, fileOffset int64, warming
 	return nil
 }
 
-// layout shows an index's chunks to fetch, which does not know the format.
+// layout adapts an index's chunks to fetch.Layout, because package fetch does not know the layer format.
 type layout []index.Chunk
 
 func (l layout) Len() int { return len(l) }

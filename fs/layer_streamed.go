@@ -11,16 +11,16 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// StreamLayer decompresses a blob that has no index into the empty file, and
-// lists it on the way. It returns a layer, which then owns the file, only if
-// the tar matches its diff ID. Without a diff ID, blob must verify itself.
+// StreamLayer decompresses a blob that has no index into file, which must be empty, and lists the tar's entries
+// as it goes. It returns a layer only if the tar matches diffID, and the layer then owns the file. If diffID is
+// empty, the blob reader must do its own verification.
 func StreamLayer(name string, blob io.Reader, diffID digest.Digest, file *os.File) (*Layer, error) {
 	archive := index.Decompress(blob)
 	defer archive.Close()
 	return listTar(name, io.TeeReader(archive, file), diffID, file)
 }
 
-// ReopenLayer verifies a file that [StreamLayer] has filled, and reads from it again.
+// ReopenLayer verifies a file that [StreamLayer] has written, and returns a layer that reads from it.
 func ReopenLayer(name string, diffID digest.Digest, file *os.File) (*Layer, error) {
 	return listTar(name, io.NewSectionReader(file, 0, math.MaxInt64), diffID, file)
 }

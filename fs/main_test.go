@@ -20,14 +20,14 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// These tests read their own mounts. They do so with plain system calls or
-// other processes: an os.File could deadlock the runtime.
+// These tests read their own mounts. They use plain system calls or other processes to do so, because an
+// os.File could deadlock the runtime.
 func TestMain(m *testing.M) {
 	if path := os.Getenv(mappedFileVariable); path != "" {
 		printMapped(path)
 		return
 	}
-	if flag.Parse(); flag.Lookup("test.fuzz").Value.String() != "" { // no fuzz target mounts
+	if flag.Parse(); flag.Lookup("test.fuzz").Value.String() != "" { // fuzz targets do not mount anything
 		os.Exit(m.Run())
 	}
 	harness.MainWithMounts(m.Run)
@@ -69,7 +69,7 @@ func serve(t *testing.T, tree *fs.Tree, options fs.MountOptions) string {
 	return dir
 }
 
-// overlayOf is the mount that containerd's snapshotter gives for lowers, lowest first.
+// overlayOf returns the mount that containerd's snapshotter would give for lowers, which are listed lowest first.
 func overlayOf(t *testing.T, lowers []string, upper string) []mount.Mount {
 	t.Helper()
 	if len(lowers) == 0 {

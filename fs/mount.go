@@ -14,16 +14,16 @@ import (
 
 // MountOptions changes how a tree is served.
 type MountOptions struct {
-	// HonorPrivileges lets set-ID bits and device nodes take effect, as they do
-	// in an extracted directory. Use it only where other users cannot reach.
+	// HonorPrivileges lets set-ID bits and device nodes take effect, as they do in an extracted directory. Use
+	// it only for a mount that other users cannot reach.
 	HonorPrivileges bool
-	// OnReadError learns why a read fails, before the reader gets its bare EIO.
+	// OnReadError is called with the cause of a failed read, before the reader gets EIO.
 	OnReadError func(error)
-	// IsWarmer reports whether a thread only reads [ExpectedFiles] into the page
-	// cache. Its reads are not taken for use, and their errors go unreported.
+	// IsWarmer reports whether a thread is a warmer, which only reads [ExpectedFiles] into the page cache. A
+	// warmer's reads are not recorded as use of a file, and their errors are not reported.
 	IsWarmer func(thread uint32) bool
-	// OnGuess learns which files are likely to be opened soon, for that thread to
-	// read too. It must not block.
+	// OnGuess is called with files that are likely to be opened soon, so that a warmer can read them too. It
+	// must not block.
 	OnGuess func([]Expected)
 }
 
@@ -33,8 +33,8 @@ type Server struct {
 	done <-chan struct{}
 }
 
-// Mount serves tree at dir, read-only. Root, also of a user namespace, mounts
-// directly; any other user needs fusermount3.
+// Mount serves tree at dir, read-only. Root mounts directly, even in a user namespace. Any other user needs
+// fusermount3.
 func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
 	mount, isRoot := mountWithHelper, os.Geteuid() == 0
 	if isRoot {
@@ -50,8 +50,9 @@ func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
 		RawFileSystem: fuse.NewDefaultRawFileSystem(), tree: tree, options: options, guesser: &guesser{trails: map[*directory]*trail{}},
 		firstInode: firstInode, inodeFlags: inodeFlags,
 	}
-	// Checking ACLs costs a request for each file, so only a tree that has one pays. Under
-	// fusermount3, it would also turn on permission checks, against the only user who can enter.
+	// Checking ACLs costs a request for each file, so enable it only for a tree that has an ACL. Leave it off
+	// under fusermount3, where it would also turn on permission checks against the only user who can access the
+	// mount.
 	done := serve(device, answers, tree.hasACLs && isRoot)
 	go func() {
 		<-done

@@ -12,7 +12,7 @@ import (
 // node is an inode. It does not change once its tree is finished.
 type node struct {
 	attributes
-	id      uint64 // zero if the kernel is not to see the node
+	id      uint64 // zero if the node is hidden from the kernel
 	links   uint32
 	device  uint32
 	target  string     // of a symlink
@@ -31,12 +31,12 @@ type directory struct {
 	depth    int // the root has 0
 	name     string
 	children map[string]child
-	// list fills children on first use. Only a directory on disk has it.
+	// list fills children on first use. It is set only for a directory on disk.
 	list func()
 	// lower is the next directory down that overlayfs merges into this one.
 	lower  *node
 	opaque bool
-	// changedBy is the last layer that added anything at or below here.
+	// changedBy is the last layer that added anything in this directory or below it.
 	changedBy *Layer
 
 	sortOnce    sync.Once
@@ -62,7 +62,8 @@ func newDirectory(parent *node, name string, attrs attributes) *node {
 	return &node{attributes: attrs, dir: dir}
 }
 
-// listed is children, for a directory that may belong to a lower tree.
+// listed returns children, reading them from disk first if needed. Use it for a directory that may belong to a
+// lower tree.
 func (d *directory) listed() map[string]child {
 	if d.list != nil {
 		d.list()
@@ -70,11 +71,10 @@ func (d *directory) listed() map[string]child {
 	return d.children
 }
 
-// ownChild finds a name in one layer's directory, where a whiteout is a device.
+// ownChild finds a name in one layer's directory, ignoring lower layers. It returns a whiteout as a device node.
 func ownChild(dir *node, name string) *node { return dir.dir.listed()[name].node }
 
-// lookup finds a name as overlayfs would, in dir and the directories below it.
-// dir may be nil.
+// lookup finds a name as overlayfs would, in dir and the lower directories merged into it. dir may be nil.
 func lookup(dir *node, name string) *node {
 	for ; dir != nil; dir = dir.dir.lower {
 		if c, ok := dir.dir.listed()[name]; ok {
@@ -87,7 +87,7 @@ func lookup(dir *node, name string) *node {
 	return nil
 }
 
-// lookupDirectory is lookup, but nil for anything that would not be merged.
+// lookupDirectory is like lookup, but returns nil for anything but a directory, because only directories are merged.
 func lookupDirectory(dir *node, name string) *node {
 	if n := lookup(dir, name); n != nil && n.dir != nil {
 		return n
@@ -105,7 +105,7 @@ func mergedNames(dir *node) []string {
 	return slices.DeleteFunc(slices.Compact(names), func(name string) bool { return lookup(dir, name) == nil })
 }
 
-// names gives a finished directory's children a stable order.
+// names returns the sorted names that the kernel sees in a directory. The tree must be finished.
 func (d *directory) names() []string {
 	d.sortOnce.Do(func() {
 		d.sortedNames = slices.DeleteFunc(slices.Sorted(maps.Keys(d.children)), func(name string) bool { return d.served(name) == nil })
@@ -113,7 +113,7 @@ func (d *directory) names() []string {
 	return d.sortedNames
 }
 
-// served returns the child that the kernel is shown under a name, or nil.
+// served returns the child that the kernel sees under a name, or nil.
 func (d *directory) served(name string) *node {
 	if n := d.children[name].node; n != nil && n.id != 0 {
 		return n

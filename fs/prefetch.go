@@ -5,9 +5,8 @@ import "golang.org/x/sys/unix"
 // maxPrefetchedFileSize keeps a guess from turning into a large download.
 const maxPrefetchedFileSize = 4 << 20
 
-// Prefetch starts fetching the files at the given paths, all at once, and
-// returns. Paths are resolved as in a container whose root is this tree over
-// its parents. Missing and large files are passed over.
+// Prefetch starts fetching all the files at the given paths, and returns without waiting. Paths are resolved as
+// in a container whose root is this tree stacked on its parents. Missing and large files are skipped.
 func (t *Tree) Prefetch(paths []string) {
 	wanted := map[*Layer][]int{}
 	for _, name := range paths {

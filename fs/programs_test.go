@@ -16,8 +16,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// mappedFileVariable turns the test binary into a program that maps a file. A
-// page fault on a process's own mount could deadlock it.
+// mappedFileVariable turns the test binary into a program that maps a file. A separate process is needed
+// because a page fault on a process's own mount could deadlock the process.
 const mappedFileVariable = "LAZYLAYER_TEST_MAP"
 
 func printMapped(path string) {
@@ -30,7 +30,7 @@ func printMapped(path string) {
 	if err != nil {
 		panic(err)
 	}
-	slices.Reverse(mapped) // touches both ends first, and writes to its own copy
+	slices.Reverse(mapped) // touches both ends first, and writes to the private mapping
 	fmt.Printf("%x\n", sha256.Sum256(mapped))
 }
 
@@ -55,7 +55,7 @@ func TestProgramsSeeWhatTheyWouldOnDisk(t *testing.T) {
 			c := mountBothWays(t, servedLayer{lower, format, lazy}, servedLayer{upper, format, lazy})
 			require.Empty(t, c.declined)
 			run := func(root string) string {
-				// What directories take up, and whether zeros do, depends on the disk's filesystem.
+				// The disk usage of directories and of runs of zeros depends on the filesystem, so it is not compared.
 				command := exec.Command("/bin/sh", "-ec", `cd "$0"
 					`+mappedFileVariable+`=mapped "$1"; d/echo executed
 					find d many mapped -printf '%p %y %m %U %G %T@ %l\n' | sort | sha256sum
@@ -69,12 +69,12 @@ func TestProgramsSeeWhatTheyWouldOnDisk(t *testing.T) {
 			}
 			require.Equal(t, run(c.extracted), run(c.mounted))
 			requireSeekableListing(t, c.mounted+"/many")
-			requireSeekableListing(t, c.mounted+"/d") // which overlayfs leaves to us
+			requireSeekableListing(t, c.mounted+"/d") // only one layer has d, so overlayfs passes the seeks on to FUSE
 		})
 	}
 }
 
-// requireSeekableListing does what telldir and seekdir do.
+// requireSeekableListing checks that a listing can be resumed at a saved offset, as telldir and seekdir do.
 func requireSeekableListing(t *testing.T, dir string) {
 	t.Helper()
 	fd, err := unix.Open(dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)

@@ -28,7 +28,7 @@ func pick[T any](d dice, choices ...T) T { return choices[d.IntN(len(choices))] 
 
 func (d dice) oneIn(n int) bool { return d.IntN(n) == 0 }
 
-// path draws from few names, so that entries keep running into each other.
+// path picks from only a few names, so that entries often collide.
 func (d dice) path() string {
 	name := pick(d, "a", "b", "f", "g")
 	if d.oneIn(12) {
@@ -42,7 +42,7 @@ func (d dice) content() []byte {
 		return harness.Content(d.Uint64(), d.IntN(50))
 	}
 	data := harness.Content(d.Uint64(), pick(d, 4096, 256<<10, 256<<10+1, d.IntN(600_000)))
-	if d.oneIn(2) { // podman makes chunks of their own of zeros
+	if d.oneIn(2) { // podman puts runs of zeros in separate chunks
 		clear(data[d.IntN(len(data)/2+1):][:len(data)/3])
 	}
 	return data
@@ -101,7 +101,7 @@ func (d dice) decorate(header *tar.Header, coarse bool) {
 	}
 }
 
-// interpretedXattr draws one that means something to the kernel.
+// interpretedXattr picks an extended attribute that the kernel acts on.
 func (d dice) interpretedXattr(kind byte) (name, value string) {
 	acl := pick(d, aclOf(), aclOf("user:7:rw-"), aclOf("user:7:r-x", "user:60000:---", "group:2:rwx"))
 	switch {
@@ -163,7 +163,8 @@ func TestRandomStacksAreExact(t *testing.T) {
 	}
 }
 
-// Whatever containerd extracts, the tools must be able to show, and to say whether it is mounted.
+// For any layer that containerd can extract, the tools must be able to show the files and to predict whether
+// the layer can be mounted.
 func TestRandomStacksAreMergedAndPredicted(t *testing.T) {
 	var declined int
 	for seed := range uint64(*stacks) / 2 {

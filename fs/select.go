@@ -14,11 +14,11 @@ import (
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
-// Selected is a file of a tree over its parents. Its Name is a whole path, which starts with a slash.
+// Selected is a file in a tree stacked on its parents. Its Name is an absolute path.
 type Selected struct {
 	File
-	// IsPlain is set for a regular file, a directory or a symlink that a mount of
-	// the tree would serve, and of which File says all: it has no extended attributes.
+	// IsPlain is set for a regular file, directory or symlink that a mount of the tree would serve and that
+	// File describes completely, which means that it has no extended attributes.
 	IsPlain bool
 	// IsLinked is set for a file that has other names in its layer.
 	IsLinked   bool
@@ -27,8 +27,8 @@ type Selected struct {
 	content content
 }
 
-// Select returns the symlinks on the way to a name, and then that file with all that is below it, unless it
-// is missing. Paths are resolved as in a container. It reads no content.
+// Select returns the symlinks followed while resolving name. If name exists, they are followed by the file
+// itself and everything below it. Paths are resolved as in a container. Select reads no content.
 func (t *Tree) Select(name string, followLastLink bool) (files []Selected, err error) {
 	const maxLinks = 255
 	add := func(name string, n *node) {
@@ -68,7 +68,8 @@ func (t *Tree) Select(name string, followLastLink bool) (files []Selected, err e
 	return files, t.diskError()
 }
 
-// FetchAll starts fetching the contents of plain files, in few requests. It sorts them into the order in which those arrive.
+// FetchAll starts fetching the contents of the plain files, in few requests. It sorts files into the order in
+// which the contents will arrive.
 func FetchAll(files []Selected) {
 	var readers []*fetch.Reader
 	var wanted [][]byte
@@ -99,7 +100,7 @@ func FetchAll(files []Selected) {
 	})
 }
 
-// CopyTo writes a plain file's content. As a warmer's, its reads are not taken for a step's.
+// CopyTo writes a plain file's content to dest. Like a warmer's reads, its reads are not recorded as a step's.
 func (s Selected) CopyTo(dest io.Writer, buffer []byte) error {
 	for offset := int64(0); offset < s.Size; {
 		n, err := s.content.readAt(buffer, offset, true)

@@ -11,9 +11,9 @@ import (
 )
 
 const (
-	// The most symlinks that containerd follows in a path, and that Linux does.
+	// The maximum number of symlinks that containerd and Linux, respectively, follow in one path.
 	maxResolvedLinks, maxKernelLinks = 255, 40
-	// maxLinkLookups bounds what a layer's paths through symlinks can cost.
+	// maxLinkLookups limits the total work of resolving a layer's paths through symlinks.
 	maxLinkLookups = 1 << 25
 )
 
@@ -23,18 +23,17 @@ var (
 	errTooManyLookups = fmt.Errorf("the lookups in paths through symlinks exceed the limit of %d", maxLinkLookups)
 )
 
-// resolver replays RootPath of containerd/continuity, which differs from the
-// kernel: it replaces each symlink of a path once, joins the parts as text, and
-// repeats that until none is left.
+// resolver simulates RootPath from containerd/continuity, which resolves paths differently from the kernel.
+// RootPath replaces each symlink in a path once, joins the parts as text, and repeats until no symlink is left.
 type resolver struct {
 	root  *node
 	child func(dir *node, name string) *node
-	// lookups is shared by a layer's resolvers.
+	// lookups is a counter that all of a layer's resolvers share.
 	lookups *int
 	links   int
 }
 
-// resolve returns the names that lead to a path without a symlink. Its end may be missing.
+// resolve returns the components of a path with all symlinks resolved. The last components need not exist.
 func (r *resolver) resolve(name string) ([]string, error) {
 	if names := components(name); r.isPlain(names) {
 		return names, nil
@@ -56,7 +55,7 @@ func (r *resolver) resolve(name string) ([]string, error) {
 	}
 }
 
-// isPlain reports whether a path needs no resolving, as nearly all do.
+// isPlain reports whether a path is already resolved, which nearly all paths are.
 func (r *resolver) isPlain(names []string) bool {
 	n := r.root
 	for _, name := range names {
@@ -70,7 +69,7 @@ func (r *resolver) isPlain(names []string) bool {
 	return n == nil || !n.is(unix.S_IFLNK)
 }
 
-// replaceLinks is one pass over a path, from left to right.
+// replaceLinks makes one pass over a path, from left to right, and replaces each symlink with its target.
 func (r *resolver) replaceLinks(name string) (replaced string, err error) {
 	if path.IsAbs(name) {
 		replaced = "/"
@@ -97,8 +96,8 @@ func (r *resolver) replaceLinks(name string) (replaced string, err error) {
 	return replaced, nil
 }
 
-// lstat finds a clean path as the kernel does, which knows nothing of the root.
-// It returns nil if the path is missing.
+// lstat looks up a clean path as the kernel would, which does not confine symlinks to the layer's root. It
+// returns nil if the path is missing.
 func (r *resolver) lstat(name string) (*node, error) {
 	if len(name) >= unix.PathMax {
 		return nil, errors.New("its path is too long")
@@ -150,7 +149,7 @@ func (r *resolver) at(names []string) *node {
 	return n
 }
 
-// resolveInContainer follows symlinks as the kernel does under a chroot. The path's end may be missing.
+// resolveInContainer follows symlinks as the kernel does under a chroot. The last components need not exist.
 func resolveInContainer(root *node, name string, child func(dir *node, name string) *node) (names []string, ok bool) {
 	ancestors, pending := []*node{root}, components(name)
 	for links := 0; len(pending) > 0; {

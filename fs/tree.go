@@ -13,18 +13,18 @@ import (
 type Tree struct {
 	root    *node
 	parent  *Tree
-	layers  []*Layer  // that its own files are in, if Stack or Compose made it
+	layers  []*Layer  // the layers that hold the tree's own files, if Stack or Compose made the tree
 	nodes   []*node   // by ID, from 1
-	disk    *diskTree // of an extracted layer
-	created int64     // stands for the time of extraction
+	disk    *diskTree // set for an extracted layer
+	created int64     // used as the time of extraction
 	hasACLs bool
 
 	isComposed bool
 }
 
-// Stack returns the overlayfs directory that containerd, run by this process,
-// would extract the layer to on top of parent, which is nil for a base layer.
-// The result differs between root and a user namespace, as extraction does.
+// Stack returns the overlayfs directory that containerd would produce if this process extracted layer on top of
+// parent. parent is nil for a base layer. As with real extraction, the result differs between root and a user
+// namespace.
 func Stack(parent *Tree, layer *Layer) (*Tree, error) {
 	host, err := currentHost()
 	if err != nil {
@@ -33,10 +33,9 @@ func Stack(parent *Tree, layer *Layer) (*Tree, error) {
 	return stack(parent, layer, host, false)
 }
 
-// Predict returns the error that [Stack] would in another process: one of root's,
-// or a rootless one with the usual 65,536 subordinate IDs. Even with an error it
-// returns about what extraction leaves, for the layers above, unless that fails too.
-// Its trees are not to be mounted.
+// Predict returns the error that [Stack] would return in another process, either one run by root or a rootless
+// one with the usual 65,536 subordinate IDs. Even with an error, it returns an approximation of the extracted
+// tree for the layers above to build on, or nil if that fails too. Its trees must not be mounted.
 func Predict(parent *Tree, layer *Layer, rootless bool) (*Tree, error) {
 	tree, refusal := stack(parent, layer, usualHost(rootless), false)
 	if refusal != nil {
@@ -58,13 +57,13 @@ func stack(parent *Tree, layer *Layer, host host, lenient bool) (*Tree, error) {
 	return tree, nil
 }
 
-// Merge returns the root filesystem that results from the layers, lowest
-// first. It holds no whiteouts and needs no overlayfs. It is for looking at:
-// where [Stack] would refuse a layer that can be extracted, it gives the likeliest tree.
+// Merge returns the root filesystem that results from the layers, lowest first. The tree holds no whiteouts and
+// needs no overlayfs. Merge is meant for inspecting images: where [Stack] would reject a layer that can be
+// extracted, Merge gives the most likely tree.
 func Merge(layers []*Layer) (*Tree, error) {
 	tree, err := merge(layers, usualHost(false))
 	if err != nil {
-		// Rootless extraction skips devices, and so gets through some layers that root's does not.
+		// Rootless extraction skips devices, so it succeeds on some layers where extraction as root fails.
 		if tree, rootlessErr := merge(layers, usualHost(true)); rootlessErr == nil {
 			return tree, nil
 		}
@@ -96,8 +95,7 @@ func (t *Tree) impliedDirectory() attributes {
 	return attributes{mode: unix.S_IFDIR | 0o755, modTime: t.created, accessTime: t.created}
 }
 
-// finish numbers the nodes, counts their links and settles what each directory
-// merges with.
+// finish numbers the nodes, counts their links, and finds the lower directory that each directory merges with.
 func (t *Tree) finish(opaqueXattr string) {
 	var visit func(n *node)
 	visit = func(n *node) {
@@ -110,13 +108,13 @@ func (t *Tree) finish(opaqueXattr string) {
 		if n.dir == nil {
 			return
 		}
-		n.links++ // its "."
+		n.links++ // for the directory's "."
 		for name, c := range n.dir.children {
 			if c.node.isWhiteout() && lookup(n.dir.lower, name) == nil {
-				continue // it hides nothing, and overlayfs might list it as a broken device
+				continue // the whiteout hides nothing, and overlayfs might list it as a broken device
 			}
 			if sub := c.node.dir; sub != nil {
-				n.links++ // its ".."
+				n.links++ // for the subdirectory's ".."
 				if sub.opaque {
 					sub.lower = nil
 					c.node.setXattr(index.Xattr{Name: opaqueXattr, Value: "y"})

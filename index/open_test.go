@@ -62,7 +62,7 @@ func TestNoDamageToTheTailChangesTheIndex(t *testing.T) {
 		require.True(t, errors.Is(err, index.ErrCorrupt) || errors.Is(err, index.ErrUnsupported), "%v", err)
 		refused++
 	}
-	const unreadBytes = 32 + 8 + 32 + 8 // the blob's own digest, stargz's footer, and the magic (if damaged, the JSON is read)
+	const unreadBytes = 32 + 8 + 32 + 8 // claimed digest, stargz's footer, and the magic (without it, the JSON is read)
 	require.EqualValues(t, ref.TailSize-unreadBytes, refused)
 }
 

@@ -12,8 +12,8 @@ import (
 
 var errDisproved = errors.New("its index disagrees with its tar")
 
-// DisprovedIndexes remembers for good, as an empty file each, the lazy layers that have
-// served other files than their tars hold.
+// DisprovedIndexes permanently remembers the lazy layers whose indexes were found to disagree with their tars.
+// Each layer is recorded as an empty file.
 type DisprovedIndexes struct {
 	dir string
 
@@ -21,7 +21,7 @@ type DisprovedIndexes struct {
 	names map[string]bool
 }
 
-// LoadDisprovedIndexes reads those of a state directory.
+// LoadDisprovedIndexes reads the disproved indexes recorded in a state directory.
 func LoadDisprovedIndexes(stateDir string) (*DisprovedIndexes, error) {
 	d := &DisprovedIndexes{dir: filepath.Join(stateDir, "disproved-v1"), names: map[string]bool{}}
 	files, err := os.ReadDir(d.dir)
@@ -34,7 +34,7 @@ func LoadDisprovedIndexes(stateDir string) (*DisprovedIndexes, error) {
 	return d, nil
 }
 
-// disprovedName covers both digests: either may also belong to an honest layer.
+// disprovedName combines the digests of the blob and the index, because either alone may also belong to a valid layer.
 func disprovedName(l Layer) string {
 	return digest.FromString(l.Blob.String() + " " + l.Index.TOCDigest.String()).Encoded()
 }
@@ -44,7 +44,7 @@ func DisprovedError(l Layer, difference error) *Error {
 	return &Error{Fault: Disproved, Blob: l.Blob, Err: fmt.Errorf("%w: %w", errDisproved, difference)}
 }
 
-// Add lists a layer.
+// Add records a layer's index as disproved.
 func (d *DisprovedIndexes) Add(l Layer) error {
 	d.mu.Lock()
 	d.names[disprovedName(l)] = true
@@ -52,7 +52,8 @@ func (d *DisprovedIndexes) Add(l Layer) error {
 	return errors.Join(os.MkdirAll(d.dir, 0o700), os.WriteFile(filepath.Join(d.dir, disprovedName(l)), nil, 0o600))
 }
 
-// First returns how many layers come before the first that is listed, and that one's refusal or nil.
+// First finds the first disproved layer. It returns the number of layers before that one, and an error for it.
+// If no layer is disproved, it returns len(layers) and nil.
 func (d *DisprovedIndexes) First(layers []Layer) (sound int, refusal *Error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

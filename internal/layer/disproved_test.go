@@ -10,7 +10,7 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// The name is frozen: state directories hold it.
+// The file name is frozen, because existing state directories use it.
 func TestVersion1Disproved(t *testing.T) {
 	dir := t.TempDir()
 	require.NoError(t, os.CopyFS(dir, fstest.MapFS{"disproved-v1/b68ad689d6d1ec110ea1c13617437ad6f3766d4b3b309f6a603a222e07a0164f": {}}))

@@ -17,27 +17,28 @@ type Fault string
 const (
 	// Unavailable means that the blob's source did not deliver.
 	Unavailable Fault = "UNAVAILABLE"
-	// Gone is Unavailable where another build can work: the fault passes, or that build will miss the cache.
+	// Gone is like Unavailable, but a new build can succeed, because the fault is temporary or because that
+	// build will miss the cache.
 	Gone Fault = "GONE"
 	// Corrupt means that bytes arrived, and did not match their digest.
 	Corrupt Fault = "CORRUPT"
-	// Unsupported means that the layer is sound, but has to be extracted.
+	// Unsupported means that the layer is valid, but has to be extracted.
 	Unsupported Fault = "UNSUPPORTED"
-	// UnsupportedIndex means that the layer may still be streamed.
+	// UnsupportedIndex means that the index cannot be used. The layer may still be streamed.
 	UnsupportedIndex Fault = "UNSUPPORTED_INDEX"
-	// Disproved means that the index lists other files than the tar holds. The layer may still be streamed.
+	// Disproved means that the index disagrees with the tar. The layer may still be streamed.
 	Disproved Fault = "DISPROVED"
 	// ServerEnded means that the FUSE server died. It names no blob.
 	ServerEnded Fault = "SERVER_ENDED"
-	// Other is any other, such as a full disk.
+	// Other is any other fault, such as a full disk.
 	Other Fault = "OTHER"
 )
 
-// Error says which layer failed, and how. Its text is that of Err.
+// Error says which layer failed, and how. Its message is the message of Err.
 type Error struct {
 	Fault Fault
 	Blob  digest.Digest
-	// HTTPStatus is the source's answer, or zero.
+	// HTTPStatus is the status that the source responded with, or zero.
 	HTTPStatus int
 	Err        error
 }
@@ -45,13 +46,13 @@ type Error struct {
 func (e *Error) Error() string { return e.Err.Error() }
 func (e *Error) Unwrap() error { return e.Err }
 
-// SourceError marks an error of a blob's source.
+// SourceError wraps an error from a blob's source as Unavailable.
 func SourceError(blob digest.Digest, err error) *Error {
 	return &Error{Fault: Unavailable, Blob: blob, HTTPStatus: ranges.StatusOf(err), Err: err}
 }
 
-// Classify returns an Error with all of err's text. One that err already holds gives the
-// fault and the blob, since a layer can fail because of another below it.
+// Classify wraps err in an Error with the same message. If err already holds an Error, that Error supplies the
+// fault and the blob, because a layer can fail on account of another layer below it.
 func Classify(blob digest.Digest, err error) *Error {
 	switch inner := ErrorIn(err); {
 	case inner != nil:
@@ -73,7 +74,7 @@ func ErrorIn(err error) *Error {
 	return errorInStatus(err)
 }
 
-// FaultOf is empty if err holds no Error.
+// FaultOf returns the Fault of the Error in err, or "" if there is none.
 func FaultOf(err error) Fault {
 	if found := ErrorIn(err); found != nil {
 		return found.Fault

@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// encodedError is an Error between the daemon and the FUSE server.
+// encodedError is the form in which an Error passes between the daemon and the FUSE server.
 type encodedError struct {
 	Fault      Fault
 	Blob       digest.Digest
@@ -19,8 +19,8 @@ type encodedError struct {
 	Text       string
 }
 
-// MarshalJSON keeps only the text of Err. So a call that the other process
-// cancelled can never pass for a build that its user cancelled.
+// MarshalJSON keeps only the text of Err, so that a call cancelled by the other process is never mistaken for a
+// build cancelled by its user.
 func (e *Error) MarshalJSON() ([]byte, error) {
 	return json.Marshal(encodedError{e.Fault, e.Blob, e.HTTPStatus, e.Error()})
 }
@@ -39,7 +39,8 @@ const (
 	httpStatusKey = "httpStatus"
 )
 
-// GRPCStatus lets the error go to a frontend or to buildx, which hand it back as the build's result.
+// GRPCStatus preserves the error's fields when it is sent to a frontend or to buildx, which send it back as the
+// build's result.
 func (e *Error) GRPCStatus() *status.Status {
 	plain := status.New(codes.Unknown, e.Error())
 	detailed, err := plain.WithDetails(&errdetails.ErrorInfo{

@@ -1,8 +1,8 @@
 // Package layer says what a layer is, what state it is in, and how it can fail.
 //
-// A [Layer] is a value that says how to read one. The [Table] holds each one's state, and
-// nothing but its methods changes that. An [Error] keeps its meaning from a blob's source,
-// through the FUSE server, to the end of a build.
+// A [Layer] is a value that says how to read a layer. The [Table] holds each layer's state, which only the
+// Table's methods change. An [Error] keeps its meaning from a blob's source, through the FUSE server, to the
+// end of a build.
 package layer
 
 import (
@@ -19,11 +19,11 @@ type Kind string
 
 // The kinds. FUSE serves the first two.
 const (
-	// KindLazy is read in chunks, by its index.
+	// KindLazy is a lazy layer, which is read in chunks using its index.
 	KindLazy Kind = "lazy"
-	// KindStreamed is downloaded whole, and read from its tar.
+	// KindStreamed is a streamed layer, which is downloaded whole and read from its tar.
 	KindStreamed Kind = "streamed"
-	// KindDirectory is extracted. It is in a chain only because other layers stand on it.
+	// KindDirectory is an extracted layer. It is in a chain only because other layers are stacked on it.
 	KindDirectory Kind = "directory"
 )
 
@@ -52,10 +52,10 @@ func (l Layer) IsLazy() bool { return l.Kind == KindLazy }
 // IsStreamed reports whether the layer is downloaded whole.
 func (l Layer) IsStreamed() bool { return l.Kind == KindStreamed }
 
-// Size is that of the blob.
+// Size returns the size of the blob.
 func (l Layer) Size() int64 { return l.Index.BlobSize }
 
-// Identity leaves out the fields that are only hints, so that two layers can be compared.
+// Identity returns the layer without the fields that are only hints, so that two layers can be compared.
 func (l Layer) Identity() Layer {
 	l.Index.TailSize, l.Tar, l.Profile = 0, "", ""
 	return l
@@ -64,15 +64,15 @@ func (l Layer) Identity() Layer {
 // Chain is a stack of layers, lowest first.
 type Chain []Layer
 
-// Has reports whether one of its layers is that blob.
+// Has reports whether one of the chain's layers has the given blob.
 func (c Chain) Has(blob digest.Digest) bool {
 	return slices.ContainsFunc(c, func(l Layer) bool { return l.Blob == blob })
 }
 
-// Description is what an image or a cache claims of a layer. None of it is verified.
+// Description is what an image or a cache claims about a layer. None of it is verified.
 type Description struct {
 	Blob digest.Digest
-	// Index has only its BlobSize if the layer announces none.
+	// Index has only its BlobSize if the descriptor names no index.
 	Index   index.Ref
 	DiffID  digest.Digest
 	Profile fetch.Profile
@@ -81,17 +81,17 @@ type Description struct {
 // HasIndex reports whether the layer can be lazy.
 func (d Description) HasIndex() bool { return d.Index.TOCDigest != "" }
 
-// Lazy is the layer as it is read by its index.
+// Lazy returns the layer as a lazy layer, read using its index.
 func (d Description) Lazy() Layer {
 	return Layer{Kind: KindLazy, Blob: d.Blob, Index: d.Index, Profile: d.Profile}
 }
 
-// Streamed is the layer as it is read without an index.
+// Streamed returns the layer as a streamed layer, read without an index.
 func (d Description) Streamed() Layer {
 	return Layer{Kind: KindStreamed, Blob: d.Blob, Index: index.Ref{BlobSize: d.Index.BlobSize}, DiffID: d.DiffID}
 }
 
-// Preferred is lazy if the layer has an index, and otherwise streamed.
+// Preferred returns a lazy layer if there is an index, and a streamed layer otherwise.
 func (d Description) Preferred() Layer {
 	if d.HasIndex() {
 		return d.Lazy()
@@ -102,5 +102,5 @@ func (d Description) Preferred() Layer {
 // Part is a range of a layer's blob.
 type Part struct{ Offset, Length int64 }
 
-// End is the offset after it.
+// End returns the offset just after the part.
 func (p Part) End() int64 { return p.Offset + p.Length }

@@ -12,21 +12,21 @@ type State string
 
 // The states. A layer starts as Unused, and usually goes from Lazy through Local to Native.
 const (
-	// Unused has been asked about, but no step has needed its files.
+	// Unused means that the layer has been asked about, but no step has needed its files.
 	Unused State = "unused"
-	// Lazy is mounted, and its chunks are fetched as they are read.
+	// Lazy means that the layer is mounted, and its chunks are fetched as they are read.
 	Lazy State = "lazy"
-	// Streamed is mounted from a tar that was downloaded whole.
+	// Streamed means that the layer is mounted from a tar that was downloaded whole.
 	Streamed State = "streamed"
-	// Local is mounted, and needs its source no more.
+	// Local means that the layer is mounted and fully downloaded, so it no longer needs its source.
 	Local State = "local"
-	// Native was mounted, and is now a directory.
+	// Native means that the layer was mounted, and has since been replaced by a directory.
 	Native State = "native"
-	// Extracted is a directory that BuildKit made, as stock does.
+	// Extracted means that BuildKit extracted the layer to a directory, as stock does.
 	Extracted State = "extracted"
 )
 
-// mountedState is the state in which a layer that FUSE serves begins.
+// mountedState returns the initial state of a layer that FUSE serves.
 func (l Layer) mountedState() State {
 	if l.IsLazy() {
 		return Lazy
@@ -34,10 +34,10 @@ func (l Layer) mountedState() State {
 	return Streamed
 }
 
-// The methods below are all the changes of state. One that lists no states applies in
-// any, because a prune or another chain can start a blob's life again.
+// The methods below are the only state changes. A change that lists no previous states applies in any state,
+// because a prune or another chain can restart a blob's life cycle.
 
-// Accepted records that a snapshot was made for FUSE to serve. whyNotLazy goes with a streamed layer.
+// Accepted records that a snapshot was made for FUSE to serve. For a streamed layer, whyNotLazy gives the reason.
 func (t *Table) Accepted(l Layer, whyNotLazy string) {
 	t.change(l.Blob, l.Size(), l.mountedState(), cmp.Or(whyNotLazy, "it has an index"))
 }
@@ -47,12 +47,12 @@ func (t *Table) Mounted(l Layer) {
 	t.change(l.Blob, l.Size(), l.mountedState(), "it was so before this daemon started", Unused)
 }
 
-// Declined records why a layer is left for BuildKit to extract. A size of zero is unknown.
+// Declined records why a layer is left for BuildKit to extract. size is zero if it is unknown.
 func (t *Table) Declined(blob digest.Digest, size int64, reason string) {
 	t.change(blob, size, Extracted, reason)
 }
 
-// ExtractedByBuildKit records an extraction. A layer that was declined keeps that reason.
+// ExtractedByBuildKit records an extraction. A layer that was declined keeps the reason why it was declined.
 func (t *Table) ExtractedByBuildKit(blob digest.Digest, size int64) {
 	t.mu.Lock()
 	reason := "BuildKit did not offer it for mounting"
@@ -63,17 +63,18 @@ func (t *Table) ExtractedByBuildKit(blob digest.Digest, size int64) {
 	t.change(blob, size, Extracted, reason, Unused, Lazy, Streamed, Local, Native)
 }
 
-// FetchedToItsEnd records that all of a lazy layer is on this machine.
+// FetchedToItsEnd records that a lazy layer is fully downloaded.
 func (t *Table) FetchedToItsEnd(l Layer) {
 	t.change(l.Blob, l.Size(), Local, "a long step ran on it, so the rest was fetched")
 }
 
-// ReplacedByDirectory records that a layer has left FUSE.
+// ReplacedByDirectory records that an extracted directory has replaced a layer's FUSE mount.
 func (t *Table) ReplacedByDirectory(l Layer) {
 	t.change(l.Blob, l.Size(), Native, "it was extracted while the daemon was idle")
 }
 
-// InCacheMount records a blob that is no step's layer, but what is said. It counts for no state's total.
+// InCacheMount records a blob that belongs to a cache mount and is not a step's layer. what describes the blob.
+// The blob is not counted in Report.Entered.
 func (t *Table) InCacheMount(blob digest.Digest, size int64, state State, what string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -53,7 +53,7 @@ func TestTransitions(t *testing.T) {
 	}
 }
 
-// Users parse these names.
+// Users parse these JSON field names, so the names must not change.
 func TestAReportsJSON(t *testing.T) {
 	table := NewTable()
 	table.Accepted(described.Lazy(), "")

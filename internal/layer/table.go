@@ -10,14 +10,14 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// maxLayers is how many are listed. The totals forget none.
+// maxLayers limits how many layers the table lists. The totals still include the layers that were dropped.
 const maxLayers = 4096
 
 // Cost counts what came from a registry, a bucket or a client.
 type Cost struct {
 	Bytes    int64 `json:"bytes"`
 	Requests int64 `json:"requests"`
-	// WaitedSeconds adds up the waits for the layer to be ready, and those of reads.
+	// WaitedSeconds is the total time spent waiting for the layer to be ready and for reads of it.
 	WaitedSeconds float64 `json:"waitedSeconds"`
 }
 
@@ -26,26 +26,26 @@ func (c Cost) Plus(more Cost) Cost {
 	return Cost{c.Bytes + more.Bytes, c.Requests + more.Requests, c.WaitedSeconds + more.WaitedSeconds}
 }
 
-// Since returns what has been added to an earlier cost.
+// Since returns the difference between c and an earlier cost.
 func (c Cost) Since(earlier Cost) Cost {
 	return Cost{max(c.Bytes-earlier.Bytes, 0), max(c.Requests-earlier.Requests, 0), max(c.WaitedSeconds-earlier.WaitedSeconds, 0)}
 }
 
-// Status is one blob's state and cost. Its JSON, like a Report's, is what users parse.
+// Status is one blob's state and cost. Users parse its JSON, as they do a Report's.
 type Status struct {
 	Digest digest.Digest `json:"digest"`
 	Size   int64         `json:"size"`
 	State  State         `json:"way"`
 	Reason string        `json:"reason"`
-	// DownloadedWhole says why its registry was no longer asked for ranges.
+	// DownloadedWhole says why the blob was downloaded whole instead of in ranges.
 	DownloadedWhole string `json:"downloadedWhole,omitempty"`
 	Cost
 }
 
-// Report covers the life of one process.
+// Report holds the layers' states and costs since the process started.
 type Report struct {
 	Lazy bool `json:"lazy"`
-	// Reason says why no layer can be.
+	// Reason says why no layer can be lazy, if Lazy is false.
 	Reason       string   `json:"reason,omitempty"`
 	Layers       []Status `json:"layers"`
 	Total        Cost     `json:"total"`
@@ -54,12 +54,12 @@ type Report struct {
 	Entered map[State]int64 `json:"-"`
 }
 
-// Table holds the status of every layer that this process has met. It is safe for concurrent use.
+// Table holds the status of every layer that this process has seen. It is safe for concurrent use.
 type Table struct {
 	mu     sync.Mutex
-	report Report // without its layers
+	report Report // Layers is left empty
 	layers *simplelru.LRU[digest.Digest, *Status]
-	// collect brings in what another process has counted.
+	// collect adds the counts from another process to the table.
 	collect func(context.Context)
 }
 
@@ -69,7 +69,7 @@ func NewTable() *Table {
 	return &Table{report: Report{Lazy: true, Entered: map[State]int64{}}, layers: layers, collect: func(context.Context) {}}
 }
 
-// BeforeReports sets what is called to bring the table up to date.
+// BeforeReports sets a function that Report calls first, to bring the table up to date.
 func (t *Table) BeforeReports(collect func(context.Context)) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -83,7 +83,8 @@ func (t *Table) TurnedOff(reason error) {
 	t.report.Lazy, t.report.Reason = false, reason.Error()
 }
 
-// statusOf needs the lock. It leaves the layers in the order in which they were first met.
+// statusOf returns a blob's status, creating it if needed. It keeps the layers in the order in which they were
+// first seen. The caller holds t.mu.
 func (t *Table) statusOf(blob digest.Digest) *Status {
 	status, ok := t.layers.Peek(blob)
 	if !ok {
@@ -93,7 +94,7 @@ func (t *Table) statusOf(blob digest.Digest) *Status {
 	return status
 }
 
-// DownloadedWhole records why a blob's source is no longer asked for ranges.
+// DownloadedWhole records why a blob was downloaded whole instead of in ranges.
 func (t *Table) DownloadedWhole(blob digest.Digest, why error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -108,7 +109,7 @@ func (t *Table) Charge(blob digest.Digest, cost Cost) {
 	status.Cost, t.report.Total = status.Plus(cost), t.report.Total.Plus(cost)
 }
 
-// Costs returns each layer's, without asking another process.
+// Costs returns each layer's cost, without collecting the counts from another process.
 func (t *Table) Costs() map[digest.Digest]Cost {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -131,7 +132,7 @@ func (t *Table) ReadFailed() {
 	t.report.ReadFailures++
 }
 
-// Report lists the layers in the order in which they were met.
+// Report returns a report that lists the layers in the order in which they were first seen.
 func (t *Table) Report(ctx context.Context) Report {
 	t.mu.Lock()
 	collect := t.collect

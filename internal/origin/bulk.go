@@ -1,6 +1,6 @@
 package origin
 
-// Reading much of a blob, without fetching again what has arrived before.
+// This file reads large parts of a blob without fetching again the parts that are already on this machine.
 
 import (
 	"bytes"
@@ -12,7 +12,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// Short gaps between the parts that are here are fetched ahead, or each would cost a round trip.
+// Short gaps between the parts on this machine are fetched ahead. Otherwise each gap would cost a round trip.
 const (
 	maxShortGap = 2 << 20
 	gapsAhead   = 6
@@ -20,7 +20,7 @@ const (
 
 // Chunks is the FUSE server's chunk cache.
 type Chunks interface {
-	// HeldParts lists, in order, what it has of a layer's blob.
+	// HeldParts lists, in order, the parts of a layer's blob that the chunk cache holds.
 	HeldParts(context.Context, layer.Layer) []layer.Part
 	ReadHeld(context.Context, layer.Layer, layer.Part) (io.ReadCloser, error)
 }
@@ -28,13 +28,14 @@ type Chunks interface {
 // piece is a part of the range that is being read.
 type piece struct {
 	layer.Part
-	// held reads from this machine. It is nil for a gap.
+	// held reads the piece from this machine. It is nil for a gap, which has to be downloaded.
 	held sourceFunc
-	// fetched is set for a gap that was asked for ahead of its turn.
+	// fetched is set for a gap that is being fetched ahead.
 	fetched func() (io.ReadCloser, error)
 }
 
-// bulk is plain, but for the chunks and the index that are here. Its caller must verify the blob's digest.
+// bulk is like plain, but reuses the chunks and the index that are already on this machine. The caller must
+// verify the blob's digest.
 func (r read) bulk(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 	if body, ok := r.local(ctx, offset, length); ok {
 		return body, nil
@@ -60,7 +61,7 @@ func (r read) heldPieces(ctx context.Context) (pieces []piece) {
 				if err != nil {
 					return nil, err
 				}
-				_, _ = io.CopyN(io.Discard, body, offset-part.Offset) // the next read fails too
+				_, _ = io.CopyN(io.Discard, body, offset-part.Offset) // after an error, the next read fails too
 				return readCloser{io.LimitReader(body, length), body.Close}, nil
 			}})
 		}
@@ -71,7 +72,8 @@ func (r read) heldPieces(ctx context.Context) (pieces []piece) {
 	return pieces
 }
 
-// cover cuts the held pieces to the wanted range and to each other, and adds the gaps between them.
+// cover returns pieces that cover the wanted range exactly. It trims the held pieces to the range and to each
+// other, and adds the gaps between them.
 func cover(wanted layer.Part, held []piece) (pieces []piece) {
 	position := wanted.Offset
 	add := func(end int64, source sourceFunc) {
@@ -87,15 +89,16 @@ func cover(wanted layer.Part, held []piece) (pieces []piece) {
 	return pieces
 }
 
-// piecesBody reads pieces one after another. It fetches whatever this machine turns out to lack.
+// piecesBody reads pieces one after another. If a held piece turns out to be missing, it downloads the rest of
+// that piece.
 type piecesBody struct {
 	read
 	ctx    context.Context
 	cancel context.CancelFunc
 
-	pieces  []piece       // what is left
-	current io.ReadCloser // of the first
-	// Of the pieces, so many have been looked at for fetching ahead, and so many of those are being fetched.
+	pieces  []piece       // the pieces not yet read
+	current io.ReadCloser // the open body of pieces[0]
+	// seen is how many pieces have been considered for fetching ahead, and ahead is how many of them are being fetched.
 	seen, ahead int
 }
 
@@ -117,7 +120,7 @@ func (b *piecesBody) Read(dest []byte) (n int, err error) {
 				b.ahead--
 			}
 			b.pieces, b.seen = b.pieces[1:], b.seen-1
-			*p = piece{} // frees what was fetched
+			*p = piece{} // frees the bytes that were fetched ahead
 		case err == nil:
 			continue
 		case p.held != nil:
@@ -149,7 +152,7 @@ func (b *piecesBody) open(first piece) (io.ReadCloser, error) {
 	}
 }
 
-// fetchAhead reads a gap into memory, so that it does not hold one of the registry's slots until its turn.
+// fetchAhead downloads a gap into memory, so that the request does not hold a registry slot until the gap is read.
 func (b *piecesBody) fetchAhead(gap layer.Part) func() (io.ReadCloser, error) {
 	fetched := sync.OnceValues(func() (io.ReadCloser, error) {
 		buffer := bytes.NewBuffer(make([]byte, 0, gap.Length))
@@ -158,7 +161,7 @@ func (b *piecesBody) fetchAhead(gap layer.Part) func() (io.ReadCloser, error) {
 		}
 		return io.NopCloser(buffer), nil
 	})
-	go func() { _, _ = fetched() }() // its reader gets the result
+	go func() { _, _ = fetched() }() // the later call of fetched gets the result
 	return fetched
 }
 

@@ -1,9 +1,9 @@
-// Package origin knows where a blob can be had. Its [Catalog] remembers what builds have said
-// about layers, reads their ranges with the builds' own credentials, and downloads them whole.
-// The snapshotter and the commands that run outside a daemon do the same through a [Standalone].
+// Package origin tracks where each blob can be fetched from. Its [Catalog] remembers what builds have said
+// about layers, reads ranges of them with the builds' own credentials, and downloads them whole. The
+// snapshotter and the commands that run outside a daemon do the same through a [Standalone].
 //
-// Descriptors come from caches and images, so nothing in the catalog is
-// verified. Readers check every byte against a digest.
+// Descriptors come from caches and images, so nothing in the catalog is verified. Readers check every byte
+// against a digest.
 package origin
 
 import (
@@ -33,11 +33,12 @@ import (
 
 const maxBlobs = 1 << 16
 
-// Catalog is safe for concurrent use.
+// Catalog records the descriptions and locations of blobs, and reads blobs from those locations. It is safe for
+// concurrent use.
 type Catalog struct {
 	profiling sync.Mutex
 	client    *ranges.Client
-	// hostsOf logs in to a location's repository.
+	// hostsOf returns the hosts of a location's repository, with credentials.
 	hostsOf func(context.Context, Location) docker.RegistryHosts
 	builds  Builds
 	table   *layer.Table
@@ -52,17 +53,18 @@ type Catalog struct {
 	store   content.Store // nil in a Standalone
 	chunks  Chunks        // nil if no layer is mounted
 	entries *simplelru.LRU[digest.Digest, *entry]
-	dir     string // of the saved entries; empty if none are saved
+	dir     string // where entries are saved; empty if none are saved
 
-	// ReopenStore makes a Store again from its SavedAttributes. Set it before calling Restore.
+	// ReopenStore recreates a Store from its SavedAttributes. Set it before calling Restore.
 	ReopenStore func(attributes map[string]string) *Store
 }
 
-// Builds is what a Catalog asks about the running builds. It may call the first two under its lock.
+// Builds tells a Catalog about the running builds. The Catalog may call IsRunning and AnyBeganBefore with its
+// lock held.
 type Builds interface {
 	IsRunning(session string) bool
 	AnyBeganBefore(time.Time) bool
-	// CopiesOf returns the blobs of a tar that the builds' images and caches have.
+	// CopiesOf returns the blobs with the given diff ID in the running builds' images and caches.
 	CopiesOf(diffID digest.Digest) []Copy
 }
 
@@ -70,13 +72,13 @@ type Builds interface {
 type Description struct {
 	layer.Description
 	MediaType string
-	// PodmanAnnotations are nil unless it came with them.
+	// PodmanAnnotations is nil unless the descriptor had podman's annotations.
 	PodmanAnnotations map[string]string
-	// StargzAnnotations are those that BuildKit keeps.
+	// StargzAnnotations holds the stargz annotations that BuildKit keeps.
 	StargzAnnotations map[string]string
 }
 
-// Descriptor gives the same Description again, but for its profile.
+// Descriptor converts the Description back to a descriptor. Only the access profile is lost.
 func (d Description) Descriptor() ocispec.Descriptor {
 	annotations := maps.Clone(d.PodmanAnnotations)
 	if annotations == nil {
@@ -96,18 +98,18 @@ type entry struct {
 	named       time.Time
 	kept        bool
 	original    *ocispec.Descriptor
-	saved       string // the text of its file, if it has one
+	saved       string // the text of the entry's file, if it has one
 
-	// unclaimed is when the last running build that had named it was found to have ended.
+	// unclaimed is when the catalog found that all the builds that had named the blob had ended.
 	unclaimed time.Time
 	failure   *readFailure
 	// hasPartialDownload is set while the store holds the start of the blob.
 	hasPartialDownload bool
-	// unlike lists the copies from which the blob could not be made again.
+	// unlike lists the copies from which the blob could not be recreated.
 	unlike []digest.Digest
 }
 
-// isLazy reports whether the blob is fetched later than stock would have fetched it.
+// isLazy reports whether the blob's download is deferred past the point where stock would have downloaded it.
 func (e entry) isLazy() bool { return e.kept && e.description.HasIndex() }
 
 // NewCatalog returns an empty catalog.
@@ -120,14 +122,15 @@ func newCatalog(client *ranges.Client, hostsOf func(context.Context, Location) d
 	return &Catalog{client: client, hostsOf: hostsOf, builds: builds, table: table, entries: entries, tails: newTails(), files: newFiles()}
 }
 
-// UseChunks names the FUSE server. What its chunk cache holds of a blob is not downloaded again.
+// UseChunks gives the catalog the FUSE server's chunk cache, so that the parts in it are not downloaded again.
 func (c *Catalog) UseChunks(chunks Chunks) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.chunks = chunks
 }
 
-// UseStore names the worker's store, before the first build. Blobs that it has are read from there.
+// UseStore gives the catalog the worker's content store, from which it then reads the blobs that the store has.
+// Call it before the first build.
 func (c *Catalog) UseStore(store content.Store) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -182,22 +185,23 @@ func (c *Catalog) Add(desc ocispec.Descriptor) (described Description, ok bool) 
 	return described, true
 }
 
-// ChangeProfile replaces what is known to have been read of a blob.
+// ChangeProfile replaces a blob's access profile with the result of change.
 func (c *Catalog) ChangeProfile(blob digest.Digest, change func(known string) string) {
 	c.profiling.Lock()
 	defer c.profiling.Unlock()
 	if described, ok := c.Describe(blob); ok {
-		changed := fetch.Profile(change(string(described.Profile))) // not under the lock that every read takes
+		changed := fetch.Profile(change(string(described.Profile))) // outside c.mu, which every read takes
 		c.update(blob, func(e *entry) { e.description.Profile = changed })
 	}
 }
 
-// SetTailSize replaces a descriptor's hint by what the blob itself said.
+// SetTailSize replaces the descriptor's hint for the size of the index with the size found in the blob itself.
 func (c *Catalog) SetTailSize(blob digest.Digest, size int64) {
 	c.update(blob, func(e *entry) { e.description.Index.TailSize = size })
 }
 
-// WithTailSize puts back what BuildKit does not store of a blob's index, if that costs no request.
+// WithTailSize returns ref with its TailSize, which BuildKit does not store, if the size can be found without a
+// request.
 func (c *Catalog) WithTailSize(ctx context.Context, blob digest.Digest, ref index.Ref) index.Ref {
 	known, store := c.view(blob)
 	if size := known.description.Index.TailSize; size > 0 {
@@ -217,7 +221,7 @@ func (c *Catalog) IsChunked(desc ocispec.Descriptor) bool {
 	return chunked.Is(desc) || chunked.IsZstd(desc) && e.isLazy()
 }
 
-// Describe returns what Add was last told about a blob.
+// Describe returns the description that Add last recorded for a blob.
 func (c *Catalog) Describe(blob digest.Digest) (Description, bool) {
 	e, _ := c.view(blob)
 	return e.description, e.description.DiffID != ""

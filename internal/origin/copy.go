@@ -22,19 +22,22 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// Copy is a blob, and where one build can get it. It is the provider that BuildKit's exporters want.
+// Copy is a blob together with a location where one build can get it. It implements the content provider that
+// BuildKit's exporters need.
 type Copy struct {
 	ocispec.Descriptor
 	location *Location
 	catalog  *Catalog
 }
 
-// CopyAt takes a nil location for a blob that is stored, or whose locations the catalog knows.
+// CopyAt returns the Copy of a blob at a location. location may be nil if the blob is stored, or if the catalog
+// knows its locations.
 func (c *Catalog) CopyAt(desc ocispec.Descriptor, location *Location) Copy {
 	return Copy{desc, location, c}
 }
 
-// read leaves the counting to the store that BuildKit writes the blob to.
+// read returns a read of the copy. The read is not metered, because the store that BuildKit writes the blob to
+// counts the bytes.
 func (b Copy) read() read {
 	r := b.catalog.readOf(b.Digest)
 	r.desc, r.isUnmetered = b.Descriptor, true
@@ -44,7 +47,7 @@ func (b Copy) read() read {
 	return r
 }
 
-// ReaderAt costs one request for a blob that is read through, in pieces of any size.
+// ReaderAt opens the blob. Reading it from start to end takes one request, whatever the size of the reads.
 func (b Copy) ReaderAt(ctx context.Context, _ ocispec.Descriptor) (content.ReaderAt, error) {
 	if err := b.Digest.Validate(); err != nil {
 		return nil, err
@@ -52,21 +55,22 @@ func (b Copy) ReaderAt(ctx context.Context, _ ocispec.Descriptor) (content.Reade
 	return fetch.NewBuffered(ranges.InBackground(ctx), sourceFunc(b.read().plain), b.Size), nil
 }
 
-// Source gives up soon, for a caller that can do without the blob.
+// Source returns a source that gives up quickly, for a caller that can do without the blob.
 func (b Copy) Source() fetch.Source {
 	r := b.read()
 	r.isBrief, r.isConfined, r.isUnmetered = true, true, false
 	return sourceFunc(r.plain)
 }
 
-// Info makes no request.
+// Info returns the blob's digest and size without making a request.
 func (b Copy) Info(context.Context, digest.Digest) (content.Info, error) {
 	return content.Info{Digest: b.Digest, Size: b.Size}, nil
 }
 
 var providerCount atomic.Int64
 
-// LocationOf is for blobs that only one of BuildKit's providers can reach. host says who answers.
+// LocationOf returns a Location for blobs that only one of BuildKit's providers can reach. host names the
+// server in messages.
 func LocationOf(provider content.Provider, host string) *Location {
 	source := func(desc ocispec.Descriptor) fetch.Source {
 		return sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
@@ -75,7 +79,7 @@ func LocationOf(provider content.Provider, host string) *Location {
 				return nil, refuseUnlessPassing(err)
 			}
 			body := bufio.NewReader(refusingReader{io.NewSectionReader(blob, offset, length)})
-			if _, err := body.Peek(1); offset > 0 && err != nil && !isPassing(err) { // some can only be read from the start
+			if _, err := body.Peek(1); offset > 0 && err != nil && !isPassing(err) { // some providers can only read from the start
 				body.Reset(refusingReader{io.NewSectionReader(blob, 0, offset+length)})
 				if _, err := io.CopyN(io.Discard, body, offset); err != nil {
 					return nil, errors.Join(err, blob.Close())
@@ -87,7 +91,8 @@ func LocationOf(provider content.Provider, host string) *Location {
 	return &Location{Store: &Store{Name: "provider " + strconv.FormatInt(providerCount.Add(1), 10), Host: host, Open: OpenerOf(source)}}
 }
 
-// isPassing is only for faults of the network and of servers, since a provider can fail in any way.
+// isPassing reports whether a provider's error is temporary. A provider can fail in any way, so only known
+// network and server faults count.
 func isPassing(err error) bool {
 	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.As(err, new(*net.OpError)) || ranges.IsPassingStatus(ranges.StatusOf(err))
 }
@@ -106,7 +111,8 @@ func (r refusingReader) Read(dest []byte) (int, error) {
 	return n, refuseUnlessPassing(err)
 }
 
-// InPlaceOf keeps the annotations that BuildKit would, and says where a push can mount the blob from.
+// InPlaceOf returns a descriptor of the copy to use in place of held. It keeps the annotations that BuildKit
+// would keep, and names the repository from which a push can mount the blob.
 func (b Copy) InPlaceOf(held ocispec.Descriptor) ocispec.Descriptor {
 	annotations := chunked.StargzAnnotationsOf(b.Descriptor)
 	annotations[labels.LabelUncompressed] = manifests.DiffID(held).String()

@@ -11,7 +11,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// markError leaves alone a clean end, the caller's own cancellation, and an error that has a fault.
+// markError wraps err as a [layer.Error] of the blob's source. It leaves unchanged io.EOF, an error after the
+// caller has cancelled, and an error that already holds a layer.Error.
 func markError(ctx context.Context, blob digest.Digest, err error) error {
 	if err == nil || err == io.EOF || ctx.Err() != nil || layer.ErrorIn(err) != nil { //nolint:errorlint // only the bare one is a clean end
 		return err
@@ -30,7 +31,7 @@ func (b markedBody) Read(dest []byte) (int, error) {
 	return n, markError(b.ctx, b.blob, err)
 }
 
-// markedProvider makes the errors of a provider [layer.Error]s.
+// markedProvider wraps a provider's errors in [layer.Error].
 type markedProvider struct{ provider content.Provider }
 
 func (p markedProvider) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {

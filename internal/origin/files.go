@@ -14,8 +14,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/scratch"
 )
 
-// files holds whole blobs outside the worker's store. They have no name, and
-// one that is dropped is closed by the collector, after its last reader.
+// files holds whole blobs outside the worker's store, in unnamed temporary files. An evicted file is closed by
+// the garbage collector once its last reader is done.
 type files struct {
 	*expirable.LRU[digest.Digest, *os.File]
 	dir string // empty for $TMPDIR
@@ -26,7 +26,7 @@ func newFiles() *files {
 	return &files{LRU: expirable.NewLRU[digest.Digest, *os.File](maxFiles, nil, lifetime)}
 }
 
-// fill keeps what write gives it, if that matches the blob's digest.
+// fill stores the bytes that write produces, if they match the blob's digest.
 func (f *files) fill(desc ocispec.Descriptor, write func(io.Writer) error) error {
 	file, err := scratch.File(f.dir)
 	if err != nil {

@@ -13,19 +13,19 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// Keep notes that stock BuildKit would have downloaded a blob by now. Its layer, and all that
-// is built on it, then stay cache hits for later builds, also after a restart.
+// Keep records that stock BuildKit would have downloaded a blob by now. The blob's layer, and everything built
+// on it, then remain cache hits for later builds, even after a restart.
 func (c *Catalog) Keep(blob digest.Digest) {
 	c.update(blob, func(e *entry) { e.kept = e.description.DiffID != "" })
 }
 
-// IsKept reports whether Keep was called.
+// IsKept reports whether Keep was called for the blob.
 func (c *Catalog) IsKept(blob digest.Digest) bool {
 	e, _ := c.view(blob)
 	return e.kept
 }
 
-// UnstoredLayers returns those of a ref's kept layers that still depend on their sources.
+// UnstoredLayers returns the kept layers of ref whose blobs are not stored yet, and so still depend on their sources.
 func (c *Catalog) UnstoredLayers(ctx context.Context, ref cache.ImmutableRef) (layers []Description) {
 	if ref == nil {
 		return nil
@@ -41,12 +41,13 @@ func (c *Catalog) UnstoredLayers(ctx context.Context, ref cache.ImmutableRef) (l
 	return layers
 }
 
-// SetOriginal notes which blob a zstd:chunked one was made from, as its latest import says. It may be nil.
+// SetOriginal records the blob that a zstd:chunked blob was converted from, according to its latest import.
+// original may be nil.
 func (c *Catalog) SetOriginal(blob digest.Digest, original *ocispec.Descriptor) {
 	c.update(blob, func(e *entry) { e.original, e.named = original, time.Now() })
 }
 
-// Original returns what SetOriginal was last given.
+// Original returns the descriptor that SetOriginal last recorded for the blob.
 func (c *Catalog) Original(blob digest.Digest) *ocispec.Descriptor {
 	e, _ := c.view(blob)
 	return e.original
@@ -58,9 +59,9 @@ func (c *Catalog) IsLazy(blob digest.Digest) bool {
 	return e.isLazy()
 }
 
-// Handler lets BuildKit open a lazy record, and get its blob from here.
+// Handler returns a handler that lets BuildKit open a lazy record and get the record's blob from the catalog.
 func (c *Catalog) Handler(described Description) *cache.DescHandler {
-	var reference string // with it come the sessions of all builds that share a step
+	var reference string // BuildKit passes the sessions of all builds that share a step along with it
 	if e, _ := c.view(described.Blob); len(e.locations) > 0 && e.locations[0].Store == nil {
 		reference = e.locations[0].Repository.Name.String()
 	}

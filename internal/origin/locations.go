@@ -14,41 +14,42 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// maxUnclaimedLocations bounds those of a blob that no running build has named.
+// maxUnclaimedLocations limits how many locations a blob keeps that no running build has named.
 const maxUnclaimedLocations = 3
 
 // Location is where a cache's or an image's blobs are: in a Store if that is set, and otherwise in a Repository.
 type Location struct {
 	Store      *Store
 	Repository Repository
-	// Sessions have named it, and can log in to the repository. The most recent is first.
+	// Sessions lists the sessions that named the location and can log in to the repository, most recent first.
 	Sessions []string
 }
 
-// Store holds blobs outside a registry. Its name tells it from others.
+// Store holds blobs outside a registry. Name identifies the store.
 type Store struct {
 	Name string
-	// Host says who answers, as in "waiting for …".
+	// Host names the server in messages such as "waiting for …".
 	Host string
-	// Open makes one attempt. An error that will not pass must be a [ranges.Refusal], or have its status.
+	// Open makes one attempt. A permanent error must be a [ranges.Refusal] or carry a permanent HTTP status.
 	Open Opener
 	// ClientHasGone is set only for a store on a client's machine.
 	ClientHasGone func() bool
-	// SavedAttributes lead to it again after a restart. They hold no secret, and are nil if it needs one.
+	// SavedAttributes is what is needed to reopen the store after a restart. It holds no secret, and is nil if
+	// the store needs a secret.
 	SavedAttributes map[string]string
 }
 
 // Opener asks a store for a range of a blob.
 type Opener func(ctx context.Context, blob ocispec.Descriptor, request ranges.Request) (io.ReadCloser, error)
 
-// OpenerOf is for a store that has a source for each blob.
+// OpenerOf returns an Opener for a store that provides a fetch.Source for each blob.
 func OpenerOf(source func(blob ocispec.Descriptor) fetch.Source) Opener {
 	return func(ctx context.Context, blob ocispec.Descriptor, request ranges.Request) (io.ReadCloser, error) {
 		return source(blob).ReadRange(ctx, request.Offset, request.Length)
 	}
 }
 
-// IsOnClient reports whether it goes with a client.
+// IsOnClient reports whether the location is on a client's machine, and so disappears when the client disconnects.
 func (l Location) IsOnClient() bool { return l.Store != nil && l.Store.ClientHasGone != nil }
 
 func (l Location) isRepository(repository Repository) bool {
@@ -72,7 +73,8 @@ func (c *Catalog) AddLocation(blob digest.Digest, location Location) {
 	c.update(blob, func(e *entry) { e.putFirst(location, location.isSameAs, c.builds) })
 }
 
-// AddRepositoryByName is AddLocation for a caller that does not know whether the repository was imported as insecure.
+// AddRepositoryByName is like AddLocation, for a caller that does not know whether the repository was imported
+// as insecure.
 func (c *Catalog) AddRepositoryByName(blob digest.Digest, name reference.Named, sessions []string) {
 	c.update(blob, func(e *entry) {
 		e.putFirst(Location{Repository: Repository{Name: name}, Sessions: sessions}, func(known Location) bool {
@@ -81,14 +83,14 @@ func (c *Catalog) AddRepositoryByName(blob digest.Digest, name reference.Named, 
 	})
 }
 
-// putFirst moves the first matching location to the front, or else adds the named one there.
+// putFirst moves the first matching location to the front. If none matches, it inserts named at the front.
 func (e *entry) putFirst(named Location, matches func(Location) bool, builds Builds) {
 	first := knownLocation{Location: named}
 	if i := slices.IndexFunc(e.locations, func(known knownLocation) bool { return matches(known.Location) }); i >= 0 {
 		first = e.locations[i]
 		e.locations = slices.Delete(e.locations, i, i+1)
 	}
-	first.Store = named.Store // it may have newer credentials
+	first.Store = named.Store // the new Store may have newer credentials
 	older := slices.DeleteFunc(slices.Clone(first.Sessions), func(id string) bool { return slices.Contains(named.Sessions, id) })
 	first.Sessions = slices.Concat(named.Sessions, older)
 	e.locations, e.named, e.unclaimed = slices.Insert(e.locations, 0, first), time.Now(), time.Time{}
@@ -98,7 +100,7 @@ func (e *entry) putFirst(named Location, matches func(Location) bool, builds Bui
 		if known.IsOnClient() {
 			return known.Store.ClientHasGone()
 		}
-		if slices.ContainsFunc(known.Sessions, builds.IsRunning) { // that build may have no other
+		if slices.ContainsFunc(known.Sessions, builds.IsRunning) { // the running build may have no other location
 			return false
 		}
 		unclaimed++
@@ -106,11 +108,11 @@ func (e *entry) putFirst(named Location, matches func(Location) bool, builds Bui
 	})
 }
 
-// LocationsFor returns where a blob was last seen, as places that the given sessions are to log in to.
+// LocationsFor returns the known locations of a blob, set up to log in with the given sessions.
 func (c *Catalog) LocationsFor(blob digest.Digest, sessions []string) (locations []Location) {
 	e, _ := c.view(blob)
 	for _, known := range e.locations {
-		// Another client's store could go at any moment.
+		// Leave out stores on other clients, which could disconnect at any moment.
 		if !known.IsOnClient() {
 			locations = append(locations, Location{Store: known.Store, Repository: known.Repository, Sessions: sessions})
 		}
@@ -118,13 +120,14 @@ func (c *Catalog) LocationsFor(blob digest.Digest, sessions []string) (locations
 	return locations
 }
 
-// NamedSince reports whether a build has said where the blob is, since start.
+// NamedSince reports whether a build has given a location for the blob since start.
 func (c *Catalog) NamedSince(blob digest.Digest, start time.Time) bool {
 	e, _ := c.view(blob)
 	return e.named.After(start)
 }
 
-// noteServed is called for every range. It changes nothing that is saved, so it does without update.
+// noteServed records that a repository has served the blob, and is called for every range. It changes nothing
+// that is saved, so it bypasses update.
 func (c *Catalog) noteServed(blob digest.Digest, repository Repository) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -137,8 +140,8 @@ func (c *Catalog) noteServed(blob digest.Digest, repository Repository) {
 	}
 }
 
-// JustServed reports whether the repository itself, and no mirror, has sent
-// bytes of the blob within the last minute: as good as its answer to a HEAD.
+// JustServed reports whether the repository itself, and not a mirror, has served bytes of the blob within the
+// last minute. If so, the caller can skip a HEAD request for the blob.
 func (c *Catalog) JustServed(blob digest.Digest, repository Repository) bool {
 	e, _ := c.view(blob)
 	return slices.ContainsFunc(e.locations, func(o knownLocation) bool {
@@ -146,7 +149,7 @@ func (c *Catalog) JustServed(blob digest.Digest, repository Repository) bool {
 	})
 }
 
-// IsOnlyOnClients reports whether a blob's only known places go with their clients.
+// IsOnlyOnClients reports whether a blob has known locations and all of them are on clients' machines.
 func (c *Catalog) IsOnlyOnClients(blob digest.Digest) bool {
 	e, _ := c.view(blob)
 	return len(e.locations) > 0 && !slices.ContainsFunc(e.locations, func(known knownLocation) bool { return !known.IsOnClient() })

@@ -1,6 +1,6 @@
 package origin
 
-// Whether a blob is still there. Every check of that is here, and costs one byte.
+// This file holds every check of whether a blob is still at its source. Each check requests one byte.
 
 import (
 	"context"
@@ -17,7 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// readFailure is where and when a read of a blob last gave up.
+// readFailure records the offset and time at which a read of a blob last gave up.
 type readFailure struct {
 	offset int64
 	time   time.Time
@@ -27,7 +27,8 @@ func (c *Catalog) noteFailure(blob digest.Digest, offset int64) {
 	c.update(blob, func(e *entry) { e.failure = &readFailure{offset, time.Now()} })
 }
 
-// probe returns the location that has answered, which is nil if the blob is on this machine.
+// probe requests the byte at offset, and returns the location that answered. It returns nil if the blob is on
+// this machine.
 func (r read) probe(ctx context.Context, offset int64) (*Location, error) {
 	if body, ok := r.local(ctx, 0, 0); ok {
 		return nil, body.Close()
@@ -58,15 +59,15 @@ func (r read) probe(ctx context.Context, offset int64) (*Location, error) {
 	return answered.Load(), nil
 }
 
-// Check makes sure that one of a blob's locations serves it.
+// Check verifies that one of a blob's locations serves the blob.
 func (c *Catalog) Check(ctx context.Context, blob digest.Digest) error {
 	r := c.readOf(blob)
 	_, err := r.probe(ctx, r.desc.Size-1)
 	return err
 }
 
-// Reach makes sure that a blob is here, or that one of the given locations serves it. That one
-// is asked first from then on. It does not wait long, since its caller can do without the blob.
+// Reach verifies that a blob is on this machine or that one of the given locations serves it. The location that
+// answers is tried first from then on. Reach gives up quickly, because its caller can do without the blob.
 func (c *Catalog) Reach(ctx context.Context, blob digest.Digest, size int64, locations []Location) error {
 	r := c.readOf(blob)
 	r.locations, r.isConfined, r.isBrief = locations, true, true
@@ -77,7 +78,7 @@ func (c *Catalog) Reach(ctx context.Context, blob digest.Digest, size int64, loc
 	return err
 }
 
-// Check makes sure that the copy can be had. It does not wait long.
+// Check verifies that the copy can be fetched. It gives up quickly.
 func (b Copy) Check(ctx context.Context) error { return b.checkAt(ctx, b.Size-1) }
 
 func (b Copy) checkAt(ctx context.Context, offset int64) error {
@@ -87,16 +88,17 @@ func (b Copy) checkAt(ctx context.Context, offset int64) error {
 	return err
 }
 
-// MayWorkNextTime judges a layer that a build has failed to get. fromImages are the blobs
-// of the same tar in the build's images, which a build that misses the cache would need.
+// MayWorkNextTime reports whether a build that failed to get this layer may succeed if it runs again.
+// fromImages lists the blobs of the same tar in the build's images, which the build would need after a cache
+// miss.
 func (b Copy) MayWorkNextTime(ctx context.Context, fromImages []Copy) bool {
 	isRefused := func(b Copy, offset int64) bool {
-		ctx, cancel := context.WithTimeout(ctx, 3*time.Second) // a refusal comes at once
+		ctx, cancel := context.WithTimeout(ctx, 3*time.Second) // a refusal arrives at once
 		defer cancel()
 		return ranges.IsRefusal(b.checkAt(ctx, offset))
 	}
 	isGone := func(b Copy) bool { return isRefused(b, b.Size-1) }
-	if isGone(b) { // a hit checks that byte, and is then a miss
+	if isGone(b) { // the next build checks the same byte, and so will miss the cache
 		return !slices.ContainsFunc(fromImages, isGone)
 	}
 	e, _ := b.catalog.view(b.Digest)

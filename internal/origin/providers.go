@@ -1,7 +1,7 @@
 package origin
 
-// What BuildKit itself reads. A blob that stock would have had by now comes through the catalog,
-// with its patience and its failover. Any other is read as stock reads it.
+// This file holds the providers that BuildKit itself reads from. A blob that stock would have downloaded by now
+// is read through the catalog, with its retries and failover. Any other blob is read as stock reads it.
 
 import (
 	"context"
@@ -18,20 +18,21 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// ReaderAt makes the catalog a content.Provider, for a caller that verifies the blob.
+// ReaderAt implements content.Provider. The caller must verify the blob.
 func (c *Catalog) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {
 	return fetch.NewBuffered(ranges.InBackground(ctx), sourceFunc(c.readOf(desc.Digest).withSize(desc.Size).bulk), desc.Size), nil
 }
 
-// ProviderBefore returns the provider from which BuildKit is to download in place of stock.
+// ProviderBefore returns a provider that reads lazy blobs through the catalog, and all other blobs from stock.
 func (c *Catalog) ProviderBefore(stock content.Provider) content.Provider {
 	return lazyProvider{c, stock, false}
 }
 
-// ForImport returns a copy of a chain whose provider is [Catalog.ProviderBefore] its own.
+// ForImport returns a copy of a chain, with the chain's provider wrapped as by [Catalog.ProviderBefore].
 func (c *Catalog) ForImport(remote *solver.Remote) *solver.Remote { return c.wrap(remote, false) }
 
-// ForExport is ForImport for a reader that stores nothing. A lazy blob is stored first, so that the next one finds it.
+// ForExport is like ForImport, for a reader that does not store what it reads. A lazy blob is stored before it
+// is read, so that the next reader finds it in the store.
 func (c *Catalog) ForExport(remote *solver.Remote) *solver.Remote { return c.wrap(remote, true) }
 
 func (c *Catalog) wrap(remote *solver.Remote, stores bool) *solver.Remote {
@@ -59,7 +60,7 @@ func (p lazyProvider) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (co
 	return store.ReaderAt(ctx, desc)
 }
 
-// lazyRemote embeds a MultiProvider because that passes on the optional methods which BuildKit looks for.
+// lazyRemote embeds a MultiProvider, because a MultiProvider forwards the optional methods that BuildKit looks for.
 type lazyRemote struct {
 	*contentutil.MultiProvider
 	provider lazyProvider

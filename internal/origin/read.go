@@ -20,16 +20,16 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// Source reads a blob from this machine if it is here, and otherwise from whichever of its
-// locations answers. It returns a range once its first byte is there.
+// Source returns a source that reads a blob from this machine if possible, and otherwise from whichever
+// location answers. Its ReadRange returns once the first byte has arrived.
 func (c *Catalog) Source(blob digest.Digest) fetch.Source {
 	return sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 		return c.readOf(blob).part(ctx, offset, length)
 	})
 }
 
-// BulkSource is Source for long ranges, and for a second look at an index: it does not fetch again what is here.
-// Its caller must verify what it reads.
+// BulkSource is like Source, for long ranges and for reading an index again. It does not fetch the parts that
+// are already on this machine. The caller must verify what it reads.
 func (c *Catalog) BulkSource(blob digest.Digest) fetch.Source {
 	return sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 		r := c.readOf(blob)
@@ -61,10 +61,10 @@ func (r readCloser) Close() error { return r.close() }
 type read struct {
 	catalog *Catalog
 	desc    ocispec.Descriptor
-	// locations come before the catalog's own, or in their place if isConfined is set.
+	// locations are tried before the catalog's locations, or instead of them if isConfined is set.
 	locations  []Location
 	isConfined bool
-	// isBrief is for a caller who has something better to do than wait.
+	// isBrief shortens the retries, for a caller that has an alternative to waiting.
 	isBrief     bool
 	isUnmetered bool
 }
@@ -73,7 +73,7 @@ func (c *Catalog) readOf(blob digest.Digest) read {
 	e, _ := c.view(blob)
 	return read{
 		catalog: c, desc: ocispec.Descriptor{MediaType: e.description.MediaType, Digest: blob, Size: e.description.Index.BlobSize},
-		// Another read has just waited as long as it could.
+		// Give up quickly if another read of the blob has just failed after waiting as long as it could.
 		isBrief: e.failure != nil && time.Since(e.failure.time) < c.briefPatience(),
 	}
 }
@@ -85,7 +85,7 @@ func (r read) withSize(size int64) read {
 
 func (c *Catalog) briefPatience() time.Duration { return ranges.Brief(c.client.Patience) }
 
-// part reads a range. If the source wants to be asked for the whole blob, that is downloaded first.
+// part reads a range. If the source does not serve ranges or throttles them, part downloads the whole blob first.
 func (r read) part(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 	if body, ok := r.local(ctx, offset, length); ok {
 		return body, nil
@@ -98,14 +98,14 @@ func (r read) part(ctx context.Context, offset, length int64) (io.ReadCloser, er
 	} else if !wantsWhole(err) {
 		return nil, err
 	}
-	// Where the blob cannot be stored, a source without ranges can still be read from its start.
+	// If the blob cannot be stored, a source without ranges can still be read from the start of the blob.
 	if wholeErr := r.downloadWhole(ctx, err); wholeErr != nil && (!errors.Is(err, ranges.ErrNoRanges) || layer.FaultOf(wholeErr) == layer.Unavailable) {
 		return nil, wholeErr
 	}
 	return r.plain(ctx, offset, length)
 }
 
-// plain reads a range with one request, however long.
+// plain reads a range of any length with one request.
 func (r read) plain(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 	if body, ok := r.local(ctx, offset, length); ok {
 		return body, nil
@@ -115,7 +115,7 @@ func (r read) plain(ctx context.Context, offset, length int64) (io.ReadCloser, e
 	return r.remote(ctx, blob, offset, length)
 }
 
-// local looks in the worker's store, and among the catalog's own files.
+// local reads a range from the worker's store or from the catalog's own files, if either has the blob.
 func (r read) local(ctx context.Context, offset, length int64) (io.ReadCloser, bool) {
 	if _, store := r.catalog.view(r.desc.Digest); store != nil {
 		if stored, err := store.ReaderAt(ctx, ocispec.Descriptor{Digest: r.desc.Digest}); err == nil {
@@ -128,12 +128,12 @@ func (r read) local(ctx context.Context, offset, length int64) (io.ReadCloser, b
 	return nil, false
 }
 
-// wantsWhole reports whether a range failed because its blob is better downloaded whole.
+// wantsWhole reports whether a range failed with an error that means the whole blob should be downloaded instead.
 func wantsWhole(err error) bool {
 	return errors.Is(err, ranges.ErrNoRanges) || errors.Is(err, ranges.ErrThrottled)
 }
 
-// downloadWhole makes one download serve all ranges, those that wait meanwhile too.
+// downloadWhole downloads the whole blob, from which all ranges are then served. Concurrent callers share one download.
 func (r read) downloadWhole(ctx context.Context, why error) error {
 	c, blob := r.catalog, r.desc.Digest
 	_, err := c.downloads.Do(ctx, blob.String(), func(ctx context.Context) (none struct{}, err error) {
@@ -154,9 +154,9 @@ func (r read) downloadWhole(ctx context.Context, why error) error {
 	return err
 }
 
-// remote counts what it reads. A resumed range counts as one request.
+// remote reads a range from the blob's locations, and counts the cost. A resumed range counts as one request.
 func (r read) remote(ctx context.Context, blob ranges.Blob, offset, length int64) (io.ReadCloser, error) {
-	if length == 0 { // no range can ask for that
+	if length == 0 { // a Range header cannot ask for zero bytes
 		return http.NoBody, nil
 	}
 	r.charge(layer.Cost{Requests: 1})
@@ -179,7 +179,8 @@ func (r read) charge(cost layer.Cost) {
 	}
 }
 
-// remoteBody goes on from a copy that is made here, if no location serves the blob any more.
+// remoteBody reads a range from a remote location. If no location serves the blob any more, it tries to
+// recreate the blob on this machine and continue from there.
 type remoteBody struct {
 	read
 	ctx         context.Context
@@ -197,7 +198,7 @@ func (b *remoteBody) Read(dest []byte) (int, error) {
 	if b.isConfined || b.ctx.Err() != nil || wantsWhole(err) || !errors.As(err, new(*ranges.Failure)) {
 		return n, err
 	}
-	_ = b.body.Close() // the copy may need its slot
+	_ = b.body.Close() // recreating the blob may need this request's slot
 	if b.catalog.remake(b.ctx, b.desc.Digest) {
 		if body, ok := b.local(b.ctx, b.offset, b.end-b.offset); ok {
 			b.body, b.isRemade = body, true
@@ -221,7 +222,8 @@ func (r read) blob() ranges.Blob {
 	return blob
 }
 
-// allLocations has as spares the other caches and images of the running builds that list the blob.
+// allLocations returns the locations to try. If withSpares is set, it adds the running builds' other caches and
+// images that list the blob.
 func (r read) allLocations(withSpares bool) []Location {
 	locations := slices.Clone(r.locations)
 	if !r.isConfined {

@@ -28,16 +28,16 @@ func (r Repository) equal(other Repository) bool {
 	return r.Name.Name() == other.Name.Name() && r.Insecure == other.Insecure
 }
 
-// Registries reaches registries as buildkitd.toml says, through BuildKit's resolvers.
+// Registries connects to registries through BuildKit's resolvers, as configured in buildkitd.toml.
 type Registries struct {
 	configured docker.RegistryHosts
 	sessions   *session.Manager
 	client     *ranges.Client
 
-	mu sync.Mutex // over the transports' settings
+	mu sync.Mutex // guards the transports' settings
 }
 
-// NewRegistries takes the options of range requests.
+// NewRegistries returns a Registries for config. options applies to range requests.
 func NewRegistries(config map[string]resolverconfig.RegistryConfig, sessions *session.Manager, options ranges.Options) *Registries {
 	options.UserAgent = version.UserAgent()
 	r := &Registries{sessions: sessions, client: ranges.NewClient(options)}
@@ -45,8 +45,8 @@ func NewRegistries(config map[string]resolverconfig.RegistryConfig, sessions *se
 	return r
 }
 
-// Hosts is what the rest of BuildKit must use too, so that pulls, ranges and
-// pushes share warm connections.
+// Hosts returns the configured registry hosts. The rest of BuildKit must use them too, so that pulls, range
+// requests and pushes share open connections.
 func (r *Registries) Hosts() docker.RegistryHosts { return r.configured }
 
 // Resolver returns BuildKit's resolver for a repository, with the group's credentials.
@@ -64,8 +64,9 @@ func (r *Registries) hostsFor(repository Repository) docker.RegistryHosts {
 	}))
 }
 
-// hostsOf leaves out clients that have gone, for each of which BuildKit
-// would wait five seconds. If all have gone, the last one's token may still work.
+// hostsOf returns a location's hosts, logged in with its sessions. It skips disconnected clients, because
+// BuildKit would wait five seconds for each. If all have disconnected, it uses the most recent one, whose token
+// may still work.
 func (r *Registries) hostsOf(ctx context.Context, location Location) docker.RegistryHosts {
 	live := slices.DeleteFunc(slices.Clone(location.Sessions), func(id string) bool {
 		caller, err := r.sessions.Get(ctx, id, true)
@@ -84,7 +85,7 @@ func (r *Registries) hostsOf(ctx context.Context, location Location) docker.Regi
 	}
 }
 
-// clientlessAuthorizer has no client to ask for a new token, so waiting would not mend its errors.
+// clientlessAuthorizer marks its errors as permanent, because it has no client to ask for a new token.
 type clientlessAuthorizer struct{ docker.Authorizer }
 
 func (a clientlessAuthorizer) Authorize(ctx context.Context, request *http.Request) error {
@@ -94,15 +95,15 @@ func (a clientlessAuthorizer) Authorize(ctx context.Context, request *http.Reque
 	return nil
 }
 
-// withMoreIdleConnections raises BuildKit's limit of four idle connections per host,
-// above which every burst of ranges would pay for handshakes again.
+// withMoreIdleConnections raises BuildKit's limit of four idle connections per host. With that limit, every
+// burst of range requests would repeat the handshakes.
 func (r *Registries) withMoreIdleConnections(hosts docker.RegistryHosts) docker.RegistryHosts {
 	return func(domain string) ([]docker.RegistryHost, error) {
 		found, err := hosts(domain)
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		for _, host := range found {
-			// A transport comes through here before its first request.
+			// Changing the transport is safe, because every transport passes through here before its first request.
 			if t := compat.TransportOf(host.Client); t != nil && t.MaxIdleConnsPerHost < fetch.DefaultConcurrency {
 				t.MaxIdleConnsPerHost = fetch.DefaultConcurrency
 			}

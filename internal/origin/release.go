@@ -1,7 +1,6 @@
 package origin
 
-// A source is held for as long as a build or a layer needs it. Afterwards the
-// catalog has none of its sessions, secrets or signed URLs.
+// The catalog holds a source's sessions, secrets and signed URLs only while a build or a layer needs the source.
 
 import (
 	"context"
@@ -11,7 +10,7 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// Release lets go of what only the builds that have ended needed. Call it after each.
+// Release drops the credentials and data that only finished builds needed. Call it after each build.
 func (c *Catalog) Release(ctx context.Context) {
 	c.mu.Lock()
 	blobs := slices.DeleteFunc(c.entries.Keys(), func(blob digest.Digest) bool {
@@ -43,7 +42,8 @@ func (c *Catalog) release(blob digest.Digest, layerNeedsIt bool) {
 		} else if e.unclaimed.IsZero() {
 			e.unclaimed = time.Now()
 		}
-		// A build that ran beside the one that named the blob may share its hit, and have yet to mount it.
+		// A build that overlapped with the one that named the blob may share its cache hit, and may not have
+		// mounted the layer yet.
 		isNeeded = layerNeedsIt || e.unclaimed.IsZero() || c.builds.AnyBeganBefore(e.unclaimed)
 		var held []knownLocation
 		for _, l := range e.locations {
@@ -69,8 +69,8 @@ func (c *Catalog) release(blob digest.Digest, layerNeedsIt bool) {
 	}
 }
 
-// KeepOnly undoes Keep and SetOriginal for all other blobs. It spares those that
-// a build has named since the list was begun.
+// KeepOnly undoes Keep and SetOriginal for every blob that is not in blobs. listed is when the caller began to
+// collect blobs; a blob that a build has named since then is left alone.
 func (c *Catalog) KeepOnly(ctx context.Context, blobs map[digest.Digest]bool, listed time.Time) {
 	var partial []string
 	c.mu.Lock()
@@ -86,7 +86,7 @@ func (c *Catalog) KeepOnly(ctx context.Context, blobs map[digest.Digest]bool, li
 	store := c.store
 	c.mu.Unlock()
 	for _, ref := range partial {
-		_ = store.Abort(ctx, ref) // the next start removes it otherwise
+		_ = store.Abort(ctx, ref) // if this fails, the next start removes the partial download
 	}
 	c.Release(ctx)
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// running has the start of each build, by session.
+// running maps the session of each running build to the build's start time.
 type running map[string]time.Time
 
 func (r running) IsRunning(session string) bool { return !r[session].IsZero() }

@@ -1,7 +1,7 @@
 package origin
 
-// A zstd:chunked blob that has gone can be made again from any other blob of its tar,
-// such as the base image's own. The same tar, layout and level always give the same blob.
+// A zstd:chunked blob that is gone from its source can be recreated from any other blob of the same tar, such
+// as the base image's own blob. The same tar, layout and level always give the same blob.
 
 import (
 	"bufio"
@@ -19,14 +19,16 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/scratch"
 )
 
-// distinctLevels has one zstd level for each of the encoder's settings, the fastest first. A blob does not say its own.
+// distinctLevels has one zstd level for each of the encoder's settings, the fastest first. Each is tried,
+// because a blob does not record its level.
 var distinctLevels = []int{1, index.DefaultLevel, 7, 11}
 
-// remake reports whether the blob is now among the catalog's files.
+// remake tries to recreate a blob, and reports whether the blob is now among the catalog's files.
 func (c *Catalog) remake(ctx context.Context, blob digest.Digest) bool {
 	_, _ = c.remakes.Do(ctx, blob.String(), func(ctx context.Context) (none struct{}, _ error) {
 		e, _ := c.view(blob)
-		// A hit on a blob that has gone is a miss. Only one that a build already stands on is worth this.
+		// Recreate only a blob that a build already depends on. For any other missing blob, the cache hit
+		// simply becomes a miss.
 		if !e.isLazy() || !chunked.IsZstd(e.description.Descriptor()) {
 			return none, nil
 		}
@@ -79,7 +81,7 @@ func (c *Catalog) remakeFrom(ctx context.Context, wanted ocispec.Descriptor, oth
 	return err
 }
 
-// boundedWriter ends a blob that grows larger than the wanted one.
+// boundedWriter fails as soon as the output grows larger than the wanted blob.
 type boundedWriter struct {
 	ctx    context.Context
 	dest   io.Writer

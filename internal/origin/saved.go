@@ -14,11 +14,11 @@ import (
 	"github.com/sirupsen/logrus"
 )
 
-// savedDir has a file for each blob that is kept or has an original. Nothing in it is
-// synced: a file that is lost costs a cache miss.
+// savedDir has a file for each blob that is kept or has an original. The files are not synced, because losing
+// one only costs a cache miss.
 const savedDir = "sources-v1"
 
-// savedEntry is such a file. docs/format.md describes it.
+// savedEntry is the content of a file in savedDir. docs/format.md describes it.
 type savedEntry struct {
 	Layer     ocispec.Descriptor  `json:"layer"`
 	Kept      bool                `json:"kept,omitempty"`
@@ -32,7 +32,7 @@ type savedLocation struct {
 	Store      map[string]string `json:"store,omitempty"`
 }
 
-// Restore reads the entries that earlier runs have saved in a state directory, and saves there from now on.
+// Restore loads the entries that earlier runs saved in a state directory, and saves entries there from now on.
 func (c *Catalog) Restore(stateDir string) error {
 	dir := filepath.Join(stateDir, savedDir)
 	if err := os.MkdirAll(dir, 0o700); err != nil {
@@ -79,14 +79,14 @@ func (c *Catalog) restoreFile(path string) error {
 
 func fileName(blob digest.Digest) string { return blob.Algorithm().String() + "-" + blob.Encoded() }
 
-// save brings an entry's file up to date. It needs the lock.
+// save brings an entry's file up to date. The caller holds c.mu.
 func (c *Catalog) save(blob digest.Digest, e *entry) {
 	if c.dir == "" || e.description.DiffID == "" {
 		return
 	}
 	var text []byte
 	if e.kept || e.original != nil {
-		text, _ = json.Marshal(e.toSaved()) // nothing in it can fail
+		text, _ = json.Marshal(e.toSaved()) // these types always marshal
 	}
 	if string(text) == e.saved {
 		return

@@ -18,7 +18,7 @@ import (
 
 const (
 	frozenBlob = "sha256:bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"
-	// frozenEntry is version 1. Never change it.
+	// frozenEntry is an entry in format version 1. Never change it.
 	frozenEntry = `{"layer":{"mediaType":"application/vnd.oci.image.layer.v1.tar+zstd","digest":"` + frozenBlob + `","size":900,"annotations":{` +
 		`"containerd.io/snapshot/stargz/toc.digest":"sha256:cccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccc",` +
 		`"containerd.io/uncompressed":"sha256:dddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddd","io.github.lazylayer.tail-size":"300"}},` +

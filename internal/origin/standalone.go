@@ -16,10 +16,11 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// Standalone is a catalog outside a daemon: it has one login for each registry, no builds, and no store.
+// Standalone is a catalog for use outside a daemon. It has one login for each registry, no builds and no store.
 type Standalone struct{ catalog *Catalog }
 
-// NewStandalone puts the blobs that it has to download whole into nameless files in dir, or in $TMPDIR if that is empty.
+// NewStandalone returns a Standalone. Blobs that it has to download whole go into unnamed files in dir, or in
+// $TMPDIR if dir is empty.
 func NewStandalone(hosts docker.RegistryHosts, options ranges.Options, table *layer.Table, dir string) Standalone {
 	c := newCatalog(ranges.NewClient(options), func(context.Context, Location) docker.RegistryHosts { return hosts }, noBuilds{}, table)
 	c.files.dir = dir
@@ -32,7 +33,7 @@ func (noBuilds) IsRunning(string) bool         { return false }
 func (noBuilds) AnyBeganBefore(time.Time) bool { return false }
 func (noBuilds) CopiesOf(digest.Digest) []Copy { return nil }
 
-// Add notes that a repository has a blob. A media type or a size that is zero leaves what is known.
+// Add records that a repository has a blob. An empty media type or a zero size does not overwrite a known value.
 func (s Standalone) Add(desc ocispec.Descriptor, repository reference.Named) {
 	s.catalog.update(desc.Digest, func(e *entry) {
 		e.description.MediaType = cmp.Or(desc.MediaType, e.description.MediaType)
@@ -44,7 +45,7 @@ func (s Standalone) Add(desc ocispec.Descriptor, repository reference.Named) {
 // Source is [Catalog.Source].
 func (s Standalone) Source(blob digest.Digest) fetch.Source { return s.catalog.Source(blob) }
 
-// SourceForOneUse is for a command that ends soon. It does not fetch an index twice.
+// SourceForOneUse is like Source, for a short-lived command. It does not fetch an index twice.
 func (s Standalone) SourceForOneUse(blob digest.Digest) fetch.Source {
 	return sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 		r := s.catalog.readOf(blob)
@@ -57,7 +58,7 @@ func (s Standalone) SourceForOneUse(blob digest.Digest) fetch.Source {
 	})
 }
 
-// maxSmallBlob is the most that a read of an index takes without knowing its size.
+// maxSmallBlob is the most that is read to get an index whose size is unknown.
 const maxSmallBlob = 64 << 10
 
 // Download writes a whole blob to dest, and fails unless it matches its digest.

@@ -28,18 +28,18 @@ func (c *Catalog) IsStored(ctx context.Context, blob digest.Digest) bool {
 	return err == nil
 }
 
-// Download writes a whole blob to dest. Unless the worker's store has the blob, it
-// is downloaded, and stored there if it matches its digest. What has arrived of it before is not fetched again.
+// Download writes a whole blob to dest. If the worker's store lacks the blob, Download fetches it, and stores
+// it there if it matches its digest. Parts that are already on this machine are not fetched again.
 func (c *Catalog) Download(ctx context.Context, blob digest.Digest, size int64, dest io.Writer) error {
 	r := c.readOf(blob).withSize(size)
 	err := c.storeFrom(ctx, r, dest, r.bulk)
-	if layer.FaultOf(err) == layer.Corrupt && dest == io.Discard { // it may be the earlier bytes that are wrong
+	if layer.FaultOf(err) == layer.Corrupt && dest == io.Discard { // the reused parts may be the corrupt ones
 		err = c.storeFrom(ctx, r, dest, r.plain)
 	}
 	return err
 }
 
-// Store is Download, for a blob that was made on this machine.
+// Store verifies and stores a blob as Download does, for a blob that was made on this machine.
 func (c *Catalog) Store(ctx context.Context, blob digest.Digest, size int64, made io.Reader) error {
 	return c.storeFrom(ctx, c.readOf(blob).withSize(size), io.Discard, func(_ context.Context, offset, _ int64) (io.ReadCloser, error) {
 		_, err := io.CopyN(io.Discard, made, offset)
@@ -51,7 +51,7 @@ func (c *Catalog) storeFrom(ctx context.Context, r read, dest io.Writer, source 
 	blob, size := r.desc.Digest, r.desc.Size
 	known, store := c.view(blob)
 	ref := known.ingestRef(blob)
-	// This waits for any other writer of the blob, and so shares its download.
+	// OpenWriter waits for any other writer of the blob, so the two share one download.
 	writer, err := content.OpenWriter(ctx, store, content.WithRef(ref), content.WithDescriptor(ocispec.Descriptor{Digest: blob, Size: size}))
 	switch {
 	case errdefs.IsAlreadyExists(err) && dest == io.Discard:
@@ -81,7 +81,7 @@ func (c *Catalog) storeFrom(ctx context.Context, r read, dest io.Writer, source 
 	case err == nil || errdefs.IsAlreadyExists(err):
 		c.noteStored(blob)
 		return nil
-	case ctx.Err() != nil && known.isLazy(): // every build interrupts the idle work, which must not start over
+	case ctx.Err() != nil && known.isLazy(): // keep the partial download, because every build interrupts idle work
 		c.update(blob, func(e *entry) { e.hasPartialDownload = true })
 	default:
 		_ = store.Abort(context.WithoutCancel(ctx), ref)
@@ -89,15 +89,15 @@ func (c *Catalog) storeFrom(ctx context.Context, r read, dest io.Writer, source 
 	return fmt.Errorf("downloading the blob: %w", err)
 }
 
-// DownloadedBytes returns how many bytes of a blob Download has, while it is at work.
+// DownloadedBytes returns how many bytes of a blob a running Download has stored so far.
 func (c *Catalog) DownloadedBytes(ctx context.Context, blob digest.Digest) int64 {
 	known, store := c.view(blob)
 	status, _ := store.Status(ctx, known.ingestRef(blob))
 	return status.Offset
 }
 
-// DropUnfinished removes the blobs that a killed daemon was writing. containerd would keep
-// those under no lease for a day, beyond a prune's reach. Nobody may be writing yet.
+// DropUnfinished removes the blobs that a killed daemon was writing. Without a lease, containerd would keep
+// them for a day, and a prune would not remove them. Call it before anything writes to the store.
 func DropUnfinished(ctx context.Context, store content.IngestManager) error {
 	unfinished, err := store.ListStatuses(ctx)
 	for _, status := range unfinished {
@@ -106,7 +106,8 @@ func DropUnfinished(ctx context.Context, store content.IngestManager) error {
 	return err
 }
 
-// ingestRef is BuildKit's own for a lazy blob, so that one of the two downloads it while the other waits.
+// ingestRef returns the ingest reference for downloading a blob. A lazy blob uses the same reference as
+// BuildKit, so that only one of the catalog and BuildKit downloads the blob while the other waits.
 func (e entry) ingestRef(blob digest.Digest) string {
 	if e.isLazy() {
 		return compat.LayerDownloadRef(blob)
@@ -115,7 +116,7 @@ func (e entry) ingestRef(blob digest.Digest) string {
 }
 
 func copyRange(ctx context.Context, dest io.Writer, source fetch.Source, offset, length int64) error {
-	if length == 0 { // no range can ask for that
+	if length == 0 { // a Range header cannot ask for zero bytes
 		return nil
 	}
 	body, err := source.ReadRange(ctx, offset, length)
@@ -127,8 +128,8 @@ func copyRange(ctx context.Context, dest io.Writer, source fetch.Source, offset,
 	return err
 }
 
-// labels are those that BuildKit's own download would leave: the descriptor,
-// and the repository from which a push can mount the blob.
+// labels returns the labels that BuildKit's own download would set: the descriptor, and the repository from
+// which a push can mount the blob.
 func (e entry) labels() map[string]string {
 	all := map[string]string{}
 	if e.description.MediaType != "" {

@@ -16,8 +16,9 @@ import (
 
 const maxTailBytes = 16 << 20
 
-// tails holds the ends of blobs, where their indexes are, for a download of the whole. An index
-// is never opened from here: fetching it is also what shows that its blob is still there.
+// tails keeps the ends of blobs, which hold their indexes, so that a later download of the whole blob can reuse
+// them. An index is never opened from here, because fetching the index also shows that the blob is still at its
+// source.
 type tails struct {
 	mu    sync.Mutex
 	held  *simplelru.LRU[digest.Digest, []byte]
@@ -30,7 +31,7 @@ func newTails() *tails {
 	return t
 }
 
-// keeping returns body, which it keeps a copy of if that is the blob's end, or what comes just before it.
+// keeping wraps body so that its bytes are kept, if the range is the end of the blob or comes just before the kept end.
 func (t *tails) keeping(body io.ReadCloser, desc ocispec.Descriptor, offset, length int64) io.ReadCloser {
 	var after []byte
 	if end := offset + length; end != desc.Size {
@@ -38,7 +39,7 @@ func (t *tails) keeping(body io.ReadCloser, desc ocispec.Descriptor, offset, len
 			return body
 		}
 	}
-	if length <= 1 || length+int64(len(after)) > maxTailBytes { // one byte is a probe
+	if length <= 1 || length+int64(len(after)) > maxTailBytes { // a read of one byte is only a probe
 		return body
 	}
 	copied := bytes.NewBuffer(make([]byte, 0, length))

@@ -13,8 +13,9 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// ShowWaits has a step's progress say whom the reads of some blobs are waiting for, until stop is called.
-// That is for reads which come from the FUSE server: any other shows in the progress of its own context.
+// ShowWaits shows in a step's progress which hosts the reads of some blobs are waiting for, until stop is
+// called. It is needed for reads from the FUSE server. Any other read shows its waits in the progress of its
+// own context.
 func (c *Catalog) ShowWaits(ctx context.Context, concerns func(blob digest.Digest) bool) (stop func()) {
 	w := &c.waits
 	w.mu.Lock()
@@ -30,7 +31,7 @@ func (c *Catalog) ShowWaits(ctx context.Context, concerns func(blob digest.Diges
 	}
 }
 
-// waits has a line for each read that is waiting. Many reads have the same text, which is shown once.
+// waits holds a line of progress for each read that is waiting. Lines with the same text are shown once.
 type waits struct {
 	mu      sync.Mutex
 	lines   []*line
@@ -45,10 +46,10 @@ type line struct {
 type viewer struct {
 	ctx      context.Context
 	concerns func(digest.Digest) bool
-	shown    map[string]func(error) error // what ends each, by text
+	shown    map[string]func(error) error // for each text shown, the function that ends it
 }
 
-// ShowWait has the progress of ctx, and the log, say whom a call that reads no blob is waiting for.
+// ShowWait reports, in the progress of ctx and in the log, which host a call other than a blob read is waiting for.
 func (c *Catalog) ShowWait(ctx context.Context, wait ranges.Wait) (over func()) {
 	return c.waits.begin(ctx, "", wait)
 }

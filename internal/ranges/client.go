@@ -1,6 +1,6 @@
-// Package ranges reads ranges of a blob over any number of routes: mirrors, registries, buckets
-// or clients. It goes on to another route when one fails, waits out faults that pass, and
-// lets the reads that a process waits for go first.
+// Package ranges reads ranges of a blob over any number of routes: mirrors, registries, buckets or clients. It
+// fails over to another route when one fails, retries after temporary faults, and gives priority to the reads
+// that a process is waiting for.
 //
 // It does not verify what it reads.
 package ranges
@@ -18,32 +18,32 @@ import (
 )
 
 const (
-	// DefaultConcurrency is how many ranges one registry is asked for at a time.
+	// DefaultConcurrency is the default number of concurrent range requests to one registry.
 	DefaultConcurrency = 16
-	// DefaultPatience is how long a read goes on trying without getting a byte.
+	// DefaultPatience is how long a read keeps retrying without receiving a byte.
 	DefaultPatience = 2 * time.Minute
 
 	defaultStall = 10 * time.Second
-	// silenceMemory is how long a host that did not answer is asked last.
+	// silenceMemory is how long a host is tried last after it has failed to answer.
 	silenceMemory = 5 * time.Minute
 	maxBlobs      = 4096
 	maxHosts      = 256
 )
 
-// Brief is the patience of a caller who has something better to do than wait out an outage.
+// Brief returns a shorter patience, for a caller that has an alternative to waiting out an outage.
 func Brief(patience time.Duration) time.Duration { return patience / 8 }
 
-// Options of a Client. Each has a default.
+// Options configures a Client. Every field has a default.
 type Options struct {
-	// Concurrency limits the ranges under way at each registry.
+	// Concurrency limits the concurrent range requests to each registry.
 	Concurrency int
 	Patience    time.Duration
-	// Stall is the silence after which a request counts as lost.
+	// Stall is how long a request may go without receiving data before it counts as failed.
 	Stall     time.Duration
 	UserAgent string
 }
 
-// Client remembers what routes have answered. It is safe for concurrent use.
+// Client remembers how each route has responded to earlier requests. It is safe for concurrent use.
 type Client struct {
 	Options
 
@@ -53,7 +53,7 @@ type Client struct {
 	silent *simplelru.LRU[string, time.Time]                     // by host
 }
 
-// NewClient makes no request.
+// NewClient returns a Client. It makes no request.
 func NewClient(options Options) *Client {
 	c := &Client{slots: map[string]*slots{}, Options: Options{
 		Concurrency: max(cmp.Or(options.Concurrency, DefaultConcurrency), 1), Patience: cmp.Or(options.Patience, DefaultPatience),
@@ -64,23 +64,23 @@ func NewClient(options Options) *Client {
 	return c
 }
 
-// Route is one way to a blob.
+// Route is one way to fetch a blob.
 type Route struct {
-	// Host says who answers, as in "waiting for …".
+	// Host names the server in messages such as "waiting for …".
 	Host string
-	// ID tells the route from the blob's others.
+	// ID distinguishes the route from the blob's other routes.
 	ID string
-	// Name, unless it is empty, starts its errors.
+	// Name, if not empty, is the prefix of the route's errors.
 	Name string
-	// Open makes one attempt. Its errors are taken to pass, unless they are a [Refusal] or have the status of one.
+	// Open makes one attempt. An error is retried unless it is a [Refusal] or has an HTTP status that is permanent.
 	Open func(context.Context, Request) (io.ReadCloser, error)
-	// Served, unless it is nil, is called when an attempt has brought bytes.
+	// Served, if not nil, is called when an attempt has received bytes.
 	Served func()
 
 	slots *slots
 }
 
-// Request is a range, as one attempt asks for it.
+// Request is the range that one attempt asks for.
 type Request struct {
 	Offset, Length int64
 	isWhole        bool
@@ -91,28 +91,28 @@ type Request struct {
 type Blob struct {
 	Client *Client
 	Digest digest.Digest
-	// Routes lists the preferred one first. It is asked again for every round of attempts,
-	// and for spare routes too once the first round has failed.
+	// Routes returns the blob's routes, the preferred one first. It is called again for every round of
+	// attempts, with withSpares set once the first round has failed.
 	Routes func(ctx context.Context, withSpares bool) []Route
-	// Patience takes the place of the client's, unless it is zero.
+	// Patience, if not zero, overrides the client's Patience.
 	Patience time.Duration
-	// WholeSize, unless it is zero, makes a read of that many bytes a plain download. Its first
-	// byte may be slow, since a proxy can fetch all of a blob before it answers.
+	// WholeSize, if not zero, is the blob's size, and makes a read of the whole blob a plain download. Such a
+	// read waits longer for its first byte, because a proxy may fetch the whole blob before it answers.
 	WholeSize int64
-	// IsStrict is for a caller that can download the blob instead. A range
-	// may then fail with [ErrNoRanges] or [ErrThrottled], before its first byte.
+	// IsStrict is for a caller that can download the whole blob instead. A range may then fail with
+	// [ErrNoRanges] or [ErrThrottled] before its first byte.
 	IsStrict bool
-	// Waiting, unless it is nil, is called when a read has had no byte for a while.
+	// Waiting, if not nil, is called when a read has received no byte for a while.
 	Waiting func(ctx context.Context, wait Wait) (over func())
 }
 
-// ReadRange makes no request: the first Read does.
+// ReadRange returns a reader for the range. No request is made until the first Read.
 func (b Blob) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 	b.Patience = cmp.Or(b.Patience, b.Client.Patience)
 	return &reader{Blob: b, ctx: ctx, start: offset, offset: offset, end: offset + length}, nil
 }
 
-// Forget drops what is known of a blob's routes, and with that its signed URLs.
+// Forget drops what is known about a blob's routes, including their signed URLs.
 func (c *Client) Forget(blob digest.Digest) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -148,7 +148,7 @@ func (c *Client) noteSilence(host string) {
 	c.silent.Add(host, time.Now())
 }
 
-// lastFailure is zero for a route of which nothing bad is known.
+// lastFailure returns when the route last failed or its host last timed out, or zero if neither is remembered.
 func (c *Client) lastFailure(blob digest.Digest, route Route) time.Time {
 	failed := c.stateOf(blob, route.ID).lastFailure()
 	c.mu.Lock()

@@ -11,7 +11,7 @@ import (
 	remoteerrors "github.com/containerd/containerd/v2/core/remotes/errors"
 )
 
-// These errors of a strict [Blob] say that it is better downloaded whole.
+// A strict [Blob] returns these errors when it is better to download the whole blob.
 var (
 	ErrNoRanges  = errors.New("it does not serve ranges")
 	ErrThrottled = errors.New("it keeps answering ranges with 429 Too Many Requests")
@@ -19,23 +19,23 @@ var (
 
 var errNoRoute = errors.New("no build has said where this blob is: import its cache again")
 
-// Refusal marks an answer that asking again will not change.
+// Refusal marks an error as permanent, so that the request is not retried.
 func Refusal(err error) error { return refusal{err} }
 
 type refusal struct{ error }
 
 func (e refusal) Unwrap() error { return e.error }
 
-// maxDoubts is how many doubtful answers in a row make a refusal.
+// maxDoubts is how many doubtful errors in a row count as a refusal.
 const maxDoubts = 3
 
-// doubtful is an answer that is wrong, but that a new request may not get: a signed URL is
-// refused because it has expired, or one server among several mishandles ranges.
+// doubtful marks a wrong response that a retry may fix. For example, a signed URL has expired, or one server
+// among several mishandles ranges.
 type doubtful struct{ error }
 
 func (e doubtful) Unwrap() error { return e.error }
 
-// delayed carries a Retry-After.
+// delayed is an error with a Retry-After delay.
 type delayed struct {
 	error
 	delay time.Duration
@@ -43,29 +43,29 @@ type delayed struct {
 
 func (e delayed) Unwrap() error { return e.error }
 
-// Delayed returns err, with the time that must pass before the next attempt.
+// Delayed wraps err with the time that must pass before the next attempt.
 func Delayed(err error, delay time.Duration) error { return delayed{err, delay} }
 
-// DelayOf returns that time, or zero.
+// DelayOf returns the delay that an error was wrapped with, or zero.
 func DelayOf(err error) time.Duration {
 	found, _ := errors.AsType[delayed](err)
 	return found.delay
 }
 
-// silence is a request that got no byte for so long.
+// silence is the error of a request that received no byte for the given duration.
 type silence time.Duration
 
 func (s silence) Error() string { return fmt.Sprintf("no data for %s", time.Duration(s)) }
 
-// Status is an answer without bytes.
+// Status is the error for an HTTP response that carries no blob data.
 type Status int
 
 func (s Status) Error() string { return fmt.Sprintf("%d %s", int(s), http.StatusText(int(s))) }
 
-// HTTPStatusCode is what [StatusOf] looks for.
+// HTTPStatusCode returns the status code, for [StatusOf].
 func (s Status) HTTPStatusCode() int { return int(s) }
 
-// StatusOf returns the HTTP status in an error of this package, of containerd or of the AWS SDK, or else zero.
+// StatusOf returns the HTTP status in an error from this package, containerd or the AWS SDK, or zero if there is none.
 func StatusOf(err error) int {
 	var answer interface{ HTTPStatusCode() int }
 	if errors.As(err, &answer) {
@@ -75,12 +75,12 @@ func StatusOf(err error) int {
 	return unexpected.StatusCode
 }
 
-// IsPassingStatus reports whether the same request may get another answer later.
+// IsPassingStatus reports whether an HTTP status is temporary, so that a retry may succeed.
 func IsPassingStatus(code int) bool {
 	return code == http.StatusTooManyRequests || code == http.StatusRequestTimeout || code >= http.StatusInternalServerError
 }
 
-// isFinal judges one attempt.
+// isFinal reports whether an attempt's error is permanent.
 func isFinal(err error) bool {
 	if errors.As(err, new(refusal)) || errors.As(err, new(*tls.CertificateVerificationError)) {
 		return true
@@ -89,9 +89,9 @@ func isFinal(err error) bool {
 	return code >= http.StatusMultipleChoices && !IsPassingStatus(code) && !errors.As(err, new(doubtful))
 }
 
-// Failure is the error of a read. It has the last error of each route.
+// Failure is the error of a failed read. It holds the last error of each route.
 type Failure struct {
-	// IsRefusal is set if every route has refused, and unset if one may yet answer.
+	// IsRefusal is set if every route failed permanently, and unset if a route may still answer later.
 	IsRefusal bool
 	causes    []error
 }
@@ -106,13 +106,13 @@ func (f *Failure) Error() string {
 
 func (f *Failure) Unwrap() []error { return f.causes }
 
-// IsRefusal reports whether a read failed in a way that waiting will not mend.
+// IsRefusal reports whether a read failed permanently, so that a retry will not help.
 func IsRefusal(err error) bool {
 	failure, ok := errors.AsType[*Failure](err)
 	return ok && failure.IsRefusal
 }
 
-// Wait says why a read gets no bytes. Neither text has anything that a server sent.
+// Wait says why a read is receiving no bytes. Neither field contains text that a server sent.
 type Wait struct{ Host, Cause string }
 
 func waitFor(host string, err error) Wait {

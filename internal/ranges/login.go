@@ -17,21 +17,26 @@ import (
 )
 
 const (
-	// maxChallenges lets BuildKit's authorizer, which drops a token only at the second, log in afresh.
+	// maxChallenges allows enough challenges for BuildKit's authorizer to log in again. That authorizer drops
+	// its token only at the second challenge.
 	maxChallenges = 3
-	// maxTokenWait is bounded because that authorizer holds a lock meanwhile, which all hosts of a repository share.
+	// maxTokenWait is the timeout for getting a token. BuildKit's authorizer holds a lock while it waits, and
+	// all hosts of a repository share that lock.
 	maxTokenWait = 30 * time.Second
 )
 
-// tokenStatus finds a token server's answer in an error. Where a build's client asks for the token, only the text comes back.
+// tokenStatus finds a token server's HTTP status in an error's text. When a build's client requests the token,
+// the text is all that reaches the daemon.
 var tokenStatus = regexp.MustCompile(`unexpected status[^\n]*: ([3-5]\d\d) `)
 
-// login gets one request past the authentication of a registry, and of the hosts that it redirects to. Authorizers
-// renew a token only if a 401 names an error, but registries also refuse an old one with a bare 401, or a 403.
+// login handles authentication for one request, at a registry and at the hosts that the registry redirects to.
+// It is needed because authorizers renew a token only if a 401 names an error, but registries also reject an
+// expired token with a bare 401 or a 403.
 type login struct {
 	authorizer docker.Authorizer // may be nil
 	challenges []*http.Response
-	// afterForbidden sends the next request without the token, to get the challenge that a 403 lacks.
+	// afterForbidden is set after a 403, which carries no challenge. The next request is then sent without the
+	// token, to get a challenge.
 	afterForbidden bool
 	forbidden      error
 }
@@ -55,7 +60,7 @@ func (l *login) authorize(request *http.Request) error {
 	return err
 }
 
-// answer returns nil if the request is worth making again.
+// answer handles an error response. It returns nil if the request should be retried.
 func (l *login) answer(ctx context.Context, response *http.Response, refused error) error {
 	sentToken := strings.HasPrefix(response.Request.Header.Get("Authorization"), "Bearer ")
 	wasAnonymous := l.afterForbidden
@@ -91,8 +96,8 @@ func blameToken(header http.Header) {
 	}
 }
 
-// Renewing returns an authorizer that starts afresh after each error. containerd's keeps the error of a
-// token server for ever, where BuildKit's asks again.
+// Renewing returns an authorizer that is created anew after each error. containerd's authorizer remembers a
+// token server's error forever, whereas BuildKit's retries.
 func Renewing(create func() docker.Authorizer) docker.Authorizer {
 	r := &renewing{create: create}
 	r.current.Store(new(create()))

@@ -6,10 +6,10 @@ import (
 	"time"
 )
 
-// noticeAfter keeps a fault that the next attempt mends out of a build's progress.
+// noticeAfter delays the report of a wait, so that a fault that the next attempt fixes stays out of a build's progress.
 const noticeAfter = 2 * time.Second
 
-// notice reports what a search is waiting for, once it has lasted for a while.
+// notice reports what a search is waiting for, once the wait has lasted for noticeAfter.
 type notice struct {
 	mu        sync.Mutex
 	timer     *time.Timer

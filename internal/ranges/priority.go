@@ -6,22 +6,22 @@ import (
 	"sync"
 )
 
-// Priority belongs to a read that no process waits for yet. Any other read is urgent.
+// Priority marks a background read, which no process is waiting for yet. A read without a Priority is urgent.
 type Priority struct {
 	once   sync.Once
 	raised chan struct{}
 }
 
-// NewPriority returns one that has not been raised.
+// NewPriority returns a Priority that has not been raised.
 func NewPriority() *Priority { return &Priority{raised: make(chan struct{})} }
 
-// Raise makes its read urgent.
+// Raise makes the read urgent.
 func (p *Priority) Raise() { p.once.Do(func() { close(p.raised) }) }
 
-// Raised is closed by Raise.
+// Raised returns a channel that Raise closes.
 func (p *Priority) Raised() <-chan struct{} { return p.raised }
 
-// IsUrgent is also true of nil.
+// IsUrgent reports whether p has been raised. A nil Priority is always urgent.
 func (p *Priority) IsUrgent() bool {
 	if p == nil {
 		return true
@@ -36,22 +36,22 @@ func (p *Priority) IsUrgent() bool {
 
 type priorityKey struct{}
 
-// WithPriority applies to the ranges that are read under the returned context.
+// WithPriority returns a context that gives priority p to the ranges read under it.
 func WithPriority(ctx context.Context, p *Priority) context.Context {
 	return context.WithValue(ctx, priorityKey{}, p)
 }
 
-// InBackground is WithPriority for reads that never become urgent.
+// InBackground is like WithPriority, for reads that never become urgent.
 func InBackground(ctx context.Context) context.Context { return WithPriority(ctx, NewPriority()) }
 
-// PriorityOf returns nil unless WithPriority has set one.
+// PriorityOf returns the Priority that WithPriority set on ctx, or nil.
 func PriorityOf(ctx context.Context) *Priority {
 	p, _ := ctx.Value(priorityKey{}).(*Priority)
 	return p
 }
 
-// slots limit the ranges under way at one registry. Urgent ones go first. If the others have taken
-// every slot there is one more, as BuildKit has one more for manifests.
+// slots limits the concurrent range requests to one registry. Urgent requests go first. If background requests
+// hold every slot, an urgent request gets one extra slot, just as BuildKit has an extra one for manifests.
 type slots struct {
 	limit int
 
@@ -62,7 +62,7 @@ type slots struct {
 
 type slotRequest struct {
 	priority *Priority
-	granted  chan *int // the count to lower at the release
+	granted  chan *int // receives the counter to decrement on release
 }
 
 func (s *slots) acquire(ctx context.Context) (release func(), err error) {

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// ask returns what releases the slot, or nil while it has not been granted.
+// ask requests a slot. It returns a function that gives the slot's release function, or nil until the slot is granted.
 func ask(ctx context.Context, s *slots) func() func() {
 	var release func()
 	go func() { release, _ = s.acquire(ctx) }()

@@ -8,14 +8,14 @@ import (
 	"time"
 )
 
-// reader is one range. It resumes where an attempt broke off, on whichever route answers.
+// reader reads one range. When an attempt breaks off, the reader resumes from there on whichever route answers.
 type reader struct {
 	Blob
 	ctx                context.Context
 	start, offset, end int64
 
 	current *attempt
-	// A read keeps its slot between attempts, so that a throttled registry gets no more of them.
+	// A read keeps its slot between attempts, so that a throttled registry does not get additional reads meanwhile.
 	slots       *slots
 	releaseSlot func()
 }
@@ -28,7 +28,7 @@ func (r *reader) Read(dest []byte) (int, error) {
 		return 0, nil
 	}
 	dest = dest[:min(int64(len(dest)), r.end-r.offset)]
-	// Each call has a search of its own, so any byte renews the patience.
+	// Each call starts a new search, so receiving any byte restarts the patience timeout.
 	s := search{reader: r}
 	defer s.stop()
 	for {
@@ -43,7 +43,7 @@ func (r *reader) Read(dest []byte) (int, error) {
 		case r.offset == r.end:
 			return n, r.Close()
 		case n > 0:
-			return n, nil // the attempt gives its error again
+			return n, nil // the next read of the attempt returns any error again
 		case r.ctx.Err() != nil:
 			return 0, context.Cause(r.ctx)
 		}
@@ -54,14 +54,14 @@ func (r *reader) Read(dest []byte) (int, error) {
 }
 
 func (r *reader) request() Request {
-	isUntouched := r.offset == r.start // a range that has begun is resumed by any means
+	isUntouched := r.offset == r.start // once a range has begun, it is resumed even if that is slow
 	return Request{
 		Offset: r.offset, Length: r.end - r.offset,
 		isWhole: r.offset == 0 && r.end == r.WholeSize, mayGiveUp: r.IsStrict && isUntouched,
 	}
 }
 
-// takeSlot gives up the one that it holds, if that is another registry's.
+// takeSlot acquires a slot from wanted, which may be nil. It first releases any slot held at another registry.
 func (r *reader) takeSlot(wanted *slots) (err error) {
 	if r.slots == wanted {
 		return nil
@@ -93,13 +93,13 @@ type attempt struct {
 	abort context.CancelCauseFunc
 
 	body  io.ReadCloser
-	first []byte // what is left of the first read
+	first []byte // the unconsumed bytes of the first read
 	err   error
 
 	watchdog *time.Timer
 }
 
-// open returns once the first read has, since a host can also fall silent after its headers.
+// open sends the request and waits for the first read of the body, because a host can also stall after its headers.
 func (a *attempt) open(request Request) {
 	if a.body, a.err = a.route.Open(a.ctx, request); a.err != nil {
 		a.body = nil
@@ -113,12 +113,12 @@ func (a *attempt) open(request Request) {
 
 func (a *attempt) hasFailed() bool { return a.err != nil && len(a.first) == 0 }
 
-// read returns bytes, or else an error.
+// read returns at least one byte or an error.
 func (a *attempt) read(dest []byte, stall time.Duration) (n int, err error) {
 	n = copy(dest, a.first)
 	a.first = a.first[n:]
 	for n == 0 && a.err == nil {
-		// The watchdog runs only here: a slow consumer is no stall.
+		// The watchdog runs only during the read, so that a slow consumer does not count as a stall.
 		if a.watchdog == nil {
 			a.watchdog = time.AfterFunc(stall, func() { a.abort(silence(stall)) })
 		}
@@ -136,7 +136,7 @@ func (a *attempt) fail(err error) {
 	case cause != nil:
 		a.err = cause
 	case errors.Is(err, io.EOF):
-		a.err = fmt.Errorf("the response was cut short: %s", err.Error()) // not wrapped: this is no clean end
+		a.err = fmt.Errorf("the response was cut short: %s", err.Error()) // not wrapped, so it cannot match io.EOF
 	default:
 		a.err = err
 	}

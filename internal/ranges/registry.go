@@ -15,7 +15,7 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// Registry is a blob in a repository. Mirrors, TLS and credentials are those of Hosts.
+// Registry identifies a blob in a repository. Hosts supplies the mirrors, TLS settings and credentials.
 type Registry struct {
 	Hosts      docker.RegistryHosts
 	Repository reference.Named
@@ -24,7 +24,7 @@ type Registry struct {
 	MediaType string
 }
 
-// RegistryRoutes returns one route for each mirror, and last the registry's own.
+// RegistryRoutes returns one route for each mirror, followed by the route to the registry itself.
 func (c *Client) RegistryRoutes(registry Registry) (routes []Route) {
 	domain := reference.Domain(registry.Repository)
 	hosts, err := registry.Hosts(domain)
@@ -97,13 +97,13 @@ func (r hostRoute) open(ctx context.Context, request Request) (io.ReadCloser, er
 func (r hostRoute) url() string {
 	location := url.URL{Scheme: r.host.Scheme, Host: r.host.Host, Path: path.Join(r.host.Path, reference.Path(r.Repository), "blobs", r.Blob.String())}
 	if upstream := reference.Domain(r.Repository); r.host.Host != upstream && r.host.Host != "registry-1.docker.io" {
-		location.RawQuery = url.Values{"ns": {upstream}}.Encode() // tells a mirror whom it stands in for
+		location.RawQuery = url.Values{"ns": {upstream}}.Encode() // tells a mirror which registry it is mirroring
 	}
 	return location.String()
 }
 
-// get sends the headers that containerd does, since filters go by them. It only refuses a
-// compressed answer, in which offsets would mean something else.
+// get sends one GET with the same headers as containerd, because request filters check them. The only
+// difference is that it asks for no compression, which would change the meaning of offsets.
 func (r hostRoute) get(ctx context.Context, location, wanted string, login *login) (*http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, location, nil)
 	if err != nil {
@@ -137,8 +137,8 @@ func (r hostRoute) get(ctx context.Context, location, wanted string, login *logi
 	return response, WithoutURL(err)
 }
 
-// authorize gives a request the credentials of its own host, and no other's. net/http would
-// pass them on to subdomains and other ports.
+// authorize gives a request only the credentials of its own host. On a redirect, net/http would pass
+// credentials on to subdomains and other ports.
 func (r hostRoute) authorize(request *http.Request, login *login) error {
 	if request.URL.Host != r.host.Host || request.URL.Scheme != r.host.Scheme {
 		request.Header.Del("Authorization")
@@ -146,7 +146,8 @@ func (r hostRoute) authorize(request *http.Request, login *login) error {
 	return login.authorize(request)
 }
 
-// CheckRedirect bounds a chain of redirects, and keeps the last URL, which may be signed, from the next host.
+// CheckRedirect limits the number of redirects. It also removes the Referer header, so that the next host does
+// not see the previous URL, which may be signed.
 func CheckRedirect(next *http.Request, previous []*http.Request) error {
 	const maxRedirects = 10
 	if len(previous) >= maxRedirects {
@@ -156,12 +157,12 @@ func CheckRedirect(next *http.Request, previous []*http.Request) error {
 	return nil
 }
 
-// WithoutURL drops the URL from a transport error: a signed one is a secret.
+// WithoutURL removes the URL from a transport error, because a signed URL is a secret.
 func WithoutURL(err error) error {
 	if urlErr, ok := errors.AsType[*url.Error](err); ok {
 		err = urlErr.Err
 	}
-	if err != nil && strings.Contains(err.Error(), "Location header") { // net/http quotes it
+	if err != nil && strings.Contains(err.Error(), "Location header") { // net/http quotes the URL in this error
 		return doubtful{errors.New("redirected to a URL that is not valid")}
 	}
 	return err

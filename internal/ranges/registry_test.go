@@ -29,7 +29,7 @@ func serveBlob(w http.ResponseWriter, r *http.Request) {
 	http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(blobBytes))
 }
 
-// server counts requests, and gives each handler its request's number, from 1.
+// server starts a server that counts requests, and passes each request's number, starting at 1, to handle.
 func server(t *testing.T, handle func(n int32, w http.ResponseWriter, r *http.Request)) (host string, requests *atomic.Int32) {
 	requests = new(atomic.Int32)
 	s := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { handle(requests.Add(1), w, r) }))
@@ -37,7 +37,7 @@ func server(t *testing.T, handle func(n int32, w http.ResponseWriter, r *http.Re
 	return s.Listener.Addr().String(), requests
 }
 
-// blobAt is in the last host, with those before it as mirrors. It has a password for each.
+// blobAt returns a blob whose registry is the last host, with the earlier hosts as mirrors. It has a password for each.
 func blobAt(t *testing.T, client *Client, hosts ...string) Blob {
 	authorizer := Renewing(func() docker.Authorizer {
 		return docker.NewDockerAuthorizer(docker.WithAuthCreds(func(string) (string, string, error) { return "user", "password", nil }))
@@ -54,7 +54,7 @@ func blobAt(t *testing.T, client *Client, hosts ...string) Blob {
 	return Blob{Client: client, Digest: registry.Blob, Routes: func(context.Context, bool) []Route { return client.RegistryRoutes(registry) }}
 }
 
-// readRange fails the test on a wrong byte.
+// readRange reads a range, and fails the test if any byte is wrong.
 func readRange(ctx context.Context, t *testing.T, blob Blob, offset, length int64) error {
 	t.Helper()
 	body, err := blob.ReadRange(ctx, offset, length)

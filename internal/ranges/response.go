@@ -11,7 +11,7 @@ import (
 	"time"
 )
 
-// header is the request's Range, which is empty for a whole blob.
+// header returns the request's Range header, which is empty for a whole blob.
 func (r Request) header() string {
 	if r.isWhole {
 		return ""
@@ -19,8 +19,8 @@ func (r Request) header() string {
 	return fmt.Sprintf("bytes=%d-%d", r.Offset, r.Offset+r.Length-1)
 }
 
-// OverHTTP makes one attempt at a request, for a route that is no registry. get sends a Range
-// header unless it is empty, and turns an answer without bytes into an error, by [StatusError].
+// OverHTTP makes one attempt at a request, for a route that is not a registry. get must send rangeHeader unless
+// it is empty, and must use [StatusError] to turn a response without blob data into an error.
 func OverHTTP(request Request, get func(rangeHeader string) (*http.Response, error)) (io.ReadCloser, error) {
 	response, err := get(request.header()) //nolint:bodyclose // bodyOf hands it on
 	if request.header() != "" && refusesRanges(StatusOf(err), true) {
@@ -36,13 +36,13 @@ func hasBytes(response *http.Response) bool {
 	return response.StatusCode == http.StatusPartialContent || response.StatusCode == http.StatusOK
 }
 
-// refusesRanges reports whether the same request may work without its Range.
-// Storage behind a redirect also answers 400 to a signature that has expired.
+// refusesRanges reports whether the same request may work without its Range header. A 400 after a redirect does
+// not count, because storage services also answer 400 to an expired signature.
 func refusesRanges(code int, redirected bool) bool {
 	return code == http.StatusRequestedRangeNotSatisfiable || code == http.StatusNotImplemented || code == http.StatusBadRequest && !redirected
 }
 
-// badRange is an answer that cannot be taken for the range.
+// badRange is the error for a response that cannot be used as the requested range.
 type badRange string
 
 func (b badRange) Error() string { return string(b) }
@@ -60,7 +60,7 @@ func bodyOf(response *http.Response, request Request) (io.ReadCloser, error) {
 	return &skippingBody{ReadCloser: response.Body, skip: request.Offset - start}, nil
 }
 
-// startOfBody returns where in the blob a response begins, which is at offset or before.
+// startOfBody returns the blob offset at which a response begins, which is at or before offset.
 func startOfBody(response *http.Response, offset, length int64) (start int64, err error) {
 	if coding := response.Header.Get("Content-Encoding"); coding != "" && !strings.EqualFold(coding, "identity") {
 		return 0, doubtful{badRange(fmt.Sprintf("asked for the blob as it is, got Content-Encoding %.100q", coding))}
@@ -71,7 +71,7 @@ func startOfBody(response *http.Response, offset, length int64) (start int64, er
 		if _, err := fmt.Sscanf(strings.ToLower(contentRange), "bytes %d-", &start); err == nil && 0 <= start && start <= offset {
 			return start, nil
 		}
-	case size == length: // the range, though it does not say so
+	case size == length: // the body is the requested range, although Content-Range is missing
 		return offset, nil
 	case response.StatusCode == http.StatusOK && 0 <= size && size < offset+length:
 		return 0, Refusal(fmt.Errorf("the blob has only %d bytes there", size))
@@ -81,8 +81,8 @@ func startOfBody(response *http.Response, offset, length int64) (start int64, er
 	return 0, doubtful{badRange(fmt.Sprintf("asked for bytes from %d, got Content-Range %.100q", offset, contentRange))}
 }
 
-// skippingBody drops unwanted bytes a Read at a time, so that a long skip shows
-// as progress and not as a stall.
+// skippingBody discards the bytes before the wanted offset. It discards only a few per Read, so that a long
+// skip counts as progress and not as a stall.
 type skippingBody struct {
 	io.ReadCloser
 	skip int64
@@ -97,7 +97,7 @@ func (b *skippingBody) Read(dest []byte) (int, error) {
 	return 0, err
 }
 
-// statusError keeps the registry's own message.
+// statusError converts a registry's error response to an error that includes the registry's own message.
 func statusError(response *http.Response, redirected bool) error {
 	var body struct{ Errors []struct{ Message string } }
 	var message string
@@ -111,8 +111,9 @@ func statusError(response *http.Response, redirected bool) error {
 	return err
 }
 
-// StatusError is the error of an answer without bytes, and says whether to try again. The server's
-// message may be empty. mayGetNewURL is for a signed URL that the next attempt will replace.
+// StatusError returns the error for a response without blob data, marked with whether to retry. message is the
+// server's message, and may be empty. Set mayGetNewURL if the request used a signed URL that the next attempt
+// will replace.
 func StatusError(response *http.Response, message string, mayGetNewURL bool) error {
 	code := response.StatusCode
 	var err error = Status(code)

@@ -8,13 +8,14 @@ import (
 	"time"
 )
 
-// Retry makes a call that reads no range, such as an upload, outlast the same faults as a [Blob] does.
+// Retry retries a call other than a range read, such as an upload, through the same faults as a [Blob] does.
 type Retry struct {
-	// Host says who answers, as in "waiting for …".
+	// Host names the server in messages such as "waiting for …".
 	Host string
-	// Patience counts from the first failure. Throttled takes its place, if it is longer, while the answer is 429.
+	// Patience is how long to retry, counted from the first failure. While the response is 429, Throttled
+	// applies instead if it is longer.
 	Patience, Throttled time.Duration
-	// Waiting, unless it is nil, is called when the call has been failing for a while.
+	// Waiting, if not nil, is called when the call has been failing for a while.
 	Waiting func(ctx context.Context, wait Wait) (over func())
 }
 
@@ -24,10 +25,11 @@ func (r Retry) Briefly() Retry {
 	return r
 }
 
-// Attempt is one try. It calls moved whenever bytes have, since only silence is a reason to end it.
+// Attempt makes one attempt at a call. It must call moved whenever it transfers bytes, because an attempt times
+// out only when it makes no progress.
 type Attempt func(ctx context.Context, moved func()) error
 
-// Do returns the error of the last attempt.
+// Do runs attempt until it succeeds, fails permanently or runs out of time. It returns the last attempt's error.
 func (r Retry) Do(ctx context.Context, attempt Attempt) error {
 	var shown notice
 	defer shown.stop()

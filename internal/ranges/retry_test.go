@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// The clock here is synctest's, so the times are exact and cost nothing.
+// This test uses synctest's fake clock, so the times are exact and the test does not really wait.
 func TestRetry(t *testing.T) {
 	throttled := Delayed(Status(http.StatusTooManyRequests), time.Minute)
 	failing := func(err error) Attempt { return func(context.Context, func()) error { return err } }

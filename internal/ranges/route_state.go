@@ -7,18 +7,18 @@ import (
 )
 
 const (
-	// A blob is throttled after this many 429s, each within throttleMemory of the last.
+	// A blob counts as throttled after throttleLimit 429 responses, each within throttleMemory of the previous one.
 	throttleLimit  = 3
 	throttleMemory = time.Minute
-	// A URL that is refused sooner than this, and at its first reuse, was for one request only.
+	// A URL counts as single-use if it is rejected at its first reuse, within shortestLifetime of the redirect.
 	shortestLifetime = 5 * time.Second
 )
 
-// routeState is what one route's answers have shown about one blob.
+// routeState holds what one route's responses have shown about one blob.
 type routeState struct {
 	mu     sync.Mutex
 	failed time.Time
-	// target is where the blob last redirected to. It may be signed, and so is a secret.
+	// target is the URL that the blob last redirected to. It may be signed, so treat it as a secret.
 	target      string
 	redirected  time.Time
 	wasReused   bool
@@ -34,7 +34,7 @@ func (s *routeState) lastFailure() time.Time {
 	return s.failed
 }
 
-// noteFailure also drops the redirect's target, since a new one may lead elsewhere.
+// noteFailure records a failure. It also drops the redirect target, because a new redirect may lead to another server.
 func (s *routeState) noteFailure() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -53,7 +53,7 @@ func (s *routeState) knownTarget() string {
 	return s.target
 }
 
-// noteResponse learns from a response. wasDirect says that the request went straight to the known target.
+// noteResponse updates the state from a response. wasDirect means that the request went straight to the known target.
 func (s *routeState) noteResponse(response *http.Response, wasDirect bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -71,7 +71,8 @@ func (s *routeState) noteResponse(response *http.Response, wasDirect bool) {
 	}
 }
 
-// noteRefusedTarget drops a target. No rule says when a URL expires, so a refusal is how it shows.
+// noteRefusedTarget drops a redirect target that was rejected. There is no standard way to know when a URL
+// expires, so a rejection is the only sign.
 func (s *routeState) noteRefusedTarget(refused string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -14,22 +14,22 @@ const (
 	maxBackoff   = 4 * time.Second
 )
 
-// backoff is the pause after so many earlier ones.
+// backoff returns the length of the next pause, given the number of earlier pauses.
 func backoff(earlier int) time.Duration {
 	mean := min(firstBackoff<<min(earlier, 10), maxBackoff)
 	return mean/2 + rand.N(mean)
 }
 
-// search looks for a route that gives a reader its next byte. It tries each in turn, in rounds
-// that grow further apart, until all have refused or the patience has run out.
+// search looks for a route that gives a reader its next byte. It tries the routes in turn, in rounds with a
+// growing backoff, until all have failed permanently or the patience has run out.
 //
-// The first request that a route leaves unanswered stays open beside the later ones. The host
-// may only be slow, and would then be just as slow to answer another.
+// The first request that a route leaves unanswered stays open alongside the later ones. The host may only be
+// slow, and would then be just as slow to answer a new request.
 type search struct {
 	*reader
 	deadline time.Time
 	rounds   int
-	untried  []Route // of this round
+	untried  []Route // the routes that this round has yet to try
 	tried    []*triedRoute
 
 	answers chan *attempt
@@ -55,7 +55,7 @@ func (s *search) of(route Route) *triedRoute {
 	return s.tried[i]
 }
 
-// findAttempt returns one that has answered.
+// findAttempt tries routes until one answers, and returns that attempt.
 func (s *search) findAttempt() (found *attempt, err error) {
 	if s.answers == nil {
 		s.answers, s.stopped, s.deadline = make(chan *attempt), make(chan struct{}), time.Now().Add(s.Patience)
@@ -78,7 +78,7 @@ func (s *search) findAttempt() (found *attempt, err error) {
 	return found, err
 }
 
-// beginRound lists the routes to try. It first backs off, unless one of them is new.
+// beginRound lists the routes to try in the next round. It first backs off, unless one of the routes is new.
 func (s *search) beginRound() (*attempt, error) {
 	var open []Route
 	isNew, pause := false, time.Until(s.deadline)
@@ -113,7 +113,7 @@ func (s *search) beginRound() (*attempt, error) {
 	return nil, nil
 }
 
-// try returns nothing if the search is to go on.
+// try makes one attempt on a route. It returns nil, nil if the search should continue.
 func (s *search) try(route Route) (*attempt, error) {
 	queued := time.Now()
 	if err := s.takeSlot(route.slots); err != nil {
@@ -154,7 +154,8 @@ func (s *search) try(route Route) (*attempt, error) {
 	return found, err
 }
 
-// await returns the first attempt that answers with bytes. It returns sooner if the latest one fails.
+// await waits up to limit for any attempt to answer with bytes, and returns that attempt. It returns early if
+// the latest attempt fails.
 func (s *search) await(latest *attempt, limit time.Duration) (found *attempt, latestHasEnded bool, err error) {
 	timer := time.NewTimer(limit)
 	defer timer.Stop()
@@ -164,7 +165,7 @@ func (s *search) await(latest *attempt, limit time.Duration) (found *attempt, la
 			if tried := s.of(a.route); tried.unanswered == a {
 				tried.unanswered = nil
 			}
-			if a.ctx.Err() != nil { // it was given up, or the read is over
+			if a.ctx.Err() != nil { // the attempt was aborted, or the read has ended
 				a.close()
 				continue
 			}
@@ -205,7 +206,7 @@ func (s *search) noteFailure(route Route, err error) {
 	if errors.As(err, new(silence)) {
 		s.Client.noteSilence(route.Host)
 	}
-	if !errors.Is(err, ErrNoRanges) { // the download that follows is for the same route
+	if !errors.Is(err, ErrNoRanges) { // the whole download that follows should use the same route
 		s.Client.stateOf(s.Digest, route.ID).noteFailure()
 	}
 	if !tried.isRefused {
@@ -213,7 +214,7 @@ func (s *search) noteFailure(route Route, err error) {
 	}
 }
 
-// failure puts the routes that may yet answer first.
+// failure returns the search's error, with the errors of routes that may still answer first.
 func (s *search) failure() error {
 	var passing, refusals []error
 	for _, tried := range s.tried {
