@@ -17,7 +17,7 @@ function ownImage() {
   return `ghcr.io/${repository.toLowerCase()}:${/^(v\d[\w.-]*|[0-9a-f]{40})$/.test(ref) ? ref : 'latest'}-rootful`;
 }
 
-/** Of two options with one key, buildx takes the later. */
+/** Returns the driver options. The user's come last, because buildx uses the last value of a repeated key. */
 function driverOptions() {
   const given = lines('driver-opts');
   const own = [`image=${ownImage()}`, 'env.LAZYLAYER_UPGRADE_CACHE=on', `env.LAZYLAYER_SUMMARY_FILE=${summaryFile}`];

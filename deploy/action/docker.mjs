@@ -4,17 +4,17 @@ import {spawnSync} from 'node:child_process';
 export const summaryFile = '/tmp/lazylayer-summary.jsonl';
 
 /**
- * What the job's last step needs to know of the builder.
+ * What the action's post step needs to know about the builder.
  * @typedef {object} Builder
  * @property {string} name
- * @property {Container} [container] is there once a builder of the container driver runs
- * @property {number} earlierBuilds counts the summaries that other jobs have left in it
+ * @property {Container} [container] set once a builder with the docker-container driver is running
+ * @property {number} earlierBuilds the number of summaries that earlier jobs left in the container
  */
 
 /** @typedef {{name: string, endpoint: string}} Container */
 
 /**
- * Runs the client without a shell, and returns its output. An error has its last line.
+ * Runs docker without a shell, and returns its output. On failure, it throws the last line of stderr.
  * @param {string[]} args
  * @param {{isShown?: boolean}} options
  */
@@ -38,7 +38,7 @@ export function succeeds(args) {
 }
 
 /**
- * Returns the flags that lead the client to a container's engine.
+ * Returns the flags that connect docker to the engine that runs a container.
  * @param {Container} container
  */
 export function engineOf({endpoint}) {

@@ -14,9 +14,9 @@ export function lines(name) {
 }
 
 /**
- * Takes the words that YAML has for a boolean, as the daemon does.
+ * Reads a boolean input. Like the daemon, it accepts YAML's words for true and false.
  * @param {string} name
- * @param {boolean} fallback is for an empty one, as from a variable that is not set
+ * @param {boolean} fallback the value for an empty input, such as one from an unset variable
  */
 export function isOn(name, fallback) {
   const text = input(name);

@@ -106,7 +106,8 @@ func (p *pipeline) fits(ctx context.Context, desc ocispec.Descriptor, f format) 
 		return index.SharesFrames(fetch.ReaderAt(ctx, p.Catalog.Source(desc.Digest)), desc.Size)
 	}))
 	sharesFrames, err := ask()
-	if _, isKnown := p.Catalog.Describe(desc.Digest); err != nil && !isKnown { // only BuildKit can read this blob, so convert it
+	// If the catalog does not know the blob, only BuildKit can read it, so convert it.
+	if _, isKnown := p.Catalog.Describe(desc.Digest); err != nil && !isKnown {
 		return false, nil
 	}
 	return !sharesFrames, err

@@ -28,7 +28,8 @@ func (o *Outputs) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create
 	}
 	if compress.IsByPosition(config.Compression) {
 		config.Compression.Force = false
-		return ref.GetRemotes(ctx, create, config, false, group) // no variants: the cache drops a step if its variant is not in the image
+		// Ask for no variants, because an inline cache drops a step whose variant is not in the image.
+		return ref.GetRemotes(ctx, create, config, false, group)
 	}
 	if compress.IsChunked(config.Compression) {
 		remotes, err := o.Converter.GetRemotes(ctx, ref, create, config, all, group)

@@ -63,7 +63,8 @@ func (o *output) shippedRemotes(ctx context.Context, ref cache.ImmutableRef, cre
 	}
 	for _, i := range positions {
 		if converted := remotes[0].Descriptors[i]; o.name == client.ExporterImage && converted.Digest != held.Descriptors[i].Digest {
-			o.build.Converted.Store(held.Descriptors[i].Digest, converted.Digest) // so that the cache keeps the converted blob for later builds
+			// Record the conversion, so that the cache keeps the converted blob for later builds.
+			o.build.Converted.Store(held.Descriptors[i].Digest, converted.Digest)
 		}
 	}
 	return remotes, nil

@@ -39,7 +39,8 @@ func stream(ctx context.Context, l layer.Layer, source protocol.BlobSource, stat
 		}
 		logrus.WithError(errors.Join(err, file.Close(), os.Remove(l.Tar))).Warn("a streamed layer is damaged, and is made again")
 	}
-	file, err := os.OpenFile(stateDir, os.O_RDWR|unix.O_TMPFILE, 0o600) // unlike a scratch file, this can be given a name later
+	// Unlike a scratch file, an O_TMPFILE file can be given a name later.
+	file, err := os.OpenFile(stateDir, os.O_RDWR|unix.O_TMPFILE, 0o600)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -35,7 +35,8 @@ func parseAttributes(attrs map[string]string) (s settings, err error) {
 	}
 	account, err := url.Parse(s.accountURL)
 	if err != nil || !azure.IsURL(s.accountURL) {
-		return s, errors.New("account_url is not a URL such as https://ACCOUNT.blob.core.windows.net") // do not quote the URL, which may hold a secret
+		// Do not quote the URL, because it may hold a secret.
+		return s, errors.New("account_url is not a URL such as https://ACCOUNT.blob.core.windows.net")
 	}
 	firstLabel, _, _ := strings.Cut(account.Hostname(), ".")
 	if s.accountName = attribute("account_name", "ACCOUNT_NAME", firstLabel); s.accountName == "" {

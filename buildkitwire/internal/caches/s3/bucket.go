@@ -144,7 +144,8 @@ type object struct {
 func (o object) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 	input := &s3.GetObjectInput{Bucket: &o.bucket.name, Key: &o.key, Range: new(fmt.Sprintf("bytes=%d-%d", offset, offset+length-1))}
 	output, err := o.bucket.client.GetObject(ctx, input, func(options *s3.Options) { options.Retryer, options.RetryMaxAttempts = aws.NopRetryer{}, 0 })
-	if err != nil && ranges.StatusOf(err) == 0 && !errors.As(err, new(*smithyhttp.RequestSendError)) { // for example, missing credentials
+	// An error from before the request was sent, such as missing credentials, is permanent.
+	if err != nil && ranges.StatusOf(err) == 0 && !errors.As(err, new(*smithyhttp.RequestSendError)) {
 		return nil, ranges.Refusal(o.describe(err))
 	} else if err != nil {
 		return nil, o.describe(err)
