@@ -7,7 +7,7 @@ import {join} from 'node:path';
 import {summaryFile} from './docker.mjs';
 import {input, isOn, lines, report} from './runner.mjs';
 
-// As in docker/setup-buildx-action.
+// These are the same default flags as in docker/setup-buildx-action.
 const defaultFlags = '--allow-insecure-entitlement security.insecure --allow-insecure-entitlement network.host';
 
 /** Returns the image of the release that the workflow names. A branch gets the latest. */
@@ -26,7 +26,7 @@ function driverOptions() {
   }
   const excluded = lines('cache-mounts-exclude').join(';');
   if (excluded !== '') {
-    own.push(`"env.LAZYLAYER_CACHE_MOUNTS_EXCLUDE=${excluded.replaceAll('"', '""')}"`); // an option is a row of CSV
+    own.push(`"env.LAZYLAYER_CACHE_MOUNTS_EXCLUDE=${excluded.replaceAll('"', '""')}"`); // buildx parses it as CSV
   }
   if (given.some(option => /(^|,)"?rootless=(1|t|true)\b/i.test(option))) {
     throw new Error('driver-opts: a pod with rootless=true gets no /dev/fuse, so its layers could not be lazy');

@@ -1,4 +1,5 @@
-// Starts a buildx builder on our image. Its daemon upgrades the exports that name no compression, so later steps need no change.
+// Starts a buildx builder with our image. The daemon upgrades cache exports that name no compression, so the
+// workflow's later steps need no change.
 
 import {randomUUID} from 'node:crypto';
 
@@ -22,7 +23,7 @@ function checkInputs(driver) {
   if (input('version') !== '') {
     report('warning', `version has no effect; for another buildx than the runner's, ${otherBuildx}`);
   }
-  // The last step reads these, and must not be the one to refuse them.
+  // Validate these inputs now, because the post step reads them and must not be the one that rejects them.
   isOn('cleanup', true);
   isOn('job-summary', true);
 }
@@ -37,7 +38,7 @@ function nodeOf(text) {
   if (field('Status') !== 'running') {
     throw new Error(`the builder has not started: ${field('Error') || field('Status')}`);
   }
-  // A star marks those that were asked for.
+  // buildx marks the explicitly requested platforms with a star.
   const all = field('Platforms').split(', ');
   const preferred = all.filter(platform => platform.endsWith('*')).map(platform => platform.slice(0, -1));
   return {
@@ -61,7 +62,7 @@ function main() {
   }
   /** @type {import('./docker.mjs').Builder} */
   const builder = {name, earlierBuilds: 0};
-  set('GITHUB_STATE', 'builder', JSON.stringify(builder)); // so that one that fails to start is removed too
+  set('GITHUB_STATE', 'builder', JSON.stringify(builder)); // so that a failed start is cleaned up too
   if (isUsed) {
     docker(['buildx', 'use', name]);
   }

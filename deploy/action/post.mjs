@@ -1,4 +1,4 @@
-// Runs when the job ends. Its builds are over, so nothing here fails it.
+// Runs when the job ends. The job's builds are over by then, so errors here are only warnings.
 
 import {docker, engineOf, readSummaries} from './docker.mjs';
 import {append, isOn, report} from './runner.mjs';

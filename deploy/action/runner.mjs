@@ -1,4 +1,5 @@
-// How an action talks to GitHub's runner. The action has no dependencies, so that nothing built is kept in the repository.
+// Helpers for talking to GitHub's runner. The action has no dependencies, so that the repository need not contain
+// bundled code.
 
 import {randomUUID} from 'node:crypto';
 import {appendFileSync} from 'node:fs';

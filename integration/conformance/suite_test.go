@@ -20,7 +20,7 @@ import (
 func TestMain(m *testing.M) { harness.MainWithMounts(m.Run, harness.Lazylayerd) }
 
 func TestContainerdsSuite(t *testing.T) {
-	// The name tells the suite which filesystem's habits to expect.
+	// The name tells the suite which filesystem's behavior to expect.
 	testsuite.SnapshotterSuite(t, "overlayfs", func(_ context.Context, root string) (snapshots.Snapshotter, func() error, error) {
 		socket := filepath.Join(filepath.Dir(root), "sock")
 		server, err := harness.StartProcess(exec.Command("lazylayerd", "snapshotter", "--address", socket, "--root", root),

@@ -1,6 +1,6 @@
 package sequences
 
-// Making a series of actions from a seed.
+// This file generates a series of actions from a seed.
 
 import (
 	"fmt"
@@ -25,7 +25,7 @@ type action struct {
 	kind actionKind
 	// change describes an edit.
 	change string
-	// builds run at once, on source.
+	// builds run concurrently, all on the same source.
 	builds []request
 	source source
 }
@@ -37,7 +37,7 @@ const (
 	uncompressed compression = "uncompressed"
 	gzipped      compression = "gzip"
 	plainZstd    compression = "zstd"
-	// chunked is plain zstd on stock's side.
+	// chunked is replaced by plain zstd when the sequence runs on stock.
 	chunked compression = "zstd:chunked"
 )
 
@@ -49,7 +49,7 @@ const (
 	inlineCache   cacheType = "inline"
 )
 
-// cache is a place to export to and import from. An inline cache has its image's name.
+// cache is a place to export to and import from. An inline cache is named after its image.
 type cache struct {
 	kind cacheType
 	name string
@@ -130,16 +130,16 @@ type sequence struct {
 	seed    uint64
 	first   source
 	actions []action
-	// test is the one that plays it.
+	// test is the name of the test that runs this sequence.
 	test string
 }
 
-// planner remembers what earlier actions have made.
+// planner generates actions, and remembers what the earlier actions have created.
 type planner struct {
 	dice
 	project *project
 	actions []action
-	// exported has the latest export last.
+	// exported lists the exported caches, the most recent last.
 	exported []cache
 	names    int
 }
@@ -149,7 +149,7 @@ func newSequence(seed uint64) sequence {
 	p := &planner{dice: d, project: newProject(d, false)}
 	first := p.project.source()
 
-	// Layers are lazy only where a cache is imported by a builder that lacks them, so start with that.
+	// Layers are lazy only when a builder that lacks them imports a cache, so every sequence starts with that case.
 	filling := p.newRequest(nil)
 	for filling.export == nil {
 		filling = p.newRequest(nil)
@@ -252,9 +252,10 @@ func (p *planner) newOutput(kind outputType) output {
 	return o
 }
 
-// concurrentRequests leaves out what makes stock's results depend on which build is first. So all
-// import the same, and all compress alike: a layer keeps the first blob that is made of it.
-// Exports have mode=max, since mode=min also takes the blobs that another build has made by then.
+// concurrentRequests returns builds to run concurrently. It avoids anything that would make stock's results depend on
+// which build runs first. All builds import the same caches and use the same compression, because a layer keeps the
+// first blob that is made for it. Exports use mode=max, because mode=min also includes any blobs that another build
+// has made by then.
 func (p *planner) concurrentRequests(imports []cache) []request {
 	requests := make([]request, 2+p.IntN(2))
 	pushes, shared := p.percent(35), p.newExport()

@@ -21,11 +21,11 @@ const (
 	chunkedBase = "base-chunked"
 )
 
-// stepScript ends every RUN. What it writes depends only on the step's inputs. What depends on
-// earlier builds, such as a cache mount's content, it prints.
+// stepScript is the last command of every RUN. The files that it writes depend only on the step's inputs. It prints
+// anything that depends on earlier builds, such as a cache mount's content.
 //
-// Its files get a random time. Otherwise two runs within one second would make the same layer,
-// and BuildKit's choice of blobs would depend on the clock.
+// Its files get a random modification time. Otherwise two runs within one second would make the same layer, and
+// BuildKit's choice of blobs would depend on the clock.
 const stepScript = `#!/bin/sh
 # usage: step NAME VERSION
 echo "ran $1 $2"
@@ -52,8 +52,8 @@ const applets = "sh cat chmod du echo find ln md5sum mkdir mv rm sort stat touch
 // baseLayers names the blobs of the base images.
 type baseLayers map[digest.Digest]string
 
-// pushBases gives the two images no layer in common. BuildKit keeps whichever blob of a tar it
-// meets first, which is a race if two stages start at once.
+// pushBases pushes the two base images, which share no layer. BuildKit keeps the first blob that it sees for a tar,
+// so a shared layer would cause a race when two stages start concurrently.
 func pushBases(t *testing.T, registry *harness.Registry) baseLayers {
 	path, err := exec.LookPath("busybox")
 	require.NoError(t, err)
@@ -89,7 +89,7 @@ func programsLayer(base string, busybox []byte) []byte {
 	return harness.Tar(entries...)
 }
 
-// dataLayer is for steps to change, as any user.
+// dataLayer holds files for steps to change, whichever user they run as.
 func dataLayer(base string) []byte {
 	return harness.Tar(
 		harness.Dir("data", 0o777), harness.File("data/a", 0o666, []byte(base)), harness.File("data/b", 0o666, harness.Content(1, 20_000)),

@@ -1,6 +1,6 @@
 package sequences
 
-// Running one build, through BuildKit's Go client.
+// This file runs one build through BuildKit's Go client.
 
 import (
 	"bytes"
@@ -20,12 +20,12 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// result is what one build did, as lines that are the same for two daemons that behave alike.
+// result describes what one build did, as lines of text that are equal for two daemons that behave alike.
 type result struct {
-	// ran and saw are the lines of steps that start with those words.
+	// ran and saw hold the lines of the steps' output that start with "ran" and "saw".
 	ran, saw []string
 	contents
-	// mountedLazily is from our line in the progress.
+	// mountedLazily is set if the progress output reported lazily mounted layers.
 	mountedLazily bool
 	// startedMount says that a cache mount came from a cache.
 	startedMount bool
@@ -89,7 +89,7 @@ func readProgress(statuses <-chan *client.SolveStatus) (r result) {
 	printed := map[digest.Digest]string{}
 	for status := range statuses {
 		for _, log := range status.Logs {
-			if log.Stream == 1 { // standard error could cut into a line
+			if log.Stream == 1 { // stdout only, because stderr could interrupt a line
 				printed[log.Vertex] += string(log.Data)
 			}
 		}

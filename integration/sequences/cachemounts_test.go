@@ -1,6 +1,7 @@
 package sequences
 
-// Fresh builders whose cache has the cache mounts, against one stock builder that keeps its disk.
+// This file compares two setups: fresh lazylayerd builders that get their cache mounts from a cache, and one stock
+// builder that keeps its disk.
 
 import (
 	"fmt"
@@ -17,7 +18,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// newWarmSequence exports after every build, and imports the latest cache first.
+// newWarmSequence returns a sequence in which every build exports a cache, and lists the latest cache first in its
+// imports.
 func newWarmSequence(seed uint64) sequence {
 	d := dice{rand.New(rand.NewPCG(seed, 1))}
 	p := &planner{dice: d, project: newProject(d, true)}
@@ -42,7 +44,8 @@ func newWarmSequence(seed uint64) sequence {
 	return sequence{seed, first, p.actions, "TestSequencesAgainstAWarmBuilder"}
 }
 
-// onWarmBuilder has stock sit out whatever would cost it its disk.
+// onWarmBuilder adapts actions for the stock builder that keeps its disk. It turns all actions but builds into
+// no-ops, and removes the builds' imports and exports.
 func onWarmBuilder(actions []action) []action {
 	actions = slices.Clone(actions)
 	for i := range actions {
@@ -57,8 +60,9 @@ func onWarmBuilder(actions []action) []action {
 	return actions
 }
 
-// allowLinksAsCopies changes what warm is expected to have, and reports whether it had to. BuildKit exports a
-// step's hard link to a lower layer's file as a copy, so only the snapshot that the step itself made has the link.
+// allowLinksAsCopies edits warm's recording to expect a copy where ours has a copy instead of a hard link, and
+// reports whether it changed anything. BuildKit exports a step's hard link to a lower layer's file as a copy, so only
+// the snapshot that the step itself made has the link.
 func allowLinksAsCopies(warm, ours recording) (changed bool) {
 	for i := range min(len(warm.outcomes), len(ours.outcomes)) {
 		for j := range min(len(warm.outcomes[i].builds), len(ours.outcomes[i].builds)) {

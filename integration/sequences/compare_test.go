@@ -1,6 +1,6 @@
 package sequences
 
-// Comparing two recordings of one sequence.
+// This file compares two recordings of one sequence.
 
 import (
 	"fmt"
@@ -23,7 +23,7 @@ const (
 
 type difference struct {
 	aspect aspect
-	// build counts within an action, for the aspects of an output.
+	// build is the index of the build within its action. It is set only for differences in an output.
 	build               int
 	onlyStock, onlyOurs []string
 }
@@ -43,18 +43,20 @@ func (d difference) String() string {
 	return text
 }
 
-// verdict is about a whole sequence.
+// verdict is the result of comparing a whole sequence.
 type verdict struct {
-	// differences are those of the first action that has any, and last is that action.
+	// differences belong to the first action that has any, and last is the index of that action.
 	differences []difference
 	last        int
-	// extraHits are steps that we took from a cache while stock ran them, which the promise allows.
+	// extraHits are steps that were cache hits for us while stock ran them. This difference is allowed.
 	extraHits []string
-	// hasExtraInlineResults is allowed too. Stock drops a step whose blob has another compression than the image.
+	// hasExtraInlineResults is set if our inline cache lists more steps than stock's. This is allowed too, because
+	// stock drops a step whose blob has a different compression from the image.
 	hasExtraInlineResults bool
-	// shippedOriginal is allowed once stockKeepsZstd is set. We then ship the blob that a layer had at first.
+	// stockKeepsZstd is set once a build has imported blobs that were forced to zstd, which stock keeps shipping.
+	// shippedOriginal is set if we shipped a layer's first blob instead, which is allowed from then on.
 	stockKeepsZstd, shippedOriginal bool
-	// stockErr ended the comparison early.
+	// stockErr is the error of an action that failed on stock, which ends the comparison early.
 	stockErr error
 	// compared counts stock's lines, by aspect.
 	compared map[aspect]int
@@ -80,8 +82,8 @@ func compare(s sequence, stock, ours recording) (v verdict) {
 	return v
 }
 
-// compareBuilds compares only files once we have had an extra hit. From then on the two sides hold
-// other records, blobs and cache mounts, and only the files do not depend on those.
+// compareBuilds compares the builds of one action. After an extra hit on our side, it compares only the output files,
+// because the two daemons then hold different records, blobs and cache mounts, which affect everything else.
 func (v *verdict) compareBuilds(s sequence, want, got outcome) {
 	note := func(a aspect, build int, want, got []string) {
 		v.compared[a] += len(want)
@@ -112,11 +114,13 @@ func (v *verdict) compareBuilds(s sequence, want, got outcome) {
 		extra := without(got.builds[i].inlineCache, want.builds[i].inlineCache)
 		v.hasExtraInlineResults = v.hasExtraInlineResults || len(extra) > 0
 		note(inlineHits, i, want.builds[i].inlineCache, without(got.builds[i].inlineCache, extra))
-		// Provenance names the blobs from before a forced conversion, and only we have to convert plain zstd.
+		// Provenance names the blobs from before a forced conversion, and only our side has to convert plain zstd. So
+		// skip the comparison after such a conversion.
 		convertsZstd := s.actions[v.last].builds[i].output.compression == chunked && s.anyBuildBy(v.last, request.makesPlainZstd)
 		if !v.stockKeepsZstd && !convertsZstd {
 			named := got.builds[i].provenance
-			// A hit on that image names those steps' layers too. So can one on an upgraded cache that was made from a zstd one.
+			// Our provenance can name extra layers in two cases: after a hit on an image whose inline cache has extra
+			// steps, and after a hit on an upgraded cache that was made from a zstd cache.
 			if v.hasExtraInlineResults || *onGitHub && s.anyBuildBy(v.last, request.importsLocal) {
 				named = likeStocks(want.builds[i].provenance, named, s.anyBuildBy(v.last, request.importsInline))
 			}
@@ -125,8 +129,8 @@ func (v *verdict) compareBuilds(s sequence, want, got outcome) {
 	}
 }
 
-// likeStocks returns those of stock's lines of provenance that we have too. Once an inline cache has given us a
-// second result for a step, BuildKit may name the blobs of either, and only their number can be compared.
+// likeStocks returns stock's provenance lines that we have too. If an inline cache has given us a second result for a
+// step, BuildKit may name the blobs of either result, so only the number of blobs is compared.
 func likeStocks(want, got []string, mayHaveTwoResults bool) []string {
 	return slices.DeleteFunc(slices.Clone(want), func(line string) bool {
 		return !slices.ContainsFunc(got, func(ours string) bool {
@@ -136,7 +140,8 @@ func likeStocks(want, got []string, mayHaveTwoResults bool) []string {
 	})
 }
 
-// withStocksZstd takes stock's line where that comes from its zstd blob, and ours is an original.
+// withStocksZstd returns our layer lines, but substitutes stock's line wherever stock shipped a layer from its forced
+// zstd blob and we shipped the original blob.
 func (v *verdict) withStocksZstd(want, got []string) []string {
 	got = slices.Clone(got)
 	for i := range min(len(want), len(got)) {
@@ -148,7 +153,7 @@ func (v *verdict) withStocksZstd(want, got []string) []string {
 	return got
 }
 
-// anyBuildBy looks at the builds of all actions up to last.
+// anyBuildBy reports whether any build matches, in the actions up to and including last.
 func (s sequence) anyBuildBy(last int, matches func(request) bool) bool {
 	return slices.ContainsFunc(s.actions[:last+1], func(a action) bool { return slices.ContainsFunc(a.builds, matches) })
 }
@@ -165,8 +170,9 @@ func (r request) importsLocal() bool {
 	return slices.ContainsFunc(r.imports, func(c cache) bool { return c.kind == localCache })
 }
 
-// importsForcedZstdBy reports whether an action up to last has imported blobs that an output forced to zstd: from
-// that image's inline cache, or from a cache that the same daemon exported afterwards. Stock goes on shipping those.
+// importsForcedZstdBy reports whether an action up to last has imported blobs that an output forced to zstd. Such
+// blobs come from that image's inline cache, or from a cache that the same daemon exported afterwards. Stock keeps
+// shipping them.
 func (s sequence) importsForcedZstdBy(last int) bool {
 	var carriers []cache
 	var daemonHasThem bool
@@ -186,7 +192,8 @@ func (s sequence) importsForcedZstdBy(last int) bool {
 	return false
 }
 
-// ran is the union over builds at once, each of which reports the steps that it shares.
+// ran returns the steps that ran in any of the concurrent builds. It removes duplicates, because each build reports
+// the steps that it shares with others.
 func (o outcome) ran() []string {
 	steps := slices.Clone(o.copied)
 	for _, b := range o.builds {
@@ -209,7 +216,7 @@ func without(lines, others []string) []string {
 	return slices.Compact(rest)
 }
 
-// report has all that is needed to understand a verdict.
+// report formats a verdict, with everything needed to understand it.
 func (v verdict) report(s sequence, stock, ours recording) string {
 	var text strings.Builder
 	text.WriteString(s.describe(v.last) + "\nSteps that ran:\n")
@@ -230,7 +237,7 @@ func (v verdict) report(s sequence, stock, ours recording) string {
 	return text.String()
 }
 
-// isRoutineWarning knows those that stock prints too, when all is well.
+// isRoutineWarning reports whether a log line is a harmless warning that stock prints too.
 func isRoutineWarning(line string) bool {
 	routine := []string{
 		"using host network", "only the default worker", "containerd worker", "CDI", "fsverity", "[rootlesskit", "got SIGTERM",

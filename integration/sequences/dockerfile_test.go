@@ -1,6 +1,6 @@
 package sequences
 
-// Making and editing a Dockerfile and its context.
+// This file generates and edits a Dockerfile and its build context.
 
 import (
 	"fmt"
@@ -8,7 +8,7 @@ import (
 	"strings"
 )
 
-// dice makes every choice of a sequence.
+// dice is the source of every random choice in a sequence.
 type dice struct{ *rand.Rand }
 
 func (d dice) percent(chance int) bool { return d.IntN(100) < chance }
@@ -20,7 +20,7 @@ const registryPlaceholder = "REGISTRY"
 
 var contextFiles = [...]string{"one", "two", "dir/three"}
 
-// source is what a build is given.
+// source is a build's input: a Dockerfile and its context.
 type source struct {
 	dockerfile string
 	// versions holds the content of each of contextFiles.
@@ -28,7 +28,7 @@ type source struct {
 }
 
 type instruction struct {
-	// text is all of the line but for a RUN's call of stepScript.
+	// text is the whole line, except for a RUN's call of stepScript.
 	text string
 	// step is the name of a RUN, and empty for anything else.
 	step    string
@@ -62,7 +62,7 @@ type project struct {
 	dice
 	stages   []*stage
 	versions [len(contextFiles)]int
-	// mountsTravel gives most steps a cache mount, and none that starts from a stage.
+	// mountsTravel gives most steps a cache mount. No such mount has from=, so all of them can be exported.
 	mountsTravel bool
 }
 
@@ -99,7 +99,7 @@ func (p *project) source() source {
 	return source{text.String(), p.versions}
 }
 
-// target prefers the last stage.
+// target picks a random stage to build, usually the last.
 func (p *project) target() string {
 	if p.percent(65) {
 		return p.stages[len(p.stages)-1].name
@@ -107,7 +107,7 @@ func (p *project) target() string {
 	return oneOf(p.dice, p.stages...).name
 }
 
-// edit makes one change, and says which.
+// edit makes one random change, and returns its description.
 func (p *project) edit() string {
 	index := max(p.IntN(len(p.stages)), p.IntN(len(p.stages)))
 	s := p.stages[index]
@@ -140,7 +140,7 @@ func (p *project) addInstruction(index int) {
 	s.instructions = append(s.instructions, next)
 }
 
-// nextName is unique, so that no two instructions have the same cache key.
+// nextName returns a unique name, so that no two instructions have the same cache key.
 func (s *stage) nextName() string { return fmt.Sprint(s.name, ".", len(s.instructions)) }
 
 // earlierPath picks a stage before the given one, and a directory in it.
@@ -160,7 +160,8 @@ func (p *project) newCopy(index int) instruction {
 	return instruction{text: fmt.Sprintf("%s %s /copy-%s", text, from, p.stages[index].nextName())}
 }
 
-// changes may fail, if an earlier step has removed the file or the user may not touch it.
+// changes are commands that modify existing files. A command may fail, if an earlier step has removed the file or the
+// user lacks permission.
 var changes = []string{
 	"rm /data/a", "rm -r /data/dir", "rm -r /data/dir; mkdir -m 777 /data/dir", "rm -r /copy-*",
 	"echo more >> /data/b", "chmod 604 /data/b", "mv /data/b /data/moved", "ln /data/a /data/hard",
@@ -188,7 +189,7 @@ func (p *project) newRun(index int) instruction {
 	return instruction{text: text, step: name}
 }
 
-// cacheMount is shared only within a stage, since other stages may run in any order.
+// cacheMount returns a cache mount flag. A mount is shared only within a stage, because stages may run in any order.
 func (p *project) cacheMount(index int) string {
 	s := p.stages[index]
 	for _, earlier := range s.instructions {

@@ -1,7 +1,7 @@
 package sequences
 
-// With -on-github, the sequences are those of a workflow that uses the action. Each cache that would be in a
-// registry is of type gha, where stock writes gzip whatever it is asked, and our daemon upgrades it.
+// With -on-github, the sequences imitate a workflow that uses the action. Each registry cache becomes a gha cache.
+// There, stock writes gzip whatever the attributes say, and our daemon upgrades the cache.
 
 import (
 	"context"
@@ -25,7 +25,7 @@ func startAzurite(t *testing.T) *harness.Azurite {
 	return azurite
 }
 
-// startGitHub gives a player a repository of its own.
+// startGitHub starts a stand-in for GitHub's cache that only this player uses.
 func (p *player) startGitHub(ctx context.Context) (stop func(), _ error) {
 	storage, err := p.azurite.NewContainer()
 	if err == nil {

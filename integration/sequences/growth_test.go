@@ -23,14 +23,15 @@ const (
 	layerSize  = 10_000_000
 	gcLimit    = 50_000_000
 	buildEvery = 3 * time.Second
-	// gcPeriod is the least time between two of BuildKit's collections. The first comes a second after the start.
+	// gcPeriod is the minimum time between two of BuildKit's garbage collections. The first runs a second after the
+	// daemon starts.
 	gcPeriod = time.Minute
-	// backgroundDelay is how long ours waits, without a build, before its background work.
+	// backgroundDelay is how long our daemon must be idle before its background work starts.
 	backgroundDelay = 10 * time.Second
 	indexed         = "compression=zstd:chunked,compression-level=1"
 )
 
-// growth is two daemons under one limit, and a third that makes the layers that they import.
+// growth runs two daemons with the same GC limit, and a third daemon that builds the layers that they import.
 type growth struct {
 	*testing.T
 	registry           *harness.Registry
@@ -74,8 +75,8 @@ func (g *growth) start(program harness.Program) *harness.Daemon {
 	return daemon
 }
 
-// publishBase indexes the base beforehand, so that caches and images have one blob for it. Given two
-// blobs of one tar, stock counts the layers above the second as empty, and collects too little.
+// publishBase converts the base image to zstd:chunked in advance, so that caches and images use the same blob for it.
+// If one tar has two blobs, stock counts the layers above the second blob as empty, and collects too little.
 func (g *growth) publishBase() {
 	busybox, err := harness.BusyboxLayer()
 	require.NoError(g, err)
@@ -85,8 +86,8 @@ func (g *growth) publishBase() {
 	require.NoError(g, err)
 }
 
-// newLayer publishes an indexed layer with the file /new, by turns in a cache and in an image.
-// It returns the start of a Dockerfile that uses the layer, and the flags that it needs.
+// newLayer publishes an indexed layer with the file /new, alternately in a cache and in an image. It returns the
+// start of a Dockerfile that uses the layer, and the flags that the build needs.
 func (g *growth) newLayer(i int) (dockerfile string, flags []string) {
 	ref := fmt.Sprint(g.registry.Address, "/layers:", i)
 	making := fmt.Sprintf("FROM %s/base\nRUN head -c %d /dev/urandom > /new # %d\n", g.registry.Address, layerSize, i)
@@ -99,7 +100,7 @@ func (g *growth) newLayer(i int) (dockerfile string, flags []string) {
 	return dockerfile, flags
 }
 
-// buildOnBoth returns our build.
+// buildOnBoth runs a build on both daemons, and returns the result from ours.
 func (g *growth) buildOnBoth(dockerfile string, flags ...string) (ours harness.Build) {
 	var builds errgroup.Group
 	builds.Go(func() (err error) { ours, err = g.ours.Build(dockerfile, flags...); return err })
@@ -108,8 +109,8 @@ func (g *growth) buildOnBoth(dockerfile string, flags ...string) (ours harness.B
 	return ours
 }
 
-// awaitCollection keeps both daemons busy with empty builds, each of which asks for a collection.
-// It returns once stock is within the limit, and ours is within its bounds or must have had its turn.
+// awaitCollection keeps both daemons busy with empty builds, each of which requests a garbage collection. It returns
+// once stock is within the limit, and ours is either within its bounds or has had enough time for a collection.
 func (g *growth) awaitCollection(pace <-chan time.Time) {
 	for began := time.Now(); ; <-pace {
 		g.buildOnBoth("FROM scratch\n")
@@ -151,7 +152,8 @@ func (g *growth) listRecords(daemon *harness.Daemon) string {
 	return list.String()
 }
 
-// awaitIdle returns once background work has been due, and ours has then used next to no CPU for two seconds.
+// awaitIdle waits until the background work has had time to start, and then until our daemon has used almost no CPU
+// for two seconds.
 func (g *growth) awaitIdle() {
 	time.Sleep(backgroundDelay)
 	for deadline := time.Now().Add(10 * time.Minute); ; {
@@ -177,12 +179,12 @@ func (g *growth) figures() string {
 	return fmt.Sprintf("\n  ours:  %s\n  stock: %s", describe(g.ours), describe(g.stock))
 }
 
-// excesses names what ours holds too much of, after a collection.
+// excesses describes each resource of which our daemon holds too much after a garbage collection.
 func (g *growth) excesses() (found []string) {
 	if ours, stock := g.diskUsed(g.ours), g.diskUsed(g.stock); ours > 2*stock {
 		found = append(found, fmt.Sprintf("our state takes %d bytes, and stock's %d", ours, stock))
 	}
-	// Each layer was read to its end, so the limit has room for only so many, and the base.
+	// Each layer was read completely, so only this many layers fit in the limit, plus the base.
 	if mounts, room := g.ours.Holdings().Mounts, gcLimit/layerSize+1; mounts > room {
 		found = append(found, fmt.Sprintf("%d layers are mounted, and the limit has room for %d", mounts, room))
 	}
@@ -194,8 +196,8 @@ func (g *growth) assertBounded(when string) {
 	assert.Empty(g, g.excesses(), when)
 }
 
-// assertFlat compares the peaks of the second and the last quarter. The figures rise and fall with
-// each collection, so that needs quarters that each span one.
+// assertFlat checks that resource use does not grow, by comparing the peaks of the second and the last quarter. The
+// figures rise and fall with each garbage collection, so the check applies only if each quarter includes one.
 func (g *growth) assertFlat(samples []harness.Holdings) {
 	quarter := len(samples) / 4
 	if quarter == 0 {

@@ -25,7 +25,7 @@ func TestMain(m *testing.M) {
 		os.Exit(1)
 	}
 	debug.SetGCPercent(400)
-	logrus.SetOutput(io.Discard) // BuildKit's client warns about each local cache
+	logrus.SetOutput(io.Discard) // BuildKit's client warns about each type=local cache
 	os.Exit(m.Run())
 }
 

@@ -1,6 +1,6 @@
 package sequences
 
-// Describing an output. Times are left out, and so are digests, which cover times.
+// This file describes a build's output as text. It leaves out times, and also digests, because they depend on times.
 
 import (
 	"archive/tar"
@@ -24,7 +24,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// contents describes an output. All but files are for images only.
+// contents describes an output. The fields other than files are set only for images.
 type contents struct {
 	files, layers, inlineCache, provenance []string
 }
@@ -52,7 +52,7 @@ func describeContent(content []byte) string {
 	return fmt.Sprintf("%q", content)
 }
 
-// listDirectory has no owners, since a local output belongs to the client's user.
+// listDirectory omits owners, because the files of a type=local output belong to the client's user.
 func listDirectory(dir string) (lines []string, err error) {
 	err = filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
 		if err != nil {
@@ -110,7 +110,7 @@ func (w *world) describeOCIArchive(archive io.Reader, root digest.Digest) (conte
 	}, root)
 }
 
-// describeImage takes a manifest, or an index of one image and its attestations.
+// describeImage describes an image. root is a manifest, or an index of one image and its attestations.
 func (w *world) describeImage(read blobReader, root digest.Digest) (c contents, err error) {
 	var image, attestations harness.Manifest
 	if err := read.decode(root, &image); err != nil {
@@ -213,7 +213,8 @@ func describeInlineCache(text []byte) (lines []string, err error) {
 	return lines, nil
 }
 
-// describeProvenance says, for each chain of layers that is named, where those are in the image.
+// describeProvenance returns a line for each chain of layers in the provenance, with the positions of those layers in
+// the image.
 func describeProvenance(read blobReader, blob digest.Digest, image []ocispec.Descriptor) (lines []string, err error) {
 	var statement struct {
 		Predicate struct {

@@ -1,6 +1,6 @@
 package sequences
 
-// Playing a sequence on one daemon.
+// This file runs a sequence on one daemon.
 
 import (
 	"context"
@@ -27,7 +27,7 @@ const (
 	pollEvery = 10 * time.Millisecond
 )
 
-// world is what all players share.
+// world holds the state that all players share.
 type world struct {
 	registry *harness.Registry
 	azurite  *harness.Azurite // nil unless the caches are on GitHub
@@ -47,27 +47,27 @@ type outcome struct {
 	wentNative bool
 }
 
-// recording is what a sequence did. It ends early at the first action that failed.
+// recording holds the outcomes of a sequence on one daemon. It ends at the first action that failed.
 type recording struct {
 	outcomes []outcome
 	log      string
 }
 
-// player is one daemon, with caches and images of its own.
+// player runs a sequence on one daemon, with its own caches and images.
 type player struct {
 	*world
 	program harness.Program
-	// namespace is the start of its repositories' names.
+	// namespace is the prefix of the player's repository names.
 	namespace string
 	gitHubURL string
-	// clientDir holds the context, local caches and outputs, and daemonDir the state.
+	// clientDir holds the build context, the type=local caches and the outputs. daemonDir holds the daemon's state.
 	clientDir, daemonDir string
 	daemon               *harness.Daemon
 	client               *client.Client
 	log                  strings.Builder
 }
 
-// play returns an error only if the test itself could not be set up or cleared away.
+// play runs the actions on one daemon. It returns an error only if the test's own setup or cleanup fails.
 func (w *world) play(ctx context.Context, program harness.Program, actions []action) (r recording, err error) {
 	p := &player{world: w, program: program, namespace: fmt.Sprint("player", w.players.Add(1))}
 	if w.azurite != nil {
@@ -101,7 +101,7 @@ func (p *player) act(ctx context.Context, a action, later []action) (o outcome) 
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	switch a.kind {
-	case edit: // each build brings its source
+	case edit: // nothing to do, because each build writes its own source
 	case build:
 		began := time.Now()
 		if o.builds, o.err = p.buildAll(ctx, a); o.err == nil {
@@ -112,7 +112,7 @@ func (p *player) act(ctx context.Context, a action, later []action) (o outcome) 
 	case pruneCacheMounts:
 		o.err = p.prune(ctx, "type==exec.cachemount")
 	case restart:
-		if p.azurite != nil { // a token is never saved, so lazy layers would be misses for a build that imports nothing
+		if p.azurite != nil { // no restart: tokens are not saved, so lazy layers would miss without an import
 			break
 		}
 		o.err = errors.Join(p.awaitRelease(ctx), p.stop(), p.start(ctx, later))
@@ -124,7 +124,8 @@ func (p *player) act(ctx context.Context, a action, later []action) (o outcome) 
 	return o
 }
 
-// start keeps background work from ever beginning, unless this run of the daemon is to idle.
+// start starts the daemon. Background work is effectively disabled, unless an idle action comes before the next
+// restart.
 func (p *player) start(ctx context.Context, coming []action) (err error) {
 	delay := time.Hour
 	next := slices.IndexFunc(coming, func(a action) bool { return a.kind == idle || a.kind == restart || a.kind == freshState })
@@ -179,8 +180,8 @@ func (p *player) buildAll(ctx context.Context, a action) ([]result, error) {
 	return results, errors.Join(errs...)
 }
 
-// copiedSince goes by the records that COPY steps leave, since they print nothing. The progress
-// cannot tell: of two builds that share a step, either may be told that it was cached, or that it was not.
+// copiedSince finds the COPY steps that ran, from the records that they leave, since they print nothing. The progress
+// output is unreliable for this: if two builds share a step, each may or may not be told that it was cached.
 func (p *player) copiedSince(ctx context.Context, began time.Time) (steps []string, err error) {
 	records, err := p.client.DiskUsage(ctx)
 	for _, r := range records {
@@ -193,7 +194,8 @@ func (p *player) copiedSince(ctx context.Context, began time.Time) (steps []stri
 
 func (p *player) contextDir() string { return filepath.Join(p.clientDir, "context") }
 
-// writeSource gives each version of a file its own fixed time, by which BuildKit sees the change.
+// writeSource writes the Dockerfile and the context. Each version of a file gets its own fixed modification time, so
+// that BuildKit detects the change.
 func (p *player) writeSource(s source) error {
 	dir := p.contextDir()
 	dockerfile := strings.ReplaceAll(s.dockerfile, registryPlaceholder, p.registry.Address)
@@ -206,7 +208,7 @@ func (p *player) writeSource(s source) error {
 	return errors.Join(err, os.Chtimes(filepath.Join(dir, "dir"), epoch, epoch))
 }
 
-// awaitRelease waits until the builds have let go of their records, which they do after they return.
+// awaitRelease waits until the builds have released their records, which happens only after the builds return.
 func (p *player) awaitRelease(ctx context.Context) error {
 	for ; ; time.Sleep(pollEvery) {
 		records, err := p.client.DiskUsage(ctx)
@@ -219,7 +221,7 @@ func (p *player) awaitRelease(ctx context.Context) error {
 	}
 }
 
-// prune goes on until nothing matches, since a record that is in use is passed over.
+// prune repeats until no record matches, because pruning skips records that are in use.
 func (p *player) prune(ctx context.Context, filters ...string) error {
 	for ; ; time.Sleep(pollEvery) {
 		if err := p.client.Prune(ctx, nil, client.PruneAll, client.WithFilter(filters)); err != nil {
@@ -231,7 +233,8 @@ func (p *player) prune(ctx context.Context, filters ...string) error {
 	}
 }
 
-// idle does not insist that the work ends: whenever the next build comes, it has to be right.
+// idle gives the daemon time for its background work. The work need not finish, because the next build must be
+// correct whenever it starts.
 func (p *player) idle() (wentNative bool) {
 	if p.program == harness.Buildkitd {
 		return false

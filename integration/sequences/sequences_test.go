@@ -41,7 +41,7 @@ func TestSequences(t *testing.T) {
 
 	total := tally{seeds: map[string][]uint64{}, compared: map[aspect]int{}}
 	began := time.Now()
-	// Not t.Parallel: TestGrowth mostly waits, and would take one of its few places.
+	// Avoid t.Parallel here: TestGrowth mostly waits, and would occupy one of the few parallel slots.
 	var running errgroup.Group
 	running.SetLimit(runtime.GOMAXPROCS(0))
 	for i := range *sequenceCount {
@@ -78,8 +78,8 @@ const (
 	shippedOriginal = "we shipped a layer's first blob where stock kept one that was forced to zstd"
 )
 
-// findStockLike plays stock again, since some of its results depend on races. It excuses a
-// difference only by a recording in which stock does the same as we did.
+// findStockLike reruns the sequence on stock, because some of stock's results depend on races. A difference is
+// excused only if a rerun of stock does the same as we did.
 func (w *world) findStockLike(t *testing.T, s sequence, ours recording, first verdict) (stock recording, found bool) {
 	if first.differences[0].aspect == failure {
 		return recording{}, false
@@ -132,11 +132,11 @@ func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *t
 	}
 }
 
-// tally is for the summary of a run.
+// tally collects the counts for the summary of a run.
 type tally struct {
 	mu                                         sync.Mutex
 	sequences, builds, builtOnLazy, wentNative int
-	// seeds lists where each event happened.
+	// seeds lists, for each event, the seeds in which it happened.
 	seeds    map[string][]uint64
 	compared map[aspect]int
 }

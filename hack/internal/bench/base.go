@@ -14,8 +14,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// packageLayers gives the stand-in base images the shape of golang:1.25 and of
-// node, which share all but the last.
+// packageLayers lists the Debian packages in each layer of the stand-in base images, which imitate golang:1.25 and
+// node. The two images share every layer but the last.
 var packageLayers = [][]string{
 	{"?essential", "apt"},
 	{"ca-certificates", "curl", "gnupg", "netbase", "wget"},
@@ -24,7 +24,7 @@ var packageLayers = [][]string{
 	{"nodejs", "npm"},
 }
 
-// noPackagesInstalled makes apt choose as it would on an empty system.
+// noPackagesInstalled makes apt resolve dependencies as if no package were installed.
 var noPackagesInstalled = []string{"-o", "Dir::State::status=/dev/null", "-o", "Dir::Cache::pkgcache="}
 
 func goLayers(dir string) ([][]byte, error) {
@@ -34,7 +34,7 @@ func goLayers(dir string) ([][]byte, error) {
 	return append(layers, toolchain, gopath, harness.Tar()), errors.Join(packagesErr, toolchainErr)
 }
 
-// debianLayers returns the first count of packageLayers. Their tars are kept in dir.
+// debianLayers returns the first count layers of packageLayers. Their tars are cached in dir.
 func debianLayers(count int, dir string) (layers [][]byte, err error) {
 	for i := range count {
 		path := filepath.Join(dir, strconv.Itoa(i)+".tar")

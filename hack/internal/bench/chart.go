@@ -9,7 +9,7 @@ import (
 	"strings"
 )
 
-// The chart has a panel per workload and link, in pixels.
+// The chart has one panel per workload and link. These sizes are in pixels.
 const (
 	panelWidth = 430
 	labelWidth = 125
@@ -17,7 +17,7 @@ const (
 	rowHeight  = 17
 )
 
-// drawSaved joins the reports of several runs.
+// drawSaved draws one chart from the saved reports of several runs.
 func drawSaved(chart string, reports []string) error {
 	var all report
 	for _, path := range reports {

@@ -1,6 +1,6 @@
 package main
 
-// Commits that write a layer, copy between stages or have no cache yet.
+// This file has the workloads in which a commit writes a layer, copies between stages or has no cache yet.
 
 import (
 	"errors"
@@ -35,7 +35,8 @@ func (p packageSet) download(dir string) error {
 	return err
 }
 
-// onPackages is further steps after a stage, deps, that has installed the packages in /app. They may name {base}.
+// onPackages returns a workload that runs lastSteps after a stage, deps, that has installed the packages in /app. In
+// lastSteps, {base} stands for the base image.
 func (in *inputs) onPackages(name string, p packageSet, base, lastSteps string) (measure.Workload, error) {
 	install := "FROM {base} AS deps\nWORKDIR /app\nRUN http_proxy=$HTTP_PROXY wget -q -O - " + downloadsURL + "/" + p.name + "/modules.tar | tar -x -o\n"
 	return measure.Workload{Name: name, Dockerfile: strings.ReplaceAll(install+lastSteps, "{base}", base), Flags: in.flags, UnchangedRuns: 1}, in.once(p.name, p.download)
@@ -48,7 +49,7 @@ func (in *inputs) stages() (measure.Workload, error) {
 	return w, errors.Join(baseErr, err)
 }
 
-// chown has overlayfs copy every file of that node_modules up.
+// chown makes overlayfs copy up every file of a cached node_modules.
 func (in *inputs) chown() (measure.Workload, error) {
 	base, baseErr := in.busyboxImage()
 	w, err := in.onPackages("chown", appPackages, base, "RUN chown -R 1:1 /app && echo '{line}'")

@@ -69,18 +69,18 @@ RUN cat > go.mod <<'EOF'
 RUN GOPATH=/root/go go mod download
 `
 
-// compileSteps ages the build cache, as the time between two commits does. Go then
-// touches each entry that it uses, and so copies it into the step's layer.
+// compileSteps backdates Go's build cache, to simulate the time between two commits. Go then touches each entry that
+// it uses, which copies the entry into the step's layer.
 const compileSteps = `ENV GOPATH=/root/go CGO_ENABLED=0
 RUN cat > main.go <<'EOF'
 ` + goProgram + `EOF
 RUN go build -mod=mod -o /dev/null main.go && find /root/.cache/go-build -exec touch -d '2 hours ago' {} +
 `
 
-// readEverything leaves Go's usage counters, which differ between caches, out of its answer.
+// readEverything checksums every file except Go's usage counters, which differ between caches.
 const readEverything = `RUN echo "answer $(find / -xdev -type f -print0 | xargs -0 cksum | grep -v /go/telemetry/ | sort | cksum)" && echo '{line}'`
 
-// onModules is further steps on top of a Go image and its downloaded modules.
+// onModules returns a workload that runs lastSteps on top of a Go image and its downloaded modules.
 func (in *inputs) onModules(name, lastSteps string, answers bool) (measure.Workload, error) {
 	base, err := in.goImage()
 	return measure.Workload{
@@ -97,7 +97,7 @@ func (in *inputs) echo() (measure.Workload, error) {
 	return in.onModules("echo", "RUN echo '{line}'", false)
 }
 
-// echoTo ships echo's image.
+// echoTo is the echo workload, with its image sent to output.
 func echoTo(output measure.Output) func(*inputs) (measure.Workload, error) {
 	return func(in *inputs) (measure.Workload, error) {
 		w, err := in.echo()
@@ -106,9 +106,9 @@ func echoTo(output measure.Output) func(*inputs) (measure.Workload, error) {
 	}
 }
 
-// scanStep does what an SBOM generator does: from an image of its own, it looks at every
-// file's attributes and first bytes, and reads all of each program. The names go through
-// a pipe, since the children of busybox's xargs move its position in a file.
+// scanStep imitates an SBOM generator. From a separate image, it reads every file's attributes and first bytes, and
+// the whole of each program. The names go through a pipe, because the children of busybox's xargs would move its read
+// position in a regular file.
 const scanStep = `
 RUN --mount=from=built,target=/scan set -eo pipefail && cd /scan && \
     find . -type f ! -path '*/go/telemetry/*' | sort | tr '\n' '\0' > /files && \
@@ -136,7 +136,7 @@ func (in *inputs) compile() (measure.Workload, error) {
 	return w, err
 }
 
-// downloadModules leaves them in the layout of a module proxy.
+// downloadModules downloads the Go modules, and stores them in the layout of a module proxy.
 func (in *inputs) downloadModules() error {
 	return in.once("modules", func(dir string) error {
 		log.Print("downloading the Go modules")

@@ -22,7 +22,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// These are clients of one stock builder.
+// These contenders are clients, which all export a record from the same stock builder.
 var (
 	historyExport    = measure.Contender{Name: "lazylayer"}
 	relayedOldBuildx = measure.Contender{Name: "buildx-0.34-relayed"}
@@ -37,7 +37,7 @@ type recordedBuild struct {
 }
 
 var (
-	// It costs old buildx some 300 calls, of which each layer adds about five.
+	// Exporting typicalRecord takes old buildx about 300 calls, and each layer adds about five.
 	typicalRecord = recordedBuild{workload: func(in *inputs) (measure.Workload, error) {
 		w, err := in.compile()
 		w.Dockerfile += strings.Repeat("\nRUN /app >> /runs && cat /runs", 18)
@@ -52,13 +52,13 @@ var (
 	}
 )
 
-// historyLab is a stock builder with one record, behind a link.
+// historyLab is a stock builder with one build record, behind a simulated network link.
 type historyLab struct {
 	host    *harness.Host
 	dir     string
 	link    *harness.Link
 	address string
-	// log is what every bundle must hold.
+	// log is the digest of the build's log, which every exported bundle must contain.
 	log digest.Digest
 }
 
@@ -110,13 +110,14 @@ func (l *historyLab) record(s scenario, in *inputs, builder *harness.Daemon) err
 	log.Printf("%s: the build that is recorded", s.name)
 	in.lab.Link.SetShape(loopback.shape)
 	repository := fmt.Sprintf("%s/%s-%d", in.lab.Address, s.name, time.Now().Unix())
-	// Both go up at once, and Distribution 2.8 refuses a manifest while one of its blobs is pushed to that repository again.
+	// Use separate repositories for the cache and the image. They are pushed concurrently, and Distribution 2.8
+	// rejects a manifest while one of its blobs is being pushed to the same repository again.
 	flags := append(harness.CacheFlags(repository+"-cache:cache", measure.Stock.Export), "--output", "type=image,push=true,name="+repository, "--progress=quiet")
 	dockerfile, _ := workload.NewLine()
 	if _, err := builder.Build(dockerfile, append(flags, workload.Flags...)...); err != nil {
 		return err
 	}
-	// Nobody is to wait for the trace, or to export without it.
+	// Wait until the trace is stored, so that no timed export has to wait for it or runs without it.
 	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(time.Second) {
 		stored, err := harness.Output(builder.Buildctl("debug", "histories", "--format", "{{if .Record.Trace}}{{.Record.Logs.Digest}}{{end}}"))
 		if _, unfinished := fmt.Sscan(stored, &l.log); err != nil || unfinished == nil {
@@ -126,8 +127,8 @@ func (l *historyLab) record(s scenario, in *inputs, builder *harness.Daemon) err
 	return errors.New("the builder stored no trace")
 }
 
-// timeExport counts a relay's memory and CPU time, and not its client's. The relay
-// is a new one, which has connected but holds nothing.
+// timeExport times one export of the record. With a relay, it counts the relay's memory and CPU time instead of the
+// client's. Each export gets a new relay, which has connected but has cached nothing.
 func (l *historyLab) timeExport(c measure.Contender) (sample measure.Sample, err error) {
 	home, err := os.MkdirTemp(l.dir, "client")
 	if err != nil {

@@ -12,18 +12,17 @@ import (
 	"github.com/lazylayer/lazylayer/hack/internal/measure"
 )
 
-// downloadsURL is where builds find the inputs' directory. The server's port
-// changes from run to run, so it is reached as an HTTP proxy: BuildKit keeps
-// that argument out of cache keys.
+// downloadsURL is where builds find the inputs' directory. The server's port changes from run to run, so builds reach
+// the server as an HTTP proxy, because BuildKit keeps the proxy argument out of cache keys.
 const downloadsURL = "http://downloads.invalid"
 
-// inputs makes what workloads start from, and keeps it between runs.
+// inputs creates the images and files that workloads need, and keeps them between runs.
 type inputs struct {
 	lab    *measure.Lab
 	dir    string
-	goBase string // empty for the stand-in
+	goBase string // empty to use the stand-in image
 	server *httptest.Server
-	flags  []string // lead a build to downloadsURL, over the link
+	flags  []string // let a build reach downloadsURL over the link
 }
 
 func newInputs(lab *measure.Lab, dir, goBase string) (*inputs, error) {
@@ -36,7 +35,7 @@ func newInputs(lab *measure.Lab, dir, goBase string) (*inputs, error) {
 	return &inputs{lab, dir, goBase, server, []string{"--opt", "build-arg:HTTP_PROXY=http://" + proxy}}, nil
 }
 
-// once fills a subdirectory, unless an earlier run has.
+// once fills a subdirectory, unless an earlier run has already done so.
 func (in *inputs) once(name string, fill func(dir string) error) error {
 	dir := filepath.Join(in.dir, name)
 	done := filepath.Join(dir, "done")

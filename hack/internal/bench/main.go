@@ -27,14 +27,14 @@ type link struct {
 var (
 	loopback = link{name: "loopback"}
 	cloud    = link{"cloud", harness.Shape{RoundTrip: 20 * time.Millisecond, BitsPerSecond: 1e9}}
-	// remote leads to a builder, and not to a registry.
+	// remote is the link between a client and a builder. The other links lead to a registry.
 	remote = link{"remote", harness.Shape{RoundTrip: 100 * time.Millisecond, BitsPerSecond: 1e9}}
 )
 
 type options struct {
 	scenarios  []scenario
 	links      []link
-	contenders []string // nil for those that a target needs
+	contenders []string // nil means the contenders that the targets need
 	before     string
 	runs       int
 	base       string

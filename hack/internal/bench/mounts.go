@@ -1,6 +1,7 @@
 package main
 
-// Go builds as Docker's guide writes them: one RUN, with the modules and the build cache in cache mounts.
+// This file has Go builds in the style of Docker's guide: one RUN, with the modules and the build cache in cache
+// mounts.
 
 import (
 	"errors"
@@ -16,14 +17,15 @@ import (
 
 const goMounts = "--mount=type=cache,target=/go/pkg/mod --mount=type=cache,target=/root/.cache/go-build"
 
-// ageGoCache stands for the time between two commits. Go touches each entry that it uses if that is over an hour old.
+// ageGoCache simulates the time between two commits. Go touches each cache entry that it uses if the entry is over an
+// hour old.
 const ageGoCache = "find /root/.cache/go-build -type f -mmin -60 -exec touch -d '2 hours ago' {} +"
 
 func goWithProxy(base, modules string) string {
 	return "FROM " + base + "\nENV GOPROXY=" + downloadsURL + "/" + modules + "/cache/cache/download GOSUMDB=off CGO_ENABLED=0\nWORKDIR /src\n"
 }
 
-// mounts builds compile's program after a one-line edit.
+// mounts builds the same program as the compile workload, after a one-line edit.
 func (in *inputs) mounts() (measure.Workload, error) {
 	base, err := in.goImage()
 	if err := errors.Join(err, in.downloadModules()); err != nil {
@@ -38,12 +40,13 @@ func (in *inputs) mounts() (measure.Workload, error) {
 		dockerfile += "COPY <<'EOF' " + name + "\n" + strings.Replace(string(text), "first line", "{line}", 1) + "EOF\n"
 	}
 	dockerfile += "RUN " + goMounts + " go build -o /app . && /app{between}"
-	// In a step of its own, so that the one which compiles has the same command at every commit.
+	// Age the cache in a separate step, so that the compile step has the same command at every commit.
 	between := "\nRUN " + goMounts + " " + ageGoCache
 	return measure.Workload{Name: "mounts", Dockerfile: dockerfile, Between: between, Flags: in.flags, Answers: true}, nil
 }
 
-// lastOfFiveCommits ends the latest five in a row, in the first release, that each change the binary.
+// lastOfFiveCommits is the last of five consecutive commits that each change the binary. They are the latest such
+// five in the first release.
 const lastOfFiveCommits = "1fc675722de712f5776ae6deef83dde9ee35d652"
 
 // historyOfCommits builds lazylayerd itself. It needs the checkout's history.

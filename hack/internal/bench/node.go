@@ -21,7 +21,7 @@ const packageJSON = `{"name": "app", "private": true, "dependencies": {
   "ramda": "0.30.1", "react": "18.3.1", "react-dom": "18.3.1", "rxjs": "7.8.2", "webpack": "5.98.0"
 }}`
 
-// packagesBefore pins what those packages depend on.
+// packagesBefore pins the versions of npm dependencies to those published before this date.
 const packagesBefore = "2025-06-01"
 
 const nodeSteps = `
@@ -51,7 +51,7 @@ func (in *inputs) smallFiles() (measure.Workload, error) {
 		errors.Join(err, in.once("npm", downloadPackages))
 }
 
-// downloadPackages leaves a tar of all that npm needs to install them offline.
+// downloadPackages writes a tar with everything that npm needs to install the packages offline.
 func downloadPackages(dir string) error {
 	log.Print("downloading the npm packages")
 	if err := os.WriteFile(filepath.Join(dir, "package.json"), []byte(packageJSON), 0o644); err != nil {

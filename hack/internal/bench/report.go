@@ -20,7 +20,7 @@ type report struct {
 	Targets []target `json:"targets"`
 }
 
-// result holds medians, where a name does not say otherwise.
+// result holds one contender's figures. They are medians, unless a field's name says otherwise.
 type result struct {
 	Workload  string `json:"workload"`
 	Link      string `json:"link"`
@@ -28,7 +28,7 @@ type result struct {
 
 	Seconds    float64   `json:"seconds"`
 	AllSeconds []float64 `json:"allSeconds"` // ascending
-	// StepsSeconds is, on export, the build before it.
+	// StepsSeconds is the duration of the build that precedes a timed export.
 	StepsSeconds float64 `json:"stepsSeconds,omitempty"`
 	StartSeconds float64 `json:"daemonStartSeconds"`
 	ExitSeconds  float64 `json:"daemonExitSeconds"`
@@ -38,11 +38,11 @@ type result struct {
 	BytesUp      float64 `json:"bytesUp"`
 	Requests     float64 `json:"requests"`
 
-	// Of a build record.
+	// These two are set only for the export of a build record.
 	ContentReads float64 `json:"contentReads,omitempty"`
 	RecordBlobs  int     `json:"recordBlobs,omitempty"`
 
-	// MountBytes is the part of CacheBytes that is cache mounts, and SentOfMounts their part of BytesUp.
+	// MountBytes is the cache mounts' share of CacheBytes, and SentOfMounts is their share of BytesUp.
 	MountBytes   int64   `json:"mountBytes,omitempty"`
 	SentOfMounts float64 `json:"sentOfMountsBytes,omitempty"`
 

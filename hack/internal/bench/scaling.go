@@ -9,7 +9,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// The scaling run starts from this layer, and multiplies one of the two by ten.
+// The scale workloads start from a layer of this size, and multiply either the files or the bytes by ten.
 const (
 	scaleFiles = 10_000
 	scaleBytes = 100_000_000

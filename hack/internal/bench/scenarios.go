@@ -6,24 +6,24 @@ import (
 	"github.com/lazylayer/lazylayer/hack/internal/measure"
 )
 
-// scenario is a workload, who runs it, and what lazylayer is to reach.
+// scenario is a workload, the contenders that run it, and the targets that lazylayer should meet.
 type scenario struct {
 	name       string
 	workload   func(*inputs) (measure.Workload, error)
 	contenders []measure.Contender
-	// once are far behind, or there for a size. They run in the first round only.
+	// once lists contenders that run in the first round only, because they are far behind or only provide a size.
 	once []measure.Contender
-	// onRequest run only if --contenders names them.
+	// onRequest lists contenders that run only if --contenders names them.
 	onRequest []measure.Contender
-	// isLong ones run only if --workloads names them.
+	// isLong is set for a scenario that runs only if --workloads names it.
 	isLong bool
 	// exportOnly times the first build's export, and not a second build.
 	exportOnly bool
 	// isFirst times the first build with its export.
 	isFirst bool
-	// refusesMounts makes the registry take each cross-repository mount for an upload.
+	// refusesMounts makes the registry treat each cross-repository blob mount as a new upload.
 	refusesMounts bool
-	// record times the export of a build record, over a link of its own, and not a build.
+	// record, if set, times the export of a build record instead of a build, over a separate link.
 	record  *recordedBuild
 	targets func(*judge)
 }
@@ -34,7 +34,7 @@ func (s scenario) all() []measure.Contender { return slices.Concat(s.contenders,
 func of(contenders ...measure.Contender) []measure.Contender { return contenders }
 
 var (
-	// Of stargz's two settings, this one is as fast or faster on every workload that has it in a target.
+	// Of stargz's two settings, on-demand is at least as fast on every workload whose targets compare with stargz.
 	stargz     = measure.StargzOnDemand
 	bothStargz = of(measure.Stargz, measure.StargzOnDemand)
 	shipping   = of(measure.Lazylayer, measure.Stock, stargz)

@@ -68,7 +68,8 @@ func outputTargets(j *judge) {
 	j.faster(measure.Lazylayer, j.fasterStargz(), 1)
 }
 
-// scaleTargets takes stock's bytes from the contender that downloads stock's cache whole.
+// scaleTargets uses LazylayerOnPlain in place of stock for the bytes fetched, because it downloads stock's whole
+// cache.
 func scaleTargets(j *judge) { j.fetchesLike(measure.Lazylayer, measure.LazylayerOnPlain) }
 
 func scalingTargets(j *judge) {
@@ -97,7 +98,7 @@ func (j *judge) oneReadPerBlob() {
 	}
 }
 
-// judge sets targets for one workload on one link, between those that ran.
+// judge checks the targets for one workload on one link. It compares only contenders that ran.
 type judge struct {
 	report         *report
 	workload, link string
@@ -122,7 +123,7 @@ func (j *judge) atLeast(name string, measured, limit float64) {
 	j.report.Targets = append(j.report.Targets, target{j.workload, j.link, name, measured, ">=", limit, measured >= limit})
 }
 
-// resources holds the targets that every workload has.
+// resources checks the memory and download targets that apply to every workload.
 func (j *judge) resources(contenders []measure.Contender) {
 	for _, c := range contenders {
 		if c.Program == harness.Lazylayerd {

@@ -107,7 +107,7 @@ func profileCPU(debugAddress string, duration time.Duration) (*profile.Profile, 
 	return profile.Parse(response.Body)
 }
 
-// activities sorts a sample under the first entry that matches any frame of its stack.
+// activities classifies profile samples. A sample belongs to the first entry that matches any frame of its stack.
 var activities = []struct {
 	name   string
 	frames []string

@@ -47,7 +47,7 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 			}
 		}
 	}
-	debug.FreeOSMemory() // the images' tars; the relay must not collect them during a timed build
+	debug.FreeOSMemory() // free the images' tars now, so that no GC slows the relay during a timed build
 
 	for _, link := range o.links {
 		lab.Link.SetShape(link.shape)
@@ -65,7 +65,7 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 	return nil
 }
 
-// timeSeries has one round: each build in it stands on those before.
+// timeSeries runs only one round, because each build in the series depends on the earlier builds.
 func timeSeries(s scenario, workload measure.Workload, lab *measure.Lab, o options, results *report) error {
 	debug.FreeOSMemory()
 	for _, link := range o.links {
@@ -95,7 +95,8 @@ func hasName(name string) func(measure.Contender) bool {
 	return func(c measure.Contender) bool { return c.Name == name }
 }
 
-// lineUp leaves in a scenario those who are to run. One that the flags name runs in every round.
+// lineUp returns the scenario with only the contenders that should run. A contender that the flags name runs in every
+// round.
 func (o options) lineUp(s scenario) scenario {
 	if o.contenders != nil {
 		s.contenders, s.once = slices.DeleteFunc(s.all(), func(c measure.Contender) bool { return !slices.Contains(o.contenders, c.Name) }), nil
@@ -107,7 +108,7 @@ func (o options) lineUp(s scenario) scenario {
 	return s
 }
 
-// withEarlierBinary follows each of our daemons with a twin that runs another binary, on caches of its own.
+// withEarlierBinary adds, after each lazylayerd contender, a copy that runs the binary at path with separate caches.
 func withEarlierBinary(contenders []measure.Contender, path string) (all []measure.Contender) {
 	for _, c := range contenders {
 		if all = append(all, c); c.Program == harness.Lazylayerd {
@@ -118,13 +119,14 @@ func withEarlierBinary(contenders []measure.Contender, path string) (all []measu
 	return all
 }
 
-// shortBuild is one that is noisy and cheap enough to run three times in each turn.
+// shortBuild is the duration below which a build is noisy and cheap, and so runs three times in each turn.
 const shortBuild = 2 * time.Second
 
-// takeTurns returns each contender's samples by name. A different one opens each round.
+// takeTurns runs the contenders in rounds, and returns their samples by name. A different contender goes first in
+// each round.
 //
-// Only the faster of stargz's two settings counts, and the slower can take
-// minutes. One that is far behind in the first round sits out the rest.
+// Only the faster of stargz's two settings counts, and the slower can take minutes. So a setting that is far behind
+// in the first round is dropped from the other rounds.
 func takeTurns(s scenario, rounds int, timeOne func(measure.Contender, time.Duration) (measure.Sample, error)) (map[string][]measure.Sample, error) {
 	farBehind := func(ahead time.Duration) time.Duration { return ahead*3/2 + time.Second }
 	defaults, onDemand := measure.Stargz.Name, measure.StargzOnDemand.Name

@@ -11,7 +11,8 @@ import (
 	"time"
 )
 
-// blockStorage serves Azure's block blobs. It shares the cores with the timed build, of which Azurite would take too much.
+// blockStorage is a minimal server for Azure's block blobs. It replaces Azurite, which would take too much CPU away
+// from the timed build.
 type blockStorage struct {
 	dir, address string
 
@@ -21,7 +22,8 @@ type blockStorage struct {
 
 const blocksPath = "/account/caches/"
 
-// SignedURL implements harness.GitHubStorage. No build here lasts as long as a signature, so it has none.
+// SignedURL implements harness.GitHubStorage. The URL has no signature, because no build here runs long enough for
+// one to expire.
 func (s *blockStorage) SignedURL(blob string, _ bool, _ time.Time) (string, error) {
 	return "http://" + s.address + blocksPath + blob, nil
 }
@@ -43,7 +45,7 @@ func (s *blockStorage) Remove(blob string) error {
 	return os.Remove(filepath.Join(s.dir, blob))
 }
 
-// blockBlob is a file of blocks in the order of their arrival.
+// blockBlob stores a blob's blocks in one file, in the order in which they arrived.
 type blockBlob struct {
 	file      *os.File
 	end       int64

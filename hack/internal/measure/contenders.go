@@ -8,21 +8,22 @@ type Contender struct {
 	Program harness.Program
 	Config  string
 	Wrapper []string
-	// Cache names its kind of cache. Empty means that it has none.
+	// Cache names the contender's kind of cache. Empty means that it uses no cache.
 	Cache string
-	// Export holds the attributes of its cache exports, and FirstExport more for the first.
+	// Export holds the attributes of the cache exports. FirstExport holds extra attributes for the first export.
 	Export, FirstExport string
-	// Lazy contenders must not extract, and Warm ones keep their state between builds.
+	// Lazy contenders must not extract layers. Warm contenders keep their state between builds.
 	Lazy, Warm bool
-	// Profiled ones run the third build: they import what a second build exported.
+	// Profiled contenders are timed on the third build, which imports the cache that a second build exported.
 	Profiled bool
-	// LocalImport, if it is set, has the attributes of an import from a copy of the cache on the client. Nothing is exported then.
+	// LocalImport, if set, holds the attributes for importing a type=local copy of the cache. The build then exports
+	// nothing.
 	LocalImport string
-	// OnGitHub ones have a cache of type gha.
+	// OnGitHub contenders use a cache of type gha.
 	OnGitHub bool
 	// Snapshotter puts stock behind `lazylayerd snapshotter`.
 	Snapshotter bool
-	// ConvertedFrom is who fills the cache that `lazylayerd convert` makes this one's from.
+	// ConvertedFrom is the contender whose cache `lazylayerd convert` turns into this contender's cache.
 	ConvertedFrom *Contender
 }
 
@@ -36,7 +37,7 @@ const (
 	force         = ",force-compression=true"
 )
 
-// Ours.
+// These contenders run lazylayerd.
 var (
 	Lazylayer         = Contender{Name: "lazylayer", Program: harness.Lazylayerd, Cache: "chunked", Export: chunkedExport, Lazy: true}
 	LazylayerProfiled = Contender{Name: "lazylayer-profiled", Program: harness.Lazylayerd, Cache: "chunked", Export: chunkedExport, Lazy: true, Profiled: true}
@@ -50,14 +51,14 @@ var (
 	NoFUSEOnPlain = Contender{Name: "no-fuse-plain", Program: harness.Lazylayerd, Wrapper: hideFUSE, Cache: "plain", Export: plainExport}
 )
 
-// With cache mounts in the cache.
+// These contenders store cache mounts in the cache.
 var (
 	LazylayerWithMounts = Contender{Name: "lazylayer-mounts", Program: harness.Lazylayerd, Cache: "mounts", Export: mountsExport, Lazy: true, Profiled: true}
-	// LazylayerNewMounts runs the second build, of whose reads nothing is recorded yet.
+	// LazylayerNewMounts is timed on the second build, for which no access profile exists yet.
 	LazylayerNewMounts = Contender{Name: "lazylayer-new-mounts", Program: harness.Lazylayerd, Cache: "mounts", Export: mountsExport, Lazy: true}
 )
 
-// With a cache of type local.
+// These contenders use a type=local cache.
 var (
 	LazylayerOnLocal = withLocalCache(Lazylayer, "lazylayer-local", "type=local")
 	// LazylayerNotKeeping leaves the layers on the client.
@@ -70,7 +71,7 @@ func withLocalCache(c Contender, name, attributes string) Contender {
 	return c
 }
 
-// With a cache of type gha.
+// These contenders use a cache of type gha.
 var (
 	LazylayerOnGitHub = Contender{Name: "lazylayer-gha", Program: harness.Lazylayerd, Cache: "gha-chunked", Export: chunkedExport, OnGitHub: true, Lazy: true}
 	StockOnGitHub     = Contender{Name: "stock-gha", Program: harness.Buildkitd, Config: overlayfs, Cache: "gha-plain", Export: plainExport, OnGitHub: true}
@@ -78,7 +79,8 @@ var (
 
 var hideFUSE = []string{"sh", "-c", `mount --bind /dev/null /dev/fuse && exec "$@"`, "sh"}
 
-// Unmodified BuildKit behind our snapshotter: with the manual's flags, and on plain with the user's.
+// These contenders are unmodified BuildKit with our snapshotter. They use the flags from the docs, except that
+// SnapshotterOnPlain uses the user's unchanged flags.
 var (
 	Snapshotter = Contender{
 		Name: "snapshotter", Program: harness.Buildkitd, Snapshotter: true, Cache: "converted", ConvertedFrom: &Stock, Export: plainExport + force, Lazy: true,
@@ -89,7 +91,7 @@ var (
 	SnapshotterOnPlain = Contender{Name: "snapshotter-plain", Program: harness.Buildkitd, Snapshotter: true, Cache: "plain", Export: plainExport, Lazy: true}
 )
 
-// The peers, which are all unmodified BuildKit.
+// These are the peers to compare with, which are all unmodified BuildKit.
 var (
 	Stock     = Contender{Name: "stock", Program: harness.Buildkitd, Config: overlayfs, Cache: "plain", Export: plainExport}
 	OldStock  = Contender{Name: "stock-0.27", Program: harness.OldBuildkitd, Config: overlayfs, Cache: "plain-0.27", Export: plainExport}
@@ -98,7 +100,7 @@ var (
 	Stargz    = Contender{Name: "stargz", Program: harness.Buildkitd, Config: stargz, Cache: "estargz", Export: stargzExport, FirstExport: force, Lazy: true}
 	// ForcedZstd compresses the base image again, as lazylayer and stargz have to.
 	ForcedZstd = Contender{Name: "forced-zstd", Program: harness.Buildkitd, Config: overlayfs, Cache: "forced", Export: plainExport, FirstExport: force}
-	// StargzOnPlain has to extract.
+	// StargzOnPlain has to extract layers, because a plain cache has no indexes.
 	StargzOnPlain = Contender{Name: "stargz-plain", Program: harness.Buildkitd, Config: stargz, Cache: "plain", Export: plainExport}
 	// StargzOnDemand fetches nothing that is not read.
 	StargzOnDemand = Contender{

@@ -11,7 +11,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// gitHub is the stand-in for GitHub's cache and its storage, as two hosts behind the link. It holds one contender's entries at a time.
+// gitHub is the stand-in for GitHub's cache service and its storage, as two hosts behind the link. It holds the
+// entries of one contender at a time.
 type gitHub struct {
 	server  *httptest.Server
 	address string
@@ -34,14 +35,14 @@ func startGitHub(link *harness.Link, dir string) (_ *gitHub, err error) {
 	return g, err
 }
 
-// flagsOn puts entries in place, and returns the flags of a build on them.
+// flagsOn replaces the cache's entries, and returns the flags of a build that uses the cache.
 func (g *gitHub) flagsOn(entries []harness.GitHubEntry, c Contender) []string {
 	g.service.SetEntries(entries)
 	cache := harness.GitHubAttributes(g.address, harness.GitHubMain)
 	return []string{"--import-cache", cache, "--export-cache", cache + ",mode=max," + c.Export}
 }
 
-// layersOf lists the blobs among some entries as a cache's manifest would.
+// layersOf lists the blob entries in the form of a cache manifest.
 func layersOf(entries []harness.GitHubEntry) (cache harness.Manifest) {
 	for _, entry := range entries {
 		if blob, ok := strings.CutPrefix(entry.Key, "buildkit-blob-1-"); ok {

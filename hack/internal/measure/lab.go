@@ -1,7 +1,7 @@
-// Package measure times the second build of a workload, for the demo and the
-// benchmark, and checks each build's output.
+// Package measure times the second build of a workload, for the demo and the benchmark, and checks each build's
+// output.
 //
-// Whatever else runs on the machine meanwhile ends up in the figures.
+// Anything else that runs on the machine at the same time affects the figures.
 package measure
 
 import (
@@ -27,9 +27,10 @@ type Workload struct {
 	Name string
 	// SharesCacheWith names another workload that differs only in the last step.
 	SharesCacheWith string
-	// Dockerfile's last step prints a line, for which "{line}" stands.
+	// Dockerfile must have a last step that prints "{line}", which is replaced by a new line of text for each build.
 	Dockerfile string
-	// Between takes the place of "{between}" in the builds that are not timed. It does what time does between two commits.
+	// Between replaces "{between}" in the builds that are not timed. It simulates the time that passes between two
+	// commits.
 	Between string
 	// Contexts, if there are any, are directories that TimeSeries builds one after another.
 	Contexts []string
@@ -46,9 +47,9 @@ type Workload struct {
 // Sample is one timed build.
 type Sample struct {
 	Build, Start, Exit time.Duration
-	// Steps is the build before an export that is timed alone.
+	// Steps is the duration of the preceding build, if only an export is timed.
 	Steps time.Duration
-	// CPU is that of the client, and of the daemon from start to exit.
+	// CPU is the CPU time of the client, plus that of the daemon from start to exit.
 	CPU        time.Duration
 	PeakMemory int64
 	Traffic    harness.Traffic
@@ -57,11 +58,11 @@ type Sample struct {
 	Cache harness.Manifest
 	// SentOfMounts is the size of the blobs that the build added to that cache's mounts.
 	SentOfMounts int64
-	// RecordBlobs counts those that an exported build record took from its builder.
+	// RecordBlobs counts the blobs that the export of a build record fetched from the builder.
 	RecordBlobs int
 }
 
-// Lab is a registry behind a link, and a second one to push to.
+// Lab is the benchmark's environment: a registry behind a simulated link, and a second registry to push to.
 type Lab struct {
 	Host     *harness.Host
 	Registry *harness.Registry
@@ -78,8 +79,8 @@ type Lab struct {
 	answers  map[string]string // by workload
 }
 
-// A cache's repository keeps the first build's export under firstTag, and every
-// timed build starts with workingTag set back to it, or to a second build's.
+// A cache's repository keeps the first build's export under firstTag. Before every timed build, workingTag is reset
+// to that export, or to the second build's export for a profiled contender.
 const (
 	firstTag   = "first"
 	workingTag = "cache"
@@ -118,7 +119,7 @@ func (l *Lab) Close() error {
 	return errors.Join(l.Registry.Stop(), l.second.Stop(), l.ForgetWarmStates(), l.Host.RemoveAll(l.localCaches))
 }
 
-// ForgetWarmStates readies the lab for another workload.
+// ForgetWarmStates removes the warm contenders' state, to prepare the lab for another workload.
 func (l *Lab) ForgetWarmStates() (err error) {
 	for _, dir := range l.warmDirs {
 		err = errors.Join(err, l.Host.RemoveAll(dir))
@@ -182,7 +183,7 @@ func (l *Lab) fillCache(c Contender, w Workload) error {
 	return err
 }
 
-// warmUp leaves every cached layer extracted.
+// warmUp runs a build, and returns once every cached layer is extracted.
 func (l *Lab) warmUp(daemon *harness.Daemon, c Contender, w Workload) (harness.Build, error) {
 	build, err := l.Checked(daemon, w, harness.ImportFlags(l.Ref(c, w, firstTag))...)
 	if err == nil && c.Lazy {
@@ -191,7 +192,7 @@ func (l *Lab) warmUp(daemon *harness.Daemon, c Contender, w Workload) (harness.B
 	return build, err
 }
 
-// CacheFlags sets the contender's cache back, and returns the flags of a timed build.
+// CacheFlags resets the contender's cache, and returns the flags of a timed build.
 func (l *Lab) CacheFlags(c Contender, w Workload) (flags []string, cache harness.Manifest, err error) {
 	if c.Cache == "" {
 		return nil, cache, nil
@@ -213,7 +214,7 @@ func (l *Lab) CacheFlags(c Contender, w Workload) (flags []string, cache harness
 	return harness.CacheFlags(l.Ref(c, w, workingTag), c.Export), cache, err
 }
 
-// Time runs one more build, on a freshly started daemon. Zero is unlimited patience.
+// Time runs one more build, on a freshly started daemon. patience is the build's timeout, and zero means none.
 func (l *Lab) Time(c Contender, w Workload, patience time.Duration) (Sample, error) {
 	flags, cache, err := l.CacheFlags(c, w)
 	if err != nil {
@@ -246,7 +247,7 @@ func (l *Lab) Time(c Contender, w Workload, patience time.Duration) (Sample, err
 	return sample, err
 }
 
-// shipped is Checked, with the workload's output.
+// shipped is like Checked, but also writes and checks the workload's output.
 func (l *Lab) shipped(daemon *harness.Daemon, c Contender, w Workload, flags []string) (harness.Build, error) {
 	if w.Output == nil {
 		return l.Checked(daemon, w, flags...)

@@ -39,7 +39,7 @@ var (
 	}
 )
 
-// ToRepository is one of the first registry.
+// ToRepository returns an Output that pushes to the named repository of the first registry.
 func ToRepository(name string) Output {
 	return func(l *Lab, _, _ string) (string, func(string) error) { return push(l.Registry, l.Address, name) }
 }
@@ -48,7 +48,7 @@ func newRepository() string { return "image-" + strings.ToLower(rand.Text()) }
 
 var errAnotherImage = errors.New("the image's config does not have this build's last step")
 
-// push relies on the registry, which takes a manifest only if it has verified every blob.
+// push does not verify the blobs itself, because the registry accepts a manifest only after verifying every blob.
 func push(registry *harness.Registry, address, repository string) (flag string, check func(string) error) {
 	return "type=image,push=true,name=" + address + "/" + repository, func(line string) error {
 		manifest, err := registry.Manifest(repository, "latest")
@@ -82,7 +82,7 @@ func checkArchive(path, line string) error {
 			continue
 		}
 		var start bytes.Buffer
-		_, _ = io.CopyN(&start, archive, 1<<20) // a failure shows in the digest
+		_, _ = io.CopyN(&start, archive, 1<<20) // a read error causes a digest mismatch below
 		if bytes.Contains(start.Bytes(), []byte(line)) {
 			verdict = nil
 		}
@@ -92,7 +92,8 @@ func checkArchive(path, line string) error {
 	}
 }
 
-// RefuseMounts makes Address lead to a registry that takes each mount for an upload, until undo.
+// RefuseMounts points Address at a proxy that turns each cross-repository blob mount into an upload, until undo is
+// called.
 func (l *Lab) RefuseMounts() (undo func(), err error) {
 	front := httptest.NewServer(&httputil.ReverseProxy{Rewrite: func(r *httputil.ProxyRequest) {
 		if r.SetURL(&url.URL{Scheme: "http", Host: l.Registry.Address}); r.In.URL.Query().Has("mount") {

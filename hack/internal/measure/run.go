@@ -20,7 +20,7 @@ func (l *Lab) Build(c Contender, w Workload, flags ...string) (Sample, error) {
 	return l.Run(c, func(daemon *harness.Daemon) (harness.Build, error) { return l.Checked(daemon, w, flags...) })
 }
 
-// Run measures the life of one daemon, and the build that use returns.
+// Run starts a daemon, calls use, and stops the daemon. It measures the daemon and the build that use returns.
 func (l *Lab) Run(c Contender, use func(*harness.Daemon) (harness.Build, error)) (sample Sample, err error) {
 	if err := l.compile(c); err != nil {
 		return sample, err
@@ -32,7 +32,7 @@ func (l *Lab) Run(c Contender, use func(*harness.Daemon) (harness.Build, error))
 		}
 		defer func() { err = errors.Join(err, l.Host.RemoveAll(dir)) }()
 	}
-	syscall.Sync() // nobody pays for the writes of the contender before
+	syscall.Sync() // keep the previous contender's writes out of this measurement
 
 	start := time.Now()
 	daemon, err := l.Host.StartDaemon(harness.DaemonOptions{Program: c.Program, Dir: dir, Config: c.Config, Snapshotter: c.Snapshotter, Wrapper: c.Wrapper})
@@ -68,7 +68,7 @@ var answerLine = regexp.MustCompile(`(?m)^#\d+ \d+\.\d+ answer (.+)$`)
 
 var newLine = regexp.MustCompile(`build [a-z0-9]{26}`)
 
-// lineOf returns what NewLine gave a build to print.
+// lineOf returns the line that NewLine put into a build's Dockerfile.
 func lineOf(build harness.Build) string { return newLine.FindString(build.Dockerfile) }
 
 // NewLine returns the workload's Dockerfile with a line that no build has printed.

@@ -9,7 +9,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// GoSettings are those of the golang image.
+// GoSettings is the configuration of the golang image.
 var GoSettings = ocispec.ImageConfig{
 	Env:        []string{"PATH=/go/bin:/usr/local/go/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "GOPATH=/go", "GOTOOLCHAIN=local"},
 	WorkingDir: "/go",
@@ -25,7 +25,7 @@ func ToolchainLayer() ([]byte, error) {
 	return TarDirectory(strings.TrimSpace(root), "--dereference", "--mode=u+w,go+rX", "--transform=s,^\\.,usr/local/go,")
 }
 
-// TarDirectory archives a directory's contents as root's.
+// TarDirectory archives a directory's contents, with root as their owner.
 func TarDirectory(dir string, flags ...string) ([]byte, error) {
 	flags = append(flags, "--create", "--sort=name", "--owner=0", "--group=0", "--numeric-owner", "--directory", dir, ".")
 	archive, err := harness.Output(exec.Command("tar", flags...))

@@ -16,18 +16,19 @@ import (
 )
 
 var (
-	// leftOut matches what nobody reads in a container, and the directory that becomes a link.
+	// leftOut matches the files that nobody reads in a container, and var/run, which is replaced by a symlink.
 	leftOut = regexp.MustCompile(`^(usr/share/(info|locale|man|doc/.*\.gz$)|var/run$)`)
-	// fromUtilLinux is the one program that busybox has no match for: its unshare knows no cgroups.
+	// fromUtilLinux matches unshare, the only program needed from util-linux. busybox's unshare does not support
+	// cgroup namespaces.
 	fromUtilLinux = regexp.MustCompile(`^usr/(bin/unshare|share/doc/util-linux(/copyright)?)$`)
 	certificate   = regexp.MustCompile(`^usr/share/ca-certificates/mozilla/.*\.crt$`)
 )
 
-// idMappers get one capability each in place of set-user-ID. As root, they would
-// also need CAP_SYS_ADMIN, which a container without privilege lacks.
+// idMappers get one file capability each instead of set-user-ID. Running as root, they would also need CAP_SYS_ADMIN,
+// which an unprivileged container lacks.
 var idMappers = map[string]int{"usr/bin/newuidmap": unix.CAP_SETUID, "usr/bin/newgidmap": unix.CAP_SETGID}
 
-// tree is a layer's entries. Of two with one name, the first counts.
+// tree holds a layer's entries. If two entries have the same name, the first is kept.
 type tree struct {
 	entries []harness.TarEntry
 	byName  map[string]harness.TarEntry
@@ -39,7 +40,8 @@ func (t *tree) add(entry harness.TarEntry) {
 	}
 }
 
-// debianLayer has all that an image needs beside our programs, and no set-ID file. It does what the packages' scripts would.
+// debianLayer returns a layer with everything that an image needs other than our programs, and with no set-ID files.
+// It also does the work of the packages' install scripts.
 func debianLayer(all []unpacked, without []string) ([]byte, error) {
 	root := tree{byName: map[string]harness.TarEntry{}}
 	var status, certificates []byte
@@ -47,7 +49,7 @@ func debianLayer(all []unpacked, without []string) ([]byte, error) {
 		if slices.Contains(without, p.name) {
 			continue
 		}
-		status = append(status, p.control+"Status: install ok installed\n\n"...) // scanners look there
+		status = append(status, p.control+"Status: install ok installed\n\n"...) // for image scanners
 		for _, entry := range p.entries {
 			name := path.Clean(entry.Name)
 			if leftOut.MatchString(name) || p.name == "util-linux" && !fromUtilLinux.MatchString(name) {
@@ -73,7 +75,8 @@ func debianLayer(all []unpacked, without []string) ([]byte, error) {
 	return harness.Tar(root.entries...), err
 }
 
-// appletsOf reads the table that `busybox --list` prints, since a busybox of another architecture cannot be run.
+// appletsOf returns the list that `busybox --list` would print. It reads the list from the binary, because a busybox
+// for another architecture cannot be run.
 func appletsOf(busybox []byte) ([]string, error) {
 	table := regexp.MustCompile(`\[\x00\[\[\x00([\w.-]+\x00)+?zcat\x00`).Find(busybox)
 	applets := strings.FieldsFunc(string(table), func(r rune) bool { return r == 0 })

@@ -1,6 +1,6 @@
 #!/bin/sh
-# With cgroup v2, BuildKit arranges the cgroups of its steps under the root that it sees. A privileged
-# pod sees the node's, where its steps would escape the pod's limits. So it gets a root of its own.
+# With cgroup v2, BuildKit creates the cgroups of its steps under the cgroup root that it sees. A privileged pod sees
+# the node's root, so its steps would escape the pod's limits. Give the daemon its own cgroup namespace.
 if [ -e /sys/fs/cgroup/cgroup.controllers ] && ! grep -qx 0::/ /proc/self/cgroup; then
 	# shellcheck disable=SC2016 # the inner shell expands it
 	with_own_root='umount /sys/fs/cgroup && mount -t cgroup2 cgroup2 /sys/fs/cgroup && exec "$@"'

@@ -9,14 +9,14 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// flavor is one of the two images. Each has the user, the paths and the settings of BuildKit's
-// own image of that kind, so that what was written for that one works with ours.
+// flavor is one of the two images, rootful or rootless. Each has the same user, paths and settings as BuildKit's own
+// image of that kind, so that configuration written for BuildKit's image works with ours.
 type flavor struct {
-	// name ends its tags in a registry, and suffix the version in its archive.
+	// name is the suffix of the image's tags in a registry. suffix follows the version in the image's archive.
 	name, suffix string
 	settings     ocispec.ImageConfig
 	ownFiles     []harness.TarEntry
-	// needless lists the packages that only the other one needs.
+	// needless lists the packages that only the other flavor needs.
 	needless []string
 }
 
@@ -27,7 +27,8 @@ const searchPath = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin
 //go:embed entrypoint.sh
 var entrypoint []byte
 
-// rootful is what buildx's container and Kubernetes drivers expect: they mount the state and the config at root's paths.
+// rootful returns the flavor that buildx's container and Kubernetes drivers expect. They mount the state and the
+// config at root's paths.
 func rootful() flavor {
 	const stateDir, script = "/var/lib/buildkit", "/usr/bin/buildkitd-entrypoint"
 	return flavor{

@@ -59,7 +59,7 @@ func (m *image) add(architecture string, debian []unpacked, programs []harness.T
 func (m *image) archive() ([]byte, error) {
 	platforms, platformsErr := indexOf(m.manifests...)
 	tagged, putErr := m.put(ocispec.MediaTypeImageIndex, platforms)
-	// The second is the name that `docker load` and `podman load` give it.
+	// The second annotation is the name that `docker load` and `podman load` give the image.
 	tagged.Annotations = map[string]string{ocispec.AnnotationRefName: m.version + m.suffix, images.AnnotationImageName: "localhost/lazylayer:" + m.version + m.suffix}
 	top, topErr := indexOf(tagged)
 	marker, markerErr := json.Marshal(ocispec.ImageLayout{Version: ocispec.ImageLayoutVersion})

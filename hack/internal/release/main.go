@@ -30,7 +30,7 @@ var (
 type options struct {
 	version, dir  string
 	architectures []string
-	// packages is empty for those of the day, and repository if nothing is to be pushed.
+	// If packages is empty, Debian's current packages are downloaded. If repository is empty, nothing is pushed.
 	packages, repository string
 }
 
@@ -89,7 +89,7 @@ func (o options) packagesFor(architecture string) (packages, error) {
 	return downloadPackages(architecture)
 }
 
-// makeFiles returns the release, by file name.
+// makeFiles returns the contents of the release's files, by file name.
 func makeFiles(o options) (_ map[string][]byte, err error) {
 	files := map[string][]byte{}
 	var allPackages packages

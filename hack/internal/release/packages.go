@@ -16,16 +16,19 @@ import (
 const (
 	debianRelease  = "trixie"
 	wantedPackages = "base-files,busybox-static,ca-certificates,fuse-overlayfs,git,openssh-client,pigz,rootlesskit,runc,uidmap,util-linux,xz-utils"
-	// skipNeedless calls installed what only the packages' own scripts, and programs that are left out, depend on. It gets the root as $1.
+	// skipNeedless is a hook that marks some packages as installed, so that they are not downloaded. Only install
+	// scripts and programs that we leave out depend on them. The hook gets the root directory as $1.
 	skipNeedless = `printf 'Package: %s\nStatus: install ok installed\nVersion: 99:0\nArchitecture: all\n\n' \
 		adduser debconf init-system-helpers liberror-perl libpam-modules libpam-runtime libsystemd0 passwd perl > "$1/var/lib/dpkg/status"`
 )
 
-// packages are Debian's, each named ARCHITECTURE/FILE. Debian replaces them over time, so a release
-// includes those that it was made from. Nothing else of the machine or the day reaches an image.
+// packages are Debian package files, each named ARCHITECTURE/FILE. Debian replaces packages over time, so a release
+// includes the packages that it was made from. Apart from them, an image does not depend on the build machine or the
+// date.
 type packages []harness.TarEntry
 
-// downloadPackages runs none of their scripts, so it needs no privilege and works for any architecture.
+// downloadPackages downloads Debian's current packages. It runs none of their scripts, so it needs no privileges and
+// works for any architecture.
 func downloadPackages(architecture string) (all packages, _ error) {
 	dir, err := os.MkdirTemp("", "lazylayer-release-")
 	if err != nil {
@@ -49,7 +52,7 @@ func downloadPackages(architecture string) (all packages, _ error) {
 	return all, err
 }
 
-// readPackages takes them from the archive of an earlier release.
+// readPackages reads the packages from the archive of an earlier release.
 func readPackages(archive, architecture string) (packages, error) {
 	content, err := os.ReadFile(archive)
 	if err != nil {
@@ -63,7 +66,7 @@ func readPackages(archive, architecture string) (packages, error) {
 	return entries, nil
 }
 
-// unpacked is one package.
+// unpacked is the contents of one Debian package.
 type unpacked struct {
 	name, control string
 	entries       []harness.TarEntry

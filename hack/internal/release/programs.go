@@ -43,7 +43,8 @@ func goFor(architecture string, program harness.Program, arguments ...string) *e
 	return command
 }
 
-// compile returns a static program in which one variable is set. It records nothing of the checkout, whose tags may differ.
+// compile builds a static program, with one variable set by the linker. It embeds no version control information,
+// because tags may differ between checkouts.
 func compile(program harness.Program, architecture, assignment string) ([]byte, error) {
 	dir, err := os.MkdirTemp("", "lazylayer-release-")
 	if err != nil {
@@ -59,7 +60,7 @@ func compile(program harness.Program, architecture, assignment string) ([]byte, 
 
 var noticeName = regexp.MustCompile(`(?i)^(licen[cs]e|copying|notice)`)
 
-// thirdPartyNotices has those of Go and of every module that is linked in, as their licences ask.
+// thirdPartyNotices collects the licence notices of Go and of every linked module, as those licences require.
 func thirdPartyNotices(architecture string, programs ...harness.Program) ([]byte, error) {
 	root, err := harness.Output(exec.Command("go", "env", "GOROOT"))
 	if err != nil {

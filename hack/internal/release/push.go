@@ -12,7 +12,8 @@ import (
 
 var finalVersion = regexp.MustCompile(`^(v\d+)\.\d+\.\d+$`)
 
-// push tags each image with every name by which a workflow can use the action, which finds its image by that name.
+// push uploads each image, tagged with every ref by which a workflow can name the action. The action finds its image
+// by that ref.
 func push(o options) error {
 	commit, err := harness.Output(exec.Command("git", "rev-parse", "HEAD"))
 	if err != nil {
@@ -24,7 +25,7 @@ func push(o options) error {
 	}
 	for _, name := range names {
 		for _, f := range flavors {
-			// A repository has no capitals, though its owner on GitHub may.
+			// A repository name must be lowercase, but its owner's name on GitHub may not be.
 			target := strings.ToLower(o.repository) + ":" + name + "-" + f.name
 			log.Print("pushing ", target)
 			command := exec.Command("skopeo", "--insecure-policy", "copy", "--all", "--preserve-digests", "--retry-times=3", "oci-archive:"+filepath.Join(o.dir, f.fileName(o.version)), "docker://"+target)

@@ -13,8 +13,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// busyboxStandIns are images that the tests copy from Docker Hub unless their mirror has them.
-// A test that needs more of one than busybox fails on both daemons.
+// busyboxStandIns are images that the tests copy from Docker Hub unless their mirror has them. The mirror gets
+// busybox under each of these names. A test that needs more than busybox fails on both daemons.
 var busyboxStandIns = []string{
 	"library/busybox:latest", "library/busybox:stable-musl", "library/busybox_amd64:latest", "library/alpine:latest",
 	"amd64/debian:bullseye-20230109-slim", "cpuguy83/buildkit-foreign:latest", "tonistiigi/hellofs:latest",
@@ -24,7 +24,7 @@ const emptyStandIn = "tonistiigi/test:nolayers"
 
 // storeStandIns fills the tests' mirror, and returns the digests of the images' configs.
 func storeStandIns(mirrorDir string) (configs []digest.Digest, err error) {
-	// As in the real images, the mount points exist: a step's diff would otherwise contain them.
+	// Create the mount points, as the real images do. Otherwise a step's diff would contain them.
 	layer, err := busyboxWith(
 		harness.Dir("dev", 0o755), harness.Dir("proc", 0o755), harness.Dir("sys", 0o755), harness.Dir("home", 0o755),
 		harness.Dir("usr", 0o755), harness.Dir("usr/bin", 0o755), harness.Symlink("usr/bin/env", "../../bin/env"),
@@ -59,7 +59,8 @@ func storeStandIns(mirrorDir string) (configs []digest.Digest, err error) {
 	return configs, nil
 }
 
-// busyboxWith returns one tar, since the tests count an image's layers. An entry replaces one of the same name.
+// busyboxWith returns busybox and the extra entries in a single tar, because the tests count an image's layers. An
+// extra entry replaces a busybox entry of the same name.
 func busyboxWith(more ...harness.TarEntry) ([]byte, error) {
 	busybox, err := harness.BusyboxLayer()
 	if err != nil {

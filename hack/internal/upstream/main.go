@@ -100,7 +100,8 @@ func compare(r *runner, o options) error {
 	return lazinessErr
 }
 
-// stockResults saves those of a full run, for a later -reuse-stock.
+// stockResults runs the tests on stock, or loads saved results. It saves the results of a full run for a later
+// -reuse-stock.
 func stockResults(r *runner, o options) (results, error) {
 	saved := filepath.Join(o.logDir, "stock.json")
 	if o.reuseStock {

@@ -71,7 +71,8 @@ func (r results) String() string {
 	return fmt.Sprintf("%d passed, %d failed, %d skipped, %d unfinished", r.count(passed), r.count(failed), r.count(skipped), r.count(unfinished))
 }
 
-// passedButNotIn also lists what the other skipped, or never reached.
+// passedButNotIn lists the tests that passed in r but not in other, including those that other skipped or never
+// reached.
 func (r results) passedButNotIn(other results) []testName {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(r)), func(test testName) bool { return r[test] != passed || other[test] == passed })
 }

@@ -27,7 +27,7 @@ const (
 	lazylayerd     daemon = "lazylayerd"
 )
 
-// suites are BuildKit's packages. Elsewhere a suite is named by the last element of its path.
+// suites are BuildKit's test packages. The rest of this program names a suite by the last element of its path.
 var suites = []string{"github.com/moby/buildkit/client", "github.com/moby/buildkit/frontend/dockerfile"}
 
 const (
@@ -42,7 +42,7 @@ const (
 type runner struct {
 	scratch, logDir string
 	test2json       string
-	// fingerprint covers what decides stock's results, but for the machine.
+	// fingerprint is a digest of everything that determines stock's results, except the machine.
 	fingerprint digest.Digest
 }
 
@@ -83,7 +83,7 @@ func (r *runner) linkPrograms(host *harness.Host, d daemon, program harness.Prog
 	if err := errors.Join(buildkitdErr, buildctlErr, registryErr, os.Mkdir(dir, 0o755)); err != nil {
 		return err
 	}
-	// Hard links, so that a build in the checkout does not change a daemon in the middle of a run.
+	// Use hard links, so that rebuilding in the checkout does not replace a daemon in the middle of a run.
 	return errors.Join(os.Link(buildkitd, dir+"/buildkitd"), os.Link(buildctl, dir+"/buildctl"), os.Symlink(registry, dir+"/registry"))
 }
 
@@ -103,7 +103,7 @@ func (r *runner) runAll(d daemon, filter string) (results, error) {
 	return all, nil
 }
 
-// rerun runs the functions of some tests again.
+// rerun runs the test functions that contain the given tests again.
 func (r *runner) rerun(d daemon, tests []testName, attempt int) (results, error) {
 	log.Printf("running %d tests again on %s, attempt %d", len(tests), d, attempt)
 	functions := map[string][]string{}
@@ -137,7 +137,8 @@ func (r *runner) runSuite(d daemon, suite, pattern, logPath string) (_ results, 
 	}
 	defer func() { err = errors.Join(err, logFile.Close()) }()
 
-	// Whatever the tests leave running or mounted ends with these namespaces. Their sockets need a short TMPDIR.
+	// New namespaces make sure that nothing the tests leave running or mounted outlives the run. TMPDIR must be
+	// short, because the tests create sockets in it.
 	const setUp = `busybox ip link set lo up; mount -t tmpfs none /run; mkdir "$TMPDIR"; mount --bind . "$TMPDIR"; "$@"`
 	command := exec.Command("unshare", "--net", "--mount", "--pid", "--mount-proc", "--kill-child", "sh", "-ec", setUp, "sh",
 		r.test2json, filepath.Join(r.scratch, suite+".test"), "-test.v=test2json", "-test.timeout=1h", "-test.run="+pattern, "-test.skip="+needsCNI)
@@ -155,7 +156,7 @@ func (r *runner) runSuite(d daemon, suite, pattern, logPath string) (_ results, 
 		return nil, err
 	}
 	outcomes, err := readEvents(suite, events, logFile)
-	// The status says nothing more if tests ran: some always fail, on stock too.
+	// Ignore the exit status if any tests ran, because some always fail, even on stock.
 	if waitErr := command.Wait(); waitErr != nil && len(outcomes) == 0 {
 		err = errors.Join(err, fmt.Errorf("the %s tests did not run on %s: %w; see %s", suite, d, waitErr, logPath))
 	}

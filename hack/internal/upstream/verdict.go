@@ -11,7 +11,7 @@ import (
 
 const (
 	reruns = 3
-	// A full run with less than these did not test what it was meant to.
+	// A full run that does not reach these numbers has not tested what it was meant to.
 	leastPasses        = 800
 	leastMountedBuilds = 300
 )
@@ -27,7 +27,8 @@ func checkEnoughPassed(stock results, isFullRun bool) error {
 	return nil
 }
 
-// checkLaziness reads the summaries that our daemons wrote. One that extracts would pass for stock.
+// checkLaziness checks, from our daemons' summaries, that layers were really mounted. A daemon that only extracts
+// layers would behave like stock, and pass without testing anything.
 func checkLaziness(summaryFile string, isFullRun bool) error {
 	lines, err := os.ReadFile(summaryFile)
 	if err != nil {
@@ -57,9 +58,9 @@ func checkLaziness(summaryFile string, isFullRun bool) error {
 	return nil
 }
 
-// rerunDifferences takes the tests that only stock passed. One is flaky, and no difference,
-// if stock fails it in a rerun, or if we pass it in every rerun. So a test that stock always
-// passes, and that we fail a second time, stays a difference even if we sometimes pass it.
+// rerunDifferences reruns the tests that only stock passed, to separate real differences from flaky tests. A test is
+// flaky if stock fails it in a rerun, or if we pass it in every rerun. So a test that stock always passes, and that
+// we fail a second time, counts as a difference even if we sometimes pass it.
 func rerunDifferences(tests []testName, rerun func(daemon, []testName, int) (results, error)) (differing, flaky []testName, err error) {
 	if len(tests) == 0 {
 		return nil, nil, nil

@@ -30,7 +30,7 @@ func TestWhatWeSkipOrNeverFinishIsADifference(t *testing.T) {
 }
 
 func TestRerunsTellFlakesFromDifferences(t *testing.T) {
-	// The attempts in which each test fails.
+	// failures lists the attempts in which each test fails.
 	failures := map[daemon]map[testName]string{
 		lazylayerd:     {"always": "123", "again once": "3", "stock too": "123"},
 		stockBuildkitd: {"stock too": "2"},

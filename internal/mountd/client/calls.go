@@ -172,7 +172,7 @@ func (c *Client) ListFiles(ctx context.Context, request protocol.FilesRequest, v
 	defer body.Close()
 	for listing := bufio.NewReaderSize(body, 128<<10); ; {
 		var file protocol.ListedFile
-		if err := file.ReadRecord(listing); err == io.EOF { //nolint:errorlint // only a bare io.EOF ends a complete listing
+		if err := file.ReadRecord(listing); err == io.EOF { //nolint:errorlint // only a bare io.EOF is a clean end
 			return nil
 		} else if err != nil {
 			return err

@@ -83,7 +83,7 @@ func (s *Snapshotter) accept(ctx context.Context, o offer) error {
 	switch {
 	case !manifests.IsTar(listed.Descriptor) || strings.HasPrefix(listed.ImagePlatform, "windows/"):
 		return errors.New("it is not a plain tar of a Linux image")
-	case listed.DiffID == "" && !described.Preferred().IsLazy(): // the tag has moved, so only the labels describe the layer
+	case listed.DiffID == "" && !described.Preferred().IsLazy(): // the tag has moved; only labels describe it
 		return fmt.Errorf("%s no longer lists it", o.reference)
 	}
 	accepted, err := described.Accept(s.options.Table, func() { s.anticipate(o, described.Preferred()) }, func(a snapshot.Acceptance) error {

@@ -35,7 +35,7 @@ func TestMain(m *testing.M) {
 	harness.MainWithMounts(m.Run)
 }
 
-// stack is overlayfs snapshots, as containerd's snapshotter lays them out.
+// stack is a stack of overlayfs snapshots, laid out as containerd's snapshotter does.
 type stack struct {
 	*testing.T
 	topFirst []string
@@ -63,7 +63,7 @@ func (s *stack) extract(layer []byte, mounts []mount.Mount) error {
 	return err
 }
 
-// unpack returns why the layer had to be extracted in its turn.
+// unpack adds a layer by staging it. If that was declined, it extracts the layer normally and returns the reason.
 func (s *stack) unpack(layer []byte) (declined error) {
 	mounts := s.prepare()
 	staged, declined := stage(s.Context(), bytes.NewReader(layer), s.TempDir())
@@ -73,12 +73,12 @@ func (s *stack) unpack(layer []byte) (declined error) {
 	}
 	if declined != nil {
 		require.NoError(s, empty(upperDir(mounts)))
-		_ = s.extract(layer, mounts) // it fails if the oracle does
+		_ = s.extract(layer, mounts) // fails exactly when the oracle's extraction fails
 	}
 	return declined
 }
 
-// dump prints the merged tree. A time of extraction is "now".
+// dump prints the merged tree. It omits times that come from the moment of extraction.
 func (s *stack) dump() string {
 	var text strings.Builder
 	links := map[uint64]string{}
@@ -113,8 +113,8 @@ func (s *stack) dump() string {
 	return text.String()
 }
 
-// randomLayer draws from few names, so that entries keep running into each other. Most
-// layers list their directories, as those of builders do.
+// randomLayer returns a random tar. It uses only a few names, so that entries often collide. Most layers have entries
+// for their parent directories, like the layers that real builders make.
 func randomLayer(random *rand.Rand) []byte {
 	pick := func(choices ...string) string { return choices[random.IntN(len(choices))] }
 	somewhere := func() string {
@@ -185,7 +185,7 @@ func TestRandomStacksAreAsContainerdExtractsThem(t *testing.T) {
 
 func TestFilesInheritADefaultACLFromBelow(t *testing.T) {
 	shared := harness.Dir("shared", 0o755)
-	// Version 2, and then the owner, user 1, the group, the mask and others.
+	// This ACL is version 2, followed by entries for the owner, user 1, the group, the mask and others.
 	shared.PAXRecords = map[string]string{"SCHILY.xattr.system.posix_acl_default": "\x02\x00\x00\x00" +
 		"\x01\x00\x07\x00\xff\xff\xff\xff\x02\x00\x07\x00\x01\x00\x00\x00\x04\x00\x05\x00\xff\xff\xff\xff\x10\x00\x07\x00\xff\xff\xff\xff\x20\x00\x05\x00\xff\xff\xff\xff"}
 	oracle, ours := &stack{T: t}, &stack{T: t}
@@ -193,7 +193,7 @@ func TestFilesInheritADefaultACLFromBelow(t *testing.T) {
 		require.NoError(t, oracle.extract(layer, oracle.prepare()))
 		_ = ours.unpack(layer)
 	}
-	// As root, containerd writes past overlayfs, and nothing is inherited.
+	// As root, containerd bypasses overlayfs and writes to the upper directory, so no ACL is inherited.
 	require.Equal(t, userns.RunningInUserNS(), strings.Contains(ours.dump(), "posix_acl_access"))
 	require.Equal(t, oracle.dump(), ours.dump())
 }

@@ -1,10 +1,10 @@
-// Package unsynced spares builds from waiting for the disk: each step for its files, with [Snapshots], and the
-// first build on an empty state directory for the databases, with [Period]. BuildKit syncs its databases after every change, some
-// 400 times in a short build, to protect a state that does not yet hold anything.
+// Package unsynced lets builds skip waiting for disk syncs. [Snapshots] skips the syncs of each step's files.
+// [Period] skips the database syncs during the first build on an empty state directory. BuildKit syncs its databases
+// after every change, about 400 times in a short build, although the state has nothing to protect yet.
 //
-// An unsynced database survives the death of the process, but not that of the
-// machine. So a marker names the running kernel for as long as any is unsynced,
-// and a state whose marker names another is thrown away.
+// An unsynced database survives a crash of the process, but not a crash of the machine. So while any database is
+// unsynced, a marker file holds the kernel's boot ID. A state directory whose marker holds another boot ID is
+// emptied.
 package unsynced
 
 import (
@@ -27,7 +27,7 @@ const (
 	bootIDFile = "/proc/sys/kernel/random/boot_id"
 )
 
-// Period is the time in which a state directory's databases go unsynced.
+// Period is the time during which a state directory's databases are not synced.
 type Period struct {
 	dir string
 
@@ -36,8 +36,8 @@ type Period struct {
 	databases []compat.Database
 }
 
-// Open makes dir, or empties it if a crash may have torn it. The period is
-// already over if dir holds a state that was synced.
+// Open creates dir, or empties it if a machine crash may have corrupted it. If dir holds a state that was synced, the
+// returned period is already over.
 func Open(dir string) (*Period, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
@@ -47,7 +47,7 @@ func Open(dir string) (*Period, error) {
 		return nil, err
 	}
 	p := &Period{dir: dir}
-	boot, _ := os.ReadFile(bootIDFile) // without one, there is no period
+	boot, _ := os.ReadFile(bootIDFile) // without a boot ID, the databases are always synced
 	markedBoot, err := os.ReadFile(p.marker())
 	switch {
 	case errors.Is(err, os.ErrNotExist):
@@ -76,7 +76,7 @@ func Open(dir string) (*Period, error) {
 
 func (p *Period) marker() string { return filepath.Join(p.dir, markerName) }
 
-// discard removes the marker last, in case it is interrupted.
+// discard empties the directory. It removes the marker last, so that the next start repeats an interrupted discard.
 func (p *Period) discard(entries []os.DirEntry) error {
 	for _, entry := range entries {
 		if entry.Name() != markerName {
@@ -91,8 +91,8 @@ func (p *Period) discard(entries []os.DirEntry) error {
 	return os.Remove(p.marker())
 }
 
-// StopSyncing leaves the databases unsynced until the period ends. It must be given all
-// of them before any build.
+// StopSyncing turns off syncing for the databases until the period ends. It must be called with all the databases,
+// before any build starts.
 func (p *Period) StopSyncing(databases ...compat.Database) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -103,8 +103,8 @@ func (p *Period) StopSyncing(databases ...compat.Database) error {
 	return p.setSyncing(false)
 }
 
-// BuildBegins returns a function to call before the client hears that its build
-// has ended. The period ends then, or after longest, which bounds the work that a crash can cost.
+// BuildBegins returns a function that must be called before the client is told that its build has ended. The period
+// ends at that call, or after longest if that is sooner, which limits how much work a crash can lose.
 func (p *Period) BuildBegins(longest time.Duration) (ended func()) {
 	end := func() {
 		if err := p.End(); err != nil {
@@ -118,14 +118,14 @@ func (p *Period) BuildBegins(longest time.Duration) (ended func()) {
 	}
 }
 
-// End syncs the databases, now and after every later change.
+// End syncs the databases now, and turns syncing back on for every later change.
 func (p *Period) End() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if len(p.databases) == 0 {
 		return nil
 	}
-	// There is no second try: a sync that follows a failed one proves nothing.
+	// Never retry, because a successful sync after a failed one does not prove that the data is on disk.
 	err := p.setSyncing(true)
 	p.databases = nil
 	if err == nil {

@@ -15,7 +15,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// otherBoot is a marker as version 1 of the state directory stores it.
+// otherBoot is the marker of another boot, in the format of version 1 of the state directory.
 const otherBoot = "3b1f5c0e-7a52-4d0b-9c1e-5f2a8d6e4b70\n"
 
 type state struct {
@@ -80,7 +80,7 @@ func TestOnlyTheFirstBuildGoesUnsynced(t *testing.T) {
 func TestALongFirstBuildIsSyncedAfterTenSeconds(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := open(t, t.TempDir())
-		time.Sleep(time.Hour) // waiting for a build uses nothing up
+		time.Sleep(time.Hour) // the time before the first build does not count
 		defer s.BuildBegins(10 * time.Second)()
 		time.Sleep(9 * time.Second)
 		s.requireSynced(t, false)

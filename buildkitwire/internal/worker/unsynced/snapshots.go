@@ -1,8 +1,8 @@
 package unsynced
 
-// overlayfs syncs each file that it copies up, and the whole filesystem when it is unmounted. A volatile
-// overlay does neither, so a crash of the machine can leave a snapshot half written whose record is whole.
-// A marker therefore names the running kernel, and the first snapshot that may not be on disk yet.
+// overlayfs syncs each file that it copies up, and syncs the whole filesystem at unmount. A volatile overlay does
+// neither, so a machine crash can leave a half-written snapshot with a complete record. To detect this, a marker file
+// records the kernel's boot ID and the first snapshot that may not be on disk yet.
 
 import (
 	"errors"
@@ -18,24 +18,26 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// snapshotsMarker is followed by the boot ID, a dot and the snapshot's number. A name is on disk as soon as its directory is.
+// snapshotsMarker is the prefix of the marker's file name. The boot ID, a dot and the snapshot's number follow. They
+// are in the name because a name is durable as soon as its directory is synced.
 const snapshotsMarker = "unsynced-snapshots."
 
-// Snapshots knows which snapshots may not be on disk. They are numbered in the order in which they were made.
+// Snapshots tracks which snapshots may not be on disk yet. Snapshots are numbered in the order of their creation.
 type Snapshots struct {
 	dir, boot string
 	syncing   sync.Mutex
 
 	mu sync.Mutex
-	// mounts counts those of each unsynced snapshot, and changes how often one was mounted or unmounted.
+	// For each unsynced snapshot, mounts counts its current mounts, and changes counts all its mounts and unmounts.
 	mounts, changes map[uint64]int
 	marker          string // its path, or ""
 	first           uint64
 }
 
-// OpenSnapshots calls discard if a crash may have torn the snapshots from a number on.
+// OpenSnapshots reads the markers in dir. If a machine crash may have corrupted snapshots, it calls discard with the
+// number of the first such snapshot.
 func OpenSnapshots(dir string, discard func(first uint64) error) (*Snapshots, error) {
-	boot, _ := os.ReadFile(bootIDFile) // without one, nothing goes unsynced
+	boot, _ := os.ReadFile(bootIDFile) // without a boot ID, every snapshot is synced
 	s := &Snapshots{dir: dir, boot: strings.TrimSpace(string(boot)), mounts: map[uint64]int{}, changes: map[uint64]int{}}
 	entries, err := os.ReadDir(dir)
 	if err != nil {
@@ -47,7 +49,7 @@ func OpenSnapshots(dir string, discard func(first uint64) error) (*Snapshots, er
 			continue
 		}
 		markedBoot, number, _ := strings.Cut(rest, ".")
-		first, _ := strconv.ParseUint(number, 10, 64) // or all are in doubt
+		first, _ := strconv.ParseUint(number, 10, 64) // 0 on error, which covers all snapshots
 		marker := filepath.Join(dir, entry.Name())
 		if markedBoot == s.boot && s.marker == "" { // only the process died
 			s.marker, s.first, s.mounts[first] = marker, first, 0
@@ -63,7 +65,8 @@ func OpenSnapshots(dir string, discard func(first uint64) error) (*Snapshots, er
 	return s, nil
 }
 
-// Mount must succeed before a snapshot is mounted as volatile. Call unmounted afterwards. isOnly is set if it has no other such mount.
+// Mount must succeed before a snapshot is mounted as volatile. Call unmounted after unmounting the snapshot. isOnly
+// is set if the snapshot has no other volatile mount.
 func (s *Snapshots) Mount(snapshot uint64) (unmounted func(), isOnly bool, _ error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

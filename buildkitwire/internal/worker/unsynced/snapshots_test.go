@@ -56,7 +56,7 @@ func TestTheMarkerNamesTheFirstSnapshotThatMayNotBeOnDisk(t *testing.T) {
 	requireAfterSync("9")
 	later()
 
-	// A killed process has left all in the page cache.
+	// Simulate a killed process. Its writes are all still in the page cache, so nothing is discarded.
 	s, discarded := openSnapshots(t, dir)
 	require.Empty(t, discarded)
 	require.Equal(t, "9", markedFrom(t, dir))
@@ -64,7 +64,7 @@ func TestTheMarkerNamesTheFirstSnapshotThatMayNotBeOnDisk(t *testing.T) {
 }
 
 func TestAnotherBootsMarkerStaysUntilItsSnapshotsAreDiscarded(t *testing.T) {
-	// These names are frozen.
+	// These names must never change, because existing state directories contain them.
 	for name, first := range map[string]uint64{"unsynced-snapshots.3b1f5c0e-7a52-4d0b-9c1e-5f2a8d6e4b70.12": 12, "unsynced-snapshots.damaged": 0} {
 		dir := t.TempDir()
 		require.NoError(t, os.WriteFile(filepath.Join(dir, name), nil, 0o600))
