@@ -105,7 +105,7 @@ func (x *extraction) apply(entry *index.Entry) error {
 	if n.dir != nil {
 		n.dir.changedBy = x.layer
 		x.directories = append(x.directories, listedDirectory{n, entry, throughLink})
-		if parent.dir.depth < maxDepth && !throughLink { // entries in a deeper directory must take the walk, which rejects them
+		if parent.dir.depth < maxDepth && !throughLink { // deeper entries must take the walk, which rejects them
 			x.opened[strings.TrimSuffix(entry.Name, "/")+"/"] = n
 		}
 	}

@@ -23,7 +23,7 @@ func tarOfLines(text string) []byte {
 	writer := tar.NewWriter(&archive)
 	for line := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == '\n' }) {
 		name, link, _ := strings.Cut(line[1:], ">")
-		_ = writer.WriteHeader(&tar.Header{Typeflag: line[0], Name: name, Linkname: link}) // skip entries that tar cannot encode
+		_ = writer.WriteHeader(&tar.Header{Typeflag: line[0], Name: name, Linkname: link}) // skip what tar cannot encode
 	}
 	return archive.Bytes()
 }

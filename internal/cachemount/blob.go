@@ -19,28 +19,29 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 )
 
-// Blob is a tar in zstd, so that every registry and scanner takes it for a layer.
+// Blob describes a blob of a cache mount. The blob is a zstd-compressed tar, so that every registry and scanner
+// accepts it as a layer.
 type Blob struct {
 	Digest digest.Digest `json:"digest"`
 	Size   int64         `json:"size"`
 	DiffID digest.Digest `json:"diffID"`
 }
 
-// The values of manifests.CacheMountAnnotation. They are for the tools: a daemon goes by the cache's records.
+// The values of manifests.CacheMountAnnotation. They are for the tools; a daemon uses the cache's records instead.
 const (
 	TableRole = "table-v1"
 	partRole  = "part-v1"
 )
 
-// Sources says where to read each blob. Nothing that it returns has been verified.
+// Sources returns the source of each blob. The bytes from those sources are not verified.
 type Sources func(digest.Digest) fetch.Source
 
-// BlobOf returns what a descriptor claims.
+// BlobOf returns the Blob that a descriptor describes.
 func BlobOf(desc ocispec.Descriptor) Blob {
 	return Blob{desc.Digest, desc.Size, manifests.DiffID(desc)}
 }
 
-// Descriptor is how a cache lists the blob.
+// Descriptor returns the descriptor under which a cache lists the blob.
 func (b Blob) Descriptor() ocispec.Descriptor {
 	return ocispec.Descriptor{
 		MediaType: ocispec.MediaTypeImageLayerZstd, Digest: b.Digest, Size: b.Size,
@@ -78,7 +79,7 @@ func writeBlob(dest io.Writer, fill func(*tar.Writer) error) (Blob, index.Ref, e
 	return Blob{blobHash.Digest(), ref.BlobSize, tarHash.Digest()}, ref, err
 }
 
-// newDocument returns a blob of one file.
+// newDocument returns a blob that holds one file, and the blob's bytes.
 func newDocument(name string, text []byte) (Blob, []byte, error) {
 	var stored bytes.Buffer
 	blob, _, err := writeBlob(&stored, func(archive *tar.Writer) error {
@@ -117,7 +118,8 @@ func openDocument(blob Blob, stored []byte, limit int64) ([]byte, error) {
 	return io.ReadAll(archive)
 }
 
-// readPack calls each for every file of a pack, in order. What it was given is verified only once readPack has returned nil.
+// readPack calls each for every file of a pack, in order. The contents passed to each are not verified until
+// readPack has returned nil.
 func readPack(ctx context.Context, pack Blob, sources Sources, each func(number int, size int64, content io.Reader) error) error {
 	body, err := sources(pack.Digest).ReadRange(ctx, 0, pack.Size)
 	if err != nil {

@@ -1,6 +1,6 @@
 package cachemount
 
-// Finding the files on disk whose contents are stored already.
+// This file finds the files on disk whose contents are already stored in a pack.
 
 import (
 	"cmp"
@@ -16,10 +16,10 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// chunkSize is where index.Write cuts files.
+// chunkSize is the size of the chunks into which index.Write cuts files.
 const chunkSize = 256 << 10
 
-// Known says where the contents of files on disk were last seen, so that they need not be read again.
+// Known maps files on disk to where their contents are stored, so that the files need not be read again.
 type Known map[stamp]Place
 
 func (k Known) add(s stamp, place Place) {
@@ -28,7 +28,8 @@ func (k Known) add(s stamp, place Place) {
 	}
 }
 
-// contentKey is the SHA-256 of a file's chunks' digests, which a pack's index gives without a read.
+// contentKey is the SHA-256 of the digests of a file's chunks. It can be computed from a pack's index without
+// reading the file.
 type contentKey [sha256.Size]byte
 
 func keyOfChunks(chunks []index.Chunk) contentKey {
@@ -57,11 +58,11 @@ func keyOfFile(ctx context.Context, f *File, buffer []byte) (contentKey, error) 
 	return contentKey(all.Sum(nil)), nil
 }
 
-// Hashes has the keys of files on disk that have been read already.
+// Hashes has the content keys of files on disk that have already been read.
 type Hashes map[stamp]contentKey
 
-// HashTouched reads the files that have probably only been touched, so that [Save] need not. It adds to
-// hashes, which may be nil, until ctx ends. What it cannot read is left for Save to report.
+// HashTouched hashes the files that have probably only been touched, so that [Save] need not. It reuses the
+// keys in hashes, which may be nil, and stops when ctx ends. It ignores read errors, which Save will report.
 func HashTouched(ctx context.Context, root *File, known Known, hashes Hashes) Hashes {
 	wasKnown := map[stamp]bool{}
 	for s := range known {
@@ -75,7 +76,8 @@ func HashTouched(ctx context.Context, root *File, known Known, hashes Hashes) Ha
 	return hashes
 }
 
-// hashAll returns the keys that it has found, even with an error. It reads only the files that earlier lacks.
+// hashAll returns the content keys of files, reading only the files that are missing from earlier. After an
+// error, it still returns the keys that it has found.
 func hashAll(ctx context.Context, files []*File, earlier Hashes) (Hashes, error) {
 	keys := make([]contentKey, len(files))
 	for i, f := range files {
@@ -103,7 +105,7 @@ func hashAll(ctx context.Context, files []*File, earlier Hashes) (Hashes, error)
 	return hashes, err
 }
 
-// placeLocalFiles gives a Place to each file on disk that one of the packs has, under any name.
+// placeLocalFiles sets the Place of each file on disk whose content one of the packs has, under any name.
 func placeLocalFiles(ctx context.Context, files []*File, packs openPacks, known Known, hashes Hashes) error {
 	unknown, sizes := []*File{}, map[int64]bool{}
 	for _, f := range files {

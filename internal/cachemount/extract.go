@@ -16,7 +16,7 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// parallelPacks keeps a large pack from waiting for the small ones.
+// parallelPacks is how many packs are extracted at once, so that a large pack does not wait for the small ones.
 const parallelPacks = 3
 
 type target struct {
@@ -24,8 +24,8 @@ type target struct {
 	*File
 }
 
-// Extract fills dir, which is empty, with a tree. A file that Scan has found becomes a hard link to that one.
-// After an error, dir may hold bytes that are not verified.
+// Extract writes a tree into dir, which must be empty. A file that Scan found on disk is hard-linked instead of
+// copied. After an error, dir may hold unverified bytes.
 func Extract(ctx context.Context, root *File, dir string, packs []Pack, sources Sources) (Known, error) {
 	var all []target
 	var links [][2]string
@@ -60,7 +60,7 @@ func Extract(ctx context.Context, root *File, dir string, packs []Pack, sources 
 		}
 	}
 	known := Known{}
-	for _, t := range slices.Backward(all) { // a directory's default ACL must not reach what is in it
+	for _, t := range slices.Backward(all) { // children first, so that they do not inherit a directory's default ACL
 		if err := errors.Join(context.Cause(ctx), SetAttributes(t.path, t.File)); err != nil {
 			return nil, err
 		}
@@ -72,7 +72,7 @@ func Extract(ctx context.Context, root *File, dir string, packs []Pack, sources 
 	return known, nil
 }
 
-// create makes what needs nothing from a pack.
+// create makes a file that needs no content from a pack.
 func (t target) create() error {
 	switch {
 	case t.isDirectory():
@@ -123,7 +123,7 @@ func errNotInPack(pack Blob) error {
 	return fmt.Errorf("its listing is %w: pack %s lacks a file, or has it in another size", index.ErrCorrupt, pack.Digest)
 }
 
-// writeFile closes content, if that is a file.
+// writeFile writes content to a new file. It closes content if content is an *os.File.
 func writeFile(path string, content io.Reader, buffer []byte) error {
 	if source, ok := content.(*os.File); ok {
 		defer source.Close()
@@ -132,7 +132,7 @@ func writeFile(path string, content io.Reader, buffer []byte) error {
 	if err != nil {
 		return err
 	}
-	_, err = io.CopyBuffer(struct{ io.Writer }{file}, content, buffer) // the file's own ReadFrom would allocate for each
+	_, err = io.CopyBuffer(struct{ io.Writer }{file}, content, buffer) // hide ReadFrom, which would allocate for each file
 	return errors.Join(err, file.Close())
 }
 

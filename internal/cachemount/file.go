@@ -1,10 +1,11 @@
-// Package cachemount stores a directory so that it can be mounted at once, and stored again for the price of what changed.
+// Package cachemount stores a directory so that it can be mounted at once, and so that storing it again costs
+// only what has changed.
 //
-// A [Stored] mount has one listing, with every name and attribute, and a few packs, with the contents.
-// A pack never changes, so a file that is only touched, renamed or removed costs nothing but a new listing.
-// docs/format.md has the bytes.
+// A [Stored] mount has one listing, with every name and attribute, and a few packs, with the contents. A pack
+// never changes, so a file that is only touched, renamed or removed costs nothing but a new listing.
+// docs/format.md describes the format.
 //
-// All that is read here comes from whoever can write to a cache. It is verified, but not trusted.
+// Everything read here comes from whoever can write to a cache. It is verified, but not trusted.
 package cachemount
 
 import (
@@ -18,28 +19,28 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// File is a name in a mount's tree, of any type.
+// File is an entry of any type in a cache mount's tree.
 type File struct {
-	// Entry has the last part of the name, and no chunks. The root's name is empty.
+	// Entry has only the last component of the path as its name, and no chunks. The root's name is empty.
 	index.Entry
 	// Children are sorted by name.
 	Children []*File
-	// Link is the same for all names of one regular file. It may be zero if there is only one.
+	// Link is the same for all hard links to one regular file. It may be zero if the file has only one name.
 	Link uint32
-	// Place is where a regular file's content is stored. It is zero for one that is empty, or not stored yet.
+	// Place is where a regular file's content is stored. It is zero if the file is empty or not stored yet.
 	Place Place
 
 	// local is nil unless Scan has found the file on disk.
 	local *localFile
 }
 
-// Place is one of the files in a pack.
+// Place identifies one of the files in a pack.
 type Place struct {
 	Pack   digest.Digest
 	Number int
 }
 
-// Directory returns an empty one.
+// Directory returns an empty directory.
 func Directory(name string, mode, uid, gid uint32) *File {
 	return &File{Entry: index.Entry{Type: tar.TypeDir, Name: name, Mode: mode, UID: uid, GID: gid}}
 }
@@ -50,7 +51,7 @@ func (f *File) hasContent() bool { return f.Type == tar.TypeReg && f.Size > 0 }
 
 func (f *File) lastUse() int64 { return max(f.ModTime, f.AccessTime) }
 
-// All yields the tree from f down with each path, parents first. The path of f is ".".
+// All yields f and every file below it, with their paths, parents first. The path of f is ".".
 func (f *File) All() iter.Seq2[string, *File] {
 	return func(yield func(string, *File) bool) { _ = yield(".", f) && f.yieldChildren("", yield) }
 }
@@ -86,7 +87,8 @@ func (f *File) Usage() (names int, size int64) {
 	return names - 1, size
 }
 
-// HasOverlayXattrs reports whether overlayfs would act on the tree, and so cannot show it as it is.
+// HasOverlayXattrs reports whether the tree has attributes that overlayfs would act on. An overlay cannot show
+// such a tree unchanged.
 func (f *File) HasOverlayXattrs() bool {
 	return slices.ContainsFunc(f.Children, (*File).HasOverlayXattrs) || slices.ContainsFunc(f.Xattrs, func(x index.Xattr) bool {
 		return strings.HasPrefix(x.Name, UserOverlay) || strings.HasPrefix(x.Name, TrustedOverlay)

@@ -12,7 +12,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
-// frozen returns version 1 of a cache's mounts, as a release has written it.
+// frozen returns a cache mount in format version 1, as written by a release.
 func frozen(t testing.TB) (Stored, store) {
 	blobs := store{}
 	paths, _ := filepath.Glob("testdata/v1/*.tar.zst")

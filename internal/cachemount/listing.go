@@ -19,12 +19,12 @@ const (
 	listingVersion  = 1
 	maxNames        = 2 << 20
 	maxXattrs       = 2 << 20 // in a listing
-	maxPathLength   = 3072    // leaves room for the directory that it is extracted to
+	maxPathLength   = 3072    // leaves room for the path of the directory to extract into
 	maxListingBytes = 256 << 20
 	maxFileSize     = 1 << 40
 )
 
-// encodeListing takes a tree whose contents are all in those packs.
+// encodeListing encodes a tree. All of the tree's contents must be in packs.
 func encodeListing(root *File, packs []Pack) []byte {
 	w := listingWriter{text: []byte{listingVersion}, packs: packs, links: map[uint32]uint64{0: 0}, next: make([]int, len(packs))}
 	w.file(root)
@@ -34,9 +34,9 @@ func encodeListing(root *File, packs []Pack) []byte {
 type listingWriter struct {
 	text    []byte
 	packs   []Pack
-	links   map[uint32]uint64 // numbered in the order in which they are met
-	modTime int64             // of the row before
-	next    []int             // by pack, the number after the one that was last named
+	links   map[uint32]uint64 // hard links, renumbered in the order in which they are seen
+	modTime int64             // of the previous row
+	next    []int             // for each pack, the file number after the last one written
 }
 
 func (w *listingWriter) numbers(all ...uint64) {
@@ -84,7 +84,7 @@ func (w *listingWriter) file(f *File) {
 	}
 }
 
-// Tree verifies and decodes the blob of the mount's listing. No name in the result leads out of its directory.
+// Tree verifies and decodes the blob of the mount's listing. No name in the result can escape its directory.
 func (s Stored) Tree(blob []byte) (*File, error) {
 	text, err := openDocument(s.Listing, blob, maxListingBytes)
 	if err != nil {

@@ -1,6 +1,6 @@
 package cachemount
 
-// Which packs a new state keeps, and the one that it adds.
+// This file decides which packs a new state of a cache mount keeps, and writes the pack that the new state adds.
 
 import (
 	"archive/tar"
@@ -19,24 +19,25 @@ import (
 )
 
 const (
-	// fileOverhead counts for a file's headers, so that many small ones weigh something.
+	// fileOverhead is added to each file's size for its headers, so that many small files still count for something.
 	fileOverhead = 512
-	// toleratedDeadBytes spares a small pack from being sent again for the sake of a few files.
+	// toleratedDeadBytes is how many unused bytes any pack may hold, so that a small pack is not uploaded again
+	// just to drop a few files.
 	toleratedDeadBytes = 1 << 20
 )
 
-// openPack is one of an earlier state, with its verified index.
+// openPack is a pack of an earlier state, with its verified index.
 type openPack struct {
 	Pack
 	index *index.Index
-	// live has the files that are in it, by number.
+	// live has the files of the new tree whose contents are in this pack, by their number in the pack.
 	live       map[int][]*File
 	liveWeight int64
 }
 
 type openPacks []*openPack
 
-// openAll leaves out those that cannot be had, and says why for each.
+// openAll opens the indexes of packs. It leaves out the packs that cannot be opened, and returns the error for each.
 func openAll(ctx context.Context, packs []Pack, sources Sources) (opened openPacks, failures map[digest.Digest]error) {
 	for _, pack := range packs {
 		if opened.find(pack.Digest) == nil {
@@ -63,7 +64,7 @@ func (all openPacks) find(blob digest.Digest) *openPack {
 	return nil
 }
 
-// holds reports whether a listing is right about a file.
+// holds reports whether a pack's entries have a regular file of f's size at f's place.
 func holds(entries []index.Entry, f *File) bool {
 	return f.Place.Number < len(entries) && entries[f.Place.Number].Type == tar.TypeReg && entries[f.Place.Number].Size == f.Size
 }
@@ -82,10 +83,12 @@ func (p *openPack) isMostlyDead() bool {
 	return dead > max(p.liveWeight, toleratedDeadBytes)
 }
 
-// choose says which packs stay, and which hand their live files to the new one, which has newWeight without them.
+// choose decides which packs are kept, and which have their live files merged into the new pack. newWeight is
+// the weight of the new pack before any merging.
 //
-// A pack that is mostly dead goes. When there are too many, the smallest go, and with them each that is no
-// larger than what has been gathered. A file thus at least doubles its pack whenever it is sent for that reason.
+// A pack that is mostly dead is merged. If there are too many packs, the smallest are merged, and so is every
+// pack that is no larger than the new pack has become. So each time a file is uploaded again for that reason,
+// its pack at least doubles in size.
 func (all openPacks) choose(newWeight int64) (kept, merged openPacks) {
 	for _, p := range all {
 		switch {
@@ -114,7 +117,8 @@ type packWriter struct {
 	archive *tar.Writer
 	header  tar.Header
 	buffer  []byte
-	// files has those that share each content, by its number. They still have their old places.
+	// files lists, for each content in the new pack, the files that share that content. The files still have
+	// their old places.
 	files [][]*File
 }
 
@@ -124,7 +128,7 @@ func (w *packWriter) add(files []*File, content io.Reader) error {
 	if err := w.archive.WriteHeader(&w.header); err != nil {
 		return err
 	}
-	_, err := io.CopyBuffer(w.archive, struct{ io.Reader }{content}, w.buffer) // a file's own WriteTo would allocate for each
+	_, err := io.CopyBuffer(w.archive, struct{ io.Reader }{content}, w.buffer) // hide WriteTo, which would allocate for each file
 	return err
 }
 
@@ -142,7 +146,7 @@ func (w *packWriter) addLocal(ctx context.Context, files []*File) error {
 
 func isLocal(f *File) bool { return f.local != nil }
 
-// addLiveFilesOf reads the pack only if one of them is not on disk.
+// addLiveFilesOf copies the live files of p into the new pack. It downloads p only if one of the files is not on disk.
 func (w *packWriter) addLiveFilesOf(ctx context.Context, p *openPack, sources Sources) error {
 	areLocal := true
 	for _, files := range p.live {

@@ -16,43 +16,46 @@ import (
 	"github.com/lazylayer/lazylayer/fetch"
 )
 
-// ErrTooLarge is the fault of a mount that is past its cap, and may not lose single files.
+// ErrTooLarge means that a cache mount exceeds its size limit, and that dropping individual files is not allowed.
 var ErrTooLarge = errors.New("it is larger than its cap")
 
-// SaveOptions say what is stored already, and what has happened since.
+// SaveOptions says what is already stored, and what has happened since.
 type SaveOptions struct {
-	// Packs may be reused, the first ones by preference. They include all that the tree names.
+	// Packs lists the packs that may be reused, the preferred ones first. It must include every pack that the
+	// tree refers to.
 	Packs   []Pack
 	Sources Sources
 	Known   Known
 	Hashes  Hashes
-	// Recorded has what steps have read of the packs that were mounted.
+	// Recorded has the access profile that steps produced for each mounted pack.
 	Recorded map[digest.Digest]fetch.Profile
-	// RecordedAt counts as the time of those reads. Some of them are only inferred, so it should be before the steps' writes.
+	// RecordedAt is used as the time of the recorded reads. Some of those reads are only inferred, so it should
+	// be earlier than the steps' writes.
 	RecordedAt time.Time
 	// Since is when steps began to use the files on disk.
 	Since time.Time
 
-	// MaxSize caps the sum of the files' sizes. With MayTrim, those that were used least recently are left out.
+	// MaxSize limits the total size of the files. With MayTrim, the least recently used files are left out to fit.
 	MaxSize int64
 	MayTrim bool
-	// Salt gives a new pack another digest than the same files had before. A store keeps a corrupt blob that it has already.
+	// Salt gives a new pack a different digest than the same files had before. Otherwise a store that has a
+	// corrupt blob with that digest would keep it.
 	Salt time.Time
-	// Scratch is empty, and takes the new pack.
+	// Scratch is an empty file that receives the new pack.
 	Scratch *os.File
 }
 
-// Saved is a new state of a mount. It lacks a name and its times.
+// Saved is a new state of a mount. Its name and times are not set.
 type Saved struct {
 	Stored
-	// New has the blobs that were made for it.
+	// New has the blobs that were created for this state.
 	New   map[digest.Digest]io.ReaderAt
 	Known Known
 	// Trimmed counts the files that were left out.
 	Trimmed int
 }
 
-// Save stores a tree from [Scan], and changes it on the way.
+// Save stores a tree from [Scan]. It modifies the tree.
 func Save(ctx context.Context, root *File, options SaveOptions) (saved Saved, err error) {
 	if _, size := root.Usage(); size > options.MaxSize && !options.MayTrim {
 		return saved, ErrTooLarge
@@ -100,7 +103,8 @@ func Save(ctx context.Context, root *File, options SaveOptions) (saved Saved, er
 	return saved, saved.addListing(root)
 }
 
-// sortByPlace tells each pack its live files, and returns the contents that are in none.
+// sortByPlace adds each file to the live files of its pack. It returns the files that are in no pack, grouped
+// by hard link, and their total weight.
 func sortByPlace(files []*File, packs openPacks) (fresh [][]*File, weight int64) {
 	byLink := map[uint32]int{}
 	for _, f := range files {
@@ -116,7 +120,7 @@ func sortByPlace(files []*File, packs openPacks) (fresh [][]*File, weight int64)
 	return fresh, weight
 }
 
-// writePack also moves the files to their new places.
+// writePack writes the new pack, and updates the Place of each file in it.
 func writePack(ctx context.Context, merged openPacks, fresh [][]*File, uses fileWaves, options SaveOptions) (Pack, error) {
 	w := packWriter{header: tar.Header{Mode: 0o600, ModTime: options.Salt.Truncate(time.Second)}, buffer: make([]byte, chunkSize)}
 	blob, ref, err := writeBlob(options.Scratch, func(archive *tar.Writer) (err error) {

@@ -33,7 +33,7 @@ type store map[digest.Digest][]byte
 
 func (s store) source(blob digest.Digest) fetch.Source { return fetch.File(bytes.NewReader(s[blob])) }
 
-// save also returns the size of the new pack.
+// save saves a tree, and also returns the size of the new pack.
 func (s store) save(t *testing.T, root *File, earlier Stored) (saved Saved, sent int64) {
 	scratch := must(os.CreateTemp(t.TempDir(), ""))(t)
 	defer scratch.Close()
@@ -58,7 +58,7 @@ func (s store) extract(t *testing.T, stored Stored) string {
 	return dir
 }
 
-// describe goes by the kernel, and not by Scan.
+// describe lists a directory using system calls directly, so that the result does not depend on Scan.
 func describe(t *testing.T, dir string) (lines []string) {
 	firstNames := map[uint64]string{}
 	require.NoError(t, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
@@ -85,14 +85,14 @@ func noise(random *rand.Rand, size int) []byte {
 	return data
 }
 
-// change makes one at random, which may fail. It returns how many bytes of new content it has written.
+// change makes a random change in dir, which may fail. It returns how many bytes of new content it wrote.
 func change(random *rand.Rand, dir string) (written int) {
 	pick := func() string {
 		return filepath.Join(dir, []string{"", "", "d", "d/e"}[random.IntN(4)], []string{"a", "b", "c", "f", "g", "h", ".wh.a", "\xff\n", "d", "e"}[random.IntN(10)])
 	}
 	path := pick()
 	if info, err := os.Lstat(path); err == nil && !info.IsDir() && !info.Mode().IsRegular() {
-		_ = os.Remove(path) // a write would follow it, or wait
+		_ = os.Remove(path) // a write would follow a symlink or block on a FIFO
 	}
 	switch random.IntN(12) {
 	case 0:

@@ -23,7 +23,8 @@ const (
 	TrustedOverlay = "trusted.overlay."
 )
 
-// isStoredXattr leaves out labels such as SELinux's, which belong to the machine.
+// isStoredXattr reports whether an attribute is stored. Security labels such as SELinux's are not, because they
+// are specific to the machine.
 func isStoredXattr(name string) bool {
 	return !strings.ContainsRune(name, 0) && (name == "security.capability" ||
 		slices.ContainsFunc([]string{"user.", "trusted.", "system.posix_acl_"}, func(prefix string) bool { return strings.HasPrefix(name, prefix) }))
@@ -33,9 +34,10 @@ func isStoredXattr(name string) bool {
 type localFile struct {
 	path  string
 	stamp stamp
-	// overlayXattrs are those that Scan has left out.
+	// overlayXattrs lists the file's overlayfs attributes, which Scan left out.
 	overlayXattrs []string
-	// hidesSameSize is set if it may be overlayfs's copy of the file below it.
+	// hidesSameSize is set if the file hides a lower file of the same size, and so may be overlayfs's copy of
+	// that file.
 	hidesSameSize bool
 }
 
@@ -50,11 +52,11 @@ func (s stamp) isReliable() bool { return s.changeTime%int64(time.Second) != 0 }
 
 func stampOf(stat *unix.Stat_t) stamp { return stamp{stat.Ino, stat.Size, stat.Ctim.Nano()} }
 
-// Scan lists a directory that nothing is changing. It reads no content.
+// Scan lists a directory, which must not change during the scan. It reads no content.
 func Scan(ctx context.Context, dir string) (*File, error) { return ScanOverlay(ctx, dir, "", nil) }
 
-// ScanOverlay lists what an overlay shows that has dir as its upper directory, and lower under it.
-// The result shares lower's files.
+// ScanOverlay lists what an overlay would show with dir as its upper directory and lower beneath it. The result
+// shares lower's files.
 func ScanOverlay(ctx context.Context, dir, xattrPrefix string, lower *File) (*File, error) {
 	s := scanner{ctx: ctx, top: dir, overlay: xattrPrefix, links: map[uint64]uint32{}}
 	root, err := s.file(dir, "", lower)
@@ -77,7 +79,7 @@ type scanner struct {
 	links   map[uint64]uint32 // by inode
 }
 
-// file returns nil for what leaves no name: a whiteout, or a socket.
+// file scans one file. It returns nil for a whiteout or a socket, which are not listed.
 func (s *scanner) file(path, name string, lower *File) (*File, error) {
 	if s.names++; s.names > maxNames+1 {
 		return nil, errTooManyNames
@@ -102,7 +104,7 @@ func (s *scanner) file(path, name string, lower *File) (*File, error) {
 	case kind == unix.S_IFREG:
 		f.Type, f.Size, f.local = tar.TypeReg, stat.Size, &localFile{path, stampOf(&stat), overlays, lower != nil && lower.Size == stat.Size}
 		if stat.Nlink > 1 {
-			// A listing's own numbers are lower than these.
+			// Start above maxNames, so that these numbers cannot collide with those from a listing.
 			f.Link = cmp.Or(s.links[stat.Ino], uint32(maxNames+1+len(s.links)))
 			s.links[stat.Ino] = f.Link
 		}
@@ -119,7 +121,7 @@ func (s *scanner) file(path, name string, lower *File) (*File, error) {
 	return f, err
 }
 
-// addChildren puts those on disk in the place of the ones that dir has from below.
+// addChildren merges the files on disk into dir's children, replacing lower files of the same name.
 func (s *scanner) addChildren(path string, dir *File) error {
 	opened, err := openUnseen(path)
 	if err != nil {
@@ -166,7 +168,7 @@ func (s *scanner) readXattrs(path string, f *File) (overlays []string, isOpaque 
 		}
 		if rest, isOverlays := strings.CutPrefix(name, s.overlay); isOverlays && s.overlay != "" {
 			overlays, isOpaque = append(overlays, name), isOpaque || rest == "opaque" && string(value) == "y"
-			escaped, isEscaped := strings.CutPrefix(rest, "overlay.") // a step's own, since Linux 6.7
+			escaped, isEscaped := strings.CutPrefix(rest, "overlay.") // since Linux 6.7, overlayfs escapes those that a step sets
 			if !isEscaped {
 				continue
 			}
@@ -177,7 +179,7 @@ func (s *scanner) readXattrs(path string, f *File) (overlays []string, isOpaque 
 	return overlays, isOpaque, os.NewSyscallError("listxattr", err)
 }
 
-// openUnseen leaves the access time alone, which says when a step last used the file.
+// openUnseen opens a file without changing its access time, which records when a step last used the file.
 func openUnseen(path string) (*os.File, error) {
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NOFOLLOW|unix.O_NOATIME, 0)
 	if err != nil {

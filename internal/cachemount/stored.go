@@ -17,24 +17,25 @@ import (
 )
 
 const (
-	// MaxMounts is how many one cache holds.
+	// MaxMounts is the maximum number of cache mounts in one cache.
 	MaxMounts = 64
 	maxPacks  = 8
 
 	maxTableBytes = 16 << 20
 )
 
-// TableKey is that of the record under which a cache has its table of mounts.
+// TableKey is the key of the record under which a cache stores its table of cache mounts.
 var TableKey = digest.FromString("lazylayer cache mounts v1")
 
-// BlobKey is that of the record which makes a cache hold one of a mount's blobs.
+// BlobKey returns the key of the record that makes a cache keep one of a cache mount's blobs.
 func BlobKey(blob digest.Digest) digest.Digest {
 	return digest.FromString("lazylayer cache mount blob v1 " + blob.String())
 }
 
-// Name tells a cache mount from all others, on any daemon.
+// Name identifies a cache mount on any daemon.
 type Name struct {
-	// ID is BuildKit's. A Dockerfile's mount has a slash before its id, or else before its target.
+	// ID is BuildKit's ID for the mount. For a Dockerfile's mount it is a slash followed by the mount's id, or
+	// by its target if it has no id.
 	ID string `json:"id"`
 	// Start is set for a mount with a uid, a gid or a mode.
 	Start Start `json:"start,omitzero"`
@@ -48,10 +49,10 @@ type Start struct {
 	GID       uint32 `json:"gid"`
 }
 
-// AsTyped is the ID as a Dockerfile has it.
+// AsTyped returns the ID as it is written in a Dockerfile.
 func (n Name) AsTyped() string { return strings.TrimPrefix(n.ID, "/") }
 
-// String is safe to print.
+// String returns the name in a form that is safe to print.
 func (n Name) String() string {
 	if n.Start == (Start{}) {
 		return fmt.Sprintf("%.200q", n.AsTyped())
@@ -59,7 +60,7 @@ func (n Name) String() string {
 	return fmt.Sprintf("%.200q (uid %d, gid %d, mode %04o)", n.AsTyped(), n.Start.UID, n.Start.GID, n.Start.Mode)
 }
 
-// Blank returns the tree of a mount that is new.
+// Blank returns the tree of a new mount.
 func (n Name) Blank() *File {
 	root, now := Directory("", 0o755, 0, 0), time.Now().UnixNano()
 	if n.Start != (Start{}) {
@@ -74,17 +75,17 @@ func (n Name) Blank() *File {
 // Stored is one state of a mount. Its JSON is part of the format.
 type Stored struct {
 	Name
-	// Used is when a step last opened it, and Wanted the day on which a build last had a step with it.
+	// Used is when a step last opened the mount. Wanted is the last day on which a build had a step with the mount.
 	Used   time.Time `json:"used"`
 	Wanted time.Time `json:"wanted"`
-	// Files and Size are those of its tree.
+	// Files and Size are the number of names and the total size of the mount's tree.
 	Files   int    `json:"files"`
 	Size    int64  `json:"size"`
 	Listing Blob   `json:"listing"`
 	Packs   []Pack `json:"packs"`
 }
 
-// Pack is a layer whose files are named by their numbers. Some may be in no listing any more.
+// Pack is a layer whose files are named by their numbers. Some of the files may no longer be in any listing.
 type Pack struct {
 	Blob
 	TOCDigest digest.Digest `json:"tocDigest"`
@@ -98,7 +99,7 @@ func (p Pack) Layer() layer.Layer {
 	return layer.Description{Blob: p.Digest, Index: ref, Profile: p.Profile}.Lazy()
 }
 
-// Layers returns those of all packs.
+// Layers returns the layer of each pack.
 func (s Stored) Layers() (layers []layer.Layer) {
 	for _, pack := range s.Packs {
 		layers = append(layers, pack.Layer())
@@ -115,12 +116,12 @@ func (s Stored) Blobs() []Blob {
 	return blobs
 }
 
-// FetchListing returns what [Stored.Tree] takes.
+// FetchListing fetches the listing's blob, for [Stored.Tree] to verify and decode.
 func (s Stored) FetchListing(ctx context.Context, sources Sources) ([]byte, error) {
 	return fetchDocument(ctx, s.Listing, sources, maxListingBytes)
 }
 
-// IsValid reports whether all digests and sizes are.
+// IsValid reports whether all digests and sizes are valid.
 func (s Stored) IsValid() bool {
 	return s.Listing.isValid() && len(s.Packs) <= maxPacks && s.Size >= 0 && !slices.ContainsFunc(s.Packs, func(p Pack) bool {
 		return !p.isValid() || p.TOCDigest.Validate() != nil || p.TailSize < 0
@@ -142,14 +143,14 @@ func NewTable(mounts []Stored) (Blob, []byte, error) {
 	return newDocument("mounts.json", text)
 }
 
-// FetchTable is the reverse of NewTable.
+// FetchTable fetches and decodes a blob that NewTable made.
 func FetchTable(ctx context.Context, blob Blob, sources Sources) ([]Stored, error) {
 	text, err := fetchDocument(ctx, blob, sources, maxTableBytes)
 	if err == nil {
 		text, err = openDocument(blob, text, maxTableBytes/2)
 	}
 	var decoded struct {
-		Mounts [MaxMounts + 1]*Stored `json:"mounts"` // more would cost memory
+		Mounts [MaxMounts + 1]*Stored `json:"mounts"` // a fixed size limits the memory that decoding uses
 	}
 	if err == nil {
 		err = json.Unmarshal(text, &decoded)

@@ -1,6 +1,7 @@
 package cachemount
 
-// What builds have used: to prefetch it next time, and to drop the rest first.
+// This file tracks which files builds have used, so that the next build prefetches them and trimming drops the
+// others first.
 
 import (
 	"bytes"
@@ -16,19 +17,19 @@ import (
 )
 
 const (
-	// maxGuessedBytes bounds what the next build prefetches only because this one has written it.
+	// maxGuessedBytes limits how much the next build prefetches only because this build wrote it.
 	maxGuessedBytes = 512 << 20
-	// largeFile is too much to fetch on a guess. If it is read, read-ahead brings it in few requests.
+	// A file larger than largeFile is not prefetched on a guess. If it is read, read-ahead fetches it in few requests.
 	largeFile = 1 << 20
 )
 
-// fileWaves has the wave of each of a file's chunks. It lacks the files that were not read.
+// fileWaves has the wave of each chunk of each file. Files that were not read are left out.
 type fileWaves map[*File][]byte
 
 func chunksIn(size int64) int { return int((size + chunkSize - 1) / chunkSize) }
 
-// wavesOf takes what was recorded of each pack, and for the others the profile that they were stored with.
-// A file that was read from its pack gets the access time that a directory with relatime would have given it.
+// wavesOf returns the files' waves, from each pack's recorded reads or else from the profile stored with the
+// pack. It also gives each file that was read from its pack the access time that relatime would have set.
 func wavesOf(files []*File, packs openPacks, recorded map[digest.Digest]fetch.Profile, readAt time.Time) fileWaves {
 	anyWasRead := slices.ContainsFunc(packs, func(p *openPack) bool { return recorded[p.Digest] != "" })
 	byPack := map[digest.Digest][]byte{}
@@ -63,7 +64,8 @@ func wavesOf(files []*File, packs openPacks, recorded map[digest.Digest]fetch.Pr
 	return all
 }
 
-// guess expects the next build to read what was last written or read on disk, where no read is recorded.
+// guess predicts that the next build will read the files on disk that were most recently written or read. It
+// applies only to files without a recorded read.
 func (all fileWaves) guess(files []*File, since time.Time) {
 	files = slices.DeleteFunc(slices.Clone(files), func(f *File) bool {
 		return f.local == nil || all[f] != nil || time.Unix(0, max(f.local.stamp.changeTime, f.AccessTime)).Before(since)
@@ -78,8 +80,9 @@ func (all fileWaves) guess(files []*File, since time.Time) {
 	}
 }
 
-// sortForReading lets few requests bring what a build needs first. Tools read their small files, such as indexes,
-// before the large ones. Among those of like size, the ones that were read after they were written come first.
+// sortForReading orders a new pack so that a few requests fetch what a build needs first. Small files come
+// first, because tools read small files, such as indexes, before large ones. Among files of similar size, those
+// that were read after they were written come first.
 func sortForReading(contents [][]*File) {
 	sizeClass := func(f *File) int {
 		class, _ := slices.BinarySearch([]int64{4 << 10, 64 << 10, largeFile}, f.Size)
@@ -123,7 +126,7 @@ func (all fileWaves) profileOfNew(contents [][]*File) fetch.Profile {
 	return fetch.Profile(waves.Encode(waveOf))
 }
 
-// trim removes the files that were used least recently, until the others fit. It returns how many.
+// trim removes the least recently used files until the rest fit in maxSize. It returns how many it removed.
 func trim(root *File, maxSize int64) (removed int) {
 	_, size := root.Usage()
 	files, links, doomed := root.withContent(), map[uint32]bool{}, map[*File]bool{}

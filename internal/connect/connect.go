@@ -1,7 +1,6 @@
-// Package connect reaches any buildkitd, in the ways that buildctl does.
+// Package connect connects to any buildkitd, in the same ways as buildctl.
 //
-// An address may hold a password, and is redacted in errors. Those of ssh://, kube-pod://
-// and the like start a program.
+// An address may hold a password, so errors redact it. Addresses such as ssh:// and kube-pod:// start a helper program.
 package connect
 
 import (
@@ -33,17 +32,18 @@ import (
 	"github.com/lazylayer/lazylayer/fetch"
 )
 
-// DefaultTimeout is what gRPC gives buildctl for one attempt to connect.
+// DefaultTimeout is gRPC's timeout for one connection attempt, which is what buildctl uses.
 const DefaultTimeout = 20 * time.Second
 
-// Endpoint says where a builder is. Its fields are buildctl's flags.
+// Endpoint says where a builder is. Its fields match buildctl's flags.
 type Endpoint struct {
-	// Address is this user's buildkitd if it is empty, or else the system's.
+	// Address is the builder's address. If empty, it means this user's buildkitd if there is one, and otherwise
+	// the system's.
 	Address string
 	TLS     TLS
-	// Timeout limits the wait for a connection. Zero is no limit.
+	// Timeout limits the wait for a connection. Zero means no limit.
 	Timeout time.Duration
-	// Wait keeps trying, until Timeout, while the builder is not there.
+	// Wait makes Connect retry until Timeout while the builder is unreachable.
 	Wait bool
 }
 
@@ -54,12 +54,12 @@ func defaultAddress() string {
 	return appdefaults.Address
 }
 
-// IsOpen reports whether the builder is a TCP port that we use without proving who we are.
+// IsOpen reports whether the builder is reached over TCP without a client certificate.
 func (e Endpoint) IsOpen() bool {
 	return strings.HasPrefix(e.Address, "tcp://") && e.TLS.Cert == "" && e.TLS.Dir == ""
 }
 
-// Connect returns once the builder has answered. The connection mends itself if it breaks later.
+// Connect returns once the builder has answered. If the connection breaks later, it reconnects by itself.
 func (e Endpoint) Connect(ctx context.Context) (*grpc.ClientConn, error) {
 	address, err := parseAddress(cmp.Or(e.Address, defaultAddress()))
 	if err != nil {
@@ -80,7 +80,7 @@ func (e Endpoint) Connect(ctx context.Context) (*grpc.ClientConn, error) {
 		grpc.WithAuthority(cmp.Or(e.TLS.ServerName, address.Host, "localhost")),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: retries, MinConnectTimeout: max(e.Timeout, DefaultTimeout)}),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(defaults.DefaultMaxRecvMsgSize)),
-		// Left to itself, a call's window takes several round trips to open, and then grows to 16 MiB.
+		// Use fixed windows. By default, a call's window takes several round trips to open, and then grows to 16 MiB.
 		grpc.WithStaticStreamWindowSize(fetch.MaxInFlight),
 		grpc.WithStaticConnWindowSize(16*fetch.MaxInFlight),
 	)...)
@@ -105,7 +105,7 @@ func parseAddress(text string) (*url.URL, error) {
 	}
 	address, err := url.Parse(text)
 	if err != nil || !strings.Contains(text, "://") {
-		return nil, fmt.Errorf("the builder's address: %w", errAddressForm) // it may hold a password
+		return nil, fmt.Errorf("the builder's address: %w", errAddressForm) // omit the text, which may hold a password
 	}
 	return address, nil
 }
@@ -153,7 +153,8 @@ func (e Endpoint) awaitReady(ctx context.Context, connection *grpc.ClientConn) e
 
 var grpcWrapping = regexp.MustCompile(`^connection error: desc = "(?:transport: )?(?:Error while dialing: )?(.*)"$`)
 
-// whyNot makes a call, since nothing else tells why a connection failed.
+// whyNot returns why the connection failed. It makes a call to find out, because gRPC reports the cause in no
+// other way.
 func (e Endpoint) whyNot(ctx context.Context, connection *grpc.ClientConn) error {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()

@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// FuzzAddress connects to nothing.
+// FuzzAddress only parses addresses, and makes no connection.
 func FuzzAddress(f *testing.F) {
 	for _, address := range []string{"/run/sock", "unix://sock", "tcp://127.0.0.1:1", "ssh://ci:secret@127.0.0.1/sock", "kube-pod://pod?namespace=n"} {
 		f.Add(address)

@@ -10,7 +10,7 @@ import (
 
 type dialer = func(context.Context, string) (net.Conn, error)
 
-// throughHelper dials with a command, such as ssh, that may end before anything is written to it.
+// throughHelper wraps the dialer of a helper command, such as ssh, that may exit before anything is written to it.
 func throughHelper(dial dialer) dialer {
 	return func(ctx context.Context, address string) (net.Conn, error) {
 		pipes, err := dial(ctx, address)
@@ -23,10 +23,11 @@ func throughHelper(dial dialer) dialer {
 
 type helperPipes struct{ net.Conn }
 
-// Write leaves the command's end to the reader, which alone gets its status and last words.
+// Write ignores errors caused by the command's exit. Read reports the exit instead, because only Read gets the
+// command's status and error output.
 func (p helperPipes) Write(data []byte) (int, error) {
 	n, err := p.Conn.Write(data)
-	if errors.Is(err, syscall.EPIPE) || errors.Is(err, os.ErrClosed) { // the second if the reader has already waited for the command
+	if errors.Is(err, syscall.EPIPE) || errors.Is(err, os.ErrClosed) { // ErrClosed if Read has already waited for the command
 		return len(data), nil
 	}
 	return n, err

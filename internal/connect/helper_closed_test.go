@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// closedPipe is a command's input after the command has been waited for.
+// closedPipe acts like a command's stdin after the command has been waited for.
 type closedPipe struct{ net.Conn }
 
 func (closedPipe) Write([]byte) (int, error) {

@@ -19,7 +19,7 @@ func TestAHelperThatEndsBeforeAWriteStillSaysWhy(t *testing.T) {
 	pipes, err := throughHelper(helper.ContextDialer)(t.Context(), "")
 	require.NoError(t, err)
 	defer pipes.Close()
-	_, err = pipes.Write(make([]byte, 4<<20)) // more than a pipe holds, so it meets the end
+	_, err = pipes.Write(make([]byte, 4<<20)) // more than a pipe holds, so the write sees the command exit
 	require.NoError(t, err)
 	_, err = io.ReadAll(pipes)
 	require.ErrorContains(t, err, "Permission denied")

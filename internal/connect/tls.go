@@ -13,13 +13,13 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/pemfiles"
 )
 
-// TLS names PEM files, either one by one or by Dir. With none, the connection is plain.
+// TLS names PEM files, either individually or through Dir. If it names none, the connection is not encrypted.
 type TLS struct {
-	// CACert is the system's authorities if it is empty.
+	// If CACert is empty, the system's certificate authorities are used.
 	CACert, Cert, Key string
 	// Dir holds ca.pem, cert.pem and key.pem, or ca.crt, tls.crt and tls.key.
 	Dir string
-	// ServerName is the address's host if it is empty.
+	// ServerName defaults to the address's host.
 	ServerName string
 }
 

@@ -1,7 +1,7 @@
-// Package contentsource reads blobs through containerd's content API, which builders
-// and their clients both serve. containerd's own client makes a call for every ReadAt.
+// Package contentsource reads blobs through containerd's content API, which both builders and their clients
+// serve. It replaces containerd's own client, which makes a call for every ReadAt.
 //
-// Nothing here verifies the bytes, and a range that is left open holds up its server's shutdown.
+// Nothing here verifies the bytes. A range that is left open delays the server's shutdown.
 package contentsource
 
 import (
@@ -18,9 +18,9 @@ import (
 type Source struct {
 	Connection grpc.ClientConnInterface
 	Blob       digest.Digest
-	// Header goes with every call.
+	// Header is sent with every call.
 	Header metadata.MD
-	// Explain, unless it is nil, rewords the error of a call.
+	// Explain, if not nil, rewords the error of a call.
 	Explain func(error) error
 }
 

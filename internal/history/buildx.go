@@ -12,8 +12,8 @@ import (
 	dockerconfig "github.com/docker/cli/cli/config"
 )
 
-// buildxState is what buildx notes on the client about a build that it starts.
-// Docker Desktop names and groups builds by it.
+// buildxState is what buildx records on the client about a build that it starts. Docker Desktop uses it to name
+// and group builds.
 type buildxState struct {
 	Build *buildxBuild `json:"localState,omitempty"`
 	Bake  *buildxBake  `json:"stateGroup,omitempty"`
@@ -29,7 +29,7 @@ type buildxBake struct {
 	Refs    []string
 }
 
-// readBuildxState is empty for a build that this user's buildx did not start.
+// readBuildxState returns an empty state for a build that this user's buildx did not start.
 func readBuildxState(id string) (state buildxState) {
 	if strings.ContainsAny(id, `/\*?[`) {
 		return state

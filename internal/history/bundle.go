@@ -11,7 +11,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
-// The bundle's format is buildx's.
+// The bundle uses buildx's format.
 const (
 	recordMediaType     = "application/vnd.buildkit.historyrecord.v0"
 	refAnnotation       = "vnd.buildkit.history.reference"
@@ -35,14 +35,14 @@ type part struct {
 	blob ocispec.Descriptor
 }
 
-// partsOf returns a record's blobs, each once, in the order of its manifest's layers.
+// partsOf returns a record's blobs without duplicates, in the order of the layers in the record's manifest.
 func partsOf(record *record) (parts []part) {
 	add := func(role role, stored *controlapi.Descriptor) {
 		blob := ocispec.Descriptor{MediaType: stored.GetMediaType(), Digest: digest.Digest(stored.GetDigest()), Size: stored.GetSize(), Annotations: stored.GetAnnotations()}
 		if stored == nil || slices.ContainsFunc(parts, func(p part) bool { return p.blob.Digest == blob.Digest }) {
 			return
 		}
-		if role == roleResult { // an image's manifest must not draw its layers in
+		if role == roleResult { // hide the media type, so that an image's layers are not exported too
 			blob.Annotations = map[string]string{}
 			maps.Copy(blob.Annotations, stored.GetAnnotations())
 			blob.Annotations[mediaTypeAnnotation], blob.MediaType = blob.MediaType, "application/json"
@@ -74,7 +74,7 @@ type config struct {
 	buildxState
 }
 
-// describe adds a manifest for each record and, for several, an index. It returns the topmost.
+// describe adds a manifest for each record, and an index if there are several records. It returns the top descriptor.
 func describe(blobs *spool, records []*record, platform string) (ocispec.Descriptor, error) {
 	version := specs.Versioned{SchemaVersion: 2}
 	index := ocispec.Index{Versioned: version, MediaType: ocispec.MediaTypeImageIndex}

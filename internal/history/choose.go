@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-// maxLookups is how many records are asked for at once.
+// maxLookups is how many records are requested concurrently.
 const maxLookups = 32
 
 type record = controlapi.BuildHistoryRecord
@@ -23,7 +23,7 @@ type selection struct {
 	running []string
 }
 
-// choose returns each record once, with its trace.
+// choose returns the records that options selects, without duplicates and with their traces.
 func (r remote) choose(ctx context.Context, options Options) (chosen selection, err error) {
 	switch {
 	case options.All || len(options.Refs) == 0:
@@ -99,7 +99,7 @@ func (r remote) named(ctx context.Context, ref string) (*record, error) {
 	if names := strings.Split(ref, "/"); len(names) == 3 {
 		ref = names[2]
 	}
-	if ref == "" { // the builder would take that for all
+	if ref == "" { // the builder would treat an empty ID as all records
 		return nil, errors.New("a record's ID is empty")
 	}
 	return r.withID(ctx, ref)
@@ -123,12 +123,13 @@ func stillRunning(build *record) error {
 	return fmt.Errorf("build %s is still running: export its record when it has finished", build.GetRef())
 }
 
-// finalized has the builder store a trace now, which it would do three seconds after the build.
+// finalized returns the record with its trace. It asks the builder to store the trace now, which the builder
+// would otherwise do three seconds after the build.
 func (r remote) finalized(ctx context.Context, found *record) (*record, error) {
 	if found.GetTrace() != nil {
 		return found, nil
 	}
-	// A builder too old to know Finalize takes this for a change of Pinned.
+	// Send the current Pinned too, because a builder too old to know Finalize treats this request as setting Pinned.
 	request := &controlapi.UpdateBuildHistoryRequest{Ref: found.GetRef(), Finalize: true, Pinned: found.GetPinned()}
 	if _, err := r.control.UpdateBuildHistory(ctx, request); err != nil {
 		return nil, fmt.Errorf("finalizing record %s: %w", found.GetRef(), explain(err))
@@ -136,7 +137,7 @@ func (r remote) finalized(ctx context.Context, found *record) (*record, error) {
 	return r.withID(ctx, found.GetRef())
 }
 
-// list returns the newest first.
+// list returns the finished and the running builds, newest first.
 func (r remote) list(ctx context.Context, request *controlapi.BuildHistoryRequest) (finished, running []*record, err error) {
 	request.EarlyExit = true
 	events, err := r.control.ListenBuildHistory(ctx, request)

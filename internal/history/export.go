@@ -1,8 +1,7 @@
-// Package history exports a builder's build records as the bundle that `buildx
-// history export` writes, in a few round trips however large they are.
+// Package history exports a builder's build records as the bundle that `buildx history export` writes. It needs
+// only a few round trips, however large the records are.
 //
-// Every blob is received and verified, into nameless temporary files, before
-// the first byte of a bundle is written.
+// Every blob is received into an unnamed temporary file and verified before the first byte of a bundle is written.
 package history
 
 import (
@@ -24,17 +23,18 @@ import (
 type Options struct {
 	// Refs are IDs, BUILDER/NODE/ID as buildx reports them, or ^N for the Nth before the newest.
 	Refs []string
-	// All takes every finished build, and not Refs.
+	// All selects every finished build, and Refs is then ignored.
 	All bool
-	// Timeout is how long the builder may be silent. Zero is no limit.
+	// Timeout is how long the builder may send nothing. Zero means no limit.
 	Timeout time.Duration
-	// OnProgress, unless it is nil, is told of further bytes to expect, and of those that arrive. Calls may overlap.
+	// OnProgress, if not nil, is called with the number of additional bytes to expect and the number that have
+	// just arrived. Calls may be concurrent.
 	OnProgress func(expected, arrived int64)
 }
 
 // Result says what a bundle leaves out.
 type Result struct {
-	// Running has the IDs of builds that would have been chosen, had they finished.
+	// Running has the IDs of builds that would have been selected if they had finished.
 	Running []string
 }
 
@@ -43,9 +43,9 @@ func Export(ctx context.Context, builder grpc.ClientConnInterface, out io.Writer
 	return export(ctx, builder, out, os.TempDir(), options)
 }
 
-// ExportFile writes a bundle to a file, which appears whole or not at all.
+// ExportFile writes a bundle to a file atomically.
 func ExportFile(ctx context.Context, builder grpc.ClientConnInterface, path string, options Options) (Result, error) {
-	// A rename would put a plain file in the place of a device, a pipe or a link.
+	// Write directly to a device or a pipe, and resolve a symlink. A rename would replace them with a plain file.
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
 		out, err := os.OpenFile(path, os.O_WRONLY, 0)
 		if err != nil {
@@ -63,7 +63,7 @@ func ExportFile(ctx context.Context, builder grpc.ClientConnInterface, path stri
 		return Result{}, fmt.Errorf("cannot write %s: %w", path, errors.Unwrap(err))
 	}
 	defer out.Cleanup()                                    //nolint:errcheck // it matters only after another error
-	result, err := export(ctx, builder, out, dir, options) // $TMPDIR may be memory
+	result, err := export(ctx, builder, out, dir, options) // spool in dir, because $TMPDIR may be in memory
 	if err != nil {
 		return Result{}, err
 	}

@@ -23,17 +23,17 @@ import (
 	"github.com/lazylayer/lazylayer/internal/contentsource"
 )
 
-// Blobs travel at once for as long as what they may hold fits in the budget.
+// Blobs are downloaded concurrently, as long as their buffers fit in memoryBudget.
 const (
 	memoryBudget = 4 * fetch.MaxBuffered
 	leastCost    = memoryBudget / 128
 )
 
-// remote is the builder, during one export.
+// remote is the connection to the builder during one export.
 type remote struct {
 	connection grpc.ClientConnInterface
 	control    controlapi.ControlClient
-	// heard renews the builder's time to answer, and reports progress.
+	// heard restarts the timeout for the builder's silence, and reports progress.
 	heard func(expected, arrived int64)
 }
 
@@ -42,7 +42,7 @@ type received struct {
 	platform string
 }
 
-// receive is all that an export asks of the builder. The records' traces are the scrubbed ones.
+// receive fetches everything that an export needs from the builder. The returned records refer to the scrubbed traces.
 func receive(ctx context.Context, connection grpc.ClientConnInterface, into *spool, options Options) (found received, err error) {
 	ctx, abort := context.WithCancelCause(ctx)
 	defer abort(nil)
@@ -158,7 +158,8 @@ func distinctParts(records []*record) (distinct []part, err error) {
 	return distinct, nil
 }
 
-// receivePart returns the blob as it is kept, which for a trace is another.
+// receivePart downloads a blob into the spool and returns the stored blob's descriptor. For a trace, that
+// describes the scrubbed copy.
 func (r remote) receivePart(ctx context.Context, p part, into *spool) (kept ocispec.Descriptor, err error) {
 	file, err := into.newFile()
 	if err != nil {
@@ -181,7 +182,7 @@ func (r remote) receivePart(ctx context.Context, p part, into *spool) (kept ocis
 func writeScrubbed(file io.WriteSeeker, trace *verifyingReader) (scrubbed ocispec.Descriptor, err error) {
 	digester := trace.want.Digest.Algorithm().Digester()
 	err = scrubTrace(io.MultiWriter(file, digester.Hash()), trace)
-	// Damage shows first as bad JSON, but the digest names it better.
+	// A damaged trace first shows up as bad JSON, but a digest mismatch is the clearer error, so prefer it.
 	if _, damage := io.Copy(io.Discard, trace); damage != nil || err != nil {
 		return scrubbed, cmp.Or(damage, err)
 	}

@@ -6,7 +6,7 @@ import (
 	"regexp"
 )
 
-// What buildx takes for a secret: some options of cache backends, and GitHub's tokens.
+// These match what buildx treats as secrets: some options of cache backends, and GitHub tokens.
 var (
 	secretOption = regexp.MustCompile(`(?i)(token|access_key_id|secret_access_key)=[^ ,]+`)
 	githubToken  = regexp.MustCompile(`gh[su]_[[:alnum:]]{36}|github_pat_\w{82}`)
@@ -17,7 +17,7 @@ func scrub(text string) string {
 	return githubToken.ReplaceAllLiteralString(secretOption.ReplaceAllString(text, "$1="+mask), mask)
 }
 
-// scrubRecord leaves only the names of imported caches.
+// scrubRecord removes every attribute of the record's cache imports, except those that name the cache.
 func scrubRecord(record *record) {
 	const key = "cache-imports"
 	text, present := record.GetFrontendAttrs()[key]

@@ -16,7 +16,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/scratch"
 )
 
-// spool holds a bundle's blobs until it is written. Its files have no names, so none is ever left behind.
+// spool holds a bundle's blobs until the bundle is written. Its files are unnamed, so none is ever left behind.
 type spool struct {
 	dir string
 
@@ -27,7 +27,7 @@ type spool struct {
 
 func newSpool(dir string) *spool { return &spool{dir: dir, blobs: map[digest.Digest]io.ReaderAt{}} }
 
-// newFile is open until the spool is closed.
+// newFile returns a temporary file that stays open until the spool is closed.
 func (s *spool) newFile() (*os.File, error) {
 	file, err := scratch.File(s.dir)
 	if err != nil {
@@ -57,7 +57,7 @@ func (s *spool) close() {
 	}
 }
 
-// ReaderAt implements content.Provider. Reading ends when ctx does.
+// ReaderAt implements content.Provider. Reads fail once ctx is cancelled.
 func (s *spool) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {
 	blob, held := s.blobs[desc.Digest]
 	if !held {

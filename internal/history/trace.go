@@ -12,7 +12,7 @@ import (
 // maxSpanSize is also the largest message that a builder takes.
 const maxSpanSize = 16 << 20
 
-// span has the fields that buildx keeps, in its order and its spelling.
+// span has the fields that buildx keeps, in the same order and with the same names.
 type span struct {
 	Name, SpanContext, Parent, SpanKind, StartTime, EndTime json.RawMessage
 
@@ -39,7 +39,7 @@ type attribute struct {
 	}
 }
 
-// scrubTrace copies a run of spans, one at a time.
+// scrubTrace copies a stream of JSON spans, one at a time, and masks the secrets in their attributes.
 func scrubTrace(out io.Writer, trace io.Reader) error {
 	allowed := &io.LimitedReader{R: trace}
 	decoder, encoder := json.NewDecoder(allowed), json.NewEncoder(out)
@@ -60,7 +60,7 @@ func scrubTrace(out io.Writer, trace io.Reader) error {
 				return fmt.Errorf("attribute %q: %w", s.Attributes[i].Key, err)
 			}
 		}
-		if string(s.InstrumentationLibrary.Attributes) == "{}" { // how a builder stores any set of them
+		if string(s.InstrumentationLibrary.Attributes) == "{}" { // a builder stores any set of attributes as {}
 			s.InstrumentationLibrary.Attributes = nil
 		}
 		if err := encoder.Encode(&s); err != nil {
@@ -76,7 +76,7 @@ func (a *attribute) scrub() (err error) {
 		if err = json.Unmarshal(*value, &text); err == nil {
 			*value, err = json.Marshal(scrub(text))
 		}
-	case "STRINGSLICE": // buildx overlooks these, and buildctl's command line is one
+	case "STRINGSLICE": // buildx does not scrub these, but buildctl's command line is a string slice
 		var texts []string
 		if err = json.Unmarshal(*value, &texts); err == nil {
 			for i := range texts {

@@ -9,7 +9,8 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
-// verifyingReader ends with io.EOF only if it has read the blob that was wanted. Its errors last.
+// verifyingReader returns io.EOF only if the bytes read match the wanted blob. After an error, every read
+// returns that error.
 type verifyingReader struct {
 	blob  io.Reader
 	want  ocispec.Descriptor

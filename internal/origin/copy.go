@@ -79,7 +79,7 @@ func LocationOf(provider content.Provider, host string) *Location {
 				return nil, refuseUnlessPassing(err)
 			}
 			body := bufio.NewReader(refusingReader{io.NewSectionReader(blob, offset, length)})
-			if _, err := body.Peek(1); offset > 0 && err != nil && !isPassing(err) { // some providers can only read from the start
+			if _, err := body.Peek(1); offset > 0 && err != nil && !isPassing(err) { // some can only read from offset 0
 				body.Reset(refusingReader{io.NewSectionReader(blob, 0, offset+length)})
 				if _, err := io.CopyN(io.Discard, body, offset); err != nil {
 					return nil, errors.Join(err, blob.Close())

@@ -15,7 +15,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
-// WithProfiles returns a copy of a chain, with what any step has read of its layers. It is for a caller who cannot see steps.
+// WithProfiles returns a copy of a chain in which each layer has the access profile of all steps together. It
+// is for a caller that cannot tell which step is running.
 func WithProfiles(catalog *origin.Catalog, chain layer.Chain) (_ layer.Chain, anyProfile bool) {
 	return withProfiles(catalog, chain, func(profile string) string { return profile })
 }
@@ -31,17 +32,17 @@ func withProfiles(catalog *origin.Catalog, chain layer.Chain, choose func(profil
 	return chain, anyProfile
 }
 
-// Profiler fetches for each step what steps like it have read, and notes in the catalog what this one reads.
+// Profiler prefetches for each step what similar steps have read, and records the step's own reads in the catalog.
 type Profiler struct {
 	Catalog *origin.Catalog
 	Server  *mountclient.Client
 
-	learning sync.RWMutex // is held for reading while a step's reads are noted
+	learning sync.RWMutex // read-locked while a step's reads are being recorded
 }
 
 // Run is one step's use of a chain.
 type Run struct {
-	// HasProfile is set if anything is fetched for it.
+	// HasProfile is set if an access profile lists anything to prefetch for the step.
 	HasProfile bool
 
 	profiler *Profiler
@@ -50,7 +51,7 @@ type Run struct {
 	start    fetch.Moment
 }
 
-// Begin also fetches the files at the given paths.
+// Begin starts prefetching for a step: what similar steps have read, and the files at the given paths.
 func (p *Profiler) Begin(ctx context.Context, command waves.Command, chain layer.Chain, paths []string) (run Run, err error) {
 	run = Run{profiler: p, command: command, chain: chain}
 	chain, run.HasProfile = withProfiles(p.Catalog, chain, func(profile string) string { return waves.ForStep(profile, command) })
@@ -58,7 +59,8 @@ func (p *Profiler) Begin(ctx context.Context, command waves.Command, chain layer
 	return run, err
 }
 
-// Succeeded notes the run's reads, beside whatever follows it. A step that fails may have stopped anywhere, so it teaches nothing.
+// Succeeded records the run's reads in the background. A failed step's reads are not recorded, because the step
+// may have stopped at any point.
 func (r Run) Succeeded() {
 	p := r.profiler
 	p.learning.RLock()
@@ -74,7 +76,7 @@ func (r Run) Succeeded() {
 	}()
 }
 
-// Await returns once the catalog knows the reads of all steps that have ended.
+// Await waits until the catalog has the reads of all steps that have ended.
 func (p *Profiler) Await() {
 	p.learning.Lock()
 	defer p.learning.Unlock()

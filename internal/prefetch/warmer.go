@@ -1,5 +1,5 @@
-// Package prefetch gets files ready before a step asks for them: those that any shell needs
-// to start, and those that an earlier build's profile lists.
+// Package prefetch gets files ready before a step asks for them: the files that any shell needs to start, and
+// the files that an earlier build's access profile lists.
 package prefetch
 
 import (
@@ -16,18 +16,18 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// Warmer opens the files that a step's profile lists, ahead of the step. The first use of
-// a file takes three or four round trips to the FUSE server, which then happen on a spare
-// core, and whose results stay in the kernel's caches.
+// Warmer opens the files that a step's access profile lists, ahead of the step. The first use of a file takes
+// three or four round trips to the FUSE server. The Warmer makes those on a spare core, and the results stay in
+// the kernel's caches.
 //
-// It is a few threads, which live as long as the daemon. The FUSE server knows them
-// by their IDs, and so neither records their reads nor fails a step over them.
+// A Warmer runs on a few threads that live as long as the daemon. The FUSE server recognizes their thread IDs,
+// so it does not record their reads, and does not fail a step when one of those reads fails.
 type Warmer struct {
 	server *mountclient.Client
 	tasks  chan func()
 }
 
-// StartWarmer must be called before the first mount.
+// StartWarmer starts the Warmer's threads. It must be called before the first mount.
 func StartWarmer(server *mountclient.Client) *Warmer {
 	tasks, thread := make(chan func(), 256), make(chan int)
 	for i := range server.Warmers {
@@ -43,7 +43,7 @@ func StartWarmer(server *mountclient.Client) *Warmer {
 	return &Warmer{server, tasks}
 }
 
-// enqueue drops the task if the queue is full, which costs only speed.
+// enqueue drops the task if the queue is full, which only makes the step slower.
 func (w *Warmer) enqueue(task func()) {
 	select {
 	case w.tasks <- task:
@@ -59,12 +59,12 @@ type warming struct {
 	overlay int // negative once the step has ended
 }
 
-// Warm starts on the overlay that is mounted at dir. Call stop before unmounting it.
+// Warm starts warming the overlay that is mounted at dir. Call stop before unmounting the overlay.
 func (w *Warmer) Warm(dir string, lowers snapshot.Lowers) (stop func()) {
 	return w.warm(dir, lowers.Dirs, func(ctx context.Context) iter.Seq[fs.Expected] { return w.server.ExpectedFiles(ctx, lowers.Chain) })
 }
 
-// WarmStored is Warm for an overlay on the stored cache mount that is served at lower.
+// WarmStored is like Warm, for an overlay on top of the stored cache mount that is served at lower.
 func (w *Warmer) WarmStored(dir, lower string) (stop func()) {
 	return w.warm(dir, []string{lower}, func(ctx context.Context) iter.Seq[fs.Expected] { return w.server.ExpectedInStored(ctx, lower) })
 }
@@ -95,24 +95,24 @@ func (job *warming) open(layerDir string, piece fs.Expected) {
 		return
 	}
 	if module, isScript := strings.CutSuffix(piece.Path, ".js"); isScript && piece.Offset == 0 {
-		job.lookUp(module) // Node and the bundlers try that name first
+		job.lookUp(module) // Node and bundlers try the name without ".js" first
 	}
 	job.lookUp(piece.Path)
 	if piece.Size > 0 {
-		// Not through the overlay, where the step may have put anything under that name.
+		// Read from the layer and not through the overlay, where the step may have replaced the file with anything.
 		readIntoCache(layerDir+"/"+piece.Path, piece.Offset, piece.Size)
 	}
 }
 
-// readIntoCache waits for the bytes, so that it never fills the kernel's queue
-// of read-ahead, in which the step's own reads would then stand.
+// readIntoCache reads a range of a file into the page cache. It waits for the bytes, so that it never fills the
+// kernel's read-ahead queue, which would delay the step's own reads.
 func readIntoCache(path string, offset, size int64) {
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return
 	}
 	defer unix.Close(fd)
-	const longestAdvice = 128 << 10 // the kernel ignores what exceeds its read-ahead
+	const longestAdvice = 128 << 10 // the kernel ignores advice beyond its read-ahead size
 	for start := offset; start < offset+size; start += longestAdvice {
 		_ = unix.Fadvise(fd, start, min(longestAdvice, offset+size-start), unix.FADV_WILLNEED)
 	}
@@ -120,7 +120,8 @@ func readIntoCache(path string, offset, size int64) {
 	_, _ = unix.Pread(fd, last[:], offset+size-1)
 }
 
-// lookUp opens nothing, stays inside the overlay, and never waits for the network.
+// lookUp resolves a path to fill the kernel's caches. It does not open the file for reading, stays inside the
+// overlay, and never waits for the network.
 func (job *warming) lookUp(path string) {
 	job.mu.Lock()
 	defer job.mu.Unlock()

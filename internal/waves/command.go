@@ -7,16 +7,18 @@ import (
 	"unicode"
 )
 
-// Command is what makes steps alike: short hashes of the words that they run, sorted. It is never nil.
+// Command identifies a step, so that similar steps can be matched. It holds short hashes of the words in the
+// step's command line, sorted. It is never nil.
 type Command []uint16
 
 const (
 	maxWords = 48
-	// Two commands are alike if they share more than this part of their words.
+	// Two commands are similar if they share more than this fraction of their words.
 	leastLikeness = 0.5
 )
 
-// CommandOf leaves out the shell, and words with several digits: versions, dates and hashes change from build to build.
+// CommandOf returns the Command for a step's arguments. It leaves out the shell, and any word with several
+// digits, because versions, dates and hashes change from build to build.
 func CommandOf(arguments []string) Command {
 	if len(arguments) > 2 && arguments[len(arguments)-2] == "-c" {
 		arguments = arguments[len(arguments)-1:]

@@ -1,6 +1,6 @@
 package waves
 
-// A layer's profile has a row of waves for each of the steps that have read it.
+// A layer's access profile has one row of waves for each step that has read the layer.
 
 import (
 	"bytes"
@@ -12,23 +12,24 @@ import (
 	"time"
 )
 
-// What a step may be told of a chunk besides its wave. Its reads of these do not reach the FUSE server.
+// Special values that can take the place of a chunk's wave in a step's reads. The step's reads of these chunks
+// do not reach the FUSE server, so it is unknown whether the step used them.
 const (
-	// Warmed chunks were put in the page cache for it.
+	// Warmed marks a chunk that was put in the page cache ahead of the step.
 	Warmed = 254
-	// ReadBefore chunks were read by an earlier step.
+	// ReadBefore marks a chunk that an earlier step read.
 	ReadBefore = 255
 )
 
 const (
 	stepsVersion = "v2:"
-	// A chunk stays in a row until the step has run fullStrength times without it.
+	// A chunk stays in a row until the step has run fullStrength times without reading it.
 	fullStrength = 3
-	// A row's byte is the wave, and above that the strength.
+	// Each byte of a row has the chunk's wave in its low bits and the chunk's strength in its high bits.
 	strengthShift = 5
 	waveMask      = 1<<strengthShift - 1
 
-	// lifetime is how long a row outlasts its step's last run.
+	// lifetime is how long a row is kept after its step last ran.
 	lifetime     = 30 * 24 * time.Hour
 	maxRows      = 32
 	maxRowsAlike = 4
@@ -36,13 +37,13 @@ const (
 )
 
 type row struct {
-	// command is nil in a profile of version 1, which is for any step.
+	// command is nil in a version 1 profile, which applies to every step.
 	command Command
 	lastRun int64 // Unix seconds
 	chunks  []byte
 }
 
-// rows has the latest first.
+// rows is sorted with the most recent run first.
 type rows []row
 
 func parse(profile string) (rows, error) {
@@ -86,7 +87,7 @@ func parse(profile string) (rows, error) {
 
 var errCutShort = errors.New("it is cut short")
 
-// parseOrNone is for all but the replay, which reports a profile that is damaged.
+// parseOrNone treats a damaged profile as empty. Only the replay of a profile reports the damage.
 func parseOrNone(profile string) rows {
 	if all, err := parse(profile); err == nil {
 		return all
@@ -121,7 +122,8 @@ func (r row) waves() []byte {
 	return waveOf
 }
 
-// closest returns the row of the step that is most like a command, and the latest of equals. It is empty if none is alike.
+// closest returns the row whose command is most similar to command, preferring the most recent in a tie. It
+// returns an empty row if no command is similar.
 func (all rows) closest(command Command) (best row) {
 	likeness := leastLikeness
 	for _, r := range all {
@@ -134,7 +136,8 @@ func (all rows) closest(command Command) (best row) {
 	return best
 }
 
-// trimmed keeps one row for each command, and few for one that changes from build to build.
+// trimmed keeps one row for each command. It keeps only a few rows for similar commands, so that a command that
+// changes in every build does not push out the others.
 func (all rows) trimmed() (kept rows) {
 	slices.SortStableFunc(all, func(a, b row) int { return cmp.Compare(b.lastRun, a.lastRun) })
 	for _, r := range all {
@@ -151,7 +154,8 @@ func (all rows) trimmed() (kept rows) {
 	return kept
 }
 
-// ForStep returns, as a profile of version 1, what steps like this one have read. One that is damaged is returned as it is.
+// ForStep returns a version 1 profile of what steps with a similar command have read. A damaged profile is
+// returned unchanged.
 func ForStep(profile string, command Command) string {
 	all, err := parse(profile)
 	if err != nil {
@@ -160,7 +164,8 @@ func ForStep(profile string, command Command) string {
 	return Encode(all.closest(command).waves())
 }
 
-// Learn returns a profile that also has one run of a step. seen has a wave, [Warmed], [ReadBefore] or zero for each chunk.
+// Learn returns the profile updated with one run of a step. For each chunk, seen holds a wave, [Warmed],
+// [ReadBefore] or zero.
 func Learn(profile string, command Command, seen []byte, now time.Time) string {
 	all := parseOrNone(profile)
 	expected := all.closest(command).chunks
@@ -168,7 +173,8 @@ func Learn(profile string, command Command, seen []byte, now time.Time) string {
 		expected = make([]byte, len(seen))
 	}
 	learnt := row{command: command, lastRun: now.Unix(), chunks: make([]byte, len(seen))}
-	// A warmed chunk fares as the last expected one before it that was left cold, and whose use could therefore be seen.
+	// Reads of a warmed chunk are not visible. So treat a warmed chunk like the nearest earlier chunk that was
+	// expected but not warmed.
 	witness := byte(ReadBefore)
 	for i, wave := range seen {
 		switch {
@@ -192,14 +198,14 @@ func Learn(profile string, command Command, seen []byte, now time.Time) string {
 	return all.trimmed().withoutEmpty().String()
 }
 
-// withoutEmpty keeps an empty row only if its step would otherwise take another's.
+// withoutEmpty removes empty rows. It keeps an empty row if its step would otherwise match the row of a similar step.
 func (all rows) withoutEmpty() rows {
 	isEmpty := func(r row) bool { return isZero(r.chunks) }
 	filled := slices.DeleteFunc(slices.Clone(all), isEmpty)
 	return slices.DeleteFunc(all, func(r row) bool { return isEmpty(r) && filled.closest(r.command).chunks == nil })
 }
 
-// Merge returns the rows of two profiles of one blob. Of two for the same command, the later counts.
+// Merge combines two profiles of one blob. If both have a row for the same command, the more recent row wins.
 func Merge(known, imported string) string {
 	if known == "" || imported == "" || known == imported {
 		return cmp.Or(known, imported)
@@ -207,7 +213,8 @@ func Merge(known, imported string) string {
 	return slices.Concat(parseOrNone(known), parseOrNone(imported)).trimmed().String()
 }
 
-// ForExport leaves out the rows of steps that have not run for long, and then the oldest until the text has maxSize bytes at most.
+// ForExport removes the rows of steps that have not run for a long time. It then removes the oldest rows until
+// the text is at most maxSize bytes.
 func ForExport(profile string, maxSize int, now time.Time) string {
 	all := parseOrNone(profile)
 	alive := slices.DeleteFunc(slices.Clone(all), func(r row) bool { return r.command != nil && now.Sub(time.Unix(r.lastRun, 0)) > lifetime })

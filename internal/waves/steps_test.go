@@ -118,7 +118,7 @@ func TestAProfileOfVersion1IsForAnyStepUntilOneHasRun(t *testing.T) {
 	require.Empty(t, expected(t, profile, lint, 3))
 }
 
-// The text is frozen, and with it how words are hashed.
+// The text is frozen, which also freezes how words are hashed.
 const version2Fixture = "v2:ACsA1P8EANJJawAAAAADB2Twdb79AGEAYwDSSWsAAAAABTgxazVEfd7iOOZhYgAAAwA"
 
 func TestVersion2Fixture(t *testing.T) {

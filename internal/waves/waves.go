@@ -1,5 +1,5 @@
-// Package waves encodes access profiles. A profile has one byte for each chunk of a blob: zero if
-// the chunk was not read, and otherwise its wave, which says how early.
+// Package waves encodes access profiles. A profile has one byte for each chunk of a blob. The byte is zero if
+// the chunk was not read. Otherwise it is the chunk's wave, a number that says how early the chunk was read.
 package waves
 
 import (
@@ -16,13 +16,14 @@ import (
 // Last is the latest wave. The earliest is 1.
 const Last = 16
 
-// Guessed is, in a cache mount's pack, the wave of what no build has been seen to read. Such a chunk is
-// fetched, but not put in the page cache, which would hide whether it is used.
+// Guessed is the wave, in a cache mount's pack, of a chunk that is expected but that no build has been seen to
+// read. Such a chunk is prefetched but not put in the page cache, because the page cache would hide whether the
+// chunk is used.
 const Guessed = Last
 
 const version = "v1:"
 
-// Encode returns a profile of version 1, which is for any step. It returns no text if no chunk was read.
+// Encode returns a version 1 profile, which applies to every step. It returns "" if no chunk was read.
 func Encode(waveOf []byte) string {
 	if isZero(waveOf) {
 		return ""
@@ -52,7 +53,7 @@ func Decode(profile string, chunks int) ([]byte, error) {
 	return earliest, nil
 }
 
-// writers saves a megabyte for each profile.
+// writers pools flate writers, because a new one for each profile would allocate a megabyte.
 var writers = sync.Pool{New: func() any {
 	writer, _ := flate.NewWriter(nil, flate.DefaultCompression) // the level is valid
 	return writer
@@ -63,7 +64,7 @@ func deflate(data []byte) string {
 	writer := writers.Get().(*flate.Writer)
 	defer writers.Put(writer)
 	writer.Reset(&compressed)
-	_, _ = writer.Write(data) // a buffer cannot fail
+	_, _ = writer.Write(data) // writing to a bytes.Buffer cannot fail
 	_ = writer.Close()
 	return base64.RawStdEncoding.EncodeToString(compressed.Bytes())
 }

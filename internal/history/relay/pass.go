@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc/metadata"
 )
 
-// frame is a message that stays encoded, so that calls newer than this program pass too.
+// frame is a message that is not decoded, so that the relay can also forward calls newer than this program.
 type frame []byte
 
 // codec leaves frames as they are.
@@ -35,8 +35,8 @@ func (c codec) Unmarshal(data mem.BufferSlice, message any) error {
 	return c.CodecV2.Unmarshal(data, message)
 }
 
-// pass carries one call of any kind, with its headers, status, deadline and cancellation.
-// If the call's only request has been received already, it is given as request.
+// pass forwards one call of any kind, with its headers, status, deadline and cancellation. If the call's only
+// request message has already been received, pass it as request.
 func pass(client grpc.ServerStream, connection grpc.ClientConnInterface, request *frame) error {
 	ctx, cancel := context.WithCancel(metadata.NewOutgoingContext(client.Context(), headerOf(client)))
 	defer cancel()
@@ -46,7 +46,7 @@ func pass(client grpc.ServerStream, connection grpc.ClientConnInterface, request
 		return err
 	}
 	go func() {
-		// A failed send shows in the response, and a failed receive ends ctx.
+		// Errors need no handling here: a failed send shows in the response, and a failed receive cancels ctx.
 		if request != nil {
 			_ = builder.SendMsg(*request)
 		} else if received, _ := copyMessages(builder, client); !errors.Is(received, io.EOF) {
@@ -54,7 +54,7 @@ func pass(client grpc.ServerStream, connection grpc.ClientConnInterface, request
 		}
 		_ = builder.CloseSend()
 	}()
-	// Clients wait for the header of a stream that may then be silent for long.
+	// Forward the header at once, because clients wait for it and the stream may then be silent for a long time.
 	if header, _ := builder.Header(); header != nil {
 		if err := client.SendHeader(header); err != nil {
 			return err
@@ -73,7 +73,7 @@ func pass(client grpc.ServerStream, connection grpc.ClientConnInterface, request
 
 func headerOf(client grpc.ServerStream) metadata.MD {
 	header, _ := metadata.FromIncomingContext(client.Context())
-	header.Delete("grpc-accept-encoding") // compression is each hop's own matter
+	header.Delete("grpc-accept-encoding") // each hop negotiates its own compression
 	return header
 }
 
@@ -82,7 +82,7 @@ type messageStream interface {
 	RecvMsg(message any) error
 }
 
-// copyMessages ends with an error on one side or the other.
+// copyMessages copies messages until receiving or sending fails.
 func copyMessages(to, from messageStream) (receiveErr, sendErr error) {
 	for {
 		var message frame

@@ -17,16 +17,16 @@ import (
 )
 
 const (
-	// A larger read is worth its own round trip.
+	// A read larger than maxSmallRead is forwarded, because it is worth its own round trip.
 	maxSmallRead = 1 << 20
 	maxOpenBlobs = 16
 	maxSizes     = 1024
-	// An unfinished call holds up a builder's shutdown, so a blob is not kept open for long.
+	// A blob is closed after idleTime without a read, because an unfinished call delays the builder's shutdown.
 	idleTime = 5 * time.Second
 )
 
-// readAhead serves the content API. Whatever it cannot answer, for any reason, it
-// passes on, so that clients see only the builder's own errors.
+// readAhead serves the content API. It forwards any call that it cannot answer, for any reason, so that clients
+// see only the builder's own errors.
 type readAhead struct {
 	ctx     context.Context
 	builder grpc.ClientConnInterface
@@ -52,7 +52,8 @@ func newReadAhead(ctx context.Context, builder grpc.ClientConnInterface) *readAh
 	return r
 }
 
-// info is always the builder's answer. Clients ask before they read, which tells us the size.
+// info always forwards the call to the builder. Clients call Info before they read, so the relay learns the
+// blob's size here.
 func (r *readAhead) info(client grpc.ServerStream) error {
 	var request contentapi.InfoRequest
 	if err := client.RecvMsg(&request); err != nil {
@@ -83,7 +84,7 @@ func (r *readAhead) read(client grpc.ServerStream) error {
 	var request contentapi.ReadContentRequest
 	if proto.Unmarshal(encoded, &request) == nil {
 		if data, ok := r.answer(client, &request); ok {
-			return client.SendMsg(&contentapi.ReadContentResponse{Data: data}) // its offset counts from the request's
+			return client.SendMsg(&contentapi.ReadContentResponse{Data: data}) // Offset 0 is relative to the request's
 		}
 	}
 	return pass(client, r.builder, &encoded)
@@ -91,7 +92,7 @@ func (r *readAhead) read(client grpc.ServerStream) error {
 
 func (r *readAhead) answer(client grpc.ServerStream, request *contentapi.ReadContentRequest) (data []byte, ok bool) {
 	name, offset, length := request.GetDigest(), request.GetOffset(), request.GetSize()
-	if length <= 0 || length > maxSmallRead || offset < 0 { // no length means the whole blob
+	if length <= 0 || length > maxSmallRead || offset < 0 { // a zero length means the whole blob
 		return nil, false
 	}
 	size, known := r.sizes.Get(name)
@@ -118,7 +119,7 @@ func (r *readAhead) open(client grpc.ServerStream, name string, size int64) *ope
 		blob.idle.Reset(idleTime)
 		return blob
 	}
-	ctx, cancel := context.WithCancel(r.ctx) // it outlives the call that opens it
+	ctx, cancel := context.WithCancel(r.ctx) // the blob outlives the call that opens it
 	source := contentsource.Source{Connection: r.builder, Blob: digest.Digest(name), Header: headerOf(client)}
 	blob = &openBlob{fetch.NewBuffered(ctx, source, size), time.AfterFunc(idleTime, func() { r.blobs.Remove(name) }), cancel}
 	r.blobs.Add(name, blob)

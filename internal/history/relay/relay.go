@@ -1,5 +1,5 @@
-// Package relay stands between an unmodified client and a distant builder. It passes
-// every call through, and answers small Content/Read calls from read-ahead.
+// Package relay is a proxy between an unmodified client and a distant builder. It forwards every call, except
+// that it answers small Content/Read calls from read-ahead.
 //
 // Whoever can reach a relay has all the rights that the relay has at the builder.
 package relay
@@ -17,7 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/sockets"
 )
 
-// Listen takes tcp://HOST:PORT, or makes an owner-only socket of unix://PATH or a bare path.
+// Listen listens on tcp://HOST:PORT, or on an owner-only socket given as unix://PATH or a bare path.
 func Listen(address string) (listener net.Listener, err error) {
 	switch scheme, rest, hasScheme := strings.Cut(address, "://"); {
 	case !hasScheme && !strings.Contains(address, ":"):
@@ -35,7 +35,7 @@ func Listen(address string) (listener net.Listener, err error) {
 	return listener, nil
 }
 
-// Serve relays until ctx ends, which cuts the calls under way. It closes the listener.
+// Serve relays calls until ctx ends, which aborts the calls in progress. It closes the listener.
 func Serve(ctx context.Context, listener net.Listener, builder grpc.ClientConnInterface) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()

@@ -1,6 +1,6 @@
 // Package chunked reads and writes the annotations that lead from an OCI descriptor to a blob's index.
 //
-// No descriptor may have both podman's annotations and stargz's, so set them only with [Announce].
+// A descriptor must not have both podman's annotations and stargz's, so set annotations only with [Announce].
 package chunked
 
 import (
@@ -27,20 +27,20 @@ const (
 	// tailSizeAnnotation saves a request per layer. Stock BuildKit drops it when it
 	// exports the layer again, so nothing may depend on it.
 	tailSizeAnnotation = ownPrefix + "tail-size"
-	// ownDigestAnnotation stands in for toc.digest beside podman's annotations,
-	// whose digest does not lead to the compact table.
+	// ownDigestAnnotation replaces toc.digest on a descriptor with podman's annotations, because podman's
+	// digest cannot verify the compact table.
 	ownDigestAnnotation = ownPrefix + "toc-digest"
-	// ProfileAnnotation holds what the last build read of a layer. In the manifest
-	// it costs no request, to export or to import.
+	// ProfileAnnotation holds a layer's access profile. Storing the profile in the manifest means that
+	// exporting or importing it costs no request.
 	ProfileAnnotation = ownPrefix + "profile"
-	// OriginalAnnotation tells the tools that a cache keeps this blob as it is, for image outputs.
+	// OriginalAnnotation tells the tools that a cache keeps this blob unconverted, for use in image outputs.
 	OriginalAnnotation = ownPrefix + "original"
 
 	podmanPrefix           = "io.github.containers.zstd-chunked."
 	podmanDigestAnnotation = podmanPrefix + "manifest-checksum"
 )
 
-// ProfileOf returns a descriptor's access profile, which may be empty or nonsense.
+// ProfileOf returns a descriptor's access profile, which may be empty or invalid.
 func ProfileOf(desc ocispec.Descriptor) fetch.Profile {
 	return fetch.Profile(desc.Annotations[ProfileAnnotation])
 }
@@ -69,13 +69,13 @@ func RefOf(desc ocispec.Descriptor) (index.Ref, bool) {
 	return index.Ref{TOCDigest: tocDigest, BlobSize: desc.Size, TailSize: max(tailSize, 0)}, true
 }
 
-// Is reports whether a descriptor announces zstd:chunked, which eStargz is not.
+// Is reports whether a descriptor announces a zstd:chunked layer. It is false for eStargz.
 func Is(desc ocispec.Descriptor) bool {
 	_, indexed := RefOf(desc)
 	return indexed && IsZstd(desc)
 }
 
-// Annotations announce an index as BuildKit and stargz-snapshotter expect it.
+// Annotations returns the annotations that announce an index as BuildKit and stargz-snapshotter expect.
 func Annotations(ref index.Ref) map[string]string {
 	annotations := map[string]string{estargz.TOCJSONDigestAnnotation: ref.TOCDigest.String()}
 	if ref.TailSize > 0 {
@@ -84,8 +84,8 @@ func Annotations(ref index.Ref) map[string]string {
 	return annotations
 }
 
-// Announce returns desc with the given annotations in place of all that described
-// its format. podman fails on a descriptor that has both its own and stargz's.
+// Announce returns desc with all of its format annotations replaced by the given ones. The old ones must go,
+// because podman fails on a descriptor that has both podman's and stargz's annotations.
 func Announce(desc ocispec.Descriptor, annotations map[string]string) ocispec.Descriptor {
 	all := map[string]string{}
 	for key, value := range desc.Annotations {
@@ -98,8 +98,8 @@ func Announce(desc ocispec.Descriptor, annotations map[string]string) ocispec.De
 	return desc
 }
 
-// WithTOCDigest returns desc as BuildKit must see it: only toc.digest makes it
-// name a snapshot after the index, and survives in its records.
+// WithTOCDigest returns desc with the index announced by toc.digest. BuildKit needs that annotation: it is the
+// only one that makes BuildKit name a snapshot after the index, and that BuildKit keeps in its records.
 func WithTOCDigest(desc ocispec.Descriptor) ocispec.Descriptor {
 	if ref, indexed := RefOf(desc); indexed && desc.Annotations[estargz.TOCJSONDigestAnnotation] == "" {
 		return Announce(desc, Annotations(ref))
@@ -107,7 +107,7 @@ func WithTOCDigest(desc ocispec.Descriptor) ocispec.Descriptor {
 	return desc
 }
 
-// StargzAnnotationsOf returns those that BuildKit stores and exports again.
+// StargzAnnotationsOf returns the stargz annotations of desc that BuildKit stores and exports again.
 func StargzAnnotationsOf(desc ocispec.Descriptor) map[string]string {
 	kept := map[string]string{}
 	for _, key := range []string{estargz.TOCJSONDigestAnnotation, estargz.StoreUncompressedSizeAnnotation} {
@@ -118,7 +118,8 @@ func StargzAnnotationsOf(desc ocispec.Descriptor) map[string]string {
 	return kept
 }
 
-// PodmanAnnotationsOf returns those that desc has for podman, with ours, or nil.
+// PodmanAnnotationsOf returns podman's annotations of desc, together with lazylayer's annotations for the
+// index. It returns nil if desc has none for podman.
 func PodmanAnnotationsOf(desc ocispec.Descriptor) map[string]string {
 	if desc.Annotations[podmanDigestAnnotation] == "" {
 		return nil
@@ -130,8 +131,8 @@ func PodmanAnnotationsOf(desc ocispec.Descriptor) map[string]string {
 	return found
 }
 
-// PodmanAnnotations reads a blob's table of contents, and announces it to podman.
-// A layer on which podman would fail gets [Annotations], and is pulled whole.
+// PodmanAnnotations reads a blob's table of contents, and returns the annotations that announce it to podman.
+// If podman would fail on the layer, it returns [Annotations] instead, and podman then pulls the whole layer.
 func PodmanAnnotations(blob io.ReaderAt, ref index.Ref) (map[string]string, error) {
 	sections, err := index.PodmanSections(blob, ref)
 	if errors.Is(err, index.ErrUnsupported) {
@@ -151,7 +152,7 @@ func PodmanAnnotations(blob io.ReaderAt, ref index.Ref) (map[string]string, erro
 	return annotations, nil
 }
 
-// Describe returns what a descriptor claims of its layer.
+// Describe returns what a descriptor claims about its layer.
 func Describe(desc ocispec.Descriptor, diffID digest.Digest) layer.Description {
 	ref, _ := RefOf(desc)
 	ref.BlobSize = desc.Size

@@ -16,7 +16,7 @@ import (
 
 var tocDigest = digest.Digest("sha256:" + strings.Repeat("b", 64))
 
-// The text is frozen: registries hold it.
+// The text is frozen, because registries store descriptors in this format.
 var version1Descriptors = []string{
 	`{"mediaType":"application/vnd.oci.image.layer.v1.tar+zstd","digest":"sha256:aa","size":1000,"annotations":{
 		"containerd.io/snapshot/stargz/toc.digest":"` + tocDigest.String() + `",
@@ -36,7 +36,7 @@ func TestVersion1Annotations(t *testing.T) {
 	}
 }
 
-// FuzzCache goes from a cache's manifest and config to its layers' indexes.
+// FuzzCache fuzzes the path from a cache's manifest and config to its layers' index references.
 func FuzzCache(f *testing.F) {
 	f.Add(`{"layers":[`+strings.Join(version1Descriptors, ",")+`]}`, `{"layers":[{"blob":"sha256:aa","parent":-1},{"blob":"sha256:cc"}]}`)
 	f.Fuzz(func(t *testing.T, manifestText, configText string) {

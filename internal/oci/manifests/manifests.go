@@ -1,6 +1,7 @@
 // Package manifests reads the manifests of images and of BuildKit caches.
 //
-// They come from whoever can push: a digest in them may be invalid, a diff ID a lie, and a chain a cycle.
+// Anyone who can push can write a manifest, so a digest may be invalid, a diff ID may be false, and a chain may
+// be a cycle.
 package manifests
 
 import (
@@ -17,7 +18,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
-// Manifest is an image manifest or an index: a cache comes as either.
+// Manifest is an image manifest or an OCI index. A cache can be stored as either.
 type Manifest struct {
 	ocispec.Manifest
 	Manifests []ocispec.Descriptor `json:"manifests"`
@@ -33,30 +34,30 @@ var tarTypes = []string{
 	images.MediaTypeDockerSchema2Layer, images.MediaTypeDockerSchema2LayerGzip, images.MediaTypeDockerSchema2LayerZstd,
 }
 
-// IsTar leaves out layers that are encrypted, or kept outside the registry.
+// IsTar reports whether desc is a tar layer. It is false for a layer that is encrypted or kept outside the registry.
 func IsTar(desc ocispec.Descriptor) bool {
 	return slices.Contains(tarTypes, desc.MediaType) && len(desc.URLs) == 0
 }
 
-// DiffID returns what a descriptor claims of its tar.
+// DiffID returns the digest that a descriptor claims for its tar.
 func DiffID(desc ocispec.Descriptor) digest.Digest {
 	return digest.Digest(desc.Annotations[labels.LabelUncompressed])
 }
 
-// CacheMountAnnotation marks the blobs of a cache's mounts, which are no step's layers.
+// CacheMountAnnotation marks the blobs in a cache that belong to cache mounts, and so are not the layers of any step.
 const CacheMountAnnotation = "io.github.lazylayer.cache-mount"
 
-// IsOfCacheMount reports whether desc has that annotation.
+// IsOfCacheMount reports whether desc has the CacheMountAnnotation.
 func IsOfCacheMount(desc ocispec.Descriptor) bool {
 	return desc.Annotations[CacheMountAnnotation] != ""
 }
 
-// SourceKey is the label or annotation that lists a registry's repositories which have a blob.
+// SourceKey returns the key of the label or annotation that lists which repositories of a registry have a blob.
 func SourceKey(repository reference.Named) string {
 	return labels.LabelDistributionSource + "." + (&url.URL{Host: reference.Domain(repository)}).Hostname()
 }
 
-// AttestedBy returns the image that desc is an attestation of, if it is one.
+// AttestedBy returns the digest of the image that desc attests, or "" if desc is not an attestation.
 func AttestedBy(desc ocispec.Descriptor) digest.Digest {
 	return digest.Digest(desc.Annotations[attestation.DockerAnnotationReferenceDigest])
 }
@@ -66,7 +67,7 @@ func IsCacheConfig(desc ocispec.Descriptor) bool {
 	return desc.MediaType == cachetypes.CacheConfigMediaTypeV0
 }
 
-// CacheConfig returns the descriptor of the cache's config, if m is a cache's.
+// CacheConfig returns the descriptor of the cache's config, if m is the manifest of a cache.
 func (m *Manifest) CacheConfig() (ocispec.Descriptor, bool) {
 	if i := slices.IndexFunc(m.Manifests, IsCacheConfig); i >= 0 {
 		return m.Manifests[i], true
@@ -74,7 +75,7 @@ func (m *Manifest) CacheConfig() (ocispec.Descriptor, bool) {
 	return m.Config, IsCacheConfig(m.Config)
 }
 
-// Blobs returns what m lists, but for an image manifest's config.
+// Blobs returns the descriptors that m lists, except an image manifest's config.
 func (m *Manifest) Blobs() map[digest.Digest]ocispec.Descriptor {
 	byDigest := map[digest.Digest]ocispec.Descriptor{}
 	for _, desc := range slices.Concat(m.Layers, m.Manifests) {
@@ -85,7 +86,7 @@ func (m *Manifest) Blobs() map[digest.Digest]ocispec.Descriptor {
 
 // LongestChain returns the cache's longest stack of layers, lowest first.
 func (m *Manifest) LongestChain(config *cachetypes.CacheConfig) (chain []ocispec.Descriptor, err error) {
-	const maxDepth = 1000 // also ends a cycle
+	const maxDepth = 1000 // also stops a cycle
 	layers, byDigest := config.Layers, m.Blobs()
 	top, longest := -1, 0
 	for candidate := range layers {

@@ -14,7 +14,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 )
 
-// Layer is a blob at one place in an image or a cache.
+// Layer is a blob at one position in an image or a cache.
 type Layer struct {
 	ocispec.Descriptor
 	DiffID digest.Digest
@@ -24,8 +24,9 @@ type Layer struct {
 	ImagePlatform string
 }
 
-// Layers lists what the store's tag names. Of an index it takes the image that suits
-// platform best, or all if platform is nil. Digests are valid, and parents form no cycle.
+// Layers lists the layers of the image or cache that the store's tag names. From an OCI index it takes the
+// image that best matches platform, or all images if platform is nil. In the result, digests are valid and
+// parents form no cycle.
 func Layers(ctx context.Context, store Store, platform *ocispec.Platform) ([]Layer, error) {
 	top, err := store.Resolve(ctx)
 	if err != nil {
@@ -50,7 +51,8 @@ type lister struct {
 	manifests int
 }
 
-// ErrNoSuchPlatform is the middle of a sentence about an index.
+// ErrNoSuchPlatform means that an OCI index has no image for the platform. Its text is worded to be wrapped in
+// the middle of a sentence.
 var ErrNoSuchPlatform = errors.New("has no image for")
 
 // MaxManifests bounds the work that nested indexes can cause.

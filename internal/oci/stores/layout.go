@@ -23,23 +23,22 @@ import (
 // LayoutPrefix starts the name of an OCI layout.
 const LayoutPrefix = "oci:"
 
-// DefaultTag is taken where a layout is named without one.
+// DefaultTag is used when a layout is named without a tag.
 const DefaultTag = "latest"
 
 // Layout is a [Store] in a directory, such as a type=local cache.
 type Layout struct {
 	dir string
-	// Name is the tag. If it is empty, Resolve takes the only manifest, or else
-	// "latest", and sets it.
+	// Name is the tag. If Name is empty, Resolve picks the only manifest, or else "latest", and sets Name.
 	Name string
 
 	mu sync.Mutex
-	// staging holds new blobs until Tag, so that a failure leaves nothing.
+	// staging holds new blobs until Tag is called, so that a failure leaves nothing behind.
 	staging string
 	created bool
 }
 
-// NewLayout takes oci:DIR[:TAG], and touches no file.
+// NewLayout parses a location of the form oci:DIR[:TAG]. It touches no file.
 func NewLayout(location string) (*Layout, error) {
 	l := &Layout{dir: strings.TrimPrefix(location, LayoutPrefix)}
 	if i := strings.LastIndexByte(l.dir, ':'); i >= 0 && !strings.Contains(l.dir[i:], "/") {
@@ -51,7 +50,7 @@ func NewLayout(location string) (*Layout, error) {
 	return l, nil
 }
 
-// Dir is the directory.
+// Dir returns the layout's directory.
 func (l *Layout) Dir() string { return l.dir }
 
 func (l *Layout) String() string { return strings.TrimSuffix(LayoutPrefix+l.dir+":"+l.Name, ":") }
@@ -110,7 +109,7 @@ func (l *Layout) OpenDocument(_ context.Context, desc ocispec.Descriptor) (io.Re
 	return os.Open(blobPath(l.dir, desc.Digest))
 }
 
-// FileSource is the path of a blob. It holds no descriptor between reads.
+// FileSource is a fetch.Source for the blob at a path. It keeps no file open between reads.
 type FileSource string
 
 // ReadRange implements fetch.Source.

@@ -21,7 +21,7 @@ import (
 
 const stagingPrefix = ".lazylayer-"
 
-// stage returns the directory for new blobs. It refuses to make a layout among other files.
+// stage returns the directory for new blobs. It refuses to create a layout in a directory that holds other files.
 func (l *Layout) stage() (string, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -85,7 +85,7 @@ func (l *Layout) Tag(ctx context.Context, desc ocispec.Descriptor, manifest []by
 		return err
 	}
 	indexPath := filepath.Join(l.dir, ocispec.ImageIndexFile)
-	lock := flock.New(indexPath + ".lock") // buildctl's
+	lock := flock.New(indexPath + ".lock") // the same lock that buildctl uses
 	if err := lock.Lock(); err != nil {
 		return err
 	}
@@ -111,7 +111,7 @@ func (l *Layout) Tag(ctx context.Context, desc ocispec.Descriptor, manifest []by
 	return continuity.AtomicWriteFile(indexPath, text, 0o644)
 }
 
-// retag keeps the annotations of an entry that had the tag, such as its image's name.
+// retag points the tag at desc. If an entry already has the tag, its annotations, such as the image name, are kept.
 func (l *Layout) retag(index *ocispec.Index, desc ocispec.Descriptor) {
 	index.SchemaVersion, index.MediaType = 2, ocispec.MediaTypeImageIndex
 	tag, found := cmp.Or(l.Name, DefaultTag), false

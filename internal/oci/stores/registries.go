@@ -14,12 +14,12 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// credentialsLifetime is how long a credential helper's answer is used. A token
-// handler would otherwise keep its first password for ever.
+// credentialsLifetime is how long a credential helper's answer is used. Without this limit, a token handler
+// would keep its first password forever.
 const credentialsLifetime = 10 * time.Minute
 
-// Hosts reaches registries with the Docker configuration's credentials. config is
-// the [registry] section of a buildkitd.toml, and may be nil.
+// Hosts returns registry hosts that use the credentials in the Docker configuration. config is the [registry]
+// section of a buildkitd.toml, and may be nil.
 func Hosts(config map[string]resolverconfig.RegistryConfig) docker.RegistryHosts {
 	transport := http.DefaultTransport.(*http.Transport).Clone()
 	transport.MaxIdleConnsPerHost = fetch.DefaultConcurrency

@@ -31,11 +31,12 @@ type Repository struct {
 	hosts    docker.RegistryHosts
 	resolver remotes.Resolver
 	blobs    func() origin.Standalone
-	// pushing has a lock for each digest. containerd counts two pushes of one blob in one place, and fails them.
+	// pushing has a lock for each digest. containerd tracks concurrent pushes of one blob under the same key,
+	// which makes them fail.
 	pushing syncmap.Map[digest.Digest, *sync.Mutex]
 }
 
-// NewRepository makes no request.
+// NewRepository returns a Repository. It makes no request.
 func NewRepository(hosts docker.RegistryHosts, name reference.Named) *Repository {
 	blobs := sync.OnceValue(func() origin.Standalone { return origin.NewStandalone(hosts, ranges.Options{}, layer.NewTable(), "") })
 	return &Repository{Name: name, hosts: hosts, resolver: docker.NewResolver(docker.ResolverOptions{Hosts: hosts}), blobs: blobs}
@@ -54,13 +55,14 @@ func (r *Repository) Resolve(ctx context.Context) (ocispec.Descriptor, error) {
 	return desc, nil
 }
 
-// BlobSize asks the registry. Resolve would ask for a manifest first, which some answer with 500.
+// BlobSize asks the registry for a blob's size. It avoids the resolver's Resolve, which would first request the
+// digest as a manifest, and some registries answer that with 500.
 func (r *Repository) BlobSize(ctx context.Context, blob digest.Digest) (int64, error) {
 	fetcher, err := r.resolver.Fetcher(ctx, r.Name.String())
 	if err != nil {
 		return 0, err
 	}
-	body, desc, err := fetcher.(remotes.FetcherByDigest).FetchByDigest(ctx, blob) // only a read would start the download
+	body, desc, err := fetcher.(remotes.FetcherByDigest).FetchByDigest(ctx, blob) // the download starts only on a read
 	if err != nil {
 		return 0, r.explain(err)
 	}
@@ -87,7 +89,7 @@ func (r *Repository) OpenDocument(ctx context.Context, desc ocispec.Descriptor) 
 	if err != nil {
 		return nil, err
 	}
-	desc.URLs = nil // a document must not send us to other hosts
+	desc.URLs = nil // a descriptor must not redirect the request to other hosts
 	return fetcher.Fetch(ctx, desc)
 }
 
@@ -101,7 +103,8 @@ func (r *Repository) Put(ctx context.Context, desc ocispec.Descriptor, open func
 
 // Tag implements [Store].
 func (r *Repository) Tag(ctx context.Context, desc ocispec.Descriptor, manifest []byte) error {
-	// The first resolver has seen this digest, if it is a child's too, and would skip it.
+	// Use a new resolver. If the manifest was also pushed as a child, r's resolver has seen the digest and
+	// would skip the push.
 	return NewRepository(r.hosts, r.Name).push(ctx, r.Name.String(), desc, Reopener(bytes.NewReader(manifest), desc.Size))
 }
 
@@ -132,7 +135,8 @@ func (r *Repository) push(ctx context.Context, target string, desc ocispec.Descr
 // Close leaves untagged blobs to the registry's garbage collection.
 func (*Repository) Close() error { return nil }
 
-// Reopener suits [Store.Put]. Its reader can start over, as a push must after a challenge.
+// Reopener returns an open function for [Store.Put]. Its reader can seek back to the start, which a push needs
+// after an authentication challenge.
 func Reopener(blob io.ReaderAt, size int64) func() (io.ReadCloser, error) {
 	return func() (io.ReadCloser, error) { return seekableNopCloser{io.NewSectionReader(blob, 0, size)}, nil }
 }

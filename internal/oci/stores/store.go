@@ -21,20 +21,20 @@ import (
 // maxDocumentSize bounds a manifest or a config.
 const maxDocumentSize = 16 << 20
 
-// Store is one tag, and the place that holds its blobs. Digests must be valid.
+// Store is one tag, and the registry or directory that holds its blobs. Digests passed to a Store must be valid.
 type Store interface {
 	fmt.Stringer
 	// Resolve returns the manifest that the tag names.
 	Resolve(ctx context.Context) (ocispec.Descriptor, error)
-	// Source returns a blob's bytes, and OpenDocument a manifest's too. Neither verifies them.
+	// Source reads a blob. OpenDocument can also read a manifest. Neither verifies the bytes.
 	Source(blob ocispec.Descriptor) fetch.Source
 	OpenDocument(ctx context.Context, desc ocispec.Descriptor) (io.ReadCloser, error)
 
-	// Put stores content by its digest. open is not called if it is there already.
+	// Put stores content by its digest. It does not call open if the store already has the content.
 	Put(ctx context.Context, desc ocispec.Descriptor, open func() (io.ReadCloser, error)) error
 	// Tag stores a manifest, and moves the tag to it.
 	Tag(ctx context.Context, desc ocispec.Descriptor, manifest []byte) error
-	// Close takes back what was put and never tagged, where that is possible.
+	// Close removes, where possible, the content that was put but never tagged.
 	Close() error
 }
 
@@ -65,7 +65,7 @@ func readDocument(ctx context.Context, store Store, desc ocispec.Descriptor) ([]
 	return io.ReadAll(Verified(body, desc))
 }
 
-// ReadWhole returns a blob as [Verified] does.
+// ReadWhole opens a whole blob, and verifies it as [Verified] does.
 func ReadWhole(ctx context.Context, source fetch.Source, desc ocispec.Descriptor) (io.ReadCloser, error) {
 	body, err := source.ReadRange(ctx, 0, desc.Size)
 	if err != nil {
@@ -77,7 +77,7 @@ func ReadWhole(ctx context.Context, source fetch.Source, desc ocispec.Descriptor
 	}{Verified(body, desc), body}, nil
 }
 
-// Verified returns an error in place of the end of content that is not desc's.
+// Verified wraps body so that it returns an error instead of io.EOF if the content does not match desc.
 func Verified(body io.Reader, desc ocispec.Descriptor) io.Reader {
 	verifier := desc.Digest.Verifier()
 	return io.MultiReader(io.TeeReader(io.LimitReader(body, desc.Size), verifier), verdict{verifier})

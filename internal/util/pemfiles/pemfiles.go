@@ -1,5 +1,5 @@
-// Package pemfiles loads what --tlscacert, --tlscert and --tlskey name, for servers and
-// clients. A user may give a key in place of its path, so errors must not repeat that.
+// Package pemfiles loads the files that --tlscacert, --tlscert and --tlskey name, for servers and clients. A
+// user may pass a key's contents in place of its path, so errors must not repeat such a value.
 package pemfiles
 
 import (
@@ -12,7 +12,7 @@ import (
 	"strings"
 )
 
-// Authorities returns those in a file.
+// Authorities returns the certificate authorities in a PEM file.
 func Authorities(path string) (*x509.CertPool, error) {
 	text, err := read("tlscacert", path)
 	if err != nil {
@@ -25,7 +25,7 @@ func Authorities(path string) (*x509.CertPool, error) {
 	return pool, nil
 }
 
-// Identity returns a certificate with its key, as a tls.Config lists it.
+// Identity loads a certificate and its key, in the form that tls.Config.Certificates takes.
 func Identity(certificatePath, keyPath string) ([]tls.Certificate, error) {
 	if certificatePath == "" || keyPath == "" {
 		return nil, errors.New("--tlscert and --tlskey go together")
@@ -45,7 +45,7 @@ func Identity(certificatePath, keyPath string) ([]tls.Certificate, error) {
 func read(flag, path string) ([]byte, error) {
 	text, err := os.ReadFile(path)
 	if failure, ok := errors.AsType[*os.PathError](err); ok && strings.Contains(path, "-----BEGIN") {
-		return nil, fmt.Errorf("--%s takes a file's path, not its contents: %w", flag, failure.Err) // which may be a key
+		return nil, fmt.Errorf("--%s takes a file's path, not its contents: %w", flag, failure.Err) // path may hold a key
 	} else if err != nil {
 		return nil, fmt.Errorf("--%s: %w", flag, err)
 	}

@@ -1,5 +1,5 @@
-// Package scratch makes files that have no name, so that a failure or a kill leaves
-// nothing behind. They hold their room on disk until they are closed.
+// Package scratch makes unnamed files, so that a failure or a kill leaves nothing behind. The files use disk
+// space until they are closed.
 package scratch
 
 import (
@@ -7,7 +7,7 @@ import (
 	"os"
 )
 
-// File makes one on dir's filesystem. An empty dir means $TMPDIR.
+// File creates an unnamed file on dir's filesystem. An empty dir means $TMPDIR.
 func File(dir string) (*os.File, error) {
 	file, err := os.CreateTemp(dir, ".lazylayer-") // not every filesystem has O_TMPFILE
 	if err != nil {

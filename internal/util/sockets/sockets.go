@@ -1,5 +1,5 @@
-// Package sockets listens on unix sockets that only their owner can open. Whoever
-// reaches one of ours can run builds or read layers: the mode is their only guard.
+// Package sockets listens on unix sockets that only their owner can open. Anyone who can open one of these
+// sockets can run builds or read layers, and the file mode is their only protection.
 package sockets
 
 import (
@@ -33,17 +33,19 @@ func ListenPrivately(path string) (net.Listener, error) {
 		if other, err := net.Dial("unix", path); err == nil {
 			return nil, errors.Join(errors.New("another process is listening there"), other.Close())
 		}
-		_ = os.Remove(path) // binding reports it
+		_ = os.Remove(path) // if this fails, Listen reports an error
 	}
 	return ownerOnly.Listen(context.Background(), "unix", path)
 }
 
-// PathIn goes through an open state directory, whose own path can be too long for an address.
+// PathIn returns a short path to name through an open state directory, because the directory's real path can be
+// too long for a socket address.
 func PathIn(stateDir *os.File, name string) string {
 	return fmt.Sprintf("/proc/self/fd/%d/%s", stateDir.Fd(), name)
 }
 
-// ListenIn takes the place of any socket there, so the caller must have locked the directory.
+// ListenIn listens on a socket in the state directory. It replaces any existing socket, so the caller must have
+// locked the directory.
 func ListenIn(stateDir *os.File, name string) (*net.UnixListener, error) {
 	path := PathIn(stateDir, name)
 	if err := os.Remove(path); err != nil && !errors.Is(err, os.ErrNotExist) {
