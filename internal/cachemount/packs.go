@@ -128,7 +128,7 @@ func (w *packWriter) add(files []*File, content io.Reader) error {
 	if err := w.archive.WriteHeader(&w.header); err != nil {
 		return err
 	}
-	_, err := io.CopyBuffer(w.archive, struct{ io.Reader }{content}, w.buffer) // hide WriteTo, which would allocate for each file
+	_, err := io.CopyBuffer(w.archive, struct{ io.Reader }{content}, w.buffer) // a file's WriteTo would allocate each time
 	return err
 }
 

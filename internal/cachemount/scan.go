@@ -168,7 +168,7 @@ func (s *scanner) readXattrs(path string, f *File) (overlays []string, isOpaque 
 		}
 		if rest, isOverlays := strings.CutPrefix(name, s.overlay); isOverlays && s.overlay != "" {
 			overlays, isOpaque = append(overlays, name), isOpaque || rest == "opaque" && string(value) == "y"
-			escaped, isEscaped := strings.CutPrefix(rest, "overlay.") // since Linux 6.7, overlayfs escapes those that a step sets
+			escaped, isEscaped := strings.CutPrefix(rest, "overlay.") // Linux 6.7+ escapes a step's own attributes
 			if !isEscaped {
 				continue
 			}

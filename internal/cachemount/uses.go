@@ -19,7 +19,8 @@ import (
 const (
 	// maxGuessedBytes limits how much the next build prefetches only because this build wrote it.
 	maxGuessedBytes = 512 << 20
-	// A file larger than largeFile is not prefetched on a guess. If it is read, read-ahead fetches it in few requests.
+	// largeFile is the size above which a file is not prefetched on a guess. If such a file is read, read-ahead
+	// fetches it in few requests.
 	largeFile = 1 << 20
 )
 

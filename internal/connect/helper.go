@@ -27,7 +27,7 @@ type helperPipes struct{ net.Conn }
 // command's status and error output.
 func (p helperPipes) Write(data []byte) (int, error) {
 	n, err := p.Conn.Write(data)
-	if errors.Is(err, syscall.EPIPE) || errors.Is(err, os.ErrClosed) { // ErrClosed if Read has already waited for the command
+	if errors.Is(err, syscall.EPIPE) || errors.Is(err, os.ErrClosed) { // ErrClosed once Read has waited for the command
 		return len(data), nil
 	}
 	return n, err

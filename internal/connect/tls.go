@@ -15,7 +15,7 @@ import (
 
 // TLS names PEM files, either individually or through Dir. If it names none, the connection is not encrypted.
 type TLS struct {
-	// If CACert is empty, the system's certificate authorities are used.
+	// CACert defaults to the system's certificate authorities.
 	CACert, Cert, Key string
 	// Dir holds ca.pem, cert.pem and key.pem, or ca.crt, tls.crt and tls.key.
 	Dir string

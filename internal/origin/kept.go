@@ -61,7 +61,7 @@ func (c *Catalog) IsLazy(blob digest.Digest) bool {
 
 // Handler returns a handler that lets BuildKit open a lazy record and get the record's blob from the catalog.
 func (c *Catalog) Handler(described Description) *cache.DescHandler {
-	var reference string // BuildKit passes the sessions of all builds that share a step along with it
+	var reference string // if set, BuildKit's hints include the sessions of all builds that share a step
 	if e, _ := c.view(described.Blob); len(e.locations) > 0 && e.locations[0].Store == nil {
 		reference = e.locations[0].Repository.Name.String()
 	}

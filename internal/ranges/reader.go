@@ -54,7 +54,7 @@ func (r *reader) Read(dest []byte) (int, error) {
 }
 
 func (r *reader) request() Request {
-	isUntouched := r.offset == r.start // once a range has begun, it is resumed even if that is slow
+	isUntouched := r.offset == r.start // once begun, a range is resumed and never abandoned for a whole download
 	return Request{
 		Offset: r.offset, Length: r.end - r.offset,
 		isWhole: r.offset == 0 && r.end == r.WholeSize, mayGiveUp: r.IsStrict && isUntouched,

@@ -84,7 +84,7 @@ func (r *readAhead) read(client grpc.ServerStream) error {
 	var request contentapi.ReadContentRequest
 	if proto.Unmarshal(encoded, &request) == nil {
 		if data, ok := r.answer(client, &request); ok {
-			return client.SendMsg(&contentapi.ReadContentResponse{Data: data}) // Offset 0 is relative to the request's
+			return client.SendMsg(&contentapi.ReadContentResponse{Data: data}) // the response's Offset is relative
 		}
 	}
 	return pass(client, r.builder, &encoded)
