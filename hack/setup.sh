@@ -1,13 +1,13 @@
 # shellcheck shell=bash
-# Sourced by the other scripts here. Installs what is missing on Debian or Ubuntu,
-# and leaves the shell in the root of the checkout.
+# The other scripts in hack source this file.
+# It installs what is missing on Debian or Ubuntu, and changes to the root of the checkout.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 export LAZYLAYER_WORK=${LAZYLAYER_WORK:-/var/tmp/lazylayer-$EUID}
 export PATH=$LAZYLAYER_WORK/go/bin:$PATH:/usr/local/go/bin:/usr/sbin:/sbin
 export CGO_ENABLED=0
-# One that makes a call for every small read. hack/peers pins the current one.
+# An old buildx that makes one gRPC call for every small read. hack/peers pins the current buildx.
 export OLD_BUILDX=docker-buildx=0.34.1
 
 as_root() {
@@ -25,14 +25,15 @@ install_packages() {
 	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
 }
 
-# These packages start a service for the whole machine. We run our own, privately.
+# Installs a package that starts a system-wide service, and disables the service. The tests run private instances.
 install_server() {
 	command -v "$1" >/dev/null && return
 	install_packages "$1"
 	if [[ -d /run/systemd/system ]]; then as_root systemctl disable --now "$1" >&2; fi
 }
 
-# Takes NAME=VERSION. Without micromamba, only what needs these programs cannot run.
+# Installs NAME=VERSION packages from conda-forge.
+# Without micromamba it only warns, because everything that does not need these programs can still run.
 install_from_conda() {
 	local prefix=$LAZYLAYER_WORK/conda package missing=() verb=create
 	for package in "$@"; do
@@ -48,7 +49,7 @@ install_from_conda() {
 	micromamba "$verb" -y -q -p "$prefix" --override-channels -c conda-forge "${missing[@]}" >&2
 }
 
-# Installs hack/tools/npm with conda-forge's Node, if that is there. No package's own script runs.
+# Installs hack/tools/npm with conda-forge's Node, if that Node is installed. The packages' install scripts do not run.
 install_from_npm() {
 	local prefix=$LAZYLAYER_WORK/npm node=$LAZYLAYER_WORK/conda/bin
 	[[ -x $node/npm ]] || return 0
@@ -60,7 +61,7 @@ install_from_npm() {
 	cp hack/tools/npm/package-lock.json "$prefix/installed.json"
 }
 
-# Go 1.21 and later fetch the release that go.mod names. Debian 12 has 1.19.
+# Installs Go if needed. Go 1.21 and later download the release that go.mod names, but Debian 12 has only Go 1.19.
 install_go() {
 	go list -m >/dev/null 2>&1 && return
 	GOTOOLCHAIN=auto go list -m >/dev/null 2>&1 && export GOTOOLCHAIN=auto && return
@@ -77,7 +78,8 @@ install_go() {
 	hash -r
 }
 
-# Daemons run as a non-root user with subordinate IDs: you, or this one if you are root.
+# Sets up the non-root user that runs the daemons, with subordinate IDs.
+# That user is the current user, or lazylayer-test if the current user is root.
 add_user() {
 	local name=lazylayer-test first
 	((EUID == 0)) || name=$(id -un)
@@ -93,12 +95,12 @@ if [[ -L $LAZYLAYER_WORK || ! -O $LAZYLAYER_WORK ]]; then
 	echo "$LAZYLAYER_WORK is not this user's directory: set LAZYLAYER_WORK" >&2
 	exit 1
 fi
-# Docker's packages bring a runc of their own, and conflict with Debian's.
+# Keep an existing runc, because Docker's packages include their own runc and conflict with Debian's package.
 command -v runc >/dev/null || install_packages runc
 install_packages rootlesskit uidmap fuse3 busybox-static zstd ca-certificates
 install_server docker-registry
 install_go
 add_user
-# As in a release, which then finds BuildKit compiled already.
+# Use -trimpath as a release does, so that hack/release finds BuildKit in Go's build cache.
 GOFLAGS="$(go env GOFLAGS) -trimpath"
 export GOFLAGS

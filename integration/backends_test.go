@@ -47,7 +47,8 @@ func TestLocalCacheIsReadWithFewCalls(t *testing.T) {
 	for attributes, most := range map[string]int64{chunked: 30, usersFlags: 8} {
 		t.Run(attributes, func(t *testing.T) {
 			s := newScene(t)
-			dir := tempDir(t) // t.TempDir has the test's name, whose comma would end the attribute
+			// The path of t.TempDir contains the test's name, and the comma in that name would end the attribute.
+			dir := tempDir(t)
 			s.build(s.ours(), "", localFlags(dir, attributes)...)
 			daemon := s.ours()
 			requireLazyHit(t, s.build(daemon, readBig, "--import-cache", "type=local,src="+dir), "24000000")
@@ -86,7 +87,7 @@ func (s *scene) startBucket() bucket {
 	return bucket{S3: server}.at(must(s.link.Relay(server.Address))(s.T))
 }
 
-// at is the same bucket under another address.
+// at returns the same bucket, reached through another address.
 func (b bucket) at(address string) bucket {
 	return bucket{b.S3, fmt.Sprintf("type=s3,region=test,use_path_style=true,prefix=app/,endpoint_url=http://%s,bucket=%s,access_key_id=%s,secret_access_key=%s",
 		address, harness.S3Bucket, harness.S3KeyID, harness.S3Secret)}

@@ -15,10 +15,11 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// undoingLayer fills a directory, and then puts a file in its place. A daemon has to extract it.
+// undoingLayer fills a directory and then replaces the directory with a file.
+// A daemon cannot mount such a layer, and has to extract it.
 var undoingLayer = harness.Tar(textFile("undone/inside"), textFile("undone"), harness.Symlink("to-etc", "etc"))
 
-// privileges names the values of DaemonOptions.Rootful that this user can run.
+// privileges returns the values of DaemonOptions.Rootful that the current user can run, keyed by subtest name.
 func privileges() map[string]bool {
 	if os.Geteuid() != 0 {
 		return map[string]bool{"rootless": false}
@@ -58,7 +59,7 @@ func TestEntriesOfRealBaseImagesCostNoLaziness(t *testing.T) {
 	const steps = "\nRUN echo new > /shared/new && touch /buildah/new\nUSER 7\nRUN cat /secret /shared/old /shared/new /usr/lib/ld.so > /tmp/read\n"
 	for name, rootful := range privileges() {
 		s.run(name, func(s *scene) {
-			// Steps stamp what they write with the time.
+			// Leave times out of the listing, because the files that steps write get the current time.
 			listing := steps + "RUN cat /tmp/read && ls -lnR /buildah /shared /usr/lib | awk '{print $1, $3, $NF}' | md5sum | sed 's/^/listing /'"
 			stock := must(start(s.T, harness.DaemonOptions{Program: harness.Buildkitd, Rootful: rootful}).Build("FROM " + s.ref("real") + listing))(s.T)
 			_, want, found := strings.Cut(stock.Progress[strings.LastIndex(stock.Progress, "inherited"):], "listing ")
@@ -132,13 +133,13 @@ func TestToolsReadLayersThatADaemonExtracts(t *testing.T) {
 	require.Equal(t, "holes to-etc undone", namesIn(t, s.ref("plain")))
 	require.Contains(t, shown, digest.FromString(printed(t, "cat", s.ref("plain"), "holes")).Encoded())
 
-	// A build ignores an index that the manifest does not vouch for.
+	// Like a build, the tools ignore an index that does not match the digest in the manifest.
 	manifest := must(s.registry.Manifest("odd", "latest"))(t).Manifest
 	manifest.Layers[0].Annotations = map[string]string{tocAnnotation: digest.FromString("stale").String()}
 	require.NoError(t, s.registry.PutManifest("odd", "stale", manifest))
 	require.Equal(t, "root:x:0:\n", printed(t, "cat", s.ref("odd:stale"), "etc/group"))
 
-	// A tar that is written again is verified like any other.
+	// A layer whose tar the tools have to rewrite is verified like any other layer.
 	sparse := manifest.Layers[1]
 	s.flipByte(sparse.Digest, sparse.Size-2)
 	requireRefusal(t, 1, sparse.Digest.String(), "ls", s.ref("odd"))
@@ -147,7 +148,7 @@ func TestToolsReadLayersThatADaemonExtracts(t *testing.T) {
 func TestInspectAgreesWithABuild(t *testing.T) {
 	s := newScene(t)
 	layers := [][]byte{
-		must(harness.BusyboxLayer())(t), // is left without an index
+		must(harness.BusyboxLayer())(t), // this layer is left without an index
 		harness.Tar(harness.Dir("alone", 0o755), textFile("alone/f")),
 		undoingLayer,
 		harness.Tar(textFile("to-etc/through-an-extracted-layer")),

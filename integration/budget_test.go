@@ -46,7 +46,7 @@ func TestTokensAndSignedURLsAreReusedUntilTheyExpire(t *testing.T) {
 			layers := int32(len(s.cacheLayers()))
 			require.LessOrEqual(s, redirectsBefore, layers)
 			require.Greater(s, readsBefore, redirectsBefore+3)
-			// Reads that meet the expiry together each ask once.
+			// Each of the reads that are in flight when the URL expires asks once for a new URL.
 			require.Greater(s, redirects.Load(), redirectsBefore)
 			require.Less(s, redirects.Load()-redirectsBefore, reads.Load()-readsBefore)
 			require.LessOrEqual(s, gate.issued.Load(), int32(2), "one for each process that has the password")
@@ -73,7 +73,7 @@ func TestRequestsPerRegistryAreCapped(t *testing.T) {
 			return most
 		}
 		front := s.faultyFront(onRanges(new(atomic.Int32), always, func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
-			// The first ranges wait for as many others as will come.
+			// Hold the first range requests until the expected number is open at once, or the deadline passes.
 			for peak, deadline := count(1), time.Now().Add(10*time.Second); peak < want && time.Now().Before(deadline); peak = count(0) {
 				time.Sleep(10 * time.Millisecond)
 			}

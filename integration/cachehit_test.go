@@ -29,7 +29,7 @@ func TestCacheHitStartsTheNextStepAtOnce(t *testing.T) {
 	layers := s.cacheLayers()
 	require.Len(t, layers, 4)
 
-	// Each round has empty state, and imports what the one before exported.
+	// Each round starts with empty state, and imports the cache that the previous round exported.
 	for round := range 10 {
 		daemon := s.ours()
 		build := s.build(daemon, fmt.Sprintf(`RUN echo %d && echo "stamp $(cat /stamp-link)" && tail -n 1 /app/numbers && sha256sum /base/data && ls /base | xargs`, round),
@@ -70,7 +70,7 @@ func indexesOf(layers []ocispec.Descriptor) (all []string) {
 func requireNoFileNamed(t *testing.T, dir string, names ...string) {
 	t.Helper()
 	require.NoError(t, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
-		if os.IsPermission(err) { // overlayfs's work directories
+		if os.IsPermission(err) { // overlayfs's work directories are not readable
 			return nil
 		}
 		require.False(t, err == nil && slices.Contains(names, entry.Name()), "%s was extracted", path)
@@ -171,7 +171,8 @@ func TestBuildsShareALongLivedDaemon(t *testing.T) {
 	var group errgroup.Group
 	for i := range builds {
 		group.Go(func() (err error) {
-			// Each makes a layer of its own: the registry cannot take one blob from two builds at once.
+			// Give each build a different layer, because the registry cannot accept the same blob
+			// from two builds at once.
 			builds[i], err = daemon.Build(s.dockerfile(fmt.Sprintf(`RUN echo %d > /own && cat /app/big | wc -c && echo "stamp $(cat /stamp)"`, i)), s.cacheFlags(chunked)...)
 			return err
 		})
@@ -196,8 +197,8 @@ func TestAHundredLayers(t *testing.T) {
 	requireLazyHit(t, must(s.ours().Build("FROM "+s.ref("tall")+"\nRUN cat /parts/* | wc -l", s.cacheFlags(chunked)...))(t), "99")
 }
 
-// daemonless builds through BuildKit's own script, on empty state. variables set
-// BUILDKITD as a shell would, and the name buildkitd leads to linked.
+// daemonless builds with BuildKit's buildctl-daemonless.sh, on empty state.
+// variables holds shell assignments that set BUILDKITD. The buildkitd on the PATH is a symlink to the program linked.
 func (s *scene) daemonless(linked harness.Program, variables, rest string, flags ...string) harness.Build {
 	s.Helper()
 	dir := tempDir(s.T)
@@ -209,7 +210,7 @@ func (s *scene) daemonless(linked harness.Program, variables, rest string, flags
 	return s.daemonlessFrom(dir, variables, rest, flags...)
 }
 
-// daemonlessFrom takes the script and the programs from bin.
+// daemonlessFrom is like daemonless, but takes the script and the programs from the directory bin.
 func (s *scene) daemonlessFrom(bin, variables, rest string, flags ...string) harness.Build {
 	s.Helper()
 	dir := tempDir(s.T)
@@ -248,7 +249,7 @@ func TestOtherWaysToRun(t *testing.T) {
 	}
 }
 
-// printStampAfterWrites makes the daemon itself read lazy layers, for the diff.
+// printStampAfterWrites changes files first, so that the daemon itself must read lazy layers to compute the diff.
 const printStampAfterWrites = "RUN touch -r /app/numbers /app/numbers && rm -r /base\n" + printStamp
 
 func TestOutputsAreTheSameAsStocks(t *testing.T) {
@@ -276,7 +277,7 @@ RUN echo more >> /app/numbers && rm -r /linked/old
 	require.Equal(t, want, got)
 	require.False(t, build.Extracted(), build.Progress)
 
-	// An image made on lazy layers is whole: stock runs it from another registry.
+	// An image built on lazy layers must be complete, so check that stock can run it from another registry.
 	image := startRegistry(t, t.TempDir()).Address + "/app"
 	must(daemon.Build(cached+"RUN true", append(s.importFlags(), "--output", "type=image,push=true,name="+image)...))(t)
 	require.True(t, must(s.stock().Build("FROM "+image+"\nRUN cat /d/old/file"))(t).Printed("new"))

@@ -1,6 +1,6 @@
 package integration
 
-// A cache mount is only ever a speed-up.
+// These tests check that a cache mount is only an optimisation: a build must stay correct if the mount is damaged.
 
 import (
 	"fmt"
@@ -27,7 +27,7 @@ func TestADamagedMountStartsEmptyAndIsReplaced(t *testing.T) {
 	const table, listing, pack = -1, 0, 1
 	for name, c := range map[string]struct {
 		blob int
-		// fromEnd is where a byte is flipped. Zero loses the blob.
+		// fromEnd is the distance of the flipped byte from the blob's end. Zero deletes the blob instead.
 		fromEnd int64
 		options harness.DaemonOptions
 	}{
@@ -64,7 +64,7 @@ func TestADamagedMountGivesWayToTheNextImports(t *testing.T) {
 	requireFinds(t, s.buildAndStop(s.ours(), s.onBase(mountStep("", "true")), append(harness.ImportFlags(s.ref("branch")), s.importFlags()...)...), main)
 }
 
-// carefulStep leaves a trace of each run in its root, and a wrong file in its mount if a read fails.
+// carefulStep records each of its runs in /runs. If a read fails, the step leaves a wrong checksum in its cache mount.
 const carefulStep = `RUN --mount=type=cache,target=/c echo run >> /runs; %s; cd /c; test -f numbers || seq 3000000 > numbers; ` +
 	`md5sum < numbers > sum.new; mv sum.new sum; echo saw $(cat /runs sum)` + "\n"
 
@@ -81,16 +81,17 @@ func TestAStepRunsAgainIfItsMountCannotBeRead(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
 			want := linesAfter("saw", must(s.carefulBuild(s.ours(), "true", s.cacheFlags(withMounts)...))(t))
-			// The profile of this one has little of the file, so the rest is fetched only when it is read.
+			// Record an access profile that covers little of the large file, so that the rest is
+			// downloaded only on demand.
 			s.buildAndStop(s.ours(), s.onBase("RUN --mount=type=cache,target=/c cat /c/sum\n"), s.cacheFlags(withMounts)...)
 			pack, daemon := s.registry.BlobPath(s.storedMounts("cache")[0].Blobs[1]), s.ours()
 			build := must(s.carefulBuild(daemon, midStep(t, sync.OnceFunc(func() { damage(s, pack) })), s.cacheFlags(withMounts)...))(t)
-			saw := linesAfter("saw", build) // the first run may get as far as printing
+			saw := linesAfter("saw", build) // the first run may print before it fails
 			require.Equal(t, want, saw[len(saw)-1:], build.Progress)
 			require.Contains(t, build.Progress, `cache mount "/c" is dropped, since a read from it failed`)
 			require.Contains(t, build.Progress, "lazylayer: the step runs again")
 
-			// The same files must not lead to the blob that the registry has in a bad state.
+			// The new export has the same files, but must not refer to the blob that is damaged in the registry.
 			build = must(s.carefulBuild(s.ours(), ": again", s.importFlags()...))(t)
 			require.Equal(t, want, linesAfter("saw", build))
 			require.Contains(t, build.Progress, "mounted lazily")
@@ -113,7 +114,7 @@ func TestAMountIsDroppedIfItsServerOrItsDaemonDiesUnderAStep(t *testing.T) {
 			_, err := daemon.Build(s.onBase(mountStep("", "touch doubtful && "+kill+" && sleep 5")), s.importFlags()...)
 			require.Error(s, err)
 			if victim == "daemon" {
-				_ = daemon.Stop() // it has been killed
+				_ = daemon.Stop() // the daemon has already been killed
 				daemon = start(s.T, state)
 			}
 			requireFinds(s.T, must(daemon.Build(s.onBase(mountStep("", "true")), s.importFlags()...))(s.T), first)
@@ -164,7 +165,7 @@ func TestTheRestOfTheCacheIsWrittenIfItsMountsCannotBe(t *testing.T) {
 	})
 }
 
-// Each step checks every file that it finds against the digest that is its name, touches some, and adds one.
+// Each file in the mount is named after its digest. Each step verifies all files, touches some, and adds one.
 func TestConcurrentBuildsShareSoundMountsUnderTheRaceDetector(t *testing.T) {
 	s := newScene(t)
 	sharings := []string{"shared", "shared", "locked", "private"}

@@ -1,6 +1,6 @@
 package integration
 
-// Cache mounts travel with the cache. Each step here says what it finds in its mount, and what it leaves there.
+// These tests export and import cache mounts. Each step prints what it finds in its mount and what it leaves there.
 
 import (
 	"fmt"
@@ -22,11 +22,12 @@ import (
 
 const withMounts = chunked + ",cache-mounts=true"
 
-// describeMount prints a line for each name under /c. An overlay's directories have a size and a link count of their own.
+// describeMount prints a line for each entry under /c.
+// It omits the size and link count of directories, because overlayfs reports different values for them.
 const describeMount = `describe() { cd /c; find . -type d | sort | xargs stat -c "$1 %n %f %u:%g %y"; ` +
 	`find . ! -type d | sort | xargs -r stat -c "$1 %N %f %u:%g %s %h %y"; find . -type f -size -2000 | sort | xargs -r md5sum | sed "s/^/$1 /"; }; `
 
-// mountStep is a step that always runs. options follow the mount's target.
+// mountStep returns a step that is never a cache hit. options is appended to the mount's target.
 func mountStep(options, commands string) string {
 	return fmt.Sprintf("RUN --mount=type=cache,target=/c%s set -e; : %d; %sdescribe found; %s; describe left\n", options, time.Now().UnixNano(), describeMount, commands)
 }
@@ -63,7 +64,7 @@ type mountSummary struct {
 	Exported               bool
 }
 
-// fresh builds on a daemon of its own, and returns what the summary says of its mounts.
+// fresh builds on a new daemon, and also returns the cache mounts in the build summary.
 func (s *scene) fresh(options harness.DaemonOptions, dockerfile string, flags ...string) (harness.Build, []mountSummary) {
 	s.Helper()
 	path := filepath.Join(tempDir(s.T), "summary.json")
@@ -72,7 +73,7 @@ func (s *scene) fresh(options harness.DaemonOptions, dockerfile string, flags ..
 	return build, decode[struct{ CacheMounts []mountSummary }](s.T, must(os.ReadFile(path))(s.T)).CacheMounts
 }
 
-// inFreshMount runs one such step on a new daemon, with the scene's cache.
+// inFreshMount runs one mountStep on a new daemon, importing and exporting the scene's cache.
 func (s *scene) inFreshMount(commands string) harness.Build {
 	s.Helper()
 	return s.buildAndStop(s.ours(), s.onBase(mountStep("", commands)), s.cacheFlags(withMounts)...)
@@ -162,7 +163,7 @@ func TestAnExportSendsOnlyNewContent(t *testing.T) {
 	require.Regexp(t, `\.\d*[1-9]\d{0,3} `, strings.Join(linesAfter("left", last), "\n"), "the test must see nanoseconds")
 	build := s.inFreshMount("cmp copy dir/renamed && cmp copy rewritten && printf X | dd of=hard conv=notrunc && touch -r dir/sub/a hard")
 	requireFinds(t, build, last)
-	requireFinds(t, s.inFreshMount("true"), build) // a change that keeps the size and the time
+	requireFinds(t, s.inFreshMount("true"), build) // the change above kept the file's size and time
 }
 
 func TestAMountThatNoStepOpensIsPassedOnUnread(t *testing.T) {
@@ -191,7 +192,7 @@ func TestAProfileOutlivesAMountsChanges(t *testing.T) {
 	}
 	step("for i in $(seq 10 49); do head -c 1000000 /dev/urandom > $i; done")
 	step("cat 10 30 > /dev/null")
-	// The pack is now mostly dead, so its live files move to another.
+	// After this step most of the pack is unused, so the export moves the remaining files to a new pack.
 	step("mv 10 moved && cat 30 > /dev/null && rm 1? 2? 4? && head -c 1000000 /dev/urandom > new")
 	require.Less(t, s.storedMounts("cache")[0].StoredSize, int64(13_000_000))
 	_, mounts := s.fresh(harness.DaemonOptions{}, s.onBase("RUN --mount=type=cache,target=/c sleep 2\n"), s.cacheFlags(withMounts)...)
@@ -356,7 +357,7 @@ func TestTheSizeCapDropsWhatWasUsedLeastRecently(t *testing.T) {
 	require.Contains(t, build(step("go-build", "touch a && "+write("e f"))).Progress, "leaves out the 2 that were used least recently")
 	require.Equal(t, []string{"a d e f"}, linesAfter("saw", build(step("go-build", "echo saw $(ls)"))))
 
-	// Any other mount could break if it lost single files, so it goes whole.
+	// Other kinds of mount could break if they lost single files, so the cap drops them entirely.
 	require.Contains(t, build(step("modules", write("a b"))).Progress, `cache mount "go-build" is not exported`)
 	require.Equal(t, []string{"modules"}, s.storedIDs("cache"))
 	require.Contains(t, build(step("modules", write("c d e"))).Progress, "it is larger than its cap")

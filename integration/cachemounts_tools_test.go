@@ -1,6 +1,7 @@
 package integration
 
-// Real tools, each on three fresh builders with an edit between, against one stock builder that keeps its disk.
+// These tests run real tools on three fresh builders in turn, with an edit between the builds.
+// The results must match those of one stock builder that keeps its state.
 
 import (
 	"archive/zip"
@@ -21,7 +22,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// downloads serves a tool's packages, and counts those that are fetched.
+// downloads serves a tool's packages, and counts the package downloads.
 type downloads struct {
 	url, dir string
 	count    atomic.Int32
@@ -46,7 +47,8 @@ func (d *downloads) put(t *testing.T, name string, content []byte) {
 	require.NoError(t, os.WriteFile(path, content, 0o644))
 }
 
-// requireAsOnAWarmBuilder compares /out, the lines that start with "did", and the downloads. It returns the last build's lines.
+// requireAsOnAWarmBuilder checks that fresh builders match a warm stock builder in /out, in the lines that start with
+// "did", and in the number of downloads. It returns the last build's "did" lines.
 func (s *scene) requireAsOnAWarmBuilder(d *downloads, dockerfile string) (did []string) {
 	s.Helper()
 	warm := s.stock()
@@ -70,7 +72,7 @@ func (s *scene) requireAsOnAWarmBuilder(d *downloads, dockerfile string) (did []
 	return did
 }
 
-// sayDid ends a command whose lines are compared.
+// sayDid follows a command whose output is compared. It saves the output in /tmp/log, and prints the log on failure.
 const sayDid = ` > /tmp/log 2>&1 || { cat /tmp/log; exit 1; }; `
 
 func TestGoBuildsAsOnAWarmBuilder(t *testing.T) {
@@ -109,7 +111,7 @@ RUN --mount=type=cache,target=/root/.npm node /npm/bin/npm-cli.js install --pref
 `))
 }
 
-// addCCompiler takes what gcc needs to compile without headers, and to link.
+// addCCompiler adds the files that gcc needs to link, and to compile code that includes no headers.
 func (f hostFiles) addCCompiler(t *testing.T) {
 	ask := func(flag string) string {
 		return strings.TrimSpace(must(harness.Output(exec.Command("/usr/bin/gcc", flag)))(t))
@@ -119,7 +121,8 @@ func (f hostFiles) addCCompiler(t *testing.T) {
 	}
 	for name := range strings.FieldsSeq("liblto_plugin.so Scrt1.o crti.o crtn.o crtbeginS.o crtendS.o libgcc.a libgcc_s.so libgcc_s.so.1 " +
 		"libc.so libc_nonshared.a libm.so libm.so.6 libmvec.so.1 libutil.a librt.a libpthread.a libdl.a") {
-		if path := ask("-print-file-name=" + name); filepath.IsAbs(path) { // else this architecture has none
+		// gcc prints a relative path if this architecture has no such file.
+		if path := ask("-print-file-name=" + name); filepath.IsAbs(path) {
 			f[filepath.Clean(path)], f[strings.TrimPrefix(filepath.Clean(path), "/usr")] = path, path
 		}
 	}
@@ -147,7 +150,8 @@ func TestCargoBuildsAsOnAWarmBuilder(t *testing.T) {
 	files.addProgram(t, "/usr/bin/rustc", "/usr/bin/rustc")
 	libraries := strings.TrimSpace(must(harness.Output(exec.Command("/usr/bin/rustc", "--print", "target-libdir")))(t))
 	for _, path := range must(filepath.Glob(libraries + "/*.rlib"))(t) {
-		files[path], files[strings.TrimPrefix(path, "/usr")] = path, path // rustc looks beside its own library
+		// rustc looks for these files relative to its own shared library.
+		files[path], files[strings.TrimPrefix(path, "/usr")] = path, path
 	}
 	files.addTree(t, "/crates/itoa", must(filepath.Glob("/usr/share/cargo/registry/itoa-1.*"))(t)[0])
 	require.Equal(t, []string{"Compiling app", "43"}, s.requireAsOnAWarmBuilder(&downloads{},

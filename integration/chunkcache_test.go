@@ -22,7 +22,7 @@ func chunksDir(daemon *harness.Daemon) string {
 	return filepath.Join(daemon.StateDir, "lazylayer-v1/chunks-v1")
 }
 
-// packsOf lists their records too.
+// packsOf lists the chunk cache's pack files, and also their record files.
 func packsOf(daemon *harness.Daemon) []string {
 	files, _ := filepath.Glob(filepath.Join(chunksDir(daemon), "*"))
 	return files
@@ -62,7 +62,7 @@ func TestPruneTakesOnlyWhatBelongsToWhatItRemoves(t *testing.T) {
 	stamp := stampOf(t, must(daemon.Build(kept+changedStep(0)))(t))
 	must(daemon.Build(kept + "RUN --mount=from=" + s.ref("other") + ",target=/other cat /other/data /base/* | wc -c"))(t)
 	before := chunkBytes(daemon)
-	// The other image's record is the one that is neither a parent nor a child.
+	// The other image's record is the only one that has neither a parent nor a child.
 	usage := must(harness.Output(daemon.Buildctl("du", "--format", `{{range .}}{{if not .Mutable}}{{.ID}} {{.Parents}}{{"\n"}}{{end}}{{end}}`)))(t)
 	var filter string
 	for line := range strings.Lines(usage) {
@@ -103,7 +103,8 @@ func TestBuildsOutliveTheChunkCache(t *testing.T) {
 					}
 				}
 			}
-			// What was read ahead of the first half is in the cache, but not yet in the kernel's.
+			// After the first half is read, the read-ahead data is in the chunk cache but not yet
+			// in the kernel's page cache.
 			halfway := "head -c 12000000 /app/big > /dev/null; " + midStep(s.T, damageAll) + ";"
 			requireLazyHit(s.T, s.build(daemon, readAll(halfway), s.importFlags()...), root)
 			require.NoError(s, daemon.Stop())

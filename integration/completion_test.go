@@ -25,7 +25,7 @@ func awaitNative(t *testing.T, daemon *harness.Daemon, times int) {
 	tarsOf(t, daemon, 0)
 }
 
-// describeRoot prints one line that stands for every cached file and its metadata.
+// describeRoot prints one digest of all cached files and their metadata.
 const describeRoot = `RUN echo "root $( (find /app /base /bin /stamp* | sort | xargs stat -c '%N %f %u %g'; cat /app/* /base/*) | sha256sum)"`
 
 var rootLine = regexp.MustCompile(`root [0-9a-f]{64}  -`)
@@ -61,7 +61,7 @@ func TestIdleBuilderTurnsLayersNative(t *testing.T) {
 			awaitNative(t, daemon, 1)
 			require.Less(t, s.link.TakeTraffic().BytesDown, sizeOf(layers)+2<<20)
 
-			// From here on, the cache is not needed.
+			// From here on, builds must work without the registry cache.
 			for _, layer := range layers {
 				require.NoError(t, os.Remove(s.registry.BlobPath(layer.Digest)))
 			}
@@ -78,7 +78,7 @@ func TestIdleBuilderTurnsLayersNative(t *testing.T) {
 	}
 }
 
-// collectCache points the cache's tag at something else, and has the registry collect its garbage.
+// collectCache moves the cache's tag to another image, and runs the registry's garbage collection.
 func (s *scene) collectCache() {
 	assert.NoError(s, s.registry.PushImage("cache", ocispec.ImageConfig{}, harness.Tar(textFile("another"))))
 	assert.NoError(s, s.registry.CollectGarbage())
@@ -92,7 +92,7 @@ func TestLongStepOutlivesItsCache(t *testing.T) {
 			root := s.fillAndDescribe()
 			layers, big, daemon := s.cacheLayers(), s.bigLayer().Digest, s.impatient()
 			collect := midStep(t, func() {
-				// Of the cache's five layers, the last is not under this step.
+				// The cache has five layers, and this step does not use the last one.
 				assert.NoError(t, daemon.AwaitLog(" is local", len(layers)-1, 2*time.Minute))
 				assert.Equal(t, len(layers)-1, storedBlobs(daemon, layers))
 				s.collectCache()
@@ -115,7 +115,7 @@ func storedBlobs(daemon *harness.Daemon, layers []ocispec.Descriptor) (stored in
 	return stored
 }
 
-// retryText is what the manual tells pipelines to retry on.
+// retryText is the error text that docs/deployment.md tells pipelines to retry on.
 const retryText = "lazylayer: a cached layer is no longer available; run the build again"
 
 func TestACacheCollectedTooSoonFailsWithTheRetryText(t *testing.T) {
@@ -178,7 +178,7 @@ func TestPruneRemovesStreamedLayers(t *testing.T) {
 	pruneAll(t, daemon)
 }
 
-// Each round's build arrives at another moment of the idle work.
+// In each round, builds interrupt the background work at different moments.
 func TestABuildThatInterruptsExtractionLeavesNoLayerOnFUSE(t *testing.T) {
 	s := newScene(t)
 	root := s.fillAndDescribe()
@@ -198,7 +198,8 @@ func TestABuildThatInterruptsExtractionLeavesNoLayerOnFUSE(t *testing.T) {
 	require.NotContains(t, daemon.Log(), "stays on FUSE")
 }
 
-// buildx gets a step's error from the gateway, and hands it back as the result of its build.
+// buildx receives a step's error from the gateway and sends the error back as its build's result,
+// so the retry text could be added twice.
 func TestTheRetryTextReachesBuildxOnce(t *testing.T) {
 	t.Parallel()
 	for name, after := range map[string]string{"a step": "; " + carelessRead, "a copy": "\nFROM scratch\nCOPY --from=cached /app/big /"} {
@@ -221,7 +222,8 @@ func TestTheRetryTextReachesBuildxOnce(t *testing.T) {
 func TestAnErrorsTextDoesNotEarnTheRetryText(t *testing.T) {
 	s := newScene(t)
 	s.fill(s.ours(), chunked)
-	// The step's command, which BuildKit quotes, names a layer that has gone. But it fails by itself.
+	// BuildKit's error quotes the step's command, and this command names a deleted layer.
+	// The step fails for an unrelated reason, so the error must not have the retry text.
 	failing := "RUN " + midStep(t, sync.OnceFunc(s.collectCache)) + "; exit 3 # input/output error in " + s.bigLayer().Digest.String()
 	build, err := s.ours().Build(s.dockerfile(failing), s.importFlags()...)
 	requireFailure(t, build, err, "exit code: 3")

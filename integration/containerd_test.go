@@ -58,13 +58,13 @@ func startContainerd(t *testing.T, dir string, snapshotterFlags ...string) runti
 	return runtimeHost{t, client, process, dir}
 }
 
-// pull labels the layers as containerd's CRI plugin does.
+// pull pulls an image, and labels its layers as containerd's CRI plugin does.
 func (h runtimeHost) pull(ref, snapshotter string) (containerd.Image, error) {
 	return h.Pull(h.Context(), ref, containerd.WithPullUnpack, containerd.WithPullSnapshotter(snapshotter),
 		containerd.WithImageHandlerWrapper(snapshotters.AppendInfoHandlerWrapper(ref)))
 }
 
-// filesOf has containerd itself mount an image and read all of it.
+// filesOf makes containerd mount an image and read every file, and returns a description of each file.
 func (h runtimeHost) filesOf(name, snapshotter string) map[string]string {
 	t := h.T
 	lease := must(h.LeasesService().Create(h.Context(), leases.WithRandomID()))(t)
@@ -92,7 +92,7 @@ func TestPlainContainerdUnpacksOurLayers(t *testing.T) {
 		name := s.ref("base:" + dialect)
 		convert(t, "--annotations="+dialect, s.ref("base"), name)
 		h := startContainerd(t, tempDir(t))
-		must(h.pull(name, "overlayfs"))(t) // which checks each diff ID
+		must(h.pull(name, "overlayfs"))(t) // the pull verifies each diff ID
 		require.Contains(t, h.filesOf(name, "overlayfs")["base/data"], digest.FromBytes(baseData))
 	}
 }
@@ -111,7 +111,7 @@ func TestProxyPluginOfContainerd(t *testing.T) {
 			require.Equal(t, way == "lazy", s.link.TakeTraffic().BytesDown < 2<<20)
 			requireNoFileNamed(t, h.dir, "busybox", "unread")
 
-			// containerd does not say again where the layers are.
+			// After a restart, containerd does not tell the snapshotter again where to download the layers.
 			require.NoError(t, h.process.Stop())
 			require.NoError(t, os.RemoveAll(h.dir+"/snapshotter/snapshotter-v1/chunks-v1"))
 			h = startContainerd(t, h.dir, flags...)

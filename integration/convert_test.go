@@ -20,8 +20,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// whileMounted runs a script in the mount, in a user namespace, and then ends
-// lazylayerd with a signal and checks that the mount has gone.
+// whileMounted mounts a source in a user namespace and runs a script in the mount.
+// It then stops lazylayerd with a signal, and checks that the mount is gone.
 const whileMounted = `
 "$0" mount $1 "$2" 2> "$2.log" & server=$!
 until grep -q mounted "$2.log"; do kill -0 $server || { cat "$2.log" >&2; exit 1; }; sleep 0.02; done
@@ -173,7 +173,7 @@ func TestToolsRefuseBadInputAndLeaveNothing(t *testing.T) {
 	}
 	closed := must(harness.FreeAddress())(t)
 	damaged := must(s.registry.Manifest("base", "latest"))(t).Layers[1].Digest
-	s.flipByte(damaged, 4) // gzip's own time stamp, which only the digest covers
+	s.flipByte(damaged, 4) // byte 4 is in gzip's timestamp, which only the digest protects
 
 	for want, arguments := range map[string][]string{
 		"text: it is not a layer":            {"convert", dir + "/text", out + "/x"},
@@ -222,7 +222,7 @@ func TestTwoBlobsOfOneTarArePushedOnce(t *testing.T) {
 	front := s.front(func(r *http.Request) {
 		if r.Method == http.MethodPost {
 			uploads.Add(1)
-			time.Sleep(300 * time.Millisecond) // by then the other has been converted too
+			time.Sleep(300 * time.Millisecond) // give the other layer time to be converted too
 		}
 	})
 	convert(t, s.ref("twice"), front+"/twice:lazy")

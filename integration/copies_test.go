@@ -1,6 +1,6 @@
 package integration
 
-// COPY --from and RUN --mount=from, out of stages that FUSE serves.
+// These tests use COPY --from and RUN --mount=from on stages whose layers are mounted with FUSE.
 
 import (
 	"archive/tar"
@@ -23,7 +23,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// pushTrees stores an image with directories that are large enough to be copied in bulk. Some hold what rules that out.
+// pushTrees pushes an image whose directories are large enough for a bulk copy.
+// Some directories contain entries that prevent a bulk copy.
 func (s *scene) pushTrees() {
 	dirs := func(names ...string) (entries []harness.TarEntry) {
 		for _, name := range names {
@@ -57,7 +58,8 @@ func (s *scene) pushTrees() {
 	s.pushLazy("trees", harness.Tar(lower...), harness.Tar(upper...))
 }
 
-// layerFiles describes each layer of a pushed image, with the times that did not come from the clock.
+// layerFiles describes the files in each layer of a pushed image.
+// Modification times are capped, so that times from the current clock compare equal.
 func (s *scene) layerFiles(repository string) (lines []string) {
 	for i, layer := range s.layersOf(repository) {
 		unpacked := index.Decompress(bytes.NewReader(must(os.ReadFile(s.registry.BlobPath(layer.Digest)))(s.T)))
@@ -103,7 +105,7 @@ func TestCopiesFromALazyStageAndTheirKeysAreAsInStock(t *testing.T) {
 		"under-a-step": "RUN cd /src && rm -r plain/deep changed/3.js && chmod 600 plain/4.js && mkdir plain/deep && echo x > plain/deep/x && touch -d @5 plain/deep/x\n",
 	} {
 		s.run(name, func(s *scene) {
-			// The stage's own key changes with the variant, so that only its contents can give a hit.
+			// The variant changes the stage's cache key, so the copies can be hits only through the files' contents.
 			dockerfile := func(variant int) string {
 				return fmt.Sprintf("FROM %s AS stage\n%sRUN true %d\nFROM %s\nRUN mkdir /etc/x && ln -s etc/x /base-link && echo app:x:77:88::/: >> /etc/passwd%s",
 					s.ref("trees"), stageSteps, variant, s.ref("base"), copies)
@@ -127,7 +129,7 @@ func TestCopiesFromALazyStageAndTheirKeysAreAsInStock(t *testing.T) {
 	}
 }
 
-// createdOf returns when each of an image's steps ran, which a hit keeps.
+// createdOf returns the time at which each step of an image ran. A cache hit preserves these times.
 func (s *scene) createdOf(image harness.Manifest) (times []string) {
 	for _, step := range decode[ocispec.Image](s.T, must(os.ReadFile(s.registry.BlobPath(image.Config.Digest)))(s.T)).History {
 		times = append(times, step.Created.String())
@@ -138,7 +140,7 @@ func (s *scene) createdOf(image harness.Manifest) (times []string) {
 func TestACopysFilesAreFetchedTogether(t *testing.T) {
 	s := newScene(t)
 	entries := []harness.TarEntry{harness.Dir("src", 0o755)}
-	for i := range 2000 { // in an order other than a walk's
+	for i := range 2000 { // the tar's order differs from that of a directory walk
 		entries = append(entries, harness.File(fmt.Sprintf("src/%d", i*733%2000), 0o644, harness.Content(uint64(i), 10_000)))
 	}
 	s.pushLazy("many", harness.Tar(append(entries, harness.File("unread", 0o644, harness.Content(1, 30<<20)))...))

@@ -53,7 +53,7 @@ func TestEveryFlagOfStockIsTakenOrIgnoredByName(t *testing.T) {
 		require.NoError(t, daemon.AwaitLog(strings.TrimSuffix(flag, "=1")+" is ignored: lazylayerd has only the OCI worker", 1, time.Minute))
 	}
 
-	// The daemon that was compared, the one linked in and the image's base are one release.
+	// The stock daemon compared above, the linked BuildKit and the image's base must be the same release.
 	pinned := func(file, pattern string) string {
 		return string(regexp.MustCompile(pattern).FindSubmatch(must(os.ReadFile(file))(t))[1])
 	}
@@ -68,7 +68,7 @@ func TestConfigurationReachesTheWorker(t *testing.T) {
 	options := harness.DaemonOptions{
 		Dir:   tempDir(t),
 		Flags: []string{"--oci-worker-labels", "flag=a,b", "--containerd-worker=false", "--debugaddr", debugAddress, "--oci-worker-platform=linux/riscv64"},
-		// As a Windows editor saves it.
+		// Write the file as a Windows editor does, with a byte order mark and CRLF line ends.
 		Config: "\ufeff" + strings.ReplaceAll(`insecure-entitlements = ["network.host"]
 [dns]
 nameservers = ["127.0.0.53"]
@@ -117,7 +117,7 @@ func get(t *testing.T, url string) string {
 func TestGarbageIsCollected(t *testing.T) {
 	s := newScene(t)
 	s.lazyBase()
-	// By age, since a lazy layer has no size yet.
+	// Collect by age, because a lazy layer has no size yet.
 	daemon := start(t, harness.DaemonOptions{Config: "[[worker.oci.gcpolicy]]\nall = true\nkeepDuration = \"1ms\""})
 	s.build(daemon, "")
 	require.Eventually(t, func() bool {
@@ -127,7 +127,7 @@ func TestGarbageIsCollected(t *testing.T) {
 	requireNothingLeft(t, daemon)
 }
 
-// selfSigned writes a certificate that is its own authority, for servers and clients on loopback.
+// selfSigned writes a self-signed CA certificate and its key, for servers and clients on loopback.
 func selfSigned(t *testing.T) (certificate, key string) {
 	private := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))(t)
 	template := &x509.Certificate{
@@ -163,7 +163,7 @@ func TestMutualTLS(t *testing.T) {
 
 const password = "s3cr3t-of-the-client"
 
-// startPrivateRegistry lets in only the user ci.
+// startPrivateRegistry starts a registry that accepts only the user ci.
 func startPrivateRegistry(t *testing.T, env ...string) (address string) {
 	dir := t.TempDir()
 	require.NoError(t, os.WriteFile(dir+"/users", append([]byte("ci:"), must(bcrypt.GenerateFromPassword([]byte(password), bcrypt.MinCost))(t)...), 0o600))

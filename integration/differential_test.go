@@ -1,7 +1,7 @@
 package integration
 
-// Each Dockerfile is built twice by each daemon, the second time on empty state from its own
-// cache. {version} changes between the two, so that the last steps run on cached layers.
+// Each kind of daemon builds each Dockerfile twice. The second build starts on empty state and imports the first
+// build's cache. {version} changes between the builds, so that the last steps run on cached layers.
 
 import (
 	"fmt"
@@ -19,7 +19,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// requireSameAsStock returns what the two results hold, and our second build.
+// requireSameAsStock checks that both daemons produce the same files.
+// It returns a description of the files, and lazylayerd's second build.
 func (s *scene) requireSameAsStock(dockerfile string, flags ...string) (string, harness.Build) {
 	s.Helper()
 	secondBuild := func(program harness.Program, cache, attributes string) (string, harness.Build) {
@@ -111,7 +112,7 @@ RUN echo {version} >> /a/hard && mv /a/renamed/c /a/b && mv /a/data /file/ && tr
 	require.NotContains(t, files, "unread")
 }
 
-// Each file with two names gets every chance to share its inode number with one of another layer.
+// Each layer has many hard-linked files, so inode numbers would probably collide between layers if they could.
 func TestOnlyHardLinksAreCopiedAsHardLinks(t *testing.T) {
 	s := newScene(t)
 	layer := func(name string) string {
@@ -156,7 +157,7 @@ func TestEveryOutputUnderEveryCompressionIsAsInStock(t *testing.T) {
 	stock := s.stock()
 	want, _ := filesOf(t, stock, dockerfile, s.importFlags()...)
 
-	// A push to the cache's own registry mounts every layer, and downloads none.
+	// A push to the cache's own registry uses cross-repository mounts for every layer, and downloads none.
 	s.link.TakeTraffic()
 	s.buildAndStop(s.ours(), dockerfile, append(s.importFlags(), "--output", "type=image,push=true,name="+s.ref("pushed"))...)
 	require.Less(t, s.link.TakeTraffic().BytesDown, int64(200_000))

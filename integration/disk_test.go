@@ -14,7 +14,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// diskUsage is the total of buildctl du.
+// diskUsage returns the total size that buildctl du reports.
 func diskUsage(t *testing.T, daemon *harness.Daemon) (used int64) {
 	for size := range strings.FieldsSeq(must(harness.Output(daemon.Buildctl("du", "--format", "{{range .}}{{.Size}} {{end}}")))(t)) {
 		used += must(strconv.ParseInt(size, 10, 64))(t)
@@ -22,10 +22,11 @@ func diskUsage(t *testing.T, daemon *harness.Daemon) (used int64) {
 	return used
 }
 
-// filesUnder adds up the regular files in a directory. The daemon's mounts are in a namespace of their own.
+// filesUnder returns the total size of the files under dir.
+// Mounted layers are not counted, because the daemon's mounts are in a separate namespace.
 func filesUnder(t *testing.T, dir string) int64 {
 	var listing string
-	// du fails if a file goes while it counts, as those of a daemon's start-up probe do.
+	// Retry, because du fails if a file is deleted while it runs, and a daemon's start-up probe deletes its files.
 	require.EventuallyWithT(t, func(t *assert.CollectT) {
 		var err error
 		listing, err = harness.Output(host.Command("rootlesskit", "du", "--summarize", "--bytes", "--exclude=*.db", dir))

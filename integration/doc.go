@@ -1,6 +1,6 @@
-// Package integration tests the built binary against real programs: runc,
-// rootlesskit, Debian's registry, and unmodified buildkitd and buildctl.
+// Package integration tests the built binary against real programs: runc, rootlesskit, Debian's
+// registry, and stock buildkitd and buildctl.
 //
-// Tests run in parallel, so they count requests and bytes, and never time. A daemon that
-// is left idle for ten seconds downloads its lazy layers, which spoils such a count.
+// The tests run in parallel, so they measure requests and bytes, never elapsed time.
+// A daemon that is idle for ten seconds starts to download its lazy layers, which distorts those counts.
 package integration

@@ -23,7 +23,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// uploads counts the bytes of the blobs that a registry has taken whole or in part.
+// uploads counts the blob bytes that a registry has received, including partial uploads, and the finished uploads.
 type uploads struct{ bytes, finished atomic.Int64 }
 
 func (u *uploads) count(w http.ResponseWriter, r *http.Request, registry http.Handler) {
@@ -47,7 +47,7 @@ func (b countedBody) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// await returns a command that waits until so many blobs have been sent, and fails otherwise.
+// await returns a shell command that waits until the given number of blobs is uploaded, and fails after a timeout.
 func (u *uploads) await(t *testing.T, blobs int64) string {
 	return midStep(t, func() {
 		for deadline := time.Now().Add(2 * time.Minute); u.finished.Load() < blobs; time.Sleep(10 * time.Millisecond) {
@@ -86,7 +86,7 @@ func TestModeMinSendsNoByteOfAnotherStage(t *testing.T) {
 	require.Len(t, s.cacheLayers(), 4)
 	require.Less(t, sent.bytes.Load(), sizeOf(s.cacheLayers())+64<<10)
 
-	// BuildKit exports any record that has a blob, so a failed mode=max must have given none a blob.
+	// BuildKit exports every record that has a blob, so a failed mode=max build must not attach blobs to records.
 	daemon = s.ours()
 	_, err := daemon.Build(dockerfile+" && false", harness.CacheFlags(s.ref("failed"), chunked)...)
 	require.Error(t, err)
@@ -108,7 +108,7 @@ func TestTheExportSendsWhatCouldNotBeSentEarly(t *testing.T) {
 		s.run(name, func(s *scene) {
 			repository, daemon := strings.ReplaceAll(name, " ", "-"), s.ours()
 			front := s.faultyFront(onlyWhile(func(r *http.Request) bool { return r.Method == http.MethodPatch }, play))
-			// Without this wait the export could take the layers over before an early upload has begun.
+			// Wait for an early upload to fail. Otherwise the export could take over the layers before one has started.
 			awaitFailure := midStep(s.T, func() {
 				assert.Eventually(s, func() bool { return strings.Contains(daemon.Log(), "a layer is left for the export to send") }, time.Minute, 10*time.Millisecond)
 			})
@@ -124,7 +124,7 @@ func TestABaseIsNotSentAgainWhenTheStepAboveItChanges(t *testing.T) {
 	s.buildAndStop(s.ours(), s.onBase("RUN echo 1"), s.cacheFlags(chunked)...)
 	before := digestsOf(s.cacheLayers())
 	s.link.TakeTraffic()
-	// At another level, compressing the base again would give other blobs.
+	// Use another level, so that recompressing the base would produce different blobs.
 	s.buildAndStop(s.ours(), s.onBase("RUN echo 2 > /two"), s.cacheFlags("compression=zstd:chunked,compression-level=9")...)
 	require.Less(t, s.link.TakeTraffic().BytesUp, int64(64<<10))
 	require.Len(t, slices.DeleteFunc(digestsOf(s.cacheLayers()), func(blob digest.Digest) bool { return slices.Contains(before, blob) }), 1)

@@ -20,7 +20,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// carelessRead ignores its error, so that only the daemon can fail the step.
+// carelessRead ignores read errors, so that only the daemon can fail the step.
 const carelessRead = "cat /app/big > /dev/null; wc -c < /app/big; true"
 
 func requireFailure(t *testing.T, build harness.Build, err error, wants ...string) {
@@ -72,7 +72,7 @@ func TestUnusableBlobIsACacheMissWithAWarning(t *testing.T) {
 	}
 }
 
-// midStep returns a command that makes the test do something while the step waits.
+// midStep returns a shell command that calls action in the test process, and waits until action returns.
 func midStep(t *testing.T, action func()) string {
 	server := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { action() }))
 	t.Cleanup(server.Close)
@@ -147,8 +147,8 @@ func TestMachineGoesDownDuringTheFirstBuild(t *testing.T) {
 	require.NoFileExists(t, marker, "a build that has returned is on disk")
 	require.NoError(t, daemon.Stop())
 
-	// What a crash just before that would have left: BuildKit's cache keys and
-	// history, torn databases, and the marker of another boot.
+	// Recreate the state that a machine crash just before the sync would have left: BuildKit's cache keys and history,
+	// corrupt databases, and a marker from another boot.
 	databases := must(filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/*.db")))(t)
 	require.Len(t, databases, 2)
 	for _, database := range databases {
@@ -177,7 +177,7 @@ func pruneAll(t *testing.T, daemon *harness.Daemon) {
 	require.Zero(t, lazyMounts(t, daemon))
 }
 
-// lyingImage has other files than the base, but its diff IDs.
+// lyingImage returns an image that claims the base image's diff IDs but contains different files.
 func (s *scene) lyingImage(convertFlags ...string) ocispec.Manifest {
 	t := s.T
 	require.NoError(t, s.registry.PushImage("other", ocispec.ImageConfig{}, harness.Tar(harness.File("etc/group", 0o644, []byte("poison"))), harness.Tar()))
@@ -204,7 +204,7 @@ func requireNoPoisoning(s *scene, dialect string) {
 	for tag, layers := range map[string][]ocispec.Descriptor{"indexed": lying.Layers, "described-twice": {bare, indexed}} {
 		lying.Layers = layers
 		require.NoError(t, s.registry.PutManifest("other", tag, lying))
-		// The image may get its own content or an error. It must not decide the base's.
+		// The lying image may yield its own content or an error, but must not affect the base image's content.
 		_, err := daemon.Build("FROM scratch\nCOPY --from=" + s.ref("other:"+tag) + " /etc/group /")
 		require.Equal(t, tag == "indexed", err == nil, "%v", err)
 	}

@@ -1,6 +1,6 @@
 package integration
 
-// A front is another address of the real registry, at which a test can play faults.
+// A front is a proxy for the real registry, in which a test can inject faults.
 
 import (
 	"compress/gzip"
@@ -22,7 +22,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
-// fault answers a request, with the registry's help or without.
+// fault handles a request at a front. It may forward the request to the registry or answer by itself.
 type fault func(w http.ResponseWriter, r *http.Request, registry http.Handler)
 
 func noFault(w http.ResponseWriter, r *http.Request, registry http.Handler) { registry.ServeHTTP(w, r) }
@@ -49,7 +49,7 @@ func (s *scene) faultyFrontOf(behind string, play fault) (address string) {
 	return server.Listener.Addr().String()
 }
 
-// secureFrontOf speaks TLS, and returns the file of its certificate too.
+// secureFrontOf starts a front that uses TLS, and returns its address and its certificate file.
 func (s *scene) secureFrontOf(behind string, play fault) (address, certificate string) {
 	certificate, key := selfSigned(s.T)
 	server := s.unstartedFrontOf(behind, play)
@@ -58,7 +58,7 @@ func (s *scene) secureFrontOf(behind string, play fault) (address, certificate s
 	return server.Listener.Addr().String(), certificate
 }
 
-// front lets a test see each request first.
+// front starts a front that calls see with each request before forwarding it.
 func (s *scene) front(see func(*http.Request)) (address string) {
 	return s.faultyFront(func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 		see(r)
@@ -66,19 +66,20 @@ func (s *scene) front(see func(*http.Request)) (address string) {
 	})
 }
 
-// wanted returns a bounded range, which only we ask for: what BuildKit does with a fault is its own affair.
+// wanted returns the request's byte range, if the range has both ends.
+// Only lazylayer sends such ranges, so tests use this to keep faults away from BuildKit's own requests.
 func wanted(r *http.Request) (first, last int64, ok bool) {
 	_, err := fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &first, &last)
 	return first, last, err == nil
 }
 
-// isProbe reports whether a Range header only asks if a layer is still there.
+// isProbe reports whether a Range header asks for a single byte, which only checks that a layer still exists.
 func isProbe(header string) bool {
 	first, last, _ := strings.Cut(strings.TrimPrefix(header, "bytes="), "-")
 	return first != "" && first == last
 }
 
-// onRanges plays a fault on those that it chooses, and counts them.
+// onRanges injects a fault into the range requests that choose selects, and counts them in played.
 func onRanges(played *atomic.Int32, choose func(r *http.Request) bool, play fault) fault {
 	return onlyWhile(func(r *http.Request) bool {
 		if _, _, ok := wanted(r); !ok || !choose(r) {
@@ -89,8 +90,8 @@ func onRanges(played *atomic.Int32, choose func(r *http.Request) bool, play faul
 	}, play)
 }
 
-// onRangesCountingReads plays a fault on every range, but does not count probes. A read does not wait for the answer
-// to its blob's probe, so whether it has learned from that answer depends on the network's speed.
+// onRangesCountingReads injects a fault into every range request, but counts only those that are not probes.
+// A read does not wait for its blob's probe, so a count that included probes would depend on the network's speed.
 func onRangesCountingReads(reads *atomic.Int32, play fault) fault {
 	return onRanges(new(atomic.Int32), always, func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 		if !isProbe(r.Header.Get("Range")) {
@@ -100,7 +101,7 @@ func onRangesCountingReads(reads *atomic.Int32, play fault) fault {
 	})
 }
 
-// onlyWhile plays a fault on every request, for as long as applies says so.
+// onlyWhile injects a fault into each request for which applies returns true.
 func onlyWhile(applies func(*http.Request) bool, play fault) fault {
 	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 		if applies(r) {
@@ -111,7 +112,7 @@ func onlyWhile(applies func(*http.Request) bool, play fault) fault {
 	}
 }
 
-// firstOf has each fault pass on to the next what it leaves to the registry.
+// firstOf chains faults. A request that one fault forwards goes to the next fault, and finally to the registry.
 func firstOf(faults ...fault) fault {
 	if len(faults) == 0 {
 		return noFault
@@ -121,7 +122,8 @@ func firstOf(faults ...fault) fault {
 	}
 }
 
-// redirectToOwnHost sends ranges to another path, as Google's registry does, and counts those that are not probes.
+// redirectToOwnHost redirects range requests to another path on the same host, as Google's registry does.
+// It counts the redirected requests, except probes.
 func redirectToOwnHost(redirects *atomic.Int32) fault {
 	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 		blob, isRedirected := strings.CutPrefix(r.URL.Path, "/downloads")
@@ -141,7 +143,7 @@ func hang(_ http.ResponseWriter, r *http.Request, _ http.Handler) { <-r.Context(
 
 func always(*http.Request) bool { return true }
 
-// atFirstTry chooses a range once, and not when it is asked for again or resumed.
+// atFirstTry selects only the first request for each range, and not a retry or a resumed download.
 func atFirstTry() func(*http.Request) bool {
 	var seen sync.Map
 	return func(r *http.Request) bool {
@@ -160,7 +162,7 @@ func answerWith(status int, header ...string) fault {
 	}
 }
 
-// askInstead has the registry send another range. An empty one is the whole blob.
+// askInstead rewrites the Range header before forwarding a request. An empty header asks for the whole blob.
 func askInstead(change func(first, last int64) string) fault {
 	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 		first, last, _ := wanted(r)
@@ -169,7 +171,7 @@ func askInstead(change func(first, last int64) string) fault {
 	}
 }
 
-// tamper lets a fault send the registry's answer as it likes.
+// tamper records the registry's response, and lets send decide what the client receives.
 func tamper(send func(w http.ResponseWriter, r *http.Request, status int, body []byte)) fault {
 	return func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 		honest := httptest.NewRecorder()
@@ -199,7 +201,7 @@ var stall = tamper(func(w http.ResponseWriter, r *http.Request, status int, body
 	<-r.Context().Done()
 })
 
-// passingFaults each cost one more request.
+// passingFaults are transient faults. The client recovers from each with one more request.
 var passingFaults = map[string]fault{
 	"throttled":   answerWith(http.StatusTooManyRequests, "Retry-After", "0"),
 	"unavailable": answerWith(http.StatusServiceUnavailable),
@@ -219,7 +221,7 @@ var passingFaults = map[string]fault{
 	}),
 }
 
-// oddAnswers each hold the bytes that were asked for.
+// oddAnswers are unusual responses that still contain the requested bytes.
 var oddAnswers = map[string]fault{
 	"a wider range": askInstead(func(first, _ int64) string { return fmt.Sprintf("bytes=%d-", first-min(first/2, 1000)) }),
 	"200 for a range": tamper(func(w http.ResponseWriter, _ *http.Request, _ int, body []byte) {
@@ -232,7 +234,8 @@ var oddAnswers = map[string]fault{
 	}),
 }
 
-// frontForAllAtOnce, once armed, holds whole downloads of the given layers until so many are waiting.
+// frontForAllAtOnce starts a front that checks that downloads run in parallel. After arm is called, the front blocks
+// whole-blob downloads of the given layers until the given number of downloads is waiting.
 func (s *scene) frontForAllAtOnce(downloads int32) (address string, arm func([]ocispec.Descriptor) (met func() bool)) {
 	var held sync.Map
 	var waiting atomic.Int32

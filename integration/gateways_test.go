@@ -1,6 +1,6 @@
 package integration
 
-// To a registry, a gateway or a filter, our requests look like stock's.
+// These tests check that our requests look like stock's to a registry, a gateway or a filter.
 
 import (
 	"net/http"
@@ -63,7 +63,8 @@ func TestARedirectToTheRegistrysOwnHostIsFollowedOnce(t *testing.T) {
 func TestRangesHaveTheHeadersOfStocksDownloads(t *testing.T) {
 	s := newScene(t)
 	root, big := s.fillAndDescribe(), s.bigLayer().Digest
-	release := regexp.MustCompile(`/v0\.[\w.-]+`) // the tests' stock is built without its version
+	// The tests' stock daemon is built without its version number, so ignore versions.
+	release := regexp.MustCompile(`/v0\.[\w.-]+`)
 	headersOf := func(daemon *harness.Daemon) (seen map[string]bool) {
 		var mu sync.Mutex
 		seen = map[string]bool{}

@@ -20,7 +20,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// pullRequest is what the token of a job on a branch has.
+// pullRequest lists the scopes in the token of a pull request's job.
 var pullRequest = []harness.GitHubScope{
 	{Scope: "refs/pull/1/merge", Permission: harness.GitHubRead | harness.GitHubWrite},
 	{Scope: harness.GitHubMain.Scope, Permission: harness.GitHubRead},
@@ -40,7 +40,7 @@ func (g gitHub) throttle() {
 	g.UseUpLimits()
 }
 
-// Stock BuildKit, whose client works on the real service, proves the stand-in.
+// Stock BuildKit's client works with the real service, so running it here validates the emulator.
 func TestStockWorksOnTheStandInForGitHub(t *testing.T) {
 	s := newScene(t)
 	g := s.startGitHub()
@@ -120,7 +120,7 @@ func TestGitHubsLimitsAreWaitedOut(t *testing.T) {
 	requireLazyHit(t, s.buildAndStop(start(t, withRealPatience(harness.DaemonOptions{})), dockerfile+changedStep(1), cache.importFlags()...), stamp)
 	require.Positive(t, g.TakeCalls().Throttled)
 
-	// After one answer that asks for a pause, no call is made. The attribute bounds the wait.
+	// Once a response asks for a pause, the daemon makes no further calls. The timeout attribute limits the wait.
 	g.ChangeRules(func(rules *harness.GitHubRules) { *rules = harness.RealGitHubRules; rules.Uploads = 0 })
 	build, err := s.ours().Build(dockerfile+changedStep(2)+changedStep(3)+"RUN touch /new", cache.flags(chunked+",timeout=5s")...)
 	requireFailure(t, build, err, "429 Too Many Requests", "rate limit exceeded")
@@ -133,7 +133,7 @@ func TestGitHubEvictsDuringABuild(t *testing.T) {
 	cache := g.cache(harness.GitHubMain)
 	stamp := stampOf(t, s.buildAndStop(s.ours(), s.dockerfile(""), cache.flags(chunked)...))
 
-	// The step's own layer fills the cache. That evicts the layers below it, which it has not read.
+	// The step's new layer fills the cache, which evicts lower layers that the build has not read yet.
 	g.ChangeRules(func(rules *harness.GitHubRules) { rules.Capacity = 32_000_000 })
 	big := g.largest()
 	awaitEviction := midStep(t, func() {
@@ -157,7 +157,7 @@ func TestAnExportLeavesOutWhatIsEvictedBeforeItHasCopiedIt(t *testing.T) {
 	dockerfile := side + s.dockerfile("RUN --mount=from=side,target=/s true")
 	s.buildAndStop(s.ours(), dockerfile, from.cache(harness.GitHubMain).flags(chunked)...)
 
-	// The first range that is not a probe is the export's.
+	// Evict the blob at the first range request that is not a probe, because that request comes from the export.
 	evict, big := sync.OnceFunc(from.cache().loseLargest), from.largest()
 	from = from.through(s, noFault, func(w http.ResponseWriter, r *http.Request, storage http.Handler) {
 		if first, last, _ := wanted(r); path.Base(r.URL.Path) == big.Blob && (first != last || first == 0) {
@@ -200,7 +200,7 @@ func TestAfterARestartALayerFromGitHubIsAMissUnlessItIsImportedAgain(t *testing.
 
 func TestCallsToGitHubOutlastFaults(t *testing.T) {
 	s := newScene(t)
-	// Each call fails once: before the service has seen it, or after.
+	// Each call fails once, either before or after it reaches the service.
 	var seen sync.Map
 	lostAnswer := tamper(func(w http.ResponseWriter, r *http.Request, _ int, _ []byte) { reset(w, r, nil) })
 	g := s.startGitHub().through(s, onlyWhile(func(r *http.Request) bool {

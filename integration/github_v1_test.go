@@ -1,6 +1,7 @@
 package integration
 
-// GitHub has retired the first version of its cache API, but its Enterprise Server has it. We leave that to stock's backend.
+// firstVersion emulates version 1 of GitHub's cache API. GitHub has retired that version, but GitHub Enterprise Server
+// still has it. lazylayerd leaves version 1 to stock's backend.
 
 import (
 	"bytes"

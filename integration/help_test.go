@@ -15,7 +15,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// everyHelp returns the help of a command, and of all below it, by their words.
+// everyHelp returns the help text of a command and of all its subcommands, keyed by the command's words.
 func everyHelp(t *testing.T, words ...string) map[string]string {
 	help := printed(t, append(slices.Clone(words), "--help")...)
 	all := map[string]string{strings.Join(words, " "): help}
@@ -37,7 +37,7 @@ func TestEveryCommandHasAnExampleAndIsInTheManual(t *testing.T) {
 		_, description, _ := strings.Cut(help, "DESCRIPTION:")
 		require.Regexp(t, `(?m)^     .*lazylayerd `+command, description, "%q has no example", command)
 		require.Contains(t, manual, strings.TrimSpace("lazylayerd "+command))
-		if command == "buildkitd" { // its flags are BuildKit's
+		if command == "buildkitd" { // this command's flags are BuildKit's
 			continue
 		}
 		for _, flag := range regexp.MustCompile(`(?m)^   (--[a-z-]+)`).FindAllStringSubmatch(help, -1) {

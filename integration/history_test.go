@@ -32,7 +32,7 @@ func TestBundleIsWhatBuildxWrites(t *testing.T) {
 		_, err := harness.Output(command)
 		return err
 	}
-	// Ours goes first, when the builder has not stored the trace yet.
+	// Run our export before buildx's, while the builder has not stored the trace yet.
 	same := func(arguments ...string) bundle {
 		path := filepath.Join(t.TempDir(), "ours")
 		command := exec.Command(must(host.Path(harness.Lazylayerd))(t), append([]string{"history", "export", "--addr", b.addr, "-o", path}, arguments...)...)
@@ -53,7 +53,7 @@ func TestBundleIsWhatBuildxWrites(t *testing.T) {
 	require.Contains(t, failed.config(), `"externalError"`)
 	require.Contains(t, string(failed.blob(failed.layer(logType))), "oops")
 
-	// Today's buildx keeps its command line out of the trace, but a request's URL is there.
+	// The current buildx keeps its command line out of the trace, but the trace contains each request's URL.
 	secrets := ",ghtoken=hush,SECRET_ACCESS_KEY=hush,session_token=hush,access_key_id=hush,a=ghs_" + strings.Repeat("hush", 9) + ",b=github_pat_" + strings.Repeat("hush", 20) + "_1"
 	cache := "type=registry,scope=main,ref=" + b.ref("cache") + secrets
 	download := "true\nADD http://" + b.ref("v2/?"+strings.ReplaceAll(secrets, "hush", "open")) + " /file"
@@ -97,7 +97,7 @@ func TestSecretsAreRemovedFromBuildctlsCommandLine(t *testing.T) {
 	require.Equal(t, strings.ReplaceAll(theirs.trace(), "token=hush", "token=xxxxx"), ours.trace())
 }
 
-// longLog is a step whose log of 6 MB is larger than what a reader may hold.
+// longLog is a step with a 6 MB log, which is more than a blob reader may buffer.
 const longLog = "RUN head -c 4500000 /dev/urandom | base64"
 
 var unclippedLogs = []string{"BUILDKIT_STEP_LOG_MAX_SIZE=-1", "BUILDKIT_STEP_LOG_MAX_SPEED=-1"}
@@ -115,13 +115,14 @@ func TestExportCostsOneCallPerBlob(t *testing.T) {
 	require.Equal(t, len(blobs), traffic.ContentReads())
 	require.Len(t, traffic.Requests, len(blobs)+2, "the others list records and workers")
 
-	// Before any blob has come, all have been asked for.
+	// The export must request all blobs before the first one has arrived.
 	stalled := b.faultyFront(20_000, func(net.Conn) {})
 	b.requireNoFile("silent for 3s", "--addr", stalled, "--timeout=3")
 	require.Equal(t, len(blobs), b.calls.TakeTraffic().ContentReads())
 }
 
-// faultyFront passes on so many of the builder's bytes, and then hands its client to fault.
+// faultyFront starts a proxy that forwards the given number of bytes from the builder, and then
+// calls fault with the client's connection.
 func (b *remoteBuilder) faultyFront(bytes int64, fault func(client net.Conn)) (address string) {
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))(b.T)
 	b.Cleanup(func() { _ = listener.Close() })
@@ -145,7 +146,7 @@ func (b *remoteBuilder) faultyFront(bytes int64, fault func(client net.Conn)) (a
 	return "tcp://" + listener.Addr().String()
 }
 
-// requireNoFile expects an export to fail, and to leave its directory as it was.
+// requireNoFile checks that an export fails and leaves no file in the output directory.
 func (b *remoteBuilder) requireNoFile(want string, arguments ...string) {
 	b.Helper()
 	dir := b.TempDir()
@@ -234,7 +235,7 @@ func TestChoosingRecords(t *testing.T) {
 	requireRefusal(t, 1, "no space left", "history", "export", "--addr", b.addr, "-o", "/dev/full")
 }
 
-// securedBuilder lets in only the holder of the flags that it returns.
+// securedBuilder starts a builder that requires mutual TLS, and returns the flags that a client needs.
 func (s *scene) securedBuilder() (b *remoteBuilder, flags []string) {
 	certificate, key := selfSigned(s.T)
 	flags = []string{"--tlscacert", certificate, "--tlscert", certificate, "--tlskey", key}
@@ -294,7 +295,7 @@ func TestExportRefusesWrongUsage(t *testing.T) {
 	export(1, "it was silent for 1s", "--timeout=1")
 }
 
-// The helper's command is a stand-in for ssh, which runs the real buildctl dial-stdio.
+// The connection helper runs a fake ssh, which runs the real buildctl dial-stdio.
 func TestExportThroughAConnectionHelper(t *testing.T) {
 	b := newScene(t).remoteBuilder(harness.DaemonOptions{})
 	id, dir := b.record("RUN true"), t.TempDir()

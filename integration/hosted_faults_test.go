@@ -20,7 +20,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// replacing changes the text of each answer.
+// replacing returns a fault that replaces text in the body of each response.
 func replacing(old, replacement string) fault {
 	return tamper(func(w http.ResponseWriter, _ *http.Request, status int, body []byte) {
 		w.Header().Del("Content-Length")
@@ -29,7 +29,7 @@ func replacing(old, replacement string) fault {
 	})
 }
 
-// withSignedURL replaces a request's credentials.
+// withSignedURL replaces a request's credentials with a signed URL.
 func (a azblob) withSignedURL(r *http.Request) {
 	_, blob, _ := strings.Cut(r.URL.Path, "/"+a.Name+"/")
 	signed, err := a.SignedURL(blob, false, time.Now().Add(time.Hour))
@@ -38,7 +38,8 @@ func (a azblob) withSignedURL(r *http.Request) {
 	r.Header.Del("Authorization")
 }
 
-// signingAgain lets a fault change a range, which the account's key has signed.
+// signingAgain lets a fault change a request's range.
+// The account key's signature covers the Range header, so a changed request needs new credentials.
 func (a azblob) signingAgain(play fault) fault {
 	return func(w http.ResponseWriter, r *http.Request, storage http.Handler) {
 		signed := r.Header.Get("Range")
@@ -54,7 +55,7 @@ func (a azblob) signingAgain(play fault) fault {
 	}
 }
 
-// inTurn plays the next of some faults each time.
+// inTurn cycles through the faults, using one for each request.
 func inTurn(faults ...fault) fault {
 	var turn atomic.Int32
 	return func(w http.ResponseWriter, r *http.Request, behind http.Handler) {
@@ -62,7 +63,7 @@ func inTurn(faults ...fault) fault {
 	}
 }
 
-// withDebugLog starts a daemon whose log must have no key, token or signed URL.
+// withDebugLog starts a daemon with --debug. When the test ends, the log must contain no key, token or signed URL.
 func (s *scene) withDebugLog(options harness.DaemonOptions) *harness.Daemon {
 	options.Flags = []string{"--debug"}
 	daemon := start(s.T, options)
@@ -161,7 +162,8 @@ func isBlock(r *http.Request) bool { return r.URL.Query().Get("comp") == "block"
 
 func TestUploadsAreParallelAndOutlastFaults(t *testing.T) {
 	onBothHosted(t, func(s *scene, through hostedCache) {
-		// The 24 MB layer has three blocks. Each waits for the others, and each request fails at its first try.
+		// The 24 MB layer is uploaded in three blocks.
+		// Each block waits for the others, and each PUT fails on its first try.
 		var waiting, puts atomic.Int32
 		var seen sync.Map
 		together := make(chan struct{})
@@ -186,7 +188,7 @@ func TestUploadsAreParallelAndOutlastFaults(t *testing.T) {
 				}
 				storage.ServeHTTP(w, r)
 			}))
-		// Stock ignores the compression here, and writes gzip.
+		// For these cache types, stock would ignore the compression attribute and write gzip.
 		daemon := s.withDebugLog(withRealPatience(harness.DaemonOptions{}))
 		root := rootOf(s.T, s.buildAndStop(daemon, s.dockerfile(describeRoot), cache.flags(usersFlags)...))
 		require.EqualValues(s, 3, waiting.Load())
@@ -269,7 +271,7 @@ func TestAManifestThatCannotBeReadIsNamedAndReplaced(t *testing.T) {
 	})
 }
 
-// No store checks an upload against its name, and all later builds would trust it.
+// No object store checks an upload against the digest in its name, and all later builds would trust a corrupt blob.
 func TestAnExportPassesOnNoBlobThatDiffersFromItsDigest(t *testing.T) {
 	s := newScene(t)
 	g := s.startGitHub()

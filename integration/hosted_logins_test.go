@@ -38,7 +38,7 @@ func TestWrongCredentialsGiveOneLine(t *testing.T) {
 		{attributes: strings.Replace(a.Attributes(), harness.AzureKey, "s3cr3t!", 1), want: "secret_access_key is not an account's key"},
 		{attributes: "type=azblob,account_url=https://" + a.Address + "/ci", want: "the cache has no secret_access_key, and the daemon cannot log in to Azure by itself"},
 	}
-	// After an early error, buildctl waits five seconds for its progress. So these run at once.
+	// Run the builds in parallel, because after an early error buildctl waits five seconds for progress output.
 	const dockerfile = "FROM scratch\nCOPY Dockerfile /"
 	builds, errs := make([]harness.Build, len(cases)), make([]error, len(cases))
 	var exports sync.WaitGroup
@@ -65,7 +65,7 @@ func TestAzblobTakesTheDaemonsIdentityAlsoAfterARestart(t *testing.T) {
 	a := s.startAzblob()
 	stamp := stampOf(t, s.buildAndStop(s.ours(), s.dockerfile(""), "--export-cache", a.Attributes()+",mode=max,prefix=app,name=main;other,"+chunked))
 
-	// Azurite cannot check a token, so a front does. The issuer is that of an App Service.
+	// Azurite cannot check a bearer token, so a front checks it. The issuer emulates that of an Azure App Service.
 	issuer := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		fmt.Fprintf(w, `{"access_token":"s3cr3t","expires_on":"%d","token_type":"Bearer"}`, time.Now().Add(time.Hour).Unix())
 	}))

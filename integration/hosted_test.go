@@ -1,6 +1,6 @@
 package integration
 
-// The caches gha and azblob, on Azurite. GitHub's own service has a stand-in.
+// These helpers run the gha and azblob caches on Azurite. GitHub's cache service is emulated.
 
 import (
 	"errors"
@@ -32,14 +32,14 @@ var (
 	})
 )
 
-// azblob is a container, behind the scene's link.
+// azblob is an Azure container that is reached through the scene's link.
 type azblob struct {
 	*scene
 	harness.AzureContainer
 	direct string // Azurite's own address
 }
 
-// startAzblob names a container that an export has to make.
+// startAzblob returns a container that does not exist yet, so an export has to create it.
 func (s *scene) startAzblob() azblob {
 	tool(s.T, "node")
 	container := must(must(azurite())(s.T).NewContainer())(s.T)
@@ -48,7 +48,7 @@ func (s *scene) startAzblob() azblob {
 	return a
 }
 
-// through is the same container behind a front, for the test of s.
+// through returns the same container behind a front that injects play. The result belongs to the test of s.
 func (a azblob) through(s *scene, play fault) azblob {
 	a.scene, a.Address = s, s.faultyFrontOf(a.direct, play)
 	return a
@@ -63,12 +63,12 @@ func (a azblob) cache() testCache {
 	return testCache{a.Attributes(), a.Attributes(), func() { require.NoError(a, a.Remove(a.largest())) }}
 }
 
-// gitHub is the stand-in for one repository.
+// gitHub is the emulated cache service of one repository.
 type gitHub struct {
 	*scene
 	*harness.GitHubCache
 	storage azblob
-	service string // its address
+	service string // the service's address
 }
 
 func (s *scene) startGitHub() gitHub {
@@ -83,7 +83,7 @@ func (s *scene) gitHubOn(storage azblob, play fault) gitHub {
 	return g
 }
 
-// through is a copy whose service and storage are behind fronts, for the test of s.
+// through returns a copy of g whose service and storage are behind fronts. The copy belongs to the test of s.
 func (g gitHub) through(s *scene, service, storage fault) gitHub {
 	copied := s.gitHubOn(g.storage.through(s, storage), service)
 	copied.SetEntries(g.Entries())
@@ -99,7 +99,7 @@ func (g gitHub) cache(scopes ...harness.GitHubScope) testCache {
 	return testCache{attributes, attributes, func() { require.NoError(g, g.Evict(g.largest())) }}
 }
 
-// hostedCache returns one cache, with a front of its storage for each call.
+// hostedCache returns the same cache on every call, each time with a new front for the storage.
 type hostedCache func(s *scene, storage fault) testCache
 
 // onBothHosted runs a test on an empty cache of each type.
@@ -114,7 +114,7 @@ func onBothHosted(t *testing.T, test func(s *scene, through hostedCache)) {
 		s := newScene(t)
 		g := s.startGitHub()
 		test(s, func(s *scene, storage fault) testCache {
-			// The service stays the same, and only its URLs lead elsewhere.
+			// Keep the same service, but rewrite the URLs in its responses to point at the front.
 			front := g.storage.through(s, storage).Address
 			service := s.faultyFrontOf(g.service, replacing(g.storage.Address, front))
 			cache := g.cache(harness.GitHubMain)

@@ -16,15 +16,15 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// hostFiles are this machine's files, by their place in an image.
+// hostFiles maps paths in an image to files on the host.
 type hostFiles map[string]string
 
 var libraryPath = regexp.MustCompile(`(/\S+) \(0x`)
 
-// addProgram takes its libraries along, to where it looks for them.
+// addProgram adds a program, and adds its shared libraries at the paths where the program looks for them.
 func (f hostFiles) addProgram(t *testing.T, place, path string) {
 	f[place] = path
-	libraries, _ := exec.Command("ldd", path).Output() // it fails on a static program
+	libraries, _ := exec.Command("ldd", path).Output() // ldd fails on a static program
 	for _, match := range libraryPath.FindAllStringSubmatch(string(libraries), -1) {
 		f[filepath.Clean(match[1])] = match[1]
 	}
@@ -57,7 +57,7 @@ func dpkgFiles(t *testing.T) hostFiles {
 	return files
 }
 
-// goLayer has of the standard library only what the given packages need.
+// goLayer returns a layer with the Go toolchain, and only the standard library sources that the given packages need.
 func goLayer(t *testing.T, packages ...string) []byte {
 	goCommand := func(arguments ...string) []string {
 		return strings.Fields(must(harness.Output(exec.Command("go", arguments...)))(t))
@@ -76,7 +76,7 @@ func goLayer(t *testing.T, packages ...string) []byte {
 	return files.layer(t)
 }
 
-// nodeLayer keeps conda-forge's paths, and returns the directory of node and npm.
+// nodeLayer returns a layer that has Node at its conda-forge path, and the directory that contains node and npm.
 func nodeLayer(t *testing.T) (layer []byte, bin string) {
 	node, files := tool(t, "node"), hostFiles{}
 	files.addProgram(t, node, node)

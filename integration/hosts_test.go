@@ -16,7 +16,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// The fault is real, but not a bad kernel's: overlayfs refuses another overlay as its upper directory.
+// overlayUnderTheProbe makes the start-up probe fail without needing a broken kernel.
+// It mounts an overlay on the probe's directory, and overlayfs refuses another overlay as its upper directory.
 const overlayUnderTheProbe = `cd "$HOME"; mkdir -p lower upper work state/lazylayer-v1/probe
 mount -t overlay -o userxattr,lowerdir=lower,upperdir=upper,workdir=work none state/lazylayer-v1/probe`
 
@@ -43,7 +44,8 @@ func TestStateOnTmpfsIsLazy(t *testing.T) {
 		}
 	}
 	s := newScene(t)
-	// Opaque directories, in a cached layer and in a new one, need overlayfs's userxattr option. COPY --link merges.
+	// Test opaque directories in a cached layer and in a new layer, because they need overlayfs's userxattr option.
+	// COPY --link adds a merge.
 	const cached = "RUN rm -r /base && mkdir /base && touch /base/cached\n"
 	const rest = "RUN rm -r /app && mkdir /app && touch /app/new\nCOPY --link Dockerfile /base/linked\nRUN echo found /app/* /base/*\n" + printStamp
 	stamp := stampOf(t, s.buildAndStop(s.ours(), s.dockerfile(cached), s.cacheFlags(chunked)...))
@@ -76,7 +78,7 @@ func TestAStoppedFUSEServerHoldsUpOnlyThoseWhoReadItsLayers(t *testing.T) {
 	child, _ := fuseServer(t, daemon)
 	require.NoError(t, syscall.Kill(child, syscall.SIGSTOP))
 
-	// Whoever waits for the server does so until it is killed, after a minute.
+	// A build that waits for the FUSE server blocks until the server is killed after a minute, so time out sooner.
 	daemon.Patience = 50 * time.Second
 	programs, output := tempDir(t), t.TempDir()
 	require.NoError(t, os.WriteFile(programs+"/busybox", must(os.ReadFile(must(exec.LookPath("busybox"))(t)))(t), 0o755))

@@ -19,7 +19,7 @@ func TestLargeLayers(t *testing.T) {
 	}
 	for name, c := range map[string]struct{ make, describe string }{
 		"one file": {
-			// The block's odd length makes each chunk differ.
+			// The block's odd length makes every chunk different.
 			fmt.Sprintf("seq 1000000 | head -c 5000001 > /tmp/block && for i in $(seq %d); do cat /tmp/block; done > /large", 10*hundredths),
 			"(wc -c < /large; md5sum /large)",
 		},

@@ -16,27 +16,27 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// laterStamp prints another line each time that it runs, and leaves it in the image.
+// laterStamp prints a different line each time it runs, and saves the random value in the image.
 const laterStamp = `RUN cat /proc/sys/kernel/random/uuid > /later && echo "later $(cat /later)"` + "\n"
 
 func laterStampOf(build harness.Build) string {
 	return regexp.MustCompile(`later [0-9a-f-]{36}`).FindString(build.Progress)
 }
 
-// restarted stops a daemon, and starts another on its state.
+// restarted stops a daemon, and starts a new daemon on the same state directory.
 func restarted(t *testing.T, daemon *harness.Daemon, options harness.DaemonOptions) *harness.Daemon {
 	require.NoError(t, daemon.Stop())
 	options.Dir = filepath.Dir(daemon.StateDir)
 	return start(t, options)
 }
 
-// patient never gets to its background work, like a daemon that is always busy.
+// patient configures a daemon that never starts its background work, like a daemon that is always busy.
 var patient = harness.DaemonOptions{Env: []string{"LAZYLAYER_TEST_DELAY=1h"}}
 
 func TestEveryBackendsLayersAreHitsForLaterBuilds(t *testing.T) {
 	onEveryBackend(t, func(s *scene, b backend, cache testCache) {
 		stamp := stampOf(s.T, s.buildAndStop(s.ours(), s.dockerfile(""), cache.flags(chunked)...))
-		// The bucket's credentials must be the daemon's own to outlive a restart.
+		// The bucket's credentials survive a restart only if they are in the daemon's own environment.
 		options := patient
 		options.Env = append(options.Env, "AWS_ACCESS_KEY_ID="+harness.S3KeyID, "AWS_SECRET_ACCESS_KEY="+harness.S3Secret)
 		if !b.needsSecret {
@@ -48,7 +48,8 @@ func TestEveryBackendsLayersAreHitsForLaterBuilds(t *testing.T) {
 		require.NotEmpty(s, later)
 		for round, flags := range [][]string{cache.importFlags(), nil, nil, cache.importFlags()} {
 			if round == 2 {
-				if daemon = restarted(s.T, daemon, options); b.needsSecret { // which is never saved
+				// The daemon never saves a secret, so such a cache must be imported again.
+				if daemon = restarted(s.T, daemon, options); b.needsSecret {
 					flags = cache.importFlags()
 				}
 			}
@@ -118,7 +119,7 @@ func TestACacheMountOnALazyLayerKeepsItsFiles(t *testing.T) {
 	requireLazyHit(t, s.build(restarted(t, daemon, patient), from+appending("c")), "a b c")
 }
 
-// A mount with an owner stands on a layer, and is found by the ID of that layer's record.
+// A cache mount with an owner is based on a layer, and BuildKit finds the mount by the ID of that layer's record.
 func TestABuilderThatImportsItsOwnCacheKeepsItsRecords(t *testing.T) {
 	s := newScene(t)
 	for name, options := range map[string]harness.DaemonOptions{"lazy": patient, "not lazy": lazinessOff, "stock": {Program: harness.Buildkitd}} {
@@ -161,7 +162,7 @@ func TestALocalCacheOutlastsOtherClients(t *testing.T) {
 	})
 	requireLazyHit(t, s.build(daemon, "RUN "+others+" && wc -c < /app/big", flags...), "24000000")
 
-	build := s.build(daemon, "RUN sha256sum /base/unread") // every client has gone
+	build := s.build(daemon, "RUN sha256sum /base/unread") // every earlier client has disconnected
 	require.True(t, build.Printed(digest.FromBytes(harness.Content(2, 8<<20)).Encoded()+"  /base/unread"), build.Progress)
 
 	build, err := daemon.Build(s.dockerfile(""), "--import-cache", "type=local,keep-layers=never,src="+dir)

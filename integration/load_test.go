@@ -30,7 +30,7 @@ const (
 	filesPerImage = 30
 )
 
-// load is images that share their lower layers, and a daemon that builds on them through faults.
+// load is a set of images that share their lower layers, and a daemon that builds on them while faults are injected.
 type load struct {
 	*scene
 	daemon   *harness.Daemon
@@ -38,7 +38,7 @@ type load struct {
 	shared   [][]byte
 	own      [loadImages][][]byte
 
-	serverKills               atomic.Int32 // counts the start and the end of each
+	serverKills               atomic.Int32 // incremented at the start and the end of each kill
 	builds, failures, faulted atomic.Int32
 }
 
@@ -59,7 +59,7 @@ func (l *load) push() {
 	}
 }
 
-// build copies one file and reads several, and ignores every error of its own.
+// build runs a build that copies one file and reads several. The step ignores its own read errors.
 func (l *load) build(random *rand.Rand) error {
 	image, copied := random.IntN(loadImages), random.IntN(filesPerImage)
 	sum, paths := md5.New(), "/copied"
@@ -73,7 +73,7 @@ func (l *load) build(random *rand.Rand) error {
 	killsBefore := l.serverKills.Load()
 	build, err := l.daemon.Build(fmt.Sprintf("FROM %s\nCOPY --from=%[1]s /own/%d /copied\nRUN cat %s | md5sum; true %d", from, copied, paths, random.Uint64()))
 	l.builds.Add(1)
-	// A later build can share a step with one that the kill failed.
+	// A build that starts after a kill can also fail, if it shares a step with a build that the kill hit.
 	metAKill := killsBefore%2 == 1 || l.serverKills.Load() != killsBefore || killsBefore > 0 && strings.Contains(build.Progress, "FUSE server ended")
 	switch {
 	case err == nil && !build.Printed(fmt.Sprintf("%x  -", sum.Sum(nil))):
@@ -85,7 +85,8 @@ func (l *load) build(random *rand.Rand) error {
 	return err
 }
 
-// disturb prunes and damages the chunk cache. It kills the FUSE server only early on, which would hide a leak.
+// disturb prunes, damages the chunk cache or kills the FUSE server.
+// It kills the server only early in the test, because a restart would hide a leak.
 func (l *load) disturb(random *rand.Rand, isEarly bool) error {
 	switch packs := packsOf(l.daemon); {
 	case isEarly && random.IntN(3) == 0:
@@ -110,7 +111,7 @@ func (l *load) disturb(random *rand.Rand, isEarly bool) error {
 	return nil
 }
 
-// use is what the daemon and its FUSE server hold.
+// use is the memory and file descriptors that the daemon and its FUSE server hold.
 type use struct{ mebibytes, descriptors int }
 
 func (l *load) use() (u use) {
@@ -145,7 +146,7 @@ func runLoad(t *testing.T, program harness.Program) {
 	l.push()
 	faults := slices.Concat(slices.Collect(maps.Values(passingFaults)), slices.Collect(maps.Values(oddAnswers)))
 	var requests atomic.Int32
-	var lastFaulted sync.Map // a range's end → whether its last try met a fault
+	var lastFaulted sync.Map // holds the end offset of each range whose last request got a fault
 	passing := onRanges(&l.faulted, func(r *http.Request) bool {
 		_, last, _ := wanted(r)
 		if _, again := lastFaulted.LoadAndDelete(last); again || requests.Add(1)%5 != 0 {
@@ -156,9 +157,9 @@ func runLoad(t *testing.T, program harness.Program) {
 	}, func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 		faults[int(l.faulted.Load())%len(faults)](w, r, registry)
 	})
-	must(host.Path(program))(t) // compiling it takes minutes
+	must(host.Path(program))(t) // compile before the clock starts, because compiling takes minutes
 	opened := time.Now()
-	// during chooses the ranges in one part of every minute.
+	// during selects the requests that arrive in the given part of every minute.
 	during := func(from, to time.Duration) func(*http.Request) bool {
 		return func(*http.Request) bool {
 			return from <= time.Since(opened)%time.Minute && time.Since(opened)%time.Minute < to
@@ -211,15 +212,15 @@ func runLoad(t *testing.T, program harness.Program) {
 	}
 	t.Logf("%d builds, of which %d failed with the FUSE server; %d faults; MiB and descriptors by quarter: %v, and at rest: %v",
 		l.builds.Load(), l.failures.Load(), l.faulted.Load(), quarters, l.use())
-	if *loadTime >= 5*time.Minute { // before that, the heap is still finding its size
+	if *loadTime >= 5*time.Minute { // in a shorter run, the heap has not reached a steady size
 		require.Less(t, quarters[3].descriptors, quarters[1].descriptors*115/100)
-		if program == harness.Lazylayerd { // memory keeps growing under the detector alone
+		if program == harness.Lazylayerd { // the race detector itself makes memory grow
 			require.Less(t, quarters[3].mebibytes, quarters[1].mebibytes*115/100)
 		}
 	}
 }
 
-// The load above neither imports, exports nor idles.
+// This test covers what the load test does not: imports, exports and an idle daemon's background work.
 func TestConcurrentPipelinesUnderTheRaceDetector(t *testing.T) {
 	s := newScene(t)
 	root := s.fillAndDescribe()

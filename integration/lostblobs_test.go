@@ -17,7 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// collectable is an address of the registry at which the layers of caches go, once lose is called.
+// collectable starts a front of the registry that answers 404 for every blob after lose is called.
 func (s *scene) collectable() (address string, lose func()) {
 	var isLost atomic.Bool
 	return s.faultyFront(onlyWhile(func(r *http.Request) bool { return isLost.Load() && strings.Contains(r.URL.Path, "/blobs/") }, answerWith(http.StatusNotFound))),
@@ -29,7 +29,7 @@ var unreadSum = digest.FromBytes(harness.Content(2, 8<<20)).Encoded() + "  /base
 func TestALostBlobIsReadFromAnotherImport(t *testing.T) {
 	s := newScene(t)
 	root := s.fillAndDescribe()
-	// The other cache is a branch's: it has the same blobs, but a hit can only be on the first.
+	// The other cache acts as a branch's cache. It has the same blobs, but only the first cache can give a hit.
 	s.buildAndStop(s.ours(), s.dockerfile(""), append(s.importFlags(), harness.ExportFlags(s.ref("other"), chunked)...)...)
 	front, lose := s.collectable()
 	daemon := s.ours()
@@ -48,7 +48,7 @@ func TestALostBlobIsMadeAgainFromTheBaseImage(t *testing.T) {
 		b.requireHit(s.T, build, unreadSum)
 		require.Equal(s, b.isLazy, strings.Contains(build.Progress, "lazylayer: making layer sha256:"), build.Progress)
 
-		// The export has put it back.
+		// The export must have restored the lost blob.
 		daemon = s.ours()
 		b.requireHit(s.T, must(daemon.Build(s.smallDockerfile("RUN sha256sum /base/unread"), cache.importFlags()...))(s.T), unreadSum)
 		require.NotContains(s, waysOf(statusOf(s.T, daemon)), "streamed")

@@ -11,7 +11,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// These tests are about what names or carries an image's layers, beside the image itself.
+// These tests cover the other places that list or store an image's layers: inline caches, plain caches and provenance.
 
 func TestAnInlineCacheAfterAHitHasEveryStep(t *testing.T) {
 	s := newScene(t)
@@ -30,7 +30,7 @@ func TestAnInlineCacheAfterAHitHasEveryStep(t *testing.T) {
 
 var withProvenance = []string{"--opt", "attest:provenance=mode=max"}
 
-// layersAndProvenanceOf returns an image's layers, and those that its provenance names.
+// layersAndProvenanceOf returns an image's layers, and the layers that its provenance lists.
 func (s *scene) layersAndProvenanceOf(repository string) (layers, named []digest.Digest) {
 	listed := must(s.registry.Manifest(repository, "latest"))(s.T).Manifests
 	attestations := must(s.registry.Manifest(repository, listed[1].Digest.String()))(s.T)

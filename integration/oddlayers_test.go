@@ -22,14 +22,14 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// pushLazy stores busybox and the tars as an image with our indexes, and returns the line that starts from it.
+// pushLazy pushes busybox and the tars as an image with indexes, and returns a FROM line for the image.
 func (s *scene) pushLazy(name string, tars ...[]byte) (from string) {
 	require.NoError(s, s.registry.PushImage(name, ocispec.ImageConfig{}, append([][]byte{must(harness.BusyboxLayer())(s.T)}, tars...)...))
 	convert(s.T, s.ref(name), s.ref(name))
 	return "FROM " + s.ref(name) + "\n"
 }
 
-// filesOf builds, and describes the result.
+// filesOf runs a build and returns a description of the resulting files.
 func filesOf(t *testing.T, daemon *harness.Daemon, dockerfile string, flags ...string) (string, harness.Build) {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "root.tar")
@@ -59,7 +59,7 @@ func TestWritingIntoAnOpaqueDirectoryLosesNoFile(t *testing.T) {
 
 func TestNothingOutsideALayerIsTouched(t *testing.T) {
 	s := newScene(t)
-	outside := tempDir(t) // which the daemon's user may write to
+	outside := tempDir(t) // the daemon's user can write to this directory
 	require.NoError(t, os.WriteFile(outside+"/secret", []byte("of the host"), 0o666))
 	up := strings.Repeat("../", 20)
 	from := s.pushLazy("escaping",
@@ -96,7 +96,7 @@ func TestAnOwnerOutsideTheNamespaceFailsAsInStock(t *testing.T) {
 	s.requireSameFailureAsStock(s.ours(), s.pushLazy("foreign", harness.Tar(foreign))+"RUN ls -l /foreign", "UID 70000000")
 }
 
-// sparseLayer holds "holes": 8 MiB, of which all but the first word is a hole.
+// sparseLayer returns a layer with the 8 MiB sparse file "holes". Everything after the file's first word is a hole.
 func sparseLayer(t *testing.T) []byte {
 	dir := t.TempDir()
 	require.NoError(t, os.WriteFile(dir+"/holes", []byte("start"), 0o644))
@@ -113,7 +113,7 @@ func TestSparseFilesAreAsInStock(t *testing.T) {
 	require.Contains(t, build.Progress, `"holes" is a sparse file`)
 }
 
-// pushBlob stores busybox, and a zstd blob that announces an index, as an image.
+// pushBlob pushes an image of busybox and the given zstd blob, whose descriptor claims that it has an index.
 func (s *scene) pushBlob(name string, archive, blob []byte, tocDigest digest.Digest) (from string, layer digest.Digest) {
 	from = s.pushLazy(name, archive)
 	manifest := must(s.registry.Manifest(name, "latest"))(s.T).Manifest
@@ -125,7 +125,8 @@ func (s *scene) pushBlob(name string, archive, blob []byte, tocDigest digest.Dig
 
 func TestALayerWhoseIndexLiesIsDiscardedOnceThatIsKnown(t *testing.T) {
 	s := newScene(t)
-	// The first frame holds only the first header, and the lie is as long as the truth.
+	// Combine one blob's first frame, which holds only the first tar header, with the rest of another blob.
+	// The false name must compress to the same length as the true name.
 	write := func(name string) (archive, blob []byte, opened *index.Index) {
 		var buffer bytes.Buffer
 		archive = harness.Tar(harness.File(name, 0o644, []byte("content")))
@@ -172,7 +173,7 @@ func TestAnIndexPastALimitCostsLittleAndIsNamed(t *testing.T) {
 	}
 	from, _ := s.pushBlob("huge", archive, skippable(skippable(blob, stored), append(footer, "GnUlInUx"...)), digest.FromString(toc))
 
-	// Decoded, those entries would take 570 MB.
+	// Decoding those entries would take 570 MB, so limit the FUSE server's memory to less.
 	daemon := s.ours()
 	child, _ := fuseServer(t, daemon)
 	must(harness.Output(host.Command("prlimit", fmt.Sprint("--pid=", child), fmt.Sprint("--data=", 400<<20))))(t)

@@ -1,6 +1,7 @@
 package integration
 
-// A step outlasts what stock never meets, since stock has its layers by then.
+// These tests check that a running step survives outages.
+// Stock is not exposed to them, because it downloads its layers before the step starts.
 
 import (
 	"fmt"
@@ -28,7 +29,7 @@ func withRealPatience(options harness.DaemonOptions) harness.DaemonOptions {
 	return options
 }
 
-// outage lasts six seconds from the first request after it is armed.
+// outage simulates a six-second outage, which begins at the first GET request after arm is called.
 type outage struct {
 	isArmed atomic.Bool
 	began   atomic.Pointer[time.Time]
@@ -103,7 +104,7 @@ func mirrorConfig(registry, mirror string) string {
 	return fmt.Sprintf("[registry.%q]\nhttp = true\nmirrors = [%q]\n[registry.%[2]q]\nhttp = true", registry, mirror)
 }
 
-// mirrored gives a daemon, and the snapshotter before it, a mirror of a registry.
+// mirrored starts a daemon that uses a mirror for a registry. The daemon's snapshotter, if any, uses the mirror too.
 func (s *scene) mirrored(options harness.DaemonOptions, registry, mirror string) *harness.Daemon {
 	options.Config = mirrorConfig(registry, mirror)
 	return start(s.T, withRealPatience(options))
@@ -132,7 +133,8 @@ func TestAFailingMirrorIsPassedOver(t *testing.T) {
 		})
 	}
 	s.run("it drops connection attempts", func(s *scene) {
-		// It serves the cache's manifest and config first, each of which would take BuildKit half a minute to give up on.
+		// The mirror serves the cache's manifest and config before it starts dropping connections.
+		// Otherwise BuildKit would wait half a minute for each of them.
 		config := must(s.registry.Manifest("cache", "latest"))(s.T).Config.Digest.String()
 		var listener *droppingListener
 		mirror := s.unstartedFront(func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
@@ -158,7 +160,7 @@ type droppingListener struct {
 	closed     <-chan struct{}
 }
 
-// beginDropping fills the kernel's queue of connections, which nothing takes from any more.
+// beginDropping stops accepting connections and fills the kernel's accept queue, so new attempts get no answer.
 func (l *droppingListener) beginDropping(t *testing.T) {
 	if l.isDropping.Swap(true) {
 		return
@@ -191,7 +193,7 @@ func TestAProxyThatIsSlowToBeginIsAskedOnce(t *testing.T) {
 			front := s.front(func(r *http.Request) {
 				if r.Method == http.MethodGet && path.Base(r.URL.Path) == layer {
 					asked.Add(1)
-					time.Sleep(13 * time.Second) // longer than a range may be silent
+					time.Sleep(13 * time.Second) // longer than the stall timeout of a range request
 				}
 			})
 			build := must(start(s.T, withRealPatience(options)).Build("FROM " + front + "/base\nRUN echo built"))(s.T)
@@ -211,7 +213,7 @@ func TestAReadNeverQueuesBehindStreams(t *testing.T) {
 	require.NoError(t, s.registry.PushImage("plain", ocispec.ImageConfig{}, layers...))
 	for _, concurrency := range []int32{1, 3} {
 		s.run(fmt.Sprint(concurrency), func(s *scene) {
-			// The streams take every slot, and end only once the step has read.
+			// The streamed layers' downloads take every request slot, and finish only after the step has read its file.
 			var streams atomic.Int32
 			allBegun, hasRead := make(chan struct{}), make(chan struct{})
 			await := func(event chan struct{}) {

@@ -20,13 +20,13 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// listTree prints all that a step can see of the image's files.
+// listTree prints digests of the image's file metadata and contents, as a step sees them.
 const listTree = `RUN find /bin /base /etc/group /odd -exec stat -c '%N %F %a %u:%g %Y' {} + | sort | sha256sum | sed 's/^/tree /' && ` +
 	`find /bin /odd /base/data -type f | sort | xargs cat | sha256sum | sed 's/^/data /'`
 
-// pushVariedImage adds to the base what other writers treat specially: holes, links, deletions.
+// pushVariedImage pushes a base image with entries that other tools treat specially: holes, links and deletions.
 func (s *scene) pushVariedImage() {
-	// podman finds nowhere to cut such text, so the last part is one chunk.
+	// podman finds no chunk boundary in this kind of text, so the last part is a single chunk.
 	sparse := slices.Concat(harness.Content(6, 100_000), make([]byte, 6<<20), harness.Content(7, 5<<20))
 	hardLink := harness.Symlink("odd/hard", "odd/small")
 	hardLink.Typeflag, hardLink.Mode = '1', 0o600
@@ -39,7 +39,7 @@ func (s *scene) pushVariedImage() {
 			harness.File("odd/empty", 0o644, nil), harness.File("odd/small", 0o600, []byte("small")), hardLink, owned, harness.Symlink("odd/link", "small"))))
 }
 
-// requireLazyCopy compares varied:tag, mounted lazily, with the original as stock extracts it.
+// requireLazyCopy checks that varied:tag, mounted lazily, has the same files as the original image under stock.
 func (s *scene) requireLazyCopy(tag, format string) {
 	t := s.T
 	for _, layer := range reported[inspection](t, "inspect", s.ref("varied:"+tag)).Layers {
@@ -110,7 +110,7 @@ func TestPodmanPullsOurLayersPartially(t *testing.T) {
 	require.Contains(t, pull("converted", "base/data"), digest.FromBytes(baseData).Encoded())
 	require.Contains(t, pull("built", "copy/unread"), digest.FromBytes(harness.Content(2, 24<<20)).Encoded())
 
-	// Why no descriptor has both dialects.
+	// podman refuses a descriptor that has both annotation dialects, which is why we never write both.
 	both := must(s.registry.Manifest("varied", "converted"))(t).Manifest
 	both.Layers[0].Annotations[tocAnnotation] = both.Layers[0].Annotations["io.github.lazylayer.toc-digest"]
 	require.NoError(t, s.registry.PutManifest("varied", "both", both))
@@ -153,7 +153,7 @@ func TestStargzSnapshotterMountsOurImagesAndGetsHitsFromOurCaches(t *testing.T) 
 	}
 	require.True(t, s.buildAndStop(start(t, stargz), s.dockerfile(printStamp), s.importFlags()...).Printed(stamp))
 
-	// The image is made from a cache whose files share frames.
+	// Make the image from a cache in which several files share a zstd frame.
 	s.buildAndStop(s.ours(), s.dockerfile(""), append(s.importFlags(), pushTo(s.ref("app"), chunked, "force-compression=true", "zstd-chunked-annotations=stargz")...)...)
 	s.link.TakeTraffic()
 	build := must(start(t, stargz).Build("FROM " + s.ref("app") + "\nRUN sha256sum /base/data\n" + printStamp))(t)

@@ -16,23 +16,23 @@ import (
 
 const acceptAnything = `{"default":[{"type":"insecureAcceptAnything"}]}`
 
-// podman returns the output of a podmanScript.
+// podman runs a podmanScript and returns its output.
 func podman(t *testing.T, dir, script string, arguments ...string) (string, error) {
 	output, err := podmanScript(t, dir, script, arguments...).CombinedOutput()
 	return string(output), err
 }
 
-// podmanScript runs in a user namespace, with podman as $0.
+// podmanScript returns a command that runs a script in a user namespace, with podman as $0.
 func podmanScript(t *testing.T, dir, script string, arguments ...string) *exec.Cmd {
 	command := host.Command(append([]string{"rootlesskit", "sh", "-ec", `pull() { "$0" --log-level=debug pull --tls-verify=false --signature-policy "$HOME/policy.json" "$@"; }; ` + script, tool(t, "podman")}, arguments...)...)
 	command.Env = slices.Concat(command.Env, configurePodman(t, dir), []string{
-		// As under `podman unshare`. It would take itself for root, and want cgroups.
+		// Set these as `podman unshare` does. Otherwise podman would assume that it is real root, and require cgroups.
 		"_CONTAINERS_USERNS_CONFIGURED=done", fmt.Sprint("_CONTAINERS_ROOTLESS_UID=", host.UID), fmt.Sprint("_CONTAINERS_ROOTLESS_GID=", host.GID),
 	})
 	return command
 }
 
-// configurePodman keeps all of podman in dir, with partial pulls on. It returns podman's environment.
+// configurePodman keeps all of podman's files in dir and enables partial pulls. It returns podman's environment.
 func configurePodman(t *testing.T, dir string) []string {
 	for name, text := range map[string]string{
 		"policy.json": acceptAnything, "registries.conf": "",
@@ -44,7 +44,7 @@ func configurePodman(t *testing.T, dir string) []string {
 	} {
 		require.NoError(t, os.WriteFile(dir+"/"+name, []byte(text), 0o644))
 	}
-	// The home directory's is the only place for signatures that podman can be told of.
+	// podman can be told where to look for signatures only through registries.d in the home directory.
 	registries := dir + "/.config/containers/registries.d"
 	require.NoError(t, os.MkdirAll(registries, 0o755))
 	require.NoError(t, os.Chown(dir+"/.config", host.UID, host.GID))
@@ -55,20 +55,22 @@ func configurePodman(t *testing.T, dir string) []string {
 	}, onlyLoopback...)
 }
 
-// startEngine serves Docker's API as root, and returns its address. It trusts one certificate.
+// startEngine runs podman as root to serve Docker's API, and returns its address. podman trusts the given certificate.
 func (s *scene) startEngine(certificate string) string {
 	if os.Geteuid() != 0 && os.Getenv("CI") == "" {
 		s.Skip("a rootful container needs root")
 	}
 	dir := tempDir(s.T)
 	socket := dir + "/docker.sock"
-	// Its containers and mounts end with these namespaces. It keeps some state under /run and /var/lib whatever it is told.
+	// Run podman in new namespaces, so that its containers and mounts end with it.
+	// The script mounts tmpfs because podman keeps some state under /run and /var/lib regardless of its configuration.
 	const script = `for dir in /run /var/lib /dev/shm; do mount -t tmpfs none $dir; done; exec "$@"`
 	command := exec.Command("unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "catatonit", "--", "sh", "-ec", script, "sh",
 		tool(s.T, "podman"), "system", "service", "--time=0", "unix://"+socket)
 	command.Env = append(configurePodman(s.T, dir), "SSL_CERT_FILE="+certificate, "PATH="+os.Getenv("PATH"))
 	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	require.NoError(s, os.Link(dir+"/policy.json", dir+"/.config/containers/policy.json")) // the service has no flag for it
+	// podman's service has no flag for the policy file.
+	require.NoError(s, os.Link(dir+"/policy.json", dir+"/.config/containers/policy.json"))
 	engine := must(harness.StartProcess(command, func(*harness.Process) bool {
 		_, err := os.Stat(socket)
 		return err == nil

@@ -1,6 +1,6 @@
 package integration
 
-// What a pod may lack or forbid.
+// These tests cover features that a Kubernetes pod may lack or forbid.
 
 import (
 	"net/http"
@@ -18,12 +18,12 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// after runs a script in the daemon's namespaces first.
+// after returns a Wrapper that runs a script in the daemon's namespaces before the daemon starts.
 func after(script string) []string { return []string{"sh", "-ec", script + `; exec "$@"`, "sh"} }
 
 var withoutFUSE = harness.DaemonOptions{Wrapper: after("mount --bind /dev/null /dev/fuse"), Flags: []string{"--debug"}}
 
-// bareDev has only what runc needs.
+// bareDev replaces /dev with a directory that has only the devices that runc needs.
 const bareDev = `mkdir "$HOME/dev"; mount -t tmpfs none "$HOME/dev"; mkdir "$HOME/dev/shm" "$HOME/dev/pts"
 for node in null zero full random urandom tty; do touch "$HOME/dev/$node"; mount --bind "/dev/$node" "$HOME/dev/$node"; done
 mount --rbind "$HOME/dev" /dev`
@@ -60,7 +60,7 @@ func TestWithoutFUSELayersAreUnpackedInParallel(t *testing.T) {
 				return
 			}
 			tamper(func(w http.ResponseWriter, _ *http.Request, status int, body []byte) {
-				sendHalf(w, status, body) // and the download is resumed
+				sendHalf(w, status, body) // the daemon then resumes the download
 				begun.Store(isBeingUnpacked(s, daemon, "app/big"))
 			})(w, r, registry)
 		})
@@ -103,7 +103,7 @@ func TestWithoutFUSEOddLayersAreAsInStock(t *testing.T) {
 	require.Contains(t, got, "usr/lib/through-a-link")
 	require.Equal(t, 1, strings.Count(daemon.Log(), "is extracted in its turn"))
 
-	// A tar that is not what its image says is refused.
+	// The daemon must refuse a tar that does not match the image's diff ID.
 	lying := must(s.registry.Manifest("odd", "latest"))(t)
 	lying.Layers[0] = must(s.registry.PutBlob("odd", ocispec.MediaTypeImageLayerGzip, harness.Gzip(harness.Tar(textFile("evil")))))(t)
 	require.NoError(t, s.registry.PutManifest("odd", "lying", lying.Manifest))
@@ -113,7 +113,7 @@ func TestWithoutFUSEOddLayersAreAsInStock(t *testing.T) {
 
 func TestRestrictedPodsBuildAsStockDoes(t *testing.T) {
 	s := newScene(t)
-	// busybox keeps a set-user-ID privilege for su, and root is given no password.
+	// Test set-user-ID with su, for which busybox keeps its privileges. root gets an empty password.
 	const privileges = `RUN mkdir /set && cp /bin/busybox /set/su && chmod 4755 /set/su && echo 'user:x:1000:1000::/:/bin/sh' >> /etc/passwd && sed -i 's/^root:x/root:/' /etc/passwd
 `
 	const tryThem = "USER user\nRUN echo \"became $(/set/su root -c 'id -u' 2>&1 < /dev/null), with $(head -c 3 /dev/zero | wc -c)\"\n"

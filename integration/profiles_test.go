@@ -31,7 +31,7 @@ func TestProfileIsExportedAndPrefetched(t *testing.T) {
 	require.Equal(t, before.Digest, profiled.Digest)
 	require.NotEmpty(t, profiled.Annotations[profileAnnotation])
 
-	// A build that mounts nothing passes the profile on.
+	// A build that mounts no layer exports the access profile unchanged.
 	s.build(s.ours(), "", s.cacheFlags(chunked)...)
 	require.Equal(t, profiled.Annotations[profileAnnotation], s.bigLayer().Annotations[profileAnnotation])
 
@@ -53,7 +53,7 @@ func TestProfileIsExportedAndPrefetched(t *testing.T) {
 
 	require.True(t, s.build(s.stock(), printStamp, s.importFlags()...).Printed(stamp), "stock must import a cache with profiles")
 
-	// Another kind of step fetches none of it, and adds its own reads.
+	// A step with a different command prefetches nothing from that profile, and adds its own reads to the profile.
 	asked.Store(0)
 	const readEnd = "RUN sleep 1 && tail -c 1000000 /app/big | md5sum"
 	s.buildAndStop(s.ours(), s.dockerfile(readEnd), harness.CacheFlags(front+"/cache", chunked)...)
@@ -68,7 +68,7 @@ func TestProfileIsExportedAndPrefetched(t *testing.T) {
 	require.InDelta(t, 17, prefetched(readMiddle), 2)
 	require.InDelta(t, 3, prefetched(readEnd), 1)
 
-	// What a step no longer reads fades.
+	// Chunks that a step no longer reads leave the profile after a few builds.
 	for run := range 3 {
 		require.NotZero(t, prefetched(readMiddle), "before run %d", run)
 		s.buildAndStop(s.ours(), s.dockerfile(fmt.Sprintf("RUN touch /skip; %s || echo 10%d", readMiddle, run)), s.cacheFlags(chunked)...)
@@ -114,7 +114,7 @@ func TestCorruptProfilesCostOnlySpeed(t *testing.T) {
 func TestOnlyAStepsOwnReadsCanFailIt(t *testing.T) {
 	s := newScene(t)
 	s.fill(s.ours(), chunked)
-	// The step that reads nothing must be like the one that has read.
+	// Pad both commands with the same words, so that the step that reads nothing matches the other step's profile.
 	alike := func(step string) string {
 		return "RUN " + step + " # one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 	}
@@ -123,7 +123,8 @@ func TestOnlyAStepsOwnReadsCanFailIt(t *testing.T) {
 	for offset := int64(10_000_000); offset < 12_000_000; offset += 200_000 {
 		s.flipByte(layer, offset)
 	}
-	// Only the warmer, on meeting a corrupt chunk, asks for less than a whole run.
+	// A request this small shows that the prefetcher has hit a corrupt chunk.
+	// Otherwise whole runs of chunks are requested.
 	var metCorruption atomic.Bool
 	front := s.front(func(r *http.Request) {
 		if first, last, ok := rangeOf(r, layer); ok && first > 9_000_000 && last < 13_000_000 && last-first < 600_000 {
@@ -151,12 +152,12 @@ func TestWarmingNeverUndoesAStepsChanges(t *testing.T) {
 	s := newScene(t)
 	const many = "RUN mkdir /many && for i in $(seq 1000 2999); do echo $i > /many/$i.js; done\n"
 	s.build(s.ours(), many, s.cacheFlags(chunked)...)
-	// Of every four files, the step changes two that a profile may be warming at that moment.
+	// The step changes two of every four files, possibly while the access profile is prefetching them.
 	const change = `RUN cd /many && for i in $(seq 1000 4 2999); do read first < $i.js && rm $((i+1)).js && ` +
 		`echo 0 > $((i+2)).js && read last < $((i+3)).js && test $first-$last = $i-$((i+3)) || exit 1; done && ` +
 		`cat * | awk '{sum += $1} END {print NR, "files add up to", sum}'`
 	requireLazyHit(t, s.build(s.ours(), many+change+" # without a profile", s.cacheFlags(chunked)...), "1500 files add up to 1999500")
-	// This puts every file into the profile, also those that the step changes.
+	// This build puts every file into the profile, including the files that the step changes.
 	requireLazyHit(t, s.build(s.ours(), many+`RUN echo "read $(cat /many/* | wc -l) files" # `+change, s.cacheFlags(chunked)...), "read 2000 files")
 	requireLazyHit(t, s.build(s.ours(), many+change+" # with the profile", s.cacheFlags(chunked)...), "1500 files add up to 1999500")
 }

@@ -18,12 +18,12 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// remoteBuilder is a daemon on TCP, behind a link of its own.
+// remoteBuilder is a daemon that listens on TCP, behind a separate link.
 type remoteBuilder struct {
 	*scene
 	daemon *harness.Daemon
 	calls  *harness.Link
-	// port is the daemon's own, and addr leads there over the link.
+	// port is the daemon's own address. addr reaches the daemon through the link.
 	port, addr string
 }
 
@@ -36,7 +36,7 @@ func (s *scene) remoteBuilder(options harness.DaemonOptions) *remoteBuilder {
 	return b
 }
 
-// record builds with buildctl, whether that succeeds or not, and returns the record's ID.
+// record runs a build with buildctl, and returns the build record's ID even if the build fails.
 func (b *remoteBuilder) record(rest string, flags ...string) string {
 	refFile := filepath.Join(b.TempDir(), "ref")
 	build, _ := b.daemon.Build("FROM "+b.ref("base")+"\n"+rest, append(flags, "--ref-file", refFile)...)
@@ -59,7 +59,7 @@ func currentBuildx(t *testing.T, address string) *harness.BuildxClient {
 	return newBuildx(t, must(host.Path(harness.Buildx))(t), address)
 }
 
-// startEndlessBuild returns its client once the step runs.
+// startEndlessBuild starts a long build, waits until its step is running, and returns the client's process.
 func (s *scene) startEndlessBuild(daemon *harness.Daemon) *harness.Process {
 	command := daemon.Buildctl(must(harness.BuildArguments(s.TempDir(), "FROM "+s.ref("base")+"\nRUN echo begun && sleep 600"))(s.T)...)
 	client := must(harness.StartProcess(command, func(p *harness.Process) bool { return strings.Contains(p.Log(), " begun\n") }))(s.T)
@@ -67,7 +67,7 @@ func (s *scene) startEndlessBuild(daemon *harness.Daemon) *harness.Process {
 	return client
 }
 
-// runningBuilds is their IDs, a line each.
+// runningBuilds returns the IDs of the running builds, one per line.
 func runningBuilds(daemon *harness.Daemon) (string, error) {
 	ids, err := harness.Output(daemon.Buildctl("debug", "histories", "--format", "{{if not .Record.CompletedAt}}{{.Record.Ref}}{{end}}"))
 	return strings.TrimSpace(ids), err
@@ -80,7 +80,7 @@ func exportWith(t *testing.T, buildx *harness.BuildxClient, arguments ...string)
 	return readBundle(t, path)
 }
 
-// bundle is an exported archive.
+// bundle is an archive of exported build records.
 type bundle struct {
 	t       *testing.T
 	listing []string
@@ -130,7 +130,7 @@ const (
 	logType   = "application/vnd.buildkit.status.v0"
 )
 
-// layer is one of the first record's.
+// layer returns the first record's layer with the given media type.
 func (b bundle) layer(mediaType string) ocispec.Descriptor {
 	layers := b.manifests()[0].Layers
 	i := slices.IndexFunc(layers, func(layer ocispec.Descriptor) bool { return layer.MediaType == mediaType })
@@ -142,7 +142,8 @@ func (b bundle) config() string { return string(b.blob(b.manifests()[0].Config))
 func (b bundle) trace() string  { return string(b.blob(b.layer(traceType))) }
 func (b bundle) all() string    { return strings.Join(slices.Collect(maps.Values(b.files)), "\n") }
 
-// requireSameAs compares the likeliest causes first, for a readable failure.
+// requireSameAs checks that two bundles are equal.
+// It starts with the parts that most often differ, so that a failure is readable.
 func (b bundle) requireSameAs(want bundle) {
 	b.t.Helper()
 	require.Equal(b.t, want.trace(), b.trace())

@@ -25,7 +25,8 @@ import (
 
 var kills = flag.Int("kills", 5, "seeded moments at which the daemon is killed")
 
-// supervised starts the daemon again whenever it ends, in the same mount namespace, where its mounts outlive it.
+// supervised is a Wrapper that restarts the daemon whenever it exits.
+// The mount namespace stays the same, so the old daemon's mounts remain.
 var supervised = []string{"sh", "-c", `trap 'kill $pid; wait; exit' TERM; while :; do "$@" & pid=$!; wait $pid; done`, "sh"}
 
 // killer kills a supervised daemon when a chosen request reaches the registry.
@@ -54,7 +55,8 @@ func (k *killer) watch(w http.ResponseWriter, r *http.Request, registry http.Han
 	registry.ServeHTTP(w, r)
 }
 
-// killDuring kills the daemon a delay after the moment, and reports whether work had not yet ended.
+// killDuring runs work, and kills the daemon delay after moment is closed.
+// It reports whether the kill interrupted work.
 func (k *killer) killDuring(work func() error, moment <-chan struct{}, delay time.Duration) (interrupted bool) {
 	_, pid := fuseServer(k.T, k.daemon)
 	starts := strings.Count(k.daemon.Log(), "running server")
@@ -100,7 +102,7 @@ func (k *killer) interrupt(phase string, random *rand.Rand, round int) bool {
 	case "prune":
 		require.NoError(k, build())
 		return k.killDuring(k.daemon.Buildctl("prune", "--all").Run, now, 20*time.Millisecond+upTo(100*time.Millisecond))
-	default: // the idle daemon makes its layers native
+	default: // kill the idle daemon while it extracts its layers
 		require.NoError(k, build())
 		const done = "every layer is a native directory"
 		before := strings.Count(k.daemon.Log(), done)
@@ -109,7 +111,7 @@ func (k *killer) interrupt(phase string, random *rand.Rand, round int) bool {
 	}
 }
 
-// roundStep has a process that would outlive a killed daemon for long.
+// roundStep returns a step with a background process that would keep running long after the daemon is killed.
 func roundStep(round int) string {
 	return readAll(fmt.Sprintf("(sleep 600 &); head -c 1000000 /app/big > /round-%d;", round))
 }
@@ -134,7 +136,7 @@ func TestKilledAtAnyMoment(t *testing.T) {
 		}
 		k.trap.Store(nil)
 
-		// The same build may be a hit by now, so a step on top shows what it holds.
+		// The same build may be a cache hit by now, so add a step that checks the build's files.
 		build := s.build(k.daemon, roundStep(round)+"\n"+readAll(fmt.Sprintf("head -c 1000000 /app/big | cmp - /round-%d || exit 1;", round)), k.flags(round)...)
 		require.Equal(t, strings.Count(build.Progress, root), len(rootLine.FindAllString(build.Progress, -1)), "round %d, killed in %s:\n%s", round, phase, build.Progress)
 		require.True(t, build.Printed(root), build.Progress)
@@ -149,7 +151,7 @@ func TestKilledAtAnyMoment(t *testing.T) {
 	require.NotEmpty(t, interrupted)
 }
 
-// requireNothingLeft is for a daemon that has been pruned.
+// requireNothingLeft checks that a pruned daemon has no leftover mounts, chunks, processes or large files.
 func requireNothingLeft(t *testing.T, daemon *harness.Daemon) {
 	t.Helper()
 	child, pid := fuseServer(t, daemon)
@@ -163,14 +165,15 @@ func requireNothingLeft(t *testing.T, daemon *harness.Daemon) {
 		}
 		_ = filepath.WalkDir(daemon.StateDir, func(path string, entry fs.DirEntry, _ error) error {
 			if info, err := entry.Info(); err == nil && filepath.Ext(path) != ".db" {
-				require.Less(t, info.Size(), int64(1_000_000), path) // less than a layer: BuildKit keeps records of builds
+				// BuildKit keeps build records, so allow files that are smaller than a layer.
+				require.Less(t, info.Size(), int64(1_000_000), path)
 			}
 			return nil
 		})
 	}, 30*time.Second, 100*time.Millisecond)
 }
 
-// mountsUnder also lists overlays elsewhere that are made of its directories.
+// mountsUnder lists the mount points under dir, and overlays elsewhere that use directories under dir.
 func mountsUnder(t require.TestingT, pid int, dir string) (points []string) {
 	table, err := os.Open(fmt.Sprintf("/proc/%d/mountinfo", pid))
 	require.NoError(t, err)
@@ -185,7 +188,8 @@ func mountsUnder(t require.TestingT, pid int, dir string) (points []string) {
 	return points
 }
 
-// strays lists the processes that share a member's user namespace, and are no longer of the daemon's family.
+// strays lists the processes that share the user namespace of the process member, but are no longer
+// among the daemon's descendants.
 func strays(daemon *harness.Daemon, member int) (lines []string) {
 	namespace, _ := os.Readlink(fmt.Sprintf("/proc/%d/ns/user", member))
 	links, _ := filepath.Glob("/proc/[0-9]*/ns/user")
@@ -211,7 +215,7 @@ func openFiles(pid int) (targets []string) {
 	return targets
 }
 
-// A kill between a lease and its record is rare, so this takes the records away.
+// A kill rarely falls between the creation of a lease and of its record, so simulate one by deleting the records.
 func TestWhatNoRecordNamesIsCollected(t *testing.T) {
 	s := newScene(t)
 	options := harness.DaemonOptions{Dir: tempDir(t)}
@@ -223,7 +227,7 @@ func TestWhatNoRecordNamesIsCollected(t *testing.T) {
 	requireNothingLeft(t, daemon)
 }
 
-// An idle daemon downloads under no build's lease, so containerd would keep the part for a day.
+// An idle daemon's download belongs to no build's lease, so containerd would keep the partial blob for a day.
 func TestADownloadThatAKillCutShortIsDropped(t *testing.T) {
 	s := newScene(t)
 	s.fill(s.ours(), chunked)
@@ -286,7 +290,8 @@ func TestASecondBuildWithoutTheCacheIsNeverAnError(t *testing.T) {
 	}
 }
 
-// The server dies while the file is hashed for the copy's key. The next one takes over, or the build fails.
+// The FUSE server dies while the file is hashed for the copy's cache key.
+// Either the restarted server takes over, or the build fails.
 func TestCopyIsWholeOrFailsIfTheFUSEServerDiesUnderIt(t *testing.T) {
 	s := newScene(t)
 	s.fill(s.ours(), chunked)
@@ -305,11 +310,11 @@ func TestCopyIsWholeOrFailsIfTheFUSEServerDiesUnderIt(t *testing.T) {
 		requireFailure(t, build, err, "FUSE server ended")
 	}
 	require.True(t, killed.Load())
-	// The step is a new one, as it would be cached if the first build passed.
+	// Change the step, because it would be a cache hit if the first build passed.
 	require.True(t, must(daemon.Build(copying+" # again", flags...))(t).Printed("24000000"))
 }
 
-// overlayfs ignores some errors of a dead server, so an output that met none is not trusted either.
+// overlayfs ignores some errors from a dead FUSE server, so even an output that saw no error must fail.
 func TestAnOutputFailsIfTheFUSEServerDiesDuringItsBuild(t *testing.T) {
 	s := newScene(t)
 	daemon := s.ours()

@@ -22,13 +22,14 @@ func changedStep(n int) string {
 	return fmt.Sprintf(`RUN echo %d && echo "stamp $(cat /stamp)"`+"\n", n)
 }
 
-// lazyBase returns the first line of a Dockerfile.
+// lazyBase converts the base image so that it has indexes, and returns a FROM line for it.
 func (s *scene) lazyBase() string {
 	convert(s.T, s.ref("base"), s.ref("base"))
 	return "FROM " + s.ref("base") + " AS cached\n"
 }
 
-// requireNewStepsCached runs a step on an image, and then one on a hit. Each must be a hit for the next daemon.
+// requireNewStepsCached builds a step on an image, and then another step on top of a cache hit.
+// Each new step must be a hit for the next daemon.
 func (s *scene) requireNewStepsCached(options harness.DaemonOptions, base, end string, flags ...string) {
 	for _, steps := range []string{newStamp, newStamp + "RUN touch /on-a-hit\n" + newStamp} {
 		first := must(start(s.T, options).Build(base+steps+changedStep(0)+end, flags...))(s.T)
@@ -83,7 +84,7 @@ func TestStepsBuiltBehindTheSocketAreCached(t *testing.T) {
 	})
 }
 
-// An unmodified buildkitd always drops such a stage, and this is the manual's remedy.
+// Stock buildkitd always leaves such a stage out of the export. The documented workaround is to build it as a target.
 func TestAnEarlierStageBehindTheSocketIsCachedAsATarget(t *testing.T) {
 	withEachStock(t, func(s *scene, options harness.DaemonOptions) {
 		dockerfile := s.lazyBase() + newStamp

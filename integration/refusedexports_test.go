@@ -1,6 +1,6 @@
 package integration
 
-// What we add to a cache is optional.
+// These tests check that an export still succeeds if the server refuses what lazylayer adds to a cache.
 
 import (
 	"bytes"
@@ -20,7 +20,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// limitedRegistry refuses the manifests of caches that do not fit.
+// limitedRegistry starts a front that refuses a cache manifest with the given status unless fits returns true.
 func (s *scene) limitedRegistry(status int, fits func(manifest ocispec.Manifest, text []byte) bool) string {
 	return s.faultyFront(onlyWhile(func(r *http.Request) bool {
 		if r.Method != http.MethodPut || !strings.Contains(r.URL.Path, "/cache/manifests/") {
@@ -93,13 +93,13 @@ func TestWhatWeAddToABucketIsOptional(t *testing.T) {
 	require.Contains(t, build.Progress, "lazylayer: the cache is exported without its indexes")
 	requireWays(branch("a"), "streamed streamed streamed")
 
-	// An export that ends before its manifest leaves the cache as it was.
+	// An export that fails before it writes its manifest leaves the cache unchanged.
 	s.buildAndStop(s.ours(), branch("b"), b.flags(chunked)...)
 	_, err := s.ours().Build(branch("c"), through(onlyWhile(isPutOf("/manifests/buildkit"), answerWith(http.StatusForbidden)))...)
 	require.Error(t, err)
 	requireWays(branch("b"), "lazy lazy lazy")
 
-	// Another export comes and goes between this one's manifest and its indexes.
+	// Run a whole second export after this export writes its manifest, but before it writes its indexes.
 	var hasWritten atomic.Bool
 	other := s.ours()
 	overtake := sync.OnceFunc(func() {

@@ -42,7 +42,7 @@ func TestBuildsRunThroughTheRelay(t *testing.T) {
 	through := *b.daemon
 	through.Address = relay.Address
 
-	// The context, a secret, the result and a cache all travel in the session.
+	// The context, a secret, the result and a cache are all transferred through the client's session.
 	dir := t.TempDir()
 	data := harness.Content(3, 20<<20)
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "data"), data, 0o644))
@@ -59,7 +59,7 @@ COPY --from=work /out /`,
 	require.Equal(t, digest.FromBytes(data), digest.FromBytes(must(os.ReadFile(out+"/files/data"))(t)))
 	require.FileExists(t, out+"/cache/index.json")
 
-	// The place in the source comes in the details of the status.
+	// The error's position in the Dockerfile is in the gRPC status details, which the relay must forward.
 	_, err := through.Build("FROM " + b.ref("base") + "\nRUN exit 7")
 	require.ErrorContains(t, err, "exit code: 7")
 	require.ErrorContains(t, err, ">>> RUN exit 7")
@@ -70,7 +70,7 @@ COPY --from=work /out /`,
 	must(harness.Output(buildx.Command("build", "--output", out+"/buildx", dir)))(t)
 	require.Equal(t, "sesame", string(must(os.ReadFile(out+"/buildx/copy"))(t)))
 
-	// A client that dies takes its step along.
+	// Killing the client must cancel its step.
 	require.NoError(t, b.startEndlessBuild(&through).Kill())
 	require.Eventually(t, func() bool {
 		running, err := runningBuilds(&through)
@@ -82,7 +82,7 @@ func TestOldBuildxCostsOneReadPerBlobThroughTheRelay(t *testing.T) {
 	program := tool(t, harness.OldBuildx)
 	b := newScene(t).remoteBuilder(harness.DaemonOptions{Program: harness.Buildkitd, Env: unclippedLogs})
 	b.record(longLog)
-	for i := range 6 { // more blobs than the relay holds
+	for i := range 6 { // more blobs than the relay can buffer
 		b.record("RUN echo " + strconv.Itoa(i))
 	}
 	direct := exportWith(t, newBuildx(t, program, b.addr), "--all")
@@ -141,7 +141,7 @@ func TestRelayAnswersAsTheBuilderDoes(t *testing.T) {
 		requireAlike(log.Digest, random.Int64N(log.Size), 1+random.Int64N(50_000))
 	}
 
-	// A stream's header comes although no message does.
+	// The relay must forward a stream's header even if no message follows.
 	watch := must(controlapi.NewControlClient(relayed).ListenBuildHistory(t.Context(), &controlapi.BuildHistoryRequest{ActiveOnly: true}))(t)
 	require.NotEmpty(t, must(watch.Header())(t).Get("buildkit-current-timestamp"))
 	err := relayed.Invoke(t.Context(), "/future.Service/Method", &controlapi.InfoRequest{}, &controlapi.InfoResponse{})
@@ -189,6 +189,6 @@ func TestRelayIsPrivateUnlessToldOtherwise(t *testing.T) {
 
 	open := startRelay(t, nil, append(flags, "--listen", "tcp://127.0.0.1:0", "--allow-open-port")...)
 	require.Contains(t, open.Log(), "anyone who can reach")
-	// That one is open already, so a relay to it needs no flag.
+	// That relay's port is already open, so a second relay that connects to it needs no --allow-open-port.
 	must(harness.Output(workers(startRelay(t, nil, "--addr", open.Address, "--listen", "tcp://127.0.0.1:0").Address)))(t)
 }

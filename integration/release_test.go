@@ -33,7 +33,7 @@ func TestModuleCanBeInstalledFromOutside(t *testing.T) {
 	require.Empty(t, module["Exclude"])
 }
 
-// makeRelease returns the directory that has it.
+// makeRelease builds a release and returns its directory.
 func (s *scene) makeRelease(push bool, flags ...string) string {
 	dist, bin := tempDir(s.T), s.TempDir()
 	// Without skopeo nothing is pushed, so that the subtests which need no pushed image can still run.
@@ -95,19 +95,20 @@ func TestRelease(t *testing.T) {
 	s.run("image in the Kubernetes recipe", func(s *scene) { testKubernetesRecipe(s, loadImage(s.T, image)) })
 }
 
-// loadedImage is the home of a podman that has the release's image.
+// loadedImage is the home directory of a podman that has loaded the release's image.
 type loadedImage string
 
 func loadImage(t *testing.T, archive string) loadedImage {
 	dir := tempDir(t)
 	output, err := podman(t, dir, `"$0" load --signature-policy "$HOME/policy.json" --input "$1"`, archive)
 	require.NoError(t, err, output)
-	// A rootless podman has only 65,536 IDs, among which the image's user must find its own.
+	// A rootless podman has only 65,536 IDs, and the subordinate IDs of the image's user must fit among them.
 	require.NoError(t, os.WriteFile(dir+"/subids", []byte("user:1001:64000\n"), 0o644))
 	return loadedImage(dir)
 }
 
-// run starts a container with the default capabilities, and nothing but what the recipes ask for.
+// run returns a command that starts a container with the default capabilities, and only the extra permissions that the
+// recipes in deploy ask for.
 func (dir loadedImage) run(t *testing.T, flags []string, arguments ...string) *exec.Cmd {
 	const script = `exec "$0" run --rm --pull=never --network=host --device /dev/fuse \
 		--security-opt seccomp=unconfined -v "$HOME/subids:/etc/subuid" -v "$HOME/subids:/etc/subgid" "$@"`

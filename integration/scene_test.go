@@ -44,8 +44,9 @@ const (
 	diffIDKey        = "containerd.io/uncompressed"
 )
 
-// onlyLoopback keeps a mistyped name from being looked up on Docker Hub. Go
-// sends everything but loopback to the proxy, where nothing listens. No SDK may ask a cloud's metadata service.
+// onlyLoopback keeps the tests off the network, so that a mistyped name is not looked up on Docker Hub. Go sends all
+// requests except those for loopback to the proxy address, where nothing listens. The last two variables stop the cloud
+// SDKs from contacting a metadata service.
 var onlyLoopback = []string{"HTTP_PROXY=127.0.0.1:1", "HTTPS_PROXY=127.0.0.1:1", "AWS_EC2_METADATA_DISABLED=true", "AZURE_TOKEN_CREDENTIALS=EnvironmentCredential"}
 
 // baseData is a file in the base image's second layer.
@@ -57,7 +58,7 @@ RUN mkdir /app && head -c 24000000 /dev/urandom > /app/big && seq 100000 > /app/
 RUN cat /proc/sys/kernel/random/uuid > /stamp && echo "stamp $(cat /stamp)" && ln /stamp /stamp-link
 `
 
-// scene is a registry with a gzip base image, behind a link that counts.
+// scene is a test's registry with a gzip base image, behind a link that counts the traffic.
 type scene struct {
 	*testing.T
 	registry *harness.Registry
@@ -79,7 +80,7 @@ func tempDir(t *testing.T) string {
 	return dir
 }
 
-// tool returns the path of a program from conda-forge. Only outside CI may it be missing.
+// tool returns the path of a program from conda-forge. A missing program fails the test in CI, and skips it elsewhere.
 func tool(t *testing.T, name string) string {
 	t.Helper()
 	path, err := host.Tool(name)
@@ -114,7 +115,7 @@ type compressedImage struct {
 	blobs    [][]byte
 }
 
-// baseImage is compressed once: for each of some hundred scenes, that would take minutes.
+// baseImage is compressed only once, because compressing it for each of some hundred scenes would take minutes.
 var baseImage = sync.OnceValues(func() (image compressedImage, err error) {
 	busybox, err := harness.BusyboxLayer()
 	if err != nil {
@@ -152,10 +153,10 @@ func (s *scene) importFlags() []string {
 	return harness.ImportFlags(s.ref("cache"))
 }
 
-// A daemon gives up on a read sooner than the real one does, unless a test asks for the real one's patience.
+// By default, a test daemon's read timeout is shorter than in production. realPatience restores the production timeout.
 const shortPatience, realPatience = "LAZYLAYER_TEST_PATIENCE=12s", "LAZYLAYER_TEST_PATIENCE="
 
-// start runs a daemon, ours unless options say otherwise, on empty state unless they give a Dir.
+// start starts a daemon. Unless options set Program or Dir, the daemon is lazylayerd and has empty state.
 func start(t *testing.T, options harness.DaemonOptions) *harness.Daemon {
 	t.Helper()
 	if options.Program == (harness.Program{}) {
@@ -177,10 +178,10 @@ func start(t *testing.T, options harness.DaemonOptions) *harness.Daemon {
 
 func (s *scene) ours() *harness.Daemon { return start(s.T, harness.DaemonOptions{}) }
 
-// shortDelay takes the place of the time before a daemon's background work.
+// shortDelay replaces the default delay before a daemon starts its background work.
 const shortDelay = time.Second
 
-// impatient is for tests that wait for that work.
+// impatient shortens the delays before background work, for tests that wait for that work.
 func impatient(options harness.DaemonOptions) harness.DaemonOptions {
 	options.Env = append(slices.Clone(options.Env), "LAZYLAYER_TEST_DELAY="+shortDelay.String(), "LAZYLAYER_COMPLETE_AFTER="+shortDelay.String())
 	return options
@@ -197,7 +198,8 @@ func (s *scene) build(daemon *harness.Daemon, rest string, flags ...string) harn
 	return must(daemon.Build(s.dockerfile(rest), flags...))(s.T)
 }
 
-// buildAndStop is for tests that count traffic: left idle, a daemon downloads its lazy layers.
+// buildAndStop builds and then stops the daemon.
+// Use it in tests that count traffic, because an idle daemon downloads its lazy layers.
 func (s *scene) buildAndStop(daemon *harness.Daemon, dockerfile string, flags ...string) harness.Build {
 	s.Helper()
 	build := must(daemon.Build(dockerfile, flags...))(s.T)
@@ -205,7 +207,8 @@ func (s *scene) buildAndStop(daemon *harness.Daemon, dockerfile string, flags ..
 	return build
 }
 
-// fill runs the first build, and returns the line that printStamp prints on top of it.
+// fill runs the first build and exports the cache.
+// It returns the line that printStamp prints after a hit on that cache.
 func (s *scene) fill(daemon *harness.Daemon, attributes string) (stamp string) {
 	s.Helper()
 	build := s.buildAndStop(daemon, s.dockerfile(""), s.cacheFlags(attributes)...)
@@ -222,7 +225,7 @@ func stampOf(t *testing.T, build harness.Build) string {
 	return stamp
 }
 
-// requireLazyHit checks a build that ends in printStamp.
+// requireLazyHit checks that a build printed stamp, usually through printStamp, and extracted no layer.
 func requireLazyHit(t *testing.T, build harness.Build, stamp string) {
 	t.Helper()
 	require.True(t, build.Printed(stamp), "the step did not see the cached layer:\n%s", build.Progress)
@@ -233,12 +236,12 @@ func (s *scene) cacheLayers() []ocispec.Descriptor {
 	return must(s.registry.Manifest("cache", "latest"))(s.T).Layers
 }
 
-// bigLayer is the one that holds /app.
+// bigLayer returns the cache's largest layer, which holds /app.
 func (s *scene) bigLayer() ocispec.Descriptor {
 	return slices.MaxFunc(s.cacheLayers(), func(a, b ocispec.Descriptor) int { return int(a.Size - b.Size) })
 }
 
-// flipByte damages a blob in the registry, or mends it again.
+// flipByte corrupts a blob in the registry. A second call with the same offset repairs the blob.
 func (s *scene) flipByte(blob digest.Digest, offset int64) {
 	flipByteOf(s.T, s.registry.BlobPath(blob), offset)
 }
@@ -249,7 +252,8 @@ func flipByteOf(t *testing.T, path string, offset int64) {
 	require.NoError(t, os.WriteFile(path, data, 0o644))
 }
 
-// requireChunked checks each layer with the zstd program, which knows nothing of the index.
+// requireChunked checks that each layer is zstd:chunked.
+// It verifies the diff IDs with the zstd program, which knows nothing about the index.
 func (s *scene) requireChunked(layers []ocispec.Descriptor, diffIDs ...digest.Digest) {
 	s.Helper()
 	require.NotEmpty(s, layers)
@@ -264,7 +268,7 @@ func (s *scene) requireChunked(layers []ocispec.Descriptor, diffIDs ...digest.Di
 	}
 }
 
-// diffIDsOf reads an image's config.
+// diffIDsOf returns the diff IDs from an image's config.
 func (s *scene) diffIDsOf(image harness.Manifest) []digest.Digest {
 	return decode[ocispec.Image](s.T, must(os.ReadFile(s.registry.BlobPath(image.Config.Digest)))(s.T)).RootFS.DiffIDs
 }
@@ -273,7 +277,7 @@ func unzstd(t *testing.T, path string) digest.Digest {
 	return digest.FromString(must(harness.Output(exec.Command("zstd", "-d", "--stdout", path)))(t))
 }
 
-// fuseServer returns the process ID of the daemon's child, and the daemon's own.
+// fuseServer returns the process IDs of the FUSE server and of its parent, the daemon.
 func fuseServer(t *testing.T, daemon *harness.Daemon) (child, parent int) {
 	t.Helper()
 	for pid, line := range daemon.Family() {
@@ -294,12 +298,12 @@ func fuseMounts(t *testing.T, daemon *harness.Daemon) []string {
 	return regexp.MustCompile(`.* - fuse\.lazylayer `).FindAllString(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/mountinfo", pid)))(t)), -1)
 }
 
-// lazyMounts leaves out those of the probe, which runs beside a daemon's start.
+// lazyMounts counts the daemon's FUSE mounts. It ignores the mounts of the probe that runs while a daemon starts.
 func lazyMounts(t *testing.T, daemon *harness.Daemon) int {
 	return len(slices.DeleteFunc(fuseMounts(t, daemon), func(line string) bool { return strings.Contains(line, "/probe/") }))
 }
 
-// lazylayerd runs a command of ours that ends by itself.
+// lazylayerd runs a lazylayerd command that exits by itself.
 func lazylayerd(t *testing.T, arguments ...string) (stdout, stderr string, status int) {
 	t.Helper()
 	return finish(t, exec.Command(must(host.Path(harness.Lazylayerd))(t), arguments...))
@@ -316,7 +320,7 @@ func finish(t *testing.T, command *exec.Cmd) (stdout, stderr string, status int)
 	return out.String(), errs.String(), command.ProcessState.ExitCode()
 }
 
-// printed returns the output of a command that must succeed.
+// printed runs a lazylayerd command that must succeed, and returns its output.
 func printed(t *testing.T, arguments ...string) string {
 	t.Helper()
 	stdout, stderr, status := lazylayerd(t, arguments...)
@@ -324,7 +328,7 @@ func printed(t *testing.T, arguments ...string) string {
 	return stdout
 }
 
-// reported returns what a command prints with --json.
+// reported runs a lazylayerd command with --json, and decodes its output.
 func reported[Report any](t *testing.T, command string, arguments ...string) Report {
 	t.Helper()
 	return decode[Report](t, []byte(printed(t, append([]string{command, "--json"}, arguments...)...)))
@@ -336,7 +340,7 @@ func decode[Document any](t *testing.T, text []byte) (document Document) {
 	return document
 }
 
-// requireRefusal expects one line that names the cause.
+// requireRefusal checks that a lazylayerd command fails with wantStatus and a one-line error that contains want.
 func requireRefusal(t *testing.T, wantStatus int, want string, arguments ...string) {
 	t.Helper()
 	stdout, stderr, status := lazylayerd(t, arguments...)

@@ -10,17 +10,18 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// setting is a way to start a daemon, and what ours then says. $DIR in a flag is the daemon's home.
+// setting is a daemon's configuration and flags, and the messages that lazylayerd must print for them.
+// $DIR in a flag stands for the daemon's home directory.
 type setting struct {
 	config string
 	flags  []string
 	says   []string
 }
 
-// startWith returns the error of a daemon that refuses to start.
+// startWith starts a daemon. If the daemon refuses to start, it returns the error instead of failing the test.
 func startWith(t *testing.T, program harness.Program, s setting) (*harness.Daemon, error) {
 	options := harness.DaemonOptions{Program: program, Dir: tempDir(t), Config: s.config, Env: onlyLoopback}
-	if program == harness.Buildkitd { // so that it does not find this machine's containerd
+	if program == harness.Buildkitd { // keep stock from finding the host's containerd
 		options.Flags = []string{"--containerd-worker-addr=" + options.Dir + "/no-containerd"}
 	}
 	for _, flag := range s.flags {

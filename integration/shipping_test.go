@@ -38,7 +38,8 @@ func (s *scene) smallDockerfile(rest string) string {
 	return "FROM " + s.ref("base") + smallSteps + rest
 }
 
-// requireShippedAlike compares two images whose own layers hold other bytes.
+// requireShippedAlike checks that two images have the same base layers, media types and annotations.
+// The contents of the layers above the base may differ.
 func requireShippedAlike(t *testing.T, stocks, ours []ocispec.Descriptor, baseLayers int) {
 	t.Helper()
 	require.Len(t, ours, len(stocks))
@@ -87,7 +88,7 @@ func TestTheShippedImageIsWhatStockShipsFromZstd(t *testing.T) {
 			first, ours := pipeline("ours", func() *harness.Daemon { return start(s.T, c.options) }, chunked, 2)
 			baseLayers := 2
 			if strings.HasPrefix(c.attributes, "compression=zstd") {
-				baseLayers = 0 // each compresses them in its own way
+				baseLayers = 0 // each daemon compresses the base layers differently
 			}
 			requireShippedAlike(s.T, stocks, ours, baseLayers)
 			if c.sameBlobs > 0 {

@@ -22,7 +22,7 @@ import (
 
 const (
 	usersFlags = "compression=zstd,compression-level=1"
-	// manualsFlags are what the manual asks of an export behind the snapshotter.
+	// manualsFlags are the export attributes that docs/snapshotter.md asks for with the standalone snapshotter.
 	manualsFlags = usersFlags + ",force-compression=true"
 )
 
@@ -34,7 +34,7 @@ func withEachStock(t *testing.T, test func(*scene, harness.DaemonOptions)) {
 	}
 }
 
-// fillAndConvert makes a cache as a user of stock BuildKit does.
+// fillAndConvert exports a cache with stock BuildKit and then converts it, as a user of the snapshotter would.
 func (s *scene) fillAndConvert(program harness.Program) (stamp string) {
 	stamp = s.fill(start(s.T, harness.DaemonOptions{Program: program}), usersFlags)
 	convert(s.T, s.ref("cache"), s.ref("cache"))
@@ -158,7 +158,7 @@ func TestSnapshotterSurvivesATagThatMovesOn(t *testing.T) {
 	config := must(s.registry.Manifest("cache", "latest"))(t).Config.Digest
 	var once sync.Once
 	front := s.front(func(r *http.Request) {
-		if strings.HasSuffix(r.URL.Path, config.String()) { // BuildKit has read the manifest
+		if strings.HasSuffix(r.URL.Path, config.String()) { // by now, BuildKit has read the manifest
 			once.Do(func() { require.NoError(t, s.registry.PutManifest("cache", "latest", other)) })
 		}
 	})
@@ -187,7 +187,7 @@ func TestLyingImagePoisonsNothingBehindTheSocket(t *testing.T) {
 			require.NoError(s, s.registry.PutManifest("other", dialect, s.lyingImage("--annotations="+dialect)))
 			daemon := start(s.T, options)
 			must(daemon.Build("FROM scratch\nCOPY --from=" + s.ref("other:"+dialect) + " /etc/group /"))(s.T)
-			// The base gets its own files or an error, and never the other's.
+			// The base image must yield its own files or an error, and never the lying image's files.
 			build, err := daemon.Build("FROM " + s.ref("base") + "\nRUN cat /etc/group")
 			if err != nil {
 				requireFailure(s.T, build, err, "not the layer that its cache or image said")
@@ -199,7 +199,8 @@ func TestLyingImagePoisonsNothingBehindTheSocket(t *testing.T) {
 	})
 }
 
-// dockerConfig returns the environment of one whose credentials for a registry come from a helper.
+// dockerConfig writes a Docker configuration that gets the registry's credentials from a credential helper.
+// It returns the environment that selects the configuration.
 func dockerConfig(t *testing.T, registry, secret string) []string {
 	dir := tempDir(t)
 	helper := fmt.Sprintf("#!/bin/sh\ncat > /dev/null\necho '{\"Username\":\"ci\",\"Secret\":%q}'\n", secret)

@@ -18,12 +18,13 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// fillAndDescribe returns what describeRoot prints on the cache's layers, as they were built.
+// fillAndDescribe exports the cache, and returns the line that describeRoot prints for the freshly built layers.
 func (s *scene) fillAndDescribe() (root string) {
 	return rootOf(s.T, s.buildAndStop(s.ours(), s.dockerfile(describeRoot), s.cacheFlags(chunked)...))
 }
 
-// readAll is describeRoot, but no cache hit. before may be a command that ends in a semicolon.
+// readAll returns describeRoot with a changed command, so that the step is not a cache hit.
+// before is empty, or a command that ends in a semicolon and runs first.
 func readAll(before string) string {
 	return strings.Replace(describeRoot, "RUN ", "RUN "+before+" true; ", 1)
 }
@@ -124,12 +125,12 @@ func TestALastingFaultFailsTheStepAndNotTheNextBuild(t *testing.T) {
 	}
 }
 
-// tokenGate is a registry's authentication, whose tokens expire when a test says so.
+// tokenGate emulates a registry's token authentication. Its tokens expire when the test calls expire.
 type tokenGate struct {
 	realm           string
 	current         atomic.Int32
 	refused, issued atomic.Int32
-	// refuse answers a token that has expired, with the challenge set.
+	// refuse answers a request whose token has expired. The WWW-Authenticate header is already set.
 	refuse func(http.ResponseWriter)
 }
 
@@ -181,7 +182,7 @@ var tokenRefusals = map[string]func(http.ResponseWriter){
 	},
 }
 
-// loggedIn starts a daemon whose client, and whose snapshotter if it has one, know the password.
+// loggedIn starts a daemon whose client knows the registry's password. So does its snapshotter, if it has one.
 func (s *scene) loggedIn(registry string, options harness.DaemonOptions) *harness.Daemon {
 	login := dockerConfig(s.T, registry, password)
 	if options.Flags = []string{"--debug"}; options.Snapshotter {

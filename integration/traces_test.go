@@ -24,7 +24,7 @@ import (
 func TestATraceAttributeWithoutAValueDoesNotEndTheDaemon(t *testing.T) {
 	s := newScene(t)
 	dir, exported := tempDir(t), make(chan struct{}, 100)
-	// BuildKit reads attributes only when it passes spans on.
+	// BuildKit reads the attributes only when it forwards spans, so give it a receiver.
 	receiver := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
 		if body, _ := io.ReadAll(r.Body); bytes.Contains(body, []byte("without-a-value")) {
 			exported <- struct{}{}

@@ -1,6 +1,6 @@
 package integration
 
-// No byte is fetched twice.
+// These tests check that no byte is downloaded twice.
 
 import (
 	"net/http"
@@ -20,7 +20,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// sentBytes counts the bodies that a front has sent, by blob. It leaves out probes, which ask for one byte.
+// sentBytes counts the response bytes that a front has sent for each blob. It ignores probes, which ask for one byte.
 type sentBytes struct {
 	mu     sync.Mutex
 	byBlob map[digest.Digest]int64
@@ -56,7 +56,7 @@ func (b *sentBytes) of(blob digest.Digest) int64 {
 	return b.byBlob[blob]
 }
 
-// readHereAndThere reads a third of the large file, in no order.
+// readHereAndThere reads a third of the large file, at scattered offsets.
 const readHereAndThere = "for at in 14 2 20 8; do dd if=/app/big of=/dev/null bs=1000000 skip=$at count=2; done 2>/dev/null; cat /app/numbers > /dev/null"
 
 func TestALayerThatEndsUpWholeIsFetchedOnce(t *testing.T) {
@@ -160,7 +160,8 @@ func TestTheToolsFetchNothingTwice(t *testing.T) {
 	for name, c := range map[string]struct {
 		play      fault
 		arguments []string
-		// abandoned is what the front may have sent of the answer that shows that it serves no ranges.
+		// abandoned is how many bytes may be wasted on the response that reveals that the front
+		// does not support ranges.
 		abandoned int64
 	}{
 		"verify":             {noFault, []string{"verify"}, 0},

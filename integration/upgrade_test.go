@@ -12,10 +12,11 @@ import (
 
 var upgradingAll = harness.DaemonOptions{Env: []string{"LAZYLAYER_UPGRADE_CACHE=on"}}
 
-// A pipeline that names no compression ships gzip, also from a cache that was exported by a build without an image.
+// A pipeline that sets no compression must ship gzip, even if a build without an image output exported the cache.
 func TestAnUpgradedCacheIsLazyAndShipsGzip(t *testing.T) {
 	t.Parallel()
-	for name, attributes := range map[string]string{"registry": "ignore-error=false", "gha": "compression=zstd"} { // which stock ignores there
+	// Stock ignores the compression attribute of a gha cache.
+	for name, attributes := range map[string]string{"registry": "ignore-error=false", "gha": "compression=zstd"} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
 			cache, dockerfile := backends[name].start(s), s.smallDockerfile(changedStep(0))
@@ -41,7 +42,8 @@ func TestAnUpgradedCacheIsLazyAndShipsGzip(t *testing.T) {
 				require.Equal(t, first, requireGzip("app"))
 			}
 
-			// No output has made gzip of the last step's layer yet. Stock would have, so its provenance names that.
+			// No output has converted the last step's layer to gzip yet.
+			// Stock would have made a gzip blob, so the provenance must list a gzip blob too.
 			last := s.smallDockerfile(changedStep(9) + "RUN touch /last")
 			s.buildAndStop(start(t, upgradingAll), last, cache.flags(attributes)...)
 			s.buildAndStop(start(t, upgradingAll), last, append(pushTo(s.ref("attested"), "compression=uncompressed"), "--opt", "attest:provenance=mode=max", "--import-cache", cache.from)...)

@@ -22,7 +22,8 @@ func awaitSynced(t *testing.T, daemon *harness.Daemon) {
 	require.Eventually(t, func() bool { return len(unsyncedMarkers(daemon)) == 0 }, time.Minute, 10*time.Millisecond)
 }
 
-// No machine can be crashed here. A marker that names another boot is all that the next daemon would know of it.
+// A test cannot crash the machine, so this one writes a marker with another boot's ID.
+// That marker is the only sign of a crash that the next daemon would see.
 func TestStepsThatWereNotOnDiskAreNoHitsAfterACrashOfTheMachine(t *testing.T) {
 	s := newScene(t)
 	for name, isRebooted := range map[string]bool{"the machine": true, "only the daemon": false} {

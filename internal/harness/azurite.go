@@ -15,20 +15,20 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/sas"
 )
 
-// The only account that Azurite has, and its key.
+// AzureAccount and AzureKey are the name and key of Azurite's only account.
 const (
 	AzureAccount = "ci"
 	AzureKey     = "czNjcjN0LW9mLXRoZS1hY2NvdW50"
 )
 
-// Azurite is Microsoft's emulator of Azure's storage, on loopback.
+// Azurite is Microsoft's Azure Storage emulator, listening on loopback.
 type Azurite struct {
 	*Process
 	Address string
 	key     *container.SharedKeyCredential
 }
 
-// StartAzurite keeps its data in dir.
+// StartAzurite starts the emulator, which keeps its data in dir.
 func (h *Host) StartAzurite(dir string) (*Azurite, error) {
 	node, nodeErr := h.Tool("node")
 	script, scriptErr := h.NodeTool("azurite-blob")
@@ -48,22 +48,22 @@ func (h *Host) StartAzurite(dir string) (*Azurite, error) {
 	return &Azurite{process, address, key}, nil
 }
 
-// AzureContainer is a container as one address leads to it. It is a [GitHubStorage].
+// AzureContainer is a blob container and the address used to reach it. It implements [GitHubStorage].
 type AzureContainer struct {
-	// Client goes straight to Azurite.
+	// Client connects directly to Azurite, even if Address is changed.
 	*container.Client
 	Name, Address string
 	key           *container.SharedKeyCredential
 }
 
-// NewContainer names one that does not exist yet.
+// NewContainer returns a container with a random name. It does not create the container in Azurite.
 func (a *Azurite) NewContainer() (AzureContainer, error) {
 	name := strings.ToLower(rand.Text())
 	client, err := container.NewClientWithSharedKeyCredential("http://"+a.Address+"/"+AzureAccount+"/"+name, a.key, nil)
 	return AzureContainer{client, name, a.Address, a.key}, err
 }
 
-// Attributes names it as a cache.
+// Attributes returns the attributes that select the container as a type=azblob cache.
 func (c AzureContainer) Attributes() string {
 	return fmt.Sprintf("type=azblob,account_url=http://%s/%s,account_name=%[2]s,container=%s,secret_access_key=%s", c.Address, AzureAccount, c.Name, AzureKey)
 }
@@ -90,7 +90,7 @@ func (c AzureContainer) Remove(blob string) error {
 	return err
 }
 
-// Sizes lists its blobs.
+// Sizes returns the size of each blob in the container, by name.
 func (c AzureContainer) Sizes() (map[string]int64, error) {
 	sizes := map[string]int64{}
 	for pages := c.NewListBlobsFlatPager(nil); pages.More(); {

@@ -12,14 +12,15 @@ import (
 	runtimespec "github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// unpackAndRun knows only simple whiteouts, which is all that BuildKit writes.
+// unpackAndRun extracts an image's layers and runs the image with runc.
+// It handles only simple whiteouts, because BuildKit writes no other kind.
 const unpackAndRun = `cd "$0" && mkdir rootfs && for layer in layer-*; do
 	tar --extract --numeric-owner --file "$layer" --directory rootfs
 	find rootfs -name '.wh.*' | while read -r marker; do rm -rf "$marker" "${marker%/*}/${marker##*/.wh.}"; done
 done && exec runc --root "$0/runc" --rootless=true run image`
 
-// RunImage pulls repository:latest, and runs a command in it with tar and runc alone,
-// rootless. It returns what that prints.
+// RunImage pulls repository:latest, runs a command in the image and returns the command's output.
+// It runs rootless and uses only tar and runc.
 func (h *Host) RunImage(registry *Registry, repository string, command ...string) (output string, err error) {
 	dir, err := h.TempDir()
 	if err != nil {

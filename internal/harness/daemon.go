@@ -14,12 +14,12 @@ import (
 // DaemonOptions says which daemon to start, and how.
 type DaemonOptions struct {
 	Program Program
-	// Dir, from Host.TempDir, is the daemon's home, and holds its state.
+	// Dir is the daemon's home directory and holds its state. Create it with Host.TempDir.
 	Dir    string
 	Flags  []string
 	Config string // the text of buildkitd.toml
 	Env    []string
-	// Wrapper runs inside the namespaces, with the daemon's command line appended.
+	// Wrapper is a command that runs inside the daemon's namespaces, with the daemon's command line appended.
 	Wrapper []string
 	// Rootful runs the daemon as this process's user, in a mount namespace of its own.
 	Rootful bool
@@ -30,20 +30,20 @@ type DaemonOptions struct {
 // Daemon is a running buildkitd, ours or stock.
 type Daemon struct {
 	*Process
-	// StateDir is its --root.
+	// StateDir is the daemon's --root.
 	StateDir string
 	Address  string
-	// SnapshotterDir is the --root of the snapshotter before it, if there is one.
+	// SnapshotterDir is the --root of the standalone snapshotter, if the daemon uses one.
 	SnapshotterDir string
-	// Env is the environment of its clients.
+	// Env is the environment for the daemon's clients.
 	Env []string
-	// Patience, unless it is zero, is how long a build may take.
+	// Patience is the timeout for one build. Zero means no timeout.
 	Patience time.Duration
 
 	buildctl string
 }
 
-// StartDaemon returns once the daemon answers.
+// StartDaemon starts a daemon and waits until it answers.
 func (h *Host) StartDaemon(options DaemonOptions) (*Daemon, error) {
 	program, programErr := h.Path(options.Program)
 	buildctl, buildctlErr := h.Path(Buildctl)
@@ -89,8 +89,8 @@ func (h *Host) StartDaemon(options DaemonOptions) (*Daemon, error) {
 	return d, nil
 }
 
-// SpeaksGRPC waits for the server's first frame. A connection alone proves
-// little, since buildkitd listens before it has started.
+// SpeaksGRPC reports whether the server on the socket sends its first frame within a second.
+// A successful connection is not enough, because buildkitd listens before it has finished starting.
 func SpeaksGRPC(socket string) bool {
 	connection, err := net.Dial("unix", socket)
 	if err != nil {
@@ -102,7 +102,7 @@ func SpeaksGRPC(socket string) bool {
 	return err == nil
 }
 
-// Buildctl returns a command of the stock client, aimed at the daemon.
+// Buildctl returns a stock buildctl command that connects to the daemon.
 func (d *Daemon) Buildctl(arguments ...string) *exec.Cmd {
 	command := exec.Command(d.buildctl, append([]string{"--addr", d.Address}, arguments...)...)
 	command.Env = d.Env

@@ -1,7 +1,7 @@
 package harness
 
-// GitHub's cache service cannot be run. This stands in for the three calls of its second version.
-// Their fields are those of GitHub's own client and of BuildKit's, and the limits are GitHub's documented ones.
+// GitHub's cache service cannot be self-hosted, so this file emulates the three calls of its version 2 API.
+// The fields match those of GitHub's client and BuildKit's client, and the limits are the ones that GitHub documents.
 
 import (
 	"crypto/rand"
@@ -18,35 +18,36 @@ import (
 // GitHubRules are the service's limits.
 type GitHubRules struct {
 	URLLifetime time.Duration
-	// So many entries may be made, and so many looked up, in each Window.
+	// Uploads and Downloads limit how many entries may be created and looked up in each Window.
 	Uploads, Downloads int
 	Window             time.Duration
-	// Capacity is in bytes. Past it, the entries that were used least recently are evicted.
+	// Capacity is the size limit in bytes. Above the limit, the least recently used entries are evicted.
 	Capacity int64
 }
 
-// RealGitHubRules are those of the real service.
+// RealGitHubRules are the limits of the real service.
 var RealGitHubRules = GitHubRules{URLLifetime: 10 * time.Minute, Uploads: 200, Downloads: 1500, Window: time.Minute, Capacity: 10 << 30}
 
-// GitHubStorage has the contents of the entries.
+// GitHubStorage stores the contents of the cache entries.
 type GitHubStorage interface {
 	SignedURL(blob string, mayWrite bool, expiry time.Time) (string, error)
 	Size(blob string) (int64, error)
 	Remove(blob string) error
 }
 
-// GitHubCache keeps the entries of one repository, and sends clients to a storage for their contents.
+// GitHubCache emulates the cache service of one repository.
+// It tracks the entries, and gives clients URLs in a GitHubStorage for the contents.
 type GitHubCache struct {
 	storage GitHubStorage
 
 	mu                 sync.Mutex
 	rules              GitHubRules
-	entries            []GitHubEntry // the latest last
+	entries            []GitHubEntry // oldest first
 	uploads, downloads window
 	calls              GitHubCalls
 }
 
-// GitHubEntry is a key, and the blob that has its content.
+// GitHubEntry maps a cache key to the blob that holds the entry's content.
 type GitHubEntry struct {
 	Scope, Key, Version, Blob string
 	Size                      int64
@@ -57,12 +58,12 @@ type GitHubEntry struct {
 // GitHubCalls counts the calls that were answered, and those that were throttled.
 type GitHubCalls struct{ Uploads, Downloads, Throttled int }
 
-// NewGitHubCache returns an empty one, with the real rules.
+// NewGitHubCache returns an empty cache with the real service's limits.
 func NewGitHubCache(storage GitHubStorage) *GitHubCache {
 	return &GitHubCache{storage: storage, rules: RealGitHubRules}
 }
 
-// ChangeRules applies from the next call on.
+// ChangeRules changes the limits for all later calls, and resets the rate limit windows.
 func (c *GitHubCache) ChangeRules(change func(*GitHubRules)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -70,28 +71,29 @@ func (c *GitHubCache) ChangeRules(change func(*GitHubRules)) {
 	c.uploads, c.downloads = window{}, window{}
 }
 
-// UseUpLimits acts as other jobs of the repository would: the next call of each kind finds its window full.
+// UseUpLimits simulates other jobs of the repository using up the rate limits.
+// The next upload and the next download each find their window full.
 func (c *GitHubCache) UseUpLimits() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.uploads, c.downloads = window{carriedOver: c.rules.Uploads}, window{carriedOver: c.rules.Downloads}
 }
 
-// Entries returns the oldest first.
+// Entries returns the cache entries, oldest first.
 func (c *GitHubCache) Entries() []GitHubEntry {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return slices.Clone(c.entries)
 }
 
-// SetEntries leaves the storage as it is.
+// SetEntries replaces the list of entries. It does not change the storage.
 func (c *GitHubCache) SetEntries(entries []GitHubEntry) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.entries = slices.Clone(entries)
 }
 
-// TakeCalls returns the counts since the last time.
+// TakeCalls returns the call counts and resets them.
 func (c *GitHubCache) TakeCalls() (calls GitHubCalls) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -115,7 +117,7 @@ type gitHubQuestion struct {
 	Key         string      `json:"key"`
 	Version     string      `json:"version"`
 	RestoreKeys []string    `json:"restore_keys"`
-	Size        json.Number `json:"size_bytes"` // GitHub's client quotes it
+	Size        json.Number `json:"size_bytes"` // GitHub's client sends this number as a string
 }
 
 type gitHubAnswer struct {
@@ -127,7 +129,7 @@ type gitHubAnswer struct {
 	Message     string `json:"message,omitempty"`
 }
 
-// twirpError is how the service's protocol fails.
+// twirpError is an error response in Twirp, the service's protocol.
 type twirpError struct {
 	Code       string `json:"code"`
 	Msg        string `json:"msg"`
@@ -171,11 +173,11 @@ func (c *GitHubCache) answer(r *http.Request) (none gitHubAnswer, _ *twirpError)
 	return call(asked, scopes)
 }
 
-// window counts the calls under one limit.
+// window counts the calls against one rate limit.
 type window struct {
 	end   time.Time
 	calls int
-	// carriedOver counts for the next one.
+	// carriedOver is the number of calls that the next window starts with.
 	carriedOver int
 }
 
@@ -191,7 +193,7 @@ func (c *GitHubCache) admit(w *window, limit int, answered *int) *twirpError {
 	return nil
 }
 
-// own returns the position of the entry in the scope that the token may write, or -1.
+// own returns the scope that the token may write to, and the position of the requested entry in that scope, or -1.
 func (c *GitHubCache) own(asked gitHubQuestion, scopes []GitHubScope) (scope string, at int) {
 	for _, s := range scopes {
 		if s.Permission&GitHubWrite != 0 {
@@ -246,7 +248,8 @@ func (c *GitHubCache) keepCapacity() error {
 	return nil
 }
 
-// lookUp searches one scope after another: for the key itself, and then for the latest entry with each prefix.
+// lookUp searches the scopes in order.
+// In each scope it looks for the exact key first, and then for the latest entry that starts with each restore key.
 func (c *GitHubCache) lookUp(asked gitHubQuestion, scopes []GitHubScope) (none gitHubAnswer, _ *twirpError) {
 	if failure := c.admit(&c.downloads, c.rules.Downloads, &c.calls.Downloads); failure != nil {
 		return none, failure

@@ -8,13 +8,13 @@ import (
 	"github.com/golang-jwt/jwt/v5"
 )
 
-// GitHubScope is a branch, and what a job may do with its entries.
+// GitHubScope is a branch and a job's permissions for that branch's cache entries.
 type GitHubScope struct {
 	Scope      string
 	Permission int
 }
 
-// The bits of a permission.
+// GitHubRead and GitHubWrite are the bits of GitHubScope.Permission.
 const (
 	GitHubRead = 1 << iota
 	GitHubWrite
@@ -30,15 +30,15 @@ type gitHubClaims struct {
 	Scopes string `json:"ac"`
 }
 
-// GitHubToken returns a job's token, which a [GitHubCache] takes until it expires.
+// GitHubToken returns a job's token, which a [GitHubCache] accepts until expiry.
 func GitHubToken(expiry time.Time, scopes ...GitHubScope) string {
-	listed, _ := json.Marshal(scopes) // neither of these can fail
+	listed, _ := json.Marshal(scopes) // neither marshalling nor signing can fail
 	claims := gitHubClaims{jwt.RegisteredClaims{NotBefore: jwt.NewNumericDate(time.Unix(1, 0)), ExpiresAt: jwt.NewNumericDate(expiry)}, string(listed)}
 	token, _ := jwt.NewWithClaims(jwt.SigningMethodHS256, claims).SignedString(gitHubKey)
 	return token
 }
 
-// GitHubAttributes names the service at an address as a cache.
+// GitHubAttributes returns the attributes that select the service at address as a type=gha cache.
 func GitHubAttributes(address string, scopes ...GitHubScope) string {
 	return fmt.Sprintf("type=gha,url_v2=http://%s,token=%s", address, GitHubToken(time.Now().Add(time.Hour), scopes...))
 }

@@ -9,15 +9,16 @@ import (
 	"syscall"
 )
 
-// Holdings is what a daemon and its FUSE server hold at one moment.
+// Holdings is the resources that a daemon and its FUSE server hold at one moment.
 type Holdings struct {
-	// Mounts counts layers on FUSE.
+	// Mounts counts the layers that are mounted with FUSE.
 	Mounts, Threads, Descriptors int
 	// AnonymousKiB is resident memory that no file backs.
 	AnonymousKiB int
 }
 
-// ownProcesses returns the /proc directories of the daemon and its FUSE server, without rootlesskit and steps.
+// ownProcesses returns the /proc directories of the daemon and its FUSE server.
+// It leaves out rootlesskit and build steps.
 func (d *Daemon) ownProcesses() (dirs []string) {
 	for pid, line := range d.Family() {
 		if name := filepath.Base(line[0]); name == Lazylayerd.name || name == Buildkitd.name || len(line) > 1 && line[1] == "serve-mounts" {
@@ -27,7 +28,7 @@ func (d *Daemon) ownProcesses() (dirs []string) {
 	return dirs
 }
 
-// Holdings is zero for a daemon that has ended.
+// Holdings measures the daemon's resources. All values are zero once the daemon has exited.
 func (d *Daemon) Holdings() (h Holdings) {
 	for _, dir := range d.ownProcesses() {
 		status, _ := os.ReadFile(dir + "/status")
@@ -46,9 +47,10 @@ func (d *Daemon) Holdings() (h Holdings) {
 	return h
 }
 
-// DiskUsed is the bytes that a rootless daemon's state takes, with the files that it keeps open without a name.
+// DiskUsed returns the disk space that a rootless daemon's state uses, in bytes.
+// It includes deleted files that the daemon still has open.
 func (h *Host) DiskUsed(d *Daemon) (bytes int64, err error) {
-	// du fails if a file goes while it counts, but still prints the total.
+	// du fails if a file is deleted while it runs, but still prints the total.
 	text, err := Output(h.Command("rootlesskit", "du", "--summarize", "--block-size=1", d.StateDir))
 	if _, scanErr := fmt.Sscan(text, &bytes); scanErr != nil {
 		return 0, fmt.Errorf("du printed %q: %w", text, errors.Join(err, scanErr))

@@ -19,10 +19,10 @@ import (
 	"syscall"
 )
 
-// testUser is who runs daemons when the harness itself is root. hack/setup.sh adds it.
+// testUser is the user that runs daemons when the harness itself runs as root. hack/setup.sh creates the user.
 const testUser = "lazylayer-test"
 
-// Host is this machine, checked for what rootless builds need.
+// Host is the machine that the harness runs on. NewHost has checked that it can run rootless builds.
 type Host struct {
 	// WorkDir keeps programs and inputs between runs, where User can read them.
 	WorkDir string
@@ -34,7 +34,7 @@ type Host struct {
 	programs sync.Map
 }
 
-// NewHost fails, and names the remedy, if anything is missing.
+// NewHost checks the requirements for rootless builds. If one is missing, the error says how to fix that.
 func NewHost() (*Host, error) {
 	for _, program := range []string{"runc", "rootlesskit", "newuidmap", "docker-registry", "busybox", "zstd", "setpriv", "unshare"} {
 		if _, err := exec.LookPath(program); err != nil {
@@ -68,7 +68,8 @@ func NewHost() (*Host, error) {
 	return h, nil
 }
 
-// makeOwnDirectory refuses a directory that someone else has put under /var/tmp.
+// makeOwnDirectory creates dir.
+// It refuses a directory that belongs to someone else, because any user can create one under /var/tmp.
 func makeOwnDirectory(dir string) error {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
@@ -83,15 +84,15 @@ func makeOwnDirectory(dir string) error {
 	return os.Chmod(dir, 0o755)
 }
 
-// openFUSE gives the user a /dev/fuse in a private mount namespace, since the
-// host's may be for root only. $0 is a directory to hide the new node in.
+// openFUSE gives the user a /dev/fuse in a private mount namespace, because the host's device may be restricted to
+// root. $0 is a directory that gets a private tmpfs for the new device node.
 const openFUSE = `mount -t tmpfs none "$0" && mknod -m 0666 "$0/fuse" c 10 229 && mount --bind "$0/fuse" /dev/fuse && exec "$@"`
 
-// Command runs as the non-root user, with a usable /dev/fuse.
+// Command returns a command that runs as the non-root user, with a usable /dev/fuse.
 func (h *Host) Command(arguments ...string) *exec.Cmd {
 	if os.Geteuid() == 0 {
 		node := filepath.Join(h.WorkDir, "dev")
-		_ = os.MkdirAll(node, 0o755) // the mount reports it
+		_ = os.MkdirAll(node, 0o755) // if this fails, the mount reports the error
 		arguments = append([]string{
 			"unshare", "--mount", "sh", "-c", openFUSE, node,
 			"setpriv", "--reuid", strconv.Itoa(h.UID), "--regid", strconv.Itoa(h.GID), "--clear-groups", "--pdeathsig", "KILL", "--",
@@ -106,8 +107,7 @@ func (h *Host) Command(arguments ...string) *exec.Cmd {
 
 func searchPath() string { return "PATH=" + os.Getenv("PATH") + ":/usr/sbin:/sbin" }
 
-// TempDir makes a directory that belongs to the non-root user. Its path is
-// short, because sockets go there.
+// TempDir creates a directory that belongs to the non-root user. The path is short because it must hold unix sockets.
 func (h *Host) TempDir() (string, error) {
 	dir, err := os.MkdirTemp(h.WorkDir, "t")
 	if err != nil {
@@ -116,7 +116,7 @@ func (h *Host) TempDir() (string, error) {
 	return dir, errors.Join(os.Chown(dir, h.UID, h.GID), os.Chmod(dir, 0o755))
 }
 
-// RemoveAll also removes what belongs to the user's subordinate IDs.
+// RemoveAll removes dir, including files that belong to the user's subordinate IDs.
 func (h *Host) RemoveAll(dir string) error {
 	if os.Geteuid() == 0 {
 		return os.RemoveAll(dir)
@@ -125,7 +125,7 @@ func (h *Host) RemoveAll(dir string) error {
 	return err
 }
 
-// Output returns what a command prints. An error includes its standard error.
+// Output runs a command and returns its standard output. On failure, the error includes its standard error.
 func Output(command *exec.Cmd) (string, error) {
 	var stderr bytes.Buffer
 	command.Stderr = &stderr

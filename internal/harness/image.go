@@ -27,7 +27,7 @@ func (r *Registry) PushImage(repository string, settings ocispec.ImageConfig, ta
 	return r.PutManifest(repository, "latest", manifest)
 }
 
-// PutImage hands put the blobs of an image, and returns the manifest that lists them.
+// PutImage passes each blob of an image to put, and returns the image's manifest.
 func PutImage(put func(mediaType string, blob []byte) (ocispec.Descriptor, error), architecture string, settings ocispec.ImageConfig, tars ...[]byte) (ocispec.Manifest, error) {
 	config := ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: architecture}, Config: settings, RootFS: ocispec.RootFS{Type: "layers"}}
 	manifest := ocispec.Manifest{Versioned: specs.Versioned{SchemaVersion: 2}, MediaType: ocispec.MediaTypeImageManifest}
@@ -49,13 +49,13 @@ func PutImage(put func(mediaType string, blob []byte) (ocispec.Descriptor, error
 // Gzip compresses at level 6, as Docker does.
 func Gzip(data []byte) []byte {
 	var compressed bytes.Buffer
-	writer, _ := gzip.NewWriterLevel(&compressed, 6) // neither the level nor the buffer can fail
+	writer, _ := gzip.NewWriterLevel(&compressed, 6) // the level is valid, and writing to a buffer cannot fail
 	_, _ = writer.Write(data)
 	_ = writer.Close()
 	return compressed.Bytes()
 }
 
-// BusyboxLayer is a root filesystem made from Debian's busybox-static.
+// BusyboxLayer returns the tar of a root filesystem made from Debian's busybox-static.
 func BusyboxLayer() ([]byte, error) {
 	path, err := exec.LookPath("busybox")
 	if err != nil {

@@ -7,20 +7,20 @@ import (
 	"time"
 )
 
-// Shape is what a network does to traffic. The zero Shape does nothing.
+// Shape is the latency and bandwidth of a simulated network. The zero Shape adds no delay and no limit.
 type Shape struct {
 	RoundTrip time.Duration
-	// BitsPerSecond is shared by all connections, in each direction.
+	// BitsPerSecond is the bandwidth in each direction. All connections share it.
 	BitsPerSecond int64
 }
 
-// Traffic is what has crossed a link.
+// Traffic is the bytes and requests that have crossed a Link.
 type Traffic struct {
 	BytesDown, BytesUp int64
 	Requests           []Request
 }
 
-// ContentReads counts the calls that read a builder's blobs.
+// ContentReads counts the gRPC calls that read a builder's blobs.
 func (t Traffic) ContentReads() (calls int) {
 	for _, request := range t.Requests {
 		if request.URI == "/containerd.services.content.v1.Content/Read" {
@@ -30,13 +30,13 @@ func (t Traffic) ContentReads() (calls int) {
 	return calls
 }
 
-// Request is one HTTP request. A gRPC call is a POST to its full name.
+// Request is one HTTP request. A gRPC call appears as a POST whose URI is the method's full name.
 type Request struct {
 	Method, URI, Range string
 	Time               time.Time
 }
 
-// Link relays TCP connections on loopback, shaping and counting them.
+// Link relays TCP connections on loopback. It simulates latency and bandwidth, and counts the traffic.
 type Link struct {
 	mu        sync.Mutex
 	shape     Shape
@@ -52,14 +52,14 @@ const (
 	down
 )
 
-// SetShape changes the network for what is sent from now on.
+// SetShape sets the latency and bandwidth for all data that is sent from now on.
 func (l *Link) SetShape(shape Shape) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.shape = shape
 }
 
-// TakeTraffic returns what has crossed since the last call.
+// TakeTraffic returns the traffic since the previous call.
 func (l *Link) TakeTraffic() (traffic Traffic) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -67,7 +67,7 @@ func (l *Link) TakeTraffic() (traffic Traffic) {
 	return traffic
 }
 
-// Relay returns an address that leads, over the link, to a server.
+// Relay returns a new address whose connections are forwarded to server over the link.
 func (l *Link) Relay(server string) (string, error) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
@@ -120,7 +120,7 @@ func (l *Link) log(request Request) {
 	l.traffic.Requests = append(l.traffic.Requests, request)
 }
 
-// send counts bytes and returns when they reach the far end.
+// send counts size bytes, and returns the time at which they are due at the other end.
 func (l *Link) send(way direction, size int) time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -11,9 +11,8 @@ import (
 
 const insideVariable = "LAZYLAYER_TEST_INSIDE"
 
-// MainWithMounts is a TestMain for tests that mount. It runs them in a user
-// namespace, and once more as real root if that is who started them. They find
-// the given programs on their PATH.
+// MainWithMounts is a TestMain for tests that mount filesystems. It runs the tests in a user namespace and, if root
+// started them, also as real root. The given programs are on the tests' PATH.
 func MainWithMounts(runTests func() int, programs ...Program) {
 	if os.Getenv(insideVariable) != "" {
 		os.Exit(runTests())
@@ -42,7 +41,7 @@ func runInside(programs []Program) error {
 		return err
 	}
 	defer h.RemoveAll(dir) //nolint:errcheck // the tests' result matters more
-	// The go command keeps the test binary where the other user cannot read it.
+	// Copy the test binary, because the go command keeps it where the non-root user cannot read it.
 	program, err := os.ReadFile("/proc/self/exe")
 	if err != nil {
 		return err

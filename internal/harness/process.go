@@ -14,14 +14,14 @@ import (
 	"time"
 )
 
-// Process is a program in the background.
+// Process is a program that runs in the background.
 type Process struct {
 	command *exec.Cmd
 	exited  chan struct{}
 	output  lockedBuffer
 }
 
-// StartProcess returns once ready reports true.
+// StartProcess starts command and waits until ready returns true.
 func StartProcess(command *exec.Cmd, ready func(*Process) bool) (*Process, error) {
 	p := &Process{command: command, exited: make(chan struct{})}
 	command.Stdout, command.Stderr = &p.output, &p.output
@@ -45,10 +45,10 @@ func StartProcess(command *exec.Cmd, ready func(*Process) bool) (*Process, error
 	return p, nil
 }
 
-// Log is all that the process has printed.
+// Log returns everything that the process has printed.
 func (p *Process) Log() string { return p.output.String() }
 
-// AwaitLog returns once the process has printed text so many times.
+// AwaitLog waits until the process has printed text the given number of times. patience is the timeout.
 func (p *Process) AwaitLog(text string, times int, patience time.Duration) error {
 	for deadline := time.Now().Add(patience); strings.Count(p.Log(), text) < times; time.Sleep(50 * time.Millisecond) {
 		if time.Now().After(deadline) {
@@ -58,7 +58,7 @@ func (p *Process) AwaitLog(text string, times int, patience time.Duration) error
 	return nil
 }
 
-// Stop sends SIGTERM and waits. It may be called again.
+// Stop sends SIGTERM and waits for the process to exit. It is safe to call more than once.
 func (p *Process) Stop() error {
 	_ = p.command.Process.Signal(syscall.SIGTERM)
 	select {
@@ -71,15 +71,15 @@ func (p *Process) Stop() error {
 	}
 }
 
-// Kill is for a program whose orderly exit is slow, and of no interest.
+// Kill sends SIGKILL and waits. Use it for a program whose clean shutdown is slow and does not matter.
 func (p *Process) Kill() error {
 	err := p.command.Process.Kill()
 	<-p.exited
 	return err
 }
 
-// AwaitExit returns the last PeakMemory that was seen. The kernel's own figure
-// for a child would begin with that of its parent.
+// AwaitExit waits for the process to exit, and returns the highest PeakMemory that it sampled.
+// It does not use the kernel's figure, because a child's peak starts at that of its parent.
 func (p *Process) AwaitExit() (peakMemory int64) {
 	for tick := time.Tick(5 * time.Millisecond); ; {
 		select {
@@ -91,7 +91,7 @@ func (p *Process) AwaitExit() (peakMemory int64) {
 	}
 }
 
-// State says how a stopped process ended, and what it used.
+// State returns the exit status and resource usage of a stopped process.
 func (p *Process) State() *os.ProcessState { return p.command.ProcessState }
 
 // Family maps the IDs of the process and its descendants to their command lines.
@@ -115,8 +115,8 @@ func (p *Process) Family() map[int][]string {
 	return family
 }
 
-// PeakMemory adds up the peak resident sizes of the living family, in bytes.
-// Processes of one program share its pages, which therefore count once.
+// PeakMemory adds up the peak resident sizes of the process and its live descendants, in bytes.
+// Processes that run the same program share the program's pages, so those pages are counted once.
 func (p *Process) PeakMemory() (total int64) {
 	programPages := map[string]int64{}
 	for pid := range p.Family() {
@@ -136,7 +136,7 @@ func (p *Process) PeakMemory() (total int64) {
 	return total
 }
 
-// CPUSoFar is what the living family has used, with the children that it has waited for.
+// CPUSoFar returns the CPU time of the process and its live descendants, including children that they have waited for.
 func (p *Process) CPUSoFar() (total time.Duration) {
 	const tick, firstTime, times = 10 * time.Millisecond, 11, 4 // see proc_pid_stat(5)
 	for pid := range p.Family() {

@@ -14,7 +14,7 @@ type Program struct{ name, moduleDir, ImportPath string }
 
 const raceDirectory = "race/"
 
-// Ours, and the unmodified peers that hack/peers pins.
+// These are our own programs, and the stock programs whose versions hack/peers pins.
 var (
 	Lazylayerd         = Program{"lazylayerd", ".", "./cmd/lazylayerd"}
 	LazylayerdWithRace = Program{raceDirectory + "lazylayerd", ".", "./cmd/lazylayerd"}
@@ -25,12 +25,12 @@ var (
 	OldBuildkitd       = Program{"stock-buildkitd-0.27", "hack/peers/buildkit-0.27", "github.com/moby/buildkit/cmd/buildkitd"}
 )
 
-// PrebuiltLazylayerd is a binary at an absolute path, such as an earlier release.
+// PrebuiltLazylayerd returns a Program for an existing binary at an absolute path, such as an earlier release.
 func PrebuiltLazylayerd(path string) Program {
 	return Program{name: path, ImportPath: Lazylayerd.ImportPath}
 }
 
-// Path brings the program up to date, once per process, and returns where it is.
+// Path builds the program, at most once per process, and returns the path of the binary.
 func (h *Host) Path(p Program) (string, error) {
 	if filepath.IsAbs(p.name) {
 		return p.name, nil
@@ -48,8 +48,8 @@ func (h *Host) Path(p Program) (string, error) {
 	return path, once.(func() error)()
 }
 
-// Tool returns where hack/setup.sh has put a program from conda-forge. That directory
-// stays off the PATH, since it has a runc of its own.
+// Tool returns the path of a program that hack/setup.sh has installed from conda-forge.
+// The conda directory is not on the PATH, because it contains another runc.
 func (h *Host) Tool(name string) (string, error) {
 	path := filepath.Join(h.WorkDir, "conda/bin", name)
 	if _, err := os.Stat(path); err != nil {
@@ -58,7 +58,8 @@ func (h *Host) Tool(name string) (string, error) {
 	return path, nil
 }
 
-// NodeTool returns where hack/setup.sh has put a script of hack/tools/npm, for the Tool node to run.
+// NodeTool returns the path of a script that hack/setup.sh has installed from hack/tools/npm.
+// Run the script with Tool("node").
 func (h *Host) NodeTool(name string) (string, error) {
 	path := filepath.Join(h.WorkDir, "npm/node_modules/.bin", name)
 	if _, err := os.Stat(path); err != nil {
@@ -76,7 +77,7 @@ func DaemonlessScript(checkout string) ([]byte, error) {
 	return os.ReadFile(filepath.Join(strings.TrimSpace(dir), "examples/buildctl-daemonless/buildctl-daemonless.sh"))
 }
 
-// Go returns a go command in the program's module.
+// Go returns a go command that runs in the program's module.
 func (p Program) Go(checkout string, arguments ...string) *exec.Cmd {
 	command := exec.Command("go", arguments...)
 	command.Dir = filepath.Join(checkout, p.moduleDir)

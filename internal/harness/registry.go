@@ -32,7 +32,7 @@ storage: {filesystem: {rootdirectory: %q}, maintenance: {uploadpurging: {enabled
 http: {addr: %q, secret: loopback, relativeurls: true}
 `
 
-// StartRegistry serves the repositories in dir. env overrides its configuration.
+// StartRegistry starts a registry that stores its repositories in dir. Variables in env override its configuration.
 func StartRegistry(dir string, env ...string) (*Registry, error) {
 	address, err := FreeAddress()
 	if err != nil {
@@ -61,7 +61,7 @@ func StartRegistry(dir string, env ...string) (*Registry, error) {
 
 var addressesGiven sync.Map
 
-// FreeAddress returns a loopback address that nothing listened on a moment ago, and that it has not returned before.
+// FreeAddress returns a loopback address that was free a moment ago. It never returns the same address twice.
 func FreeAddress() (string, error) {
 	for {
 		listener, err := net.Listen("tcp", "127.0.0.1:0")
@@ -76,12 +76,12 @@ func FreeAddress() (string, error) {
 	}
 }
 
-// BlobPath is where the registry stores a blob, for those who read or damage it.
+// BlobPath returns the file in which the registry stores a blob, so that a test can read or corrupt the blob.
 func (r *Registry) BlobPath(blob digest.Digest) string {
 	return filepath.Join(r.dir, "docker/registry/v2/blobs/sha256", blob.Encoded()[:2], blob.Encoded(), "data")
 }
 
-// CollectGarbage deletes untagged manifests, and the blobs that only they named.
+// CollectGarbage deletes untagged manifests, and the blobs that no other manifest refers to.
 func (r *Registry) CollectGarbage() error {
 	_, err := Output(exec.Command("docker-registry", "garbage-collect", "--delete-untagged", filepath.Join(r.dir, "config.yml")))
 	return err

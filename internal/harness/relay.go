@@ -13,7 +13,7 @@ type Relay struct {
 
 var relayingOn = regexp.MustCompile(`relaying on (.+)\n`)
 
-// StartRelay returns once it listens.
+// StartRelay starts `lazylayerd relay` and waits until it listens.
 func (h *Host) StartRelay(env []string, arguments ...string) (*Relay, error) {
 	program, err := h.Path(Lazylayerd)
 	if err != nil {

@@ -10,7 +10,8 @@ import (
 	"golang.org/x/net/http2/hpack"
 )
 
-// watchRequests reads all that a client sends, and reports its requests if it speaks plain HTTP/1 or HTTP/2.
+// watchRequests reads everything that a client sends.
+// It reports each request if the client uses unencrypted HTTP/1 or HTTP/2.
 func watchRequests(stream io.Reader, report func(Request)) {
 	buffered := bufio.NewReaderSize(stream, packetSize)
 	if start, _ := buffered.Peek(3); string(start) == http2.ClientPreface[:3] {

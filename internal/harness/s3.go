@@ -10,7 +10,7 @@ import (
 	"syscall"
 )
 
-// The only credentials that the S3 server takes, and its only bucket.
+// These are the only credentials that the S3 server accepts, and its only bucket.
 const (
 	S3KeyID  = "ci"
 	S3Secret = "s3cr3t-of-the-bucket"
@@ -20,7 +20,7 @@ const (
 const s3Identities = `{"identities": [
 	{"name": "ci", "credentials": [{"accessKey": %q, "secretKey": %q}], "actions": ["Admin", "Read", "Write", "List"]}]}`
 
-// S3 is seaweedfs on loopback.
+// S3 is a seaweedfs S3 server on loopback.
 type S3 struct {
 	*Process
 	Address string
@@ -28,7 +28,7 @@ type S3 struct {
 	Files string
 }
 
-// StartS3 runs the program weed, and keeps its data in dir.
+// StartS3 starts the seaweedfs binary weed, which keeps its data in dir.
 func StartS3(weed, dir string) (*S3, error) {
 	identities := filepath.Join(dir, "identities.json")
 	if err := os.WriteFile(identities, fmt.Appendf(nil, s3Identities, S3KeyID, S3Secret), 0o600); err != nil {
@@ -53,7 +53,8 @@ func StartS3(weed, dir string) (*S3, error) {
 	s := &S3{Address: addresses["s3.port"], Files: "http://" + addresses["filer.port"] + "/buckets/" + S3Bucket + "/"}
 	var err error
 	s.Process, err = StartProcess(command, func(*Process) bool {
-		return answers(http.MethodGet, "http://"+s.Address+"/status") && answers(http.MethodPost, s.Files) // which makes the bucket
+		// The POST creates the bucket.
+		return answers(http.MethodGet, "http://"+s.Address+"/status") && answers(http.MethodPost, s.Files)
 	})
 	if err != nil {
 		return nil, fmt.Errorf("starting seaweedfs: %w", err)

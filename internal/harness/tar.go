@@ -9,7 +9,7 @@ import (
 	"time"
 )
 
-// TarEntry is a header, and the content if it is a regular file's.
+// TarEntry is a tar header and, for a regular file, the file's content.
 type TarEntry struct {
 	tar.Header
 	Content []byte

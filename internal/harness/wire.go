@@ -14,7 +14,7 @@ const (
 
 var packetBuffers = sync.Pool{New: func() any { return new([packetSize]byte) }}
 
-// wire delivers one direction of one connection, each packet when it is due.
+// wire carries one direction of one connection. It delivers each packet at the packet's due time.
 type wire struct {
 	link      *Link
 	way       direction
@@ -35,7 +35,8 @@ func (l *Link) newWire(way direction, to net.Conn) *wire {
 		defer to.Close()
 		for p := range w.packets {
 			time.Sleep(time.Until(p.due))
-			_, _ = to.Write(p.buffer[:p.size]) // a closed end also ends the other direction, and so the sender
+			// Ignore errors: a closed connection also ends the other direction, which stops the sender.
+			_, _ = to.Write(p.buffer[:p.size])
 			packetBuffers.Put(p.buffer)
 		}
 	}()
@@ -52,7 +53,7 @@ func (w *wire) Write(data []byte) (int, error) {
 	return len(data), nil
 }
 
-// close delivers what is on its way, and then closes the far end.
+// close delivers the packets in flight, and then closes the receiving connection.
 func (w *wire) close() {
 	close(w.packets)
 	<-w.delivered

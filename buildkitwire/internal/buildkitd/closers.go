@@ -4,13 +4,13 @@ import (
 	"errors"
 )
 
-// Closers undoes a start-up, last step first.
+// Closers holds the functions that undo the start-up steps. They run in reverse order.
 type Closers []func() error
 
-// Add adds a step.
+// Add registers the function that undoes one step.
 func (c *Closers) Add(closer func() error) { *c = append(*c, closer) }
 
-// Close runs them all.
+// Close runs all the functions, last one first, and joins their errors.
 func (c *Closers) Close() (err error) {
 	for i := len(*c) - 1; i >= 0; i-- {
 		err = errors.Join(err, (*c)[i]())

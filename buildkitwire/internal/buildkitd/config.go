@@ -20,7 +20,7 @@ import (
 	"github.com/urfave/cli/v3"
 )
 
-// usesHomeDirectory is buildkitd's rule for when paths default to the user's own.
+// usesHomeDirectory reports whether the default paths are per-user paths. It follows stock buildkitd's rule.
 func usesHomeDirectory() bool {
 	name := os.Getenv("USER")
 	return userns.RunningInUserNS() && name != "" && name != "root"
@@ -33,7 +33,7 @@ func defaultConfigPath() string {
 	return filepath.Join(appdefaults.ConfigDir, "buildkitd.toml")
 }
 
-// LoadConfig layers the flags over the file, and both over the defaults.
+// LoadConfig returns the daemon's configuration. Flags override the file, and both override the defaults.
 func LoadConfig(command *cli.Command) (*config.Config, Warnings, error) {
 	path := command.String(ConfigFlag)
 	text, err := os.ReadFile(path)
@@ -66,7 +66,7 @@ func LoadConfig(command *cli.Command) (*config.Config, Warnings, error) {
 	return cfg, warnings, fillDefaults(cfg)
 }
 
-// ParseConfig skips unknown keys as BuildKit's loader does, but names them.
+// ParseConfig parses buildkitd.toml. It skips unknown keys as BuildKit's loader does, but returns a warning for each.
 func ParseConfig(text []byte) (*config.Config, Warnings, error) {
 	if bytes.HasPrefix(text, []byte{0xff, 0xfe}) || bytes.HasPrefix(text, []byte{0xfe, 0xff}) {
 		return nil, nil, errors.New("the file is UTF-16: save it as UTF-8")
@@ -96,7 +96,8 @@ func fillDefaults(cfg *config.Config) (err error) {
 	root, address, cniConfig := appdefaults.Root, appdefaults.Address, appdefaults.DefaultCNIConfigPath
 	if usesHomeDirectory() {
 		root, address, cniConfig = appdefaults.UserRoot(), appdefaults.UserAddress(), appdefaults.UserCNIConfigPath
-		_ = appdefaults.EnsureUserAddressDir() // listening reports it, if the directory is needed
+		// If this fails and the directory is needed, listening reports the error.
+		_ = appdefaults.EnsureUserAddressDir()
 	}
 	if len(cfg.GRPC.Address) == 0 {
 		cfg.GRPC.Address = []string{address}
@@ -122,7 +123,7 @@ func fillDefaults(cfg *config.Config) (err error) {
 	return err
 }
 
-// applyProcessSettings sets what BuildKit keeps in package variables.
+// applyProcessSettings applies the settings that BuildKit keeps in package variables.
 func applyProcessSettings(cfg *config.Config) error {
 	switch cfg.Log.Format {
 	case "", "text":

@@ -13,7 +13,8 @@ const onlyOCIWorker = "lazylayerd has only the OCI worker"
 
 var knownEntitlements = []string{"network.host", "security.insecure", "device"}
 
-// checkConfig refuses, by name, what stock refuses too, and a daemon without the OCI worker.
+// checkConfig rejects settings that stock also rejects, and a configuration that disables the OCI worker.
+// Each error names the setting.
 func checkConfig(cfg *config.Config) error {
 	switch oci := &cfg.Workers.OCI; {
 	case !onByDefault(oci.Enabled):

@@ -8,7 +8,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// FuzzSettings wants every file that BuildKit's loader takes to be taken, and sizes not to overflow.
+// FuzzSettings checks that ParseConfig accepts every file that BuildKit's loader accepts, and that
+// sizes do not overflow.
 func FuzzSettings(f *testing.F) {
 	f.Add("\ufeffdebug = true\r\n[worker.oci]\r\nreservedSpace = \"10%\"\r\n[registry.\"a\"]\r\nmirrors = [\"b\"]\r\n[worker.containerd]\r\nenabled = false", "1,2,3")
 	f.Add("later = 1\n[worker.containerd]\ngc = true\n[[later-too]]\nkey = 1", "9223372036855")

@@ -9,25 +9,25 @@ import (
 	"github.com/sirupsen/logrus"
 )
 
-// Warnings name the settings that stock starts with, and that have no effect here. They are
-// collected first, since the settings also say how to log.
+// Warnings lists the settings that stock accepts but that have no effect in lazylayerd.
+// The warnings are collected and logged later, because the same settings configure the logger.
 type Warnings []string
 
 func (w *Warnings) ignored(setting, why string) {
 	*w = append(*w, setting+" is ignored: "+why)
 }
 
-// Log writes each to the log.
+// Log writes each warning to the log.
 func (w Warnings) Log() {
 	for _, warning := range w {
 		logrus.Warn(warning)
 	}
 }
 
-// dropIgnored warns of such settings, and resets those that other code would act on.
+// dropIgnored adds a warning for each setting that has no effect, and resets those that other code would otherwise use.
 func dropIgnored(cfg *config.Config, w *Warnings) {
 	oci, containerd := &cfg.Workers.OCI, cfg.Workers.Containerd
-	// Stock would start that worker too, but only ever builds on the first, which is the OCI worker.
+	// Stock would also start the containerd worker, but always builds on the first worker, which is the OCI worker.
 	if containerd.Enabled != nil && *containerd.Enabled {
 		w.ignored("--containerd-worker or worker.containerd.enabled", onlyOCIWorker)
 	}

@@ -14,7 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
 
-// ServeDebug serves profiles and metrics, unless address is empty.
+// ServeDebug serves pprof profiles and metrics, unless address is empty.
 func ServeDebug(address string, started *Closers) error {
 	if address == "" {
 		return nil

@@ -37,7 +37,8 @@ func assign[T any](field *T) func(T) error {
 	}
 }
 
-// unlessEmpty leaves the file's value in force, as stock does for some flags that a script may pass empty.
+// unlessEmpty ignores an empty flag, so that the file's value stays in effect.
+// Stock does the same for some flags, which a script may pass empty.
 func unlessEmpty(set func(string) error) func(string) error {
 	return func(text string) error {
 		if text == "" {

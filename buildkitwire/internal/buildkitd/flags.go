@@ -10,18 +10,18 @@ import (
 )
 
 const (
-	// ConfigFlag names buildkitd.toml.
+	// ConfigFlag is the flag that gives the path of buildkitd.toml.
 	ConfigFlag         = "config"
 	saveCacheDebugFlag = "save-cache-debug"
 )
 
-// override is a flag, and what it does to the configuration when it is given.
+// override is a flag, and the function that applies the flag to the configuration when it is set.
 type override struct {
 	flag  cli.Flag
 	apply func(*cli.Command) error
 }
 
-// Flags returns buildkitd's, with more after the first few.
+// Flags returns buildkitd's flags. The flags in more are inserted after the first few.
 func Flags(more ...cli.Flag) []cli.Flag {
 	all := []cli.Flag{
 		&cli.StringFlag{Name: ConfigFlag, Usage: "read `FILE` as buildkitd.toml", Value: defaultConfigPath(), Sources: cli.EnvVars("BUILDKITD_CONFIG")},
@@ -35,7 +35,7 @@ func Flags(more ...cli.Flag) []cli.Flag {
 	return all
 }
 
-// overrides lists buildkitd's flags. Where two set one value, the later wins.
+// overrides lists buildkitd's flags. If two flags set the same value, the later one in the list wins.
 func overrides(cfg *config.Config, warnings *Warnings) []override {
 	oci := &cfg.Workers.OCI
 	all := []override{
@@ -97,7 +97,7 @@ func overrides(cfg *config.Config, warnings *Warnings) []override {
 	return append(all, containerdWorkerFlags(warnings)...)
 }
 
-// containerdWorkerFlags exist only to be ignored with a warning.
+// containerdWorkerFlags returns the containerd worker's flags, which are accepted but ignored with a warning.
 func containerdWorkerFlags(warnings *Warnings) (all []override) {
 	ignore := func(flag cli.Flag) override {
 		return override{flag, func(*cli.Command) error {

@@ -48,7 +48,8 @@ func logErrors(ctx context.Context, request any, info *grpc.UnaryServerInfo, han
 	return response, err
 }
 
-// fillTraceAttributes goes before both services that take traces: the clients', and the steps'.
+// fillTraceAttributes is an interceptor that fills in trace attributes that have no value.
+// Both trace services use it: the one for clients and the one for steps.
 func fillTraceAttributes(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	if traces, ok := request.(*collector.ExportTraceServiceRequest); ok {
 		compat.FillEmptyTraceAttributes(traces)

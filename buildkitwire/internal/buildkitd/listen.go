@@ -26,7 +26,7 @@ func listenAll(cfg config.GRPCConfig, started *Closers) ([]net.Listener, error) 
 		if err != nil {
 			return nil, err
 		}
-		// As in buildkitd, a unix:// socket is guarded by its file mode alone.
+		// As in stock, a unix:// socket is protected only by its file mode, never by TLS.
 		switch {
 		case tlsConfig != nil && !strings.HasPrefix(address, "unix://") && !strings.HasPrefix(address, "npipe://"):
 			listener = tls.NewListener(listener, tlsConfig)
@@ -44,7 +44,7 @@ func listen(address string, uid, gid int, started *Closers) (listener net.Listen
 	switch scheme, rest, _ := strings.Cut(address, "://"); {
 	case scheme == "unix" && rest != "":
 		listener, err = sys.GetLocalListener(rest, uid, gid)
-	case scheme == "npipe" && rest != "": // stock makes one too, but open to every user
+	case scheme == "npipe" && rest != "": // stock also creates a unix socket, but one that every user can open
 		logrus.Warnf("%s is served as a unix socket: named pipes exist only on Windows", address)
 		listener, err = sys.GetLocalListener(rest, uid, gid)
 	case scheme == "tcp":
@@ -58,7 +58,7 @@ func listen(address string, uid, gid int, started *Closers) (listener net.Listen
 		return nil, fmt.Errorf("listening on %q: %w", address, err)
 	}
 	started.Add(func() error {
-		_ = listener.Close() // its server has usually closed it already
+		_ = listener.Close() // the server has usually closed the listener already
 		return nil
 	})
 	return listener, nil

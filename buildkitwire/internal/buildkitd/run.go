@@ -1,7 +1,7 @@
 // Package buildkitd is our port of BuildKit's cmd/buildkitd, which cannot be imported. It knows
-// nothing of lazy layers: all that lazylayerd adds comes in through an [Extension].
+// nothing about lazy layers: everything that lazylayerd adds plugs in through an [Extension].
 //
-// To follow a release, compare these files with upstream's:
+// To upgrade to a new BuildKit release, compare these files with upstream's:
 //
 //	run.go                  main.go: main
 //	flags.go, config*.go    main.go: applyMainFlags, setDefaultConfig; main_oci_worker.go: applyOCIFlags; util.go
@@ -30,7 +30,7 @@ import (
 	"github.com/urfave/cli/v3"
 )
 
-// ExitUsage is the exit status for a wrong flag.
+// ExitUsage is the exit status for an invalid flag.
 const ExitUsage = 2
 
 // Run serves until ctx ends. It calls extend once the state directory is locked.
@@ -44,7 +44,7 @@ func Run(ctx context.Context, command *cli.Command, cfg *config.Config, warnings
 		return err
 	}
 	warnings.Log()
-	// Files in snapshots get exactly the modes that BuildKit asks for.
+	// Clear the umask, so that files in snapshots get exactly the modes that BuildKit asks for.
 	syscall.Umask(0)
 	fscopy.UmaskIsZero = true
 
@@ -63,7 +63,7 @@ func Run(ctx context.Context, command *cli.Command, cfg *config.Config, warnings
 		cachedigest.SetDefaultDB(db)
 		started.Add(db.Close)
 	}
-	// Clients that connect early wait in the backlog while the rest starts.
+	// Listen early, so that clients can connect and wait in the backlog while the rest of the daemon starts.
 	listeners, err := listenAll(cfg.GRPC, &started)
 	if err != nil {
 		return err
@@ -100,7 +100,8 @@ func Run(ctx context.Context, command *cli.Command, cfg *config.Config, warnings
 	logrus.Info("stopping server")
 	_, _ = systemd.SdNotify(false, systemd.SdNotifyStopping)
 	stop()
-	defer context.AfterFunc(appcontext.Shutdown(), server.Stop)() // a second signal does not wait for builds
+	// A second signal stops the server without waiting for builds.
+	defer context.AfterFunc(appcontext.Shutdown(), server.Stop)()
 	server.GracefulStop()
 	return err
 }

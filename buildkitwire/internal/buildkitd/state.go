@@ -9,7 +9,8 @@ import (
 	"github.com/gofrs/flock"
 )
 
-// LockState takes, for buildkitd, the same lock as stock, so that neither runs beside the other.
+// LockState locks the state directory for role. For the role "buildkitd" it takes the same lock as stock, so that the
+// two daemons cannot use the directory at the same time.
 func LockState(root, role string, started *Closers) error {
 	if err := os.MkdirAll(root, 0o700); err != nil {
 		return fmt.Errorf("creating the state directory: %w", err)

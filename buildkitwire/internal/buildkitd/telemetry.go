@@ -22,11 +22,11 @@ import (
 	"google.golang.org/grpc"
 )
 
-// telemetry is where traces and metrics go. Build records take their traces from it.
+// telemetry holds the providers of traces and metrics. Build records get their traces from it.
 type telemetry struct {
 	traces  *sdktrace.TracerProvider
 	metrics *sdkmetric.MeterProvider
-	// forwarded takes the spans that clients and steps send.
+	// forwarded receives the spans that clients and steps send.
 	forwarded tracing.MultiSpanExporter
 }
 
@@ -61,14 +61,14 @@ func (t *telemetry) startTraces(ctx context.Context) error {
 		return err
 	}
 	t.traces.RegisterSpanProcessor(sdktrace.NewBatchSpanProcessor(own))
-	// A second exporter, because the controller shuts down the one that it is given.
+	// Create a second exporter, because the controller shuts down the exporter that it is given.
 	others, err := detect.NewSpanExporter(ctx)
 	t.forwarded = append(t.forwarded, others)
 	return err
 }
 
 func (t *telemetry) startMetrics(ctx context.Context) error {
-	// The shape that dashboards for stock buildkitd expect of this histogram.
+	// Give this histogram the aggregation and attributes that dashboards for stock buildkitd expect.
 	durations := sdkmetric.NewView(sdkmetric.Instrument{Name: "buildkit.build.duration"}, sdkmetric.Stream{
 		Aggregation:     sdkmetric.AggregationBase2ExponentialHistogram{MaxSize: 160, MaxScale: 20},
 		AttributeFilter: attribute.NewAllowKeysFilter("status"),
@@ -90,7 +90,7 @@ func (t *telemetry) startMetrics(ctx context.Context) error {
 	return nil
 }
 
-// collectFromSteps serves the socket that is mounted into every container.
+// collectFromSteps receives traces from steps, on the socket that is mounted into every container.
 func (t *telemetry) collectFromSteps(socket string, started *Closers) error {
 	listener, err := listen("unix://"+socket, os.Getuid(), os.Getgid(), started)
 	if err != nil {

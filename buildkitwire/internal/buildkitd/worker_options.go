@@ -27,7 +27,7 @@ import (
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 )
 
-// WorkerOptions returns those of the OCI worker, with its state under root.
+// WorkerOptions returns the options of the OCI worker, which keeps its state under root.
 func (d *Daemon) WorkerOptions(root string, snapshotter runc.SnapshotterFactory, hosts docker.RegistryHosts) (options base.WorkerOpt, err error) {
 	settings := d.Config.Workers.OCI
 	devices, err := deviceManager(d.Config.CDI)
@@ -104,7 +104,7 @@ func deviceManager(settings config.CDIConfig) (*cdidevices.Manager, error) {
 		return nil, fmt.Errorf("reading CDI specifications: %w", err)
 	}
 	for path, errs := range specs.GetErrors() {
-		if _, err := os.Stat(path); err == nil { // most hosts have none of the directories
+		if _, err := os.Stat(path); err == nil { // on most hosts, none of the directories exists
 			logrus.Warnf("CDI specifications in %s: %v", path, errs)
 		}
 	}
@@ -115,7 +115,7 @@ func gcPolicy(settings config.GCConfig, root string) (policy []client.PruneInfo)
 	if !onByDefault(settings.GC) {
 		return nil
 	}
-	space, _ := disk.GetDiskStat(root) // unknown, percentages fall back to fixed sizes
+	space, _ := disk.GetDiskStat(root) // if the disk's size is unknown, percentages fall back to fixed sizes
 	rules := settings.GCPolicy
 	if len(rules) == 0 {
 		rules = config.DefaultGCPolicy(settings, space)

@@ -22,7 +22,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 )
 
-// stargzName is stock's own lazy snapshotter, which is not linked in.
+// stargzName is the name of stock's own lazy snapshotter, which lazylayerd does not include.
 const stargzName = "stargz"
 
 var snapshotterNames = []string{"", "auto", "overlayfs", "fuse-overlayfs", "native"}
@@ -37,7 +37,8 @@ var (
 	nativeSnapshotter = runc.SnapshotterFactory{Name: "native", New: native.NewSnapshotter}
 )
 
-// Snapshotter returns the one that buildkitd would use. Unless that is a working overlayfs, it also says why not.
+// Snapshotter returns the snapshotter that stock buildkitd would use.
+// If that is not a working overlayfs snapshotter, notOverlayfs gives the reason.
 func Snapshotter(cfg *config.Config) (factory runc.SnapshotterFactory, notOverlayfs error) {
 	oci := cfg.Workers.OCI
 	switch {

@@ -40,7 +40,7 @@ type Workload struct {
 	// Answers is set if the last step also prints "answer …", which must be
 	// the same in every build.
 	Answers bool
-	// Output, unless it is nil, is where the timed build ships its image.
+	// Output is where the timed build sends its image. If Output is nil, the build writes no image.
 	Output Output
 }
 

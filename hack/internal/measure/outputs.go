@@ -19,7 +19,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// Output is where one timed build ships its image. check is given a line of its last step.
+// Output chooses where one timed build sends its image. It returns the value for --output, and a function that
+// checks the image. check receives the unique line that the build's last step contains.
 type Output func(l *Lab, cacheRepository, dir string) (flag string, check func(line string) error)
 
 // The outputs. All but the first go to a repository that has none of the image's blobs.
