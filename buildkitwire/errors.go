@@ -16,8 +16,8 @@ import (
 // retryText is what pipelines retry on. It is documented, and must never change.
 const retryText = "lazylayer: a cached layer is no longer available; run the build again"
 
-// explain says which layer made a call fail, and whether another try can work. build is nil outside a Solve.
-func (e *extension) explain(ctx context.Context, err error, since time.Time, build *builds.Build) error {
+// withLayerFailure says which layer made a call fail, and whether another try can work. build is nil outside a Solve.
+func (e *extension) withLayerFailure(ctx context.Context, err error, since time.Time, build *builds.Build) error {
 	if err == nil {
 		return nil
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/frontend"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/worker"
 	"google.golang.org/grpc"
@@ -15,6 +16,8 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/explain"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/timeline"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/account"
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -31,6 +34,8 @@ type extension struct {
 	registries *origin.Registries
 	catalog    *origin.Catalog
 	builds     builds.Tracker
+	explainer  explain.Explainer
+	summaries  timeline.Summaries
 
 	lazy   *lazyworker.Worker // nil if layers cannot be lazy
 	worker hookedWorker
@@ -47,7 +52,7 @@ func newExtension(ctx context.Context, d *buildkitd.Daemon, own settings) (e *ex
 	}
 	e.registries = origin.NewRegistries(d.Config.Registries, d.Sessions, reads)
 	e.catalog = origin.NewCatalog(e.registries, &e.builds, e.table)
-	e.catalog.ReopenStore, e.builds.Catalog = reopenStore, e.catalog
+	e.catalog.ReopenStore, e.builds.Catalog, e.explainer.Builds = reopenStore, e.catalog, &e.builds
 	if err := e.startWorker(context.WithoutCancel(ctx)); err != nil {
 		return nil, fmt.Errorf("starting the OCI worker: %w", err)
 	}
@@ -76,19 +81,26 @@ func (e *extension) WrapResults(stock solver.CacheResultStorage) solver.CacheRes
 	}}
 }
 
+func (e *extension) WrapFrontend(stock frontend.Frontend) frontend.Frontend {
+	return e.explainer.WrapFrontend(stock)
+}
+
 func (e *extension) Register(server *grpc.Server) { account.RegisterStatus(server, e.table) }
 
-func (e *extension) Intercept(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+func (e *extension) Intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	if solve, ok := request.(*controlapi.SolveRequest); ok {
-		return e.solve(ctx, solve, handler)
+		return e.solve(ctx, info.Server.(controlapi.ControlServer), solve, handler)
 	}
 	// buildx runs its steps through the gateway's calls, and gets their errors there.
 	start := time.Now()
 	response, err := handler(ctx, request)
-	return response, e.explain(ctx, err, start, nil)
+	return response, e.withLayerFailure(ctx, err, start, nil)
 }
 
 func (e *extension) InterceptStream(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+	if info.FullMethod == controlapi.Control_Status_FullMethodName {
+		return e.summaries.Serve(server, stream, handler)
+	}
 	if e.lazy != nil && info.FullMethod == controlapi.Control_Prune_FullMethodName {
 		defer e.lazy.PruneBegins()()
 	}

@@ -11,6 +11,8 @@ import (
 	"github.com/moby/buildkit/frontend"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/source"
+	"github.com/moby/buildkit/source/local"
 	"github.com/moby/buildkit/worker"
 	"github.com/moby/buildkit/worker/base"
 	"github.com/moby/buildkit/worker/runc"
@@ -21,6 +23,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/explain"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/unpack"
@@ -32,10 +35,11 @@ import (
 // hookedWorker is the worker that BuildKit is given. Each method below hands one hook to the package that needs it.
 type hookedWorker struct {
 	worker.Worker
-	caches  *caches.Manager
-	outputs *outputs.Outputs
-	mounts  *cachemounts.Manager
-	builds  *builds.Tracker
+	caches    *caches.Manager
+	outputs   *outputs.Outputs
+	mounts    *cachemounts.Manager
+	builds    *builds.Tracker
+	explainer *explain.Explainer
 }
 
 var _ compat.Worker = hookedWorker{}
@@ -59,7 +63,11 @@ func (w hookedWorker) Exporter(name string, sessions *session.Manager) (exporter
 func (w hookedWorker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBridge, sessions *session.Manager, proxy worker.ProxyOpt) (solver.Op, error) {
 	w.builds.NoteStep(v, session.AllSessionIDs(compat.SessionsOf(bridge)))
 	w.mounts.NoteStep(v, bridge)
-	return w.Worker.ResolveOp(v, bridge, sessions, proxy)
+	op, err := w.Worker.ResolveOp(v, bridge, sessions, proxy)
+	if err != nil {
+		return nil, err
+	}
+	return w.explainer.WrapOp(v, op), nil
 }
 
 func (w hookedWorker) PruneCacheMounts(ctx context.Context, ids map[string]bool) error {
@@ -81,8 +89,9 @@ func (e *extension) startWorker(ctx context.Context) (err error) {
 	}
 	store := w.ContentStore()
 	e.catalog.UseStore(store)
-	w.SourceManager.Register(e.builds.Watch(w.ImageSource, store))
-	w.SourceManager.Register(e.builds.Watch(w.OCILayoutSource, store))
+	if err := e.watchSources(w); err != nil {
+		return err
+	}
 
 	mounts := &cachemounts.Manager{
 		Defaults: e.settings.cacheMounts, Catalog: e.catalog, Table: e.table, Builds: &e.builds,
@@ -95,14 +104,30 @@ func (e *extension) startWorker(ctx context.Context) (err error) {
 	}
 	w.CacheMgr = converter.WrappedRecords()
 	e.worker = hookedWorker{
-		Worker: w, mounts: mounts, builds: &e.builds,
-		caches:  &caches.Manager{Catalog: e.catalog, Builds: &e.builds, Store: store, Mounts: mounts, Converter: converter, Upgrade: e.settings.upgrade, NotLazy: notLazy},
+		Worker: w, mounts: mounts, builds: &e.builds, explainer: &e.explainer,
+		caches:  &caches.Manager{Catalog: e.catalog, Builds: &e.builds, Store: store, Mounts: mounts, Converter: converter, Explainer: &e.explainer, Upgrade: e.settings.upgrade, NotLazy: notLazy},
 		outputs: &outputs.Outputs{Store: store, Leases: w.LeaseManager(), Catalog: e.catalog, Converter: converter},
 	}
 	if e.lazy != nil {
 		e.worker.Worker, e.worker.caches.Layers, converter.Layers = e.lazy, e.lazy, e.lazy
 		e.worker.outputs.FetchFiles, e.builds.Pulled = e.lazy.FetchFiles, e.lazy.Loaded
 		e.lazy.WhenIdle(mounts.CompleteAll)
+	}
+	return nil
+}
+
+// watchSources replaces the worker's sources with wrappers.
+func (e *extension) watchSources(w *base.Worker) error {
+	contexts, err := local.NewSource(local.Opt{CacheAccessor: w.CacheMgr}) // the worker does not expose its own
+	if err != nil {
+		return err
+	}
+	sources := []source.Source{e.builds.Watch(w.ImageSource, w.ContentStore()), e.builds.Watch(w.OCILayoutSource, w.ContentStore()), contexts, w.HTTPSource}
+	if w.GitSource != nil {
+		sources = append(sources, w.GitSource)
+	}
+	for _, stock := range sources {
+		w.SourceManager.Register(e.explainer.WrapSource(stock))
 	}
 	return nil
 }
@@ -178,6 +203,7 @@ func (e *extension) workerOptions(ctx context.Context, root string, snapshotter 
 		logrus.Warnf("clearing what a killed daemon left: %v", err)
 	}
 	options.ContentStore.Store = meteredStore{options.ContentStore.Store, e.table, e.catalog}
+	options.Executor = e.explainer.WrapExecutor(options.Executor)
 	options.Differ = compress.Differ(options.Differ, options.ContentStore)
 	return options, nil
 }

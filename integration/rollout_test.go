@@ -30,7 +30,7 @@ func TestStockAndOursTakeTurnsOnOneCacheTag(t *testing.T) {
 		says    string
 	}{
 		{stockDaemon, ""},
-		{upgrading, "0 layers mounted lazily, 4 streamed"},
+		{upgrading, "4 layers downloaded and mounted without extraction"},
 		{harness.DaemonOptions{Flags: []string{"--upgrade-zstd-cache"}}, "5 layers mounted lazily "}, // no comma follows, so none is streamed
 		{lazinessOff, "lazy layers are off: LAZYLAYER_LAZY turns them off"},
 		{stockDaemon, "extracting"},

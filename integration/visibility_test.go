@@ -78,7 +78,7 @@ func TestStatusMetricsAndProgressAgreeWithTheWire(t *testing.T) {
 
 	require.NoError(t, s.registry.PushImage("plain", ocispec.ImageConfig{}, harness.Tar(harness.File("plain", 0o644, nil))))
 	build = must(daemon.Build("FROM scratch\nCOPY --from=" + s.ref("plain") + " /plain /"))(t)
-	require.Contains(t, build.Progress, "lazylayer: 0 layers mounted lazily, 1 streamed (it has no zstd:chunked index)")
+	require.Contains(t, build.Progress, "lazylayer: 1 layer downloaded and mounted without extraction, as is usual for layers with no index")
 
 	requireRefusal(t, 1, "is not lazylayerd", "status", "--addr", s.stock().Address)
 	requireRefusal(t, 1, "no builder answers", "status", "--root", t.TempDir())

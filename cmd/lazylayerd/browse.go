@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"path"
 	"strconv"
 	"syscall"
 	"time"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/internal/tools/images"
 )
 
 func lsCommand() *cli.Command {
@@ -23,7 +25,7 @@ func lsCommand() *cli.Command {
 		Usage:       "list a directory of a layer, an image or a cache",
 		ArgsUsage:   "SOURCE [PATH]",
 		Description: treeHelp + "  lazylayerd ls localhost:5000/app:cache /etc",
-		Flags:       append(treeFlags(), jsonFlag()),
+		Flags:       append(treeFlags(), &cli.BoolFlag{Name: "recursive", Aliases: []string{"R"}, Usage: "also list everything below the directory"}, jsonFlag()),
 		Action:      withArguments(1, 2, ls),
 	}
 }
@@ -44,8 +46,11 @@ var fileTypes = map[uint32]string{
 }
 
 func ls(ctx context.Context, command *cli.Command) error {
-	return withTree(ctx, command, func(tree *fs.Tree) error {
-		files, err := tree.List(command.Args().Get(1))
+	return withRoot(ctx, command, func(root *images.Root) error {
+		files, err := root.Tree.List(command.Args().Get(1))
+		if err == nil && command.Bool("recursive") {
+			files, err = withAllBelow(root.Tree, command.Args().Get(1), "", files, nil)
+		}
 		if err != nil {
 			return err
 		}
@@ -56,8 +61,10 @@ func ls(ctx context.Context, command *cli.Command) error {
 		if command.Bool("json") {
 			return printJSON(struct {
 				Files []listedFile `json:"files"`
-			}{listed})
+				Chain images.Chain `json:"chain"`
+			}{listed, root.Chain})
 		}
+		printChain(root.Chain)
 		rows := make([][]string, len(listed))
 		for i, f := range listed {
 			if f.Target != "" {
@@ -67,6 +74,24 @@ func ls(ctx context.Context, command *cli.Command) error {
 		}
 		return printTable(rows)
 	})
+}
+
+// withAllBelow appends files, the contents of dir below top, each followed by what it contains. Names are relative to top.
+func withAllBelow(tree *fs.Tree, top, dir string, files, all []fs.File) ([]fs.File, error) {
+	for _, file := range files {
+		file.Name = path.Join(dir, file.Name)
+		if all = append(all, file); file.Mode&unix.S_IFMT != unix.S_IFDIR {
+			continue
+		}
+		below, err := tree.List(top + "/" + file.Name)
+		if err == nil {
+			all, err = withAllBelow(tree, top, file.Name, below, all)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return all, nil
 }
 
 func catCommand() *cli.Command {
@@ -82,8 +107,8 @@ func catCommand() *cli.Command {
 
 func cat(ctx context.Context, command *cli.Command) error {
 	signal.Ignore(syscall.SIGPIPE) // dying of it would leave the temporary directory
-	return withTree(ctx, command, func(tree *fs.Tree) error {
-		file, err := tree.Open(command.Args().Get(1))
+	return withRoot(ctx, command, func(root *images.Root) error {
+		file, err := root.Tree.Open(command.Args().Get(1))
 		if err != nil {
 			return err
 		}

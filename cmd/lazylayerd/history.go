@@ -12,6 +12,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/lazylayer/lazylayer/internal/history"
+	"github.com/lazylayer/lazylayer/internal/util/printable"
 )
 
 func historyCommand() *cli.Command {
@@ -70,7 +71,7 @@ func exportHistory(ctx context.Context, command *cli.Command) error {
 	}
 	stop()
 	for _, id := range result.Running {
-		fmt.Fprintf(os.Stderr, "build %s is still running, and was left out\n", printable(id))
+		fmt.Fprintf(os.Stderr, "build %s is still running, and was left out\n", printable.Text(id))
 	}
 	return err
 }

@@ -2,7 +2,7 @@
 // to make and look into such layers.
 //
 // It starts itself again for its hidden commands, through /proc/self/exe. Text from
-// layers and registries must go through printable on its way to a terminal.
+// layers and registries must go through printable.Text on its way to a terminal.
 package main
 
 import (
@@ -63,7 +63,7 @@ func rootCommand() *cli.Command {
 		ConfigureShellCompletionCommand: describeCompletion,
 		Commands: []*cli.Command{
 			buildkitwire.DaemonCommand(ownVersion()), buildkitwire.SnapshotterCommand(), convertCommand(), mountCommand(), lsCommand(), catCommand(),
-			inspectCommand(), verifyCommand(), statusCommand(), doctorCommand(), historyCommand(), relayCommand(),
+			inspectCommand(), duCommand(), verifyCommand(), statusCommand(), doctorCommand(), historyCommand(), relayCommand(),
 			buildkitwire.MountServerCommand(), probeCommand(),
 		},
 		ExitErrHandler: func(context.Context, *cli.Command, error) {}, // main prints and exits

@@ -12,6 +12,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/internal/tools/images"
+	"github.com/lazylayer/lazylayer/internal/util/printable"
 )
 
 func mountCommand() *cli.Command {
@@ -38,12 +39,13 @@ func mount(ctx context.Context, command *cli.Command) error {
 			return cmp.Or(err, fmt.Errorf("%s, which holds the source or its chunks (see --root), lies under the mount point", path))
 		}
 	}
-	return withTree(ctx, command, func(tree *fs.Tree) error {
-		server, err := fs.Mount(dir, tree, fs.MountOptions{OnReadError: printError})
+	return withRoot(ctx, command, func(root *images.Root) error {
+		server, err := fs.Mount(dir, root.Tree, fs.MountOptions{OnReadError: printError})
 		if err != nil {
 			return err
 		}
-		fmt.Fprintf(os.Stderr, "mounted at %s; Ctrl-C unmounts\n", printable(dir))
+		printChain(root.Chain)
+		fmt.Fprintf(os.Stderr, "mounted at %s; Ctrl-C unmounts\n", printable.Text(dir))
 		select {
 		case <-ctx.Done():
 			return server.Unmount()

@@ -4,37 +4,23 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
-	"strconv"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"unicode"
-	"unicode/utf8"
 
 	"github.com/docker/go-units"
 	"github.com/opencontainers/go-digest"
 	"github.com/urfave/cli/v3"
+
+	"github.com/lazylayer/lazylayer/internal/util/printable"
 )
 
 func jsonFlag() cli.Flag { return &cli.BoolFlag{Name: "json", Usage: "print the result as JSON"} }
 
-// printable keeps text from a layer or a registry from acting on the terminal.
-func printable(text string) string {
-	var safe strings.Builder
-	for len(text) > 0 {
-		r, size := utf8.DecodeRuneInString(text)
-		if unicode.IsPrint(r) && r != utf8.RuneError {
-			safe.WriteRune(r)
-		} else {
-			safe.WriteString(strings.Trim(strconv.QuoteToASCII(text[:size]), `"`))
-		}
-		text = text[size:]
-	}
-	return safe.String()
-}
-
 // printError writes one line.
 func printError(err error) {
-	fmt.Fprintln(os.Stderr, "lazylayerd:", printable(strings.ReplaceAll(err.Error(), "\n", "; ")))
+	fmt.Fprintln(os.Stderr, "lazylayerd:", printable.Text(strings.ReplaceAll(err.Error(), "\n", "; ")))
 }
 
 // printJSON also escapes the control characters that JSON allows bare.
@@ -59,11 +45,24 @@ func printTable(rows [][]string) error {
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
 		for i := range row {
-			row[i] = printable(row[i])
+			row[i] = printable.Text(row[i])
 		}
 		fmt.Fprintln(table, strings.TrimRight(strings.Join(row, "\t"), "\t"))
 	}
 	return table.Flush()
+}
+
+// printTables leaves out empty tables, and puts a blank line between the others.
+func printTables(tables ...[][]string) error {
+	for i, rows := range slices.DeleteFunc(tables, func(rows [][]string) bool { return len(rows) == 0 }) {
+		if i > 0 {
+			fmt.Println()
+		}
+		if err := printTable(rows); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func shortDigest(d digest.Digest) string {

@@ -11,6 +11,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/lazylayer/lazylayer/internal/history/relay"
+	"github.com/lazylayer/lazylayer/internal/util/printable"
 )
 
 func relayCommand() *cli.Command {
@@ -51,7 +52,7 @@ func runRelay(ctx context.Context, command *cli.Command) error {
 	if isTCP {
 		fmt.Fprintln(os.Stderr, "anyone who can reach this port can run builds")
 	}
-	fmt.Fprintf(os.Stderr, "relaying on %s://%s\n", listener.Addr().Network(), printable(listener.Addr().String()))
+	fmt.Fprintf(os.Stderr, "relaying on %s://%s\n", listener.Addr().Network(), printable.Text(listener.Addr().String()))
 	return relay.Serve(ctx, listener, connection)
 }
 

@@ -8,6 +8,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/lazylayer/lazylayer/internal/tools/status"
+	"github.com/lazylayer/lazylayer/internal/util/printable"
 )
 
 func statusCommand() *cli.Command {
@@ -37,7 +38,7 @@ func showStatus(ctx context.Context, command *cli.Command) error {
 		return printJSON(report)
 	}
 	if !report.Lazy {
-		fmt.Println("lazy layers are off:", printable(report.Reason))
+		fmt.Println("lazy layers are off:", printable.Text(report.Reason))
 	}
 	seconds := func(s float64) string { return fmt.Sprintf("%.2fs", s) }
 	rows := [][]string{{"LAYER", "SIZE", "FETCHED", "REQUESTS", "WAITED", "WAY", "WHY"}}

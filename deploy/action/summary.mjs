@@ -2,6 +2,7 @@
 
 /** @typedef {{bytes: number, requests: number, waitedSeconds: number}} Cost */
 /** @typedef {Cost & {id: string, way: string, size: number, sentBytes: number}} CacheMount */
+/** @typedef {{name: string, cause?: string}} Step */
 /**
  * @typedef {object} Summary
  * @property {number} seconds
@@ -11,6 +12,7 @@
  * @property {{size: number}[]} layers
  * @property {string[]} fallbacks
  * @property {CacheMount[]} [cacheMounts]
+ * @property {Step[]} [steps]
  */
 
 // GitHub drops a summary of more than 1 MiB.
@@ -40,7 +42,8 @@ function size(bytes) {
 function notesOf(build) {
   const mounts = (build.cacheMounts ?? []).map(mount =>
     `cache mount ${literal(mount.id)}: ${mount.way}, ${size(mount.size)}; fetched ${size(mount.bytes)}, sent ${size(mount.sentBytes)}`);
-  const notes = [...mounts, ...build.fallbacks.map(literal)];
+  const misses = (build.steps ?? []).flatMap(step => step.cause ? [`${literal(step.name)} was not cached: ${literal(step.cause)}`] : []);
+  const notes = [...misses, ...mounts, ...build.fallbacks.map(literal)];
   return notes.length > maxNotes ? [...notes.slice(0, maxNotes), `and ${notes.length - maxNotes} more`] : notes;
 }
 

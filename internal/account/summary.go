@@ -33,6 +33,33 @@ type Summary struct {
 	Layers    []layer.Status      `json:"layers"`
 	// CacheMounts is left out for a build whose caches have none, and are to get none.
 	CacheMounts []CacheMount `json:"cacheMounts,omitempty"`
+	// Steps has the RUN steps and the file operations, in the order in which they started.
+	Steps []Step `json:"steps"`
+	// ExportSeconds is how long outputs and cache exports took, and SentBytes what they sent over HTTP.
+	ExportSeconds float64 `json:"exportSeconds"`
+	SentBytes     int64   `json:"sentBytes"`
+}
+
+// Result says what happened to a step.
+type Result string
+
+// The results.
+const (
+	Cached    Result = "cached"
+	Ran       Result = "ran"
+	Failed    Result = "failed"
+	Cancelled Result = "cancelled"
+)
+
+// Step is one step of a build. Its cost is what it fetched and waited for while it ran.
+type Step struct {
+	// Name is the Dockerfile's instruction with no argument expanded. It is empty for other frontends.
+	Name    string  `json:"name"`
+	Result  Result  `json:"result"`
+	Seconds float64 `json:"seconds"`
+	layer.Cost
+	// Cause says why the step was not cached. Only the steps that have such a line in the progress have one.
+	Cause string `json:"cause,omitempty"`
 }
 
 // CacheMount says what one build had of a RUN --mount=type=cache. Its cost is what was fetched of it.
@@ -70,7 +97,7 @@ func BeginSummary(table *layer.Table) (end func(context.Context, Build) Summary)
 		report := table.Report(ctx)
 		s := Summary{
 			Ref: build.Ref, Started: build.Started.UTC(), Seconds: time.Since(build.Started).Seconds(), Succeeded: build.Succeeded, Lazy: report.Lazy,
-			Ways: map[layer.State]int{}, Fallbacks: []string{}, Layers: []layer.Status{},
+			Ways: map[layer.State]int{}, Fallbacks: []string{}, Layers: []layer.Status{}, Steps: []Step{},
 		}
 		if !report.Lazy {
 			s.fellBack("lazy layers are off: " + report.Reason)

@@ -14,6 +14,7 @@ import (
 	"github.com/moby/buildkit/cache/contenthash"
 	"github.com/opencontainers/go-digest"
 	fstypes "github.com/tonistiigi/fsutil/types"
+	"golang.org/x/sys/unix"
 )
 
 const contentHashKey = "buildkit.contenthash.v0"
@@ -72,4 +73,21 @@ func (d *FileDigests) Store(record cache.RefMetadata) error {
 	}
 	contenthash.ClearCacheContext(record)
 	return err
+}
+
+// FileModeOf converts the mode of a regular file, a directory or a symlink from the form of stat(2).
+func FileModeOf(mode uint32) fs.FileMode {
+	result := fs.FileMode(mode) & fs.ModePerm
+	for _, bit := range [...]struct {
+		isSet bool
+		mode  fs.FileMode
+	}{
+		{mode&unix.S_IFMT == unix.S_IFDIR, fs.ModeDir}, {mode&unix.S_IFMT == unix.S_IFLNK, fs.ModeSymlink},
+		{mode&unix.S_ISUID != 0, fs.ModeSetuid}, {mode&unix.S_ISGID != 0, fs.ModeSetgid}, {mode&unix.S_ISVTX != 0, fs.ModeSticky},
+	} {
+		if bit.isSet {
+			result |= bit.mode
+		}
+	}
+	return result
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/compression"
+	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
@@ -23,6 +24,21 @@ type ImportedPart struct {
 	ID      string
 	Keys    solver.CacheKeyStorage
 	Results ImportedResults
+}
+
+// SelectorsFrom returns the selectors of the links that start at a record without inputs. BuildKit stores a
+// selector as plain text, and never interprets it. See TestAssumeALinksSelectorCanHoldAnyText.
+func (p ImportedPart) SelectorsFrom(key digest.Digest) (selectors []string) {
+	type linkWalker interface {
+		WalkLinksAll(id string, visit func(id string, link solver.CacheInfoLink) error) error
+	}
+	if keys, ok := p.Keys.(linkWalker); ok {
+		_ = keys.WalkLinksAll(RootRecordDigest(key).String(), func(_ string, link solver.CacheInfoLink) error { // only visit could fail
+			selectors = append(selectors, link.Selector.String())
+			return nil
+		})
+	}
+	return selectors
 }
 
 // PartsOf returns what an importer has built its manager from. BuildKit offers no accessor.

@@ -2,11 +2,13 @@ package compat
 
 import (
 	"context"
+	"errors"
 	"path/filepath"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/session"
+	bksnapshot "github.com/moby/buildkit/snapshot"
 	"github.com/moby/buildkit/util/db"
 	"github.com/moby/buildkit/worker/base"
 	bolt "go.etcd.io/bbolt"
@@ -50,4 +52,18 @@ func MountsOf(ctx context.Context, ref cache.ImmutableRef, group session.Group) 
 			_ = releaseMounts()
 		}
 	}, err
+}
+
+// WithMount mounts a ref read-only while use runs. The ref must not be nil.
+func WithMount(ctx context.Context, ref cache.ImmutableRef, group session.Group, use func(root string) error) error {
+	mountable, err := ref.Mount(ctx, true, group)
+	if err != nil {
+		return err
+	}
+	mounter := bksnapshot.LocalMounter(mountable)
+	root, err := mounter.Mount()
+	if err == nil {
+		err = use(root)
+	}
+	return errors.Join(err, mounter.Unmount())
 }

@@ -1,6 +1,6 @@
 package compat
 
-// What a step does with its inputs, and which step a call is for.
+// This file works out what a step does with its inputs.
 
 import (
 	"context"
@@ -10,7 +10,6 @@ import (
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/solver/pb"
-	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
 )
 
@@ -69,42 +68,6 @@ func isKeyedByContent(m *pb.Mount, selector string) bool {
 		return false
 	}
 	return m.Output == int64(pb.SkipOutput) || m.Readonly || selector == pb.RootMount
-}
-
-type stepKey struct{}
-
-// WithStep is for the Exec of a file operation, which hides its step from [StepOf].
-func WithStep(ctx context.Context, step digest.Digest) context.Context {
-	return context.WithValue(ctx, stepKey{}, step)
-}
-
-// StepOf returns the step that is being run or loaded from a cache, or "". Only its progress says so.
-func StepOf(ctx context.Context) digest.Digest {
-	if step, ok := ctx.Value(stepKey{}).(digest.Digest); ok {
-		return step
-	}
-	writer, _, _ := progress.NewFromContext(ctx)
-	defer writer.Close()
-	ofStep, ok := writer.(*progress.MultiWriter)
-	if !ok {
-		return ""
-	}
-	finder := &stepFinder{}
-	ofStep.Add(finder) // it is told all that the step has written so far
-	ofStep.Delete(finder)
-	return finder.step
-}
-
-type stepFinder struct {
-	progress.Writer
-	step digest.Digest
-}
-
-func (f *stepFinder) WriteRawProgress(p *progress.Progress) error {
-	if step, _ := p.Meta("vertex"); f.step == "" {
-		f.step, _ = step.(digest.Digest)
-	}
-	return nil
 }
 
 // IsStepsRoot reports whether a record that was made with ctx is what a RUN or a file operation writes its layer to.

@@ -93,7 +93,7 @@ func (o Offer) check() (Acceptance, error) {
 	l, diffID := o.Preferred(), o.Layer.DiffID
 	switch {
 	case l.IsStreamed() && diffID != "" && MatchesDiffID(o.Name, o.Parent, diffID, o.HintedTOCDigest):
-		return Acceptance{layer: l, WhyNotLazy: cmp.Or(o.WhyNotLazy, "it has no zstd:chunked index")}, nil
+		return Acceptance{layer: l, WhyNotLazy: cmp.Or(o.WhyNotLazy, HasNoIndex)}, nil
 	case l.IsStreamed(), o.HintedTOCDigest != "" && o.HintedTOCDigest != l.Index.TOCDigest:
 		return Acceptance{}, errDescribedTwice
 	case compat.IsNamedAfter(o.Name, o.Parent, diffID, l.Index.TOCDigest):
@@ -109,3 +109,6 @@ func (o Offer) check() (Acceptance, error) {
 func MatchesDiffID(name, parent string, diffID, tocDigest digest.Digest) bool {
 	return compat.IsNamedAfter(name, parent, diffID) || compat.IsNamedAfter(name, parent, diffID, tocDigest)
 }
+
+// HasNoIndex is the usual reason why a layer is streamed.
+const HasNoIndex = "it has no zstd:chunked index"

@@ -56,6 +56,9 @@ func (d *Daemon) newController(ctx context.Context, extension Extension, t *tele
 	if err := errors.Join(d.addFrontends(&options), d.addProvenanceEnv(&options), d.addDatabases(&options, extension)); err != nil {
 		return nil, err
 	}
+	for name, stock := range options.Frontends {
+		options.Frontends[name] = extension.WrapFrontend(stock)
+	}
 	return control.NewController(options)
 }
 

@@ -9,6 +9,7 @@ import (
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/cache/remotecache/signing"
 	"github.com/moby/buildkit/cmd/buildkitd/config"
+	"github.com/moby/buildkit/frontend"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/db/compaction"
@@ -58,6 +59,8 @@ type Extension interface {
 	DatabaseDir() string
 	// WrapResults wraps the storage behind the cache keys.
 	WrapResults(solver.CacheResultStorage) solver.CacheResultStorage
+	// WrapFrontend wraps each frontend.
+	WrapFrontend(frontend.Frontend) frontend.Frontend
 	// WrapCache wraps each cache backend that has both an importer and an exporter.
 	WrapCache(cacheType string, importer remotecache.ResolveCacheImporterFunc, exporter remotecache.ResolveCacheExporterFunc) (
 		remotecache.ResolveCacheImporterFunc, remotecache.ResolveCacheExporterFunc)

@@ -14,9 +14,11 @@ import (
 
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/solver"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
@@ -47,6 +49,11 @@ type Build struct {
 	ForImages syncmap.Map[digest.Digest, ocispec.Descriptor]
 	// WritesFiles is set if an output has the result's files, and not its layers.
 	WritesFiles atomic.Bool
+	// StepCosts has, by step, what the step has fetched and waited for while it ran.
+	StepCosts syncmap.Map[digest.Digest, layer.Cost]
+	// SentBytes counts what the build's exports have sent over HTTP.
+	SentBytes   atomic.Int64
+	missedSteps syncmap.Map[digest.Digest, error]
 	graph       graph
 
 	mu       sync.Mutex
@@ -62,7 +69,7 @@ type buildKey struct{}
 // Begin marks the context of a Solve call. Its exports get the mark, and its steps do not.
 // See compat's TestAssumeExportsGetTheSolvesContext.
 func (t *Tracker) Begin(ctx context.Context, session string) (_ context.Context, b *Build, end func()) {
-	b = &Build{Start: time.Now(), ctx: ctx, tracker: t, session: session, images: map[*image][]origin.Copy{}, graph: graph{uses: map[digest.Digest][]use{}}}
+	b = &Build{Start: time.Now(), ctx: ctx, tracker: t, session: session, images: map[*image][]origin.Copy{}, graph: graph{uses: map[digest.Digest][]use{}, vertices: map[digest.Digest]solver.Vertex{}}}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.running = append(t.running, b)
@@ -101,9 +108,9 @@ func (b *Build) Session() string { return b.session }
 func (b *Build) Use(layers ...origin.Copy) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for _, layer := range layers {
-		if !slices.ContainsFunc(b.layers, func(known origin.Copy) bool { return known.Digest == layer.Digest }) {
-			b.layers = append(b.layers, layer)
+	for _, used := range layers {
+		if !slices.ContainsFunc(b.layers, func(known origin.Copy) bool { return known.Digest == used.Digest }) {
+			b.layers = append(b.layers, used)
 		}
 	}
 }
@@ -131,14 +138,21 @@ func (b *Build) Uses(blob digest.Digest) bool {
 	return ok
 }
 
-// Missed notes why a cache hit could not be used.
-func (b *Build) Missed(reason string) {
+// Missed notes why a step's cache hit could not be used.
+func (b *Build) Missed(step digest.Digest, cause error) {
+	b.missedSteps.Store(step, cause)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.misses = append(b.misses, reason)
+	b.misses = append(b.misses, "the cache cannot be used for this step: "+cause.Error())
 }
 
-// Misses returns what Missed was given.
+// MissOf returns why a step's hit could not be used, or nil.
+func (b *Build) MissOf(step digest.Digest) error {
+	cause, _ := b.missedSteps.Load(step)
+	return cause
+}
+
+// Misses returns a line for each call of Missed.
 func (b *Build) Misses() []string {
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -17,7 +17,8 @@ import (
 type graph struct {
 	mu sync.Mutex
 	// uses has an entry for each known step. That of a last step is empty.
-	uses map[digest.Digest][]use
+	uses     map[digest.Digest][]use
+	vertices map[digest.Digest]solver.Vertex
 }
 
 // use is one step's, of another.
@@ -40,11 +41,23 @@ func (g *graph) add(v solver.Vertex) {
 	if _, isKnown := g.uses[v.Digest()]; isKnown {
 		return
 	}
-	g.uses[v.Digest()] = nil
+	g.uses[v.Digest()], g.vertices[v.Digest()] = nil, v
 	for i, input := range compat.InputsOf(v) {
 		g.add(v.Inputs()[i].Vertex)
 		g.uses[input.Step] = append(g.uses[input.Step], use{input, v.Digest(), compat.CanWrapOp(v)})
 	}
+}
+
+// Vertex returns nil for a step that the build does not have.
+func (b *Build) Vertex(step digest.Digest) solver.Vertex {
+	b.graph.mu.Lock()
+	defer b.graph.mu.Unlock()
+	return b.graph.vertices[step]
+}
+
+// Having returns the running builds that have a step.
+func (t *Tracker) Having(step digest.Digest) []*Build {
+	return slices.DeleteFunc(t.all(), func(b *Build) bool { return b.Vertex(step) == nil })
 }
 
 // leadsTo follows a step's uses for as long as passes accepts them. It reports whether

@@ -52,7 +52,7 @@ func (m *Manager) Import(ctx context.Context, users []*builds.Build, cache Cache
 		if !ok {
 			continue
 		}
-		imported := &importedCache{Cache: cache, build: b, name: nameOf(cache), rank: b.rankOf(cache), options: options}
+		imported := &importedCache{Cache: cache, build: b, name: builds.CacheName(cache.Type, cache.Attributes), rank: b.rankOf(cache), options: options}
 		imported.mounts = sync.OnceValue(func() []cachemount.Stored {
 			m.Catalog.Add(table)
 			m.Catalog.AddLocation(table.Digest, b.holding(location))
@@ -85,16 +85,6 @@ func (b *Build) rankOf(cache Cache) int {
 		}
 	}
 	return len(b.request.GetImports())
-}
-
-// nameOf returns a cache's name for messages. It uses no attribute that could hold a secret.
-func nameOf(cache Cache) string {
-	for _, key := range []string{"ref", "src", "name", "scope", "bucket", "container"} {
-		if value := cache.Attributes[key]; value != "" {
-			return fmt.Sprintf("%s cache %.200q", cache.Type, value)
-		}
-	}
-	return "the " + cache.Type + " cache"
 }
 
 // holding gives a location without sessions the build's session, so that the catalog keeps the location while the

@@ -47,8 +47,11 @@ func (m *Manager) exporterOf(stock Stock, ours Backend) remotecache.ResolveCache
 		}
 		indexes, _ := writer.(IndexWriter)
 		sender, _ := writer.(compress.Sender)
-		config = m.Converter.ForCache(ctx, config, attrs["mode"] == "max", sender)
-		return &exporter{Exporter: m.withMounts(writer, mounts), indexes: indexes, manager: m, compression: config, replacesGzip: replacesGzip(attrs, writer)}, nil
+		isMax := attrs["mode"] == "max"
+		return &exporter{
+			Exporter: m.withMounts(writer, mounts), indexes: indexes, manager: m, steps: newExportedSteps(isMax),
+			compression: m.Converter.ForCache(ctx, config, isMax, sender), replacesGzip: replacesGzip(attrs, writer),
+		}, nil
 	}
 }
 
@@ -78,6 +81,7 @@ type exporter struct {
 	remotecache.Exporter
 	indexes     IndexWriter // nil if annotations carry them
 	manager     *Manager
+	steps       *exportedSteps
 	compression compression.Config
 	remotes     []*solver.Remote // our copies, which the one inside points to
 	// replacesGzip is set for an upgraded export that stock would have written as gzip.
@@ -88,6 +92,7 @@ func (e *exporter) Config() remotecache.Config { return remotecache.Config{Compr
 
 func (e *exporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []solver.CacheExportResult) (solver.CacheExporterRecord, bool, error) {
 	results = e.manager.throughCatalog(results)
+	e.steps.add(deps, results)
 	for _, result := range results {
 		if result.Result != nil {
 			e.remotes = append(e.remotes, result.Result)
@@ -99,6 +104,9 @@ func (e *exporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []s
 func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
 	e.preferIndexedBlobs(ctx)
 	if err := e.addOriginals(ctx); err != nil {
+		return nil, err
+	}
+	if err := e.addStepList(ctx); err != nil {
 		return nil, err
 	}
 	layers := e.listLayers(ctx)

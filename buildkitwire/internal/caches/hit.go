@@ -100,7 +100,7 @@ func missed(ctx context.Context, users []*builds.Build, cause error) error {
 	err := fmt.Errorf("the cache cannot be used for this step: %w", cause)
 	bklog.G(ctx).Warn(err)
 	for _, build := range users {
-		build.Missed(err.Error())
+		build.Missed(compat.StepOf(ctx), cause)
 	}
 	return notFound{err}
 }

@@ -24,10 +24,12 @@ func (m *Manager) importerOf(cacheType string, stock Stock, ours Backend) remote
 			backend = stock
 		}
 		opened, err := backend.Import(ctx, group, attrs)
+		i := importer{opened, cacheType, attrs, m, m.Builds.Of(session.AllSessionIDs(group))}
 		if err != nil {
+			i.noteFailure(err)
 			return nil, opened.Manifest, err
 		}
-		return importer{opened, cacheType, attrs, m, m.Builds.Of(session.AllSessionIDs(group))}, opened.Manifest, nil
+		return i, opened.Manifest, nil
 	}
 }
 
@@ -44,9 +46,11 @@ func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id s
 	loader := &importingWorker{Worker: w.(compat.Worker), manager: i.manager, builds: i.builds}
 	records, err := i.cache.Resolve(ctx, manifest, id, loader)
 	if err != nil {
+		i.noteFailure(err)
 		return nil, err
 	}
 	loader.cache = newImportedCache(ctx, records, i.manager.Catalog, i.cache.Location)
+	i.noteStepLists(loader.cache)
 	for _, build := range i.builds {
 		build.Import(loader.cache)
 	}

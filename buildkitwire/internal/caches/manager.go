@@ -13,6 +13,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/explain"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/origin"
@@ -35,6 +36,7 @@ type Manager struct {
 	Store     content.Store
 	Mounts    *cachemounts.Manager
 	Converter *compress.Converter
+	Explainer *explain.Explainer
 	Upgrade   Upgrade
 
 	// Layers is nil if layers cannot be lazy, and NotLazy then says why.

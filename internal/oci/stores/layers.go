@@ -12,6 +12,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/steplist"
 )
 
 // Layer is a blob at one position in an image or a cache.
@@ -28,26 +29,33 @@ type Layer struct {
 // image that best matches platform, or all images if platform is nil. In the result, digests are valid and
 // parents form no cycle.
 func Layers(ctx context.Context, store Store, platform *ocispec.Platform) ([]Layer, error) {
+	layers, _, err := LayersAndSteps(ctx, store, platform)
+	return layers, err
+}
+
+// LayersAndSteps is like Layers, and also returns a cache's encoded step list, if it has one.
+func LayersAndSteps(ctx context.Context, store Store, platform *ocispec.Platform) (_ []Layer, stepList string, _ error) {
 	top, err := store.Resolve(ctx)
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	l := lister{store: store, platform: platform}
 	if err := l.add(ctx, top); err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	for _, layer := range l.layers {
 		if layer.Digest.Validate() != nil || layer.DiffID.Validate() != nil || layer.Size < 0 {
-			return nil, fmt.Errorf("%s: layer %.100q has no valid digest, diff ID or size", store, layer.Digest)
+			return nil, "", fmt.Errorf("%s: layer %.100q has no valid digest, diff ID or size", store, layer.Digest)
 		}
 	}
-	return l.layers, nil
+	return l.layers, l.stepList, nil
 }
 
 type lister struct {
 	store     Store
 	platform  *ocispec.Platform
 	layers    []Layer
+	stepList  string
 	manifests int
 }
 
@@ -127,6 +135,11 @@ func (l *lister) addCache(ctx context.Context, m *manifests.Manifest, configDesc
 	}
 	if _, err := m.LongestChain(&config); err != nil {
 		return fmt.Errorf("%s: %w", l.store, err)
+	}
+	for _, record := range config.Records {
+		if record.Digest == steplist.RecordDigest && len(record.Inputs) == 1 && len(record.Inputs[0]) == 1 {
+			l.stepList = record.Inputs[0][0].Selector
+		}
 	}
 	first, byDigest := len(l.layers), m.Blobs()
 	for _, listed := range config.Layers {

@@ -3,6 +3,7 @@ package images
 import (
 	archivetar "archive/tar"
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,7 +35,11 @@ func Convert(ctx context.Context, source, dest string, options ConvertOptions) (
 	if options.Level == 0 {
 		options.Level = index.DefaultLevel
 	}
-	if isFile(source) {
+	source, sourceErr := fromPipelineText(source)
+	dest, destErr := fromPipelineText(dest)
+	if err := cmp.Or(sourceErr, destErr); err != nil {
+		return "", err
+	} else if isFile(source) {
 		return convertFile(ctx, source, dest, options)
 	}
 	if isFile(dest) {

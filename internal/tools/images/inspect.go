@@ -33,6 +33,8 @@ type Inspected struct {
 	LazyAsRoot   bool `json:"lazyAsRoot"`
 	// Reason says why not.
 	Reason string `json:"reason,omitempty"`
+	// IsOriginal is set for a blob that a cache keeps only for image outputs.
+	IsOriginal bool `json:"original,omitempty"`
 	// OfCacheMount is set for a blob that only [Inspection.CacheMounts] need.
 	OfCacheMount bool `json:"ofCacheMount,omitempty"`
 }
@@ -41,15 +43,19 @@ type Inspected struct {
 type Inspection struct {
 	Layers      []Inspected      `json:"layers"`
 	CacheMounts []InspectedMount `json:"cacheMounts,omitempty"`
+	// Steps is empty unless the source is a cache with a step list.
+	Steps []InspectedStep `json:"steps,omitempty"`
+	Sizes Sizes           `json:"sizes"`
 }
 
 // Inspect fetches and verifies the index of each layer. It downloads a layer without one only
 // if the answer for a layer above depends on it. An empty platform means every image of an index.
 func Inspect(ctx context.Context, source, platform string, progress *Progress) (Inspection, error) {
-	layers, err := listLayers(ctx, source, platform)
+	listed, err := list(ctx, source, platform)
 	if err != nil {
 		return Inspection{}, err
 	}
+	layers := listed.layers
 	mounts, err := inspectMounts(ctx, layers)
 	if err != nil {
 		return Inspection{}, err
@@ -74,7 +80,7 @@ func Inspect(ctx context.Context, source, platform string, progress *Progress) (
 			x.judge(i, rootless.refusal(ctx, i), asRoot.refusal(ctx, i))
 		}
 	}
-	return Inspection{x.found, mounts}, context.Cause(ctx)
+	return Inspection{x.found, mounts, stepsOf(listed), sizesOf(layers)}, context.Cause(ctx)
 }
 
 type inspection struct {
@@ -94,7 +100,7 @@ type download struct {
 func (x *inspection) open(ctx context.Context, i int) (err error) {
 	l, found := x.layers[i], &x.found[i]
 	*found = Inspected{Number: i + 1, Parent: l.Parent + 1, Digest: l.Digest, DiffID: l.DiffID, Platform: l.ImagePlatform, Size: l.Size, Format: l.compression}
-	if chunked.IsOriginal(l.Descriptor) {
+	if found.IsOriginal = chunked.IsOriginal(l.Descriptor); found.IsOriginal {
 		found.Reason = "it is another layer's original blob, kept for image outputs"
 		return nil
 	}

@@ -1,5 +1,6 @@
 // Package images converts, opens and examines what the command line names: a layer
-// file, or an image or a BuildKit cache in a registry or an OCI layout (oci:DIR[:TAG]).
+// file, or an image or a BuildKit cache in a registry or an OCI layout (oci:DIR[:TAG]). The text that a pipeline
+// gives to BuildKit, such as type=registry,ref=..., works too.
 // Credentials come from the Docker configuration and its helpers.
 //
 // A layer file is trusted as a whole: no manifest vouches for its index. A layer without
@@ -42,6 +43,7 @@ func isFile(location string) bool {
 
 // PathOf returns the file or the directory that a location is read from, or "" for a registry.
 func PathOf(location string) string {
+	location, _ = fromPipelineText(location) // opening it reports the error
 	if isFile(location) {
 		return location
 	}
@@ -82,6 +84,7 @@ func openLayerFile(path string) (*os.File, int64, error) {
 // layer is one of a location's. A file has neither a digest nor a diff ID.
 type layer struct {
 	stores.Layer
+	number int // starts at 1
 	name   string
 	source fetch.Source
 	// index has no digest if the layer announces none.
@@ -89,31 +92,45 @@ type layer struct {
 	compression string
 }
 
-// listLayers takes every image of an index if platform is empty.
-func listLayers(ctx context.Context, location, platform string) ([]layer, error) {
-	if isFile(location) {
-		only, err := describeFile(location)
-		return []layer{only}, err
+// contents is what a location holds.
+type contents struct {
+	// name is the location for messages. Unlike the text from a pipeline, it holds no secret.
+	name   string
+	layers []layer
+	// stepList is encoded, and empty unless the location is a cache that has one.
+	stepList string
+}
+
+// list takes every image of an index if platform is empty.
+func list(ctx context.Context, location, platform string) (found contents, err error) {
+	if found.name, err = fromPipelineText(location); err != nil {
+		return found, err
+	} else if isFile(found.name) {
+		only, err := describeFile(found.name)
+		found.layers = []layer{only}
+		return found, err
 	}
 	var wanted *ocispec.Platform
 	if platform != "" {
 		parsed, err := platforms.Parse(platform)
 		if err != nil {
-			return nil, err
+			return found, err
 		}
 		wanted = &parsed
 	}
-	store, err := openStore(location)
+	store, err := openStore(found.name)
 	if err != nil {
-		return nil, err
+		return found, err
 	}
-	listed, err := stores.Layers(ctx, store, wanted)
-	layers := make([]layer, len(listed))
+	var listed []stores.Layer
+	listed, found.stepList, err = stores.LayersAndSteps(ctx, store, wanted)
 	for i, l := range listed {
-		layers[i] = layer{Layer: l, name: l.Digest.String(), source: store.Source(l.Descriptor), compression: compressionOfType(l.MediaType)}
-		layers[i].index, _ = chunked.RefOf(l.Descriptor)
+		ref, _ := chunked.RefOf(l.Descriptor)
+		found.layers = append(found.layers, layer{
+			Layer: l, number: i + 1, name: l.Digest.String(), source: store.Source(l.Descriptor), index: ref, compression: compressionOfType(l.MediaType),
+		})
 	}
-	return layers, err
+	return found, err
 }
 
 var compressionNames = map[compression.Compression]string{compression.Uncompressed: "tar", compression.Gzip: "gzip", compression.Zstd: "zstd"}
@@ -133,7 +150,7 @@ func describeFile(path string) (layer, error) {
 		return layer{}, err
 	}
 	defer file.Close()
-	l := layer{Layer: stores.Layer{Descriptor: ocispec.Descriptor{Size: size}, Parent: -1}, name: path, source: stores.FileSource(path)}
+	l := layer{Layer: stores.Layer{Descriptor: ocispec.Descriptor{Size: size}, Parent: -1}, number: 1, name: path, source: stores.FileSource(path)}
 	magic := make([]byte, 10)
 	_, _ = file.ReadAt(magic, 0) // a failure shows again below
 	l.compression = compressionNames[compression.DetectCompression(magic)]

@@ -15,14 +15,13 @@ import (
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/index"
-	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 )
 
 // parallelRequests is how many layers are asked for their index at a time.
 const parallelRequests = 16
 
 // OpenOptions chooses among a source's layers. A layer is named by its number
-// in [Inspect], or by its digest or a prefix of that.
+// in [Inspect], by its digest or a prefix of that, or by the stage that ends in it.
 type OpenOptions struct {
 	// Platform chooses an index's image; empty means this machine's.
 	Platform string
@@ -33,9 +32,37 @@ type OpenOptions struct {
 	Progress *Progress
 }
 
+// Chain says which of a source's layers a tree shows.
+type Chain struct {
+	// Layers has their numbers, lowest first.
+	Layers []int `json:"layers"`
+	// Step names the step that made the top layer, if that is known.
+	Step string `json:"step,omitempty"`
+	// OtherChains counts the other layers on which no layer lies, such as the ends of other stages.
+	OtherChains int `json:"otherChains"`
+}
+
+func describeChain(all []layer, steps []InspectedStep, chain []layer) Chain {
+	described, isEnd := Chain{Layers: []int{}}, make([]bool, len(all))
+	for i, l := range all {
+		isEnd[i] = l.isOfStep()
+	}
+	for _, l := range all {
+		if l.Parent != -1 {
+			isEnd[l.Parent] = false
+		}
+	}
+	for _, l := range chain {
+		described.Layers, described.Step, isEnd[l.number-1] = append(described.Layers, l.number), nameOfLayer(steps, l.number), false
+	}
+	described.OtherChains = len(slices.DeleteFunc(isEnd, func(is bool) bool { return !is }))
+	return described
+}
+
 // Root is the merged filesystem of a source.
 type Root struct {
 	Tree   *fs.Tree
+	Chain  Chain
 	layers []openedLayer
 }
 
@@ -53,15 +80,16 @@ func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOp
 	if options.Top == "" { // else the numbers must be those of Inspect
 		options.Platform = cmp.Or(options.Platform, platforms.DefaultString())
 	}
-	all, err := listLayers(ctx, source, options.Platform)
+	listed, err := list(ctx, source, options.Platform)
 	if err != nil {
 		return nil, err
 	}
-	chain, err := chooseChain(all, options)
+	steps := stepsOf(listed)
+	chain, err := chooseChain(listed.layers, steps, options)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", source, err)
+		return nil, fmt.Errorf("%s: %w", listed.name, err)
 	}
-	root := &Root{layers: make([]openedLayer, len(chain))}
+	root := &Root{Chain: describeChain(listed.layers, steps, chain), layers: make([]openedLayer, len(chain))}
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(parallelRequests)
 	for i, l := range chain {
@@ -87,17 +115,22 @@ func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOp
 	return root, nil
 }
 
-func chooseChain(all []layer, options OpenOptions) (chain []layer, err error) {
+func chooseChain(all []layer, steps []InspectedStep, options OpenOptions) (chain []layer, err error) {
 	if options.Top == "" {
 		for top := range all {
-			if candidate := chainUpTo(all, top); len(candidate) > len(chain) && !manifests.IsOfCacheMount(all[top].Descriptor) {
+			if candidate := chainUpTo(all, top); len(candidate) > len(chain) && all[top].isOfStep() {
 				chain = candidate
 			}
 		}
 		return chain, nil
 	}
 	top, err := findLayer(all, options.Top)
-	if err != nil {
+	for _, step := range steps {
+		if err != nil && strings.EqualFold(step.Stage, options.Top) {
+			top = step.Top - 1 // the stage's last step wins
+		}
+	}
+	if top < 0 {
 		return nil, err
 	}
 	if options.Alone {
@@ -118,7 +151,7 @@ func findLayer(all []layer, name string) (int, error) {
 	const shortestPrefix = 6
 	if number, err := strconv.Atoi(name); err == nil && len(name) < shortestPrefix {
 		if number < 1 || number > len(all) {
-			return 0, fmt.Errorf("there is no layer %d: they are numbered from 1 to %d", number, len(all))
+			return -1, fmt.Errorf("there is no layer %d: they are numbered from 1 to %d", number, len(all))
 		}
 		return number - 1, nil
 	}
@@ -129,11 +162,11 @@ func findLayer(all []layer, name string) (int, error) {
 		case found == -1:
 			found = i
 		case all[found].Digest != l.Digest:
-			return 0, fmt.Errorf("the digests of layers %d and %d both start with %q", found+1, i+1, name)
+			return -1, fmt.Errorf("the digests of layers %d and %d both start with %q", found+1, i+1, name)
 		}
 	}
 	if found == -1 {
-		return 0, fmt.Errorf("there is no layer %q: `lazylayerd inspect` lists them", name)
+		return -1, fmt.Errorf("there is no layer %q: `lazylayerd inspect` lists the layers and the stages", name)
 	}
 	return found, nil
 }

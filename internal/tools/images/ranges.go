@@ -13,6 +13,10 @@ import (
 // CheckRanges asks a registry for the last byte of one layer of an image or a cache.
 // The error wraps [fetch.ErrNoRanges] if it sends the whole.
 func CheckRanges(ctx context.Context, location string) error {
+	location, err := fromPipelineText(location)
+	if err != nil {
+		return err
+	}
 	name, err := reference.ParseDockerRef(location)
 	if err != nil {
 		return fmt.Errorf("%q is no registry reference: %w", location, err)

@@ -26,13 +26,13 @@ type Verified struct {
 // Verify reads every layer whole, and checks its digest, its diff ID, and all that
 // its index says. An empty platform means every image of an index.
 func Verify(ctx context.Context, source, platform string, progress *Progress) ([]Verified, error) {
-	all, err := listLayers(ctx, source, platform)
+	all, err := list(ctx, source, platform)
 	if err != nil {
 		return nil, err
 	}
 	var layers []layer
 	seen := map[[3]digest.Digest]bool{}
-	for _, l := range all {
+	for _, l := range all.layers {
 		if claims := [3]digest.Digest{l.Digest, l.DiffID, l.index.TOCDigest}; !seen[claims] {
 			seen[claims], layers = true, append(layers, l)
 			progress.expect(l.Size)

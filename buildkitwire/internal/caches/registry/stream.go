@@ -22,6 +22,7 @@ import (
 	"github.com/moby/buildkit/version"
 	"github.com/opencontainers/go-digest"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 )
 
@@ -76,7 +77,7 @@ func (h pushHost) upload(ctx context.Context, blobs *url.URL, blob *compress.Blo
 		_, err = h.ask(ctx, http.MethodPut, withDigest(*session, desc.Digest), sizedBody{body, desc.Size})
 		return err
 	}
-	filled, err := h.ask(ctx, http.MethodPatch, session, body)
+	filled, err := h.ask(ctx, http.MethodPatch, session, builds.Exporting(ctx).CountedBody(body))
 	if desc, isWhole := blob.Descriptor(); err == nil && isWhole {
 		_, err = h.ask(ctx, http.MethodPut, withDigest(*filled, desc.Digest), nil)
 		return err

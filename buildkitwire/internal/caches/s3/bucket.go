@@ -61,7 +61,8 @@ func openBucket(ctx context.Context, attrs map[string]string) (*bucket, error) {
 		client: s3.NewFromConfig(config, func(options *s3.Options) { applyS3Attributes(options, attrs) }),
 		name:   attribute("bucket", os.Getenv("AWS_BUCKET")), blobPrefix: attrs["prefix"] + attribute("blobs_prefix", "blobs/"), endpoint: attrs["endpoint_url"],
 	}
-	if attrs["secret_access_key"] == "" {
+	// Secrets are never saved, and an endpoint's URL can hold one as a password or in a query.
+	if attrs["secret_access_key"] == "" && !strings.ContainsAny(b.endpoint, "?@") {
 		b.saved = map[string]string{"region": config.Region, "bucket": b.name, "blobs_prefix": b.blobPrefix}
 		for _, key := range []string{"endpoint_url", "use_path_style", "disable_accept_encoding"} {
 			b.saved[key] = attrs[key]

@@ -54,20 +54,6 @@ type bulkCopy struct {
 	dirs []string
 }
 
-// withMount calls use with a ref's files. The ref must not be nil.
-func withMount(ctx context.Context, ref cache.ImmutableRef, group session.Group, use func(root string) error) error {
-	mountable, err := ref.Mount(ctx, true, group)
-	if err != nil {
-		return err
-	}
-	mounter := bksnapshot.LocalMounter(mountable)
-	root, err := mounter.Mount()
-	if err == nil {
-		err = use(root)
-	}
-	return errors.Join(err, mounter.Unmount())
-}
-
 // destOf returns where one of the source's directories is copied to, below root.
 func (c *bulkCopy) destOf(root, dir string) (string, error) {
 	return rootedpaths.RootPath(root, path.Join("/", c.Dest, strings.TrimPrefix(dir, c.top)))
@@ -111,7 +97,7 @@ func (c *bulkCopy) chooseDirs(ctx context.Context, base cache.ImmutableRef) erro
 		choose(func(string) bool { return true })
 		return nil
 	}
-	return withMount(ctx, base, c.group, func(root string) error {
+	return compat.WithMount(ctx, base, c.group, func(root string) error {
 		choose(func(dir string) bool {
 			dest, err := c.destOf(root, dir)
 			names, listErr := firstNames(dest)
@@ -144,7 +130,7 @@ func (c *bulkCopy) withMarkers(ctx context.Context, source cache.ImmutableRef, u
 	}
 	defer os.RemoveAll(stubs)
 	// Unmounting the root takes the mounts below it along.
-	return withMount(ctx, source, c.group, func(root string) error {
+	return compat.WithMount(ctx, source, c.group, func(root string) error {
 		for i, dir := range c.dirs {
 			if err := c.cover(root+dir, filepath.Join(stubs, strconv.Itoa(i))); err != nil {
 				return err
@@ -194,7 +180,7 @@ func (r mountedRef) Mount(ctx context.Context, readonly bool, group session.Grou
 // fill puts the chosen directories' files in place of their markers. Nobody else has seen the result yet.
 func (c *bulkCopy) fill(ctx context.Context, result cache.ImmutableRef) error {
 	var places []string
-	err := withMount(ctx, result, c.group, func(root string) error {
+	err := compat.WithMount(ctx, result, c.group, func(root string) error {
 		for _, dir := range c.dirs {
 			dest, err := c.destOf(root, dir)
 			names, listErr := firstNames(dest)

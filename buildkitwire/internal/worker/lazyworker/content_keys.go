@@ -8,15 +8,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"slices"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/bklog"
+	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
-	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -36,6 +35,7 @@ func (w *Worker) withFiles(ctx context.Context, ref cache.ImmutableRef, group se
 	defer releaseMounts()
 	lowers, release := w.snapshotter.Use(mounts)
 	defer release()
+	meterOf(ctx).include(lowers.Chain)
 	for i := 0; i < len(selectors) && len(lowers.Chain) > 0 && err == nil; i++ {
 		err = use(protocol.FilesRequest{Chain: lowers.Chain, Above: dirsAbove(mounts[0], len(lowers.Chain)), Selection: protocol.Selection(selectors[i])})
 	}
@@ -66,6 +66,8 @@ func unlessBuildKitCan(ctx context.Context, what string, err error) error {
 
 // listForKey tells BuildKit of the selected files, and with withContents their digests. It fails only if a content cannot be had.
 func (w *Worker) listForKey(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector, withContents bool) error {
+	endEntry := func() {}
+	defer func() { endEntry() }()
 	err := w.withFiles(ctx, ref, group, selectors, func(request protocol.FilesRequest) error {
 		if err := ref.Finalize(ctx); err != nil { // it has other metadata until then
 			return err
@@ -75,6 +77,8 @@ func (w *Worker) listForKey(ctx context.Context, ref cache.ImmutableRef, group s
 		if _, missing := ref.GetExternal(done); missing == nil {
 			return nil
 		}
+		endEntry()
+		endEntry = compat.BeginEntry(ctx, hashingName(request)).End
 		digests, err := w.digestsOf(ctx, request)
 		if err == nil {
 			err = digests.Store(ref)
@@ -87,11 +91,19 @@ func (w *Worker) listForKey(ctx context.Context, ref cache.ImmutableRef, group s
 	return unlessBuildKitCan(ctx, "hashed", err)
 }
 
+func hashingName(request protocol.FilesRequest) string {
+	action := "listing"
+	if request.WithContents {
+		action = "fetching and hashing"
+	}
+	return fmt.Sprintf("lazylayer: %s %.200q, for the cache key of a step that uses it", action, request.Selection.Path)
+}
+
 func (w *Worker) digestsOf(ctx context.Context, request protocol.FilesRequest) (*compat.FileDigests, error) {
 	digests, buffer := &compat.FileDigests{}, make([]byte, 64<<10)
 	return digests, w.server.ListFiles(ctx, request, func(file protocol.ListedFile, content io.Reader) error {
 		var sum digest.Digest
-		mode := fileModeOf(file.Mode)
+		mode := compat.FileModeOf(file.Mode)
 		if file.IsWhole {
 			hash, err := compat.NewFileHash(mode, file.UID, file.GID, file.Size, file.Target)
 			if err != nil {
@@ -105,23 +117,6 @@ func (w *Worker) digestsOf(ctx context.Context, request protocol.FilesRequest) (
 		digests.Add(file.Path, mode, file.Target, sum)
 		return nil
 	})
-}
-
-// fileModeOf knows only the types whose digests are made here.
-func fileModeOf(mode uint32) fs.FileMode {
-	result := fs.FileMode(mode) & fs.ModePerm
-	for _, bit := range [...]struct {
-		isSet bool
-		mode  fs.FileMode
-	}{
-		{mode&unix.S_IFMT == unix.S_IFDIR, fs.ModeDir}, {mode&unix.S_IFMT == unix.S_IFLNK, fs.ModeSymlink},
-		{mode&unix.S_ISUID != 0, fs.ModeSetuid}, {mode&unix.S_ISGID != 0, fs.ModeSetgid}, {mode&unix.S_ISVTX != 0, fs.ModeSticky},
-	} {
-		if bit.isSet {
-			result |= bit.mode
-		}
-	}
-	return result
 }
 
 // A RUN's op cannot be wrapped, so what it mounts is listed as soon as that stage is there.
@@ -150,8 +145,14 @@ func (w *Worker) noteRunning(ctx context.Context, made cache.MutableRef, group s
 	if selectors, _ := w.builds.MountedOf(step); len(selectors) == 0 || !compat.IsStepsRoot(ctx, made) {
 		return
 	}
+	// The step's own context ends with its command, so keep only its progress. A file operation's meter has the outer context.
+	if meter := meterOf(ctx); meter != nil {
+		ctx = meter.ctx
+	}
+	output, _, _ := progress.NewFromContext(ctx)
+	defer output.Close() // a step's own writer stays usable
 	for _, build := range w.builds.Of(session.AllSessionIDs(group)) {
-		w.running.Store(made.ID(), runningStep{build.Context(), step, group}) // the step's own context ends with its command
+		w.running.Store(made.ID(), runningStep{progress.WithProgress(build.Context(), output), step, group})
 		context.AfterFunc(build.Context(), func() { w.running.Delete(made.ID()) })
 	}
 }

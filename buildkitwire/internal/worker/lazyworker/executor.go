@@ -28,9 +28,10 @@ type guardedExecutor struct {
 func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount, mounts []executor.Mount,
 	process executor.ProcessInfo, started chan<- struct{},
 ) (resourcestypes.Recorder, error) {
-	written := map[string]bool{}
+	written, meter := map[string]bool{}, e.worker.startMeter(ctx)
+	defer meter.stop()
 	for {
-		s := &step{worker: e.worker, programs: programsNamedBy(process.Meta), command: waves.CommandOf(process.Meta.Args), written: written}
+		s := &step{worker: e.worker, meter: meter, programs: programsNamedBy(process.Meta), command: waves.CommandOf(process.Meta.Args), written: written}
 		s.running, s.cancel = context.WithCancelCause(ctx)
 		s.is32Bit.Store(builds.Has32BitImage(ctx))
 		watchedRoot, watched := root, slices.Clone(mounts)
@@ -63,6 +64,7 @@ func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount
 // step watches the lazy layers of one container.
 type step struct {
 	worker   *Worker
+	meter    *stepMeter
 	running  context.Context
 	cancel   context.CancelCauseFunc
 	programs []string
@@ -137,6 +139,7 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (re
 }
 
 func (s *step) addWatch(server mountclient.Instance, stopFailures func(), chain layer.Chain) {
+	s.meter.include(chain)
 	stopWaits := s.worker.catalog.ShowWaits(s.running, chain.Has)
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -71,7 +71,10 @@ func (w *Worker) showWaits(ctx context.Context, group session.Group) (stop func(
 func (o fileOp) Exec(ctx context.Context, job solver.JobContext, inputs []solver.Result) ([]solver.Result, error) {
 	check := o.worker.Guard()
 	defer o.worker.showWaits(ctx, job.Session())()
-	results, err := o.exec(compat.WithStep(ctx, o.step.Digest()), job, inputs)
+	ctx = compat.WithStep(ctx, o.step.Digest())
+	meter := o.worker.startMeter(ctx)
+	defer meter.stop()
+	results, err := o.exec(meter.attachTo(ctx), job, inputs)
 	if err != nil {
 		return results, err
 	}

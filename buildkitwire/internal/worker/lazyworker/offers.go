@@ -29,11 +29,12 @@ type offer struct {
 // other error as a reason to extract this layer and all above it, and drops it.
 func (s workerSnapshotter) answer(ctx context.Context, o offer) error {
 	s.noteHints(o.Hints)
-	offers := s.worker.takeSeries(o)
 	records, err := compat.RecordsOf(ctx, s.worker.MetadataStore, o.target)
 	if err != nil {
 		return err
 	}
+	offers := s.worker.takeSeries(ctx, o)
+	ctx = offers.entry.Context(ctx)
 	switch accepted, err := s.accept(ctx, o, records, offers); {
 	case err == nil:
 		if l := accepted.Layer(); l.IsStreamed() {
@@ -63,7 +64,7 @@ func (s workerSnapshotter) accept(ctx context.Context, o offer, records []compat
 	if o.Blob == digest.FromBytes(nil) {
 		return snapshot.Acceptance{}, &layer.Error{Fault: layer.Unsupported, Blob: o.Blob, Err: errors.New("it has no bytes")}
 	} else if !ok {
-		return snapshot.Acceptance{}, errors.New("only tars from a registry, or from a local or s3 cache, can be mounted")
+		return snapshot.Acceptance{}, errors.New("it is not a plain tar, or its source cannot serve ranges")
 	}
 	if slices.ContainsFunc(records, func(r compat.Record) bool { return r.IsWindows }) {
 		return snapshot.Acceptance{}, errors.New("it belongs to a Windows image")

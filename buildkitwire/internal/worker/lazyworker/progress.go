@@ -11,11 +11,15 @@ import (
 	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
 
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
 // series is the offers for one chain. They come one after another, lowest first.
 type series struct {
+	// entry shows the time that the offers take.
+	entry          compat.ProgressEntry
 	anticipated    map[digest.Digest]bool
 	lazy, streamed int
 	whyStreamed    string   // of the first
@@ -30,11 +34,13 @@ type nextOffer struct {
 }
 
 // takeSeries returns the series that waits for this offer, or else a new one.
-func (w *Worker) takeSeries(o offer) *series {
+func (w *Worker) takeSeries(ctx context.Context, o offer) *series {
 	if waiting, ok := w.series.LoadAndDelete(nextOffer{o.parent, o.Blob, strings.Join(o.Sessions, " ")}); ok {
 		return waiting
 	}
-	return &series{anticipated: map[digest.Digest]bool{}}
+	entry := compat.BeginEntry(ctx, "lazylayer: preparing layers for the next step")
+	context.AfterFunc(ctx, entry.End)
+	return &series{entry: entry, anticipated: map[digest.Digest]bool{}}
 }
 
 // continueSeries leaves a series for the offer after o. If that never comes, it is dropped when ctx ends.
@@ -52,23 +58,33 @@ func (s *series) count(whyNotLazy string) {
 	}
 }
 
-// summarize writes one line to the build's progress, and to the log.
+// summarize writes one line to the build's progress and to the log, and ends the series.
 func (s *series) summarize(ctx context.Context, extraction string) {
-	line := fmt.Sprintf("lazylayer: %d layers mounted lazily", s.lazy)
-	if s.lazy == 1 {
-		line = "lazylayer: 1 layer mounted lazily"
+	defer s.entry.End()
+	var parts []string
+	switch {
+	case s.lazy > 0 && s.streamed > 0:
+		parts = []string{fmt.Sprintf("%s mounted lazily, %d streamed (%s)", layers(s.lazy), s.streamed, s.whyStreamed)}
+	case s.lazy > 0:
+		parts = []string{layers(s.lazy) + " mounted lazily"}
+	case s.whyStreamed == snapshot.HasNoIndex: // this is what every first build sees of its base image
+		parts = []string{layers(s.streamed) + " downloaded and mounted without extraction, as is usual for layers with no index"}
+	case s.streamed > 0:
+		parts = []string{fmt.Sprintf("%s downloaded and mounted without extraction (%s)", layers(s.streamed), s.whyStreamed)}
 	}
-	if s.streamed > 0 {
-		line += fmt.Sprintf(", %d streamed (%s)", s.streamed, s.whyStreamed)
+	if parts = append(parts, s.extracted...); extraction != "" {
+		parts = append(parts, extraction)
 	}
-	for _, notice := range s.extracted {
-		line += "; " + notice
-	}
-	if extraction != "" {
-		line += "; " + extraction
-	}
+	line := "lazylayer: " + strings.Join(parts, "; ")
 	bklog.G(ctx).Info(line)
 	_ = progress.OneOff(ctx, line)(nil)
+}
+
+func layers(count int) string {
+	if count == 1 {
+		return "1 layer"
+	}
+	return fmt.Sprintf("%d layers", count)
 }
 
 // showProgress follows a download in the build's output.

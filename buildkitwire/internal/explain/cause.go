@@ -1,0 +1,120 @@
+package explain
+
+// This file decides which steps get a line, and checks the causes that need no step list.
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/containerd/errdefs"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/steplist"
+)
+
+// cause says why a step runs. Its text is empty if an earlier step of the same stage already explains that.
+type cause struct {
+	text string
+	// isUnchanged is set if the step and all below it match the cache's list, but mode=min has left them out.
+	// The first change further up in that stage then gets a line too, since that change is often why the stage is needed.
+	isUnchanged bool
+}
+
+func (b *Build) causeOf(ctx context.Context, s *step) cause {
+	if s.isHelper {
+		return cause{}
+	}
+	ran := b.ranBelow(s)
+	if !slices.ContainsFunc(ran, func(below *step) bool { return below.stage() == s.stage() }) {
+		return b.firstCause(ctx, s, ran)
+	}
+	for _, below := range ran {
+		if found, _ := b.runOf(below.vertex); !found.isUnchanged {
+			return cause{}
+		}
+	}
+	found := b.firstCause(ctx, s, nil)
+	if found.isUnchanged {
+		found.text = ""
+	}
+	return found
+}
+
+// ranBelow returns the steps directly below s that have run. It looks through merges, which run no command.
+func (b *Build) ranBelow(s *step) (ran []*step) {
+	for _, base := range s.bases() {
+		if base.kind == steplist.Merge {
+			ran = append(ran, b.ranBelow(base)...)
+		} else if _, hasRun := b.runOf(base.vertex); hasRun {
+			ran = append(ran, base)
+		}
+	}
+	return ran
+}
+
+// firstCause explains the first step of a stage that runs. ran has the steps of other stages that have run below it.
+func (b *Build) firstCause(ctx context.Context, s *step, ran []*step) cause {
+	imports, lists := b.imported()
+	switch failure := b.tracked.MissOf(s.vertex.Digest()); {
+	case s.vertex.Options().IgnoreCache:
+		return cause{text: "caching is turned off for it, as by --no-cache"}
+	case len(imports) > 0 && !slices.ContainsFunc(imports, func(i Import) bool { return !i.IsMissing }):
+		return cause{text: whyNoList(imports)}
+	case len(ran) > 0:
+		return cause{text: fmt.Sprintf("it builds on %s, which ran", stageName(ran[0].stage()))}
+	case failure != nil:
+		return cause{text: whyUnusable(failure)}
+	case len(lists) == 0:
+		return cause{text: whyNoList(imports)}
+	}
+	closest := slices.MaxFunc(lists, func(a, b *storedList) int { return a.sharedSteps(s) - b.sharedSteps(s) })
+	found := newComparison(b, closest).cause(ctx, s)
+	if len(imports) > 1 {
+		found.text += " (compared with " + closest.cacheName + ")"
+	}
+	return found
+}
+
+func stageName(stage string) string {
+	if stage == "" {
+		return "an unnamed stage"
+	}
+	return fmt.Sprintf("the stage %.100q", stage)
+}
+
+// whyUnusable words the error with which BuildKit failed to load a hit.
+func whyUnusable(failure error) string {
+	ofLayer := layer.ErrorIn(failure)
+	if ofLayer != nil && (ofLayer.HTTPStatus == http.StatusNotFound || errdefs.IsNotFound(failure) || status.Code(failure) == codes.NotFound) {
+		return fmt.Sprintf("the cache lists it, but its blob %.19s has gone", ofLayer.Blob)
+	}
+	return fmt.Sprintf("the cache lists it, but its layers cannot be used: %.300q", failure.Error())
+}
+
+func whyNoList(imports []Import) string {
+	var reasons []string
+	isCertain := len(imports) > 0
+	for _, imported := range imports {
+		switch {
+		case imported.IsMissing:
+			reasons = append(reasons, imported.Name+" was not found")
+		case imported.HasFailed:
+			reasons = append(reasons, imported.Name+" could not be imported")
+		case len(imported.StepLists) > 0:
+			reasons, isCertain = append(reasons, imported.Name+" has a damaged step list"), false
+		default:
+			reasons, isCertain = append(reasons, imported.Name+" has no step list, which lazylayerd adds to zstd:chunked exports"), false
+		}
+	}
+	if isCertain {
+		return strings.Join(reasons, "; ")
+	} else if len(reasons) == 0 {
+		return "cannot tell why: BuildKit has imported no cache"
+	}
+	return "cannot tell why: " + strings.Join(reasons, "; ")
+}

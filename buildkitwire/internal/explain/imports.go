@@ -1,0 +1,125 @@
+package explain
+
+import (
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/steplist"
+)
+
+// Import is the outcome of importing one cache.
+type Import struct {
+	// Name is for messages, and holds no secret.
+	Name string
+	// IsMissing is set if nothing is stored under that name. HasFailed is set if the import failed for another reason.
+	IsMissing, HasFailed bool
+	// StepLists has the encoded lists. A gha cache can have one for each scope.
+	StepLists []string
+
+	decoded func() []*storedList
+}
+
+// Imported tells the given builds about a cache.
+func (x *Explainer) Imported(users []*builds.Build, imported Import) {
+	imported.decoded = sync.OnceValue(func() (lists []*storedList) {
+		for _, text := range imported.StepLists {
+			if list, err := steplist.Decode(text); err == nil { // the explanation reports a damaged list
+				lists = append(lists, newStoredList(list, imported.Name))
+			}
+		}
+		return lists
+	})
+	for _, b := range x.buildsOf(users) {
+		b.mu.Lock()
+		b.imports = append(b.imports, imported)
+		// Imports finish in any order, and the same build should always get the same lines.
+		slices.SortStableFunc(b.imports, func(a, b Import) int { return strings.Compare(a.Name, b.Name) })
+		b.mu.Unlock()
+	}
+}
+
+func (b *Build) imported() (imports []Import, lists []*storedList) {
+	b.mu.Lock()
+	imports = slices.Clone(b.imports)
+	b.mu.Unlock()
+	for _, imported := range imports {
+		lists = append(lists, imported.decoded()...)
+	}
+	return imports, lists
+}
+
+// storedList is the step list of an imported cache.
+type storedList struct {
+	*steplist.List
+	cacheName string
+	// lineages has, for each step, a hash of its key and of the keys of all steps below it. Two steps with the same
+	// lineage can differ only in the files that they, or the steps below them, copy or mount.
+	lineages  []steplist.Hash
+	byLineage map[steplist.Hash][]int
+}
+
+func newStoredList(list *steplist.List, cacheName string) *storedList {
+	l := &storedList{List: list, cacheName: cacheName, byLineage: map[steplist.Hash][]int{}}
+	for i, old := range list.Steps {
+		parts := []steplist.Hash{old.Key}
+		for _, in := range old.Inputs {
+			if in.IsBase {
+				parts = append(parts, l.lineages[in.Step])
+			}
+		}
+		l.lineages = append(l.lineages, steplist.HashOf(parts...))
+		l.byLineage[l.lineages[i]] = append(l.byLineage[l.lineages[i]], i)
+	}
+	return l
+}
+
+// twinOf returns the stored step that has the same lineage as s, or nil.
+func (l *storedList) twinOf(s *step) *steplist.Step {
+	return l.mostSimilar(s, l.byLineage[s.lineage()])
+}
+
+// mostSimilar picks one of the given positions: by its text first, then by its stage, and then by its number.
+func (l *storedList) mostSimilar(s *step, positions []int) (best *steplist.Step) {
+	now, bestScore := s.described(), -1
+	for _, position := range positions {
+		old, score := &l.Steps[position], 0
+		for _, isSame := range []bool{old.TextHash == now.TextHash, old.Stage == now.Stage, old.Platform == now.Platform, old.Number == now.Number} {
+			if score *= 2; isSame {
+				score++
+			}
+		}
+		if score > bestScore {
+			best, bestScore = old, score
+		}
+	}
+	return best
+}
+
+// positionsOf returns the positions of the steps that match.
+func (l *storedList) positionsOf(matches func(steplist.Step) bool) (positions []int) {
+	for i, old := range l.Steps {
+		if matches(old) {
+			positions = append(positions, i)
+		}
+	}
+	return positions
+}
+
+// hasSameBase reports whether a stored step lies directly on the same steps as s does.
+func (l *storedList) hasSameBase(old steplist.Step, s *step) bool {
+	bases := slices.DeleteFunc(slices.Clone(old.Inputs), func(in steplist.Input) bool { return !in.IsBase })
+	return slices.EqualFunc(bases, s.bases(), func(in steplist.Input, base *step) bool { return l.lineages[in.Step] == base.lineage() })
+}
+
+// sharedSteps counts the steps at and below s that the list has too. Of several caches, the one with the most is compared.
+func (l *storedList) sharedSteps(s *step) (count int) {
+	if l.twinOf(s) != nil {
+		count++
+	}
+	if bases := s.bases(); len(bases) > 0 {
+		count += l.sharedSteps(bases[0])
+	}
+	return count
+}

@@ -1,0 +1,69 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+
+	"github.com/urfave/cli/v3"
+
+	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/tools/images"
+	"github.com/lazylayer/lazylayer/internal/util/printable"
+)
+
+func duCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "du",
+		Usage:     "show which directories and files take the room in a cache or an image",
+		ArgsUsage: "SOURCE [PATH]",
+		Description: sourceHelp + "\nEvery layer counts, so files that a later step deletes are included. UNREAD is the share that\n" +
+			"no RUN step has read after a hit, according to the cache's access profiles.\n\n" +
+			"  lazylayerd du type=registry,ref=localhost:5000/app:cache /usr",
+		Flags: []cli.Flag{
+			&cli.IntFlag{Name: "top", Usage: "show the `N` largest directories, and as many files", Value: 10, Validator: func(count int) error {
+				if count < 1 {
+					return errors.New("it must be at least 1")
+				}
+				return nil
+			}},
+			&cli.StringFlag{Name: "chain", Usage: "count only the chain that ends in `LAYER`, or that of a stage"},
+			&cli.StringFlag{Name: "layer", Usage: "count only `LAYER`"},
+			&cli.StringFlag{Name: "platform", Usage: "count only an index's image for `PLATFORM`"},
+			jsonFlag(),
+		},
+		Action: withArguments(1, 2, du),
+	}
+}
+
+func du(ctx context.Context, command *cli.Command) error {
+	var usage images.Usage
+	err := withChunkCache(command, func(cache *fetch.Cache, options images.OpenOptions, stopProgress func()) (err error) {
+		defer stopProgress()
+		usage, err = images.MeasureUsage(ctx, command.Args().First(), command.Args().Get(1), command.Int("top"), cache, options)
+		return err
+	})
+	if err != nil {
+		return err
+	} else if command.Bool("json") {
+		return printJSON(usage)
+	}
+	row := func(room images.Room, rest ...string) []string {
+		unread := "-"
+		if usage.HasReads && room.StoredSize > 0 {
+			unread = fmt.Sprintf("%d%%", room.UnreadSize*100/room.StoredSize)
+		}
+		return append([]string{size(room.StoredSize), size(room.Size), unread}, rest...)
+	}
+	dirs := [][]string{{"STORED", "SIZE", "UNREAD", "FILES", "DIRECTORY"}, row(usage.Total, strconv.Itoa(usage.Total.Files), usage.Total.Path)}
+	for _, dir := range usage.Directories {
+		dirs = append(dirs, row(dir, strconv.Itoa(dir.Files), dir.Path))
+	}
+	files := [][]string{{"STORED", "SIZE", "UNREAD", "LAYER", "FILE", "STEP"}}
+	for _, file := range usage.Files {
+		files = append(files, row(file, strconv.Itoa(file.Layer), file.Path, printable.Short(cmp.Or(file.Step, "-"))))
+	}
+	return printTables(dirs, files, mountRows(usage.CacheMounts), sizeRows(usage.Sizes))
+}

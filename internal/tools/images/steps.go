@@ -1,0 +1,128 @@
+package images
+
+// This file attributes a cache's layers to the steps that made them.
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/steplist"
+)
+
+// InspectedStep is a step whose result a cache holds.
+type InspectedStep struct {
+	Stage string `json:"stage"`
+	// Number is the step's place in its stage. It is 0 for a step that comes from no instruction.
+	Number int `json:"number"`
+	// Text is the start of the instruction, with no variable expanded.
+	Text string `json:"text"`
+	// Size is that of the blobs which no earlier step has.
+	Size int64 `json:"size"`
+	// Layers has the numbers of the layers that the step adds, lowest first. Top is the one that its result ends in.
+	Layers []int `json:"layers"`
+	Top    int   `json:"top"`
+}
+
+// Name resembles the step's name in a build's progress.
+func (s InspectedStep) Name() string {
+	switch {
+	case s.Number == 0:
+		return cmp.Or(s.Text, "(a step without a name)")
+	case s.Stage == "":
+		return fmt.Sprintf("[%d] %s", s.Number, s.Text)
+	default:
+		return fmt.Sprintf("[%s %d] %s", s.Stage, s.Number, s.Text)
+	}
+}
+
+// Sizes adds up a source's blobs. Each blob counts once.
+type Sizes struct {
+	// Layers covers the layers of steps and of images.
+	Layers      int64 `json:"layers"`
+	Originals   int64 `json:"originals"`
+	CacheMounts int64 `json:"cacheMounts"`
+	Total       int64 `json:"total"`
+}
+
+func sizesOf(layers []layer) (sizes Sizes) {
+	counted := map[digest.Digest]bool{}
+	for _, l := range layers {
+		switch {
+		case counted[l.Digest]:
+			continue
+		case chunked.IsOriginal(l.Descriptor):
+			sizes.Originals += l.Size
+		case manifests.IsOfCacheMount(l.Descriptor):
+			sizes.CacheMounts += l.Size
+		default:
+			sizes.Layers += l.Size
+		}
+		counted[l.Digest], sizes.Total = true, sizes.Total+l.Size
+	}
+	return sizes
+}
+
+// isOfStep is false for originals and for the blobs of cache mounts.
+func (l layer) isOfStep() bool {
+	return !chunked.IsOriginal(l.Descriptor) && !manifests.IsOfCacheMount(l.Descriptor)
+}
+
+// stepsOf returns the steps by stage, and in order within each stage. It returns none if there is no usable step list.
+func stepsOf(source contents) (steps []InspectedStep) {
+	list, err := steplist.Decode(source.stepList)
+	if err != nil {
+		return nil
+	}
+	tops := map[steplist.Hash]int{}
+	for i, l := range slices.Backward(source.layers) {
+		var diffIDs []digest.Digest
+		for _, below := range chainUpTo(source.layers, i) {
+			diffIDs = append(diffIDs, below.DiffID)
+		}
+		if l.isOfStep() {
+			tops[steplist.HashOfChain(diffIDs)] = i
+		}
+	}
+	claimed, counted, stageOrder := map[int]bool{}, map[digest.Digest]bool{}, map[string]int{}
+	for _, listed := range list.Steps {
+		top, isHeld := tops[listed.Layers]
+		if !isHeld {
+			continue
+		}
+		// The two halves of a COPY --link are one instruction.
+		at := slices.IndexFunc(steps, func(s InspectedStep) bool {
+			return listed.Kind == steplist.Merge && s.Stage == listed.Stage && s.Number == listed.Number
+		})
+		if at < 0 {
+			at, steps = len(steps), append(steps, InspectedStep{Stage: listed.Stage, Number: listed.Number, Text: listed.Text, Layers: []int{}})
+		}
+		var added []int
+		for i := top; i != -1 && !claimed[i]; i = source.layers[i].Parent {
+			if claimed[i], added = true, append(added, i+1); !counted[source.layers[i].Digest] {
+				counted[source.layers[i].Digest], steps[at].Size = true, steps[at].Size+source.layers[i].Size
+			}
+		}
+		slices.Reverse(added)
+		steps[at].Top, steps[at].Layers = top+1, append(steps[at].Layers, added...)
+		if _, ok := stageOrder[listed.Stage]; !ok {
+			stageOrder[listed.Stage] = len(stageOrder)
+		}
+	}
+	slices.SortStableFunc(steps, func(a, b InspectedStep) int {
+		return cmp.Or(cmp.Compare(stageOrder[a.Stage], stageOrder[b.Stage]), cmp.Compare(a.Number, b.Number))
+	})
+	return steps
+}
+
+// nameOfLayer returns the name of the step that added a layer, or "".
+func nameOfLayer(steps []InspectedStep, number int) string {
+	if i := slices.IndexFunc(steps, func(s InspectedStep) bool { return slices.Contains(s.Layers, number) }); i >= 0 {
+		return steps[i].Name()
+	}
+	return ""
+}
