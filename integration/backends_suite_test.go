@@ -149,3 +149,23 @@ func TestEveryBackendSurvivesALostBlob(t *testing.T) {
 		require.NotEqual(s, lost, stampOf(s.T, s.build(daemon, printStamp, cache.importFlags()...)), "the steps must run again")
 	})
 }
+
+func TestEveryBackendExplainsAMiss(t *testing.T) {
+	onEveryBackend(t, func(s *scene, b backend, cache testCache) {
+		causeWith := func(last string, flags []string) string {
+			dockerfile := "FROM " + s.ref("base") + "\nRUN head -c 6000000 /dev/urandom > /big\nRUN echo " + last
+			build := s.buildAndStop(s.ours(), dockerfile, flags...)
+			require.Regexp(s, `in all; fetched .*, sent`, build.Progress)
+			return strings.Join(slices.Collect(maps.Values(causesIn(build))), "\n")
+		}
+		// The client itself drops a type=local cache that does not exist, and says so.
+		if cause := causeWith("one", cache.flags(chunked)); !strings.HasPrefix(cache.from, "type=local") {
+			require.Regexp(s, "^[^:;]*cache.* was not found$", cause)
+		}
+		require.Equal(s, `its command has changed; it was "RUN echo one"`, causeWith("two", cache.importFlags()))
+		if b.isLazy {
+			cache.loseLargest()
+			require.Regexp(s, `^the cache lists it, but its blob sha256:\w+ has gone$`, causeWith("two", cache.importFlags()))
+		}
+	})
+}

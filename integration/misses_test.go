@@ -1,9 +1,16 @@
 package integration
 
 import (
+	"bytes"
+	"compress/flate"
+	"encoding/base64"
 	"fmt"
+	"io"
 	"maps"
+	"net/http/cgi"
+	"net/http/httptest"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -73,14 +80,18 @@ func (p *project) replace(t *testing.T, old, replacement string) {
 	p.dockerfile = strings.Replace(p.dockerfile, old, replacement, 1)
 }
 
-func (p project) contextFlags(t *testing.T) []string {
-	dir := tempDir(t)
+func (p project) write(t *testing.T, dir string) {
 	for name, file := range p.files {
 		path := filepath.Join(dir, name)
 		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
 		require.NoError(t, os.WriteFile(path, []byte(file.content), 0o644))
 		require.NoError(t, os.Chmod(path, file.mode))
 	}
+}
+
+func (p project) contextFlags(t *testing.T) []string {
+	dir := tempDir(t)
+	p.write(t, dir)
 	flags := append([]string{"--local", "context=" + dir}, p.flags...)
 	for name, value := range p.arguments {
 		flags = append(flags, "--opt", "build-arg:"+name+"="+value)
@@ -257,4 +268,72 @@ func TestAMissIsTracedToTheBaseImageOrToTheCache(t *testing.T) {
 		require.Equal(s, map[string]string{"4": want}, causesIn(s.buildOnFreshDaemon(p, harness.ImportFlags(s.ref("stocks"))...)))
 		require.Empty(s, causesIn(s.buildOnFreshDaemon(p)), "a build that imports nothing expects no hit")
 	})
+}
+
+// gitServer serves one repository over HTTP. commit replaces its files.
+func gitServer(t *testing.T) (url string, commit func(project)) {
+	dir := t.TempDir()
+	git := func(arguments ...string) {
+		command := exec.Command("git", append([]string{"-C", dir, "-c", "user.name=test", "-c", "user.email=test@localhost"}, arguments...)...)
+		must(harness.Output(command))(t)
+	}
+	git("init", "--initial-branch=main", "app.git")
+	server := httptest.NewServer(&cgi.Handler{Path: must(exec.LookPath("git"))(t), Args: []string{"http-backend"}, Env: []string{"GIT_PROJECT_ROOT=" + dir, "GIT_HTTP_EXPORT_ALL=1"}})
+	t.Cleanup(server.Close)
+	return server.URL + "/app.git", func(p project) {
+		p.write(t, dir+"/app.git")
+		require.NoError(t, os.WriteFile(dir+"/app.git/Dockerfile", []byte(p.dockerfile), 0o644))
+		git("-C", "app.git", "add", ".")
+		git("-C", "app.git", "commit", "--message=change")
+	}
+}
+
+// GitHub's build action gives the builder a Git URL, and not a directory.
+func TestAChangedFileIsNamedInAGitContext(t *testing.T) {
+	s := newScene(t)
+	url, commit := gitServer(t)
+	p := project{dockerfile: "FROM " + s.ref("base") + "\nCOPY src /src\nRUN true", files: map[string]projectFile{"src/a": {"a", 0o644}, "src/b": {"b", 0o644}}}
+	build := func() map[string]string {
+		return causesIn(s.buildOnFreshDaemon(project{}, append(s.cacheFlags(chunked), "--opt", "context="+url+"#main")...))
+	}
+	commit(p)
+	build()
+	require.Empty(t, build())
+	p.files["src/a"], p.files["src/b"], p.files["README"] = projectFile{"edited", 0o644}, projectFile{"b", 0o755}, projectFile{"not copied", 0o644}
+	commit(p)
+	require.Equal(t, map[string]string{"2": `files that it copies have changed: "src/a" (content), "src/b" (only its mode, 0644 to 0755)`}, build())
+}
+
+// Two builds whose arguments all differ must store the same list, apart from BuildKit's own keys and layers.
+// Nothing else in it can then help to work out a value.
+func TestTheStepListDependsOnNoArgumentsValue(t *testing.T) {
+	s := newScene(t)
+	listWith := func(value string) string {
+		p := project{
+			dockerfile: "FROM " + s.ref("base") + `
+ARG PIN
+ARG MORE=default
+ENV DERIVED=$PIN
+WORKDIR /$PIN
+USER $PIN
+COPY --chown=$PIN file /$PIN/
+COPY <<END /note
+$PIN
+END
+RUN --mount=type=tmpfs,target=/$MORE,size=$PIN --mount=type=secret,id=key,uid=$PIN,env=KEY echo $PIN $KEY`,
+			files:     map[string]projectFile{"file": {"", 0o644}},
+			arguments: map[string]string{"PIN": value, "MORE": value, "BUILDKIT_SANDBOX_HOSTNAME": "h" + value, "BUILDKIT_CACHE_MOUNT_NS": value},
+		}
+		secret := tempDir(t) + "/secret"
+		require.NoError(t, os.WriteFile(secret, []byte(value), 0o644))
+		s.buildOnFreshDaemon(p, append(harness.ExportFlags(s.ref("cache"), chunked), "--secret", "id=key,src="+secret)...)
+		config := must(os.ReadFile(s.registry.BlobPath(must(s.registry.Manifest("cache", "latest"))(t).Config.Digest)))(t)
+		encoded := regexp.MustCompile(`"selector":"([\w-]{100,})"`).FindSubmatch(config)
+		require.NotNil(t, encoded, "%s", config)
+		list := must(io.ReadAll(flate.NewReader(base64.NewDecoder(base64.RawURLEncoding, bytes.NewReader(encoded[1])))))(t)
+		return regexp.MustCompile(`"(key|layers)":"[^"]*"`).ReplaceAllString(string(list), "")
+	}
+	first := listWith("4711")
+	require.Contains(t, first, "echo $PIN $KEY")
+	require.Equal(t, first, listWith("52342"))
 }

@@ -44,7 +44,7 @@ func (m Metrics) Collect(metrics chan<- prometheus.Metric) {
 	} {
 		metrics <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, value)
 	}
-	for _, state := range []layer.State{layer.Lazy, layer.Streamed, layer.Local, layer.Native, layer.Extracted} {
+	for _, state := range []layer.State{layer.Lazy, layer.Streamed, layer.Downloaded, layer.Native, layer.Extracted} {
 		metrics <- prometheus.MustNewConstMetric(layersMetric, prometheus.CounterValue, float64(report.Entered[state]), string(state))
 	}
 }

@@ -41,7 +41,7 @@ func keyOfChunks(chunks []index.Chunk) contentKey {
 }
 
 func keyOfFile(ctx context.Context, f *File, buffer []byte) (contentKey, error) {
-	file, err := openUnseen(f.local.path)
+	file, err := openWithoutAtime(f.local.path)
 	if err != nil {
 		return contentKey{}, err
 	}

@@ -136,7 +136,7 @@ func (w *packWriter) addLocal(ctx context.Context, files []*File) error {
 	if err := context.Cause(ctx); err != nil {
 		return err
 	}
-	file, err := openUnseen(files[slices.IndexFunc(files, isLocal)].local.path)
+	file, err := openWithoutAtime(files[slices.IndexFunc(files, isLocal)].local.path)
 	if err != nil {
 		return err
 	}

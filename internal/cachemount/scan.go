@@ -123,7 +123,7 @@ func (s *scanner) file(path, name string, lower *File) (*File, error) {
 
 // addChildren merges the files on disk into dir's children, replacing lower files of the same name.
 func (s *scanner) addChildren(path string, dir *File) error {
-	opened, err := openUnseen(path)
+	opened, err := openWithoutAtime(path)
 	if err != nil {
 		return err
 	}
@@ -179,8 +179,8 @@ func (s *scanner) readXattrs(path string, f *File) (overlays []string, isOpaque 
 	return overlays, isOpaque, os.NewSyscallError("listxattr", err)
 }
 
-// openUnseen opens a file without changing its access time, which records when a step last used the file.
-func openUnseen(path string) (*os.File, error) {
+// openWithoutAtime opens a file without changing its access time, which records when a step last used the file.
+func openWithoutAtime(path string) (*os.File, error) {
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NOFOLLOW|unix.O_NOATIME, 0)
 	if err != nil {
 		return nil, &os.PathError{Op: "open", Path: path, Err: err}

@@ -130,19 +130,19 @@ func (all fileWaves) profileOfNew(contents [][]*File) fetch.Profile {
 // trim removes the least recently used files until the rest fit in maxSize. It returns how many it removed.
 func trim(root *File, maxSize int64) (removed int) {
 	_, size := root.Usage()
-	files, links, doomed := root.withContent(), map[uint32]bool{}, map[*File]bool{}
+	files, links, toRemove := root.withContent(), map[uint32]bool{}, map[*File]bool{}
 	slices.SortStableFunc(files, func(a, b *File) int {
 		return cmp.Or(cmp.Compare(a.lastUse(), b.lastUse()), cmp.Compare(a.ModTime, b.ModTime))
 	})
 	for _, f := range files {
 		if isOtherName := f.Link != 0 && links[f.Link]; isOtherName {
-			doomed[f] = true
+			toRemove[f] = true
 		} else if size > maxSize {
-			doomed[f], links[f.Link], size = true, true, size-f.Size
+			toRemove[f], links[f.Link], size = true, true, size-f.Size
 		}
 	}
 	for _, dir := range root.All() {
-		dir.Children = slices.DeleteFunc(dir.Children, func(f *File) bool { return doomed[f] })
+		dir.Children = slices.DeleteFunc(dir.Children, func(f *File) bool { return toRemove[f] })
 	}
-	return len(doomed)
+	return len(toRemove)
 }

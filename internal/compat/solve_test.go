@@ -2,9 +2,11 @@ package compat_test
 
 import (
 	"context"
+	"maps"
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -19,8 +21,10 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/solver/bboltcachestorage"
+	"github.com/moby/buildkit/solver/pb"
 	"github.com/moby/buildkit/util/db/boltutil"
 	"github.com/moby/buildkit/worker"
+	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/require"
 	bolt "go.etcd.io/bbolt"
 	"google.golang.org/grpc"
@@ -33,8 +37,9 @@ type solveMark struct{}
 // hookedWorker notes what a whole build does with the hooks that we use.
 type hookedWorker struct {
 	worker.Worker
-	wrappedOps, askedForBlobs, markedLoads, markedExports, sawOptionBelow, sessionsAtExport atomic.Int32
-	stepSessions                                                                            atomic.Pointer[session.Group]
+	wrappedOps, askedForBlobs, markedLoads, markedExports, sawOptionBelow, sessionsAtExport, sameKeys, foundSteps atomic.Int32
+	stepSessions                                                                                                  atomic.Pointer[session.Group]
+	completed                                                                                                     map[digest.Digest]string // the names in the progress
 }
 
 var _ compat.Worker = (*hookedWorker)(nil)
@@ -61,7 +66,7 @@ func (w *hookedWorker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBri
 	op, err := w.Worker.ResolveOp(v, bridge, sessions, proxy)
 	if err == nil && compat.CanWrapOp(v) {
 		w.wrappedOps.Add(1)
-		return wrappedOp{op, w, len(v.Inputs()) == 0}, nil
+		return wrappedOp{op, w, v, len(v.Inputs()) == 0}, nil
 	}
 	return op, err
 }
@@ -70,11 +75,17 @@ func (w *hookedWorker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBri
 type wrappedOp struct {
 	solver.Op
 	worker   *hookedWorker
+	vertex   solver.Vertex
 	isLowest bool
 }
 
 func (o wrappedOp) CacheMap(ctx context.Context, job solver.JobContext, index int) (*solver.CacheMap, bool, error) {
 	keys, done, err := o.Op.CacheMap(ctx, job, index)
+	if alone, _ := compat.KeysOf(ctx, o.vertex, o.vertex.Sys().(*pb.Op)); err == nil && alone.Digest == keys.Digest {
+		o.worker.sameKeys.Add(1)
+	}
+	// The step has not started, so this entry is the first message in its progress.
+	compat.BeginEntry(ctx, "an entry of ours").End()
 	if err == nil && o.isLowest {
 		keys.Opts = solver.CacheOpts{solveMark{}: true}
 	}
@@ -84,6 +95,9 @@ func (o wrappedOp) CacheMap(ctx context.Context, job solver.JobContext, index in
 func (o wrappedOp) Exec(ctx context.Context, job solver.JobContext, inputs []solver.Result) ([]solver.Result, error) {
 	if !o.isLowest && len(solver.CacheOptGetterOf(ctx)(true, solveMark{})) == 1 {
 		o.worker.sawOptionBelow.Add(1)
+	}
+	if compat.StepOf(ctx) == o.vertex.Digest() {
+		o.worker.foundSteps.Add(1)
 	}
 	return o.Op.Exec(ctx, job, inputs)
 }
@@ -127,11 +141,20 @@ func solve(t *testing.T) (w *hookedWorker, output string) {
 	defer builder.Close()
 	steps := llb.Scratch().File(llb.Mkfile("first", 0o644, nil)).File(llb.Mkfile("second", 0o644, nil))
 	output = t.TempDir()
+	updates := make(chan *client.SolveStatus, 1000)
 	must(builder.Solve(t.Context(), must(steps.Marshal(t.Context()))(t), client.SolveOpt{
 		FrontendAttrs: map[string]string{"attest:provenance": "mode=max"},
 		Exports:       []client.ExportEntry{{Type: client.ExporterLocal, OutputDir: output}},
 		CacheExports:  []client.CacheOptionsEntry{{Type: "local", Attrs: map[string]string{"dest": t.TempDir(), "mode": "max"}}},
-	}, nil))(t)
+	}, updates))(t)
+	w.completed = map[digest.Digest]string{}
+	for update := range updates {
+		for _, v := range update.Vertexes {
+			if v.Completed != nil && v.Error == "" {
+				w.completed[v.Digest] = v.Name
+			}
+		}
+	}
 	return w, output
 }
 
@@ -156,4 +179,15 @@ func TestAssumeAFileOpCanBeWrapped(t *testing.T) {
 func TestAssumeACacheKeysOptionsReachTheStepsAboveIt(t *testing.T) {
 	w, _ := solve(t)
 	require.EqualValues(t, 1, w.sawOptionBelow.Load())
+}
+
+func TestAssumeAStepsKeyFollowsFromItsDefinition(t *testing.T) {
+	w, _ := solve(t)
+	require.EqualValues(t, 2, w.sameKeys.Load())
+}
+
+func TestAssumeAStepsProgressCanCarryAnEntryOfItsOwn(t *testing.T) {
+	w, _ := solve(t)
+	require.Len(t, slices.DeleteFunc(slices.Collect(maps.Values(w.completed)), func(name string) bool { return name != "an entry of ours" }), 2)
+	require.EqualValues(t, 2, w.foundSteps.Load())
 }

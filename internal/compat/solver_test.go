@@ -138,3 +138,19 @@ func TestAssumeAnErrorsDetailsSurviveAFrontend(t *testing.T) {
 	require.Equal(t, []any{sent.Fault, sent.Blob, sent.HTTPStatus}, []any{got.Fault, got.Blob, got.HTTPStatus})
 	require.EqualError(t, err, "step: cause")
 }
+
+func TestAssumeALinksSelectorCanHoldAnyText(t *testing.T) {
+	chains, key := v1.NewCacheChains(), digest.FromString("key")
+	anchor, _, err := chains.Add(compat.RootRecordDigest(key), nil, nil)
+	require.NoError(t, err)
+	_, _, err = chains.Add(digest.FromString("record"), [][]solver.CacheLink{{{Src: anchor, Selector: "no digest"}}}, nil)
+	require.NoError(t, err)
+	config, _, err := chains.Marshal(t.Context())
+	require.NoError(t, err)
+
+	imported := v1.NewCacheChains()
+	require.NoError(t, v1.Parse(must(json.Marshal(config))(t), nil, imported))
+	keys, _, err := v1.NewCacheKeyStorage(imported, nil)
+	require.NoError(t, err)
+	require.Equal(t, []string{"no digest"}, compat.ImportedPart{Keys: keys}.SelectorsFrom(key))
+}

@@ -10,7 +10,7 @@ import (
 // State is how a layer is served. Users see it as its "way".
 type State string
 
-// The states. A layer starts as Unused, and usually goes from Lazy through Local to Native.
+// The states. A layer starts as Unused, and usually goes from Lazy through Downloaded to Native.
 const (
 	// Unused means that the layer has been asked about, but no step has needed its files.
 	Unused State = "unused"
@@ -18,8 +18,8 @@ const (
 	Lazy State = "lazy"
 	// Streamed means that the layer is mounted from a tar that was downloaded whole.
 	Streamed State = "streamed"
-	// Local means that the layer is mounted and fully downloaded, so it no longer needs its source.
-	Local State = "local"
+	// Downloaded means that the layer is mounted and fully downloaded, so it no longer needs its source.
+	Downloaded State = "local"
 	// Native means that the layer was mounted, and has since been replaced by a directory.
 	Native State = "native"
 	// Extracted means that BuildKit extracted the layer to a directory, as stock does.
@@ -60,12 +60,12 @@ func (t *Table) ExtractedByBuildKit(blob digest.Digest, size int64) {
 		reason = "lazy layers are off"
 	}
 	t.mu.Unlock()
-	t.change(blob, size, Extracted, reason, Unused, Lazy, Streamed, Local, Native)
+	t.change(blob, size, Extracted, reason, Unused, Lazy, Streamed, Downloaded, Native)
 }
 
 // FetchedToItsEnd records that a lazy layer is fully downloaded.
 func (t *Table) FetchedToItsEnd(l Layer) {
-	t.change(l.Blob, l.Size(), Local, "a long step ran on it, so the rest was fetched")
+	t.change(l.Blob, l.Size(), Downloaded, "a long step ran on it, so the rest was fetched")
 }
 
 // ReplacedByDirectory records that an extracted directory has replaced a layer's FUSE mount.

@@ -34,7 +34,7 @@ func TestTransitions(t *testing.T) {
 		"accepted and mounted":       {events{accept, mount}, Lazy, "it has an index", map[State]int64{Lazy: 1}},
 		"streamed":                   {events{stream, mount}, Streamed, "no index", map[State]int64{Streamed: 1}},
 		"after a restart":            {events{mount}, Lazy, "before this daemon started", map[State]int64{Lazy: 1}},
-		"mounted again when local":   {events{accept, complete, mount}, Local, "a long step", map[State]int64{Lazy: 1, Local: 1}},
+		"mounted again when local":   {events{accept, complete, mount}, Downloaded, "a long step", map[State]int64{Lazy: 1, Downloaded: 1}},
 		"pruned, and accepted again": {events{accept, replace, accept}, Lazy, "it has an index", map[State]int64{Lazy: 2, Native: 1}},
 		"declined":                   {events{decline, extract}, Extracted, "odd", map[State]int64{Extracted: 1}},
 		"never offered":              {events{extract}, Extracted, "did not offer", map[State]int64{Extracted: 1}},

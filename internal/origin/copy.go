@@ -76,10 +76,10 @@ func LocationOf(provider content.Provider, host string) *Location {
 		return sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 			blob, err := provider.ReaderAt(ctx, desc)
 			if err != nil {
-				return nil, refuseUnlessPassing(err)
+				return nil, refuseUnlessTemporary(err)
 			}
 			body := bufio.NewReader(refusingReader{io.NewSectionReader(blob, offset, length)})
-			if _, err := body.Peek(1); offset > 0 && err != nil && !isPassing(err) { // some can only read from offset 0
+			if _, err := body.Peek(1); offset > 0 && err != nil && !isTemporary(err) { // some can only read from offset 0
 				body.Reset(refusingReader{io.NewSectionReader(blob, 0, offset+length)})
 				if _, err := io.CopyN(io.Discard, body, offset); err != nil {
 					return nil, errors.Join(err, blob.Close())
@@ -91,14 +91,14 @@ func LocationOf(provider content.Provider, host string) *Location {
 	return &Location{Store: &Store{Name: "provider " + strconv.FormatInt(providerCount.Add(1), 10), Host: host, Open: OpenerOf(source)}}
 }
 
-// isPassing reports whether a provider's error is temporary. A provider can fail in any way, so only known
+// isTemporary reports whether a provider's error is temporary. A provider can fail in any way, so only known
 // network and server faults count.
-func isPassing(err error) bool {
-	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.As(err, new(*net.OpError)) || ranges.IsPassingStatus(ranges.StatusOf(err))
+func isTemporary(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.As(err, new(*net.OpError)) || ranges.IsTemporaryStatus(ranges.StatusOf(err))
 }
 
-func refuseUnlessPassing(err error) error {
-	if err == nil || isPassing(err) {
+func refuseUnlessTemporary(err error) error {
+	if err == nil || isTemporary(err) {
 		return err
 	}
 	return ranges.Refusal(err)
@@ -108,7 +108,7 @@ type refusingReader struct{ io.Reader }
 
 func (r refusingReader) Read(dest []byte) (int, error) {
 	n, err := r.Reader.Read(dest)
-	return n, refuseUnlessPassing(err)
+	return n, refuseUnlessTemporary(err)
 }
 
 // InPlaceOf returns a descriptor of the copy to use in place of held. It keeps the annotations that BuildKit

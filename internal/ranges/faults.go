@@ -75,8 +75,8 @@ func StatusOf(err error) int {
 	return unexpected.StatusCode
 }
 
-// IsPassingStatus reports whether an HTTP status is temporary, so that a retry may succeed.
-func IsPassingStatus(code int) bool {
+// IsTemporaryStatus reports whether an HTTP status is temporary, so that a retry may succeed.
+func IsTemporaryStatus(code int) bool {
 	return code == http.StatusTooManyRequests || code == http.StatusRequestTimeout || code >= http.StatusInternalServerError
 }
 
@@ -86,7 +86,7 @@ func isFinal(err error) bool {
 		return true
 	}
 	code := StatusOf(err)
-	return code >= http.StatusMultipleChoices && !IsPassingStatus(code) && !errors.As(err, new(doubtful))
+	return code >= http.StatusMultipleChoices && !IsTemporaryStatus(code) && !errors.As(err, new(doubtful))
 }
 
 // Failure is the error of a failed read. It holds the last error of each route.

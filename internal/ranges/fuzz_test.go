@@ -20,7 +20,7 @@ func FuzzResponse(f *testing.F) {
 			return
 		}
 		defer response.Body.Close()
-		blameToken(response.Header)
+		markTokenInvalid(response.Header)
 		messages := statusError(response, false).Error()
 		if start, err := startOfBody(response, 100, 10); err == nil {
 			require.True(t, 0 <= start && start <= 100, start)

@@ -53,7 +53,7 @@ func (l *login) authorize(request *http.Request) error {
 	}
 	err = fmt.Errorf("authorizing: %w", WithoutURL(err))
 	if match := tokenStatus.FindStringSubmatch(err.Error()); match != nil {
-		if code, _ := strconv.Atoi(match[1]); !IsPassingStatus(code) {
+		if code, _ := strconv.Atoi(match[1]); !IsTemporaryStatus(code) {
 			return Refusal(err)
 		}
 	}
@@ -75,7 +75,7 @@ func (l *login) answer(ctx context.Context, response *http.Response, refused err
 		return refused
 	}
 	if sentToken || wasAnonymous {
-		blameToken(response.Header)
+		markTokenInvalid(response.Header)
 	}
 	l.challenges = append(l.challenges, response) //nolint:bodyclose // by the caller
 	if err := l.authorizer.AddResponses(ctx, l.challenges); err != nil {
@@ -84,7 +84,7 @@ func (l *login) answer(ctx context.Context, response *http.Response, refused err
 	return nil
 }
 
-func blameToken(header http.Header) {
+func markTokenInvalid(header http.Header) {
 	if slices.ContainsFunc(auth.ParseAuthHeader(header), func(c auth.Challenge) bool { return c.Parameters["error"] != "" }) {
 		return
 	}

@@ -70,7 +70,7 @@ func (r hostRoute) open(ctx context.Context, request Request) (io.ReadCloser, er
 			return bodyOf(response, request)
 		}
 		err = statusError(response, true)
-		if _ = response.Body.Close(); IsPassingStatus(response.StatusCode) {
+		if _ = response.Body.Close(); IsTemporaryStatus(response.StatusCode) {
 			return nil, err
 		}
 		r.state.noteRefusedTarget(target)

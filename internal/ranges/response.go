@@ -121,7 +121,7 @@ func StatusError(response *http.Response, message string, mayGetNewURL bool) err
 		err = fmt.Errorf("%w: %.200q", err, message)
 	}
 	switch {
-	case IsPassingStatus(code):
+	case IsTemporaryStatus(code):
 		return delayed{err, retryAfter(response.Header.Get("Retry-After"))}
 	case mayGetNewURL && code != http.StatusNotFound:
 		return doubtful{err}

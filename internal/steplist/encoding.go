@@ -26,8 +26,8 @@ var (
 const (
 	// MaxEncodedSize bounds what a list adds to a cache's config, which every import fetches.
 	MaxEncodedSize = 32 << 10
-	maxDecodedSize = 4 << 20
-	maxSteps       = 10_000
+	maxDecodedSize = 1 << 20
+	maxObjects     = 10_000
 )
 
 // Encode returns at most room bytes of text. To fit, it leaves out the hashes of files, starting with the largest set.
@@ -65,7 +65,12 @@ func (l List) encode() (text string, isReadable bool) {
 	writer, _ := flate.NewWriter(&compressed, flate.DefaultCompression)
 	_, _ = writer.Write(document) // writing to a buffer cannot fail
 	_ = writer.Close()
-	return base64.RawURLEncoding.EncodeToString(compressed.Bytes()), len(document) <= maxDecodedSize && len(l.Steps) <= maxSteps
+	return base64.RawURLEncoding.EncodeToString(compressed.Bytes()), isWithinLimits(document)
+}
+
+// isWithinLimits bounds the memory that decoding takes. An array of steps can also hold null in place of an object.
+func isWithinLimits(document []byte) bool {
+	return len(document) <= maxDecodedSize && bytes.Count(document, []byte("{"))+bytes.Count(document, []byte("null")) <= maxObjects
 }
 
 // Decode reads what Encode wrote. In the result, every input refers to an earlier step.
@@ -74,11 +79,14 @@ func Decode(text string) (*List, error) {
 		return nil, fmt.Errorf("the step list has %d bytes, and the limit is %d", len(text), MaxEncodedSize)
 	}
 	var list List
-	document := io.LimitReader(flate.NewReader(base64.NewDecoder(base64.RawURLEncoding, strings.NewReader(text))), maxDecodedSize)
-	if err := json.NewDecoder(document).Decode(&list); err != nil {
+	document, err := io.ReadAll(io.LimitReader(flate.NewReader(base64.NewDecoder(base64.RawURLEncoding, strings.NewReader(text))), maxDecodedSize+1))
+	if err == nil && !isWithinLimits(document) {
+		return nil, fmt.Errorf("the step list is over the limit of %d bytes or %d JSON objects", maxDecodedSize, maxObjects)
+	} else if err == nil {
+		err = json.Unmarshal(document, &list)
+	}
+	if err != nil {
 		return nil, fmt.Errorf("the step list is damaged: %w", err)
-	} else if len(list.Steps) > maxSteps {
-		return nil, fmt.Errorf("the step list has %d steps, and the limit is %d", len(list.Steps), maxSteps)
 	}
 	for i, step := range list.Steps {
 		for _, input := range step.Inputs {

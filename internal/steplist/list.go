@@ -71,7 +71,7 @@ type Dockerfile struct {
 // Step is one operation of the build.
 type Step struct {
 	Kind Kind `json:"kind"`
-	// Stage and Number are the step's place as the progress shows it. Number is 0 for a step that has no place.
+	// Stage and Number are the step's place in its Dockerfile. Number is 0 for a step that has no place.
 	Stage  string `json:"stage,omitempty"`
 	Number int    `json:"number,omitempty"`
 	// Text is the start of the instruction as it is written, with no variable expanded.

@@ -126,7 +126,7 @@ func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []expo
 		}
 		imported[c.Name] = c
 	}
-	local := b.localMounts(ctx, func(id string) bool { return ids[id] && options.wants(id) })
+	local := b.mountsOfDaemon(ctx, func(id string) bool { return ids[id] && options.wants(id) })
 
 	var mu sync.Mutex
 	var saves sync.WaitGroup

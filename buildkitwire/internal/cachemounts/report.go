@@ -63,7 +63,7 @@ func tell(ctx context.Context, line string) {
 	show(ctx, line)
 }
 
-func tellDoesNotTravel(ctx context.Context, name cachemount.Name, why error) {
+func reportAsNotExported(ctx context.Context, name cachemount.Name, why error) {
 	tell(ctx, fmt.Sprintf("cache mount %s does not travel with the cache: %.400s", name, why))
 }
 
@@ -107,7 +107,7 @@ func (m *Manager) noteEmpty(ctx context.Context, mount *mount, users []*Build, s
 	}
 	name, err := mount.nameIn(ctx, sessions)
 	if err != nil {
-		tellDoesNotTravel(ctx, name, err)
+		reportAsNotExported(ctx, name, err)
 		return
 	}
 	why := "no imported cache has it"

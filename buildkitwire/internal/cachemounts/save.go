@@ -33,9 +33,9 @@ type saveKey struct {
 
 func (m *mount) lastUsed() time.Time { return compat.LastUsed(m.record) }
 
-// localMounts returns this daemon's wanted mounts, one for each name. With sharing=private, several mounts can have
+// mountsOfDaemon returns this daemon's wanted mounts, one for each name. With sharing=private, several mounts can have
 // the same name. A mount that this build opened is then preferred, and after that the most recently used.
-func (b *Build) localMounts(ctx context.Context, isWanted func(id string) bool) map[cachemount.Name]*mount {
+func (b *Build) mountsOfDaemon(ctx context.Context, isWanted func(id string) bool) map[cachemount.Name]*mount {
 	byName := map[cachemount.Name]*mount{}
 	for _, m := range b.manager.allMounts(ctx) {
 		if !isWanted(m.id()) {
@@ -43,7 +43,7 @@ func (b *Build) localMounts(ctx context.Context, isWanted func(id string) bool) 
 		}
 		name, err := m.nameIn(ctx, session.NewGroup(b.Session()))
 		if err != nil {
-			tellDoesNotTravel(ctx, name, err)
+			reportAsNotExported(ctx, name, err)
 		} else if other := byName[name]; other == nil || b.prefers(m, other) {
 			byName[name] = m
 		}

@@ -84,7 +84,7 @@ func (e *exporter) writeWhatFits(ctx context.Context) (map[string]string, error)
 // isRefusal leaves out what no smaller cache would mend.
 func isRefusal(err error) bool {
 	code := ranges.StatusOf(err)
-	return code >= http.StatusBadRequest && code != http.StatusUnauthorized && !ranges.IsPassingStatus(code)
+	return code >= http.StatusBadRequest && code != http.StatusUnauthorized && !ranges.IsTemporaryStatus(code)
 }
 
 // Warn writes to the build's progress, and to the log.

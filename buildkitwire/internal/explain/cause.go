@@ -9,10 +9,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/containerd/errdefs"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/steplist"
 )
@@ -90,7 +86,7 @@ func stageName(stage string) string {
 // whyUnusable words the error with which BuildKit failed to load a hit.
 func whyUnusable(failure error) string {
 	ofLayer := layer.ErrorIn(failure)
-	if ofLayer != nil && (ofLayer.HTTPStatus == http.StatusNotFound || errdefs.IsNotFound(failure) || status.Code(failure) == codes.NotFound) {
+	if ofLayer != nil && ofLayer.HTTPStatus == http.StatusNotFound {
 		return fmt.Sprintf("the cache lists it, but its blob %.19s has gone", ofLayer.Blob)
 	}
 	return fmt.Sprintf("the cache lists it, but its layers cannot be used: %.300q", failure.Error())

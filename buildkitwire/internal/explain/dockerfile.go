@@ -110,27 +110,37 @@ func (o origin) position() int {
 // progressPrefix matches "[linux/arm64 build  2/10] ".
 var progressPrefix = regexp.MustCompile(`^\[(.*?) *(\d+)/\d+\] `)
 
+// place returns the prefix of the step's name, its stage and its number there. In a build for several platforms,
+// the stage starts with the platform.
 func (o origin) place() (prefix, stage string, number int) {
 	match := progressPrefix.FindStringSubmatch(o.name)
 	if match == nil {
 		return "", "", 0
 	}
 	number, _ = strconv.Atoi(match[2])
-	return match[0], match[1], number
+	// The progress leaves out the name of a Dockerfile's only stage. Adding a second stage must not rename the first.
+	if stage = match[1]; stage == "" || strings.Contains(stage, "/") && !strings.Contains(stage, " ") {
+		stage = strings.TrimSpace(stage + " " + o.enclosingStage())
+	}
+	return match[0], stage, number
+}
+
+// enclosingStage returns the name of the stage that has the line.
+func (o origin) enclosingStage() (stage string) {
+	var count int
+	for _, node := range o.file.nodes()[:o.position()+1] {
+		if keywordOf(node) == "FROM" {
+			_, name := stageNamesOf(node)
+			stage, count = cmp.Or(name, fmt.Sprint("stage-", count)), count+1
+		}
+	}
+	return stage
 }
 
 // isInNamedStage reports whether the line belongs to the stage that the step's name mentions.
 func (o origin) isInNamedStage() bool {
-	var count int
-	var enclosing string
-	for _, node := range o.file.nodes()[:o.position()+1] {
-		if keywordOf(node) == "FROM" {
-			_, name := stageNamesOf(node)
-			enclosing, count = cmp.Or(name, fmt.Sprint("stage-", count)), count+1
-		}
-	}
 	_, stage, _ := o.place()
-	return strings.HasSuffix(" "+stage, " "+enclosing)
+	return strings.HasSuffix(" "+stage, " "+o.enclosingStage())
 }
 
 // instructionIndex has each step under its digest, and also under its name, because a source policy or --no-cache

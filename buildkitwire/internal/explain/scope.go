@@ -64,8 +64,8 @@ func (d *dockerfile) scopeOf(position int, environment []string) scope {
 	}
 	want(environment)
 	want(referencesIn(textOf(nodes[position])))
-	earlier, isExact := d.before(position)
-	for _, node := range earlier {
+	earlier, certain := d.before(position)
+	for i, node := range earlier {
 		keyword := keywordOf(node)
 		// A relative WORKDIR builds on the previous one. Of USER and SHELL, only the last one counts.
 		if keyword == "WORKDIR" || (keyword == "USER" || keyword == "SHELL" && keywordOf(nodes[position]) == "RUN") && s.settings[keyword] == "" {
@@ -76,7 +76,7 @@ func (d *dockerfile) scopeOf(position int, environment []string) scope {
 			if s.undefined[defined.name] {
 				s.definitions = append(s.definitions, defined)
 				// An ARG without a default takes its value from an earlier one.
-				if isExact && (!defined.isArgument || defined.value != "") {
+				if i < certain && (!defined.isArgument || defined.value != "") {
 					delete(s.undefined, defined.name)
 				}
 				want(referencesIn(defined.value))
@@ -87,8 +87,9 @@ func (d *dockerfile) scopeOf(position int, environment []string) scope {
 }
 
 // before returns, nearest first, the instructions that come before a step: those of its stage, those of the stages that
-// it builds on, and the global ARGs. If a FROM has a variable, it includes all earlier stages, and isExact is false.
-func (d *dockerfile) before(position int) (earlier []*parser.Node, isExact bool) {
+// it builds on, and the global ARGs. A FROM with a variable may name any earlier stage, so all of those are included.
+// certain counts the instructions before that point.
+func (d *dockerfile) before(position int) (earlier []*parser.Node, certain int) {
 	var stages [][]*parser.Node // the first has the global ARGs, and each of the others starts with its FROM
 	stages = append(stages, nil)
 	for _, node := range d.nodes()[:position] {
@@ -97,8 +98,7 @@ func (d *dockerfile) before(position int) (earlier []*parser.Node, isExact bool)
 		}
 		stages[len(stages)-1] = append(stages[len(stages)-1], node)
 	}
-	isExact = true
-	isWanted, parent := keywordOf(d.nodes()[position]) != "FROM", ""
+	isWanted, isExact, parent := keywordOf(d.nodes()[position]) != "FROM", true, ""
 	for i, stage := range slices.Backward(stages) {
 		var base, name string
 		if i > 0 {
@@ -108,12 +108,18 @@ func (d *dockerfile) before(position int) (earlier []*parser.Node, isExact bool)
 			for _, node := range slices.Backward(stage) {
 				earlier = append(earlier, node)
 			}
-			parent, isExact = base, isExact && !strings.Contains(base, "$")
+			if isExact {
+				certain = len(earlier)
+			}
+			parent, isExact = base, isExact && !variableStage.MatchString(base)
 		}
 		isWanted = false
 	}
-	return earlier, isExact
+	return earlier, certain
 }
+
+// variableStage matches a base that has a variable and can still be a stage's name, unlike "golang:$VERSION".
+var variableStage = regexp.MustCompile(`^[\w.-]*(\$(\{[^}]*\})?[\w.-]*)+$`)
 
 // stageNamesOf reads "FROM base AS name".
 func stageNamesOf(from *parser.Node) (base, name string) {

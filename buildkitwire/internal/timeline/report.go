@@ -41,13 +41,15 @@ func (r Report) Lines() (lines []string) {
 	add := func(duration time.Duration, text string) {
 		lines = append(lines, fmt.Sprintf("lazylayer: %6.1fs  %s", duration.Seconds(), text))
 	}
-	var cached, ran, loading []Entry
+	var cached, ran, loading, exports []Entry
 	for _, e := range r.Entries {
 		if step, isStep := r.Steps[e.Vertex]; isStep && step.Result == account.Cached {
 			cached = append(cached, e)
 		} else if isStep {
 			ran = append(ran, e)
-		} else if !e.IsExport() && Duration(e) < minNamed {
+		} else if e.IsExport() {
+			exports = append(exports, e)
+		} else if Duration(e) < minNamed {
 			loading = append(loading, e)
 		}
 	}
@@ -64,7 +66,7 @@ func (r Report) Lines() (lines []string) {
 	if len(cached) > 0 {
 		add(Duration(cached...), "cached: "+counted(len(cached), "step"))
 	}
-	pooled := slices.Concat(cached, loading, fastest)
+	pooled := slices.Concat(cached, loading, fastest, exports)
 	for _, e := range r.Entries {
 		if !slices.ContainsFunc(pooled, func(other Entry) bool { return other.Vertex == e.Vertex }) {
 			add(Duration(e), r.textOf(e))
@@ -72,6 +74,9 @@ func (r Report) Lines() (lines []string) {
 	}
 	if len(fastest) > 0 {
 		add(Duration(fastest...), "ran: "+counted(len(fastest), "faster step"))
+	}
+	for _, e := range exports {
+		add(Duration(e), r.textOf(e))
 	}
 	if r.Copying >= minShown {
 		add(r.Copying, "copying the layers of the type=local cache, for later builds")

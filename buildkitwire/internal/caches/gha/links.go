@@ -81,5 +81,5 @@ func (c *client) openAt(ctx context.Context, key string, at *link, request range
 
 func isRefused(err error) bool {
 	code := ranges.StatusOf(err)
-	return code >= http.StatusBadRequest && !ranges.IsPassingStatus(code)
+	return code >= http.StatusBadRequest && !ranges.IsTemporaryStatus(code)
 }

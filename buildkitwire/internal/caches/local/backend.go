@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 
 	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/cache/remotecache"
@@ -79,6 +80,8 @@ var errClientGone = errors.New("the client that held the local cache has gone: i
 func explainClientError(err error) error {
 	if code := status.Code(err); code == codes.Canceled || code == codes.Unavailable {
 		return ranges.Refusal(errClientGone)
+	} else if code == codes.NotFound { // every backend reports a missing blob with this status
+		return ranges.Refusal(fmt.Errorf("reading the client's local cache: %w: %w", ranges.Status(http.StatusNotFound), err))
 	}
 	return ranges.Refusal(fmt.Errorf("reading the client's local cache: %w", err))
 }

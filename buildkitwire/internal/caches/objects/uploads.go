@@ -103,7 +103,7 @@ func (u *uploads) unlessThere(ctx, queue context.Context, blob digest.Digest, se
 	}
 	isThere, err := u.store.HasBlob(ctx, blob)
 	if err == nil && !isThere {
-		if err = send(); err != nil && ranges.StatusOf(err) != 0 && !ranges.IsPassingStatus(ranges.StatusOf(err)) {
+		if err = send(); err != nil && ranges.StatusOf(err) != 0 && !ranges.IsTemporaryStatus(ranges.StatusOf(err)) {
 			isThere, _ = u.store.HasBlob(ctx, blob) // another job may have uploaded it first
 		}
 	}

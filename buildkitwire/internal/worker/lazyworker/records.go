@@ -62,7 +62,7 @@ func (r records) DiskUsage(ctx context.Context, info client.DiskUsageInfo) ([]*c
 // Prune is also BuildKit's garbage collection.
 func (r records) Prune(ctx context.Context, pruned chan client.UsageInfo, rules ...client.PruneInfo) error {
 	if slices.EqualFunc(rules, r.worker.GCPolicy(), func(a, b client.PruneInfo) bool { return reflect.DeepEqual(a, b) }) {
-		r.worker.localCopies.ShedChunks(ctx)
+		r.worker.localCopies.DropChunks(ctx)
 	}
 	measuring, err := r.worker.measuring(ctx)
 	if err == nil {

@@ -22,7 +22,7 @@ func (s *Scheduler) download(step context.Context, chain layer.Chain) {
 		if !l.IsLazy() || s.Catalog.IsStored(s.ctx, l.Blob) {
 			continue
 		}
-		switch err := s.makeLocal(step, l); {
+		switch err := s.downloadFully(step, l); {
 		case s.ctx.Err() != nil:
 			return
 		case err != nil:
@@ -34,9 +34,9 @@ func (s *Scheduler) download(step context.Context, chain layer.Chain) {
 	}
 }
 
-// makeLocal fully downloads one layer. If the disk has room for both the chunks and the blob, the download goes
+// downloadFully fully downloads one layer. If the disk has room for both the chunks and the blob, the download goes
 // through the chunk cache, so that the step's own reads can share its requests.
-func (s *Scheduler) makeLocal(step context.Context, l layer.Layer) error {
+func (s *Scheduler) downloadFully(step context.Context, l layer.Layer) error {
 	if s.CheckRoom(s.ctx, 2*l.Size()) == nil {
 		if err := s.Server.FetchRemaining(s.ctx, l); err != nil {
 			return err

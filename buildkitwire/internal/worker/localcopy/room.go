@@ -97,9 +97,9 @@ func (s *Scheduler) extractedSize(ctx context.Context, l layer.Layer) (size int6
 	return 0, context.Cause(ctx)
 }
 
-// ShedChunks drops the chunks of extracted layers if disk space is short. At best those chunks save a later layer
+// DropChunks drops the chunks of extracted layers if disk space is short. At best those chunks save a later layer
 // some requests, which is not worth having a step's result garbage-collected.
-func (s *Scheduler) ShedChunks(ctx context.Context) {
+func (s *Scheduler) DropChunks(ctx context.Context) {
 	if !errors.Is(s.CheckRoom(ctx, 0), errNoRoom) {
 		return
 	}

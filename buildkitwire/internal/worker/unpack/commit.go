@@ -39,7 +39,7 @@ func (s *staged) commit(ctx context.Context, mounts []mount.Mount, upper string)
 			whole[header.Name] = true
 			continue
 		}
-		if dir := s.directories[header.Name]; dir != nil && !dir.looksDown && !anyHas(lowers, header.Name) {
+		if dir := s.directories[header.Name]; dir != nil && !dir.needsLowerLayers && !anyHas(lowers, header.Name) {
 			whole[header.Name] = true
 		}
 		if err := writer.WriteHeader(&header); err != nil {

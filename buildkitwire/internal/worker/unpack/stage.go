@@ -41,9 +41,9 @@ type directory struct {
 	// hasStandIn is set for a directory without a tar entry of its own, once the skeleton has a placeholder file in
 	// it.
 	hasStandIn bool
-	// looksDown is set if the directory depends on the layers below, because it contains a whiteout or an implied
+	// needsLowerLayers is set if the directory depends on the layers below, because it contains a whiteout or an implied
 	// directory at any depth.
-	looksDown bool
+	needsLowerLayers bool
 }
 
 func stage(ctx context.Context, layer io.Reader, dir string) (*staged, error) {
@@ -143,8 +143,8 @@ func (s *staged) parent(name string) (*directory, error) {
 }
 
 func (s *staged) lookDownFrom(name string) {
-	for ; !s.directories[name].looksDown; name = path.Dir(name) {
-		s.directories[name].looksDown = true
+	for ; !s.directories[name].needsLowerLayers; name = path.Dir(name) {
+		s.directories[name].needsLowerLayers = true
 	}
 }
 
