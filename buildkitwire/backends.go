@@ -15,7 +15,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// WrapCache is where a backend of ours takes the place of stock's.
+// WrapCache replaces stock's importer and exporter for a cache type with those of our backend.
 func (e *extension) WrapCache(cacheType string, importer remotecache.ResolveCacheImporterFunc, exporter remotecache.ResolveCacheExporterFunc) (
 	remotecache.ResolveCacheImporterFunc, remotecache.ResolveCacheExporterFunc,
 ) {
@@ -58,7 +58,7 @@ func (e *extension) WrapInlineCache(stock remotecache.ResolveCacheExporterFunc) 
 	return caches.InlineByDiffID(stock)
 }
 
-// reopenStore leads to the blobs of a cache again, after a restart.
+// reopenStore restores access to an azblob or s3 cache's blobs after a restart, from the saved settings.
 func reopenStore(saved map[string]string) *origin.Store {
 	if azblob.HasSaved(saved) {
 		return azblob.Reopen(saved)

@@ -60,7 +60,8 @@ func runDaemon(ctx context.Context, command *cli.Command) error {
 	})
 }
 
-// MountServerCommand returns the hidden command that the other two run as their child.
+// MountServerCommand returns the hidden command that runs the FUSE server. The daemon and the snapshotter start it as a
+// child process.
 func MountServerCommand() *cli.Command {
 	return &cli.Command{
 		Name:   protocol.Command,
@@ -71,7 +72,7 @@ func MountServerCommand() *cli.Command {
 	}
 }
 
-// startTable offers the layers' states as metrics, and in the state directory.
+// startTable creates the table of layer states, and serves it as metrics and on a socket in the state directory.
 func startTable(stateDir string, started *buildkitd.Closers) (*layer.Table, error) {
 	table := layer.NewTable()
 	stop, err := account.ServeIn(stateDir, table)

@@ -13,10 +13,11 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// retryText is what pipelines retry on. It is documented, and must never change.
+// retryText is the message that pipelines match to retry a build. It is documented, and must never change.
 const retryText = "lazylayer: a cached layer is no longer available; run the build again"
 
-// withLayerFailure says which layer made a call fail, and whether another try can work. build is nil outside a Solve.
+// withLayerFailure adds to err which layer made the call fail, and whether a retry can succeed. build is nil outside a
+// Solve.
 func (e *extension) withLayerFailure(ctx context.Context, err error, since time.Time, build *builds.Build) error {
 	if err == nil {
 		return nil
@@ -30,8 +31,8 @@ func (e *extension) withLayerFailure(ctx context.Context, err error, since time.
 	return err
 }
 
-// withReadFailure adds the cause where BuildKit itself was the reader, as in COPY or an export,
-// and so got nothing but an errno.
+// withReadFailure adds the cause of a failed read to err. When BuildKit itself reads a layer, as in COPY or an export,
+// it gets only an errno.
 func (e *extension) withReadFailure(err error, since time.Time, build *builds.Build) error {
 	isErrno := errors.Is(err, syscall.EIO) || errors.Is(err, syscall.ENOTCONN) || errors.Is(err, syscall.ECONNABORTED)
 	// An error that a frontend or the client has handed back has lost its errno.

@@ -25,7 +25,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// extension is all that lazylayerd adds to buildkitd. It implements buildkitd.Extension.
+// extension holds everything that lazylayerd adds to buildkitd. It implements buildkitd.Extension.
 type extension struct {
 	daemon   *buildkitd.Daemon
 	settings settings
@@ -63,8 +63,8 @@ func (e *extension) Worker() worker.Worker { return e.worker }
 
 func (e *extension) RegistryHosts() docker.RegistryHosts { return e.registries.Hosts() }
 
-// DatabaseDir keeps a lazy worker's databases apart from stock's. Each would drop the other's
-// cache keys, and its build records would name blobs that the other does not have.
+// DatabaseDir keeps a lazy worker's databases apart from stock's. If they were shared, each daemon would drop the
+// other's cache keys, and its build records would name blobs that the other does not have.
 func (e *extension) DatabaseDir() string {
 	if e.lazy != nil {
 		return e.lazy.Dir()

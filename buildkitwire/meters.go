@@ -14,7 +14,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// meteredStore charges layers for BuildKit's own downloads. The catalog counts those of lazy layers.
+// meteredStore adds BuildKit's own downloads to each layer's cost. The catalog counts the downloads of lazy layers.
 type meteredStore struct {
 	content.Store
 	table   *layer.Table

@@ -42,17 +42,17 @@ const (
 
 var errTurnedOff = errors.New(lazyVariable + " turns them off")
 
-// settings are those that stock lacks. Each has an environment variable, which
-// unlike a flag does no harm when stock is put back.
+// settings are the options that stock lacks. Each has an environment variable because, unlike an unknown flag, a
+// variable does no harm when the user switches back to stock.
 type settings struct {
 	cacheSize   int64 // zero for the default
 	lazy        bool
 	upgrade     caches.Upgrade
 	summaryFile string
 	cacheMounts cachemounts.Defaults
-	delay       time.Duration // before idle work
-	patience    time.Duration // of a read
-	// completeAfter is how long a step runs before its layers are fetched whole. Negative is never.
+	delay       time.Duration // how long background work waits
+	patience    time.Duration // how long a read keeps retrying
+	// completeAfter is how long a step runs before its layers are fully downloaded. A negative value means never.
 	completeAfter time.Duration
 }
 
@@ -71,7 +71,7 @@ func settingsFlags() []cli.Flag {
 	}
 }
 
-// layerSettings are those that the snapshotter has too.
+// layerSettings reads the settings that the daemon and the snapshotter share.
 func layerSettings(command *cli.Command) (s settings, err error) {
 	if text := strings.TrimSpace(command.String(cacheSizeName)); text != "" {
 		if s.cacheSize, err = units.RAMInBytes(text); err != nil || s.cacheSize < minCacheSize {
@@ -138,7 +138,8 @@ func durationIn(variable string, fallback time.Duration) (time.Duration, error) 
 	return duration, nil
 }
 
-// switchIn takes the words that YAML has for a boolean, since that is where it is typed.
+// switchIn reads a boolean environment variable. It accepts YAML's words for booleans, because users set these
+// variables in YAML files.
 func switchIn(variable string, fallback bool) (bool, error) {
 	switch text := os.Getenv(variable); strings.ToLower(strings.TrimSpace(text)) {
 	case "":

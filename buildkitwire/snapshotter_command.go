@@ -29,8 +29,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/sockets"
 )
 
-// SnapshotterCommand returns the snapshotter command. If its COMMAND fails, the
-// error is that one's bare *exec.ExitError.
+// SnapshotterCommand returns the snapshotter command. If its COMMAND argument fails, it returns that process's
+// *exec.ExitError unwrapped.
 func SnapshotterCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "snapshotter",

@@ -31,7 +31,7 @@ func (e *extension) solve(ctx context.Context, server controlapi.ControlServer, 
 	defer end()
 	explained, endExplaining := e.explainer.Begin(build, len(request.GetCache().GetImports()) > 0)
 	defer endExplaining()
-	exportCtx := build.CountUploads(ctx) // of all that BuildKit does with this context, only exports send much
+	exportCtx := build.CountUploads(ctx) // exports are BuildKit's only large uploads with this context
 	defer e.worker.outputs.Converter.Begin(exportCtx)()
 	mounts, err := e.worker.mounts.Begin(ctx, build, request.GetCache())
 	if err != nil {
@@ -39,7 +39,7 @@ func (e *extension) solve(ctx context.Context, server controlapi.ControlServer, 
 	}
 	defer mounts.End()
 	var summary *buildSummary
-	if !request.GetInternal() { // a client's own build, such as a probe, gets no summary
+	if !request.GetInternal() { // a client's internal build, such as a probe, gets no summary
 		summary = e.beginSummary(ctx, server, request.GetRef(), build, explained, mounts)
 	}
 	for _, cache := range request.GetCache().GetImports() {

@@ -17,7 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/account"
 )
 
-// summaryKey is where a client's --metadata-file has the summary.
+// summaryKey is the key of the summary in a client's --metadata-file.
 const summaryKey = "lazylayer.summary"
 
 // buildSummary gathers one build's figures from the packages that have them.
@@ -40,7 +40,7 @@ func (e *extension) beginSummary(ctx context.Context, server controlapi.ControlS
 	}
 }
 
-// publish runs before the build returns, since a daemonless builder is stopped right after.
+// publish delivers the summary. It runs before the build returns, because a daemonless builder is stopped right after.
 func (b *buildSummary) publish(ctx context.Context, response *controlapi.SolveResponse, hasSucceeded bool, copying time.Duration) {
 	ended := account.Build{Ref: b.ref, Started: b.build.Start, Succeeded: hasSucceeded, Misses: b.build.Misses()}
 	ended.CacheMounts, ended.Warnings = b.mounts.Summary()

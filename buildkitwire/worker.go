@@ -32,7 +32,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// hookedWorker is the worker that BuildKit is given. Each method below hands one hook to the package that needs it.
+// hookedWorker is the worker that BuildKit uses. Each method below passes one of BuildKit's calls to the package that
+// handles it.
 type hookedWorker struct {
 	worker.Worker
 	caches    *caches.Manager
@@ -75,7 +76,7 @@ func (w hookedWorker) PruneCacheMounts(ctx context.Context, ids map[string]bool)
 	return w.Worker.PruneCacheMounts(ctx, ids)
 }
 
-// startWorker makes the OCI worker: with lazy layers if it can, else as stock does.
+// startWorker creates the OCI worker. It uses lazy layers if possible, and otherwise extracts layers as stock does.
 func (e *extension) startWorker(ctx context.Context) (err error) {
 	snapshotter, notLazy := e.chooseSnapshotter()
 	var w *base.Worker
@@ -132,11 +133,11 @@ func (e *extension) watchSources(w *base.Worker) error {
 	return nil
 }
 
-// noFUSE is a reason that nobody chose: overlayfs works, but not on FUSE.
+// noFUSE means that the host, not a setting, rules out lazy layers: overlayfs works, but not on top of FUSE.
 type noFUSE struct{ error }
 
-// chooseSnapshotter returns what buildkitd would use, and the reason why lazy
-// layers cannot take its place, if there is one.
+// chooseSnapshotter returns the snapshotter that buildkitd would use. If lazy layers cannot replace it, notLazy says
+// why.
 func (e *extension) chooseSnapshotter() (stock runc.SnapshotterFactory, notLazy error) {
 	cfg := e.daemon.Config
 	switch stock, notLazy = buildkitd.Snapshotter(cfg); {
@@ -155,7 +156,7 @@ func (e *extension) chooseSnapshotter() (stock runc.SnapshotterFactory, notLazy 
 
 func (e *extension) startLazyWorker(ctx context.Context, stock runc.SnapshotterFactory) (_ *base.Worker, err error) {
 	cfg := e.daemon.Config
-	logrus.Info("lazy layers are on") // before the probe, which may take it back
+	logrus.Info("lazy layers are on") // log this before the probe, which may still turn them off
 	e.lazy, err = lazyworker.New(ctx, lazyworker.Options{
 		StateDir: cfg.Root, ChunkCacheSize: e.settings.cacheSize, Delay: e.settings.delay, CompleteAfter: e.settings.completeAfter, Runtime: cfg.Workers.OCI.Binary,
 		Catalog: e.catalog, Table: e.table, Builds: &e.builds, WrapApplier: e.meterExtractions, CacheMountBlobs: cachemounts.BlobsInUse,
@@ -193,7 +194,7 @@ func (e *extension) startExtractingWorker(ctx context.Context, snapshotter runc.
 	return base.NewWorker(ctx, options)
 }
 
-// workerOptions are buildkitd's, with what both kinds of worker add.
+// workerOptions returns buildkitd's worker options, plus the wrappers that the lazy and the extracting worker share.
 func (e *extension) workerOptions(ctx context.Context, root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error) {
 	options, err := e.daemon.WorkerOptions(root, snapshotter, e.registries.Hosts())
 	if err != nil {

@@ -1,8 +1,8 @@
-// Package builds remembers, for each running build, the images and caches that it
-// uses and the layers that they gave it. BuildKit tells its exporters none of this.
+// Package builds remembers, for each running build, the images and caches that it uses and the layers that came from
+// them. BuildKit tells its exporters none of this.
 //
-// All of it is a claim by those images and caches, so a build goes by its own. Only for
-// a layer that an earlier build has imported does it take what that import said.
+// This information is only what those images and caches claim, so each build relies only on its own. The exception is a
+// layer that an earlier build imported, for which a build uses what that import said.
 package builds
 
 import (
@@ -26,7 +26,7 @@ import (
 // Tracker knows the running builds. It is safe for concurrent use.
 type Tracker struct {
 	Catalog *origin.Catalog
-	// Pulled, unless it is nil, is told of each image before any step gets it.
+	// Pulled, if set, is called for each image before any step gets the image.
 	Pulled func(context.Context, cache.ImmutableRef, session.Group) error
 
 	mu      sync.Mutex
@@ -41,15 +41,16 @@ type Build struct {
 	tracker *Tracker
 	session string
 	probes  syncmap.Map[digest.Digest, func() error]
-	// Converted has, by zstd:chunked blob, the blob of the record that this build's exports have made it for.
+	// Converted maps each zstd:chunked blob that this build's exports made to the blob of the record that it was made
+	// for.
 	Converted syncmap.Map[digest.Digest, digest.Digest]
-	// Found has the blobs of imported caches that have answered a probe.
+	// Found holds the blobs of imported caches that a probe has shown to exist.
 	Found syncmap.Map[digest.Digest, struct{}]
-	// ForImages has, by diff ID, the zstd:chunked blobs of this build's images.
+	// ForImages holds the zstd:chunked blobs of this build's images, by diff ID.
 	ForImages syncmap.Map[digest.Digest, ocispec.Descriptor]
-	// WritesFiles is set if an output has the result's files, and not its layers.
+	// WritesFiles is set if an output contains the result's files rather than its layers.
 	WritesFiles atomic.Bool
-	// StepCosts has, by step, what the step has fetched and waited for while it ran.
+	// StepCosts records how much each step downloaded and how long it waited while it ran.
 	StepCosts syncmap.Map[digest.Digest, layer.Cost]
 	// SentBytes counts what the build's exports have sent over HTTP.
 	SentBytes   atomic.Int64
@@ -66,8 +67,8 @@ type Build struct {
 
 type buildKey struct{}
 
-// Begin marks the context of a Solve call. Its exports get the mark, and its steps do not.
-// See compat's TestAssumeExportsGetTheSolvesContext.
+// Begin starts tracking a build, and stores it in the context of its Solve call. BuildKit passes that context to the
+// build's exports, but not to its steps. See compat's TestAssumeExportsGetTheSolvesContext.
 func (t *Tracker) Begin(ctx context.Context, session string) (_ context.Context, b *Build, end func()) {
 	b = &Build{Start: time.Now(), ctx: ctx, tracker: t, session: session, images: map[*image][]origin.Copy{}, graph: graph{uses: map[digest.Digest][]use{}, vertices: map[digest.Digest]solver.Vertex{}}}
 	t.mu.Lock()
@@ -81,7 +82,7 @@ func (t *Tracker) Begin(ctx context.Context, session string) (_ context.Context,
 	}
 }
 
-// Exporting returns the build whose export ctx belongs to, or nil.
+// Exporting returns the build that is exporting with ctx, or nil.
 func Exporting(ctx context.Context) *Build {
 	b, _ := ctx.Value(buildKey{}).(*Build)
 	return b
@@ -98,13 +99,13 @@ func (t *Tracker) all() []*Build {
 	return slices.Clone(t.running)
 }
 
-// Context ends with the build.
+// Context returns a context that ends with the build.
 func (b *Build) Context() context.Context { return b.ctx }
 
-// Session is that of the build's client.
+// Session returns the session ID of the build's client.
 func (b *Build) Session() string { return b.session }
 
-// Use notes layers that the build may come to need.
+// Use records layers that the build may need.
 func (b *Build) Use(layers ...origin.Copy) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -115,14 +116,14 @@ func (b *Build) Use(layers ...origin.Copy) {
 	}
 }
 
-// Layers returns what Use was given.
+// Layers returns the layers that were passed to Use.
 func (b *Build) Layers() []origin.Copy {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return slices.Clone(b.layers)
 }
 
-// Find returns one of those.
+// Find returns the layer with the given blob, if it was passed to Use.
 func (b *Build) Find(blob digest.Digest) (origin.Copy, bool) {
 	for _, used := range b.Layers() {
 		if used.Digest == blob {
@@ -132,7 +133,7 @@ func (b *Build) Find(blob digest.Digest) (origin.Copy, bool) {
 	return origin.Copy{}, false
 }
 
-// Uses reports whether Find finds a blob.
+// Uses reports whether a layer with the given blob was passed to Use.
 func (b *Build) Uses(blob digest.Digest) bool {
 	_, ok := b.Find(blob)
 	return ok
@@ -166,7 +167,7 @@ func (b *Build) Warn(line string) {
 	b.warnings = append(b.warnings, line)
 }
 
-// Warnings returns what Warn was given.
+// Warnings returns the lines that were passed to Warn.
 func (b *Build) Warnings() []string {
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -1,6 +1,6 @@
 package builds
 
-// What the catalog asks about the running builds.
+// The catalog asks about the running builds through this interface.
 
 import (
 	"context"
@@ -18,12 +18,12 @@ var _ origin.Builds = (*Tracker)(nil)
 // IsRunning reports whether a session has a running build.
 func (t *Tracker) IsRunning(session string) bool { return len(t.Of([]string{session})) > 0 }
 
-// AnyBeganBefore looks only at the running builds.
+// AnyBeganBefore reports whether a build that is still running began before moment.
 func (t *Tracker) AnyBeganBefore(moment time.Time) bool {
 	return slices.ContainsFunc(t.all(), func(b *Build) bool { return b.Start.Before(moment) })
 }
 
-// CopiesOf returns the blobs of a tar that the running builds' images and caches have.
+// CopiesOf returns the blobs with the given diff ID in the running builds' images and caches.
 func (t *Tracker) CopiesOf(diffID digest.Digest) (copies []origin.Copy) {
 	for _, b := range t.all() {
 		copies = slices.Concat(copies, b.imageLayersOf(diffID), b.ImportedCopiesOf(diffID))
@@ -31,7 +31,7 @@ func (t *Tracker) CopiesOf(diffID digest.Digest) (copies []origin.Copy) {
 	return copies
 }
 
-// ImportedCopiesOf returns the blobs that the build's caches claim to have of a tar.
+// ImportedCopiesOf returns the blobs that the build's imported caches list with the given diff ID.
 func (b *Build) ImportedCopiesOf(diffID digest.Digest) (copies []origin.Copy) {
 	for _, cache := range b.imported() {
 		for _, listed := range cache.Blobs() {

@@ -1,6 +1,7 @@
 package builds
 
-// How a build's steps use each other. BuildKit resolves a result's last step first, and that leads to all others.
+// graph records how a build's steps use each other. BuildKit resolves a result's last step first, and all other steps
+// are reachable from it.
 
 import (
 	"context"
@@ -16,19 +17,19 @@ import (
 
 type graph struct {
 	mu sync.Mutex
-	// uses has an entry for each known step. That of a last step is empty.
+	// uses has an entry for each known step. A last step's entry is empty.
 	uses     map[digest.Digest][]use
 	vertices map[digest.Digest]solver.Vertex
 }
 
-// use is one step's, of another.
+// use records that one step takes another step's result as an input.
 type use struct {
 	compat.Input
 	by       digest.Digest
 	isFileOp bool
 }
 
-// NoteStep is told of each step that BuildKit resolves for some sessions.
+// NoteStep adds a step that BuildKit resolves to the graphs of the sessions' builds.
 func (t *Tracker) NoteStep(v solver.Vertex, sessions []string) {
 	for _, b := range t.Of(sessions) {
 		b.graph.mu.Lock()
@@ -60,8 +61,8 @@ func (t *Tracker) Having(step digest.Digest) []*Build {
 	return slices.DeleteFunc(t.all(), func(b *Build) bool { return b.Vertex(step) == nil })
 }
 
-// leadsTo follows a step's uses for as long as passes accepts them. It reports whether
-// that reaches a use which found accepts, or a last step if atEnd is set.
+// leadsTo walks from a step to the steps that use it, following only the uses that passes accepts. It reports whether
+// it reaches a use that found accepts or, if atEnd is set, a last step.
 func (g *graph) leadsTo(step digest.Digest, passes, found func(use) bool, atEnd bool) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -80,13 +81,13 @@ func (g *graph) leadsTo(step digest.Digest, passes, found func(use) bool, atEnd 
 	return false
 }
 
-// IsInResult reports whether a step's layer is one of the build's result, and not only of another stage.
+// IsInResult reports whether a step's layer is part of the build's result, and not only of another stage.
 func (b *Build) IsInResult(step digest.Digest) bool {
 	return b.graph.leadsTo(step, func(u use) bool { return u.IsBase }, func(use) bool { return false }, true)
 }
 
-// WillMount reports whether one of the builds is about to read the files of the result that ctx loads from a cache.
-// BuildKit loads only a last step's result, and those that a step needs which is no hit itself.
+// WillMount reports whether one of the builds is about to read the files of the cached result that is being loaded with
+// ctx. BuildKit loads a result only for a last step, or as the input of a step that is not a cache hit.
 func WillMount(ctx context.Context, users []*Build) bool {
 	if Exporting(ctx) != nil {
 		return false
@@ -97,8 +98,8 @@ func WillMount(ctx context.Context, users []*Build) bool {
 	})
 }
 
-// MountedOf returns what the RUN steps of the running builds mount of a step's result, and key by its contents.
-// isOnlyUse is set if one step at most uses that result in each.
+// MountedOf returns the files of a step's result that the running builds' RUN steps mount and hash for their cache
+// keys. isOnlyUse is set if, in each build, at most one step uses that result.
 func (t *Tracker) MountedOf(step digest.Digest) (selected []compat.Selector, isOnlyUse bool) {
 	isOnlyUse = true
 	for _, b := range t.all() {
@@ -114,7 +115,7 @@ func (t *Tracker) MountedOf(step digest.Digest) (selected []compat.Selector, isO
 	return selected, isOnlyUse
 }
 
-// SessionsOf returns those of some builds.
+// SessionsOf returns the sessions of the given builds.
 func SessionsOf(users []*Build) session.Group {
 	var ids []string
 	for _, b := range users {

@@ -22,18 +22,18 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// image is one that builds start from, or copy from.
+// image is an image that builds start from or copy from.
 type image struct {
-	// users is live: a build that comes to share the image's vertex joins it.
+	// users is updated by BuildKit: a build that later shares the image's vertex is added to it.
 	users  session.Group
 	layers []ocispec.Descriptor
 	// repository is nil for an image that is not in a registry.
 	repository reference.Named
-	// provider takes one build's session, whose credentials outlive the vertex.
+	// provider takes a single build's session, because that session's credentials outlive the vertex.
 	provider func(session.Group) content.Provider
 }
 
-// locationOf says where one build gets a layer.
+// locationOf returns where the build with the given session downloads a layer from.
 func (i *image) locationOf(layer ocispec.Descriptor, sessionID string) *origin.Location {
 	if i.repository == nil || len(layer.URLs) > 0 {
 		return origin.LocationOf(i.provider(session.NewGroup(sessionID)), "the image's source")
@@ -41,8 +41,8 @@ func (i *image) locationOf(layer ocispec.Descriptor, sessionID string) *origin.L
 	return &origin.Location{Repository: origin.Repository{Name: i.repository}, Sessions: []string{sessionID}}
 }
 
-// Watch has a source of images tell the tracker their layers. BuildKit asks it for
-// each image's cache key, even where a hit then makes the image itself needless.
+// Watch wraps an image source so that it reports each image's layers to the tracker. BuildKit asks the source for every
+// image's cache key, even if a cache hit then makes the image unnecessary.
 func (t *Tracker) Watch(images source.Source, store content.Provider) source.Source {
 	return watchedSource{images, t, store}
 }
@@ -81,7 +81,7 @@ func (i watchedImage) CacheKey(ctx context.Context, job solver.JobContext, index
 	for _, desc := range i.source.layersOf(ctx, ocispec.Descriptor{Digest: digest.Digest(pin)}, handlers) {
 		handler := compat.ImageLayerHandler(handlers, desc.Digest)
 		desc.Annotations = map[string]string{}
-		maps.Copy(desc.Annotations, handler.Annotations) // they have the diff ID
+		maps.Copy(desc.Annotations, handler.Annotations) // these include the diff ID
 		desc.Annotations[compat.SourceRefAnnotation] = handler.Ref
 		found.layers, found.provider = append(found.layers, desc), handler.Provider
 		if i.isInRegistry {
@@ -105,7 +105,7 @@ func (i watchedImage) Snapshot(ctx context.Context, job solver.JobContext) (cach
 func (s watchedSource) layersOf(ctx context.Context, root ocispec.Descriptor, handlers solver.CacheOpts) []ocispec.Descriptor {
 	var manifest manifests.Manifest
 	if text, err := content.ReadBlob(ctx, s.store, root); err != nil || json.Unmarshal(text, &manifest) != nil {
-		return nil // another platform's, which was not pulled
+		return nil // another platform's manifest, which was not pulled
 	}
 	layers := manifest.Layers
 	if i := slices.IndexFunc(layers, func(desc ocispec.Descriptor) bool { return compat.ImageLayerHandler(handlers, desc.Digest) == nil }); i >= 0 {
@@ -132,7 +132,7 @@ func (t *Tracker) add(found *image) (remove func() error) {
 	}
 }
 
-// share gives an image to the builds that use it by now.
+// share adds an image to the builds that currently use it.
 func (t *Tracker) share(found *image) {
 	for _, b := range t.Of(session.AllSessionIDs(found.users)) {
 		b.mu.Lock()
@@ -147,7 +147,7 @@ func (t *Tracker) share(found *image) {
 	}
 }
 
-// allImages returns the layers of each image that the build uses by now.
+// allImages returns the layers of each image that the build has used so far.
 func (b *Build) allImages() [][]origin.Copy {
 	b.tracker.mu.Lock()
 	resolved := slices.Clone(b.tracker.images)
@@ -160,8 +160,8 @@ func (b *Build) allImages() [][]origin.Copy {
 	return slices.Collect(maps.Values(b.images))
 }
 
-// BaseLayers returns, by position, the layers of the build's images that a chain
-// holds under any compression. Only a whole image counts, wherever it lies.
+// BaseLayers finds the build's images in a chain, whatever their compression, and returns their layers by position in
+// the chain. An image counts only if all its layers appear, but they can start at any position.
 func (b *Build) BaseLayers(chain []ocispec.Descriptor) map[int]origin.Copy {
 	images := b.allImages()
 	base := map[int]origin.Copy{}

@@ -16,20 +16,20 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// Cache is one that a build has imported.
+// Cache is a build cache that a build has imported.
 type Cache interface {
-	// IsChunked reports whether it was exported as zstd:chunked.
+	// IsChunked reports whether the cache was exported as zstd:chunked.
 	IsChunked() bool
-	// Location is nil if its layers cannot be lazy.
+	// Location returns nil if the cache's layers cannot be lazy.
 	Location() *origin.Location
-	// Blobs returns all that it lists.
+	// Blobs returns all blobs that the cache lists.
 	Blobs() map[digest.Digest]origin.Copy
-	// Original returns the blob that a layer had before it was made zstd:chunked, if the cache lists the one and knows of the other.
-	// One that the cache had no room for has only a media type.
+	// Original returns the blob that a layer had before it was converted to zstd:chunked. The cache must list held and
+	// have a record of its original. If the cache had no room for the original, the result has only a media type.
 	Original(ctx context.Context, held ocispec.Descriptor) (origin.Copy, bool)
 }
 
-// Import notes a cache.
+// Import records that the build has imported a cache.
 func (b *Build) Import(cache Cache) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -42,8 +42,8 @@ func (b *Build) imported() []Cache {
 	return slices.Clone(b.caches)
 }
 
-// Reach makes sure that this build's own client can get a blob: from a cache that it imports, or
-// from where the layer was last seen. That is the blob itself, or the one that it is the original of.
+// Reach checks that this build's own client can download blob, either from a cache that the build imports or from the
+// last known source of layer. layer is blob's own digest, or the digest of the layer whose original is blob.
 func (b *Build) Reach(ctx context.Context, layer digest.Digest, blob ocispec.Descriptor) error {
 	var locations []origin.Location
 	for _, cache := range b.imported() {
@@ -61,7 +61,7 @@ func (b *Build) MayBeConverted(desc ocispec.Descriptor) bool {
 	return catalog.IsChunked(desc) || chunked.IsZstd(desc) && (catalog.Original(desc.Digest) != nil || slices.ContainsFunc(b.imported(), Cache.IsChunked))
 }
 
-// UnmadeOriginal is a gzip blob that no cache has. An output that wants it compresses the layer.
+// UnmadeOriginal describes a gzip original that no cache stores. An output that needs it must compress the layer.
 func UnmadeOriginal(diffID digest.Digest) origin.Copy {
 	annotations := map[string]string{labels.LabelUncompressed: diffID.String()}
 	return origin.Copy{Descriptor: ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Annotations: annotations}}
@@ -70,14 +70,15 @@ func UnmadeOriginal(diffID digest.Digest) origin.Copy {
 // inPlaceOfGzipLabel is part of the stored state.
 const inPlaceOfGzipLabel = "lazylayer.in-place-of-gzip.v1"
 
-// MarkAsInPlaceOfGzip is for a stored blob that stock would have made as gzip. Its layer then has an [UnmadeOriginal].
+// MarkAsInPlaceOfGzip labels a stored blob that stock would have written as gzip. Its layer then has an
+// [UnmadeOriginal].
 func MarkAsInPlaceOfGzip(ctx context.Context, store content.Manager, blob digest.Digest) error {
 	_, err := store.Update(ctx, content.Info{Digest: blob, Labels: map[string]string{inPlaceOfGzipLabel: "true"}}, "labels."+inPlaceOfGzipLabel)
 	return err
 }
 
-// Original looks for the blob of a layer that this or an earlier build made. One that the
-// caches list may have been collected since: then only its media type is of use.
+// Original looks for the original blob of a layer that this or an earlier build made. An original that a cache lists
+// may since have been garbage collected. Only the media type of the result is then useful.
 func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store content.InfoReaderProvider) (found origin.Copy, isAvailable bool) {
 	catalog := b.tracker.Catalog
 	use := func(original origin.Copy, probe func() error) bool {
@@ -101,7 +102,7 @@ func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store con
 		return UnmadeOriginal(manifests.DiffID(held)), false
 	}
 	if stored.Labels[labels.LabelUncompressed] != "" && !catalog.IsKept(held.Digest) {
-		return found, false // its step has run here since, and made the same blob
+		return found, false // the layer's step has since run here and produced the same blob
 	}
 	if earlier := catalog.Original(held.Digest); found.MediaType == "" && earlier != nil && manifests.DiffID(*earlier) == manifests.DiffID(held) {
 		isAvailable = use(catalog.CopyAt(*earlier, nil), func() error { return b.Reach(ctx, held.Digest, *earlier) })
@@ -109,15 +110,16 @@ func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store con
 	return found, isAvailable
 }
 
-// Originals says, by position, where a chain has other blobs than it would have after a hit on a plain zstd cache.
+// Originals lists, by position, the layers of a chain whose blobs would be different after a hit on a plain zstd cache.
 type Originals struct {
-	// Found has an image's own blobs for its layers, and for the build's those that an earlier output made.
+	// Found holds the image's own blob for a layer of an image, and an earlier output's blob for a layer that the build
+	// made.
 	Found map[int]origin.Copy
-	// Lost has the media types of those that have gone.
+	// Lost holds the media types of the originals that are no longer available.
 	Lost map[int]string
 }
 
-// OriginalsOf asks after all of a chain's at once.
+// OriginalsOf looks up the originals of all layers in a chain concurrently.
 func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, store content.InfoReaderProvider) Originals {
 	originals, base := Originals{map[int]origin.Copy{}, map[int]string{}}, b.BaseLayers(held)
 	var mu sync.Mutex
@@ -132,7 +134,7 @@ func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, stor
 				original, isAvailable = b.Original(ctx, desc, store)
 			}
 			lostType := original.MediaType
-			if !isAvailable && lostType != "" { // an output may have made it again, and provenance must then name that blob too
+			if !isAvailable && lostType != "" { // an output may have recreated it, and provenance must name that blob too
 				original, isAvailable = b.StoredVariant(ctx, desc, store, func(variant ocispec.Descriptor) bool { return variant.MediaType == lostType })
 			}
 			mu.Lock()
@@ -148,7 +150,7 @@ func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, stor
 	return originals
 }
 
-// StoredVariant returns the first of a layer's other blobs on this machine that matches.
+// StoredVariant returns the first blob that matches among a layer's other compressions in the content store.
 func (b *Build) StoredVariant(ctx context.Context, held ocispec.Descriptor, store content.InfoProvider, matches func(ocispec.Descriptor) bool) (origin.Copy, bool) {
 	for _, variant := range compat.Variants(ctx, store, held.Digest) {
 		if matches(variant) {

@@ -12,15 +12,16 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
-// BuildKit tells a worker neither for whom it loads a step's result, nor what that step stands
-// on. But it passes on the options that came with the cache keys of the step and its ancestors.
-// See compat's TestAssumeACacheKeysOptionsReachTheStepsAboveIt.
+// BuildKit tells a worker neither which builds it loads a step's result for, nor which images the step is based on.
+// These keys carry both in cache key options, which BuildKit passes on from the step and its ancestors. See compat's
+// TestAssumeACacheKeysOptionsReachTheStepsAboveIt.
 type (
 	usersKey      struct{}
 	has32BitImage struct{}
 )
 
-// WithUsers returns a copy of a cache key's options, from which [Tracker.Loading] can tell the builds.
+// WithUsers returns a copy of a cache key's options with the job's sessions added, so that [Tracker.Loading] can find
+// the builds.
 func WithUsers(options solver.CacheOpts, job solver.JobContext) solver.CacheOpts {
 	all := solver.CacheOpts{usersKey{}: job.Session()}
 	maps.Copy(all, options)
@@ -40,7 +41,7 @@ func (t *Tracker) Loading(ctx context.Context) []*Build {
 	return t.Of(session.AllSessionIDs(stepOption[session.Group](ctx, usersKey{})))
 }
 
-// Has32BitImage reports whether a step stands on, copies from or mounts an image for a 32-bit platform.
+// Has32BitImage reports whether a step is based on, copies from or mounts an image for a 32-bit platform.
 func Has32BitImage(ctx context.Context) bool { return stepOption[bool](ctx, has32BitImage{}) }
 
 func is32BitImage(id source.Identifier) bool {

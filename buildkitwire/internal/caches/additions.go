@@ -1,7 +1,7 @@
 package caches
 
-// All that we add to a cache is optional. Registries limit a manifest's size and its references,
-// and buckets have policies and quotas, so an export that is refused is tried again with less.
+// Everything that we add to a cache is optional. Registries limit a manifest's size and its references, and buckets
+// have policies and quotas, so a refused export is retried with fewer additions.
 
 import (
 	"context"
@@ -19,13 +19,13 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// omission is what one try leaves out.
+// omission says which additions one attempt leaves out.
 type omission struct {
 	text                         string
 	profiles, originals, indexes bool
 }
 
-// omissions has the smallest loss first.
+// omissions is ordered from the smallest loss to the largest.
 var omissions = []omission{
 	{text: "its access profiles", profiles: true},
 	{text: "the image's own blobs", originals: true},
@@ -35,7 +35,7 @@ var omissions = []omission{
 
 func (o omission) apply(chain []ocispec.Descriptor) []ocispec.Descriptor {
 	if o.originals && slices.ContainsFunc(chain, chunked.IsOriginal) {
-		return nil // its record stays, and says that there was one
+		return nil // the record stays, to show that the layer had an original
 	}
 	chain = slices.Clone(chain)
 	for i, desc := range chain {
@@ -49,7 +49,8 @@ func (o omission) apply(chain []ocispec.Descriptor) []ocispec.Descriptor {
 	return chain
 }
 
-// writeWhatFits returns the first refusal if even the least is refused.
+// writeWhatFits writes the cache, and retries with each omission in turn while the backend refuses it. If every attempt
+// is refused, it returns the first error.
 func (e *exporter) writeWhatFits(ctx context.Context) (map[string]string, error) {
 	response, refusal := e.Exporter.Finalize(ctx)
 	if !isRefusal(refusal) {
@@ -81,7 +82,7 @@ func (e *exporter) writeWhatFits(ctx context.Context) (map[string]string, error)
 	return nil, refusal
 }
 
-// isRefusal leaves out what no smaller cache would mend.
+// isRefusal reports whether err is an HTTP error that a smaller cache might avoid.
 func isRefusal(err error) bool {
 	code := ranges.StatusOf(err)
 	return code >= http.StatusBadRequest && code != http.StatusUnauthorized && !ranges.IsTemporaryStatus(code)

@@ -1,9 +1,9 @@
-// Package caches adds to BuildKit's cache backends: compression=zstd:chunked on export and,
-// where a backend can read ranges of blobs, lazy layers on import. All that they have in
-// common is here. The folders below have what is particular to each [Backend].
+// Package caches extends BuildKit's cache backends with compression=zstd:chunked on export and, where a backend can
+// read ranges of blobs, lazy layers on import. It holds the logic that all backends share. Each [Backend] has its own
+// subpackage.
 //
-// A hit is the last point at which a missing blob can still become a miss. BuildKit's
-// exporter silently drops a step whose layers it cannot find: see [Manager.LoadRef].
+// A hit is the last point at which a missing blob can still become a miss. BuildKit's exporter silently drops a step
+// whose layers it cannot find: see [Manager.LoadRef].
 package caches
 
 import (
@@ -21,20 +21,21 @@ import (
 
 // Backend is one type of cache. Each is run through the suite in integration/backends_suite_test.go.
 type Backend interface {
-	// IsLazy reports whether Import says where that cache's blobs are.
+	// IsLazy reports whether Import returns a Location for the cache with these attributes.
 	IsLazy(attrs map[string]string) bool
 	// Import opens a cache. It is not called if the daemon's layers cannot be lazy.
 	Import(ctx context.Context, group session.Group, attrs map[string]string) (Cache, error)
-	// Export returns the writer of a zstd:chunked cache, though attrs say zstd. It may be an [IndexWriter] and a [compress.Sender].
+	// Export returns the writer of a zstd:chunked cache. attrs name plain zstd as the compression. The writer may also
+	// implement [IndexWriter] and [compress.Sender].
 	Export(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error)
 }
 
-// Cache is one that has been opened.
+// Cache is a build cache that has been opened for import.
 type Cache struct {
 	remotecache.Importer
 	// Manifest is zero if the backend has none.
 	Manifest ocispec.Descriptor
-	// Location is nil if its layers cannot be lazy.
+	// Location is nil if the cache's layers cannot be lazy.
 	Location *origin.Location
 }
 
@@ -44,7 +45,7 @@ type IndexWriter interface {
 	WriteIndexes(context.Context, []*solver.Remote) error
 }
 
-// Stock is a backend as BuildKit has it. It is a [Backend] that is not lazy.
+// Stock is one of BuildKit's unmodified backends. It is a [Backend] that is not lazy.
 type Stock struct {
 	Importer remotecache.ResolveCacheImporterFunc
 	Exporter remotecache.ResolveCacheExporterFunc

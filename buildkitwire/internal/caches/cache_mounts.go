@@ -14,7 +14,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// importMounts offers the mounts of each part of a cache, in their order: a branch's own scope is first.
+// importMounts offers the cache mounts in each part of a cache to the builds. It keeps the order of the parts, in which
+// a branch's own scope comes first.
 func (i importer) importMounts(ctx context.Context, cache importedCache) {
 	for _, part := range cache.parts {
 		find := func(ctx context.Context, key digest.Digest) (ocispec.Descriptor, origin.Location, bool) {
@@ -31,7 +32,7 @@ func (i importer) importMounts(ctx context.Context, cache importedCache) {
 	}
 }
 
-// withMounts returns writer itself if its cache is to have none.
+// withMounts wraps writer so that it also exports cache mounts. It returns writer unchanged if options is nil.
 func (m *Manager) withMounts(writer remotecache.Exporter, options *cachemounts.ExportOptions) remotecache.Exporter {
 	if options == nil {
 		return writer
@@ -39,18 +40,18 @@ func (m *Manager) withMounts(writer remotecache.Exporter, options *cachemounts.E
 	return &mountsExporter{Exporter: writer, mounts: m.Mounts, options: options}
 }
 
-// mountsExporter adds the build's cache mounts, and writes the cache without them if they make it fail.
+// mountsExporter adds the build's cache mounts to an export. If the export then fails, it retries without them.
 type mountsExporter struct {
 	remotecache.Exporter
 	mounts  *cachemounts.Manager
 	options *cachemounts.ExportOptions
 
 	export  *cachemounts.Export
-	remotes []*solver.Remote // of the export's records, which the writer points to
-	failure error            // with mounts, once they have been left out
+	remotes []*solver.Remote // the mounts' remotes, which the wrapped writer also points to
+	failure error            // why the export with mounts failed, if it did
 }
 
-// Finalize can be called again, as the writer's can.
+// Finalize can be called more than once, like the wrapped writer's Finalize.
 func (e *mountsExporter) Finalize(ctx context.Context) (map[string]string, error) {
 	if e.export == nil {
 		response, err := e.finalizeWithMounts(ctx)
@@ -91,7 +92,8 @@ func (e *mountsExporter) finalizeWithMounts(ctx context.Context) (map[string]str
 	return response, err
 }
 
-// dropLostBlobs keeps one mount whose blobs have been collected from costing the cache all others.
+// dropLostBlobs removes the mounts whose blobs have been garbage collected, so that the other mounts can still be
+// exported.
 func (e *mountsExporter) dropLostBlobs(ctx context.Context) map[digest.Digest]error {
 	errs := make([]error, len(e.remotes))
 	var probes sync.WaitGroup

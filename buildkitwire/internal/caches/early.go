@@ -10,26 +10,27 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
-// EarlyOpener is a Backend that can start on a cache before BuildKit asks for it.
+// EarlyOpener is a Backend that can start opening a cache before BuildKit asks for it.
 type EarlyOpener interface {
-	// OpenEarly does not block: its result does. ctx ends with the build.
+	// OpenEarly returns immediately. The function that it returns waits for the cache. ctx ends with the build.
 	OpenEarly(ctx context.Context, sessionID string, attrs map[string]string) LikeliestChain
 }
 
-// LikeliestChain waits for a cache, and returns the chain that a hit is most likely to be on, or none.
+// LikeliestChain waits until a cache is open, and returns the chain that a hit is most likely to use, if any.
 type LikeliestChain func() ([]ocispec.Descriptor, origin.Location)
 
-// NoChain is for a cache that is not opened early. Its import reports any error.
+// NoChain is the LikeliestChain of a cache that is not opened early. The later import reports any error.
 func NoChain() ([]ocispec.Descriptor, origin.Location) { return nil, origin.Location{} }
 
-// EarlyOpens hands what an [EarlyOpener] has begun to the import of the same session. It is ready when it is zero.
+// EarlyOpens passes the caches that an [EarlyOpener] has started opening to the same session's import. The zero value
+// is ready to use.
 type EarlyOpens[Opened any] struct {
 	begun syncmap.Map[earlyKey, func() (Opened, error)]
 }
 
 type earlyKey struct{ session, name string }
 
-// Begin keeps the result of open until ctx ends. name tells the cache from the session's others, and must hold no secret.
+// Begin keeps the result of open until ctx ends. name identifies the cache within the session, and must hold no secret.
 func (e *EarlyOpens[Opened]) Begin(ctx context.Context, sessionID, name string, open func() (Opened, error), chainOf func(Opened) ([]ocispec.Descriptor, origin.Location)) LikeliestChain {
 	key, result := earlyKey{sessionID, name}, sync.OnceValues(open)
 	if _, known := e.begun.LoadOrStore(key, result); known {
@@ -45,7 +46,7 @@ func (e *EarlyOpens[Opened]) Begin(ctx context.Context, sessionID, name string, 
 	}
 }
 
-// TakeOver returns what one of the sessions has begun, and calls open only if none has.
+// TakeOver returns the cache that one of the sessions has started opening. It calls open only if there is none.
 func (e *EarlyOpens[Opened]) TakeOver(sessions []string, name string, open func() (Opened, error)) (Opened, error) {
 	for _, id := range sessions {
 		if begun, ok := e.begun.LoadAndDelete(earlyKey{id, name}); ok {

@@ -21,7 +21,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 )
 
-// exporterOf uses ours for zstd:chunked, and stock for the rest.
+// exporterOf returns an exporter that uses our backend for zstd:chunked, and stock's for other compressions.
 func (m *Manager) exporterOf(stock Stock, ours Backend) remotecache.ResolveCacheExporterFunc {
 	return func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
 		mounts, err := m.Mounts.ParseExport(attrs)
@@ -55,7 +55,8 @@ func (m *Manager) exporterOf(stock Stock, ours Backend) remotecache.ResolveCache
 	}
 }
 
-// throughCatalog copies results, so that the catalog reads their lazy blobs, and an error says which blob failed.
+// throughCatalog returns a copy of results whose lazy blobs are read through the catalog, so that an error says which
+// blob failed.
 func (m *Manager) throughCatalog(results []solver.CacheExportResult) []solver.CacheExportResult {
 	results = slices.Clone(results)
 	for i, result := range results {
@@ -66,7 +67,7 @@ func (m *Manager) throughCatalog(results []solver.CacheExportResult) []solver.Ca
 	return results
 }
 
-// plainExporter changes nothing else.
+// plainExporter reads lazy blobs through the catalog, and otherwise leaves the export unchanged.
 type plainExporter struct {
 	remotecache.Exporter
 	manager *Manager
@@ -76,14 +77,14 @@ func (e plainExporter) Add(key digest.Digest, deps [][]solver.CacheLink, results
 	return e.Exporter.Add(key, deps, e.manager.throughCatalog(results))
 }
 
-// exporter settles the layers' descriptors before the one inside writes them.
+// exporter finalizes the layers' descriptors before the wrapped exporter writes them.
 type exporter struct {
 	remotecache.Exporter
-	indexes     IndexWriter // nil if annotations carry them
+	indexes     IndexWriter // nil if annotations describe the indexes
 	manager     *Manager
 	steps       *exportedSteps
 	compression compression.Config
-	remotes     []*solver.Remote // our copies, which the one inside points to
+	remotes     []*solver.Remote // our copies, which the wrapped exporter also points to
 	// replacesGzip is set for an upgraded export that stock would have written as gzip.
 	replacesGzip bool
 }
@@ -129,13 +130,13 @@ func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
 	return response, err
 }
 
-// listedLayer is a blob of the cache, which lists it once for each chain that it ends.
+// listedLayer is a blob of the cache. The cache lists a blob once for each chain that ends in it.
 type listedLayer struct {
 	desc   ocispec.Descriptor
 	chains map[digest.Digest]bool
 }
 
-// listLayers puts back the annotations that BuildKit does not store.
+// listLayers returns each blob of the export once, and restores the annotations that BuildKit does not store.
 func (e *exporter) listLayers(ctx context.Context) (layers []listedLayer) {
 	positions := map[digest.Digest]int{}
 	for _, remote := range e.remotes {
@@ -159,9 +160,9 @@ func (e *exporter) listLayers(ctx context.Context) (layers []listedLayer) {
 	return layers
 }
 
-// preferIndexedBlobs swaps plain layers for the indexed form of the same tar.
-// BuildKit goes by media type when it passes imported results on, and so takes
-// plain zstd for zstd:chunked. It also takes the blobs of a zstd:chunked image, which later builds then need not convert.
+// preferIndexedBlobs replaces plain layers with the indexed blob of the same tar. BuildKit compares only media types
+// when it re-exports imported results, so it mistakes plain zstd for zstd:chunked. The function also prefers the blobs
+// of this build's zstd:chunked images, so that later builds need not convert them.
 func (e *exporter) preferIndexedBlobs(ctx context.Context) {
 	byDiffID, seen := map[digest.Digest]v1.DescriptorProviderPair{}, map[digest.Digest]bool{}
 	for _, remote := range e.remotes {
@@ -190,8 +191,7 @@ func (e *exporter) preferIndexedBlobs(ctx context.Context) {
 	}
 }
 
-// isLocal reports whether the blob was compressed here. Only then is its diff
-// ID more than a claim.
+// isLocal reports whether this daemon compressed the blob. Only then is its diff ID verified rather than claimed.
 func (e *exporter) isLocal(ctx context.Context, desc ocispec.Descriptor) bool {
 	info, err := e.manager.Store.Info(ctx, desc.Digest)
 	proved := digest.Digest(info.Labels[labels.LabelUncompressed])

@@ -14,9 +14,9 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 )
 
-// asHeld returns a chain with the blobs of the records that the daemon has for it already, and how
-// many layers that covers. An export to zstd:chunked has converted them, and BuildKit would take them for
-// other layers: it would mount what is on its disk, and give a cache mount on them a new directory.
+// asHeld replaces a chain's blobs with the blobs of the daemon's existing records for the same layers, and returns how
+// many layers have such a record. An export to zstd:chunked converted those blobs, so BuildKit would treat them as new
+// layers. It would then mount layers that it already has on disk, and give a cache mount based on them a new directory.
 func (w *importingWorker) asHeld(ctx context.Context, listed *solver.Remote) (_ *solver.Remote, reused int) {
 	held := w.longestHeld(ctx, compat.Stack{}, listed.Descriptors)
 	provider := contentutil.NewMultiProvider(listed.Provider)
@@ -45,8 +45,9 @@ func (w *importingWorker) longestHeld(ctx context.Context, below compat.Stack, l
 	return longest
 }
 
-// formsOf returns a layer, and the blobs that this daemon has converted it from. One that was made here has
-// a record that does not know its index, though the stored blob does.
+// formsOf returns the descriptors that the daemon's record of a layer may have: the layer's own, and those of the blobs
+// that this daemon converted it from. The record of a blob that was made here has no index digest, even if the stored
+// blob has an index.
 func (w *importingWorker) formsOf(ctx context.Context, desc ocispec.Descriptor) (forms []ocispec.Descriptor) {
 	blobs := []ocispec.Descriptor{desc}
 	if w.cache.IsChunked() {

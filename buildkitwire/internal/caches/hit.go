@@ -21,13 +21,13 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
-// importingWorker sees each chain of one cache at the moment of a hit.
+// importingWorker intercepts each chain that BuildKit loads for a hit on one cache.
 type importingWorker struct {
 	compat.Worker
 	manager *Manager
 	builds  []*builds.Build
 	cache   importedCache
-	// loaded spares BuildKit from recording a chain again, layer by layer, for the export.
+	// loaded remembers the chains already loaded, so that BuildKit need not record their layers again for the export.
 	loaded syncmap.Map[digest.Digest, loadedChain] // by chainKey
 }
 
@@ -45,7 +45,8 @@ func (w *importingWorker) FromRemote(ctx context.Context, listed *solver.Remote)
 	return w.manager.loaded(ctx, w.builds, ref)
 }
 
-// loaded returns the result of a hit, or releases it.
+// loaded reports a hit's result to the worker, and returns it. If that fails, it releases the result and reports a
+// miss.
 func (m *Manager) loaded(ctx context.Context, users []*builds.Build, ref cache.ImmutableRef) (cache.ImmutableRef, error) {
 	if m.Layers != nil && builds.Exporting(ctx) == nil {
 		if err := m.Layers.Loaded(ctx, ref, builds.SessionsOf(users)); err != nil {
@@ -95,7 +96,8 @@ func (w *importingWorker) load(ctx context.Context, listed *solver.Remote) (cach
 	return ref, nil
 }
 
-// missed reports a hit that cannot be used. An export passes over a result that is "not found", and fails on any other error.
+// missed reports a hit that cannot be used. It returns a "not found" error, because an export skips a result with that
+// error and fails on any other.
 func missed(ctx context.Context, users []*builds.Build, cause error) error {
 	err := fmt.Errorf("the cache cannot be used for this step: %w", cause)
 	bklog.G(ctx).Warn(err)
@@ -109,7 +111,7 @@ type notFound struct{ error }
 
 func (e notFound) Unwrap() []error { return []error{e.error, errdefs.ErrNotFound} }
 
-// noteOriginals is for later builds, which may get these layers without importing the cache.
+// noteOriginals saves each layer's original for later builds, which may get these layers without importing the cache.
 func (w *importingWorker) noteOriginals(ctx context.Context, layers []ocispec.Descriptor) {
 	for _, desc := range layers {
 		if original, ok := w.cache.Original(ctx, desc); ok && chunked.IsZstd(desc) {
@@ -120,7 +122,7 @@ func (w *importingWorker) noteOriginals(ctx context.Context, layers []ocispec.De
 	}
 }
 
-// verify makes sure that each blob is there, without downloading any. It opens the indexes only of a chain that will be mounted.
+// verify checks that each blob exists, without downloading it. It opens the indexes only if the chain will be mounted.
 func (w *importingWorker) verify(ctx context.Context, chain layer.Chain) error {
 	if len(chain) == 0 {
 		return nil

@@ -33,7 +33,7 @@ func (m *Manager) importerOf(cacheType string, stock Stock, ours Backend) remote
 	}
 }
 
-// importer has a cache load its hits through an importingWorker, and lets its builds know the cache.
+// importer makes a cache load its hits through an importingWorker, and registers the cache with its builds.
 type importer struct {
 	cache      Cache
 	cacheType  string
@@ -56,7 +56,7 @@ func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id s
 	}
 	i.importMounts(ctx, loader.cache)
 	if location := i.cache.Location; location != nil && location.IsOnClient() {
-		// A build may share another's hit, and outlive that one's client.
+		// A build may share another build's hit, and keep running after that build's client has disconnected.
 		for blob := range loader.cache.blobs() {
 			i.manager.Catalog.AddLocation(blob, *location)
 		}

@@ -31,7 +31,7 @@ func newImportedCache(ctx context.Context, records solver.CacheManager, catalog 
 
 func (c importedCache) Blobs() map[digest.Digest]origin.Copy { return c.blobs() }
 
-// copiesOf returns a chain's blobs, as this cache has them.
+// copiesOf returns a chain's blobs, with this cache as their source.
 func (c importedCache) copiesOf(remote *solver.Remote) (copies []origin.Copy) {
 	location := c.locationOf(remote)
 	for _, desc := range remote.Descriptors {
@@ -78,7 +78,7 @@ func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (o
 func (c importedCache) listBlobs(ctx context.Context) map[digest.Digest]origin.Copy {
 	all := map[digest.Digest]origin.Copy{}
 	for _, part := range c.parts {
-		_ = part.Keys.Walk(func(key string) error { // only the function could fail it
+		_ = part.Keys.Walk(func(key string) error { // only the callback can return an error
 			for _, remote := range remotesOf(ctx, part, key) {
 				for _, listed := range c.copiesOf(remote) {
 					all[listed.Digest] = listed
@@ -91,7 +91,7 @@ func (c importedCache) listBlobs(ctx context.Context) map[digest.Digest]origin.C
 }
 
 func remotesOf(ctx context.Context, part compat.ImportedPart, key string) (all []*solver.Remote) {
-	_ = part.Keys.WalkResults(key, func(result solver.CacheResult) error { // a cache that fails has none
+	_ = part.Keys.WalkResults(key, func(result solver.CacheResult) error { // treat an error as no results
 		remotes, err := part.Results.LoadRemotes(ctx, result, nil, nil)
 		all = append(all, remotes...)
 		return err

@@ -13,8 +13,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 )
 
-// InlineByDiffID makes an inline cache keep every step whose layers are in the image, under any compression.
-// BuildKit compares blobs, and would drop a step that an import has given other blobs of the same tars.
+// InlineByDiffID makes an inline cache keep every step whose layers are in the image, under any compression. BuildKit
+// compares blob digests, so it would drop a step whose imported layers are different blobs of the same tars.
 func InlineByDiffID(stock remotecache.ResolveCacheExporterFunc) remotecache.ResolveCacheExporterFunc {
 	return func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Exporter, error) {
 		writer, err := stock(ctx, group, attrs)

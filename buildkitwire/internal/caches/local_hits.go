@@ -17,14 +17,14 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// LoadRef loads a result of the daemon's own cache. If it stands on lazy layers that the build's client
-// cannot reach, a step gets a miss, and an export leaves it out.
+// LoadRef loads a result from the daemon's own cache. If the result depends on lazy layers that the build's client
+// cannot reach, a step gets a miss, and an export leaves the result out.
 func (m *Manager) LoadRef(ctx context.Context, w worker.Worker, id string, hidden bool) (cache.ImmutableRef, error) {
 	if current := builds.Exporting(ctx); current != nil {
 		return m.loadForExport(ctx, w, current, id, hidden)
 	}
 	ref, err := w.LoadRef(ctx, id, hidden)
-	if err != nil || hidden { // BuildKit only asks whether it exists, and would forget it for good
+	if err != nil || hidden { // hidden is only an existence check, and after an error BuildKit forgets the result
 		return ref, err
 	}
 	users := m.Builds.Loading(ctx)
@@ -74,7 +74,7 @@ func (m *Manager) reachForStep(ctx context.Context, users []*builds.Build, desc 
 		return m.Catalog.Reach(ctx, desc.Digest, desc.Size, m.Catalog.LocationsFor(desc.Digest, nil))
 	}
 	for _, build := range users {
-		// Other steps share the answer, so it must not depend on this one's cancellation.
+		// Other steps share the answer, so it must not depend on this step's cancellation.
 		if err = build.Check(desc.Digest, func() error { return build.Reach(context.WithoutCancel(ctx), desc.Digest, desc) }); err == nil {
 			build.Use(m.Catalog.CopyAt(desc, nil))
 			return nil
@@ -83,7 +83,8 @@ func (m *Manager) reachForStep(ctx context.Context, users []*builds.Build, desc 
 	return err
 }
 
-// reachForExport costs no request for a blob that the build's images and imports have named.
+// reachForExport checks that a blob is available. It sends no request for a blob that this build's images or imports
+// list.
 func (m *Manager) reachForExport(ctx context.Context, current *builds.Build, desc ocispec.Descriptor) error {
 	return current.Check(desc.Digest, func() error {
 		if _, isUsed := current.Find(desc.Digest); isUsed && m.Catalog.NamedSince(desc.Digest, current.Start) {
@@ -93,8 +94,8 @@ func (m *Manager) reachForExport(ctx context.Context, current *builds.Build, des
 	})
 }
 
-// loadStage keeps every stage in a mode=max export. BuildKit's exporter knows where only
-// the result's own blobs are, and silently drops a stage that has other layers which nothing has read.
+// loadStage loads a result so that a mode=max export keeps every stage. BuildKit's exporter knows the sources of only
+// the final result's blobs, and silently drops a stage that has other layers which nothing has read.
 func (m *Manager) loadStage(ctx context.Context, w worker.Worker, current *builds.Build, id string, hidden bool) (cache.ImmutableRef, error) {
 	stock := solver.CacheOptGetterOf(ctx)
 	return w.LoadRef(solver.WithCacheOptGetter(ctx, func(ancestors bool, keys ...any) map[any]any {
@@ -113,7 +114,7 @@ func (m *Manager) loadStage(ctx context.Context, w worker.Worker, current *build
 	}), id, hidden)
 }
 
-// handlerFor returns nil for a blob that may be gone, which would fail the whole export.
+// handlerFor returns nil for a blob that may be gone, because a missing blob would fail the whole export.
 func (m *Manager) handlerFor(ctx context.Context, current *builds.Build, blob digest.Digest) *cache.DescHandler {
 	if described, ok := m.Catalog.Describe(blob); ok && m.reachForExport(ctx, current, described.Descriptor()) == nil {
 		return m.Catalog.Handler(described)

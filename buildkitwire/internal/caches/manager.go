@@ -19,13 +19,13 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// Layers is the worker's side of a cache.
+// Layers is what the caches need from the lazy worker.
 type Layers interface {
 	// OpenIndexes fetches and verifies the indexes in a chain.
 	OpenIndexes(context.Context, layer.Chain) error
 	// AwaitProfiles returns once the catalog knows the reads of all steps that have ended.
 	AwaitProfiles()
-	// Loaded is told of each result that a step takes from a cache. After an error, that is a miss.
+	// Loaded is called for each result that a step takes from a cache. An error turns the hit into a miss.
 	Loaded(context.Context, cache.ImmutableRef, session.Group) error
 }
 
@@ -46,7 +46,8 @@ type Manager struct {
 	backends map[string]Backend // by type
 }
 
-// Add returns what BuildKit is to call in place of stock. All backends are added before the first build.
+// Add registers a backend, and returns the importer and exporter that BuildKit should use instead of stock's. All
+// backends must be added before the first build.
 func (m *Manager) Add(cacheType string, stock Stock, ours Backend) Stock {
 	if m.backends == nil {
 		m.backends = map[string]Backend{}
@@ -55,8 +56,9 @@ func (m *Manager) Add(cacheType string, stock Stock, ours Backend) Stock {
 	return Stock{Importer: m.importerOf(cacheType, stock, ours), Exporter: m.exporterOf(stock, ours)}
 }
 
-// Anticipate starts on a cache as soon as a build names it, and asks after the blobs of its likeliest chain. BuildKit would
-// ask only once the frontend has run and the base image is resolved. A hit then finds connections open. ctx must end with the build.
+// Anticipate starts opening a cache as soon as a build names it, and probes the blobs of its likeliest chain, so that
+// connections are already open at a hit. BuildKit would open the cache only after the frontend has run and the base
+// image is resolved. ctx must end with the build.
 func (m *Manager) Anticipate(ctx context.Context, build *builds.Build, cacheType string, attrs map[string]string) {
 	backend, ok := m.backends[cacheType].(EarlyOpener)
 	if !ok || m.Layers == nil {
@@ -66,12 +68,12 @@ func (m *Manager) Anticipate(ctx context.Context, build *builds.Build, cacheType
 	go func() {
 		chain := m.register(wait())
 		for _, l := range chain[:min(len(chain), fetch.DefaultConcurrency)] {
-			go m.probe(ctx, []*builds.Build{build}, l.Blob) //nolint:errcheck // a hit asks again, and reports it
+			go m.probe(ctx, []*builds.Build{build}, l.Blob) //nolint:errcheck // a hit probes again and reports the error
 		}
 	}()
 }
 
-// probe makes sure that a blob is there, unless it has answered for one of the builds.
+// probe checks that a blob exists, unless an earlier probe for one of the builds has found it.
 func (m *Manager) probe(ctx context.Context, users []*builds.Build, blob digest.Digest) error {
 	if slices.ContainsFunc(users, func(b *builds.Build) bool { _, ok := b.Found.Load(blob); return ok }) {
 		return nil
@@ -83,8 +85,8 @@ func (m *Manager) probe(ctx context.Context, users []*builds.Build, blob digest.
 	return err
 }
 
-// register notes where the layers are, and returns those that may be mounted:
-// the ones below the first that is not a plain tar.
+// register records the layers' location in the catalog. It returns the layers that can be mounted, which are those
+// below the first layer that is not a plain tar.
 func (m *Manager) register(layers []ocispec.Descriptor, location origin.Location) (chain layer.Chain) {
 	mountable := true
 	for _, desc := range layers {

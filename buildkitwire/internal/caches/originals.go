@@ -23,12 +23,14 @@ func originalKey(diffID digest.Digest) digest.Digest {
 	return digest.FromString("lazylayer original v1 " + diffID.String())
 }
 
-// isStoredAsOriginal is false for zstd, which zstd:chunked can stand in for.
+// isStoredAsOriginal reports whether a cache keeps this kind of blob as an original. A zstd blob is not kept, because
+// zstd:chunked can replace it.
 func isStoredAsOriginal(desc ocispec.Descriptor) bool {
 	return manifests.IsTar(desc) && !chunked.IsZstd(desc)
 }
 
-// addOriginals leaves out the layers of images, which each build finds there.
+// addOriginals adds the layers' originals to the export. It skips the layers of base images, because each build finds
+// those originals in the image itself.
 func (e *exporter) addOriginals(ctx context.Context) error {
 	build := builds.Exporting(ctx)
 	var own []ocispec.Descriptor
@@ -78,7 +80,8 @@ func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc oci
 	if isAvailable {
 		return imported
 	}
-	// The second is one that had gone, and that an output has made again. Any other was forced on an output.
+	// A variant with the imported media type is a lost original that an output has recreated. Any other variant exists
+	// only because an output forced its compression.
 	isOriginal := func(variant ocispec.Descriptor) bool {
 		return isStoredAsOriginal(variant) && (variant.Digest == own || variant.MediaType == imported.MediaType)
 	}

@@ -9,12 +9,12 @@ import (
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
-// maxProfileBytes bounds what profiles add to a manifest, which every import fetches.
+// maxProfileBytes limits how much profiles add to a manifest, because every import downloads the manifest.
 const maxProfileBytes = 256 << 10
 
 // addProfiles annotates each layer with what steps have read of it, here and in the builds that the imports came from.
 func (e *exporter) addProfiles(layers []listedLayer) {
-	// No importer would take a manifest that profiles had pushed over the limit.
+	// Keep the manifest within BuildKit's size limit, or no importer would accept it.
 	const envelopeSize, keySize = 4 << 10, len(`,"":""` + chunked.ProfileAnnotation)
 	room := compat.MaxCacheDocumentSize - envelopeSize
 	for _, listed := range layers {

@@ -21,7 +21,8 @@ import (
 // Results is the storage behind the daemon's own cache keys.
 type Results struct {
 	solver.CacheResultStorage
-	// Saved is told of each step's result, and of the record that the step wrote it to, before any other step gets it.
+	// Saved is called with each step's result and the ID of the record that the step wrote to, before any other step
+	// gets the result.
 	Saved func(_ cache.ImmutableRef, written string)
 }
 
@@ -36,7 +37,8 @@ func (r Results) Save(result solver.Result, createdAt time.Time) (solver.CacheRe
 	return saved, err
 }
 
-// LoadRemotes passes over a step whose blobs cannot be had. BuildKit would drop all that follows it from the export too.
+// LoadRemotes skips a step whose blobs are unavailable. After an error, BuildKit would drop all later steps from the
+// export too.
 func (r Results) LoadRemotes(ctx context.Context, result solver.CacheResult, wanted *compression.Config, group session.Group) ([]*solver.Remote, error) {
 	remotes, err := r.CacheResultStorage.LoadRemotes(ctx, result, wanted, group)
 	if errors.As(err, new(notFound)) {
@@ -45,8 +47,8 @@ func (r Results) LoadRemotes(ctx context.Context, result solver.CacheResult, wan
 	return remotes, err
 }
 
-// importedResults answer for zstd:chunked layers as if their cache were plain zstd. BuildKit takes the blobs of a step
-// that was a hit straight from here, for provenance and for other caches.
+// importedResults reports zstd:chunked layers as if their cache were plain zstd. For a step that was a hit, BuildKit
+// takes the blobs for provenance and for other caches directly from here.
 type importedResults struct {
 	compat.ImportedResults
 	worker *importingWorker

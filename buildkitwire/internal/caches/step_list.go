@@ -24,7 +24,8 @@ func (i importer) noteFailure(err error) {
 	i.manager.Explainer.Imported(i.builds, explain.Import{Name: builds.CacheName(i.cacheType, i.attributes), IsMissing: isMissing, HasFailed: !isMissing})
 }
 
-// noteStepLists takes a cache without records for a missing one. That is how buckets and GitHub report it.
+// noteStepLists passes a cache's step lists to the explainer. It treats a cache without records as missing, because
+// that is how buckets and GitHub report a missing cache.
 func (i importer) noteStepLists(cache importedCache) {
 	imported := explain.Import{Name: builds.CacheName(i.cacheType, i.attributes), IsMissing: true}
 	for _, part := range cache.parts {

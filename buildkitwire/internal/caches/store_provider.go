@@ -11,8 +11,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-// StoreProvider is how BuildKit reads a cache outside a registry. Its own providers
-// lack SnapshotLabels, and the local one has every layer extracted at the hit.
+// StoreProvider lets BuildKit read the blobs of a cache that is not in a registry. BuildKit's own providers lack
+// SnapshotLabels, and its provider for a type=local cache causes every layer to be extracted at the hit.
 type StoreProvider struct {
 	Catalog  *origin.Catalog
 	Location *origin.Location

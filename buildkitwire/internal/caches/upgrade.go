@@ -7,13 +7,14 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 )
 
-// Upgrade says which exports are written as zstd:chunked without asking for it, on the backends that are lazy.
+// Upgrade says which exports to lazy backends are written as zstd:chunked although they do not ask for it.
 type Upgrade struct {
-	// Zstd is for those that ask for zstd. All is also for those that name no compression.
+	// Zstd upgrades exports that ask for zstd. All also upgrades exports that name no compression.
 	Zstd, All bool
 }
 
-// appliesTo leaves out an export whose other attributes only fit the compression that it would have had.
+// appliesTo reports whether to upgrade an export. It is false if the export's other attributes only suit the original
+// compression.
 func (u Upgrade) appliesTo(attrs map[string]string) bool {
 	forbids := func(key string) bool {
 		allows, err := BoolAttribute(attrs, key, true)
@@ -29,7 +30,8 @@ func (u Upgrade) appliesTo(attrs map[string]string) bool {
 	}
 }
 
-// replacesGzip reports whether an upgrade has taken the place of gzip. Some writers use that whatever they are asked.
+// replacesGzip reports whether an upgraded export would otherwise have used gzip. Some writers use gzip whatever the
+// attributes ask for.
 func replacesGzip(attrs map[string]string, writer remotecache.Exporter) bool {
 	return attrs["compression"] == "" || attrs["compression"] != compress.Name && writer.Config().Compression.Type == compression.Gzip
 }
