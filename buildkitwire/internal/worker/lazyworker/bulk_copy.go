@@ -1,8 +1,9 @@
 package lazyworker
 
-// A copy through FUSE waits three times for each file. So BuildKit is shown a large lazy directory as one that holds only
-// a marker. It copies all else as always, and the FUSE server then writes that directory's files where the marker has landed.
-// That is right only if nothing else is there, so that no rule of merging applies. Otherwise BuildKit copies everything.
+// Copying through FUSE costs three round trips per file. To avoid them, BuildKit is shown each large lazy directory as
+// a directory that holds only a marker file. BuildKit copies everything else as usual, and the FUSE server then writes
+// the directory's files to where the marker was copied. This is correct only if the destination holds nothing else, so
+// that no merge rules apply. Otherwise BuildKit does the whole copy.
 
 import (
 	"cmp"
@@ -35,10 +36,10 @@ import (
 )
 
 const (
-	// minBulkFiles is what pays for a directory's mount, and maxBulkDirs bounds those.
+	// minBulkFiles is how many files make a directory worth an extra mount. maxBulkDirs limits those mounts.
 	minBulkFiles = 32
 	maxBulkDirs  = 512
-	// markersDir holds nothing that outlives a copy.
+	// markersDir holds the marker directories of copies in progress.
 	markersDir = "copy-markers"
 )
 
@@ -49,7 +50,7 @@ type bulkCopy struct {
 	group  session.Group
 	files  protocol.FilesRequest
 	marker string
-	// top is where the source is, without symlinks, and dirs are those whose files are written in bulk.
+	// top is the source's path with symlinks resolved. dirs are the directories whose files are written in bulk.
 	top  string
 	dirs []string
 }
@@ -59,7 +60,8 @@ func (c *bulkCopy) destOf(root, dir string) (string, error) {
 	return rootedpaths.RootPath(root, path.Join("/", c.Dest, strings.TrimPrefix(dir, c.top)))
 }
 
-// chooseDirs takes the highest that have only copyable files, and whose places in base, which may be nil, are missing or empty.
+// chooseDirs selects the topmost directories that hold only copyable files, and whose destinations in base are missing
+// or empty. base may be nil.
 func (c *bulkCopy) chooseDirs(ctx context.Context, base cache.ImmutableRef) error {
 	type tally struct {
 		files   int
@@ -74,7 +76,8 @@ func (c *bulkCopy) chooseDirs(ctx context.Context, base cache.ImmutableRef) erro
 			below[dir].isMixed = below[dir].isMixed || !file.IsCopyable
 		}
 		if file.Mode&unix.S_IFMT == unix.S_IFDIR {
-			// A mount's root cannot be covered, and the server is asked in JSON.
+			// Exclude the root, which cannot be mounted over, and names that are not UTF-8, which JSON requests cannot
+			// carry.
 			all, below[file.Path] = append(all, file.Path), &tally{isMixed: file.Path == "/" || !utf8.ValidString(file.Path)}
 		}
 		return nil
@@ -85,7 +88,7 @@ func (c *bulkCopy) chooseDirs(ctx context.Context, base cache.ImmutableRef) erro
 	c.top = all[0]
 	all = slices.DeleteFunc(all, func(dir string) bool { return below[dir].isMixed || below[dir].files < minBulkFiles })
 	choose := func(isFree func(dir string) bool) {
-		for _, dir := range all { // each comes right before those below it
+		for _, dir := range all { // each directory is listed right before its subdirectories
 			if last := len(c.dirs) - 1; (last < 0 || !strings.HasPrefix(dir, c.dirs[last]+"/")) && isFree(dir) {
 				c.dirs = append(c.dirs, dir)
 			}
@@ -107,7 +110,7 @@ func (c *bulkCopy) chooseDirs(ctx context.Context, base cache.ImmutableRef) erro
 	})
 }
 
-// firstNames returns two at most.
+// firstNames returns at most two of the names in dir.
 func firstNames(dir string) ([]string, error) {
 	opened, err := os.OpenFile(dir, unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
 	if err != nil {
@@ -129,7 +132,7 @@ func (c *bulkCopy) withMarkers(ctx context.Context, source cache.ImmutableRef, u
 		return err
 	}
 	defer os.RemoveAll(stubs)
-	// Unmounting the root takes the mounts below it along.
+	// Unmounting the root also unmounts everything below it.
 	return compat.WithMount(ctx, source, c.group, func(root string) error {
 		for i, dir := range c.dirs {
 			if err := c.cover(root+dir, filepath.Join(stubs, strconv.Itoa(i))); err != nil {
@@ -140,7 +143,7 @@ func (c *bulkCopy) withMarkers(ctx context.Context, source cache.ImmutableRef, u
 	})
 }
 
-// cover mounts a new directory with the same attributes on dir.
+// cover hides dir by mounting stub over it. stub gets dir's attributes, and holds only the marker.
 func (c *bulkCopy) cover(dir, stub string) error {
 	var stat unix.Stat_t
 	if err := errors.Join(unix.Lstat(dir, &stat), requireNoXattrs(dir)); err != nil {
@@ -152,7 +155,7 @@ func (c *bulkCopy) cover(dir, stub string) error {
 		unix.Mount(stub, dir, "", unix.MS_BIND, ""))
 }
 
-// requireNoXattrs rules out a default ACL, which would change what is made in dir.
+// requireNoXattrs rules out a default ACL, which would affect the files created in dir.
 func requireNoXattrs(dir string) error {
 	names, err := sysx.LListxattr(dir)
 	if slices.ContainsFunc(names, func(name string) bool { return name != "security.selinux" }) {
@@ -177,7 +180,7 @@ func (r mountedRef) Mount(ctx context.Context, readonly bool, group session.Grou
 	}}, nil
 }
 
-// fill puts the chosen directories' files in place of their markers. Nobody else has seen the result yet.
+// fill replaces each marker with the files of its directory. This is safe because nothing else has seen the result yet.
 func (c *bulkCopy) fill(ctx context.Context, result cache.ImmutableRef) error {
 	var places []string
 	err := compat.WithMount(ctx, result, c.group, func(root string) error {
@@ -221,7 +224,7 @@ func (c *bulkCopy) fillDir(ctx context.Context, dir, dest string) error {
 	}
 	request := protocol.WriteRequest{Files: c.files, Dest: dest}
 	if request.Files.Selection = (protocol.Selection{Path: dir}); c.SetsOwner {
-		request.Owner = &protocol.Owner{UID: marked.Uid, GID: marked.Gid} // BuildKit has looked up the names
+		request.Owner = &protocol.Owner{UID: marked.Uid, GID: marked.Gid} // BuildKit resolved the names for the marker
 	}
 	if !utf8.ValidString(dest) {
 		return errors.New("a directory's name is not UTF-8")

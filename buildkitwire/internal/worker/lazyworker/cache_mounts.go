@@ -1,7 +1,7 @@
 package lazyworker
 
-// A cache mount that starts from a stored one is an overlay of our own. Its upper directory is
-// the one that stock would give the step, and FUSE serves the stored mount below it.
+// A cache mount that is restored from a cache is an overlay that we mount ourselves. Its upper directory is the
+// directory that stock would give the step, and its lower directory is the stored mount, served by FUSE.
 
 import (
 	"context"
@@ -24,7 +24,7 @@ import (
 // cacheMountsDir holds nothing but mount points.
 const cacheMountsDir = "cache-mounts"
 
-// StoredMount is a stored cache mount that FUSE is to serve. Its methods must take turns.
+// StoredMount is a stored cache mount that FUSE serves. Its methods must not be called concurrently.
 type StoredMount struct {
 	worker  *Worker
 	stored  cachemount.Stored
@@ -32,9 +32,9 @@ type StoredMount struct {
 	dir     string
 }
 
-// PrefetchStored starts on the indexes and the profiles of a stored mount.
+// PrefetchStored starts downloading a stored mount's indexes, and the chunks that its profiles list.
 func (w *Worker) PrefetchStored(ctx context.Context, stored cachemount.Stored) {
-	go w.server.Anticipate(ctx, stored.Layers()) //nolint:errcheck // serving it reports that
+	go w.server.Anticipate(ctx, stored.Layers()) //nolint:errcheck // ServeStored reports any error
 }
 
 // ServeStored verifies a stored mount's indexes, and mounts it.
@@ -53,7 +53,7 @@ func (m *StoredMount) serve(ctx context.Context) (mountclient.Instance, error) {
 	return m.worker.server.MountStored(ctx, m.stored, m.listing, m.lower())
 }
 
-// Close unmounts it. No overlay may be left.
+// Close unmounts the stored mount. All its overlays must be unmounted first.
 func (m *StoredMount) Close() error {
 	if err := m.worker.server.Unmount(m.lower()); err != nil {
 		return err
@@ -71,7 +71,8 @@ func (w *Worker) CheckRoomFor(ctx context.Context, stored cachemount.Stored) err
 	return w.localCopies.CheckRoom(ctx, growth)
 }
 
-// FetchStored puts a stored mount's packs in the chunk cache, if there is room. What it has fetched outlasts an interruption.
+// FetchStored downloads a stored mount's packs into the chunk cache, if there is room. If it is interrupted, the chunks
+// downloaded so far are kept.
 func (w *Worker) FetchStored(ctx context.Context, stored cachemount.Stored) error {
 	err := w.CheckRoomFor(ctx, stored)
 	for i := 0; err == nil && i < len(stored.Packs); i++ {
@@ -80,16 +81,16 @@ func (w *Worker) FetchStored(ctx context.Context, stored cachemount.Stored) erro
 	return err
 }
 
-// DropChunks removes those of a stored mount, as soon as nothing uses them.
+// DropChunks removes a stored mount's chunks as soon as nothing uses them.
 func (w *Worker) DropChunks(ctx context.Context, stored cachemount.Stored) {
 	if err := w.server.Drop(ctx, stored.Layers()); err != nil {
 		bklog.G(ctx).Warnf("dropping the chunks of cache mount %s: %v", stored.Name, err)
 	}
 }
 
-// Overlay is what steps are given of a StoredMount.
+// Overlay is the writable view of a StoredMount that steps get.
 type Overlay struct {
-	// Dir is where it is mounted.
+	// Dir is the overlay's mount point.
 	Dir string
 
 	of      *StoredMount
@@ -99,7 +100,7 @@ type Overlay struct {
 	stop    func()
 }
 
-// OverlayXattrPrefix is that of the attributes which overlayfs keeps in an upper directory.
+// OverlayXattrPrefix returns the prefix of the extended attributes that overlayfs keeps in an upper directory.
 func OverlayXattrPrefix() string {
 	if userns.RunningInUserNS() {
 		return cachemount.UserOverlay
@@ -107,17 +108,18 @@ func OverlayXattrPrefix() string {
 	return cachemount.TrustedOverlay
 }
 
-// workDirOf returns the one that the snapshotter makes beside each upper directory.
+// workDirOf returns the work directory that the snapshotter creates beside each upper directory.
 func workDirOf(upper string) string { return filepath.Dir(upper) + "/work" }
 
-// Overlay mounts upper on top. ctx is that of the first step that needs it.
+// Overlay mounts upper on top of the stored mount. ctx belongs to the first step that needs the overlay.
 func (m *StoredMount) Overlay(ctx context.Context, upper string) (*Overlay, error) {
 	server, err := m.serve(ctx)
 	if err != nil {
 		return nil, err
 	}
 	o := &Overlay{Dir: m.merged(), of: m, work: workDirOf(upper), server: server}
-	// A compiler touches each entry that it uses. Without volatile, overlayfs would sync each copy that this makes.
+	// A compiler touches each cache entry that it uses, which copies the file up. Without volatile, overlayfs would
+	// sync every such copy.
 	options := []string{"lowerdir=" + m.lower(), "upperdir=" + upper, "workdir=" + o.work, "volatile", "index=off", "metacopy=off", "redirect_dir=nofollow"}
 	if userns.RunningInUserNS() {
 		options = append(options, "userxattr")
@@ -153,7 +155,8 @@ func (o *Overlay) Failure() error {
 	return nil
 }
 
-// Unmount returns the overlay's Failure too. After an error, the upper directory [IsInDoubt].
+// Unmount unmounts the overlay, and also returns its Failure. After an error, [IsInDoubt] is true for the upper
+// directory.
 func (o *Overlay) Unmount() error {
 	failure := o.Failure()
 	o.stop()
@@ -163,12 +166,12 @@ func (o *Overlay) Unmount() error {
 	return os.RemoveAll(o.work + "/work")
 }
 
-// IsInDoubt reports whether the last overlay on upper failed, or was never unmounted.
-// The kernel leaves this mark for each volatile overlay.
+// IsInDoubt reports whether the last overlay on upper failed, or was never unmounted. It checks for the marker that the
+// kernel creates for each volatile overlay.
 func IsInDoubt(upper string) bool {
 	_, err := os.Lstat(workDirOf(upper) + "/work/incompat")
 	return !errors.Is(err, os.ErrNotExist)
 }
 
-// ClearDoubt is for an upper directory that has been emptied.
+// ClearDoubt resets [IsInDoubt]. Call it after emptying the upper directory.
 func ClearDoubt(upper string) error { return os.RemoveAll(workDirOf(upper) + "/work") }

@@ -1,7 +1,8 @@
 package lazyworker
 
-// A step that copies or mounts files has their digests in its cache key. BuildKit would find those by walking the
-// stage over FUSE, so it is given them first. They are hashed here from verified contents, and never taken from an index.
+// The cache key of a step that copies or mounts files includes their digests. BuildKit would compute them by walking
+// the stage over FUSE, so this file computes them first and hands them to BuildKit. The digests are always hashed from
+// verified contents, and never taken from an index.
 
 import (
 	"context"
@@ -42,19 +43,20 @@ func (w *Worker) withFiles(ctx context.Context, ref cache.ImmutableRef, group se
 	return err
 }
 
-// dirsAbove returns a read-only mount's layers but for the lowest, in that order.
+// dirsAbove returns a read-only mount's layer directories from bottom to top, skipping the given number of lowest ones.
 func dirsAbove(m mount.Mount, lowest int) []string {
 	dirs := snapshot.LowerDirs(m)
 	slices.Reverse(dirs)
 	return dirs[min(lowest, len(dirs)):]
 }
 
-// FetchFiles starts fetching files that are about to be read. A failure is left for the reader to meet.
+// FetchFiles starts downloading files that are about to be read. It ignores errors, because the reader will get them.
 func (w *Worker) FetchFiles(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector) {
 	_ = w.withFiles(ctx, ref, group, selectors, func(request protocol.FilesRequest) error { return w.server.FetchFiles(ctx, request) })
 }
 
-// unlessBuildKitCan returns an error only if BuildKit, which now takes over, would wait as long for the same.
+// unlessBuildKitCan drops err so that BuildKit can do the work itself. It returns an error only if a layer is
+// unavailable, because BuildKit would wait just as long and then fail too.
 func unlessBuildKitCan(ctx context.Context, what string, err error) error {
 	if failure := layer.ErrorIn(err); failure != nil && failure.Fault == layer.Unavailable {
 		return readFailed(failure)
@@ -64,12 +66,13 @@ func unlessBuildKitCan(ctx context.Context, what string, err error) error {
 	return nil
 }
 
-// listForKey tells BuildKit of the selected files, and with withContents their digests. It fails only if a content cannot be had.
+// listForKey gives BuildKit the list of selected files, with their digests if withContents is set. It fails only if a
+// file's contents are unavailable.
 func (w *Worker) listForKey(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector, withContents bool) error {
 	endEntry := func() {}
 	defer func() { endEntry() }()
 	err := w.withFiles(ctx, ref, group, selectors, func(request protocol.FilesRequest) error {
-		if err := ref.Finalize(ctx); err != nil { // it has other metadata until then
+		if err := ref.Finalize(ctx); err != nil { // finalizing changes the ref's metadata
 			return err
 		}
 		request.WithContents = withContents
@@ -119,11 +122,13 @@ func (w *Worker) digestsOf(ctx context.Context, request protocol.FilesRequest) (
 	})
 }
 
-// A RUN's op cannot be wrapped, so what it mounts is listed as soon as that stage is there.
+// A RUN's op cannot be wrapped, so the files that a RUN mounts are listed as soon as their stage is ready.
 
-// Loaded is told of each image, and of each result that a step takes from a cache. It fails if one that a RUN mounts cannot be read.
+// Loaded is called for each image, and for each result that a step takes from a cache. It fails if a RUN mounts the ref
+// and the files cannot be read.
 func (w *Worker) Loaded(ctx context.Context, ref cache.ImmutableRef, group session.Group) error {
-	// If others use the stage too, it may have been loaded for them, and the RUN may be a hit.
+	// Hash contents only for a stage with a single user. Otherwise the stage may have been loaded for another step, and
+	// the RUN may be a cache hit.
 	selectors, isOnlyUse := w.builds.MountedOf(compat.StepOf(ctx))
 	if len(selectors) == 0 {
 		return nil
@@ -132,14 +137,14 @@ func (w *Worker) Loaded(ctx context.Context, ref cache.ImmutableRef, group sessi
 	return w.listForKey(ctx, ref, group, selectors, isOnlyUse)
 }
 
-// runningStep is one whose result a RUN will mount.
+// runningStep is a step whose result a RUN will mount.
 type runningStep struct {
 	ctx   context.Context
 	step  digest.Digest
 	group session.Group
 }
 
-// noteRunning is told of each record that is made for a step.
+// noteRunning is called for each new record, and remembers the step if a RUN will mount its result.
 func (w *Worker) noteRunning(ctx context.Context, made cache.MutableRef, group session.Group) {
 	step := compat.StepOf(ctx)
 	if selectors, _ := w.builds.MountedOf(step); len(selectors) == 0 || !compat.IsStepsRoot(ctx, made) {
@@ -157,10 +162,10 @@ func (w *Worker) noteRunning(ctx context.Context, made cache.MutableRef, group s
 	}
 }
 
-// StepEnded is told of each result that BuildKit saves, and of the record that the step wrote it to.
+// StepEnded is called with each result that BuildKit saves, and the ID of the record that the step wrote to.
 func (w *Worker) StepEnded(ref cache.ImmutableRef, written string) {
 	if running, ok := w.running.LoadAndDelete(written); ok {
 		selectors, _ := w.builds.MountedOf(running.step)
-		_ = w.listForKey(running.ctx, ref, running.group, selectors, true) // BuildKit meets the same failure
+		_ = w.listForKey(running.ctx, ref, running.group, selectors, true) // BuildKit will get the same error
 	}
 }

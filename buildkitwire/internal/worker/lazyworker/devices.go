@@ -14,15 +14,15 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// overlayfs gives the files of each FUSE mount an st_dev of their own, and tools that stay on one filesystem
-// then skip them in silence. With xino they all have the overlay's, but inode numbers that need 64 bits.
-// Only a step's own mounts get it: BuildKit's differ is slow on an option that it does not know.
+// oneDeviceOption gives all files the overlay's st_dev. Without it, the files of each FUSE mount have their own st_dev,
+// and tools that stay on one filesystem silently skip them. The drawback is that inode numbers need 64 bits. Only a
+// step's own mounts get the option, because BuildKit's differ is slow on mounts with an option that it does not know.
 const oneDeviceOption = "xino=on"
 
-// loaders32 are what 32-bit programs start with, on x86 and on ARM.
+// loaders32 are the dynamic loaders of 32-bit programs on x86 and ARM.
 var loaders32 = []string{"ld-linux.so.2", "ld-linux.so.3", "ld-linux-armhf.so.3"}
 
-// withOneDevice returns mounts with that option, if they need it and the step can bear it.
+// withOneDevice adds oneDeviceOption to an overlay on FUSE layers, unless the step may run a 32-bit program.
 func (s *step) withOneDevice(mounts []mount.Mount) []mount.Mount {
 	lowers, release := s.worker.snapshotter.Use(mounts)
 	defer release()
@@ -42,7 +42,7 @@ func programsNamedBy(meta executor.Meta) (paths []string) {
 	const maxPaths = 32
 	for _, argument := range meta.Args {
 		for word := range strings.FieldsFuncSeq(argument, func(r rune) bool { return strings.ContainsRune(" \t\n;&|()<>`'\"", r) }) {
-			// The shell has its image's platform, and reading it here would hold up every step.
+			// Skip /bin/sh: it always has its image's platform, and reading it here would delay every step.
 			if !strings.Contains(word, "/") || word == "/bin/sh" || len(paths) == maxPaths {
 				continue
 			}
@@ -55,8 +55,9 @@ func programsNamedBy(meta executor.Meta) (paths []string) {
 	return paths
 }
 
-// mayRun32Bit looks at one more mount. A 32-bit program that lacks large file support cannot stat
-// such inode numbers. The root is mounted first, so what it has counts for the step's other mounts too.
+// mayRun32Bit reports whether this or an earlier mount of the step has a 32-bit program. Without large file support,
+// such a program cannot stat files with 64-bit inode numbers. The root is mounted first, so its programs count for the
+// step's other mounts too.
 func (s *step) mayRun32Bit(layerDirs []string) bool {
 	if !s.is32Bit.Load() && slices.ContainsFunc(layerDirs, func(dir string) bool { return has32BitProgram(dir, s.programs) }) {
 		s.is32Bit.Store(true)

@@ -18,8 +18,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
-// guardedExecutor fails a step as soon as a read from one of its layers fails.
-// The command may ignore the error and exit with 0, and its result would be cached.
+// guardedExecutor fails a step as soon as a read from one of its layers fails. Otherwise the command could ignore the
+// error and exit with 0, and its result would be cached.
 type guardedExecutor struct {
 	executor.Executor
 	worker *Worker
@@ -51,7 +51,7 @@ func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount
 		}
 		// A container that a client talks to cannot be started twice.
 		if !mayRunAgain || started != nil || process.Stdin != nil || ctx.Err() != nil || s.undoWrites() != nil {
-			// err is dropped: the solver would take its cancellation as a cue to run the step again.
+			// Drop err: it is a cancellation, which would make the solver run the step again.
 			return recorder, failure
 		}
 		if recorder != nil {
@@ -75,13 +75,13 @@ type step struct {
 	watches []watch
 	runs    []prefetch.Run
 	failure error
-	// onlyMountsFailed is set if all that has failed were stored cache mounts.
+	// onlyMountsFailed is set if every failed read was from a stored cache mount.
 	onlyMountsFailed bool
-	written          map[string]bool // upper directories, of all its runs
+	written          map[string]bool // the upper directories of all attempts
 }
 
-// stepKey carries a step to what it mounts for writing. BuildKit mounts a writable snapshot itself, before
-// the executor sees it. See compat's TestAssumeAWritableOverlayIsShownAsABindMountFromThePool.
+// stepKey is the context key that passes a step to the snapshotter for its writable mounts. BuildKit mounts a writable
+// snapshot itself, before the executor sees it. See compat's TestAssumeAWritableOverlayIsShownAsABindMountFromThePool.
 type stepKey struct{}
 
 func stepOf(ctx context.Context) *step {
@@ -94,7 +94,7 @@ type watch struct {
 	stop   func()
 }
 
-// watch follows the lazy layers behind one of the container's mounts.
+// watch monitors the lazy layers behind one of the container's mounts.
 func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (released func(), err error) {
 	if len(mounts) == 1 {
 		if overlay, ok := s.worker.overlays.Load(mounts[0].Source); ok {
@@ -110,7 +110,7 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (re
 	if err != nil {
 		return nil, err
 	}
-	release() // the snapshotter's own hook holds them
+	release() // the snapshotter's own hook keeps the layers mounted
 	if direct != nil {
 		uses = append(uses, direct)
 	}

@@ -16,7 +16,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
-// ResolveOp wraps a step such as COPY, which has no executor. Its files are fetched together, and it fails if the FUSE server dies under it.
+// ResolveOp wraps file operations such as COPY, which do not go through the executor. The wrapper downloads the step's
+// files together, and fails the step if the FUSE server dies while it runs.
 func (w *Worker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBridge, sessions *session.Manager, proxy worker.ProxyOpt) (solver.Op, error) {
 	op, err := w.Worker.ResolveOp(v, bridge, sessions, proxy)
 	if err == nil && compat.CanWrapOp(v) {
@@ -47,7 +48,7 @@ func (o fileOp) CacheMap(ctx context.Context, job solver.JobContext, index int) 
 	}
 	keys.Opts = builds.WithUsers(keys.Opts, job)
 	for i, dep := range keys.Deps {
-		if hash := dep.ComputeDigestFunc; hash != nil { // it reads the files that the step is to copy or mount
+		if hash := dep.ComputeDigestFunc; hash != nil { // hash reads the files that the step copies or mounts
 			keys.Deps[i].ComputeDigestFunc = func(ctx context.Context, input solver.Result, group session.Group) (digest.Digest, error) {
 				defer o.worker.showWaits(ctx, group)()
 				if err := o.worker.listForKey(ctx, refOf(input), group, o.inputs[i].Selected, true); err != nil {
@@ -60,7 +61,7 @@ func (o fileOp) CacheMap(ctx context.Context, job solver.JobContext, index int) 
 	return keys, done, nil
 }
 
-// showWaits has the progress of ctx say whom the reads of some builds' layers are waiting for.
+// showWaits shows in ctx's progress which sources the reads of the group's builds are waiting for.
 func (w *Worker) showWaits(ctx context.Context, group session.Group) (stop func()) {
 	users := w.builds.Of(session.AllSessionIDs(group))
 	return w.catalog.ShowWaits(ctx, func(blob digest.Digest) bool {
@@ -108,7 +109,7 @@ func (o fileOp) exec(ctx context.Context, job solver.JobContext, inputs []solver
 	return o.Op.Exec(ctx, job, inputs)
 }
 
-// copyInBulk returns no results if that would gain nothing.
+// copyInBulk returns no results if a bulk copy would gain nothing.
 func (o fileOp) copyInBulk(ctx context.Context, job solver.JobContext, inputs []solver.Result, described compat.DirectoryCopy) (results []solver.Result, _ error) {
 	source, _ := inputs[described.Source].Sys().(*worker.WorkerRef)
 	var base cache.ImmutableRef

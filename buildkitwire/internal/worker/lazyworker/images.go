@@ -32,8 +32,8 @@ func (a imageAccessor) GetByBlob(ctx context.Context, desc ocispec.Descriptor, p
 	return a.Accessor.GetByBlob(ctx, chunked.WithTOCDigest(desc), parent, opts...)
 }
 
-// adapted has the catalog see to downloads, and keeps an export
-// from converting a layer that was announced to podman.
+// adapted returns handlers that download through the catalog. They also stop an export from converting a layer whose
+// index has podman's annotations.
 func (a imageAccessor) adapted(handlers cache.DescHandlers) cache.DescHandlers {
 	handlers = maps.Clone(handlers)
 	for blob, handler := range handlers {

@@ -11,8 +11,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// OpenIndexes fetches and verifies the indexes in a chain, but for those of blobs
-// that are here. An error means that a blob is missing, corrupt or out of reach.
+// OpenIndexes downloads and verifies the indexes in a chain, skipping blobs that are already stored. An error means
+// that a blob is missing, corrupt or unreachable.
 func (w *Worker) OpenIndexes(ctx context.Context, chain layer.Chain) error {
 	var bottom, loose []layer.Layer
 	for i, l := range chain {
@@ -33,12 +33,12 @@ func (w *Worker) OpenIndexes(ctx context.Context, chain layer.Chain) error {
 		if err != nil || opened.Declined == nil {
 			return err
 		}
-		bottom, loose = nil, slices.Concat(bottom, loose)[len(opened.Served)+1:] // those above it can still be lazy
+		bottom, loose = nil, slices.Concat(bottom, loose)[len(opened.Served)+1:] // higher layers can still be lazy
 	}
 	return nil
 }
 
-// Profiles returns what builds have read of those layers that they mounted.
+// Profiles returns the access profiles of the given layers that builds have mounted.
 func (w *Worker) Profiles(ctx context.Context, layers []layer.Layer) (map[digest.Digest]fetch.Profile, error) {
 	return w.server.Profiles(ctx, layers)
 }

@@ -17,8 +17,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// clearLeftovers ends the steps of a daemon that was killed, and removes their mounts, as
-// BuildKit does not. They hold snapshots and dead FUSE mounts. runtime is empty for runc.
+// clearLeftovers stops the containers that a killed daemon left, and removes their mounts, which BuildKit does not do.
+// They would keep snapshots and dead FUSE mounts in use. runtime is empty for runc.
 func clearLeftovers(ctx context.Context, root, runtime string) error {
 	asNamed := compat.WorkerDir(root, compat.SnapshotterName)
 	worker, err := filepath.EvalSymlinks(asNamed)
@@ -28,7 +28,7 @@ func clearLeftovers(ctx context.Context, root, runtime string) error {
 		return err
 	}
 	executor := compat.BundlesDir(worker)
-	entries, _ := os.ReadDir(executor) // it may have been killed before it made that
+	entries, _ := os.ReadDir(executor) // the daemon may have been killed before creating the directory
 	bundles := slices.DeleteFunc(entries, func(entry os.DirEntry) bool { return !entry.IsDir() })
 	for _, bundle := range bundles {
 		deleteContainer(ctx, runtime, bundle.Name())
@@ -42,7 +42,7 @@ func clearLeftovers(ctx context.Context, root, runtime string) error {
 			err = errors.Join(err, fmt.Errorf("unmounting %s: %w", m.Mountpoint, failure))
 		}
 	}
-	for i := 0; err == nil && i < len(bundles); i++ { // never through a mount
+	for i := 0; err == nil && i < len(bundles); i++ { // stop after an error, so as never to delete through a mount
 		err = os.RemoveAll(filepath.Join(executor, bundles[i].Name()))
 	}
 	if err != nil {

@@ -11,14 +11,14 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// use is a set of lazy layers, as one life of the FUSE server serves them.
+// use is a set of lazy layers, and the instance of the FUSE server that serves them.
 type use struct {
 	snapshot.Lowers
 	server mountclient.Instance
 }
 
-// mountLowers makes sure that FUSE serves those layers in mounts that need it,
-// until release. It returns nil if there are none, and on an error.
+// mountLowers ensures that the FUSE layers in mounts are served until release is called. It returns nil if there are no
+// such layers, and on an error.
 func (w *Worker) mountLowers(mounts []mount.Mount) (_ *use, release func(), _ error) {
 	lowers, release := w.snapshotter.Use(mounts)
 	if len(lowers.Chain) == 0 {
@@ -32,7 +32,7 @@ func (w *Worker) mountLowers(mounts []mount.Mount) (_ *use, release func(), _ er
 	return &use{lowers, server}, release, nil
 }
 
-// hookedMountable passes its mounts through hook whenever it yields them, and calls released when they are released.
+// hookedMountable passes the result of each Mount call through hook, and calls released when the mounts are released.
 type hookedMountable struct {
 	bksnapshot.Mountable
 	hook func([]mount.Mount) (_ []mount.Mount, released func(), _ error)

@@ -25,8 +25,8 @@ type offer struct {
 	compat.Hints
 }
 
-// answer returns ErrAlreadyExists if it has made the snapshot. BuildKit takes any
-// other error as a reason to extract this layer and all above it, and drops it.
+// answer handles an offer, and returns ErrAlreadyExists if it has created the snapshot. BuildKit discards any other
+// error, and extracts this layer and all layers above it.
 func (s workerSnapshotter) answer(ctx context.Context, o offer) error {
 	s.noteHints(o.Hints)
 	records, err := compat.RecordsOf(ctx, s.worker.MetadataStore, o.target)
@@ -82,8 +82,8 @@ func (s workerSnapshotter) accept(ctx context.Context, o offer, records []compat
 	})
 }
 
-// extractAlone extracts a layer that FUSE cannot serve, and reports whether that worked. Left to BuildKit,
-// it would cost all layers above it their laziness.
+// extractAlone extracts a layer that FUSE cannot serve, and reports whether that worked. If BuildKit extracted the
+// layer, it would also extract all layers above it.
 func (s workerSnapshotter) extractAlone(ctx context.Context, o offer, records []compat.Record, why error) bool {
 	i := slices.IndexFunc(records, func(r compat.Record) bool { return r.Layer.Digest == o.Blob && !r.IsWindows })
 	if i < 0 || len(o.Above) == 0 || layer.FaultOf(why) != layer.Unsupported {
@@ -122,8 +122,8 @@ func (s workerSnapshotter) noteDeclined(o offer, cause error) {
 	}
 }
 
-// anticipate starts on all the layers that BuildKit is about to offer, one by one.
-// ctx lives until the last of them is accepted.
+// anticipate starts the downloads for all layers that BuildKit is about to offer one by one. ctx stays valid until the
+// last of them is accepted.
 func (s workerSnapshotter) anticipate(ctx context.Context, o offer, offers *series, first layer.Layer) {
 	var upcoming []layer.Layer
 	for _, blob := range o.upcoming() {
@@ -139,22 +139,23 @@ func (s workerSnapshotter) anticipate(ctx context.Context, o offer, offers *seri
 	}
 	server := s.worker.server
 	if len(upcoming) > 0 {
-		go server.Anticipate(ctx, upcoming) //nolint:errcheck // each layer's own turn reports it
+		go server.Anticipate(ctx, upcoming) //nolint:errcheck // each layer's own offer reports the error
 	}
 	if o.parent == "" && first.IsLazy() {
-		// A step nearly always follows, and the layers above take a while to record.
-		go server.Prefetch(context.WithoutCancel(ctx), layer.Chain{withoutProfile(first)}, prefetch.StartupFiles) //nolint:errcheck // a guess
+		// Prefetch a shell's start-up files now: a step nearly always follows, and recording the higher layers takes a
+		// while.
+		go server.Prefetch(context.WithoutCancel(ctx), layer.Chain{withoutProfile(first)}, prefetch.StartupFiles) //nolint:errcheck // best effort
 	}
 }
 
-// withoutProfile is for a moment at which no step is known yet.
+// withoutProfile removes a layer's access profile, for use before the step is known.
 func withoutProfile(l layer.Layer) layer.Layer {
 	l.Profile = ""
 	return l
 }
 
-// storeBlob covers a tar that the FUSE server still had from before a prune.
-// Without its blob, the layer would be a hit only for builds that name its source.
+// storeBlob downloads a streamed layer's blob if it is missing, which happens when the FUSE server still had the tar
+// from before a prune. Without its blob, the layer would be a hit only for builds that name its source.
 func (s workerSnapshotter) storeBlob(ctx context.Context, l layer.Layer) {
 	if catalog := s.worker.catalog; !catalog.IsStored(ctx, l.Blob) {
 		if err := catalog.Download(ctx, l.Blob, l.Size(), io.Discard); err != nil {

@@ -16,17 +16,17 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// series is the offers for one chain. They come one after another, lowest first.
+// series tracks the offers for one chain, which arrive one after another, lowest layer first.
 type series struct {
 	// entry shows the time that the offers take.
 	entry          compat.ProgressEntry
 	anticipated    map[digest.Digest]bool
 	lazy, streamed int
-	whyStreamed    string   // of the first
-	extracted      []string // a notice for each
+	whyStreamed    string   // the reason for the first streamed layer
+	extracted      []string // a notice for each extracted layer
 }
 
-// nextOffer is the one that continues a series.
+// nextOffer identifies the offer that will continue a series.
 type nextOffer struct {
 	parent   string
 	blob     digest.Digest
@@ -43,7 +43,8 @@ func (w *Worker) takeSeries(ctx context.Context, o offer) *series {
 	return &series{entry: entry, anticipated: map[digest.Digest]bool{}}
 }
 
-// continueSeries leaves a series for the offer after o. If that never comes, it is dropped when ctx ends.
+// continueSeries saves a series for the offer that follows o. If that offer never comes, the series is dropped when ctx
+// ends.
 func (w *Worker) continueSeries(ctx context.Context, o offer, offers *series) {
 	next := nextOffer{o.target, o.Above[0], strings.Join(o.Sessions, " ")}
 	w.series.Store(next, offers)
@@ -87,7 +88,7 @@ func layers(count int) string {
 	return fmt.Sprintf("%d layers", count)
 }
 
-// showProgress follows a download in the build's output.
+// showProgress shows a layer's download in the build's progress.
 func (s workerSnapshotter) showProgress(ctx context.Context, l layer.Layer) (stop func()) {
 	output, _, _ := progress.NewFromContext(ctx)
 	id, status := "streaming "+l.Blob.String(), progress.Status{Total: int(l.Size()), Started: new(time.Now())}

@@ -18,7 +18,8 @@ func (w *Worker) ReadFailureSince(start time.Time) *layer.Error {
 	return nil
 }
 
-// Guard returns a check that fails if the FUSE server has died since, under layers that may have been read.
+// Guard returns a check that fails if, since the call to Guard, the FUSE server has died while serving layers that may
+// have been read.
 func (w *Worker) Guard() (check func() error) {
 	survived := w.server.Guard()
 	return func() error {

@@ -16,9 +16,9 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// records makes lazy layers full members of BuildKit's cache. BuildKit opens such a record, and any
-// above it, only for a caller who says where its blob is. For layers that are kept, the catalog does.
-// See compat's TestAssumeALazyRecordOpensWithAnyHandlers.
+// records lets every build use the records of lazy layers. BuildKit opens such a record, or any record above it, only
+// if the caller supplies the blob's source. For kept layers, the catalog supplies it. See compat's
+// TestAssumeALazyRecordOpensWithAnyHandlers.
 type records struct {
 	cache.Manager
 	worker *Worker
@@ -59,7 +59,7 @@ func (r records) DiskUsage(ctx context.Context, info client.DiskUsageInfo) ([]*c
 	return r.Manager.DiskUsage(ctx, info)
 }
 
-// Prune is also BuildKit's garbage collection.
+// Prune handles explicit prunes and BuildKit's garbage collection.
 func (r records) Prune(ctx context.Context, pruned chan client.UsageInfo, rules ...client.PruneInfo) error {
 	if slices.EqualFunc(rules, r.worker.GCPolicy(), func(a, b client.PruneInfo) bool { return reflect.DeepEqual(a, b) }) {
 		r.worker.localCopies.DropChunks(ctx)
@@ -71,7 +71,7 @@ func (r records) Prune(ctx context.Context, pruned chan client.UsageInfo, rules 
 	return errors.Join(err, r.worker.forgetPruned(ctx))
 }
 
-// forgetPruned has the catalog let go of blobs that no record has.
+// forgetPruned makes the catalog release the blobs that no record uses any more.
 func (w *Worker) forgetPruned(ctx context.Context) error {
 	start, blobs := time.Now(), map[digest.Digest]bool{}
 	all, err := compat.RecordsWithBlobs(w.MetadataStore)

@@ -1,6 +1,6 @@
 package lazyworker
 
-// A cache mount is only a speed-up. If a read from a stored one fails, the step runs again without it.
+// A cache mount is only a speed-up. If a read from a stored cache mount fails, the step runs again without it.
 
 import (
 	"errors"
@@ -16,17 +16,17 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// watchOverlay follows the stored cache mount behind one of the container's mounts.
+// watchOverlay monitors the stored cache mount behind one of the container's mounts.
 func (s *step) watchOverlay(o *Overlay) {
 	failed := func(cause *layer.Error) { s.stop(cause, cause.Fault != layer.ServerEnded) }
 	stopFailures := s.worker.server.Watch([]string{o.of.lower()}, failed)
 	s.addWatch(o.server, stopFailures, o.of.stored.Layers())
-	if cause := o.failure.Load(); cause != nil { // under another step, just now
+	if cause := o.failure.Load(); cause != nil { // another step's read has just failed
 		failed(cause)
 	}
 }
 
-// noteWritable is told of each snapshot that is first mounted for the step to write to.
+// noteWritable is called when a snapshot is first mounted for the step to write to.
 func (s *step) noteWritable(name string, mounts []mount.Mount) {
 	if !compat.IsCacheMount(s.worker.MetadataStore, name) {
 		s.mu.Lock()
@@ -35,7 +35,8 @@ func (s *step) noteWritable(name string, mounts []mount.Mount) {
 	}
 }
 
-// undoWrites empties those snapshots, which were made for this step. Other cache mounts keep what it wrote, as after any failure.
+// undoWrites empties the writable snapshots that were created for this step. Other cache mounts keep what the step
+// wrote, as they do after any failure.
 func (s *step) undoWrites() error {
 	s.mu.Lock()
 	dirs := slices.Collect(maps.Keys(s.written))
@@ -48,7 +49,7 @@ func (s *step) undoWrites() error {
 	return nil
 }
 
-// EmptyDirectory removes all that is in dir, which stays.
+// EmptyDirectory removes the contents of dir, but not dir itself.
 func EmptyDirectory(dir string) error {
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {

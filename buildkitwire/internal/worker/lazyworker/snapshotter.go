@@ -14,8 +14,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// workerSnapshotter sits above containerd's metadata store. It keeps BuildKit's
-// hints in memory: stored, they cost a hundred commits for nine layers.
+// workerSnapshotter wraps containerd's metadata store. It keeps BuildKit's hints in memory, because storing them would
+// cost a hundred database commits for nine layers.
 type workerSnapshotter struct {
 	bksnapshot.Snapshotter
 	worker *Worker
@@ -34,8 +34,8 @@ func (s workerSnapshotter) Prepare(ctx context.Context, key, parent string, opts
 	return s.answer(ctx, offer{key, target, parent, compat.HintsIn(labels)})
 }
 
-// Stat no longer calls a layer remote once its blob is stored. BuildKit would go on to
-// ask for the source of any blob that it converts from that one, and fail the export.
+// Stat hides a layer's remote label once its blob is stored. Otherwise BuildKit would ask for the source of every blob
+// that it converts from this blob, and fail the export.
 func (s workerSnapshotter) Stat(ctx context.Context, name string) (snapshots.Info, error) {
 	info, err := s.Snapshotter.Stat(ctx, name)
 	if l, _ := snapshot.LayerOf(info); l.IsLazy() {
@@ -52,14 +52,14 @@ func (s workerSnapshotter) Update(_ context.Context, info snapshots.Info, _ ...s
 	return info, nil
 }
 
-// noteHints tells the catalog where a blob is, and the builds that they use it.
+// noteHints tells the catalog where a blob is, and records that the hinted sessions' builds use the blob.
 func (s workerSnapshotter) noteHints(hints compat.Hints) {
 	if hints.Blob == "" {
 		return
 	}
 	s.noteLocation(hints.Blob, hints)
 	if described, ok := s.worker.catalog.Describe(hints.Blob); ok {
-		if described.HasIndex() { // any other is stored as it is accepted
+		if described.HasIndex() { // a blob without an index is stored when its offer is accepted
 			s.worker.catalog.Keep(hints.Blob)
 		}
 		for _, build := range s.worker.builds.Of(hints.Sessions) {

@@ -10,8 +10,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// stepMeter measures what one step fetches of its layers, and how long its reads wait. Costs are counted by layer,
-// so steps that read the same layer at the same time count each other's.
+// stepMeter measures how much one step downloads from its layers, and how long its reads wait. Costs are counted per
+// layer, so steps that read the same layer at the same time are each charged the combined cost.
 type stepMeter struct {
 	ctx    context.Context
 	worker *Worker
@@ -55,7 +55,7 @@ func (m *stepMeter) include(chain layer.Chain) {
 func (m *stepMeter) stop() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if len(m.blobs) == 0 { // do not ask the FUSE server for nothing
+	if len(m.blobs) == 0 { // avoid a needless request to the FUSE server
 		return
 	}
 	var total layer.Cost

@@ -13,15 +13,15 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// BuildKit measures a record only if it is not lazy, and at its start drops all that are. It tells by asking
-// the content store for each blob. See compat's TestAssumeABlobsInfoDecidesWhatIsMeasuredAndWhatSurvives.
+// BuildKit measures only records that are not lazy, and drops all lazy records at start-up. It decides which are lazy
+// by asking the content store for each blob. See compat's TestAssumeABlobsInfoDecidesWhatIsMeasuredAndWhatSurvives.
 
-// extraSizes has, for each blob that is lazy or mounted, what its layer takes on disk beside that blob.
+// extraSizes maps each lazy or mounted blob to the disk space that its layer uses in addition to the blob.
 type extraSizes map[digest.Digest]int64
 
 type extraSizesKey struct{}
 
-// countingStore claims to have lazy blobs while BuildKit starts, and while it measures.
+// countingStore reports lazy blobs as stored while BuildKit starts, and while it measures disk usage.
 type countingStore struct {
 	content.Store
 	worker *Worker
@@ -38,8 +38,8 @@ func (s countingStore) Info(ctx context.Context, blob digest.Digest) (content.In
 	return info, err
 }
 
-// measuring returns a context under which BuildKit counts chunks, streamed tars and
-// an output's originals with their layers, and counts what is built on lazy layers.
+// measuring returns a context in which BuildKit includes chunks, streamed tars and an output's originals in each
+// layer's size, and also measures the records that are built on lazy layers.
 func (w *Worker) measuring(ctx context.Context) (context.Context, error) {
 	w.measured.Lock()
 	defer w.measured.Unlock()
@@ -68,7 +68,7 @@ func (w *Worker) measuring(ctx context.Context) (context.Context, error) {
 	return context.WithValue(ctx, extraSizesKey{}, sizes), nil
 }
 
-// sizeOf adds up those blobs that are stored.
+// sizeOf returns the total size of the given blobs that are stored.
 func (w *Worker) sizeOf(ctx context.Context, blobs ...digest.Digest) (total int64) {
 	for _, blob := range blobs {
 		info, _ := w.ContentStore().Info(ctx, blob)

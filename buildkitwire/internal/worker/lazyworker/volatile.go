@@ -23,7 +23,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// delaysBeforeSync bounds the work of a long build that a crash can cost.
+// delaysBeforeSync sets the interval between syncs in a long build, which limits the work that a crash can lose.
 const delaysBeforeSync = 6
 
 var hasVolatile = sync.OnceValue(func() bool {
@@ -31,8 +31,8 @@ var hasVolatile = sync.OnceValue(func() bool {
 	return has
 })
 
-// asVolatile returns the mounts of an active snapshot with that option, if they can have it.
-// A cache mount's are left alone: it is written to again and again, long after it was made.
+// asVolatile adds the volatile option to an active snapshot's mounts, where possible. It skips cache mounts, because
+// they are written to repeatedly, long after they were created.
 func (w *Worker) asVolatile(name string, mounts []mount.Mount) (_ []mount.Mount, released func()) {
 	at := slices.IndexFunc(mounts[0].Options, func(option string) bool { return strings.HasPrefix(option, "workdir=") })
 	number, err := strconv.ParseUint(snapshotID(mounts[0].Options), 10, 64)
@@ -44,7 +44,7 @@ func (w *Worker) asVolatile(name string, mounts []mount.Mount) (_ []mount.Mount,
 		logrus.Warnf("a step's writes wait for the disk: %v", err)
 		return mounts, func() {}
 	}
-	// The kernel leaves this with each volatile overlay, and then refuses the next.
+	// The kernel leaves this marker after each volatile overlay, and refuses to mount again while it exists.
 	if isOnly {
 		_ = os.RemoveAll(filepath.Join(workDirOf(snapshot.UpperDir(mounts[0])), "work/incompat"))
 	}
@@ -69,7 +69,7 @@ func (w *Worker) syncSnapshots() {
 	}
 }
 
-// syncSnapshotsWhile syncs now and then, and once more when it is told that the build has ended.
+// syncSnapshotsWhile syncs the snapshots periodically, and once more when ended is called.
 func (w *Worker) syncSnapshotsWhile() (ended func()) {
 	over := make(chan struct{})
 	go func() {
@@ -86,7 +86,7 @@ func (w *Worker) syncSnapshotsWhile() (ended func()) {
 	return func() { close(over) }
 }
 
-// discardSnapshotsFrom prunes the records of those snapshots, and all that stand on them.
+// discardSnapshotsFrom prunes the records of the snapshots numbered first or higher, and all records built on them.
 func (w *Worker) discardSnapshotsFrom(ctx context.Context, first uint64) error {
 	names, err := w.snapshotter.NamesFrom(ctx, first)
 	if err != nil {

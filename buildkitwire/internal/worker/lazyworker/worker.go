@@ -35,13 +35,13 @@ const delaysBeforeUnmount = 3
 
 // Options are what a Worker needs of the daemon.
 type Options struct {
-	// StateDir is BuildKit's.
+	// StateDir is BuildKit's state directory.
 	StateDir string
 	// ChunkCacheSize is zero for the default.
 	ChunkCacheSize int64
 	// Delay is how long idle work waits, and how long a first build may go unsynced.
 	Delay time.Duration
-	// CompleteAfter is how long a step runs before its layers are fetched whole. Negative is never.
+	// CompleteAfter is how long a step runs before its layers are fully downloaded. A negative value means never.
 	CompleteAfter time.Duration
 	// Runtime is the program that runs containers. It is empty for runc.
 	Runtime string
@@ -52,13 +52,13 @@ type Options struct {
 
 	// Stock returns the options that buildkitd would give a worker with that root and snapshotter.
 	Stock func(root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error)
-	// WrapApplier wraps the one with which BuildKit extracts layers. Background work does not use it.
+	// WrapApplier wraps the applier with which BuildKit extracts layers. Background work does not use the wrapper.
 	WrapApplier func(diff.Applier) diff.Applier
-	// CacheMountBlobs returns those that the records of cache mounts still need.
+	// CacheMountBlobs returns the blobs that the records of cache mounts still need.
 	CacheMountBlobs func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
 }
 
-// Worker is complete once New has returned.
+// Worker is the OCI worker with lazy layers. It is fully initialized only once New has returned.
 type Worker struct {
 	*base.Worker
 
@@ -151,11 +151,12 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	if err != nil {
 		return errors.Join(err, w.localCopies.Close())
 	}
-	go w.syncSnapshots() // what a killed daemon has left
+	go w.syncSnapshots() // sync what a killed daemon left unsynced
 	return nil
 }
 
-// WhenIdle sets work that follows the extraction of layers. Its context ends when a build or a prune begins.
+// WhenIdle registers background work to run after layers are extracted. Its context ends when a build or a prune
+// begins.
 func (w *Worker) WhenIdle(work func(context.Context)) { w.localCopies.AlsoWhenIdle(work) }
 
 // Dir holds all of the worker's state.
@@ -169,8 +170,8 @@ func (w *Worker) Stop() error {
 // Unmount unmounts every layer, and ends the FUSE server.
 func (w *Worker) Unmount() error { return w.server.Close() }
 
-// BuildBegins holds off background work until ended is called, which must be before the client
-// hears the result. An internal build is a client's own, such as a probe.
+// BuildBegins pauses background work until ended is called, which must happen before the client gets the result. An
+// internal build is one that a client runs for itself, such as a probe.
 func (w *Worker) BuildBegins(isInternal bool) (ended func()) {
 	_, idle := w.localCopies.Busy()
 	if isInternal {
@@ -184,7 +185,7 @@ func (w *Worker) BuildBegins(isInternal bool) (ended func()) {
 	}
 }
 
-// CopyFromClient stores the kept layers that a build got from its client, which is about to leave.
+// CopyFromClient stores the kept layers that a build got from its client, before the client disconnects.
 func (w *Worker) CopyFromClient(ctx context.Context, build *builds.Build) {
 	var chain layer.Chain
 	for _, used := range build.Layers() {
@@ -195,7 +196,7 @@ func (w *Worker) CopyFromClient(ctx context.Context, build *builds.Build) {
 	w.localCopies.StoreNow(ctx, chain)
 }
 
-// PruneBegins waits until background work has let go of its layers, which the prune would pass over.
+// PruneBegins waits until background work has released its layers, because the prune would skip layers in use.
 func (w *Worker) PruneBegins() (ended func()) {
 	stopped, ended := w.localCopies.Busy()
 	<-stopped

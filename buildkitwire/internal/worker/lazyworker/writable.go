@@ -13,9 +13,9 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// writableOverlays knows what lies under each writable snapshot that is in use.
-// BuildKit mounts those itself, in its pool, and shows the executor only a bind
-// mount, so the way back leads through the kernel's list of mounts.
+// writableOverlays tracks the lazy layers under each writable snapshot that is in use. BuildKit mounts those snapshots
+// itself, in its pool, and shows the executor only a bind mount. The snapshot is therefore looked up in the kernel's
+// mount table.
 type writableOverlays struct {
 	poolDir string
 
@@ -51,7 +51,7 @@ func (w *writableOverlays) add(mounts []mount.Mount, u *use) (remove func()) {
 	}
 }
 
-// behind returns the lazy layers behind mounts, if they lead into the pool.
+// behind returns the lazy layers behind mounts, if mounts is a bind mount from the pool.
 func (w *writableOverlays) behind(mounts []mount.Mount) ([]*use, error) {
 	if !compat.IsPooled(mounts, w.poolDir) {
 		return nil, nil
