@@ -1,6 +1,6 @@
 package integration
 
-// The action's scripts, with the real docker client and buildx. The tests play GitHub's runner.
+// These tests run the action's scripts with the real docker client and buildx, and act as GitHub's runner.
 
 import (
 	"cmp"
@@ -59,7 +59,7 @@ func (r actionRunner) docker(arguments ...string) string {
 	return stdout + stderr
 }
 
-// actionStep is what one of the action's scripts has left.
+// actionStep is the output of one of the action's scripts.
 type actionStep struct {
 	log, summary   string
 	status         int
@@ -143,7 +143,7 @@ func testTheAction(s *scene) {
 	})
 	require.Empty(s, r.docker("volume", "ls", "--quiet"))
 
-	// The second job is on a fresh builder, and the third on its state.
+	// The second job runs on a fresh builder, and the third reuses that builder's state.
 	kept := map[string]string{"name": "kept", "keep-state": "true", "cache-mounts": "true", "platforms": "linux/" + runtime.GOARCH + ", linux/s390x"}
 	summary := job(kept, func(main actionStep) {
 		require.Equal(s, "linux/"+runtime.GOARCH+",linux/s390x", main.outputs["platforms"])
@@ -172,7 +172,7 @@ func testTheAction(s *scene) {
 	r.docker("rm", "--force", "--volumes", "pod")
 }
 
-// The published images are out of reach, so the engine here only notes which one it is asked for.
+// The published images are not reachable from tests, so a fake engine only records which image it is asked to pull.
 func TestTheActionTakesTheImageOfItsOwnRelease(t *testing.T) {
 	t.Parallel()
 	var pulled atomic.Pointer[string]

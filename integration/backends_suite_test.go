@@ -22,7 +22,7 @@ type backend struct {
 	isLazy bool
 	// needsSecret is set if the tests cannot give a daemon credentials of its own.
 	needsSecret bool
-	// start returns the attributes of an empty cache, and a way to lose its largest blob.
+	// start returns the attributes of an empty cache, and a function that deletes its largest blob.
 	start func(s *scene) testCache
 }
 
@@ -33,7 +33,7 @@ type testCache struct {
 
 func (c testCache) importFlags() []string { return []string{"--import-cache", c.from} }
 
-// forOneBuild spares a daemon the copy of a local cache's layers.
+// forOneBuild stops the daemon from copying the layers of a type=local cache.
 func (c testCache) forOneBuild() testCache {
 	c.from = strings.Replace(c.from, "type=local", "type=local,keep-layers=false", 1)
 	return c
@@ -80,7 +80,7 @@ func onEveryBackend(t *testing.T, test func(s *scene, b backend, cache testCache
 	}
 }
 
-// requireHit also checks that the layers were mounted just if the backend is lazy.
+// requireHit checks for a hit, and that the layers were mounted if and only if the backend is lazy.
 func (b backend) requireHit(t *testing.T, build harness.Build, stamp string) {
 	t.Helper()
 	require.True(t, build.Printed(stamp), build.Progress)

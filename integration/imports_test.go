@@ -40,7 +40,7 @@ var tiers = [][]string{
 	{"cmd/lazylayerd"},
 }
 
-// onlyImports narrows that, for some packages, to a list.
+// onlyImports restricts some packages further, to an explicit list of imports.
 var onlyImports = map[string][]string{
 	"fs":                              {"index", "fetch", "internal/waves"},
 	"fetch":                           {"internal/ranges", "internal/waves"},
@@ -48,7 +48,7 @@ var onlyImports = map[string][]string{
 	"buildkitwire/internal/buildkitd": {"internal/compat", "internal/util/pemfiles"},
 }
 
-// testTiers are the same for what runs the product from outside, and so imports none of it.
+// testTiers are the tiers of the packages that run the product from outside, and so import none of its packages.
 var testTiers = [][]string{
 	{"internal/harness", "integration", "integration/conformance", "integration/sequences"},
 	{"hack/internal/measure", "hack/internal/release"},

@@ -22,7 +22,7 @@ var (
 
 func TestStockAndOursTakeTurnsOnOneCacheTag(t *testing.T) {
 	s := newScene(t)
-	// No turn edits the pipeline. Each adds a step, which all later turns must find.
+	// Every turn uses the same flags. Each turn adds a step, which all later turns must find in the cache.
 	flags, dockerfile := append(s.cacheFlags("compression=zstd"), pushTo(s.ref("app"))...), s.smallDockerfile("")
 	var shipped []string
 	for turn, c := range []struct {
@@ -45,7 +45,7 @@ func TestStockAndOursTakeTurnsOnOneCacheTag(t *testing.T) {
 		if cached, executed := build.Runs(); turn > 0 {
 			require.Equal(t, []int{turn + 1, 1}, []int{cached, executed}, build.Progress)
 		}
-		// Until stock builds from our cache, the image does not notice.
+		// The image's existing layers stay the same until stock builds from our cache.
 		if turn < 4 {
 			before := shipped
 			shipped = nil

@@ -123,7 +123,7 @@ func TestPushMountsStreamedLayersFromTheirRepository(t *testing.T) {
 	require.Equal(t, must(s.registry.Manifest("base", "latest"))(t).Layers, must(s.registry.Manifest("app", "latest"))(t).Layers[:2])
 }
 
-// BuildKit shows only what such a layer has under Files.
+// BuildKit exposes only the contents of a Windows layer's Files directory.
 func TestWindowsLayersAreLeftToBuildKit(t *testing.T) {
 	s := newScene(t)
 	require.NoError(t, s.registry.PushImage("windows", ocispec.ImageConfig{}, harness.Tar(harness.Dir("Files", 0o755), harness.File("Files/note", 0o644, []byte("x")))))
@@ -135,7 +135,7 @@ func TestWindowsLayersAreLeftToBuildKit(t *testing.T) {
 	require.Contains(t, build.Progress, "it belongs to a Windows image")
 }
 
-// The export reads tars in place of their blobs, and one layer can have several.
+// The export reads the streamed tars instead of their blobs, and one layer can have several tars.
 func TestExportNeverConvertsADamagedTar(t *testing.T) {
 	s := newScene(t)
 	tars := [][]byte{must(harness.BusyboxLayer())(t), harness.Tar(harness.File("twice", 0o644, baseData))}
@@ -146,7 +146,7 @@ func TestExportNeverConvertsADamagedTar(t *testing.T) {
 	must(daemon.Build(from))(t)
 	require.NoError(t, daemon.Stop())
 	for i, path := range tarsOf(t, daemon, 3) {
-		flipByteOf(t, path, int64(2000+i)) // two of them are one file
+		flipByteOf(t, path, int64(2000+i)) // two of the paths are the same file
 	}
 	must(start(t, options).Build(from+" && true", s.cacheFlags(chunked)...))(t)
 	var exported []digest.Digest

@@ -141,7 +141,7 @@ func TestDoctor(t *testing.T) {
 		require.Len(t, failed, 1)
 	}
 
-	// The limit is that of the test's own namespace, in which doctor is nobody.
+	// The limit applies only to the test's own user namespace, in which doctor runs unprivileged.
 	failed := failedChecks(t, append(inside("echo 0 > /proc/sys/user/max_user_namespaces"), "setpriv", "--reuid=1000", "--regid=1000", "--clear-groups", "env", "TMPDIR=/tmp"), "--root", "/tmp/state")
 	require.Contains(t, failed["user namespaces"], "sysctl user.max_user_namespaces")
 }
@@ -154,7 +154,8 @@ func refusing(t *testing.T, call uint32, check func()) {
 		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)},
 		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW},
 	}
-	// The thread keeps its filter for good. It must not end: that would kill the daemons that other tests have started from it.
+	// The filter cannot be removed from the thread. The thread must never exit, because that would kill the daemons
+	// that other tests have started from it.
 	run := make(chan func())
 	go func() {
 		runtime.LockOSThread()

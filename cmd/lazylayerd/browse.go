@@ -106,7 +106,7 @@ func catCommand() *cli.Command {
 }
 
 func cat(ctx context.Context, command *cli.Command) error {
-	signal.Ignore(syscall.SIGPIPE) // dying of it would leave the temporary directory
+	signal.Ignore(syscall.SIGPIPE) // being killed by SIGPIPE would leave the temporary directory behind
 	return withRoot(ctx, command, func(root *images.Root) error {
 		file, err := root.Tree.Open(command.Args().Get(1))
 		if err != nil {

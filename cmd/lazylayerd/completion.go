@@ -29,14 +29,14 @@ var completionExamples = map[string]string{
 	"pwsh": "lazylayerd completion pwsh > lazylayerd.ps1; . ./lazylayerd.ps1",
 }
 
-// isCompletingPastFlags tells a Tab after "--", for which the library would run the command itself.
+// isCompletingPastFlags detects a completion request after "--", for which the library would run the command itself.
 func isCompletingPastFlags(arguments []string) bool {
 	last := len(arguments) - 1
 	return last > 0 && arguments[last] == completionFlag && slices.Contains(arguments[:last-1], "--")
 }
 
-// complete offers flags for a word that starts like one, and otherwise commands.
-// Where it offers nothing, the shell offers files.
+// complete suggests flags for a word that starts with "-", and commands otherwise. If it suggests nothing, the shell
+// suggests files.
 func complete(_ context.Context, command *cli.Command) {
 	out := command.Root().Writer
 	if word := os.Args[len(os.Args)-2]; strings.HasPrefix(word, "-") {

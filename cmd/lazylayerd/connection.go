@@ -9,7 +9,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/connect"
 )
 
-// builderFlags are those with which buildctl reaches a builder.
+// builderFlags returns the same connection flags that buildctl has.
 func builderFlags() []cli.Flag {
 	const longestTimeout = 1_000_000
 	return []cli.Flag{

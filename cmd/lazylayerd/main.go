@@ -39,7 +39,7 @@ func main() {
 	//nolint:errorlint // a child process that failed deep inside has an exit code too
 	switch err := rootCommand().Run(context.Background(), arguments).(type) {
 	case nil:
-	case *exec.ExitError: // the snapshotter's COMMAND, which has spoken for itself
+	case *exec.ExitError: // the snapshotter's COMMAND has already printed its own error
 		os.Exit(max(err.ExitCode(), exitFailed))
 	case cli.ExitCoder:
 		printError(err)
@@ -93,16 +93,16 @@ func usageError(command *cli.Command, err error) error {
 	return cli.Exit(fmt.Sprintf("%v; see `%s --help`", err, command.FullName()), exitUsage)
 }
 
-// withArguments runs a tool until it is done or a signal stops it.
+// withArguments checks the number of arguments, and then runs a tool until it finishes or a signal stops it.
 func withArguments(least, most int, run cli.ActionFunc) cli.ActionFunc {
 	return func(ctx context.Context, command *cli.Command) error {
 		if command.NArg() < least || command.NArg() > most {
 			return usageError(command, fmt.Errorf("%s takes %s", command.Name, cmp.Or(command.ArgsUsage, "only flags")))
 		}
-		logrus.SetOutput(io.Discard) // containerd logs what its errors say anyway
+		logrus.SetOutput(io.Discard) // containerd's log lines only repeat its errors
 		ctx, stop := signal.NotifyContext(ctx, syscall.SIGINT, syscall.SIGTERM)
 		defer stop()
-		context.AfterFunc(ctx, stop) // a second signal does not wait
+		context.AfterFunc(ctx, stop) // a second signal ends the process immediately
 		return run(ctx, command)
 	}
 }

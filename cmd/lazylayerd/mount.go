@@ -33,7 +33,7 @@ func mount(ctx context.Context, command *cli.Command) error {
 	} else if !info.IsDir() {
 		return fmt.Errorf("mount point %s is not a directory", dir)
 	}
-	// Looking either up through our own mount would deadlock.
+	// Looking up the chunk cache or the source through our own mount would deadlock.
 	for _, path := range []string{cmp.Or(command.String("root"), os.TempDir()), images.PathOf(command.Args().First())} {
 		if inside, err := isInside(path, dir); path != "" && (err != nil || inside) {
 			return cmp.Or(err, fmt.Errorf("%s, which holds the source or its chunks (see --root), lies under the mount point", path))

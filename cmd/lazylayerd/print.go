@@ -23,7 +23,7 @@ func printError(err error) {
 	fmt.Fprintln(os.Stderr, "lazylayerd:", printable.Text(strings.ReplaceAll(err.Error(), "\n", "; ")))
 }
 
-// printJSON also escapes the control characters that JSON allows bare.
+// printJSON prints result as JSON, and also escapes the control characters that JSON allows unescaped.
 func printJSON[Result any](result Result) error {
 	text, err := json.Marshal(result)
 	if err != nil {

@@ -39,7 +39,7 @@ func runRelay(ctx context.Context, command *cli.Command) error {
 	if isTCP && !endpoint.IsOpen() && !command.Bool("allow-open-port") {
 		return usageError(command, errors.New("a TCP port would let anyone use the builder with your rights: listen on unix://PATH, or give --allow-open-port"))
 	}
-	// First, so that a relay is never its own builder.
+	// Connect before listening, so that a relay can never connect to itself.
 	connection, err := endpoint.Connect(ctx)
 	if err != nil {
 		return err

@@ -21,7 +21,7 @@ const (
 		"longest chain. A LAYER is a number, a digest or a stage from `lazylayerd inspect`.\n\n"
 )
 
-// treeFlags go with withRoot.
+// treeFlags returns the flags that withRoot reads.
 func treeFlags() []cli.Flag {
 	return []cli.Flag{
 		&cli.StringFlag{Name: "chain", Usage: "show the chain that ends in `LAYER`"},
@@ -66,8 +66,8 @@ func withRoot(ctx context.Context, command *cli.Command, use func(*images.Root) 
 	})
 }
 
-// printChain writes to standard error, so that the output stays the same for scripts. It stays silent about an image or a
-// file that is shown whole.
+// printChain says which layers are shown. It writes to standard error, so that the output stays the same for scripts.
+// It prints nothing for an image or a file that is shown whole.
 func printChain(chain images.Chain) {
 	if len(chain.Layers) == 0 || chain.Step == "" && chain.OtherChains == 0 {
 		return

@@ -1,4 +1,4 @@
-// Renders the daemon's summaries as a block of HTML, in which GitHub reads no Markdown.
+// Renders the daemon's summaries as a block of HTML, because GitHub does not interpret Markdown inside one.
 
 /** @typedef {{bytes: number, requests: number, waitedSeconds: number}} Cost */
 /** @typedef {Cost & {id: string, way: string, size: number, sentBytes: number}} CacheMount */

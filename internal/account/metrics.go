@@ -9,7 +9,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// No metric has a label per layer: there is no bound to their number.
+// No metric has a per-layer label, because the number of layers is unbounded.
 var (
 	enabledMetric  = prometheus.NewDesc("lazylayer_enabled", "1 if layers can be lazy.", nil, nil)
 	layersMetric   = prometheus.NewDesc("lazylayer_layers_total", "Layers that came to be served in each way.", []string{"way"}, nil)

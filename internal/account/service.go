@@ -1,7 +1,7 @@
-// Package account shows users what the [layer.Table] holds: as the status service, as
-// metrics, and as a summary of each build. It changes nothing there.
+// Package account shows users the contents of the [layer.Table]: through the status service, as metrics, and as a
+// summary of each build. It never changes the table.
 //
-// The JSON of its types is what users parse, and the names of its metrics what they query.
+// Users parse the JSON of its types and query its metrics by name.
 package account
 
 import (
@@ -46,7 +46,7 @@ func AskStatus(ctx context.Context, connection *grpc.ClientConn) (report layer.R
 	return report, err
 }
 
-// SocketIn is where ServeIn listens, for as long as the directory is open.
+// SocketIn returns the path on which ServeIn listens. The path is valid only while stateDir is open.
 func SocketIn(stateDir *os.File) string { return sockets.PathIn(stateDir, socketName) }
 
 // ServeIn offers the service in a state directory that this process has locked.

@@ -18,8 +18,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// Summary says what one build asked of its layers, for a daemon that has exited before
-// anyone can ask for its status. A layer that builds use at the same time counts for each.
+// Summary describes how one build used its layers. It is useful when the daemon exits before anyone can ask for its
+// status. A layer that several builds use at the same time counts for each of them.
 type Summary struct {
 	// Ref is the build's ID in BuildKit's history.
 	Ref       string              `json:"ref"`
@@ -31,7 +31,7 @@ type Summary struct {
 	Total     layer.Cost          `json:"total"`
 	Fallbacks []string            `json:"fallbacks"`
 	Layers    []layer.Status      `json:"layers"`
-	// CacheMounts is left out for a build whose caches have none, and are to get none.
+	// CacheMounts is omitted if the build neither imports nor exports cache mounts.
 	CacheMounts []CacheMount `json:"cacheMounts,omitempty"`
 	// Steps has the RUN steps and the file operations, in the order in which they started.
 	Steps []Step `json:"steps"`
@@ -58,14 +58,14 @@ type Step struct {
 	Result  Result  `json:"result"`
 	Seconds float64 `json:"seconds"`
 	layer.Cost
-	// Cause says why the step was not cached. Only the steps that have such a line in the progress have one.
+	// Cause says why the step was not cached. It is set only if the build's progress also shows a cause for the step.
 	Cause string `json:"cause,omitempty"`
 }
 
-// CacheMount says what one build had of a RUN --mount=type=cache. Its cost is what was fetched of it.
+// CacheMount describes how one build used a RUN --mount=type=cache. Its cost covers the mount's downloads.
 type CacheMount struct {
 	ID string `json:"id"`
-	// From names the cache that it has started from, or been passed on from.
+	// From names the cache that the mount was restored from or carried over from.
 	From  string      `json:"from,omitempty"`
 	Way   layer.State `json:"way"`
 	Files int         `json:"files"`
@@ -75,22 +75,22 @@ type CacheMount struct {
 	SentBytes int64 `json:"sentBytes"`
 }
 
-// Build is what a summary needs to know of one that has ended.
+// Build is what a summary needs to know about a finished build.
 type Build struct {
 	Ref       string
 	Started   time.Time
 	Succeeded bool
-	// Layers are those that its images and caches gave it.
+	// Layers are the layers that the build got from its images and caches.
 	Layers []ocispec.Descriptor
 	// Misses say why cache hits could not be used.
 	Misses      []string
 	CacheMounts []CacheMount
-	// Warnings say what has gone wrong with those.
+	// Warnings describe problems with the cache mounts, and any other warnings of the build.
 	Warnings []string
 }
 
-// BeginSummary notes what layers have cost so far, and returns what sums a build up at its end.
-// It takes the difference in a table that all builds share, so those that overlap count each other's costs.
+// BeginSummary records the layers' current costs, and returns a function that summarizes a build when it ends. That
+// function computes the difference in a table that all builds share, so overlapping builds include each other's costs.
 func BeginSummary(table *layer.Table) (end func(context.Context, Build) Summary) {
 	before := table.Costs()
 	return func(ctx context.Context, build Build) Summary {
@@ -160,9 +160,9 @@ func (s Summary) String() string {
 	return strings.Join(append([]string{line}, s.Fallbacks...), "; ")
 }
 
-// JSON is one line, without its end.
+// JSON returns the summary as one line, without a trailing newline.
 func (s Summary) JSON() []byte {
-	text, _ := json.Marshal(s) // nothing in it can fail
+	text, _ := json.Marshal(s) // these types always marshal
 	return text
 }
 

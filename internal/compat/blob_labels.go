@@ -24,7 +24,7 @@ const (
 // Variants returns the stored blobs that BuildKit has converted a blob from or to, oldest first.
 func Variants(ctx context.Context, store content.InfoProvider, blob digest.Digest) (variants []ocispec.Descriptor) {
 	var stored []content.Info
-	own, _ := store.Info(ctx, blob) // one that is not stored has none
+	own, _ := store.Info(ctx, blob) // a blob that is not stored has no variants
 	for key, value := range own.Labels {
 		if other := digest.Digest(value); strings.HasPrefix(key, variantLabelPrefix) && other != blob {
 			if info, err := store.Info(ctx, other); err == nil {
@@ -61,8 +61,8 @@ func DescriptorLabels(mediaType string, annotations map[string]string) map[strin
 	return all
 }
 
-// AddVariant makes a stored blob another compression of a record's blob. BuildKit then
-// takes it in place of converting that one, counts its size, and prunes it with the record.
+// AddVariant registers a stored blob as another compression of a record's blob. BuildKit then uses the variant instead
+// of converting the record's blob, counts its size, and prunes it with the record.
 func AddVariant(ctx context.Context, store content.Manager, manager leases.Manager, record cache.RefMetadata, variant ocispec.Descriptor) error {
 	if err := holdVariant(ctx, manager, record, variant.Digest); err != nil {
 		return err

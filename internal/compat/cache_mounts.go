@@ -15,8 +15,8 @@ import (
 	"github.com/moby/buildkit/solver"
 )
 
-// CacheMountKey is the value that BuildKit sets on a cache mount's record right after it has made it.
-// It holds the mount's ID and, if the mount starts from something, a colon and that record's ID.
+// CacheMountKey is the key that BuildKit sets on a cache mount's record right after creating it. The value is the
+// mount's ID. If the mount starts from another record, a colon and that record's ID follow.
 const CacheMountKey = "cache-dir"
 
 const (
@@ -29,7 +29,8 @@ func CacheMounts(ctx context.Context, records cache.MetadataStore) ([]cache.RefM
 	return records.Search(ctx, CacheMountKey+":", true)
 }
 
-// CacheMountID is empty once --no-cache has retired the record. parent is the record that it starts from, if any.
+// CacheMountID returns a cache mount's ID, which is empty once --no-cache has retired the record. parent is the record
+// that the mount starts from, if any.
 func CacheMountID(record cache.RefMetadata) (id, parent string) {
 	id, parent = record.GetString(CacheMountKey), record.GetString(parentKey)
 	if parent != "" {
@@ -38,7 +39,8 @@ func CacheMountID(record cache.RefMetadata) (id, parent string) {
 	return id, parent
 }
 
-// IsCacheMount takes the name of an active snapshot, which is the ID of its record.
+// IsCacheMount reports whether an active snapshot belongs to a cache mount. An active snapshot's name is its record's
+// ID.
 func IsCacheMount(store *metadata.Store, snapshot string) bool {
 	item, ok := store.Get(snapshot)
 	return ok && stored[client.UsageRecordType](item, recordTypeKey) == client.UsageRecordTypeCacheMount
@@ -53,8 +55,8 @@ func LastUsed(record cache.RefMetadata) time.Time {
 	return time.Unix(0, nanoseconds).UTC()
 }
 
-// SessionsOf returns the sessions of the builds that have a step, at any later moment too.
-// It takes the bridge that came with the step, which offers no accessor.
+// SessionsOf returns the sessions of the builds that share a step, including builds that join later. It reads a private
+// field of the step's bridge, which offers no accessor.
 func SessionsOf(bridge frontend.FrontendLLBBridge) (sessions session.Group) {
 	if field := reflect.Indirect(reflect.ValueOf(bridge)).FieldByName("builder"); field.IsValid() && field.Type() == reflect.TypeFor[solver.Builder]() {
 		_ = (*(*solver.Builder)(unsafe.Pointer(field.UnsafeAddr()))).InContext(context.Background(), func(_ context.Context, job solver.JobContext) error {

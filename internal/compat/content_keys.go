@@ -1,8 +1,8 @@
 package compat
 
-// BuildKit keeps, with each record, the digests of the files that steps have copied or mounted from it. It lists
-// a path's whole parent unless the path is there already, and hashes each file that is listed without a digest.
-// See TestAssumeAContentKeyComesFromRecordsThatAreGiven.
+// BuildKit keeps, with each record, the digests of the files that steps have copied or mounted from it. If a path is
+// not listed there yet, BuildKit lists the path's whole parent directory. It hashes each file that is listed without a
+// digest. See TestAssumeAContentKeyComesFromRecordsThatAreGiven.
 
 import (
 	"hash"
@@ -19,10 +19,11 @@ import (
 
 const contentHashKey = "buildkit.contenthash.v0"
 
-// FileDigests is a listing of files. With each directory it must have all that is below it.
+// FileDigests is a listing of files. If it includes a directory, it must include everything below that directory.
 type FileDigests struct{ records contenthash.CacheRecords }
 
-// NewFileHash returns the hash of a file without extended attributes, to which its content is yet to be written.
+// NewFileHash returns BuildKit's hash for a file without extended attributes. The caller must write the file's contents
+// to it.
 func NewFileHash(mode fs.FileMode, uid, gid uint32, size int64, target string) (hash.Hash, error) {
 	if mode&fs.ModeSymlink != 0 {
 		mode |= fs.ModePerm
@@ -30,7 +31,7 @@ func NewFileHash(mode fs.FileMode, uid, gid uint32, size int64, target string) (
 	return contenthash.NewFromStat(&fstypes.Stat{Mode: uint32(mode), Uid: uid, Gid: gid, Size: size, Linkname: target})
 }
 
-// Add takes an absolute path, and may be given no digest.
+// Add adds a file to the listing. path must be absolute, and sum may be empty.
 func (d *FileDigests) Add(path string, mode fs.FileMode, target string, sum digest.Digest) {
 	key := strings.ReplaceAll(strings.TrimSuffix(path, "/"), "/", "\x00")
 	record := &contenthash.CacheRecord{Type: contenthash.CacheRecordTypeFile, Digest: sum.String()}
@@ -46,7 +47,7 @@ func (d *FileDigests) Add(path string, mode fs.FileMode, target string, sum dige
 
 var storingDigests sync.Mutex
 
-// Store adds the listing to what BuildKit has of a finalized record.
+// Store merges the listing into BuildKit's saved digests for a finalized record.
 func (d *FileDigests) Store(record cache.RefMetadata) error {
 	storingDigests.Lock()
 	defer storingDigests.Unlock()
@@ -56,7 +57,7 @@ func (d *FileDigests) Store(record cache.RefMetadata) error {
 			return err
 		}
 	}
-	// Of two for one path the later counts, so those without a digest go first.
+	// The last entry for a path wins, so put the entries without a digest first.
 	var all contenthash.CacheRecords
 	for _, hasDigest := range []bool{false, true} {
 		for _, paths := range [][]*contenthash.CacheRecordWithPath{known.Paths, d.records.Paths} {

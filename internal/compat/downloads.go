@@ -15,12 +15,13 @@ const layerDownloadPrefix = "layer-"
 // LayerDownloadRef is the name of the writer with which BuildKit downloads a layer.
 func LayerDownloadRef(blob digest.Digest) string { return layerDownloadPrefix + blob.String() }
 
-// IsLayerDownload tells BuildKit's download of a layer by the name that its writer is given.
+// IsLayerDownload reports whether a writer is BuildKit's download of a layer, judging by the writer's name.
 func IsLayerDownload(writer content.WriterOpts) bool {
 	return strings.HasPrefix(writer.Ref, layerDownloadPrefix) && writer.Desc.Digest != ""
 }
 
-// OpenDownload opens the file that a writer of the worker's store is filling. The store itself shows nothing before the end.
+// OpenDownload opens the file that a writer of the worker's content store is still writing. The store itself exposes a
+// blob only once it is complete.
 func OpenDownload(workerDir, writerRef string) (*os.File, error) {
 	all := filepath.Join(workerDir, "content", "ingest")
 	ingests, err := os.ReadDir(all)

@@ -12,8 +12,8 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
-// ImportedResults is the storage behind an imported cache's keys. Without its optional
-// method, a hit would not bring the steps below it into the local cache.
+// ImportedResults is the storage behind an imported cache's keys. Without the optional LoadWithParents method, a hit
+// would not add the steps below it to the daemon's own cache.
 type ImportedResults interface {
 	solver.CacheResultStorage
 	LoadWithParents(context.Context, solver.CacheResult) (map[string]solver.Result, error)
@@ -41,7 +41,7 @@ func (p ImportedPart) SelectorsFrom(key digest.Digest) (selectors []string) {
 	return selectors
 }
 
-// PartsOf returns what an importer has built its manager from. BuildKit offers no accessor.
+// PartsOf returns the keys and results from which an importer built its manager. BuildKit offers no accessor.
 func PartsOf(manager solver.CacheManager) (parts []ImportedPart) {
 	if combined, ok := privateField[[]solver.CacheManager](manager); ok {
 		for _, part := range combined {
@@ -81,7 +81,7 @@ func privateField[Field any](manager solver.CacheManager) (none Field, ok bool) 
 	return none, false
 }
 
-// FitsCompression is BuildKit's rule for whether an export takes an imported result as it is.
+// FitsCompression reports whether BuildKit would export an imported result without converting it.
 func FitsCompression(chain []ocispec.Descriptor, wanted compression.Config) bool {
 	fits := func(desc ocispec.Descriptor) bool { return compression.IsMediaType(wanted.Type, desc.MediaType) }
 	isWrong := func(desc ocispec.Descriptor) bool { return !fits(desc) }

@@ -52,7 +52,7 @@ type lab struct {
 	options base.WorkerOpt
 	root    string
 	source  contentutil.Buffer
-	// accepts is how many offers are accepted.
+	// accepts is how many offers the snapshotter accepts.
 	accepts int
 	// supplied has the blobs that the differ returns for some records.
 	supplied map[string]ocispec.Descriptor
@@ -176,7 +176,7 @@ const (
 	fileSize = 1 << 20
 )
 
-// layers returns so many gzip layers in the lab's source. Each has one file, which compresses to nearly nothing.
+// layers adds count gzip layers to the lab's source. Each has one file, which compresses to nearly nothing.
 func (l *lab) layers(count int) (chain []ocispec.Descriptor) {
 	for i := range count {
 		archive := harness.Tar(harness.File(fmt.Sprint("file", i), 0o644, bytes.Repeat([]byte{1}, fileSize)))
@@ -193,7 +193,7 @@ func (l *lab) put(store content.Ingester, mediaType string, blob []byte) ocispec
 	return desc
 }
 
-// storeBlob is what we do for a streamed or a completed layer.
+// storeBlob stores a blob, as the daemon does for a streamed or fully downloaded layer.
 func (l *lab) storeBlob(desc ocispec.Descriptor) {
 	l.put(l.worker.ContentStore(), desc.MediaType, must(content.ReadBlob(l.Context(), l.source, desc))(l.T))
 }
@@ -215,7 +215,7 @@ func (l *lab) hit(chain []ocispec.Descriptor) cache.ImmutableRef {
 	return must(l.worker.FromRemote(l.Context(), &solver.Remote{Descriptors: chain, Provider: hintingProvider{l.source}}))(l.T)
 }
 
-// used is a hit whose files a step of these sessions has needed.
+// used loads a chain as a hit, and then requests its files as a step of the given sessions would.
 func (l *lab) used(chain []ocispec.Descriptor, sessions ...string) cache.ImmutableRef {
 	ref := l.hit(chain)
 	require.NoError(l, ref.Extract(l.Context(), session.NewGroup(sessions...)))

@@ -12,7 +12,7 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// A record has a flat lease under its own ID, and may have a second for the other compressions of its blob.
+// A record has a flat lease with the record's ID, and may have a second lease for the other compressions of its blob.
 const (
 	flatLeaseLabel      = "containerd.io/gc.flat"
 	variantsLeaseSuffix = "-variants"
@@ -23,7 +23,7 @@ func HoldBlob(ctx context.Context, manager leases.Manager, record cache.RefMetad
 	return manager.AddResource(ctx, leases.Lease{ID: record.ID()}, contentResource(blob))
 }
 
-// HeldBlobs returns those that go with a record, its own among them.
+// HeldBlobs returns the blobs that a record's lease holds, including the record's own blob.
 func HeldBlobs(ctx context.Context, manager leases.Manager, record Record) (blobs []digest.Digest) {
 	resources, _ := manager.ListResources(ctx, leases.Lease{ID: record.ID}) // it may just have been pruned
 	for _, resource := range resources {
@@ -46,8 +46,8 @@ func contentResource(blob digest.Digest) leases.Resource {
 	return leases.Resource{ID: blob.String(), Type: "content"}
 }
 
-// DropOrphanedLeases lets go of snapshots and blobs that no prune could reach. BuildKit
-// makes a record's lease before the record, and may be killed between the two.
+// DropOrphanedLeases deletes leases that have no record, because no prune would free their snapshots and blobs.
+// BuildKit creates a record's lease before the record, and may be killed in between.
 func DropOrphanedLeases(ctx context.Context, manager leases.Manager, records *metadata.Store) error {
 	held, err := manager.List(ctx)
 	for _, lease := range held {

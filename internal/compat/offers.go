@@ -12,17 +12,17 @@ import (
 
 // SnapshotterName is the only name under which BuildKit offers a snapshotter layers to mount.
 //
-// An offer is a Prepare with the label containerd.io/snapshot.ref. They come lowest layer
-// first. ErrAlreadyExists accepts one. After any other error, BuildKit extracts that layer and all above it.
+// An offer is a Prepare call with the label containerd.io/snapshot.ref. Offers come lowest layer first. Returning
+// ErrAlreadyExists accepts the offer. After any other error, BuildKit extracts that layer and all layers above it.
 const SnapshotterName = "stargz"
 
-// RemoteLabel tells BuildKit that a snapshot depends on its source. BuildKit then sends [Hints]
-// in an Update before each use, and takes the record for lazy even if its blob is stored.
+// RemoteLabel tells BuildKit that a snapshot depends on its source. BuildKit then sends [Hints] in an Update before
+// each use, and treats the record as lazy even if its blob is stored.
 const RemoteLabel = "containerd.io/snapshot/remote"
 
 const hintPrefix = "containerd.io/snapshot/remote/stargz."
 
-// IsOfferKey tells BuildKit's offers from those of containerd. No annotation can forge a key.
+// IsOfferKey reports whether an offer comes from BuildKit rather than containerd. No annotation can forge a key.
 func IsOfferKey(key string) bool { return strings.HasPrefix(path.Base(key), "tmp-") }
 
 // Hints is what BuildKit's labels say of a layer. Any part may be missing.
@@ -31,9 +31,9 @@ type Hints struct {
 	Reference string
 	Blob      digest.Digest
 	TOCDigest digest.Digest
-	// Above lists the blobs that will be offered next, as far as a label has room.
+	// Above lists the blobs that will be offered next, as many as fit in a label.
 	Above []digest.Digest
-	// Sessions are those whose credentials reach the blob, sorted.
+	// Sessions lists, in sorted order, the sessions whose credentials give access to the blob.
 	Sessions []string
 }
 
@@ -48,17 +48,18 @@ func HintsIn(labels map[string]string) Hints {
 	}
 }
 
-// HintLabels are what a handler needs for BuildKit to send Hints of one layer.
+// HintLabels returns the labels that a handler needs so that BuildKit sends Hints for its layer.
 func HintLabels(reference string, blob, tocDigest digest.Digest) map[string]string {
 	return map[string]string{hintPrefix + "reference": reference, hintPrefix + "digest": blob.String(), estargz.TOCJSONDigestAnnotation: tocDigest.String()}
 }
 
-// hint prefers the exact key. That one is BuildKit's own, and hides those that a manifest's annotations can add.
+// hint returns a label's value. It prefers the exact key, which BuildKit sets itself, over the suffixed keys that a
+// manifest's annotations can add.
 func hint(labels map[string]string, key string) string {
 	return cmp.Or(labels[key], cmp.Or(suffixed(labels, key)...))
 }
 
-// suffixed returns the values of a key that BuildKit has ended in an ID.
+// suffixed returns the values of the labels whose name is key plus an ID that BuildKit has appended.
 func suffixed(labels map[string]string, key string) (values []string) {
 	for candidate, value := range labels {
 		if strings.HasPrefix(candidate, key+".") && value != "" {
@@ -79,7 +80,7 @@ func BlobsAbove(list string) (above []digest.Digest) {
 	return above
 }
 
-// ValidDigest is empty for a label that is no digest.
+// ValidDigest parses a digest, and returns "" if text is not a valid digest.
 func ValidDigest(text string) digest.Digest {
 	parsed, err := digest.Parse(text)
 	if err != nil {

@@ -35,9 +35,9 @@ const (
 	snapshotKey     = "cache.snapshot"
 	blobKey         = "cache.blob"
 	layerTypeKey    = "cache.layerType"
-	// blobOnlyKey is set until BuildKit has extracted the layer. Until then it counts only the blob's size.
+	// blobOnlyKey is set until BuildKit has extracted the layer. While it is set, BuildKit counts only the blob's size.
 	blobOnlyKey = "cache.blobonly"
-	// sizeKey saves BuildKit from measuring a record again.
+	// sizeKey caches a record's size, so that BuildKit need not measure it again.
 	sizeKey = "snapshot.size"
 )
 
@@ -46,9 +46,9 @@ type Record struct {
 	ID string
 	// Layer has the diff ID as its only annotation.
 	Layer ocispec.Descriptor
-	// ParentName is the snapshot's name that the parent would have, had it been pulled and not built here.
+	// ParentName is the snapshot name that the parent would have if it had been pulled instead of built here.
 	ParentName string
-	// IsWindows is set for a layer that BuildKit extracts in a way of its own.
+	// IsWindows is set for a Windows layer, which BuildKit extracts differently.
 	IsWindows bool
 	// IsExtracted is set once BuildKit counts the snapshot's files.
 	IsExtracted bool
@@ -77,7 +77,7 @@ func RecordsOf(ctx context.Context, store *metadata.Store, snapshotName string) 
 	return found, err
 }
 
-// RecordsWithBlobs returns all that have one, without their ParentName.
+// RecordsWithBlobs returns all records that have a blob. It leaves their ParentName empty.
 func RecordsWithBlobs(store *metadata.Store) (found []Record, err error) {
 	items, err := store.All()
 	for _, item := range items {
@@ -99,7 +99,7 @@ func recordOf(item *metadata.StorageItem) Record {
 	}
 }
 
-// stored is zero for a key that is missing.
+// stored returns a record's value for key, or the zero value if the key is missing.
 func stored[Value ~string | bool | int64 | []string](item *metadata.StorageItem, key string) (value Value) {
 	if found := item.Get(key); found != nil {
 		_ = found.Unmarshal(&value)
@@ -124,11 +124,12 @@ func MarkExtracted(record cache.RefMetadata) error {
 	return errors.Join(record.ClearValueAndIndex(blobOnlyKey, ""), ForgetSize(record))
 }
 
-// ForgetSize has BuildKit measure a record again.
+// ForgetSize makes BuildKit measure a record again.
 func ForgetSize(record cache.RefMetadata) error { return record.ClearValueAndIndex(sizeKey, "") }
 
-// OpenWith calls open, and once more if BuildKit lacks handlers for lazy blobs of which
-// handlerFor has some. BuildKit looks only at the first set of handlers among the options.
+// OpenWith calls open. If BuildKit reports missing handlers for lazy blobs, it retries with the handlers that
+// handlerFor supplies. It merges them with the caller's handlers, because BuildKit uses only the first set among the
+// options.
 func OpenWith[Ref cache.Ref](options []cache.RefOption, handlerFor func(digest.Digest) *cache.DescHandler, open func(...cache.RefOption) (Ref, error)) (Ref, error) {
 	ref, err := open(options...)
 	missing, _ := errors.AsType[cache.NeedsRemoteProviderError](err)
@@ -158,13 +159,13 @@ func GetWithoutSources(ctx context.Context, records cache.Accessor, id string) (
 		})
 }
 
-// ParentOf returns the record that a layer was made on, or "". It is not ok for a diff of two other records.
+// ParentOf returns the ID of a layer's parent record, or "". ok is false for a diff of two other records.
 func ParentOf(record cache.RefMetadata) (id string, ok bool) {
 	return record.GetString(parentKey), record.GetString(lowerDiffKey) == "" && record.GetString(upperDiffKey) == ""
 }
 
-// RecordsOnSnapshots returns the records that have one of the snapshots, and all that stand on those.
-// It takes the names that the snapshotter below containerd's metadata store has.
+// RecordsOnSnapshots returns the records that use one of the snapshots, and all records built on those. It takes
+// snapshot names as the snapshotter below containerd's metadata store knows them.
 func RecordsOnSnapshots(store *metadata.Store, snapshots []string) ([]string, error) {
 	isNamed := map[string]bool{}
 	for _, name := range snapshots {

@@ -8,12 +8,12 @@ import (
 	"github.com/opencontainers/image-spec/identity"
 )
 
-// IsLayerSnapshot reports whether a snapshot is named after a chain ID. That of a step's result is not.
+// IsLayerSnapshot reports whether a snapshot is named after a chain ID. The snapshot of a step's result is not.
 func IsLayerSnapshot(name string) bool { return chainIDOf(name) != "" }
 
-// IsNamedAfter reports whether a snapshot's name is the chain ID of these claims on that parent,
-// which is empty for a base. A layer's claims are its diff ID and, if it has one, its toc.digest.
-// containerd and BuildKit v0.27.0 take the diff ID alone.
+// IsNamedAfter reports whether a snapshot's name is the chain ID computed from parent and claims. parent is empty for a
+// base layer. A layer's claims are its diff ID and, if it has one, its toc.digest. containerd and BuildKit v0.27.0 use
+// only the diff ID.
 func IsNamedAfter(name, parent string, claims ...digest.Digest) bool {
 	want := identity.ChainID(claims)
 	if parent != "" {

@@ -34,7 +34,7 @@ import (
 
 type solveMark struct{}
 
-// hookedWorker notes what a whole build does with the hooks that we use.
+// hookedWorker records how a whole build calls the hooks that we use.
 type hookedWorker struct {
 	worker.Worker
 	wrappedOps, askedForBlobs, markedLoads, markedExports, sawOptionBelow, sessionsAtExport, sameKeys, foundSteps atomic.Int32
@@ -71,7 +71,7 @@ func (w *hookedWorker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBri
 	return op, err
 }
 
-// wrappedOp gives the lowest step's cache key an option, and has the others look for it.
+// wrappedOp adds an option to the lowest step's cache key, and makes the other steps look for it.
 type wrappedOp struct {
 	solver.Op
 	worker   *hookedWorker

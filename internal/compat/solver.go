@@ -21,7 +21,7 @@ import (
 const (
 	// MaxCacheDocumentSize is BuildKit's limit for a cache's manifest and config.
 	MaxCacheDocumentSize = 1 << 20
-	// CreatedAtAnnotation gives an imported layer's record its time.
+	// CreatedAtAnnotation sets the creation time of an imported layer's record.
 	CreatedAtAnnotation = "buildkit/createdat"
 	// SourceRefAnnotation names the image or the cache that a descriptor is from. A push can mount a lazy blob from there.
 	SourceRefAnnotation = "containerd.io/distribution.source.ref"
@@ -34,38 +34,39 @@ type Worker interface {
 	GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error)
 }
 
-// HintingProvider has the optional method without which the offers of an imported cache carry no [Hints].
+// HintingProvider has the optional method that BuildKit needs to send [Hints] with an imported cache's offers.
 type HintingProvider interface {
 	content.Provider
 	SnapshotLabels(chain []ocispec.Descriptor, i int) map[string]string
 }
 
-// InlineExporter has the method by which BuildKit tells an inline cache from the others. It takes
-// the image's layers as blobs or as diff IDs.
+// InlineExporter has the method by which BuildKit recognizes an inline cache. The method accepts the image's layers as
+// blob digests or as diff IDs.
 type InlineExporter interface {
 	remotecache.Exporter
 	ExportForLayers(ctx context.Context, layers []digest.Digest) ([]byte, error)
 }
 
-// RootRecordDigest is what a cache stores for a key without inputs. Such a record is
-// written and read like any other, though no step asks for it.
+// RootRecordDigest returns the digest under which a cache stores a key without inputs. BuildKit exports and imports
+// such a record like any other, even if no step asks for it.
 func RootRecordDigest(key digest.Digest) digest.Digest { return digest.FromString(key.String() + "@0") }
 
-// ImageLayerHandler returns what an image's cache key came with for one of its layers, or nil.
-// The handler's annotations have the diff ID.
+// ImageLayerHandler returns a layer's handler from the options of its image's cache key, or nil. The handler's
+// annotations include the diff ID.
 func ImageLayerHandler(options solver.CacheOpts, blob digest.Digest) *cache.DescHandler {
 	handler, _ := options[cache.DescHandlerKey(blob)].(*cache.DescHandler)
 	return handler
 }
 
-// CanWrapOp reports whether a step's op may be replaced by a wrapper. Provenance asserts the types of the others.
+// CanWrapOp reports whether a step's op may be replaced by a wrapper. Only file operations may, because BuildKit's
+// provenance code uses type assertions on the other ops.
 func CanWrapOp(v solver.Vertex) bool {
 	definition, _ := v.Sys().(*pb.Op)
 	return definition.GetFile() != nil
 }
 
-// WithLazyBlobs mends the variants that follow the first remote. BuildKit looks for
-// their blobs in its store alone, and drops the step from a cache if one is lazy.
+// WithLazyBlobs lets the variants after the first remote read the first remote's blobs. BuildKit looks for a variant's
+// blobs only in its content store, and drops the step from a cache if one of them is lazy.
 func WithLazyBlobs(remotes []*solver.Remote, err error) ([]*solver.Remote, error) {
 	for i := 1; i < len(remotes); i++ {
 		provider := contentutil.NewMultiProvider(remotes[i].Provider)
@@ -77,7 +78,8 @@ func WithLazyBlobs(remotes []*solver.Remote, err error) ([]*solver.Remote, error
 	return remotes, err
 }
 
-// ReleaseFailedStep lets go of the refs that an op's error holds for debugging. It is for an error that the solver will not see.
+// ReleaseFailedStep releases the refs that an op's error holds for debugging. Call it for an error that is not returned
+// to the solver.
 func ReleaseFailedStep(err error) {
 	if failed, ok := errors.AsType[*errdefs.ExecError](err); ok {
 		_ = failed.Release()

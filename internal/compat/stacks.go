@@ -10,7 +10,7 @@ import (
 	"github.com/opencontainers/image-spec/identity"
 )
 
-// Stack is what BuildKit finds the record of a chain of layers by. The zero Stack has no layers.
+// Stack is the key by which BuildKit finds the record of a chain of layers. The zero Stack has no layers.
 type Stack struct{ blobChainID, chainID digest.Digest }
 
 // With returns the stack that has one more layer. tocDigest is empty for a layer that was made
@@ -26,8 +26,8 @@ func chainOf(lower, upper digest.Digest) digest.Digest {
 	return identity.ChainID([]digest.Digest{lower, upper})
 }
 
-// HasRecord reports whether BuildKit would hand out a record that it has already, which may be a merge.
+// HasRecord reports whether BuildKit would reuse an existing record for the stack. That record may be a merge.
 func (s Stack) HasRecord(ctx context.Context, records cache.MetadataStore) bool {
-	found, _ := records.Search(ctx, blobChainIndex+s.blobChainID.String(), false) // BuildKit then makes a new one
+	found, _ := records.Search(ctx, blobChainIndex+s.blobChainID.String(), false) // after an error, BuildKit makes a new record
 	return slices.ContainsFunc(found, func(record cache.RefMetadata) bool { return record.GetString(chainKey) == s.chainID.String() })
 }

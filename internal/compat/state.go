@@ -19,13 +19,14 @@ func WorkerDir(root, snapshotterName string) string {
 	return filepath.Join(root, "runc-"+snapshotterName)
 }
 
-// BundlesDir has a directory for each running step, which is named after its container.
+// BundlesDir returns the directory that has a subdirectory for each running step, named after the step's container.
 func BundlesDir(workerDir string) string { return filepath.Join(workerDir, "executor") }
 
 // Database runs a function in a writable transaction, and rolls back on error.
 type Database func(func(*bolt.Tx) error) error
 
-// Databases returns those that the OCI worker writes to for each layer: BuildKit's records, and containerd's.
+// Databases returns the two databases that the OCI worker writes to for each layer: BuildKit's records and
+// containerd's.
 func Databases(options base.WorkerOpt) []Database {
 	return []Database{options.MetadataStore.DB().Update, options.ContentMetadata.(db.Transactor).Update}
 }
@@ -36,11 +37,13 @@ func IsPooled(mounts []mount.Mount, poolDir string) bool {
 	return len(mounts) == 1 && filepath.Dir(mounts[0].Source) == poolDir
 }
 
-// VolatileAfterWorkDir is to be appended to an overlay's workdir option. BuildKit would remove an option of
-// that name, and its differ would not know it. It drops workdir from a mount that it makes read-only.
+// VolatileAfterWorkDir makes an overlay volatile when it is appended to the workdir option. BuildKit would remove a
+// separate volatile option, and its differ would not recognize it. When BuildKit makes a mount read-only, it drops
+// workdir together with this suffix.
 const VolatileAfterWorkDir = ",volatile"
 
-// MountsOf returns a ref's read-only mounts, without making them. The top layer of an overlay is its first lower directory.
+// MountsOf returns a ref's read-only mounts, without mounting them. The top layer of an overlay is its first lower
+// directory.
 func MountsOf(ctx context.Context, ref cache.ImmutableRef, group session.Group) (_ []mount.Mount, release func(), _ error) {
 	mountable, err := ref.Mount(ctx, true, group)
 	if err != nil {

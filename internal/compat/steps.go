@@ -18,19 +18,19 @@ type Selector struct {
 	Path string
 	// FollowsLink is set if a symlink at Path stands for its target.
 	FollowsLink bool
-	// With any of these, BuildKit lists the whole input.
+	// If any of these is set, BuildKit lists the whole input.
 	HasWildcard      bool
 	Include, Exclude []string
 }
 
-// Input is one of a step's.
+// Input describes how a step uses one of its inputs.
 type Input struct {
 	Step digest.Digest
 	// IsBase is set if the step's first result has the input's layers below its own.
 	IsBase bool
 	// IsMounted is set if the step reads the input, and does not merely pass its layers on.
 	IsMounted bool
-	// Selected is what the step copies or mounts of it.
+	// Selected lists the files that the step copies or mounts from the input.
 	Selected []Selector
 }
 
@@ -70,21 +70,21 @@ func isKeyedByContent(m *pb.Mount, selector string) bool {
 	return m.Output == int64(pb.SkipOutput) || m.Readonly || selector == pb.RootMount
 }
 
-// IsStepsRoot reports whether a record that was made with ctx is what a RUN or a file operation writes its layer to.
+// IsStepsRoot reports whether a RUN or a file operation writes its layer to record, which was created with ctx.
 func IsStepsRoot(ctx context.Context, record cache.RefMetadata) bool {
 	return ctx.Value(stepKey{}) != nil || strings.HasPrefix(record.GetDescription(), "mount / from exec ")
 }
 
 // DirectoryCopy is a file operation that does nothing but copy a whole directory's contents, with their modes and times.
 type DirectoryCopy struct {
-	// Source and Base are inputs. Base is negative for scratch.
+	// Source and Base are indexes into the step's inputs. Base is negative for scratch.
 	Source, Base int
 	Dest         string
-	// SetsOwner is set if all files get the same.
+	// SetsOwner is set if the copy gives all files the same owner.
 	SetsOwner bool
 }
 
-// DirectoryCopyOf does not know whether the source is a directory.
+// DirectoryCopyOf describes v if it is a DirectoryCopy. It cannot check that the source is a directory.
 func DirectoryCopyOf(v solver.Vertex) (_ DirectoryCopy, ok bool) {
 	definition, _ := v.Sys().(*pb.Op)
 	actions := definition.GetFile().GetActions()

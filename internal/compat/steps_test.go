@@ -34,7 +34,7 @@ func (l *lab) step(parent cache.ImmutableRef) cache.ImmutableRef {
 	return ref
 }
 
-// givingUp fails BuildKit's overlay differ.
+// givingUp makes BuildKit's overlay differ fail.
 type givingUp struct{ compression.Type }
 
 func (givingUp) NeedsComputeDiffBySelf(compression.Config) bool { return false }

@@ -8,10 +8,10 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 )
 
-// FillEmptyTraceAttributes gives a value to each attribute that lacks one. BuildKit v0.35.1 panics
-// on those, and every step can send traces. Remove this once its test says that BuildKit does not.
+// FillEmptyTraceAttributes gives a value to each attribute that lacks one. BuildKit v0.35.1 panics on such attributes,
+// and every step can send traces. Remove this once its test shows that BuildKit no longer panics.
 func FillEmptyTraceAttributes(request *collector.ExportTraceServiceRequest) {
-	_ = protorange.Range(request.ProtoReflect(), func(path protopath.Values) error { // only the function could fail it
+	_ = protorange.Range(request.ProtoReflect(), func(path protopath.Values) error { // only the callback can fail
 		if message, ok := path.Index(-1).Value.Interface().(protoreflect.Message); ok {
 			if attribute, ok := message.Interface().(*commonpb.KeyValue); ok && attribute.GetValue() == nil {
 				attribute.Value = &commonpb.AnyValue{}

@@ -5,8 +5,8 @@ import (
 	"reflect"
 )
 
-// TransportOf finds the transport inside the wrappers of BuildKit's registry clients, which
-// offer no accessor. If it returns nil, only speed is lost.
+// TransportOf finds the transport inside the wrappers of BuildKit's registry clients, which offer no accessor. A nil
+// result affects only performance.
 func TransportOf(client *http.Client) *http.Transport {
 	if client == nil {
 		return nil

@@ -20,7 +20,8 @@ func BuildKitVersion() string {
 	return version.Version
 }
 
-// AdoptBuildKitVersion tells clients the release. BuildKit's own release builds set this with the linker.
+// AdoptBuildKitVersion sets the BuildKit version that clients see. BuildKit's own release builds set it with the
+// linker.
 func AdoptBuildKitVersion() {
 	version.Version, apicaps.ExportedProduct = BuildKitVersion(), "buildkit"
 	stack.SetVersionInfo(version.Version, version.Revision)

@@ -73,7 +73,7 @@ func ExportFlags(ref, attributes string) []string {
 	return []string{"--export-cache", "type=registry,ref=" + ref + ",mode=max," + attributes}
 }
 
-// CacheFlags imports and exports one.
+// CacheFlags imports and exports one registry cache.
 func CacheFlags(ref, attributes string) []string {
 	return append(ImportFlags(ref), ExportFlags(ref, attributes)...)
 }
@@ -101,7 +101,7 @@ func (b Build) Runs() (cached, executed int) {
 // Extracted reports whether BuildKit unpacked any layer.
 func (b Build) Extracted() bool { return strings.Contains(b.Progress, " extracting sha256:") }
 
-// Printed reports whether a step wrote this very line.
+// Printed reports whether a step wrote exactly this line.
 func (b Build) Printed(line string) bool {
 	return regexp.MustCompile(`(?m)^#\d+ \d+\.\d+ ` + regexp.QuoteMeta(line) + `$`).MatchString(b.Progress)
 }

@@ -19,7 +19,7 @@ import (
 	"google.golang.org/grpc"
 )
 
-// Daemon is what exists before the worker does.
+// Daemon holds the parts of the daemon that are created before the worker.
 type Daemon struct {
 	Config   *config.Config
 	Sessions *session.Manager
@@ -49,11 +49,11 @@ func newDaemon(cfg *config.Config, t *telemetry, started *Closers) (d *Daemon, e
 	return d, err
 }
 
-// Extension is all that differs from buildkitd.
+// Extension supplies everything in which this daemon differs from buildkitd.
 type Extension interface {
-	// Worker is the daemon's only one.
+	// Worker returns the daemon's only worker.
 	Worker() worker.Worker
-	// RegistryHosts is what pulls and pushes go through.
+	// RegistryHosts returns the hosts that pulls and pushes use.
 	RegistryHosts() docker.RegistryHosts
 	// DatabaseDir is where the cache keys and the build history are kept.
 	DatabaseDir() string
@@ -64,7 +64,7 @@ type Extension interface {
 	// WrapCache wraps each cache backend that has both an importer and an exporter.
 	WrapCache(cacheType string, importer remotecache.ResolveCacheImporterFunc, exporter remotecache.ResolveCacheExporterFunc) (
 		remotecache.ResolveCacheImporterFunc, remotecache.ResolveCacheExporterFunc)
-	// WrapInlineCache wraps the one that has only an exporter.
+	// WrapInlineCache wraps the inline backend, which has only an exporter.
 	WrapInlineCache(remotecache.ResolveCacheExporterFunc) remotecache.ResolveCacheExporterFunc
 
 	// Register adds gRPC services. The interceptors see errors before they are turned into statuses.

@@ -15,17 +15,17 @@ import (
 type InspectedMount struct {
 	ID    string           `json:"id"`
 	Start cachemount.Start `json:"start,omitzero"`
-	// Files and Size are what a step finds in it.
+	// Files and Size describe the mount's contents as a step sees them.
 	Files int   `json:"files"`
 	Size  int64 `json:"size"`
-	// StoredSize is that of its Blobs: the listing, and then the packs.
+	// StoredSize is the total size of Blobs, which holds the listing and then the packs.
 	StoredSize int64           `json:"storedSize"`
 	Blobs      []digest.Digest `json:"blobs"`
-	// Used is when a step last opened it.
+	// Used is when a step last opened the mount.
 	Used time.Time `json:"used"`
 }
 
-// inspectMounts fetches only their table.
+// inspectMounts describes a cache's mounts. It downloads only the table of mounts.
 func inspectMounts(ctx context.Context, layers []layer) (found []InspectedMount, _ error) {
 	for _, l := range layers {
 		if l.Annotations[manifests.CacheMountAnnotation] != cachemount.TableRole {

@@ -22,15 +22,14 @@ import (
 type ConvertOptions struct {
 	// Level is the zstd level; zero means index.DefaultLevel.
 	Level int
-	// ForStargz gives an image's layers the annotation that stargz-snapshotter and
-	// unmodified BuildKit read, and not podman's. A cache's always get that one.
+	// ForStargz gives an image's layers the annotation that stargz-snapshotter and unmodified BuildKit read, instead of
+	// podman's. A cache's layers always get the stargz annotation.
 	ForStargz bool
 	Progress  *Progress
 }
 
-// Convert rewrites a layer file as another, or an image or a cache as
-// another, with every layer as zstd:chunked and no diff ID changed.
-// dest appears whole or not at all. It returns the digest of what dest names.
+// Convert rewrites a layer file, an image or a cache with every layer as zstd:chunked, without changing any diff ID.
+// dest is written completely or not at all. Convert returns the digest of the result.
 func Convert(ctx context.Context, source, dest string, options ConvertOptions) (digest.Digest, error) {
 	if options.Level == 0 {
 		options.Level = index.DefaultLevel
@@ -95,13 +94,13 @@ func convertLayer(dest io.Writer, source io.Reader, level int) (convertedLayer, 
 	} else if err != nil {
 		return convertedLayer{}, err
 	}
-	_, err = io.Copy(io.Discard, source) // its last Read is the one that verifies it
+	_, err = io.Copy(io.Discard, source) // the source is verified only when it is read to the end
 	return convertedLayer{blob: blob.Digest(), diffID: diffID.Digest(), index: ref}, err
 }
 
 var errNoLayer = errors.New("it is not a layer: a tar, plain or compressed with gzip or zstd")
 
-// checkTarLength lets a tar of no bytes pass, which extracts to nothing.
+// checkTarLength rejects a tar that is shorter than one block. It accepts an empty tar, which extracts to nothing.
 func checkTarLength(tar *bufio.Reader) error {
 	const blockSize = 512
 	switch start, err := tar.Peek(blockSize); {

@@ -18,10 +18,10 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/scratch"
 )
 
-// parallelLayers keeps the cores busy while other layers are on the wire.
+// parallelLayers keeps the cores busy while other layers are being transferred.
 const parallelLayers = 3
 
-// findEarlierLayers lets a conversion that is run again pass over the layers of the last.
+// findEarlierLayers lists the layers already at the destination, so that a repeated conversion can skip them.
 func (c *conversion) findEarlierLayers(ctx context.Context) {
 	c.earlier = map[digest.Digest]ocispec.Descriptor{}
 	layers, _ := stores.Layers(ctx, c.to, nil) // usually there is no such tag yet
@@ -32,7 +32,7 @@ func (c *conversion) findEarlierLayers(ctx context.Context) {
 	}
 }
 
-// layer takes an empty diffID if the manifest gives none.
+// layer converts one layer. diffID is empty if the manifest gives none.
 func (c *conversion) layer(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, inCache bool) (ocispec.Descriptor, error) {
 	if chunked.IsOriginal(desc) || manifests.IsOfCacheMount(desc) {
 		return desc, c.copyBlob(ctx, desc)
@@ -47,7 +47,7 @@ func (c *conversion) layer(ctx context.Context, desc ocispec.Descriptor, diffID 
 	}
 	result := chunked.Announce(desc, converted.annotations)
 	if converted.blob != desc.Digest {
-		delete(result.Annotations, chunked.ProfileAnnotation) // it counts the old blob's chunks
+		delete(result.Annotations, chunked.ProfileAnnotation) // the profile refers to the old blob's chunks
 	}
 	return ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: converted.blob, Size: converted.index.BlobSize, Annotations: result.Annotations}, nil
 }
@@ -68,7 +68,8 @@ func (c *conversion) storeLayer(ctx context.Context, desc ocispec.Descriptor, di
 	return c.rewriteLayer(ctx, desc, forStargz)
 }
 
-// alreadyConverted recognizes a blob of ours. Another tool's is written again, for the compact table.
+// alreadyConverted recognizes a blob that we wrote. Another tool's blob is converted again, so that it gets the compact
+// table.
 func alreadyConverted(ctx context.Context, store stores.Store, desc ocispec.Descriptor, diffID digest.Digest, inCache, forStargz bool) (convertedLayer, bool) {
 	if !chunked.Is(desc) {
 		return convertedLayer{}, false
@@ -80,7 +81,7 @@ func alreadyConverted(ctx context.Context, store stores.Store, desc ocispec.Desc
 		return convertedLayer{}, false
 	}
 	if !inCache {
-		if sharesFrames, err := index.SharesFrames(blob, desc.Size); sharesFrames || err != nil { // other tools could not use that
+		if sharesFrames, err := index.SharesFrames(blob, desc.Size); sharesFrames || err != nil { // other tools cannot use shared frames
 			return convertedLayer{}, false
 		}
 	}
@@ -98,7 +99,7 @@ func annotationsFor(blob io.ReaderAt, ref index.Ref, forStargz bool) (map[string
 	return chunked.PodmanAnnotations(blob, ref)
 }
 
-// rewriteLayer goes through a file, because storing a blob starts with its digest.
+// rewriteLayer converts a layer into a temporary file first, because storing a blob needs its digest up front.
 func (c *conversion) rewriteLayer(ctx context.Context, desc ocispec.Descriptor, forStargz bool) (convertedLayer, error) {
 	body, err := stores.ReadWhole(ctx, c.from.Source(desc), desc)
 	if err != nil {

@@ -29,15 +29,15 @@ type conversion struct {
 	from, to stores.Store
 	options  ConvertOptions
 
-	// earlier has the layers that dest's tag named before, by diff ID.
+	// earlier holds, by diff ID, the layers that dest's tag pointed to before this conversion.
 	earlier   map[digest.Digest]ocispec.Descriptor
 	slots     *semaphore.Weighted
 	blobs     syncmap.Map[digest.Digest, func() (convertedLayer, error)] // so that each is done once
-	renamed   syncmap.Map[digest.Digest, ocispec.Descriptor]             // what takes its place
+	renamed   syncmap.Map[digest.Digest, ocispec.Descriptor]             // new descriptors, by old digest
 	manifests atomic.Int64
 }
 
-// document keeps the fields of a manifest or a config that we do not know.
+// document is a manifest or a config as raw JSON fields, so that unknown fields are preserved.
 type document map[string]json.RawMessage
 
 func (d document) set(key string, value any) (err error) {
@@ -72,7 +72,8 @@ func convertManifests(ctx context.Context, source, dest string, options ConvertO
 	return converted.Digest, c.to.Tag(ctx, converted, text)
 }
 
-// settleTag gives a layout without a tag that of the source layout, so that one converts in place.
+// settleTag checks and completes the destination's tag. A layout without a tag gets the source layout's tag, so that a
+// layout can be converted in place.
 func (c *conversion) settleTag() error {
 	switch to := c.to.(type) {
 	case *stores.Repository:
@@ -88,8 +89,8 @@ func (c *conversion) settleTag() error {
 	return nil
 }
 
-// manifest stores all that a manifest lists, and returns its new text. That has OCI
-// media types, since Docker's have no standard one for zstd.
+// manifest stores everything that a manifest lists, and returns the new manifest. The new manifest uses OCI media
+// types, because Docker has no standard media type for zstd.
 func (c *conversion) manifest(ctx context.Context, desc ocispec.Descriptor) (ocispec.Descriptor, []byte, error) {
 	if c.manifests.Add(1) > stores.MaxManifests {
 		return desc, nil, fmt.Errorf("%s has more than %d manifests", c.from, stores.MaxManifests)
@@ -146,7 +147,8 @@ func (c *conversion) image(ctx context.Context, m *manifests.Manifest, fields do
 	return errors.Join(fields.set("layers", children[:len(m.Layers)]), fields.set("config", children[len(m.Layers)]))
 }
 
-// children does a cache's config and attestations last: they name their siblings by digest.
+// children converts a manifest's children. A cache's config and attestations go last, because they refer to their
+// siblings by digest.
 func (c *conversion) children(ctx context.Context, before []ocispec.Descriptor, diffIDs []digest.Digest, inCache bool) ([]ocispec.Descriptor, error) {
 	after := slices.Clone(before)
 	for _, last := range []bool{false, true} {

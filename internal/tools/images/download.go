@@ -20,7 +20,7 @@ import (
 // openedLayer is a layer whose files can be read.
 type openedLayer struct {
 	*fs.Layer
-	// rewritten is the blob that it reads, if that was made here.
+	// rewritten is the temporary blob behind the layer, if the tar had to be rewritten.
 	rewritten *os.File
 }
 
@@ -34,7 +34,8 @@ func (l openedLayer) close() (err error) {
 	return err
 }
 
-// download reads a layer whole, into a temporary file. The blob goes into one too, since it may be needed twice.
+// download reads a whole layer into a temporary file. It also saves the blob to a second file, because it may have to
+// read the blob twice.
 func (l layer) download(ctx context.Context, cache *fetch.Cache, progress *Progress) (opened openedLayer, err error) {
 	progress.expect(l.Size)
 	spool, err := scratch.File("")
@@ -70,8 +71,8 @@ func (l layer) stream(blob io.Reader) (*fs.Layer, error) {
 	return streamed, nil
 }
 
-// rewrite is for a tar that cannot be read in place, as one with a sparse file. It writes
-// another that extracts to the same files, and compresses it, so that holes take no room.
+// rewrite handles a tar that cannot be read in place, such as a tar with a sparse file. It writes a new tar that
+// extracts to the same files, and compresses it so that holes take no space.
 func (l layer) rewrite(ctx context.Context, blob io.Reader, cache *fetch.Cache) (opened openedLayer, err error) {
 	if opened.rewritten, err = scratch.File(""); err != nil {
 		return opened, err
@@ -127,7 +128,7 @@ func plainHeader(header *tar.Header) *tar.Header {
 	if header.Typeflag == tar.TypeXGlobalHeader {
 		return &tar.Header{Typeflag: header.Typeflag, Name: header.Name}
 	}
-	owner := func(id int) int { // chown takes 32 bits, and all of them set mean no change
+	owner := func(id int) int { // chown takes 32 bits, and all ones means "no change"
 		return int(uint32(id) % math.MaxUint32)
 	}
 	plain := &tar.Header{

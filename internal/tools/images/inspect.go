@@ -17,7 +17,7 @@ import (
 
 // Inspected says whether a layer can be mounted lazily.
 type Inspected struct {
-	// Number starts at 1. Parent is that of the layer below, or 0.
+	// Number starts at 1. Parent is the number of the layer below, or 0.
 	Number   int           `json:"number"`
 	Parent   int           `json:"parent"`
 	Digest   digest.Digest `json:"digest,omitempty"`
@@ -27,11 +27,11 @@ type Inspected struct {
 	// Format is an [index.Format], or "gzip", "zstd" or "tar" if there is no usable index.
 	Format  string `json:"format"`
 	Entries int    `json:"entries,omitempty"`
-	// Lazy is set if both a rootless daemon and one of root's would mount it.
+	// Lazy is set if the daemon would mount the layer both when rootless and as root.
 	Lazy         bool `json:"lazy"`
 	LazyRootless bool `json:"lazyRootless"`
 	LazyAsRoot   bool `json:"lazyAsRoot"`
-	// Reason says why not.
+	// Reason says why the layer is not lazy.
 	Reason string `json:"reason,omitempty"`
 	// IsOriginal is set for a blob that a cache keeps only for image outputs.
 	IsOriginal bool `json:"original,omitempty"`
@@ -48,8 +48,8 @@ type Inspection struct {
 	Sizes Sizes           `json:"sizes"`
 }
 
-// Inspect fetches and verifies the index of each layer. It downloads a layer without one only
-// if the answer for a layer above depends on it. An empty platform means every image of an index.
+// Inspect downloads and verifies the index of each layer. It downloads a layer without an index only if the answer for
+// a higher layer depends on it. An empty platform means every image of an image index.
 func Inspect(ctx context.Context, source, platform string, progress *Progress) (Inspection, error) {
 	listed, err := list(ctx, source, platform)
 	if err != nil {
@@ -91,7 +91,7 @@ type inspection struct {
 	downloads map[int]download
 }
 
-// download is a layer whose entries are known, but whose files are gone.
+// download is a downloaded layer whose entries are still known, but whose temporary files have been deleted.
 type download struct {
 	layer *fs.Layer
 	err   error
@@ -112,7 +112,7 @@ func (x *inspection) open(ctx context.Context, i int) (err error) {
 		found.Reason = "it has no index, so it is downloaded whole; `lazylayerd convert` adds one"
 		return nil
 	}
-	// No chunk is read, so there need be no cache.
+	// No chunk is read, so no chunk cache is needed.
 	x.opened[i], err = fs.OpenLayer(ctx, l.name, l.source, l.index, nil)
 	if errors.Is(err, index.ErrUnsupported) || errors.Is(err, index.ErrCorrupt) {
 		found.Reason, err = l.reasonFrom(err), nil
@@ -127,7 +127,7 @@ func (l layer) reasonFrom(err error) string {
 	return strings.TrimPrefix(strings.TrimPrefix(err.Error(), "layer "+l.name+": "), index.ErrUnsupported.Error()+": ")
 }
 
-// listed returns a layer for its entries alone.
+// listed returns a layer that is only good for listing its entries.
 func (x *inspection) listed(ctx context.Context, i int) (*fs.Layer, error) {
 	if x.opened[i] != nil {
 		return x.opened[i], nil
@@ -139,7 +139,7 @@ func (x *inspection) listed(ctx context.Context, i int) (*fs.Layer, error) {
 	return x.downloads[i].layer, x.downloads[i].err
 }
 
-// whyNeverMounted names what leaves a layer to BuildKit, with all those above it.
+// whyNeverMounted returns why BuildKit itself would extract a layer and all layers above it, or "".
 func (x *inspection) whyNeverMounted(top int) string {
 	if strings.HasPrefix(x.layers[top].ImagePlatform, "windows/") {
 		return "it belongs to a Windows image"

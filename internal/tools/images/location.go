@@ -1,10 +1,9 @@
-// Package images converts, opens and examines what the command line names: a layer
-// file, or an image or a BuildKit cache in a registry or an OCI layout (oci:DIR[:TAG]). The text that a pipeline
-// gives to BuildKit, such as type=registry,ref=..., works too.
-// Credentials come from the Docker configuration and its helpers.
+// Package images converts, opens and examines what the command line names: a layer file, or an image or a BuildKit
+// cache in a registry or an OCI layout (oci:DIR[:TAG]). The text that a pipeline gives to BuildKit, such as
+// type=registry,ref=..., works too. Credentials come from the Docker configuration and its helpers.
 //
-// A layer file is trusted as a whole: no manifest vouches for its index. A layer without
-// an index is downloaded into $TMPDIR.
+// A layer file is trusted as a whole, because there is no manifest to verify its index against. A layer without an
+// index is downloaded into $TMPDIR.
 package images
 
 import (
@@ -28,8 +27,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/stores"
 )
 
-// isFile tells a layer file's path from a registry reference. What looks like a
-// path counts as one even if it is missing, so that a typo is not sent to a registry.
+// isFile reports whether location is a layer file rather than a registry reference. Anything that looks like a path
+// counts as a file even if it is missing, so that a typo is not sent to a registry.
 func isFile(location string) bool {
 	if strings.HasPrefix(location, stores.LayoutPrefix) {
 		return false
@@ -72,7 +71,7 @@ func openLayerFile(path string) (*os.File, int64, error) {
 	info, err := file.Stat()
 	if err == nil && info.IsDir() {
 		err = fmt.Errorf("%s is a directory, not a layer; if it is an OCI layout, write oci:%[1]s", path)
-	} else if err == nil && info.Size() == 0 { // with no digest to say so, more likely a failed download than an empty layer
+	} else if err == nil && info.Size() == 0 { // more likely a failed download than an empty layer
 		err = fmt.Errorf("%s: %w", path, errNoLayer)
 	}
 	if err != nil {
@@ -81,7 +80,7 @@ func openLayerFile(path string) (*os.File, int64, error) {
 	return file, info.Size(), nil
 }
 
-// layer is one of a location's. A file has neither a digest nor a diff ID.
+// layer is one layer of a location. A layer file has neither a digest nor a diff ID.
 type layer struct {
 	stores.Layer
 	number int // starts at 1
@@ -101,7 +100,7 @@ type contents struct {
 	stepList string
 }
 
-// list takes every image of an index if platform is empty.
+// list returns a location's contents. If platform is empty, it includes every image of an image index.
 func list(ctx context.Context, location, platform string) (found contents, err error) {
 	if found.name, err = fromPipelineText(location); err != nil {
 		return found, err

@@ -25,7 +25,7 @@ const parallelRequests = 16
 type OpenOptions struct {
 	// Platform chooses an index's image; empty means this machine's.
 	Platform string
-	// Top is the layer that the chain ends in; empty means that of the longest.
+	// Top is the layer that the chain ends in. Empty selects the longest chain.
 	Top string
 	// Alone leaves out the layers below Top.
 	Alone    bool
@@ -38,7 +38,7 @@ type Chain struct {
 	Layers []int `json:"layers"`
 	// Step names the step that made the top layer, if that is known.
 	Step string `json:"step,omitempty"`
-	// OtherChains counts the other layers on which no layer lies, such as the ends of other stages.
+	// OtherChains counts the other layers that have no layer above them, such as the ends of other stages.
 	OtherChains int `json:"otherChains"`
 }
 
@@ -77,7 +77,7 @@ func (r *Root) Close() (err error) {
 // Open fetches the indexes of a chain of layers. File contents come later, through
 // cache. A layer without a usable index is downloaded, into a temporary file.
 func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOptions) (*Root, error) {
-	if options.Top == "" { // else the numbers must be those of Inspect
+	if options.Top == "" { // with Top, keep every platform so that layer numbers match Inspect's
 		options.Platform = cmp.Or(options.Platform, platforms.DefaultString())
 	}
 	listed, err := list(ctx, source, options.Platform)
@@ -95,7 +95,7 @@ func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOp
 	for i, l := range chain {
 		group.Go(func() (err error) {
 			root.layers[i].Layer, err = fs.OpenLayer(ctx, l.name, l.source, l.index, cache)
-			// A build does without a corrupt index too, if the blob matches its digest.
+			// Like a build, ignore a corrupt index if the blob matches its digest.
 			if errors.Is(err, index.ErrUnsupported) || errors.Is(err, index.ErrCorrupt) && l.Digest != "" {
 				root.layers[i], err = l.download(ctx, cache, options.Progress)
 			}

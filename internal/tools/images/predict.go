@@ -11,7 +11,7 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// prediction stacks layers as a daemon would, which can refuse one that has a sound index.
+// prediction stacks layers as a daemon would, because a daemon can refuse a layer even if its index is valid.
 type prediction struct {
 	*inspection
 	rootless bool
@@ -19,7 +19,7 @@ type prediction struct {
 }
 
 type stacked struct {
-	// tree is what the layers above stand on. It is nil if the layer cannot even be extracted.
+	// tree is the base for the layers above. It is nil if the layer cannot even be extracted.
 	tree    *fs.Tree
 	refusal error
 }
@@ -68,8 +68,8 @@ func (f failureBelow) Error() string {
 	return fmt.Sprintf("layer %d, below it, cannot be read: %s", f.number, f.reason)
 }
 
-// standsAlone reports whether the layers below cannot get a layer refused: it lists each directory
-// before what is in it, and has the target of each hard link. The layers that BuildKit writes do.
+// standsAlone reports whether the daemon's decision on a layer is independent of the layers below. That holds if the
+// layer lists each directory before its contents, and contains the target of each hard link, as BuildKit's layers do.
 func standsAlone(entries []index.Entry) bool {
 	types := map[string]byte{"/": tar.TypeDir}
 	for i := range entries {

@@ -19,7 +19,7 @@ func (p *Progress) expect(bytes int64) {
 	}
 }
 
-// watch also ends the reading when ctx does.
+// watch returns a reader that counts its bytes as progress, and fails once ctx ends.
 func (p *Progress) watch(ctx context.Context, blob io.Reader) io.Reader {
 	return readerFunc(func(dest []byte) (int, error) {
 		if err := context.Cause(ctx); err != nil {

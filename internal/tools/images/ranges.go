@@ -10,8 +10,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/stores"
 )
 
-// CheckRanges asks a registry for the last byte of one layer of an image or a cache.
-// The error wraps [fetch.ErrNoRanges] if it sends the whole.
+// CheckRanges asks a registry for the last byte of one layer of an image or a cache. The error wraps
+// [fetch.ErrNoRanges] if the registry sends the whole blob.
 func CheckRanges(ctx context.Context, location string) error {
 	location, err := fromPipelineText(location)
 	if err != nil {

@@ -21,7 +21,7 @@ type InspectedStep struct {
 	Number int `json:"number"`
 	// Text is the start of the instruction, with no variable expanded.
 	Text string `json:"text"`
-	// Size is that of the blobs which no earlier step has.
+	// Size is the total size of the step's blobs that no earlier step has.
 	Size int64 `json:"size"`
 	// Layers has the numbers of the layers that the step adds, lowest first. Top is the one that its result ends in.
 	Layers []int `json:"layers"`

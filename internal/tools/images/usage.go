@@ -22,7 +22,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
-// Room is the room that some files take.
+// Room is the space that a file or a directory takes.
 type Room struct {
 	Path  string `json:"path"`
 	Files int    `json:"files"`

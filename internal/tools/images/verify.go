@@ -14,7 +14,7 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// Verified is a layer that [Verify] found sound.
+// Verified is a layer that passed [Verify].
 type Verified struct {
 	Digest digest.Digest `json:"digest"`
 	DiffID digest.Digest `json:"diffID"`
@@ -60,13 +60,13 @@ func Verify(ctx context.Context, source, platform string, progress *Progress) ([
 	return verified, group.Wait()
 }
 
-// verify takes a nil index for a layer that has none.
+// verify checks one blob. opened is nil for a layer without an index.
 func (l layer) verify(blob io.Reader, opened *index.Index) (Verified, error) {
 	blobDigest, diffID := digest.SHA256.Digester(), l.diffIDDigester()
 	blob = io.TeeReader(blob, blobDigest.Hash())
 	checkTar := func(archive io.Reader) error {
 		_, err := index.List(archive)
-		if errors.Is(err, index.ErrUnsupported) { // a sound tar all the same
+		if errors.Is(err, index.ErrUnsupported) { // the tar is still valid
 			_, err = io.Copy(io.Discard, archive)
 		}
 		return err
