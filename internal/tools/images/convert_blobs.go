@@ -81,7 +81,7 @@ func alreadyConverted(ctx context.Context, store stores.Store, desc ocispec.Desc
 		return convertedLayer{}, false
 	}
 	if !inCache {
-		if sharesFrames, err := index.SharesFrames(blob, desc.Size); sharesFrames || err != nil { // other tools cannot use shared frames
+		if sharesFrames, err := index.SharesFrames(blob, desc.Size); sharesFrames || err != nil { // other tools cannot read that
 			return convertedLayer{}, false
 		}
 	}
