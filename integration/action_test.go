@@ -153,7 +153,7 @@ func testTheAction(s *scene) {
 		require.Contains(s, second.Progress, "4 layers mounted lazily")
 	})
 	require.Regexp(s, `<td>succeeded in [\d.]+ s</td><td>4 lazy</td><td>[\d.]+ [kM]B of [\d.]+ MB</td>`, summary)
-	require.Regexp(s, `RUN echo .*</code> was not cached: <code>the build that exported the cache did not have this step</code>`, summary)
+	require.Regexp(s, `RUN echo .*</code> was not cached: <code>its command has changed`, summary)
 	require.Contains(s, summary, "cache mount <code>&#60;b&#62;&#91;x&#93;&#40;y&#41;&#64;z</code>: lazy")
 	pushed := must(s.registry.Manifest("app", "latest"))(s.T).Manifests[0].Digest
 	for _, layer := range must(s.registry.Manifest("app", pushed.String()))(s.T).Layers {

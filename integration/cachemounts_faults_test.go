@@ -94,7 +94,7 @@ func TestAStepRunsAgainIfItsMountCannotBeRead(t *testing.T) {
 			// The new export has the same files, but must not refer to the blob that is damaged in the registry.
 			build = must(s.carefulBuild(s.ours(), ": again", s.importFlags()...))(t)
 			require.Equal(t, want, linesAfter("saw", build))
-			require.Contains(t, build.Progress, "mounted lazily")
+			require.Regexp(t, `cache mount "/c" starts from .* mounted lazily`, build.Progress)
 			require.NotContains(t, build.Progress, "runs again")
 		})
 	}

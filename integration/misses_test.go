@@ -42,6 +42,7 @@ ARG FLAVOUR
 RUN echo "$FLAVOUR" > /flavour
 ARG TOKEN
 ENV LEVEL=low
+ENV PATH=/opt:$PATH
 RUN echo prepared > /prepared
 COPY src /src
 ARG VERSION=0
@@ -62,7 +63,7 @@ COPY --from=build /out /out
 func (s *scene) newProject() project {
 	p := project{
 		dockerfile: fmt.Sprintf(twoStages, s.ref("base")),
-		files:      map[string]projectFile{"src/main.c": {"main", 0o644}, "src/run.sh": {"run", 0o644}, "src/old.c": {"old", 0o644}, "settings": {"a", 0o644}},
+		files:      map[string]projectFile{"src/main.c": {"main", 0o644}, "src/run.sh": {"run", 0o644}, "src/old.c": {"old", 0o644}, "src/out": {"", 0o644}, "settings": {"a", 0o644}},
 		arguments:  map[string]string{"FLAVOUR": "plain", "TOKEN": "hunter2", "VERSION": "1.2.7", "CHANNEL": "beta"},
 	}
 	for i := range 400 { // too many for a plain list
@@ -105,19 +106,13 @@ func (s *scene) buildOnFreshDaemon(p project, flags ...string) harness.Build {
 	return s.buildAndStop(s.ours(), p.dockerfile, append(p.contextFlags(s.T), flags...)...)
 }
 
-var (
-	entryLine = regexp.MustCompile(`(?m)^(#\d+) \[(.*?) *(\d+)/\d+\] `)
-	causeLine = regexp.MustCompile(`(?m)^(#\d+) lazylayer: not cached: (.*?)(?: \d+\.\ds)? done$`)
-)
+var causeLine = regexp.MustCompile(`(?m)^#\d+ lazylayer: \[(.*?)/\d+\] not cached: (.*?)(?: \d+\.\ds)? done$`)
 
 // causesIn returns each explanation in the progress, by its step's stage and number.
 func causesIn(build harness.Build) map[string]string {
-	places, causes := map[string]string{}, map[string]string{}
-	for _, match := range entryLine.FindAllStringSubmatch(build.Progress, -1) {
-		places[match[1]] = strings.TrimSpace(match[2] + " " + match[3])
-	}
+	causes := map[string]string{}
 	for _, match := range causeLine.FindAllStringSubmatch(build.Progress, -1) {
-		causes[places[match[1]]] = match[2]
+		causes[strings.TrimSpace(match[1])] = match[2]
 	}
 	return causes
 }
@@ -174,7 +169,15 @@ func TestEachCauseOfAMissIsNamedWithNoOther(t *testing.T) {
 		},
 		"variable": {
 			func(t *testing.T, p *project) { p.replace(t, "LEVEL=low", "LEVEL=high") },
-			inBuild("3", `the variable "LEVEL" has changed`),
+			inBuild("3", `the line that sets the variable "LEVEL" has changed`),
+		},
+		"directory of another stage": {
+			func(t *testing.T, p *project) { p.replace(t, "--from=build /out /out", "--from=build /src/out /out") },
+			map[string]string{"final 6": `its command has changed; it was "COPY --from=build /out /out"`},
+		},
+		"removed line whose variable stays": {
+			func(t *testing.T, p *project) { p.replace(t, "ENV PATH=/opt:$PATH\n", "") },
+			inBuild("3", `the sequence of ARG and ENV lines before it or the build argument "TOKEN" has changed; cannot tell which, because the cache stores no values`),
 		},
 		"new variable": {
 			func(t *testing.T, p *project) { p.replace(t, "ENV TAG", "ENV EXTRA=1\nENV TAG") },
@@ -248,6 +251,26 @@ func TestAMissIsTracedToTheBaseImageOrToTheCache(t *testing.T) {
 		require.Equal(s, map[string]string{"build 2": lacksStage, "build 4": "files that it copies have changed; the cache does not record which", "final 6": copiesFromBuild},
 			causesIn(s.buildOnFreshDaemon(p, harness.ImportFlags(s.ref("min"))...)))
 	})
+	s.run("fewer platforms than the cache has", func(s *scene) {
+		p := project{dockerfile: "FROM scratch AS files\nWORKDIR /one\nWORKDIR /two\n", flags: []string{"--opt", "platform=linux/amd64,linux/arm64"}}
+		s.buildOnFreshDaemon(p, harness.ExportFlags(s.ref("platforms"), chunked)...)
+		p.replace(s.T, "/two", "/three")
+		p.flags = nil
+		want := map[string]string{
+			"1": "BuildKit exports no result for a step without inputs, such as a first WORKDIR on scratch",
+			"2": `its command has changed; it was "WORKDIR /two"`,
+		}
+		require.Equal(s, want, causesIn(s.buildOnFreshDaemon(p, harness.ImportFlags(s.ref("platforms"))...)))
+	})
+	s.run("no Dockerfile names the image", func(s *scene) {
+		p := simple("named")
+		p.flags = []string{"--opt", "context:named=docker-image://" + s.ref("base")}
+		s.buildOnFreshDaemon(p, harness.ExportFlags(s.ref("named"), chunked)...)
+		require.NoError(s, s.registry.PushImage("other", ocispec.ImageConfig{}, must(harness.BusyboxLayer())(s.T)))
+		p.flags[1] = "context:named=docker-image://" + s.ref("other")
+		require.Equal(s, map[string]string{"1": "its base image is not in the cache; cannot tell whether the image has moved, or another one was chosen"},
+			causesIn(s.buildOnFreshDaemon(p, harness.ImportFlags(s.ref("named"))...)))
+	})
 	s.run("a blob has gone", func(s *scene) {
 		p := simple(s.ref("base"))
 		s.buildOnFreshDaemon(p, harness.ExportFlags(s.ref("collected"), chunked)...)
@@ -308,7 +331,7 @@ func TestAChangedFileIsNamedInAGitContext(t *testing.T) {
 // Nothing else in it can then help to work out a value.
 func TestTheStepListDependsOnNoArgumentsValue(t *testing.T) {
 	s := newScene(t)
-	listWith := func(value string) string {
+	listWith := func(value, last string) string {
 		p := project{
 			dockerfile: "FROM " + s.ref("base") + `
 ARG PIN
@@ -320,8 +343,10 @@ COPY --chown=$PIN file /$PIN/
 COPY <<END /note
 $PIN
 END
-RUN --mount=type=tmpfs,target=/$MORE,size=$PIN --mount=type=secret,id=key,uid=$PIN,env=KEY echo $PIN $KEY`,
-			files:     map[string]projectFile{"file": {"", 0o644}},
+RUN --mount=type=tmpfs,target=/$MORE,size=$PIN --mount=type=secret,id=key,uid=$PIN,env=KEY echo $PIN $KEY
+COPY dir$PIN/file /
+RUN --mount=source=dir$PIN/file,target=/mounted true` + last,
+			files:     map[string]projectFile{"file": {"", 0o644}, "dir" + value + "/file": {"", 0o644}},
 			arguments: map[string]string{"PIN": value, "MORE": value, "BUILDKIT_SANDBOX_HOSTNAME": "h" + value, "BUILDKIT_CACHE_MOUNT_NS": value},
 		}
 		secret := tempDir(t) + "/secret"
@@ -333,7 +358,9 @@ RUN --mount=type=tmpfs,target=/$MORE,size=$PIN --mount=type=secret,id=key,uid=$P
 		list := must(io.ReadAll(flate.NewReader(base64.NewDecoder(base64.RawURLEncoding, bytes.NewReader(encoded[1])))))(t)
 		return regexp.MustCompile(`"(key|layers)":"[^"]*"`).ReplaceAllString(string(list), "")
 	}
-	first := listWith("4711")
-	require.Contains(t, first, "echo $PIN $KEY")
-	require.Equal(t, first, listWith("52342"))
+	for _, last := range []string{"", "\nENV HOME_$PIN=/\nRUN true"} {
+		first := listWith("4711", last)
+		require.Contains(t, first, "echo $PIN $KEY")
+		require.Equal(t, first, listWith("52342", last))
+	}
 }

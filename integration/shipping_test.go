@@ -114,7 +114,7 @@ func TestToolsAndOldBuildKitPassOverOriginals(t *testing.T) {
 	flags := append(s.cacheFlags(chunked), pushTo(s.ref("app"))...)
 	s.buildAndStop(s.ours(), s.smallDockerfile(""), flags...)
 	first := s.layersOf("app")
-	require.Equal(t, 2, strings.Count(printed(t, "inspect", s.ref("cache")), "original blob, kept for image outputs"))
+	require.Equal(t, 2, strings.Count(printed(t, "inspect", "--layers", s.ref("cache")), "original blob, kept for image outputs"))
 	old := must(start(t, harness.DaemonOptions{Program: harness.OldBuildkitd}).Build(s.smallDockerfile(""), s.importFlags()...))(t)
 	require.NotContains(t, old.Progress, "ERROR")
 	convert(t, s.ref("cache"), s.ref("copy"))

@@ -77,15 +77,15 @@ func layerRows(layers []images.Inspected) [][]string {
 func stepRows(found images.Inspection) [][]string {
 	rows, stageSizes, unnamed := [][]string{{"SIZE", "LAYER", "STEP", "LAZY"}}, map[string]int64{}, found.Sizes.Layers
 	for _, step := range found.Steps {
-		stageSizes[step.Stage], unnamed = stageSizes[step.Stage]+step.Size, unnamed-step.Size
+		stageSizes[step.StageName()], unnamed = stageSizes[step.StageName()]+step.Size, unnamed-step.Size
 	}
 	var indent string
 	if len(stageSizes) > 1 {
 		indent = "  "
 	}
 	for i, step := range found.Steps {
-		if len(stageSizes) > 1 && (i == 0 || found.Steps[i-1].Stage != step.Stage) {
-			rows = append(rows, []string{size(stageSizes[step.Stage]), "-", "stage " + cmp.Or(step.Stage, "(none)"), "-"})
+		if len(stageSizes) > 1 && (i == 0 || found.Steps[i-1].StageName() != step.StageName()) {
+			rows = append(rows, []string{size(stageSizes[step.StageName()]), "-", "stage " + cmp.Or(step.StageName(), "(none)"), "-"})
 		}
 		shown := step.Top
 		if at := slices.IndexFunc(step.Layers, func(number int) bool { return !found.Layers[number-1].Lazy }); at >= 0 {

@@ -179,6 +179,20 @@ func (s *scanner) readXattrs(path string, f *File) (overlays []string, isOpaque 
 	return overlays, isOpaque, os.NewSyscallError("listxattr", err)
 }
 
+// RemoveXattrs removes the extended attributes that a scan would store.
+func RemoveXattrs(path string) error {
+	names, err := sysx.LListxattr(path)
+	if errors.Is(err, unix.ENOTSUP) {
+		return nil
+	}
+	for _, name := range names {
+		if isStoredXattr(name) {
+			err = errors.Join(err, unix.Lremovexattr(path, name))
+		}
+	}
+	return err
+}
+
 // openWithoutAtime opens a file without changing its access time, which records when a step last used the file.
 func openWithoutAtime(path string) (*os.File, error) {
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NOFOLLOW|unix.O_NOATIME, 0)

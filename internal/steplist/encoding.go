@@ -28,6 +28,8 @@ const (
 	MaxEncodedSize = 32 << 10
 	maxDecodedSize = 1 << 20
 	maxObjects     = 10_000
+	// maxNames bounds the names of one step's variables, and those of all arguments. Comparing them takes quadratic time.
+	maxNames = 2000
 )
 
 // Encode returns at most room bytes of text. To fit, it leaves out the hashes of files, starting with the largest set.
@@ -65,7 +67,15 @@ func (l List) encode() (text string, isReadable bool) {
 	writer, _ := flate.NewWriter(&compressed, flate.DefaultCompression)
 	_, _ = writer.Write(document) // writing to a buffer cannot fail
 	_ = writer.Close()
-	return base64.RawURLEncoding.EncodeToString(compressed.Bytes()), isWithinLimits(document)
+	return base64.RawURLEncoding.EncodeToString(compressed.Bytes()), isWithinLimits(document) && !l.hasTooManyNames()
+}
+
+func (l List) hasTooManyNames() bool {
+	var arguments int
+	for _, file := range l.Dockerfiles {
+		arguments += len(file.Arguments) + len(file.Without)
+	}
+	return arguments > maxNames || slices.ContainsFunc(l.Steps, func(step Step) bool { return len(step.Variables) > maxNames })
 }
 
 // isWithinLimits bounds the memory that decoding takes. An array of steps can also hold null in place of an object.
@@ -87,6 +97,8 @@ func Decode(text string) (*List, error) {
 	}
 	if err != nil {
 		return nil, fmt.Errorf("the step list is damaged: %w", err)
+	} else if list.hasTooManyNames() {
+		return nil, fmt.Errorf("the step list is over the limit of %d variables", maxNames)
 	}
 	for i, step := range list.Steps {
 		for _, input := range step.Inputs {

@@ -74,6 +74,8 @@ type Step struct {
 	// Stage and Number are the step's place in its Dockerfile. Number is 0 for a step that has no place.
 	Stage  string `json:"stage,omitempty"`
 	Number int    `json:"number,omitempty"`
+	// Target is the platform that the progress puts before the stage, in a build for several platforms.
+	Target string `json:"target,omitempty"`
 	// Text is the start of the instruction as it is written, with no variable expanded.
 	// It is left out if the cache does not hold the step's layers.
 	Text     string `json:"text,omitempty"`
@@ -83,9 +85,9 @@ type Step struct {
 	Platform string `json:"platform,omitempty"`
 	// Version is the start of an image's digest, or of a Git commit.
 	Version string `json:"version,omitempty"`
-	// Variables has the names in a RUN's environment.
+	// Variables has the names in a RUN's environment. It is left out if the Dockerfile computes such a name.
 	Variables []string `json:"variables,omitempty"`
-	// Settings has a hash for each of USER, SHELL and WORKDIR, and for the options of a RUN.
+	// Settings has hashes of USER, SHELL and WORKDIR, of the names that ARG and ENV define, and of a RUN's options.
 	Settings map[string]Hash `json:"settings,omitempty"`
 	Inputs   []Input         `json:"inputs,omitempty"`
 	// Layers is the HashOfChain of the step's result. It is empty if the cache does not hold that result.

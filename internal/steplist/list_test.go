@@ -84,6 +84,7 @@ func TestABadListIsRefused(t *testing.T) {
 		"10000 JSON objects":     deflated(`{"steps":[` + strings.Repeat("null,", 100_000) + `{}]}`),
 		"invalid input":          deflated(`{"steps":[{"inputs":[{"step":0}]}]}`),
 		"an invalid input":       deflated(`{"steps":[{},{"inputs":[{"step":0,"files":{"tables":["AAAA"]}}]}]}`),
+		"2000 variables":         deflated(`{"steps":[{"variables":[` + strings.Repeat(`"",`, maxNames) + `""]}]}`),
 		"damaged":                "not base64!",
 	} {
 		_, err := Decode(text)

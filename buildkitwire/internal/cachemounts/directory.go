@@ -137,7 +137,8 @@ func (m *mount) discard(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(m.saveState(state{}), lazyworker.EmptyDirectory(dir.path), compat.ForgetSize(m.record))
+	// overlayfs leaves its own attributes on the root. If they were exported, no later build could mount the files lazily.
+	return errors.Join(m.saveState(state{}), lazyworker.EmptyDirectory(dir.path), cachemount.RemoveXattrs(dir.path), compat.ForgetSize(m.record))
 }
 
 // empty resets the mount to the contents that a new mount has in stock.

@@ -16,7 +16,7 @@ import (
 // cause says why a step runs. Its text is empty if an earlier step of the same stage already explains that.
 type cause struct {
 	text string
-	// isUnchanged is set if the step and all below it match the cache's list, but mode=min has left them out.
+	// isUnchanged is set if the step and all below it match the cache's list, but the export has left them out.
 	// The first change further up in that stage then gets a line too, since that change is often why the stage is needed.
 	isUnchanged bool
 }

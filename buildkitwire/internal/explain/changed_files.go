@@ -88,11 +88,11 @@ func (in *input) howChanged(ctx context.Context, change steplist.Change) string 
 func removals(counts map[string]int) (named []string) {
 	elsewhere := counts[""]
 	for _, dir := range slices.Sorted(maps.Keys(counts)) {
-		if dir == "" {
-			continue
-		} else if len(named) == maxNamed {
+		switch {
+		case dir == "":
+		case len(named) == maxNamed:
 			elsewhere += counts[dir]
-		} else {
+		default:
 			named = append(named, fmt.Sprintf("%d removed from %.200q", counts[dir], dir))
 		}
 	}

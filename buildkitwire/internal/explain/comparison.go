@@ -30,13 +30,17 @@ func (c *comparison) cause(ctx context.Context, s *step) cause {
 	default: // a hit from another cache, or from this daemon's own
 		return cause{text: fmt.Sprintf("the earlier step %.200q differs from the cache's: %s", changed.name(), c.changeOf(ctx, changed))}
 	}
-	if c.twinOf(s).Layers == "" && !c.IsMax {
+	if len(s.inputs) == 0 {
+		return cause{text: "BuildKit exports no result for a step without inputs, such as a first WORKDIR on scratch", isUnchanged: true}
+	} else if c.twinOf(s).Layers == "" && !c.IsMax {
 		return cause{text: "the cache was exported with mode=min, and lacks " + stageName(s.stage()), isUnchanged: true}
 	}
 	for i, in := range s.inputs {
 		_, hasRun := c.build.runOf(in.from.vertex)
 		switch {
 		case in.IsBase || in.hasFiles() || in.from.isHelper:
+		case c.twinOf(s).TextHash != s.described().TextHash: // the key covers neither the stage nor the directory that it copies from
+			return cause{text: changedCommand(c.twinOf(s))}
 		case in.from.kind == steplist.Image && c.twinOf(in.from) == nil:
 			return cause{text: fmt.Sprintf("the image that it %s from has changed: %s", in.verb(), c.versionsOf(in.from, c.inputOf(c.twinOf(s), i)))}
 		case in.from.kind == steplist.Download && c.twinOf(in.from) == nil:
@@ -50,7 +54,7 @@ func (c *comparison) cause(ctx context.Context, s *step) cause {
 	if c.twinOf(s).Layers == "" {
 		return cause{text: "the build that exported the cache had this step, but stored no layer for it"}
 	}
-	return cause{text: "cannot tell why: the cache lists the same step, on the same base and with the same files"}
+	return cause{text: "cannot tell why: the cache lists the same step, on the same base"}
 }
 
 // inputOf returns the stored step behind an input of a stored step. It returns the zero value if the list is forged.
@@ -120,7 +124,9 @@ func (c *comparison) changeOf(ctx context.Context, s *step) string {
 		return changedCommand(twin)
 	}
 	in := c.changedInput(ctx, s, twin)
-	if in.content(ctx) == "" || twin.Inputs[in.position].Content == "" {
+	if in == nil { // a checksum that failed before has now succeeded
+		return "cannot tell why"
+	} else if in.content(ctx) == "" || twin.Inputs[in.position].Content == "" {
 		return "its Git source has changed: " + c.versionsOf(in.from, c.inputOf(twin, in.position))
 	}
 	return in.changedFiles(ctx, twin.Inputs[in.position].Files)
@@ -172,6 +178,8 @@ func (c *comparison) changedImage(s *step) string {
 		return old.Kind == steplist.Image && (old.TextHash == now.TextHash || old.Number > 0 && old.Stage == now.Stage)
 	}))
 	switch {
+	case now.TextHash == "": // as for an image from --build-context
+		return "its base image is not in the cache; cannot tell whether the image has moved, or another one was chosen"
 	case old == nil:
 		return "the build that exported the cache did not have this base image"
 	case old.TextHash != now.TextHash && old.Text != "":

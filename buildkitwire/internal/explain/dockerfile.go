@@ -78,6 +78,28 @@ func (d *dockerfile) has(text steplist.Hash) bool {
 	return slices.ContainsFunc(d.nodes(), func(node *parser.Node) bool { return hashOfText(node) == text })
 }
 
+// hasComputedNames reports whether a variable's name contains a variable. Such a name would reveal that variable's value.
+func (d *dockerfile) hasComputedNames() bool {
+	return slices.ContainsFunc(d.nodes(), func(node *parser.Node) bool {
+		return slices.ContainsFunc(definitionsIn(node), func(defined definition) bool { return strings.Contains(defined.name, "$") })
+	})
+}
+
+// hasComputedSources reports whether an instruction has a variable in the paths that it copies or mounts.
+func hasComputedSources(node *parser.Node) bool {
+	if keywordOf(node) == "RUN" {
+		return slices.ContainsFunc(node.Flags, computedMountSource.MatchString)
+	}
+	for word := node.Next; word != nil && word.Next != nil; word = word.Next { // the last word is the destination
+		if strings.Contains(word.Value, "$") {
+			return true
+		}
+	}
+	return false
+}
+
+var computedMountSource = regexp.MustCompile(`(?i)\b(source|src)=[^,]*\$`)
+
 func keywordOf(node *parser.Node) string { return strings.ToUpper(node.Value) }
 
 // textOf returns an instruction as it is written, with its here-documents.
@@ -110,19 +132,32 @@ func (o origin) position() int {
 // progressPrefix matches "[linux/arm64 build  2/10] ".
 var progressPrefix = regexp.MustCompile(`^\[(.*?) *(\d+)/\d+\] `)
 
-// place returns the prefix of the step's name, its stage and its number there. In a build for several platforms,
-// the stage starts with the platform.
-func (o origin) place() (prefix, stage string, number int) {
+// place is where the progress puts a step.
+type place struct {
+	// prefix is the whole text in brackets, and target the platform in it, if there is one.
+	prefix, target, stage string
+	number                int
+}
+
+func (o origin) place() place {
 	match := progressPrefix.FindStringSubmatch(o.name)
 	if match == nil {
-		return "", "", 0
+		return place{}
 	}
-	number, _ = strconv.Atoi(match[2])
+	p := place{prefix: match[0]}
+	p.number, _ = strconv.Atoi(match[2])
+	for word := range strings.FieldsSeq(match[1]) {
+		if strings.Contains(word, "/") {
+			p.target = word
+		} else {
+			p.stage = word
+		}
+	}
 	// The progress leaves out the name of a Dockerfile's only stage. Adding a second stage must not rename the first.
-	if stage = match[1]; stage == "" || strings.Contains(stage, "/") && !strings.Contains(stage, " ") {
-		stage = strings.TrimSpace(stage + " " + o.enclosingStage())
+	if p.stage == "" {
+		p.stage = o.enclosingStage()
 	}
-	return match[0], stage, number
+	return p
 }
 
 // enclosingStage returns the name of the stage that has the line.
@@ -139,8 +174,7 @@ func (o origin) enclosingStage() (stage string) {
 
 // isInNamedStage reports whether the line belongs to the stage that the step's name mentions.
 func (o origin) isInNamedStage() bool {
-	_, stage, _ := o.place()
-	return strings.HasSuffix(" "+stage, " "+o.enclosingStage())
+	return o.place().stage == o.enclosingStage()
 }
 
 // instructionIndex has each step under its digest, and also under its name, because a source policy or --no-cache
@@ -150,11 +184,12 @@ type instructionIndex map[string]origin
 func (index instructionIndex) add(definition *pb.Definition, r request) {
 	var files []*dockerfile
 	for _, info := range definition.GetSource().GetInfos() {
-		if info.GetLanguage() == "Dockerfile" {
-			files = append(files, newDockerfile(info.GetData(), r))
-		} else {
-			files = append(files, nil)
+		// Older versions of the Dockerfile frontend name no language.
+		file := newDockerfile(info.GetData(), r)
+		if language := info.GetLanguage(); language != "Dockerfile" && (language != "" || !slices.ContainsFunc(file.nodes(), isFrom)) {
+			file = nil
 		}
+		files = append(files, file)
 	}
 	for vertex, locations := range definition.GetSource().GetLocations() {
 		name := definition.GetMetadata()[vertex].GetDescription()["llb.customname"]

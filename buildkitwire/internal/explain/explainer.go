@@ -6,7 +6,9 @@
 package explain
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"sync"
 
 	"github.com/moby/buildkit/solver"
@@ -68,12 +70,14 @@ func (x *Explainer) stepRuns(ctx context.Context, vertex digest.Digest) (wait fu
 			continue
 		}
 		explained.Go(func() {
-			found := b.causeOf(ctx, b.stepOf(b.tracked.Vertex(vertex)))
+			s := b.stepOf(b.tracked.Vertex(vertex))
+			found := b.causeOf(ctx, s)
 			b.mu.Lock()
 			b.runs[vertex] = found
 			b.mu.Unlock()
 			if _, isShown := shown.LoadOrStore(found.text, struct{}{}); !isShown && found.text != "" {
-				line := "lazylayer: not cached: " + found.text
+				// Name the step, because BuildKit drops one of two equal lines that are written at the same time.
+				line := "lazylayer: " + cmp.Or(s.origin.place().prefix, fmt.Sprintf("[%.12s] ", vertex.Encoded())) + "not cached: " + found.text
 				bklog.G(ctx).Debug(line)
 				_ = progress.OneOff(ctx, line)(nil)
 			}

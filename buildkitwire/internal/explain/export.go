@@ -31,7 +31,7 @@ func (x *Explainer) StepList(ctx context.Context, stored map[digest.Digest][]oci
 	}
 	// The order of the Dockerfile is the easiest to read, and gives the same list for the same build.
 	slices.SortFunc(steps, func(a, b *step) int {
-		return cmp.Or(cmp.Compare(a.origin.line, b.origin.line), cmp.Compare(a.stage(), b.stage()), cmp.Compare(a.lineage(), b.lineage()))
+		return cmp.Or(cmp.Compare(a.origin.line, b.origin.line), cmp.Compare(a.name(), b.name()), cmp.Compare(a.lineage(), b.lineage()))
 	})
 	for _, s := range steps {
 		w.add(ctx, s)
@@ -61,8 +61,10 @@ func (w *listWriter) add(ctx context.Context, s *step) int {
 	for _, in := range s.inputs {
 		described := steplist.Input{Step: w.add(ctx, in.from), IsBase: in.IsBase}
 		if in.hasFiles() {
-			// The cache must not reveal anything about the files of a stage that it leaves out.
-			described.Content, described.Files = w.filesOf(ctx, in, len(layers) > 0)
+			// The cache must reveal neither the files of a stage that it leaves out, nor an argument that is part of a path.
+			position := s.origin.position()
+			withEachFile := len(layers) > 0 && position >= 0 && !hasComputedSources(s.origin.file.nodes()[position])
+			described.Content, described.Files = w.filesOf(ctx, in, withEachFile)
 		}
 		listed.Inputs = append(listed.Inputs, described)
 	}

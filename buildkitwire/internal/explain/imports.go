@@ -85,7 +85,7 @@ func (l *storedList) mostSimilar(s *step, positions []int) (best *steplist.Step)
 	now, bestScore := s.described(), -1
 	for _, position := range positions {
 		old, score := &l.Steps[position], 0
-		for _, isSame := range []bool{old.TextHash == now.TextHash, old.Stage == now.Stage, old.Platform == now.Platform, old.Number == now.Number} {
+		for _, isSame := range []bool{old.TextHash == now.TextHash, old.Stage == now.Stage, old.Platform == now.Platform, old.Target == now.Target, old.Number == now.Number} {
 			if score *= 2; isSame {
 				score++
 			}

@@ -72,6 +72,10 @@ func (d *dockerfile) scopeOf(position int, environment []string) scope {
 			s.settings[keyword] = steplist.HashOf(s.settings[keyword], hashOfText(node))
 			want(referencesIn(node.Original))
 		}
+		// A FROM with a variable chooses among the earlier stages, which can differ in their variables alone.
+		if base, _ := stageNamesOf(node); keyword == "FROM" && variableStage.MatchString(base) && slices.ContainsFunc(earlier[i+1:], isFrom) {
+			want(referencesIn(node.Original))
+		}
 		for _, defined := range slices.Backward(definitionsIn(node)) {
 			if s.undefined[defined.name] {
 				s.definitions = append(s.definitions, defined)
@@ -118,15 +122,18 @@ func (d *dockerfile) before(position int) (earlier []*parser.Node, certain int) 
 	return earlier, certain
 }
 
+func isFrom(node *parser.Node) bool { return keywordOf(node) == "FROM" }
+
 // variableStage matches a base that has a variable and can still be a stage's name, unlike "golang:$VERSION".
 var variableStage = regexp.MustCompile(`^[\w.-]*(\$(\{[^}]*\})?[\w.-]*)+$`)
 
 // stageNamesOf reads "FROM base AS name".
 func stageNamesOf(from *parser.Node) (base, name string) {
 	for i, word := 0, from.Next; word != nil; i, word = i+1, word.Next {
-		if i == 0 {
+		switch i {
+		case 0:
 			base = strings.ToLower(word.Value)
-		} else if i == 2 {
+		case 2:
 			name = strings.ToLower(word.Value)
 		}
 	}

@@ -3,6 +3,7 @@ package explain
 import (
 	"context"
 	"encoding/json"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -103,10 +104,7 @@ func (s *step) bases() (bases []*step) {
 	return bases
 }
 
-func (s *step) stage() string {
-	_, stage, _ := s.origin.place()
-	return stage
-}
+func (s *step) stage() string { return s.origin.place().stage }
 
 const maxTextLength = 120
 
@@ -123,10 +121,7 @@ func (s *step) text() string {
 	return string(text)
 }
 
-func (s *step) name() string {
-	prefix, _, _ := s.origin.place()
-	return prefix + s.text()
-}
+func (s *step) name() string { return s.origin.place().prefix + s.text() }
 
 // variables returns the names in a RUN's environment, sorted.
 func (s *step) variables() (names []string) {
@@ -140,8 +135,12 @@ func (s *step) variables() (names []string) {
 
 func (s *step) describe(source resolvedSource) steplist.Step {
 	definition := definitionOf(s.vertex)
-	described := steplist.Step{Kind: s.kind, Text: s.text(), Key: steplist.HashOf(string(s.kind), source.key), Variables: s.variables()}
-	_, described.Stage, described.Number = s.origin.place()
+	described := steplist.Step{Kind: s.kind, Text: s.text(), Key: steplist.HashOf(string(s.kind), source.key)}
+	place := s.origin.place()
+	described.Stage, described.Number, described.Target = place.stage, place.number, place.target
+	if s.origin.file != nil && !s.origin.file.hasComputedNames() {
+		described.Variables = s.variables()
+	}
 	if position := s.origin.position(); position >= 0 {
 		described.TextHash = hashOfText(s.origin.file.nodes()[position])
 	}
@@ -175,14 +174,20 @@ func (s *step) keyWith(definition *pb.Op) steplist.Hash {
 	return steplist.HashOf(parts...)
 }
 
-// runOptions is the name of the setting for what a client can change about a RUN without a build argument.
-const runOptions = "options"
+const (
+	// runOptions is the setting for what a client can change about a RUN without a build argument.
+	runOptions = "options"
+	// definedNames is the setting for the sequence of names that the ARG and ENV instructions in scope define.
+	definedNames = "names"
+)
 
 func (s *step) settings() map[string]steplist.Hash {
-	settings := map[string]steplist.Hash{}
-	for keyword, hash := range s.scope().settings {
-		settings[keyword] = hash
+	var names []string
+	for _, defined := range s.scope().definitions {
+		names = append(names, keywordOf(defined.node), defined.name)
 	}
+	settings := map[string]steplist.Hash{definedNames: steplist.HashOf(names...)}
+	maps.Copy(settings, s.scope().settings)
 	if exec := definitionOf(s.vertex).GetExec().CloneVT(); exec != nil {
 		// Clear every field into which an argument can be expanded.
 		meta := exec.GetMeta()

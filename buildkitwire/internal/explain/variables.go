@@ -31,6 +31,9 @@ func (c *comparison) changedSettings(s *step, old *steplist.Step) string {
 	if old.Platform != now.Platform {
 		return otherPlatform(old)
 	}
+	if s.kind == steplist.Run && (old.Variables == nil || now.Variables == nil) {
+		return "its variables or options have changed; cannot tell which, because the Dockerfile computes a variable's name"
+	}
 	var changes []string
 	for _, keyword := range []string{"USER", "SHELL", "WORKDIR"} {
 		if old.Settings[keyword] != now.Settings[keyword] {
@@ -52,7 +55,11 @@ func (c *comparison) changedSettings(s *step, old *steplist.Step) string {
 		}
 	}
 	certain, possible := c.changedVariables(s, old)
-	certain = slices.DeleteFunc(certain, func(v variable) bool { return slices.Contains(added, v) })
+	// An edit that has removed one variable from a line need not have changed the other.
+	certain = slices.DeleteFunc(certain, func(v variable) bool { return slices.Contains(added, v) || len(removed) > 0 })
+	if len(certain) > 0 && len(possible) > 0 { // the edit may only have reformatted the line
+		changes, certain = append(changes, "the line that sets "+certain[0].String()+" has changed"), nil
+	}
 	for i, variables := range [][]variable{added, removed, certain} {
 		if len(variables) > 0 {
 			changes = append(changes, listOf(variables, "and")+verbFor(variables)+[]string{" been added", " been removed", " changed"}[i])
@@ -69,6 +76,12 @@ func (c *comparison) oneOf(s *step, old *steplist.Step, possible []variable) str
 	var others []string
 	if c.BuildKit != compat.BuildKitVersion() {
 		others = append(others, "BuildKit's version")
+	}
+	if old.Settings[definedNames] != s.described().Settings[definedNames] {
+		others = append(others, "the sequence of ARG and ENV lines before it")
+	}
+	if s.origin.file.hasOtherBuilds {
+		others = append(others, "a variable of the target that it builds on")
 	}
 	if c.hasOtherPlatforms(s) {
 		others = append(others, "the target platform")
@@ -99,7 +112,9 @@ func (c *comparison) changedVariables(s *step, old *steplist.Step) (certain, pos
 	}
 	isGiven := func(name string) bool { return slices.Contains(file.arguments, name) || c.wasArgument(name) }
 	isSameFile := slices.ContainsFunc(c.Dockerfiles, func(d steplist.Dockerfile) bool { return d.Whole == file.hash() })
-	hasOneEdit, unchanged := false, c.unchangedVariables(s)
+	// The only edit may be a removed line, which is not among the nodes.
+	hasOneEdit := slices.ContainsFunc(c.Dockerfiles, func(d steplist.Dockerfile) bool { return slices.Contains(d.Without, file.hash()) })
+	unchanged := c.unchangedVariables(s)
 	edited := map[int]bool{} // by line
 	for _, node := range file.nodes() {
 		if !isSameFile && len(definitionsIn(node)) > 0 {

@@ -43,13 +43,14 @@ func (r Report) Lines() (lines []string) {
 	}
 	var cached, ran, loading, exports []Entry
 	for _, e := range r.Entries {
-		if step, isStep := r.Steps[e.Vertex]; isStep && step.Result == account.Cached {
+		switch step, isStep := r.Steps[e.Vertex]; {
+		case isStep && step.Result == account.Cached:
 			cached = append(cached, e)
-		} else if isStep {
+		case isStep:
 			ran = append(ran, e)
-		} else if e.IsExport() {
+		case e.IsExport():
 			exports = append(exports, e)
-		} else if Duration(e) < minNamed {
+		case Duration(e) < minNamed:
 			loading = append(loading, e)
 		}
 	}

@@ -52,6 +52,7 @@ type Recorder struct {
 	// The embedded stream is nil. BuildKit calls only the methods below.
 	grpc.ServerStream
 	ctx  context.Context
+	stop context.CancelFunc
 	done chan struct{}
 
 	mu      sync.Mutex
@@ -61,7 +62,8 @@ type Recorder struct {
 
 // Record starts to follow the build with the given ref, which is about to begin.
 func Record(ctx context.Context, server controlapi.ControlServer, ref string) *Recorder {
-	r := &Recorder{ctx: context.WithoutCancel(ctx), done: make(chan struct{}), byID: map[string]*Entry{}}
+	r := &Recorder{done: make(chan struct{}), byID: map[string]*Entry{}}
+	r.ctx, r.stop = context.WithCancel(context.WithoutCancel(ctx))
 	go func() {
 		defer close(r.done)
 		_ = server.Status(&controlapi.StatusRequest{Ref: ref}, r) // it fails if the build never began
@@ -101,10 +103,11 @@ func (r *Recorder) Send(update *controlapi.StatusResponse) error {
 
 // Entries waits for the rest of the progress. It is called once the build has ended.
 func (r *Recorder) Entries(hasSucceeded bool) (entries []Entry) {
+	defer r.stop() // BuildKit never closes the progress of a build that it has refused
 	r.mu.Lock()
 	hasBegun := hasSucceeded || len(r.entries) > 0
 	r.mu.Unlock()
-	if hasBegun { // BuildKit would wait six seconds for a build that it has refused
+	if hasBegun { // otherwise there may be no end to wait for
 		<-r.done
 	}
 	r.mu.Lock()

@@ -126,7 +126,7 @@ func chooseChain(all []layer, steps []InspectedStep, options OpenOptions) (chain
 	}
 	top, err := findLayer(all, options.Top)
 	for _, step := range steps {
-		if err != nil && strings.EqualFold(step.Stage, options.Top) {
+		if strings.EqualFold(step.Stage, options.Top) || strings.EqualFold(step.StageName(), options.Top) { // a name such as "db" also matches digests
 			top = step.Top - 1 // the stage's last step wins
 		}
 	}

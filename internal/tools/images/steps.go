@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/opencontainers/go-digest"
 
@@ -17,6 +18,8 @@ import (
 // InspectedStep is a step whose result a cache holds.
 type InspectedStep struct {
 	Stage string `json:"stage"`
+	// Platform is set in a build for several platforms.
+	Platform string `json:"platform,omitempty"`
 	// Number is the step's place in its stage. It is 0 for a step that comes from no instruction.
 	Number int `json:"number"`
 	// Text is the start of the instruction, with no variable expanded.
@@ -28,16 +31,15 @@ type InspectedStep struct {
 	Top    int   `json:"top"`
 }
 
+// StageName includes the platform, if there is one.
+func (s InspectedStep) StageName() string { return strings.TrimSpace(s.Platform + " " + s.Stage) }
+
 // Name resembles the step's name in a build's progress.
 func (s InspectedStep) Name() string {
-	switch {
-	case s.Number == 0:
+	if s.Number == 0 {
 		return cmp.Or(s.Text, "(a step without a name)")
-	case s.Stage == "":
-		return fmt.Sprintf("[%d] %s", s.Number, s.Text)
-	default:
-		return fmt.Sprintf("[%s %d] %s", s.Stage, s.Number, s.Text)
 	}
+	return fmt.Sprintf("[%s %d] %s", s.StageName(), s.Number, s.Text)
 }
 
 // Sizes adds up a source's blobs. Each blob counts once.
@@ -96,10 +98,10 @@ func stepsOf(source contents) (steps []InspectedStep) {
 		}
 		// The two halves of a COPY --link are one instruction.
 		at := slices.IndexFunc(steps, func(s InspectedStep) bool {
-			return listed.Kind == steplist.Merge && s.Stage == listed.Stage && s.Number == listed.Number
+			return listed.Kind == steplist.Merge && s.Stage == listed.Stage && s.Platform == listed.Target && s.Number == listed.Number
 		})
 		if at < 0 {
-			at, steps = len(steps), append(steps, InspectedStep{Stage: listed.Stage, Number: listed.Number, Text: listed.Text, Layers: []int{}})
+			at, steps = len(steps), append(steps, InspectedStep{Stage: listed.Stage, Platform: listed.Target, Number: listed.Number, Text: listed.Text, Layers: []int{}})
 		}
 		var added []int
 		for i := top; i != -1 && !claimed[i]; i = source.layers[i].Parent {
@@ -109,12 +111,12 @@ func stepsOf(source contents) (steps []InspectedStep) {
 		}
 		slices.Reverse(added)
 		steps[at].Top, steps[at].Layers = top+1, append(steps[at].Layers, added...)
-		if _, ok := stageOrder[listed.Stage]; !ok {
-			stageOrder[listed.Stage] = len(stageOrder)
+		if _, ok := stageOrder[steps[at].StageName()]; !ok {
+			stageOrder[steps[at].StageName()] = len(stageOrder)
 		}
 	}
 	slices.SortStableFunc(steps, func(a, b InspectedStep) int {
-		return cmp.Or(cmp.Compare(stageOrder[a.Stage], stageOrder[b.Stage]), cmp.Compare(a.Number, b.Number))
+		return cmp.Or(cmp.Compare(stageOrder[a.StageName()], stageOrder[b.StageName()]), cmp.Compare(a.Number, b.Number))
 	})
 	return steps
 }

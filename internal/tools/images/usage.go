@@ -170,7 +170,7 @@ func (l layer) downloadedFiles(ctx context.Context, cache *fetch.Cache, progress
 	if err != nil {
 		return nil, err
 	}
-	defer opened.close() //nolint:errcheck // it was only read
+	defer opened.close()
 	tree, err := fs.Merge([]*fs.Layer{opened.Layer})
 	if err != nil {
 		return nil, err
