@@ -29,7 +29,7 @@ func (e *extension) solve(ctx context.Context, server controlapi.ControlServer, 
 	}
 	ctx, build, end := e.builds.Begin(ctx, request.GetSession())
 	defer end()
-	explained, endExplaining := e.explainer.Begin(build, len(request.GetCache().GetImports()) > 0)
+	explained, endExplaining := e.explainer.Begin(build, request.GetCache())
 	defer endExplaining()
 	exportCtx := build.CountUploads(ctx) // exports are BuildKit's only large uploads with this context
 	defer e.worker.outputs.Converter.Begin(exportCtx)()

@@ -11,12 +11,14 @@ import (
 	"fmt"
 	"sync"
 
+	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/steplist"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -34,6 +36,7 @@ type Build struct {
 	explainer *Explainer
 	// importsCache is set if the client has named a cache. Other builds expect no hits, and get no explanations.
 	importsCache bool
+	exportsCache bool
 
 	mu           sync.Mutex
 	instructions instructionIndex
@@ -43,9 +46,9 @@ type Build struct {
 }
 
 // Begin follows a build until end is called.
-func (x *Explainer) Begin(tracked *builds.Build, importsCache bool) (_ *Build, end func()) {
+func (x *Explainer) Begin(tracked *builds.Build, caches *controlapi.CacheOptions) (_ *Build, end func()) {
 	b := &Build{
-		tracked: tracked, explainer: x, importsCache: importsCache,
+		tracked: tracked, explainer: x, importsCache: len(caches.GetImports()) > 0, exportsCache: len(caches.GetExports()) > 0,
 		instructions: instructionIndex{}, steps: map[digest.Digest]*step{}, runs: map[digest.Digest]cause{},
 	}
 	x.running.Store(tracked, b)
@@ -66,11 +69,17 @@ func (x *Explainer) stepRuns(ctx context.Context, vertex digest.Digest) (wait fu
 	var explained sync.WaitGroup
 	var shown syncmap.Map[string, struct{}] // builds that share the step also share its progress
 	for _, b := range x.buildsOf(x.Builds.Having(vertex)) {
-		if !b.noteRun(vertex) || !b.importsCache {
+		if !b.noteRun(vertex) {
+			continue
+		}
+		s := b.stepOf(b.tracked.Vertex(vertex))
+		if b.exportsCache && s.kind == steplist.File {
+			explained.Go(func() { s.listFiles(ctx) })
+		}
+		if !b.importsCache {
 			continue
 		}
 		explained.Go(func() {
-			s := b.stepOf(b.tracked.Vertex(vertex))
 			found := b.causeOf(ctx, s)
 			b.mu.Lock()
 			b.runs[vertex] = found

@@ -62,6 +62,15 @@ func (in *input) content(ctx context.Context) steplist.Hash {
 	return in.checksum
 }
 
+// listFiles lists a COPY's files while the copy runs, which takes longer, so that the export need not wait for them.
+func (s *step) listFiles(ctx context.Context) {
+	for _, in := range s.inputs {
+		if in.content(ctx) != "" {
+			_, _ = in.list(ctx) // the export tries again
+		}
+	}
+}
+
 // list may be called only if content has returned a hash.
 func (in *input) list(ctx context.Context) (_ []steplist.ListedFile, err error) {
 	in.mu.Lock()
