@@ -96,7 +96,7 @@ func TestConvertBetweenRegistriesAndLayouts(t *testing.T) {
 	dir := t.TempDir()
 	stamp := stampOf(t, s.build(s.stock(), "", localFlags(dir+"/cache", "compression=gzip")...))
 	result := convert(t, "oci:"+dir+"/cache", s.ref("cache"))
-	require.Equal(t, result, convert(t, s.ref("cache"), "oci:"+dir+"/copy"))
+	require.Equal(t, result, convert(t, s.ref("cache"), "oci:"+dir+"/./copy")) // users type paths such as ./copy
 	require.Equal(t, result, convert(t, "oci:"+dir+"/copy", "oci:"+dir+"/copy:second"))
 	require.Equal(t, result, convert(t, "oci:"+dir+"/cache", "oci:"+dir+"/cache"))
 	for _, cache := range []string{"type=registry,ref=" + s.ref("cache"), "type=local,src=" + dir + "/cache", "type=local,tag=second,src=" + dir + "/copy"} {

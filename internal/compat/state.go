@@ -66,7 +66,7 @@ func WithMount(ctx context.Context, ref cache.ImmutableRef, group session.Group,
 	mounter := bksnapshot.LocalMounter(mountable)
 	root, err := mounter.Mount()
 	if err == nil {
-		err = use(root)
+		err = use(filepath.Clean(root)) // it is below $TMPDIR, which need not be clean
 	}
 	return errors.Join(err, mounter.Unmount())
 }

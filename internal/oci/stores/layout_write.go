@@ -131,7 +131,11 @@ func (l *Layout) moveStagedBlobs() error {
 		if err != nil || file.IsDir() {
 			return err
 		}
-		return move(path, filepath.Join(l.dir, strings.TrimPrefix(path, l.staging)))
+		name, err := filepath.Rel(l.staging, path) // WalkDir cleans its paths, so "./cache" is no prefix of them
+		if err != nil {
+			return err
+		}
+		return move(path, filepath.Join(l.dir, name))
 	})
 }
 
