@@ -65,3 +65,16 @@ func TestProvenanceAfterAHitOnALazyImageNamesTheShippedBase(t *testing.T) {
 	require.Equal(t, digestsOf(s.layersOf("base")), layers[:2])
 	require.ElementsMatch(t, layers, named)
 }
+
+// A cache's blobs have shared frames, so a zstd:chunked image compresses those layers again.
+func TestProvenanceNamesTheLayersOfAChunkedImageAfterAHit(t *testing.T) {
+	s := newScene(t)
+	earlier := s.ours()
+	must(earlier.Build(s.smallDockerfile(""), s.cacheFlags(chunked)...))(t)
+	for name, daemon := range map[string]*harness.Daemon{"imported": s.ours(), "kept": earlier} {
+		output := []string{"--output", "type=image,push=true,name=" + s.ref(name) + "," + chunked}
+		must(daemon.Build(s.smallDockerfile(""), slices.Concat(s.importFlags(), withProvenance, output)...))(t)
+		layers, named := s.layersAndProvenanceOf(name)
+		require.Subset(t, named, layers[2:], name) // as in stock, the base's layers keep their names from before the conversion
+	}
+}

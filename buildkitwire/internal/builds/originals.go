@@ -7,6 +7,7 @@ import (
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/moby/buildkit/solver"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -159,4 +160,20 @@ func (b *Build) StoredVariant(ctx context.Context, held ocispec.Descriptor, stor
 		}
 	}
 	return origin.Copy{}, false
+}
+
+// AsInImages is for provenance, which must name the blobs of the image that it describes. It replaces each zstd blob
+// that a zstd:chunked image of this build has compressed again, as it must for a cache's blobs with shared frames.
+func (b *Build) AsInImages(remotes []*solver.Remote) []*solver.Remote {
+	remotes = slices.Clone(remotes)
+	for i, remote := range remotes {
+		layers := slices.Clone(remote.Descriptors)
+		for j, desc := range layers {
+			if shipped, ok := b.ForImages.Load(manifests.DiffID(desc)); ok && chunked.IsZstd(desc) {
+				layers[j] = shipped
+			}
+		}
+		remotes[i] = &solver.Remote{Descriptors: layers, Provider: remote.Provider}
+	}
+	return remotes
 }

@@ -55,6 +55,14 @@ type importedResults struct {
 }
 
 func (r importedResults) LoadRemotes(ctx context.Context, result solver.CacheResult, wanted *compression.Config, group session.Group) ([]*solver.Remote, error) {
+	remotes, err := r.withOriginals(ctx, result, wanted, group)
+	if build := builds.Exporting(ctx); build != nil && wanted == nil { // only provenance names no compression
+		remotes = build.AsInImages(remotes)
+	}
+	return remotes, err
+}
+
+func (r importedResults) withOriginals(ctx context.Context, result solver.CacheResult, wanted *compression.Config, group session.Group) ([]*solver.Remote, error) {
 	build := builds.Exporting(ctx)
 	isInline := wanted != nil && compress.IsByPosition(*wanted)
 	if build == nil || wanted != nil && compress.IsChunked(*wanted) && !isInline {

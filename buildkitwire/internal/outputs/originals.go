@@ -38,7 +38,11 @@ func (o *Outputs) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create
 		}
 		return remotes, err
 	}
-	return o.originalRemotes(ctx, build, ref, create, config, all, group, nil)
+	remotes, err := o.originalRemotes(ctx, build, ref, create, config, all, group, nil)
+	if isForProvenance := !create && !all; isForProvenance {
+		remotes = build.AsInImages(remotes)
+	}
+	return remotes, err
 }
 
 func noteConversions(ctx context.Context, build *builds.Build, ref cache.ImmutableRef, layers []ocispec.Descriptor) {
