@@ -3,6 +3,7 @@ package buildkitwire
 import (
 	"context"
 	"encoding/base64"
+	"slices"
 	"strings"
 	"time"
 
@@ -52,7 +53,12 @@ func (b *buildSummary) publish(ctx context.Context, response *controlapi.SolveRe
 	defer cancel()
 	report := timeline.Report{Entries: b.progress.Entries(hasSucceeded), Summary: b.sumUp(limited, ended), Copying: copying}
 	b.addSteps(&report)
-	b.deliver(report.Lines())
+	// A program that sends its own LLB and uses no cache gets stock's progress, which it may parse.
+	if b.explained.UsesCache() || slices.ContainsFunc(report.Summary.Steps, func(step account.Step) bool { return step.Name != "" }) {
+		b.deliver(report.Lines())
+	} else {
+		b.deliver(nil)
+	}
 
 	s := report.Summary
 	bklog.G(ctx).WithField("ref", s.Ref).Info(s)

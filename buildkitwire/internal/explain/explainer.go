@@ -113,6 +113,9 @@ func (b *Build) runOf(v solver.Vertex) (_ cause, hasRun bool) {
 	return found, hasRun
 }
 
+// UsesCache reports whether the client has named a cache to import or to export.
+func (b *Build) UsesCache() bool { return b.importsCache || b.exportsCache }
+
 // Outcome is what happened to one step.
 type Outcome struct {
 	// Name is the step's place and its instruction as written, so it holds no argument's value.
