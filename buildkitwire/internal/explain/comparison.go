@@ -30,19 +30,20 @@ func (c *comparison) cause(ctx context.Context, s *step) cause {
 	default: // a hit from another cache, or from this daemon's own
 		return cause{text: fmt.Sprintf("the earlier step %.200q differs from the cache's: %s", changed.name(), c.changeOf(ctx, changed))}
 	}
+	twin := c.twinOf(s)
 	if len(s.inputs) == 0 {
 		return cause{text: "BuildKit exports no result for a step without inputs, such as a first WORKDIR on scratch", isUnchanged: true}
-	} else if c.twinOf(s).Layers == "" && !c.IsMax {
+	} else if twin.Layers == "" && !c.IsMax {
 		return cause{text: "the cache was exported with mode=min, and lacks " + stageName(s.stage()), isUnchanged: true}
 	}
 	for i, in := range s.inputs {
 		_, hasRun := c.build.runOf(in.from.vertex)
 		switch {
 		case in.IsBase || in.hasFiles() || in.from.isHelper:
-		case c.twinOf(s).TextHash != s.described().TextHash: // the key covers neither the stage nor the directory that it copies from
-			return cause{text: changedCommand(c.twinOf(s))}
+		case twin.TextHash != s.described().TextHash: // the key covers neither the stage nor the directory that it copies from
+			return cause{text: changedCommand(twin)}
 		case in.from.kind == steplist.Image && c.twinOf(in.from) == nil:
-			return cause{text: fmt.Sprintf("the image that it %s from has changed: %s", in.verb(), c.versionsOf(in.from, c.inputOf(c.twinOf(s), i)))}
+			return cause{text: fmt.Sprintf("the image that it %s from has changed: %s", in.verb(), c.versionsOf(in.from, c.inputOf(twin, i)))}
 		case in.from.kind == steplist.Download && c.twinOf(in.from) == nil:
 			return cause{text: "the file that it downloads has changed"}
 		case hasRun || len(c.build.ranBelow(in.from)) > 0:
@@ -51,7 +52,7 @@ func (c *comparison) cause(ctx context.Context, s *step) cause {
 			return cause{text: fmt.Sprintf("it %s files from %s, which has changed", in.verb(), stageName(in.from.stage()))}
 		}
 	}
-	if c.twinOf(s).Layers == "" {
+	if twin.Layers == "" {
 		return cause{text: "the build that exported the cache had this step, but stored no layer for it"}
 	}
 	return cause{text: "cannot tell why: the cache lists the same step, on the same base"}

@@ -42,12 +42,13 @@ func requestOf(options map[string]string, hasOtherBuilds bool) request {
 type dockerfile struct {
 	request
 	text []byte
+	hash steplist.Hash
 	// nodes has one node for each instruction, and none if the text cannot be parsed.
 	nodes func() []*parser.Node
 }
 
 func newDockerfile(text []byte, r request) *dockerfile {
-	return &dockerfile{r, text, sync.OnceValue(func() []*parser.Node {
+	return &dockerfile{r, text, steplist.HashOf(string(text)), sync.OnceValue(func() []*parser.Node {
 		parsed, err := parser.Parse(bytes.NewReader(text))
 		if err != nil { // a custom frontend may have its own syntax
 			return nil
@@ -56,8 +57,6 @@ func newDockerfile(text []byte, r request) *dockerfile {
 	})}
 }
 
-func (d *dockerfile) hash() steplist.Hash { return steplist.HashOf(string(d.text)) }
-
 func (d *dockerfile) hashWithout(node *parser.Node) steplist.Hash {
 	lines := slices.Collect(bytes.Lines(d.text))
 	lines = slices.Delete(lines, min(node.StartLine-1, len(lines)), min(node.EndLine, len(lines)))
@@ -65,7 +64,7 @@ func (d *dockerfile) hashWithout(node *parser.Node) steplist.Hash {
 }
 
 func (d *dockerfile) stored() steplist.Dockerfile {
-	stored := steplist.Dockerfile{Whole: d.hash(), Arguments: d.arguments, Platforms: d.platforms}
+	stored := steplist.Dockerfile{Whole: d.hash, Arguments: d.arguments, Platforms: d.platforms}
 	for _, node := range d.nodes() {
 		if len(definitionsIn(node)) > 0 {
 			stored.Without = append(stored.Without, d.hashWithout(node))
@@ -164,7 +163,7 @@ func (o origin) place() place {
 func (o origin) enclosingStage() (stage string) {
 	var count int
 	for _, node := range o.file.nodes()[:o.position()+1] {
-		if keywordOf(node) == "FROM" {
+		if isFrom(node) {
 			_, name := stageNamesOf(node)
 			stage, count = cmp.Or(name, fmt.Sprint("stage-", count)), count+1
 		}
@@ -208,8 +207,6 @@ func (index instructionIndex) add(definition *pb.Definition, r request) {
 		}
 	}
 }
-
-func (index instructionIndex) merge(more instructionIndex) { maps.Copy(index, more) }
 
 // originOf returns the zero value for a step that comes from no instruction.
 func (index instructionIndex) originOf(v solver.Vertex) origin {

@@ -3,7 +3,6 @@ package explain
 import (
 	"cmp"
 	"context"
-	"maps"
 	"slices"
 
 	"github.com/opencontainers/go-digest"
@@ -24,7 +23,7 @@ func (x *Explainer) StepList(ctx context.Context, stored map[digest.Digest][]oci
 	}
 	_, w.imported = w.build.imported()
 	var steps []*step
-	for vertex := range maps.Keys(stored) {
+	for vertex := range stored {
 		if v := w.build.tracked.Vertex(vertex); v != nil {
 			steps = append(steps, w.build.stepOf(v))
 		}
@@ -74,7 +73,7 @@ func (w *listWriter) add(ctx context.Context, s *step) int {
 			w.noteImageLayers(bases[0], layers)
 		}
 	}
-	if file := s.origin.file; file != nil && !slices.ContainsFunc(w.Dockerfiles, func(d steplist.Dockerfile) bool { return d.Whole == file.hash() }) {
+	if file := s.origin.file; file != nil && !slices.ContainsFunc(w.Dockerfiles, func(d steplist.Dockerfile) bool { return d.Whole == file.hash }) {
 		w.Dockerfiles = append(w.Dockerfiles, file.stored())
 	}
 	w.positions[s], w.Steps = len(w.Steps), append(w.Steps, listed)

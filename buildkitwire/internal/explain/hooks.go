@@ -4,6 +4,7 @@ package explain
 
 import (
 	"context"
+	"maps"
 
 	"github.com/moby/buildkit/executor"
 	resourcestypes "github.com/moby/buildkit/executor/resources/types"
@@ -77,7 +78,7 @@ func (f watchedFrontend) Solve(ctx context.Context, bridge frontend.FrontendLLBB
 	})
 	for _, b := range f.explainer.buildsOf(f.explainer.Builds.Of([]string{sessionID})) {
 		b.mu.Lock()
-		b.instructions.merge(found)
+		maps.Copy(b.instructions, found)
 		b.mu.Unlock()
 	}
 	return result, err

@@ -97,12 +97,12 @@ func (d *dockerfile) before(position int) (earlier []*parser.Node, certain int) 
 	var stages [][]*parser.Node // the first has the global ARGs, and each of the others starts with its FROM
 	stages = append(stages, nil)
 	for _, node := range d.nodes()[:position] {
-		if keywordOf(node) == "FROM" {
+		if isFrom(node) {
 			stages = append(stages, nil)
 		}
 		stages[len(stages)-1] = append(stages[len(stages)-1], node)
 	}
-	isWanted, isExact, parent := keywordOf(d.nodes()[position]) != "FROM", true, ""
+	isWanted, isExact, parent := !isFrom(d.nodes()[position]), true, ""
 	for i, stage := range slices.Backward(stages) {
 		var base, name string
 		if i > 0 {

@@ -111,9 +111,9 @@ func (c *comparison) changedVariables(s *step, old *steplist.Step) (certain, pos
 		return nil, nil
 	}
 	isGiven := func(name string) bool { return slices.Contains(file.arguments, name) || c.wasArgument(name) }
-	isSameFile := slices.ContainsFunc(c.Dockerfiles, func(d steplist.Dockerfile) bool { return d.Whole == file.hash() })
+	isSameFile := slices.ContainsFunc(c.Dockerfiles, func(d steplist.Dockerfile) bool { return d.Whole == file.hash })
 	// The only edit may be a removed line, which is not among the nodes.
-	hasOneEdit := slices.ContainsFunc(c.Dockerfiles, func(d steplist.Dockerfile) bool { return slices.Contains(d.Without, file.hash()) })
+	hasOneEdit := slices.ContainsFunc(c.Dockerfiles, func(d steplist.Dockerfile) bool { return slices.Contains(d.Without, file.hash) })
 	unchanged := c.unchangedVariables(s)
 	edited := map[int]bool{} // by line
 	for _, node := range file.nodes() {
