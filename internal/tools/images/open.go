@@ -95,8 +95,7 @@ func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOp
 	for i, l := range chain {
 		group.Go(func() (err error) {
 			root.layers[i].Layer, err = fs.OpenLayer(ctx, l.name, l.source, l.index, cache)
-			// Like a build, ignore a corrupt index if the blob matches its digest.
-			if errors.Is(err, index.ErrUnsupported) || errors.Is(err, index.ErrCorrupt) && l.Digest != "" {
+			if l.needsDownload(err) {
 				root.layers[i], err = l.download(ctx, cache, options.Progress)
 			}
 			return err
@@ -113,6 +112,12 @@ func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOp
 		return nil, errors.Join(err, root.Close())
 	}
 	return root, nil
+}
+
+// needsDownload reports whether a layer whose index failed to open with err can be read whole instead.
+// Like a build, ignore a corrupt index if the blob matches its digest.
+func (l layer) needsDownload(err error) bool {
+	return errors.Is(err, index.ErrUnsupported) || errors.Is(err, index.ErrCorrupt) && l.Digest != ""
 }
 
 func chooseChain(all []layer, steps []InspectedStep, options OpenOptions) (chain []layer, err error) {

@@ -4,7 +4,6 @@ import (
 	"archive/tar"
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"path"
@@ -17,7 +16,6 @@ import (
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
-	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
@@ -134,7 +132,7 @@ func directoriesOf(files []Room, top string) []Room {
 // files lists a layer's regular files. It downloads a layer that has no usable index.
 func (l layer) files(ctx context.Context, withUnread bool, cache *fetch.Cache, progress *Progress) ([]Room, error) {
 	opened, err := fs.OpenLayer(ctx, l.name, l.source, l.index, cache)
-	if errors.Is(err, index.ErrUnsupported) || errors.Is(err, index.ErrCorrupt) && l.Digest != "" {
+	if l.needsDownload(err) {
 		return l.downloadedFiles(ctx, cache, progress)
 	} else if err != nil {
 		return nil, err
