@@ -63,15 +63,16 @@ type ProgressEntry struct {
 
 // BeginEntry adds an entry to the progress of ctx. See TestAssumeAStepsProgressCanCarryAnEntryOfItsOwn.
 func BeginEntry(ctx context.Context, name string) ProgressEntry {
-	id := identity.NewID()
-	vertex := client.Vertex{Digest: digest.FromString(id), Name: name, Started: new(time.Now())}
+	vertex := client.Vertex{Digest: digest.FromString(identity.NewID()), Name: name, Started: new(time.Now())}
 	parent, _, _ := progress.NewFromContext(ctx)
 	writer := progress.NewMultiWriter(progress.WithMetadata(vertexKey, vertex.Digest), progress.WithMetadata(ownEntryKey, true))
 	writer.Add(parent)
-	_ = writer.Write(id, vertex) // the progress is best effort
+	// Each message has its own ID. With one ID, the end would replace a start that is still unread, and the client would
+	// drop the entry's lines, because they would arrive before the entry.
+	_ = writer.Write(identity.NewID(), vertex) // the progress is best effort
 	return ProgressEntry{writer, sync.OnceFunc(func() {
 		vertex.Completed = new(time.Now())
-		_ = writer.Write(id, vertex)
+		_ = writer.Write(identity.NewID(), vertex)
 		_ = parent.Close()
 	})}
 }
