@@ -139,12 +139,15 @@ func (b *Build) Uses(blob digest.Digest) bool {
 	return ok
 }
 
+// MissPrefix begins each message about a cache hit that could not be used.
+const MissPrefix = "the cache cannot be used for this step: "
+
 // Missed notes why a step's cache hit could not be used.
 func (b *Build) Missed(step digest.Digest, cause error) {
 	b.missedSteps.Store(step, cause)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.misses = append(b.misses, "the cache cannot be used for this step: "+cause.Error())
+	b.misses = append(b.misses, MissPrefix+cause.Error())
 }
 
 // MissOf returns why a step's hit could not be used, or nil.

@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/moby/buildkit/session"
-	bksnapshot "github.com/moby/buildkit/snapshot"
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
@@ -52,16 +51,14 @@ func (m *mount) startOf(ctx context.Context, parent string, sessions session.Gro
 		return start, err
 	}
 	defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the mount also holds a reference
-	mountable, err := ref.Mount(ctx, true, sessions)
-	if err != nil {
-		return start, err
-	}
-	mounter := bksnapshot.LocalMounter(mountable)
-	root, err := mounter.Mount()
-	if err != nil {
-		return start, err
-	}
-	defer func() { err = errors.Join(err, mounter.Unmount()) }()
+	err = compat.WithMount(ctx, ref, sessions, func(root string) error {
+		start, err = startIn(root)
+		return err
+	})
+	return start, err
+}
+
+func startIn(root string) (start cachemount.Start, err error) {
 	names, err := firstNames(root)
 	var stat unix.Stat_t
 	if err != nil || len(names) != 1 || unix.Lstat(filepath.Join(root, names[0]), &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFDIR {

@@ -99,7 +99,7 @@ func (w *importingWorker) load(ctx context.Context, listed *solver.Remote) (cach
 // missed reports a hit that cannot be used. It returns a "not found" error, because an export skips a result with that
 // error and fails on any other.
 func missed(ctx context.Context, users []*builds.Build, cause error) error {
-	err := fmt.Errorf("the cache cannot be used for this step: %w", cause)
+	err := fmt.Errorf("%s%w", builds.MissPrefix, cause)
 	bklog.G(ctx).Warn(err)
 	for _, build := range users {
 		build.Missed(compat.StepOf(ctx), cause)
