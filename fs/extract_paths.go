@@ -109,7 +109,8 @@ func (x *extraction) linkTarget(linkName string) (*node, error) {
 		names = append(names, base)
 	}
 	n := x.resolver().at(names)
-	if n == nil || n.dir != nil || n.isWhiteout() {
+	// As root, a link to a whiteout is another whiteout.
+	if n == nil || n.dir != nil || n.isWhiteout() && !x.lenient {
 		return nil, fmt.Errorf("its link target %.200q is missing or a directory", linkName)
 	}
 	parent, err := x.openDirectory(names[:len(names)-1])

@@ -15,6 +15,7 @@ import (
 	"github.com/moby/sys/userns"
 	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/index"
@@ -137,6 +138,28 @@ func TestMergeGivesTheImagesRoot(t *testing.T) {
 	linked, err := readFile(root + "/link")
 	require.NoError(t, err)
 	require.Equal(t, "content of kept", string(linked))
+}
+
+func TestMergeShowsLayersThatOnlyRootCanExtract(t *testing.T) {
+	link := func(name, target string) harness.TarEntry { return special(tar.TypeLink, name, target) }
+	merge := func(top ...harness.TarEntry) (*fs.Tree, error) {
+		base := harness.Tar(file("d/old"), file("gone"), file("kept"), file("linked to whiteout"))
+		return fs.Merge([]*fs.Layer{layerOf(t, base), layerOf(t, harness.Tar(top...))})
+	}
+	tree, err := merge(file("d/implied/new"), file("d/.wh..wh..opq"), link("link", "d/implied/new"), file(".wh.gone"), link("linked to whiteout", "gone"))
+	require.NoError(t, err)
+	root := serve(t, tree, fs.MountOptions{})
+	require.Equal(t, []string{"d", "kept", "link"}, list(t, root))
+	require.Equal(t, []string{"implied"}, list(t, root+"/d"))
+	linked, err := readFile(root + "/link")
+	require.NoError(t, err)
+	require.Equal(t, "content of d/implied/new", string(linked))
+	var stat unix.Stat_t
+	require.NoError(t, unix.Stat(root+"/link", &stat))
+	require.EqualValues(t, 2, stat.Nlink)
+
+	_, err = merge(link("link", "nowhere"))
+	require.ErrorContains(t, err, `link target "nowhere" is missing`)
 }
 
 func TestStreamedLayerMustMatchItsDiffID(t *testing.T) {

@@ -57,31 +57,6 @@ func stack(parent *Tree, layer *Layer, host host, lenient bool) (*Tree, error) {
 	return tree, nil
 }
 
-// Merge returns the root filesystem that results from the layers, lowest first. The tree holds no whiteouts and
-// needs no overlayfs. Merge is meant for inspecting images: where [Stack] would reject a layer that can be
-// extracted, Merge gives the most likely tree.
-func Merge(layers []*Layer) (*Tree, error) {
-	tree, err := merge(layers, usualHost(false))
-	if err != nil {
-		// Rootless extraction skips devices, so it succeeds on some layers where extraction as root fails.
-		if tree, rootlessErr := merge(layers, usualHost(true)); rootlessErr == nil {
-			return tree, nil
-		}
-	}
-	return tree, err
-}
-
-func merge(layers []*Layer, host host) (*Tree, error) {
-	tree := newTree(nil)
-	for _, layer := range layers {
-		if err := extract(tree, layer, host, true); err != nil {
-			return nil, err
-		}
-	}
-	tree.finish("")
-	return tree, nil
-}
-
 func newTree(parent *Tree) *Tree {
 	tree := &Tree{parent: parent, created: time.Now().UnixNano()}
 	tree.root = newDirectory(nil, "", tree.impliedDirectory())
