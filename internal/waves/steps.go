@@ -194,6 +194,9 @@ func Learn(profile string, command Command, seen []byte, now time.Time) string {
 			learnt.chunks[i] = expected[i] - 1<<strengthShift
 		}
 	}
+	for i := range all { // a row from a machine whose clock is ahead must not outrank this run
+		all[i].lastRun = min(all[i].lastRun, learnt.lastRun)
+	}
 	all = slices.Insert(slices.DeleteFunc(all, func(r row) bool { return r.command == nil || slices.Equal(r.command, command) }), 0, learnt)
 	return all.trimmed().withoutEmpty().String()
 }

@@ -128,6 +128,17 @@ func TestVersion2Fixture(t *testing.T) {
 	require.Empty(t, waves.ForExport(version2Fixture, 1000, today.Add(31*day)))
 }
 
+func TestRowsFromAFastClockDoNotDisplaceANewRun(t *testing.T) {
+	nextYear := today.AddDate(1, 0, 0)
+	forAnotherBlob := waves.Learn("", lint, []byte{1, 2, 3}, nextYear)
+	waveOf, err := waves.Decode(waves.Learn(forAnotherBlob, compile, []byte{0, 0, 5, 0}, today), 4)
+	require.NoError(t, err)
+	require.Equal(t, []byte{0, 0, 5, 0}, waveOf)
+
+	learnt := waves.Learn(waves.Learn("", lint, []byte{1, 0, 0, 0}, nextYear), compile, []byte{0, 0, 5, 0}, today)
+	require.Empty(t, waves.ForExport(learnt, 1<<10, today.AddDate(0, 2, 0)), "both rows expire")
+}
+
 func FuzzProfile(f *testing.F) {
 	f.Add(version2Fixture)
 	f.Add(version2Fixture[:len(version2Fixture)/2])
