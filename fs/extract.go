@@ -209,9 +209,8 @@ func (x *extraction) copyUp(parent *node, name string, n *node) *node {
 	if parent.dir.children[name].node == n {
 		return n
 	}
-	own := &node{attributes: n.attributes, device: n.device, target: n.target, content: n.content}
+	own := n.copyAs(parent, name)
 	if n.dir != nil {
-		own = newDirectory(parent, name, n.attributes)
 		own.dir.lower = n
 	}
 	own.removeXattrs(x.host.isOverlays)

@@ -46,11 +46,11 @@ func mergeStacked(layers []*Layer, host host) (_ *Tree, err error) {
 		to.removeXattrs(host.isOverlays)
 		for _, name := range mergedNames(from) {
 			n := lookup(from, name)
+			if copies[n] == nil {
+				copies[n] = n.copyAs(to, name)
+			}
 			if n.dir != nil {
-				copies[n] = newDirectory(to, name, n.attributes)
 				copyDirectory(copies[n], n)
-			} else if copies[n] == nil {
-				copies[n] = &node{attributes: n.attributes, device: n.device, target: n.target, content: n.content}
 			}
 			to.dir.children[name] = child{node: copies[n]}
 		}

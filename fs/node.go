@@ -62,6 +62,14 @@ func newDirectory(parent *node, name string, attrs attributes) *node {
 	return &node{attributes: attrs, dir: dir}
 }
 
+// copyAs returns a copy of n to put in parent under name. The copy of a directory is empty.
+func (n *node) copyAs(parent *node, name string) *node {
+	if n.dir != nil {
+		return newDirectory(parent, name, n.attributes)
+	}
+	return &node{attributes: n.attributes, device: n.device, target: n.target, content: n.content}
+}
+
 // listed returns children, reading them from disk first if needed. Use it for a directory that may belong to a
 // lower tree.
 func (d *directory) listed() map[string]child {
