@@ -154,6 +154,17 @@ func (all rows) trimmed() (kept rows) {
 	return kept
 }
 
+// capDates moves dates in the future back to now, and reports whether there were any. Otherwise a row from a
+// machine whose clock is ahead would outrank newer runs and would not expire.
+func (all rows) capDates(now time.Time) (changed bool) {
+	for i := range all {
+		if all[i].lastRun > now.Unix() {
+			all[i].lastRun, changed = now.Unix(), true
+		}
+	}
+	return changed
+}
+
 // ForStep returns a version 1 profile of what steps with a similar command have read. A damaged profile is
 // returned unchanged.
 func ForStep(profile string, command Command) string {
@@ -194,9 +205,7 @@ func Learn(profile string, command Command, seen []byte, now time.Time) string {
 			learnt.chunks[i] = expected[i] - 1<<strengthShift
 		}
 	}
-	for i := range all { // a row from a machine whose clock is ahead must not outrank this run
-		all[i].lastRun = min(all[i].lastRun, learnt.lastRun)
-	}
+	all.capDates(now)
 	all = slices.Insert(slices.DeleteFunc(all, func(r row) bool { return r.command == nil || slices.Equal(r.command, command) }), 0, learnt)
 	return all.trimmed().withoutEmpty().String()
 }
@@ -221,7 +230,7 @@ func Merge(known, imported string) string {
 func ForExport(profile string, maxSize int, now time.Time) string {
 	all := parseOrNone(profile)
 	alive := slices.DeleteFunc(slices.Clone(all), func(r row) bool { return r.command != nil && now.Sub(time.Unix(r.lastRun, 0)) > lifetime })
-	if len(alive) != len(all) || len(all) == 0 {
+	if alive.capDates(now) || len(alive) != len(all) || len(all) == 0 {
 		profile = alive.String()
 	}
 	for len(profile) > max(maxSize, 0) {

@@ -139,6 +139,15 @@ func TestRowsFromAFastClockDoNotDisplaceANewRun(t *testing.T) {
 	require.Empty(t, waves.ForExport(learnt, 1<<10, today.AddDate(0, 2, 0)), "both rows expire")
 }
 
+func TestARowFromAFastClockAgesFromItsFirstExport(t *testing.T) {
+	exported := waves.ForExport(waves.Learn("", compile, []byte{1, 0}, today.AddDate(1, 0, 0)), 1000, today)
+	require.Equal(t, []byte{1, 0}, expected(t, exported, compile, 2))
+	require.Empty(t, waves.ForExport(exported, 1000, today.Add(31*day)))
+
+	newer := waves.Learn("", compile, []byte{0, 1}, today.Add(day))
+	require.Equal(t, []byte{0, 1}, expected(t, waves.Merge(newer, exported), compile, 2))
+}
+
 func FuzzProfile(f *testing.F) {
 	f.Add(version2Fixture)
 	f.Add(version2Fixture[:len(version2Fixture)/2])
