@@ -11,8 +11,8 @@ import (
 
 // The chart has one panel per workload and link. These sizes are in pixels.
 const (
-	panelWidth = 430
-	labelWidth = 125
+	panelWidth = 455
+	labelWidth = 150
 	longestBar = 240
 	rowHeight  = 17
 )
