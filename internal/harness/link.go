@@ -69,7 +69,11 @@ func (l *Link) TakeTraffic() (traffic Traffic) {
 
 // Relay returns a new address whose connections are forwarded to server over the link.
 func (l *Link) Relay(server string) (string, error) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	address, err := FreeAddress()
+	if err != nil {
+		return "", err
+	}
+	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		return "", err
 	}
@@ -83,7 +87,7 @@ func (l *Link) Relay(server string) (string, error) {
 			go l.carry(client, server)
 		}
 	}()
-	return listener.Addr().String(), nil
+	return address, nil
 }
 
 // Close stops accepting connections.

@@ -11,7 +11,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"sync"
 	"syscall"
 
 	"github.com/containerd/containerd/v2/core/images"
@@ -57,23 +56,6 @@ func StartRegistry(dir string, env ...string) (*Registry, error) {
 		return nil, fmt.Errorf("starting the registry: %w", err)
 	}
 	return r, nil
-}
-
-var addressesGiven sync.Map
-
-// FreeAddress returns a loopback address that was free a moment ago. It never returns the same address twice.
-func FreeAddress() (string, error) {
-	for {
-		listener, err := net.Listen("tcp", "127.0.0.1:0")
-		if err != nil {
-			return "", err
-		}
-		address := listener.Addr().String()
-		if _, wasGiven := addressesGiven.LoadOrStore(address, true); !wasGiven {
-			return address, listener.Close()
-		}
-		_ = listener.Close()
-	}
 }
 
 // BlobPath returns the file in which the registry stores a blob, so that a test can read or corrupt the blob.
