@@ -30,8 +30,14 @@ func PrebuiltLazylayerd(path string) Program {
 	return Program{name: path, ImportPath: Lazylayerd.ImportPath}
 }
 
+// binaryVariable names a lazylayerd to test in place of this checkout's. It shows that a new test fails without its fix.
+const binaryVariable = "LAZYLAYER_TEST_BINARY"
+
 // Path builds the program, at most once per process, and returns the path of the binary.
 func (h *Host) Path(p Program) (string, error) {
+	if other := os.Getenv(binaryVariable); other != "" && p == Lazylayerd {
+		return other, nil
+	}
 	if filepath.IsAbs(p.name) {
 		return p.name, nil
 	}
