@@ -46,6 +46,8 @@ func serve(device int, answers *protocol, checkACLs bool) <-chan struct{} {
 		EnableSymlinkCaching:     true,
 		ExplicitDataCacheControl: true,
 		ExtraCapabilities:        fuse.CAP_NO_OPENDIR_SUPPORT,
+		// Passthrough is unused, and would take the one level of stacking that a step's own overlay needs.
+		DisabledCapabilities: fuse.CAP_PASSTHROUGH,
 		// Crash on a panic. By default go-fuse would answer EIO, which would go unreported and which a step may ignore.
 		PanicHandler: func(value any) fuse.Status { panic(value) },
 	})

@@ -15,7 +15,7 @@ const (
 
 // protocol answers the kernel's FUSE requests. Node IDs are indexes into the tree, so lookups need no tracking
 // and Forget has nothing to do. Open, OpenDir, Flush and Lseek return ENOSYS, after which the kernel handles
-// them by itself and keeps its caches.
+// them by itself and keeps its caches. On some kernels, Open must not: see mustAnswerOpen.
 type protocol struct {
 	fuse.RawFileSystem
 	tree       *Tree
@@ -29,8 +29,12 @@ func (p *protocol) inode(n *node) uint64 { return p.firstInode + n.id - 1 }
 
 func (p *protocol) node(id uint64) *node { return p.tree.nodes[id-1] }
 
-func (p *protocol) Open(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status {
-	return fuse.ENOSYS
+func (p *protocol) Open(_ <-chan struct{}, _ *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
+	if !mustAnswerOpen() {
+		return fuse.ENOSYS
+	}
+	out.OpenFlags = fuse.FOPEN_KEEP_CACHE
+	return fuse.OK
 }
 
 func (p *protocol) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
