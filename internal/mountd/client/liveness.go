@@ -38,7 +38,7 @@ func newLockFile(stateDir string) (*os.File, error) {
 // that. So while the lock is held, no reader can have seen a dead mount.
 func (p *process) isAlive() (isLocked bool) {
 	file, err := p.lock.SyscallConn()
-	if err != nil {
+	if err != nil || p.isKilled.Load() {
 		return false
 	}
 	_ = file.Control(func(fd uintptr) { // the file is closed once the server has ended

@@ -3,16 +3,10 @@ package client
 import (
 	"context"
 	"time"
-
-	"github.com/sirupsen/logrus"
 )
 
-const (
-	// briefWait is how long to wait for an optional call that the server answers from memory.
-	briefWait = 250 * time.Millisecond
-	// hungAfter is how long such a call may take before the server is considered hung and is killed.
-	hungAfter = time.Minute
-)
+// briefWait is how long to wait for an optional call that the server answers from memory.
+const briefWait = 250 * time.Millisecond
 
 // waitBriefly runs call, but waits at most briefWait for it, and returns nil if the call is still running then. It
 // does not wait at all while an earlier call is overdue. A stopped or hung server therefore blocks only the readers
@@ -25,8 +19,7 @@ func (p *process) waitBriefly(ctx context.Context, call func(context.Context) er
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), hungAfter)
 		defer cancel()
 		if err = call(ctx); err != nil && ctx.Err() != nil {
-			logrus.Errorf("the FUSE server has not answered for %s, and is killed", hungAfter)
-			p.kill()
+			p.killAsHung()
 		}
 	}()
 	if p.overdue.Load() > 0 {

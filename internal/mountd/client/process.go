@@ -22,7 +22,11 @@ import (
 type process struct {
 	protocol.Peer
 	command *exec.Cmd
-	// ended is closed once the server is gone and its death has been reported.
+	onExit  func(*process)
+	ending  sync.Once
+	// isKilled is set before the server is killed, because a hung server may keep its lock.
+	isKilled atomic.Bool
+	// ended is closed once the server is gone or given up on, and its death has been reported.
 	ended chan struct{}
 	death *layer.Error
 	lock  *os.File // see isAlive
@@ -56,7 +60,7 @@ func startProcess(stateDir *os.File, cacheSize int64, onExit func(*process)) (*p
 	}
 
 	p := &process{
-		Peer: protocol.Dial(stateDir, protocol.ServerSocket), lock: lock,
+		Peer: protocol.Dial(stateDir, protocol.ServerSocket), lock: lock, onExit: onExit,
 		ended: make(chan struct{}), probed: make(chan struct{}), probeCleared: make(chan struct{}),
 	}
 	p.command = &exec.Cmd{
@@ -71,17 +75,27 @@ func startProcess(stateDir *os.File, cacheSize int64, onExit func(*process)) (*p
 		// Keep this thread alive while the server runs: Pdeathsig fires when the thread that forked exits.
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
-		defer lock.Close()
 		err := p.command.Start()
-		if started <- err; err != nil {
-			return
+		if started <- err; err == nil {
+			p.end(p.command.Wait())
 		}
-		defer close(p.ended)
-		p.death = &layer.Error{Fault: layer.ServerEnded, Err: fmt.Errorf("lazylayerd's FUSE server ended: %w", p.command.Wait())}
-		onExit(p)
-		p.CloseIdleConnections()
 	}()
-	return p, <-started
+	if err := <-started; err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	go p.watchMounts(hungAfter)
+	return p, nil
+}
+
+// end reports the server's death, once.
+func (p *process) end(cause error) {
+	p.ending.Do(func() {
+		defer close(p.ended)
+		defer p.lock.Close()
+		p.death = &layer.Error{Fault: layer.ServerEnded, Err: fmt.Errorf("lazylayerd's FUSE server ended: %w", cause)}
+		p.onExit(p)
+		p.CloseIdleConnections()
+	})
 }
 
 func (p *process) hasEnded() bool {
@@ -91,11 +105,6 @@ func (p *process) hasEnded() bool {
 	default:
 		return false
 	}
-}
-
-func (p *process) kill() {
-	_ = p.command.Process.Kill()
-	<-p.ended
 }
 
 func (p *process) mount(ctx context.Context, chain layer.Chain, dirs []string, warmers protocol.Warmers) error {
