@@ -2,6 +2,7 @@ package buildkitwire
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -18,6 +19,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/explain"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/timeline"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/account"
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -37,8 +39,9 @@ type extension struct {
 	explainer  explain.Explainer
 	summaries  timeline.Summaries
 
-	lazy   *lazyworker.Worker // nil if layers cannot be lazy
-	worker hookedWorker
+	lazy    *lazyworker.Worker // nil if layers cannot be lazy
+	journal *journal.Journal
+	worker  hookedWorker
 }
 
 func newExtension(ctx context.Context, d *buildkitd.Daemon, own settings) (e *extension, err error) {
@@ -109,7 +112,7 @@ func (e *extension) InterceptStream(server any, stream grpc.ServerStream, info *
 
 func (e *extension) Stop() error {
 	if e.lazy == nil {
-		return nil
+		return e.journal.Close()
 	}
-	return e.lazy.Stop()
+	return errors.Join(e.lazy.Stop(), e.journal.Close())
 }

@@ -20,9 +20,12 @@ func (e *extension) solve(ctx context.Context, server controlapi.ControlServer, 
 	if err != nil {
 		return nil, err
 	}
+	if !request.GetInternal() { // a client's probe must not end the first build's delay of syncs
+		defer e.journal.BuildBegins()()
+	}
 	check := func() error { return nil }
 	if e.lazy != nil {
-		defer e.lazy.BuildBegins(request.GetInternal())()
+		defer e.lazy.BuildBegins()()
 		if len(request.GetExporters()) > 0 { // outputs read layers outside any step
 			check = e.lazy.Guard()
 		}

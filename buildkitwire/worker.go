@@ -25,6 +25,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/explain"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/unpack"
 	"github.com/lazylayer/lazylayer/internal/compat"
@@ -97,6 +98,7 @@ func (e *extension) startWorker(ctx context.Context) (err error) {
 	mounts := &cachemounts.Manager{
 		Defaults: e.settings.cacheMounts, Catalog: e.catalog, Table: e.table, Builds: &e.builds,
 		Records: w.CacheMgr, Snapshots: w.Snapshotter, ScratchDir: e.daemon.Config.Root, Lazy: e.lazy, NotLazy: notLazy,
+		Journal: e.journal,
 	}
 	w.CacheMgr = mounts.WrappedRecords()
 	converter := &compress.Converter{
@@ -160,6 +162,7 @@ func (e *extension) startLazyWorker(ctx context.Context, stock runc.SnapshotterF
 	e.lazy, err = lazyworker.New(ctx, lazyworker.Options{
 		StateDir: cfg.Root, ChunkCacheSize: e.settings.cacheSize, Delay: e.settings.delay, CompleteAfter: e.settings.completeAfter, Runtime: cfg.Workers.OCI.Binary,
 		Catalog: e.catalog, Table: e.table, Builds: &e.builds, WrapApplier: e.meterExtractions, CacheMountBlobs: cachemounts.BlobsInUse,
+		IsLazyCacheMount: cachemounts.IsLazy,
 		Stock: func(root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error) {
 			return e.workerOptions(ctx, root, snapshotter)
 		},
@@ -168,6 +171,7 @@ func (e *extension) startLazyWorker(ctx context.Context, stock runc.SnapshotterF
 		return nil, err
 	}
 	e.daemon.Started.Add(e.lazy.Unmount)
+	e.journal = e.lazy.Journal()
 	stockDir := compat.WorkerDir(cfg.Root, stock.Name)
 	if _, err := os.Stat(stockDir); err == nil {
 		logrus.Infof("the local cache in %s is left alone: a lazy worker has its own, in %s", stockDir, e.lazy.Dir())
@@ -182,6 +186,14 @@ func (e *extension) startExtractingWorker(ctx context.Context, snapshotter runc.
 	if err != nil {
 		return nil, err
 	}
+	if e.journal, err = journal.Open(options.Root, e.settings.delay); err != nil {
+		return nil, err
+	}
+	drop := func(snapshots []string) error { return journal.Drop(ctx, options, snapshots) }
+	if err := e.journal.Recover(func(string) bool { return false }, drop); err != nil {
+		return nil, err
+	}
+	options.Snapshotter = e.journal.Track(options.Snapshotter, options.MetadataStore)
 	if errors.As(notLazy, new(noFUSE)) {
 		stop, err := unpack.InParallel(&options, e.daemon.Config.Root)
 		if err != nil {

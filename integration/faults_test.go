@@ -135,31 +135,33 @@ func TestMachineGoesDownDuringTheFirstBuild(t *testing.T) {
 	stamp := s.fill(s.ours(), chunked)
 	options := harness.DaemonOptions{Dir: tempDir(t)}
 	daemon := start(t, options)
-	marker := filepath.Join(daemon.StateDir, "lazylayer-v1/unsynced")
-	require.FileExists(t, marker)
+	require.Contains(t, journalOf(daemon), "databases")
 	_, parent := fuseServer(t, daemon)
 	require.NoError(t, syscall.Kill(parent, syscall.SIGKILL))
 	require.NoError(t, daemon.Stop())
 
 	daemon = start(t, options)
-	require.FileExists(t, marker, "nothing has been synced yet")
+	require.Contains(t, journalOf(daemon), "databases", "nothing has been synced yet")
 	requireLazyHit(t, s.build(daemon, printStamp, s.importFlags()...), stamp)
-	require.NoFileExists(t, marker, "a build that has returned is on disk")
+	require.NotContains(t, journalOf(daemon), "databases", "a build that has returned is on disk")
 	require.NoError(t, daemon.Stop())
 
 	// Recreate the state that a machine crash just before the sync would have left: BuildKit's cache keys and history,
-	// corrupt databases, and a marker from another boot.
+	// corrupt databases, and the journal, or an earlier release's marker, from another boot.
 	databases := must(filepath.Glob(filepath.Join(daemon.StateDir, "lazylayer-v1/runc-stargz/*.db")))(t)
 	require.Len(t, databases, 2)
-	for _, database := range databases {
-		require.NoError(t, os.WriteFile(database, harness.Content(3, 64<<10), 0o600))
+	for name, text := range map[string]string{journalName: "boot " + otherBoot + "\ndatabases\n", "unsynced": otherBoot + "\n"} {
+		for _, database := range databases {
+			require.NoError(t, os.WriteFile(database, harness.Content(3, 64<<10), 0o600))
+		}
+		marker := filepath.Join(daemon.StateDir, "lazylayer-v1", name)
+		require.NoError(t, os.WriteFile(marker, []byte(text), 0o644))
+		daemon = start(t, options)
+		require.Contains(t, daemon.Log(), "the machine went down")
+		require.NoError(t, daemon.Stop())
+		require.NoFileExists(t, marker, "an orderly exit syncs")
+		requireLazyHit(t, s.buildAndStop(start(t, options), s.dockerfile(printStamp), s.importFlags()...), stamp)
 	}
-	require.NoError(t, os.WriteFile(marker, []byte("3b1f5c0e-7a52-4d0b-9c1e-5f2a8d6e4b70\n"), 0o644))
-	daemon = start(t, options)
-	require.Contains(t, daemon.Log(), "the machine went down")
-	require.NoError(t, daemon.Stop())
-	require.NoFileExists(t, marker, "an orderly exit syncs")
-	requireLazyHit(t, s.build(start(t, options), printStamp, s.importFlags()...), stamp)
 }
 
 func pruneAll(t *testing.T, daemon *harness.Daemon) {

@@ -18,7 +18,7 @@ const module = "github.com/lazylayer/lazylayer/"
 // tiers lists every package, lowest first. A package may import only those in tiers before its own.
 // docs/architecture.md has the same order.
 var tiers = [][]string{
-	{"index", "internal/ranges", "internal/waves", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/compat", "internal/contentsource", "internal/steplist"},
+	{"index", "internal/ranges", "internal/waves", "internal/util/disk", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/compat", "internal/contentsource", "internal/steplist"},
 	{"fetch"},
 	{"fs", "internal/layer", "internal/connect", "internal/oci/manifests"},
 	{"internal/cachemount"},
@@ -29,7 +29,7 @@ var tiers = [][]string{
 	{"internal/snapshot"},
 	{"internal/prefetch", "internal/tools/doctor"},
 	{"internal/snapshot/proxyplugin"},
-	inWire("buildkitd", "builds", "worker/localcopy", "worker/unpack", "worker/unsynced"),
+	inWire("buildkitd", "builds", "worker/localcopy", "worker/unpack", "worker/journal"),
 	inWire("compress", "explain", "timeline"),
 	inWire("outputs", "worker/lazyworker"),
 	inWire("cachemounts"),

@@ -1,12 +1,10 @@
 package compat
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/pkg/labels"
@@ -162,35 +160,4 @@ func GetWithoutSources(ctx context.Context, records cache.Accessor, id string) (
 // ParentOf returns the ID of a layer's parent record, or "". ok is false for a diff of two other records.
 func ParentOf(record cache.RefMetadata) (id string, ok bool) {
 	return record.GetString(parentKey), record.GetString(lowerDiffKey) == "" && record.GetString(upperDiffKey) == ""
-}
-
-// RecordsOnSnapshots returns the records that use one of the snapshots, and all records built on those. It takes
-// snapshot names as the snapshotter below containerd's metadata store knows them.
-func RecordsOnSnapshots(store *metadata.Store, snapshots []string) ([]string, error) {
-	isNamed := map[string]bool{}
-	for _, name := range snapshots {
-		if parts := strings.SplitN(name, "/", 3); len(parts) == 3 { // a namespace and a number come first
-			isNamed[parts[2]] = true
-		}
-	}
-	items, err := store.All()
-	var found []string
-	children := map[string][]string{}
-	for _, item := range items {
-		if isNamed[cmp.Or(stored[string](item, snapshotKey), item.ID())] {
-			found = append(found, item.ID())
-		}
-		for _, key := range []string{parentKey, lowerDiffKey, upperDiffKey, equalMutableKey} {
-			children[stored[string](item, key)] = append(children[stored[string](item, key)], item.ID())
-		}
-		for _, parent := range stored[[]string](item, mergeParentsKey) {
-			children[parent] = append(children[parent], item.ID())
-		}
-	}
-	for i := 0; i < len(found); i++ {
-		found = append(found, children[found[i]]...)
-		delete(children, found[i])
-	}
-	slices.Sort(found)
-	return slices.Compact(found), err
 }

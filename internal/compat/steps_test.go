@@ -93,15 +93,3 @@ func TestAssumeAnOverlayIsVolatileWithThatOptionBehindItsWorkDir(t *testing.T) {
 	defer func() { require.NoError(t, mounter.Unmount()) }()
 	require.Contains(t, must(mountinfo.GetMounts(mountinfo.SingleEntryFilter(root)))(t)[0].VFSOptions, "volatile")
 }
-
-func TestAssumeRecordsAreFoundWithAllThatStandOnThem(t *testing.T) {
-	l := newLab(t, "overlayfs", 0)
-	base := l.used(l.layers(1))
-	torn, beside := l.step(base), l.step(base)
-	above := l.step(torn)
-	merged := must(l.worker.CacheMgr.Merge(t.Context(), []cache.ImmutableRef{beside, above}, nil))(t)
-	found := must(compat.RecordsOnSnapshots(l.options.MetadataStore, []string{"buildkit/7/" + torn.ID()}))(t)
-	require.Subset(t, found, []string{torn.ID(), above.ID(), merged.ID()})
-	require.NotContains(t, found, base.ID())
-	require.NotContains(t, found, beside.ID())
-}

@@ -11,11 +11,13 @@ import (
 	"github.com/containerd/containerd/v2/core/snapshots/storage"
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
 // Adopt replaces a snapshot's FUSE mount with an extracted directory. target is the name under which Prepare created
 // the snapshot. The path stays the same, because mounts that were already handed out refer to it. top is the
-// snapshotter that wraps this one, and keeps a copy of the labels.
+// snapshotter that wraps this one, and keeps a copy of the labels. The extracted files must be on disk already.
 //
 // The path is empty for a moment, so Adopt fails while any layer is in use. If the daemon crashes in that moment,
 // FUSE is simply mounted there again.
@@ -34,6 +36,10 @@ func (s *Snapshotter) Adopt(ctx context.Context, top Labeller, target, extracted
 		return err
 	}
 	if err := errors.Join(os.RemoveAll(dir), os.MkdirAll(filepath.Dir(dir), 0o700), os.Rename(extracted, dir)); err != nil {
+		return err
+	}
+	// The label must not reach the disk before the new name does.
+	if err := errors.Join(disk.Sync(filepath.Dir(dir)), disk.Sync(filepath.Dir(filepath.Dir(dir)))); err != nil {
 		return err
 	}
 	labels := map[string]string{usageLabel: fmt.Sprintf(usageFormat, usage.Size, usage.Inodes, blob)}

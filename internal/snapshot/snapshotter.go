@@ -154,13 +154,13 @@ func (s *Snapshotter) DirOf(ctx context.Context, key string) (dir string, err er
 // dir is where the overlayfs snapshotter expects a snapshot's files.
 func (s *Snapshotter) dir(id string) string { return filepath.Join(s.root, "snapshots", id, "fs") }
 
-// NamesFrom returns the names of the snapshots whose directory number is first or higher.
+// NamesFrom returns BuildKit's names of the snapshots whose directory number is first or higher.
 func (s *Snapshotter) NamesFrom(ctx context.Context, first uint64) (names []string, err error) {
 	err = s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
 		byID, err := storage.IDMap(ctx)
 		for id, name := range byID {
 			if number, _ := strconv.ParseUint(id, 10, 64); number >= first {
-				names = append(names, name)
+				names = append(names, compat.SnapshotName(name))
 			}
 		}
 		return err

@@ -99,7 +99,7 @@ func (b *Build) CopyFromClient(ctx context.Context) {
 	b.mu.Unlock()
 	for _, m := range mounts {
 		if s, _ := stateOf(m.record); s.Below != nil && b.manager.Catalog.IsOnlyOnClients(s.Below.Listing.Digest) {
-			m.completeIfFree(ctx, func(stored cachemount.Stored) error { return b.manager.Lazy.CheckRoomFor(ctx, stored) })
+			m.completeIfFree(ctx, false, func(stored cachemount.Stored) error { return b.manager.Lazy.CheckRoomFor(ctx, stored) })
 		}
 	}
 }

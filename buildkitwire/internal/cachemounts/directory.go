@@ -152,10 +152,5 @@ func (m *mount) empty(ctx context.Context) error {
 	if _, err := cachemount.Extract(ctx, name.Blank(), dir.path, nil, nil); err != nil {
 		return err
 	}
-	if m.manager.Lazy != nil {
-		if err := lazyworker.ClearDoubt(dir.path); err != nil {
-			return err
-		}
-	}
 	return m.clearState()
 }

@@ -21,6 +21,7 @@ import (
 	"github.com/moby/buildkit/util/bklog"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -37,6 +38,8 @@ type Manager struct {
 	// Records and Snapshots belong to the worker. BuildKit must be given [Manager.WrappedRecords] instead of Records.
 	Records   cache.Manager
 	Snapshots bksnapshot.Snapshotter
+	// Journal must be told before anything writes to a mount's directory.
+	Journal *journal.Journal
 	// ScratchDir holds new packs until they are uploaded.
 	ScratchDir string
 	// Lazy is nil if nothing can be mounted lazily, and NotLazy then says why.

@@ -63,7 +63,10 @@ func (r newRef) SetString(key, value, index string) error {
 	go func() {
 		if m.takeTurn(r.step) == nil {
 			defer m.endTurn()
-			_ = m.startIfNew(r.step, r.sessions) // the step tries again
+			if written, err := r.mounts.Journal.Begin(r.ID()); err == nil {
+				defer written()
+				_ = m.startIfNew(r.step, r.sessions) // the step tries again
+			}
 		}
 	}()
 	return nil
@@ -91,6 +94,10 @@ type mountable struct {
 }
 
 func (m mountable) Mount() ([]ctdmount.Mount, func() error, error) {
+	return m.mount.manager.Journal.Mount(m.mount.record.ID(), m.open)
+}
+
+func (m mountable) open() ([]ctdmount.Mount, func() error, error) {
 	overlay, release, err := m.mount.open(m.step, m.sessions)
 	if err != nil {
 		return nil, nil, err

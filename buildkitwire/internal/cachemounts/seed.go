@@ -120,7 +120,7 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 			for _, blob := range c.Blobs() {
 				manager.Catalog.Keep(blob.Digest)
 			}
-			return how, errors.Join(m.saveState(state{&c.Stored, bootID()}), cachemount.SetAttributes(dir.path, root))
+			return how, errors.Join(m.saveState(state{Below: &c.Stored}), cachemount.SetAttributes(dir.path, root))
 		} else if fault := layer.FaultOf(err); fault == layer.Unavailable || fault == layer.Corrupt {
 			return how, err
 		}
@@ -160,7 +160,7 @@ func (m *mount) loadSeed(ctx context.Context, s state, users []*Build) error {
 	dir, err := m.directory(ctx)
 	if err != nil {
 		return err
-	} else if s.Boot != bootID() || lazyworker.IsInDoubt(dir.path) {
+	} else if s.isTorn(dir.path) {
 		return errors.New("the daemon or its machine went down before all its files were there")
 	}
 	m.name.Store(&s.Below.Name)
@@ -188,13 +188,13 @@ func (m *mount) loadSeed(ctx context.Context, s state, users []*Build) error {
 // CompleteAll turns each lazy cache mount into a plain directory, as in stock. It stops when ctx ends.
 func (m *Manager) CompleteAll(ctx context.Context) {
 	for _, mount := range m.allMounts(ctx) {
-		mount.completeIfFree(ctx, func(stored cachemount.Stored) error { return m.Lazy.FetchStored(ctx, stored) })
+		mount.completeIfFree(ctx, true, func(stored cachemount.Stored) error { return m.Lazy.FetchStored(ctx, stored) })
 	}
 }
 
 // completeIfFree fully extracts the mount, unless the mount is in use. It calls before first, and skips the
 // extraction if before returns an error.
-func (m *mount) completeIfFree(ctx context.Context, before func(cachemount.Stored) error) {
+func (m *mount) completeIfFree(ctx context.Context, isIdle bool, before func(cachemount.Stored) error) {
 	if s, _ := stateOf(m.record); s.Below == nil || ctx.Err() != nil || !m.tryAlone() {
 		return
 	}
@@ -206,7 +206,7 @@ func (m *mount) completeIfFree(ctx context.Context, before func(cachemount.Store
 	err := m.loadSeed(ctx, s, nil)
 	if err == nil {
 		if err = before(*s.Below); err == nil {
-			err = m.complete(ctx)
+			err = m.complete(ctx, isIdle)
 		}
 	}
 	if err == nil {
@@ -219,8 +219,9 @@ func (m *mount) completeIfFree(ctx context.Context, before func(cachemount.Store
 	}
 }
 
-// complete extracts the whole mount into a sibling of its directory, and then swaps the two directories.
-func (m *mount) complete(ctx context.Context) (err error) {
+// complete extracts the whole mount into a sibling of its directory, and then swaps the two directories. An idle
+// daemon syncs before and after the swap, so that a power cut does not cost a mount that was on disk.
+func (m *mount) complete(ctx context.Context, isIdle bool) (err error) {
 	dir, err := m.directory(ctx)
 	if err != nil {
 		return err
@@ -235,12 +236,21 @@ func (m *mount) complete(ctx context.Context) (err error) {
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(beside)) }()
 	known, err := cachemount.Extract(ctx, root, beside, m.seed.Packs, m.manager.Catalog.BulkSource)
+	if err == nil && isIdle {
+		err = m.manager.Journal.Sync()
+		defer func() { err = errors.Join(err, m.manager.Journal.Sync()) }()
+	}
 	if err == nil {
 		err = m.checkExists(ctx)
 	}
 	if err != nil {
 		return err
 	}
+	written, err := m.manager.Journal.Begin(m.record.ID())
+	if err != nil {
+		return err
+	}
+	defer written()
 	stored := m.seed.Stored
 	if err := m.saveState(state{}); err != nil {
 		return err

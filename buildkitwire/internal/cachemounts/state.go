@@ -3,13 +3,15 @@ package cachemounts
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"os"
-	"strings"
-	"sync"
 
 	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/cache/metadata"
 	"github.com/opencontainers/go-digest"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
@@ -22,15 +24,27 @@ const stateKey = "lazylayer.cache-mount-v1"
 type state struct {
 	// Below is the stored mount that provides the files that no step has written to.
 	Below *cachemount.Stored `json:"below,omitempty"`
-	// Boot is the kernel's boot_id. The overlay does not sync the files that it copies up, so they cannot be trusted
-	// after a reboot.
+	// Boot is set only by earlier releases, which had no journal. It is the kernel's boot_id when the mount was restored.
 	Boot string `json:"boot,omitempty"`
 }
 
-var bootID = sync.OnceValue(func() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it, a machine crash just goes undetected
-	return strings.TrimSpace(string(id))
-})
+// isTorn reports whether an earlier release's writes to upper were cut short, by a reboot or by the daemon's death.
+func (s state) isTorn(upper string) bool {
+	if s.Boot == "" {
+		return false
+	}
+	_, err := os.Lstat(lazyworker.VolatileMarker(upper))
+	return s.Boot != journal.BootID() || !errors.Is(err, os.ErrNotExist)
+}
+
+// IsLazy reports whether a snapshot is the upper directory of a lazy cache mount.
+func IsLazy(records *metadata.Store, snapshot string) bool {
+	var text string
+	if item, ok := records.Get(snapshot); ok && item.Get(stateKey) != nil {
+		_ = item.Get(stateKey).Unmarshal(&text) // a damaged state empties its mount anyway
+	}
+	return decodeState(text).Below != nil
+}
 
 // stateOf returns a record's state. A state that cannot be decoded is returned as the zero state.
 func stateOf(record cache.RefMetadata) (s state, isSet bool) {

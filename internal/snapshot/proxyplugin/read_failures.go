@@ -14,6 +14,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
 // readFailedMarker is the file that marks a snapshot under which a read has failed. A marked snapshot is never
@@ -35,7 +36,9 @@ func (s *Snapshotter) watch(ctx context.Context, key string, mounts []mount.Moun
 		if !mayBeMounted(dir) {
 			return
 		}
-		if err := os.WriteFile(markerBeside(dir), []byte(cause.Error()), 0o600); err != nil {
+		// Sync the marker, or a power cut could leave the step's result without it.
+		err := os.WriteFile(markerBeside(dir), []byte(cause.Error()), 0o600)
+		if err := errors.Join(err, disk.Sync(filepath.Dir(dir))); err != nil {
 			logrus.WithError(err).Fatalf("could not mark a snapshot under which a read failed: %v", cause)
 		}
 	})

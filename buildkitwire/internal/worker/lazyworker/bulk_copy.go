@@ -134,6 +134,10 @@ func (c *bulkCopy) withMarkers(ctx context.Context, source cache.ImmutableRef, u
 	defer os.RemoveAll(stubs)
 	// Unmounting the root also unmounts everything below it.
 	return compat.WithMount(ctx, source, c.group, func(root string) error {
+		// The root can be a bind mount of a layer. If the two shared propagation, other steps would see the stubs.
+		if err := unix.Mount("", root, "", unix.MS_PRIVATE|unix.MS_REC, ""); err != nil {
+			return os.NewSyscallError("making a mount private", err)
+		}
 		for i, dir := range c.dirs {
 			if err := c.cover(root+dir, filepath.Join(stubs, strconv.Itoa(i))); err != nil {
 				return err
@@ -203,7 +207,7 @@ func (c *bulkCopy) fill(ctx context.Context, result cache.ImmutableRef) error {
 	}
 	defer release()
 	upper := append(snapshot.LowerDirs(mounts[0]), mounts[0].Source)[0]
-	written, err := c.worker.writeUnsynced(upper)
+	written, err := c.worker.journal.Begin(compat.SnapshotOf(result))
 	if err != nil {
 		return err
 	}

@@ -118,9 +118,7 @@ func (m *StoredMount) Overlay(ctx context.Context, upper string) (*Overlay, erro
 		return nil, err
 	}
 	o := &Overlay{Dir: m.merged(), of: m, work: workDirOf(upper), server: server}
-	// A compiler touches each cache entry that it uses, which copies the file up. Without volatile, overlayfs would
-	// sync every such copy.
-	options := []string{"lowerdir=" + m.lower(), "upperdir=" + upper, "workdir=" + o.work, "volatile", "index=off", "metacopy=off", "redirect_dir=nofollow"}
+	options := []string{"lowerdir=" + m.lower(), "upperdir=" + upper, "workdir=" + o.work, "index=off", "metacopy=off", "redirect_dir=nofollow"}
 	if userns.RunningInUserNS() {
 		options = append(options, "userxattr")
 	}
@@ -130,7 +128,9 @@ func (m *StoredMount) Overlay(ctx context.Context, upper string) (*Overlay, erro
 	if err := os.MkdirAll(o.Dir, 0o700); err != nil {
 		return nil, err
 	}
-	if err := mount.All([]mount.Mount{{Type: "overlay", Source: "overlay", Options: options}}, o.Dir); err != nil {
+	// A compiler touches each cache entry that it uses, which copies the file up. Without volatile, overlayfs would
+	// sync every such copy.
+	if err := mount.All(asVolatile([]mount.Mount{{Type: "overlay", Source: "overlay", Options: options}}), o.Dir); err != nil {
 		return nil, err
 	}
 	w := m.worker
@@ -155,8 +155,7 @@ func (o *Overlay) Failure() error {
 	return nil
 }
 
-// Unmount unmounts the overlay, and also returns its Failure. After an error, [IsInDoubt] is true for the upper
-// directory.
+// Unmount unmounts the overlay, and also returns its Failure.
 func (o *Overlay) Unmount() error {
 	failure := o.Failure()
 	o.stop()
@@ -165,13 +164,3 @@ func (o *Overlay) Unmount() error {
 	}
 	return os.RemoveAll(o.work + "/work")
 }
-
-// IsInDoubt reports whether the last overlay on upper failed, or was never unmounted. It checks for the marker that the
-// kernel creates for each volatile overlay.
-func IsInDoubt(upper string) bool {
-	_, err := os.Lstat(workDirOf(upper) + "/work/incompat")
-	return !errors.Is(err, os.ErrNotExist)
-}
-
-// ClearDoubt resets [IsInDoubt]. Call it after emptying the upper directory.
-func ClearDoubt(upper string) error { return os.RemoveAll(workDirOf(upper) + "/work") }

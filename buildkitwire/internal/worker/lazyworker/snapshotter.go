@@ -7,6 +7,7 @@ import (
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/distribution/reference"
+	"github.com/moby/buildkit/cache/metadata"
 	bksnapshot "github.com/moby/buildkit/snapshot"
 	"github.com/opencontainers/go-digest"
 
@@ -18,8 +19,9 @@ import (
 // cost a hundred database commits for nine layers.
 type workerSnapshotter struct {
 	bksnapshot.Snapshotter
-	worker *Worker
-	store  content.InfoProvider
+	worker  *Worker
+	store   content.InfoProvider
+	records *metadata.Store
 }
 
 func (s workerSnapshotter) Prepare(ctx context.Context, key, parent string, opts ...snapshots.Opt) error {
@@ -85,8 +87,11 @@ func (s workerSnapshotter) Mounts(ctx context.Context, key string) (bksnapshot.M
 			writer.noteWritable(key, mounts)
 			mounts = writer.withOneDevice(mounts)
 		}
-		mounts, released := s.worker.asVolatile(key, mounts)
-		return mounts, released, nil
+		// A cache mount is also mounted just to find its directory, which must not disturb a step's overlay.
+		if !compat.IsCacheMount(s.records, key) {
+			mounts = asVolatile(mounts)
+		}
+		return mounts, func() {}, nil
 	}}, nil
 }
 

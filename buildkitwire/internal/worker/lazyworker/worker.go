@@ -13,14 +13,15 @@ import (
 	"github.com/containerd/containerd/v2/core/diff"
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/cache/metadata"
 	"github.com/moby/buildkit/worker/base"
 	"github.com/moby/buildkit/worker/runc"
 	"github.com/opencontainers/go-digest"
 	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/localcopy"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/unsynced"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
@@ -56,6 +57,8 @@ type Options struct {
 	WrapApplier func(diff.Applier) diff.Applier
 	// CacheMountBlobs returns the blobs that the records of cache mounts still need.
 	CacheMountBlobs func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
+	// IsLazyCacheMount reports whether a snapshot is the upper directory of a lazy cache mount.
+	IsLazyCacheMount func(records *metadata.Store, snapshot string) bool
 }
 
 // Worker is the OCI worker with lazy layers. It is fully initialized only once New has returned.
@@ -68,20 +71,19 @@ type Worker struct {
 	table   *layer.Table
 	builds  *builds.Tracker
 
-	unsynced          *unsynced.Period
-	unsyncedSnapshots *unsynced.Snapshots
-	server            *mountclient.Client
-	profiler          *prefetch.Profiler
-	warmer            *prefetch.Warmer
-	snapshotter       *snapshot.Snapshotter
-	writable          *writableOverlays
-	localCopies       *localcopy.Scheduler
-	series            syncmap.Map[nextOffer, *series]
-	overlays          syncmap.Map[string, *Overlay]    // by Dir
-	running           syncmap.Map[string, runningStep] // by the record that it writes to
-	cacheMountBlobs   func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
-	hasStarted        atomic.Bool
-	measured          struct {
+	journal         *journal.Journal
+	server          *mountclient.Client
+	profiler        *prefetch.Profiler
+	warmer          *prefetch.Warmer
+	snapshotter     *snapshot.Snapshotter
+	writable        *writableOverlays
+	localCopies     *localcopy.Scheduler
+	series          syncmap.Map[nextOffer, *series]
+	overlays        syncmap.Map[string, *Overlay]    // by Dir
+	running         syncmap.Map[string, runningStep] // by the record that it writes to
+	cacheMountBlobs func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
+	hasStarted      atomic.Bool
+	measured        struct {
 		sync.Mutex
 		totals map[string]int64 // by record, at the last measuring
 	}
@@ -94,7 +96,7 @@ func New(ctx context.Context, options Options) (_ *Worker, err error) {
 		root:  filepath.Join(options.StateDir, "lazylayer-v1"), // apart from stock's stargz worker
 		delay: options.Delay, catalog: options.Catalog, table: options.Table, builds: options.Builds, cacheMountBlobs: options.CacheMountBlobs,
 	}
-	if w.unsynced, err = unsynced.Open(w.root); err != nil {
+	if w.journal, err = journal.OpenWithDatabases(w.root, w.delay); err != nil {
 		return nil, err
 	}
 	if err := w.catalog.Restore(w.root); err != nil {
@@ -121,16 +123,20 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	if err != nil {
 		return err
 	}
-	if err := w.unsynced.StopSyncing(append(compat.Databases(stock), w.snapshotter.UpdateRecords)...); err != nil {
+	if err := w.journal.DelayDatabaseSyncs(append(compat.Databases(stock), w.snapshotter.UpdateRecords)...); err != nil {
 		return err
 	}
+	if err := w.dropTorn(ctx, stock, options.IsLazyCacheMount); err != nil {
+		return err
+	}
+	stock.Snapshotter = w.journal.Track(stock.Snapshotter, stock.MetadataStore)
 	w.writable = &writableOverlays{poolDir: stock.MountPoolRoot, uses: map[string][]*use{}}
 	w.warmer, w.profiler = prefetch.StartWarmer(w.server), &prefetch.Profiler{Catalog: w.catalog, Server: w.server}
 
 	w.snapshotter.UnmountUnusedAfter(delaysBeforeUnmount * w.delay)
 	stock.ContentStore.Store = countingStore{stock.ContentStore.Store, w}
 	wrapped := stock
-	wrapped.Snapshotter = workerSnapshotter{stock.Snapshotter, w, stock.ContentStore}
+	wrapped.Snapshotter = workerSnapshotter{stock.Snapshotter, w, stock.ContentStore, stock.MetadataStore}
 	wrapped.Executor = guardedExecutor{stock.Executor, w}
 	wrapped.Applier = options.WrapApplier(stock.Applier)
 	if w.Worker, err = base.NewWorker(ctx, wrapped); err != nil {
@@ -145,14 +151,26 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	w.localCopies = localcopy.Start(localcopy.Options{
 		Delay: w.delay, CompleteAfter: options.CompleteAfter, Catalog: w.catalog, Table: w.table, Server: w.server, Snapshots: stock.Snapshotter, Backend: w.snapshotter,
 		Applier: stock.Applier, Leases: stock.LeaseManager, Records: stock.MetadataStore, Refs: w.CacheMgr, CollectGarbage: w.GarbageCollect,
-		Dir: w.root, GCPolicy: stock.GCPolicy, OtherBlobs: options.CacheMountBlobs,
+		Dir: w.root, GCPolicy: stock.GCPolicy, OtherBlobs: options.CacheMountBlobs, Sync: w.journal.Sync,
 	})
-	w.unsyncedSnapshots, err = unsynced.OpenSnapshots(w.root, func(first uint64) error { return w.discardSnapshotsFrom(ctx, first) })
-	if err != nil {
-		return errors.Join(err, w.localCopies.Close())
-	}
-	go w.syncSnapshots() // sync what a killed daemon left unsynced
 	return nil
+}
+
+// dropTorn removes what a crash may have left incomplete. That includes a lazy cache mount whose step outlived the
+// daemon, because the step could no longer read the mount, but could still write to it.
+func (w *Worker) dropTorn(ctx context.Context, stock base.WorkerOpt, isLazyCacheMount func(*metadata.Store, string) bool) error {
+	drop := func(snapshots []string) error { return journal.Drop(ctx, stock, snapshots) }
+	err := journal.ClearSnapshotMarkers(w.root, func(first uint64) error {
+		names, err := w.snapshotter.NamesFrom(ctx, first)
+		if err != nil {
+			return err
+		}
+		return drop(names)
+	})
+	if err != nil {
+		return err
+	}
+	return w.journal.Recover(func(snapshot string) bool { return isLazyCacheMount(stock.MetadataStore, snapshot) }, drop)
 }
 
 // WhenIdle registers background work to run after layers are extracted. Its context ends when a build or a prune
@@ -162,27 +180,19 @@ func (w *Worker) WhenIdle(work func(context.Context)) { w.localCopies.AlsoWhenId
 // Dir holds all of the worker's state.
 func (w *Worker) Dir() string { return w.root }
 
-// Stop ends the background work, and syncs what steps have written, and the databases.
-func (w *Worker) Stop() error {
-	return errors.Join(w.localCopies.Close(), w.unsyncedSnapshots.Sync(), w.unsynced.End())
-}
+// Journal lists what the worker has not synced yet. The caller must close it after [Worker.Stop].
+func (w *Worker) Journal() *journal.Journal { return w.journal }
+
+// Stop ends the background work.
+func (w *Worker) Stop() error { return w.localCopies.Close() }
 
 // Unmount unmounts every layer, and ends the FUSE server.
 func (w *Worker) Unmount() error { return w.server.Close() }
 
-// BuildBegins pauses background work until ended is called, which must happen before the client gets the result. An
-// internal build is one that a client runs for itself, such as a probe.
-func (w *Worker) BuildBegins(isInternal bool) (ended func()) {
-	_, idle := w.localCopies.Busy()
-	if isInternal {
-		return idle
-	}
-	syncDatabases, syncSnapshots := w.unsynced.BuildBegins(w.delay), w.syncSnapshotsWhile()
-	return func() {
-		idle()
-		syncDatabases()
-		syncSnapshots()
-	}
+// BuildBegins pauses background work until ended is called.
+func (w *Worker) BuildBegins() (ended func()) {
+	_, ended = w.localCopies.Busy()
+	return ended
 }
 
 // CopyFromClient stores the kept layers that a build got from its client, before the client disconnects.

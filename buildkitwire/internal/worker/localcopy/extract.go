@@ -102,6 +102,10 @@ func (s *Scheduler) extract(ctx context.Context, mounted snapshots.Info, l layer
 		if err != nil {
 			return err
 		}
+		// Sync first. The journal could only drop a torn layer together with all that was built on it.
+		if err := errors.Join(s.Sync(), context.Cause(ctx)); err != nil {
+			return err
+		}
 		return s.Backend.Adopt(context.WithoutCancel(ctx), s.Snapshots, mounted.Name, dir, usage)
 	})
 	if err != nil {

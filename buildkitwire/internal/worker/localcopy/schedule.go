@@ -45,6 +45,8 @@ type Options struct {
 	Records        *metadata.Store
 	Refs           cache.Manager
 	CollectGarbage func(context.Context) error
+	// Sync writes the worker's files to disk.
+	Sync func() error
 	// OtherBlobs returns the blobs that are mounted but belong to no snapshot.
 	OtherBlobs func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
 
