@@ -7,7 +7,7 @@ inputs:
     description: Store the directories of RUN --mount=type=cache with the cache. Whoever can read the cache can read them.
     default: "false"
   cache-mounts-exclude:
-    description: The IDs of cache mounts that are never stored, one pattern to a line
+    description: The IDs or targets of cache mounts that are never stored, one pattern to a line
   job-summary:
     description: Add what each build has fetched to the job's summary
     default: "true"

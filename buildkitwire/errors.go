@@ -13,9 +13,6 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// retryText is the message that pipelines match to retry a build. It is documented, and must never change.
-const retryText = "lazylayer: a cached layer is no longer available; run the build again"
-
 // withLayerFailure adds to err which layer made the call fail, and whether a retry can succeed. build is nil outside a
 // Solve.
 func (e *extension) withLayerFailure(ctx context.Context, err error, since time.Time, build *builds.Build) error {
@@ -26,7 +23,7 @@ func (e *extension) withLayerFailure(ctx context.Context, err error, since time.
 		err = e.withReadFailure(err, since, build)
 	}
 	if failure := layer.ErrorIn(err); failure != nil && failure.Fault == layer.Unavailable && e.builds.MayWorkNextTime(ctx, failure.Blob) {
-		return &layer.Error{Fault: layer.Gone, Blob: failure.Blob, HTTPStatus: failure.HTTPStatus, Err: fmt.Errorf("%s: %w", retryText, err)}
+		return layer.WithRetryText(err)
 	}
 	return err
 }

@@ -78,6 +78,7 @@ func (e *extension) DatabaseDir() string {
 func (e *extension) WrapResults(stock solver.CacheResultStorage) solver.CacheResultStorage {
 	return caches.Results{CacheResultStorage: stock, Saved: func(ref cache.ImmutableRef, written string) {
 		e.worker.outputs.Converter.StepEnded(ref, written)
+		e.worker.mounts.StepEnded(ref, written)
 		if e.lazy != nil {
 			e.lazy.StepEnded(ref, written)
 		}

@@ -100,7 +100,9 @@ func daemonSettings(command *cli.Command) (s settings, err error) {
 	if s.cacheMounts.Export, err = switchIn(mountsVariable, false); err != nil {
 		return s, err
 	}
-	s.cacheMounts.Exclude = os.Getenv(excludeVariable)
+	if s.cacheMounts.Exclude, err = exclusion(); err != nil {
+		return s, err
+	}
 	if s.delay, err = durationIn(delayVariable, defaultDelay); err != nil {
 		return s, err
 	}
@@ -116,6 +118,18 @@ func daemonSettings(command *cli.Command) (s settings, err error) {
 		}
 	}
 	return s, nil
+}
+
+// exclusion reads the daemon's list of excluded cache mounts. It refuses a mistyped name, which would exclude nothing.
+func exclusion() (string, error) {
+	for _, setting := range os.Environ() {
+		name, _, _ := strings.Cut(setting, "=")
+		rest, isOurs := strings.CutPrefix(strings.ToUpper(name), "LAZYLAYER")
+		if isOurs && name != mountsVariable && name != excludeVariable && cachemounts.MeantForMounts.MatchString(rest) {
+			return "", cli.Exit(fmt.Sprintf("%.100q is neither %s nor %s", name, mountsVariable, excludeVariable), buildkitd.ExitUsage)
+		}
+	}
+	return os.Getenv(excludeVariable), nil
 }
 
 func completionDelay() (time.Duration, error) {

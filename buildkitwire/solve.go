@@ -36,7 +36,7 @@ func (e *extension) solve(ctx context.Context, server controlapi.ControlServer, 
 	defer endExplaining()
 	exportCtx := build.CountUploads(ctx) // exports are BuildKit's only large uploads with this context
 	defer e.worker.outputs.Converter.Begin(exportCtx)()
-	mounts, err := e.worker.mounts.Begin(ctx, build, request.GetCache())
+	mounts, err := e.worker.mounts.Begin(ctx, build, request)
 	if err != nil {
 		return nil, err
 	}

@@ -98,9 +98,9 @@ func (e *extension) startWorker(ctx context.Context) (err error) {
 	mounts := &cachemounts.Manager{
 		Defaults: e.settings.cacheMounts, Catalog: e.catalog, Table: e.table, Builds: &e.builds,
 		Records: w.CacheMgr, Snapshots: w.Snapshotter, ScratchDir: e.daemon.Config.Root, Lazy: e.lazy, NotLazy: notLazy,
-		Journal: e.journal,
+		Journal: e.journal, Layers: compat.SnapshotTree{Records: w.MetadataStore, Snapshots: w.Snapshotter},
 	}
-	w.CacheMgr = mounts.WrappedRecords()
+	w.CacheMgr, w.WorkerOpt.Executor = mounts.WrappedRecords(), mounts.WrapExecutor(w.WorkerOpt.Executor)
 	converter := &compress.Converter{
 		Store: store, Leases: w.LeaseManager(), Records: w.CacheMgr, Catalog: e.catalog, Builds: &e.builds,
 		WorkerDir: w.Root, IsOverlay: notLazy == nil || snapshotter.Name == "overlayfs",

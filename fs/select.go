@@ -23,6 +23,8 @@ type Selected struct {
 	// IsLinked is set for a file that has other names in its layer.
 	IsLinked   bool
 	AccessTime time.Time
+	// Layer is the position in the stack of the layer that holds a regular file's content. The lowest layer has 0.
+	Layer int
 
 	content content
 }
@@ -31,9 +33,11 @@ type Selected struct {
 // itself and everything below it. Paths are resolved as in a container. Select reads no content.
 func (t *Tree) Select(name string, followLastLink bool) (files []Selected, err error) {
 	const maxLinks = 255
+	positions := t.layerPositions()
 	add := func(name string, n *node) {
 		isPlain := n.id != 0 && n != t.root && len(n.xattrs) == 0 && (n.is(unix.S_IFREG) || n.is(unix.S_IFDIR) || n.is(unix.S_IFLNK))
-		files = append(files, Selected{n.describe(name), isPlain, n.dir == nil && n.links > 1, time.Unix(0, n.accessTime), n.content})
+		isLinked := n.dir == nil && n.links > 1
+		files = append(files, Selected{n.describe(name), isPlain, isLinked, time.Unix(0, n.accessTime), positions[n.content.layer], n.content})
 	}
 	at, trail := "/", []*node{t.root}
 	for rest := strings.Split(path.Clean("/"+name), "/"); len(rest) > 0; {
@@ -66,6 +70,22 @@ func (t *Tree) Select(name string, followLastLink bool) (files []Selected, err e
 	}
 	visit(at, trail[len(trail)-1])
 	return files, t.diskError()
+}
+
+func (t *Tree) layerPositions() map[*Layer]int {
+	var stack []*Tree
+	for ; t != nil; t = t.parent {
+		stack = append(stack, t)
+	}
+	positions := map[*Layer]int{}
+	for i, tree := range stack {
+		if tree.disk != nil {
+			positions[tree.disk.layer] = len(stack) - 1 - i
+		} else if len(tree.layers) > 0 {
+			positions[tree.layers[0]] = len(stack) - 1 - i
+		}
+	}
+	return positions
 }
 
 // FetchAll starts fetching the contents of the plain files, in few requests. It sorts files into the order in

@@ -142,8 +142,7 @@ RUN --mount=type=cache,target=/ccache ccache -z && for c in *.c; do ccache gcc -
 `))
 }
 
-func TestCargoBuildsAsOnAWarmBuilder(t *testing.T) {
-	s := newScene(t)
+func cargoFiles(t *testing.T) hostFiles {
 	files := hostFiles{}
 	files.addCCompiler(t)
 	files.addProgram(t, "/usr/bin/cargo", "/usr/bin/cargo")
@@ -153,6 +152,12 @@ func TestCargoBuildsAsOnAWarmBuilder(t *testing.T) {
 		// rustc looks for these files relative to its own shared library.
 		files[path], files[strings.TrimPrefix(path, "/usr")] = path, path
 	}
+	return files
+}
+
+func TestCargoBuildsAsOnAWarmBuilder(t *testing.T) {
+	s := newScene(t)
+	files := cargoFiles(t)
 	files.addTree(t, "/crates/itoa", must(filepath.Glob("/usr/share/cargo/registry/itoa-1.*"))(t)[0])
 	require.Equal(t, []string{"Compiling app", "43"}, s.requireAsOnAWarmBuilder(&downloads{},
 		s.pushToolchain(files.layer(t), "PATH=/usr/bin:/bin", "HOME=/root", "CARGO_NET_OFFLINE=true", "CARGO_INCREMENTAL=1")+`

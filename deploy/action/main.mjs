@@ -20,6 +20,11 @@ function checkInputs(driver) {
   if (input('append') !== '') {
     throw new Error('append is not supported; add nodes with "docker buildx create --append" in a later step');
   }
+  // GitHub only warns of an unknown input, and a mistyped exclusion would exclude nothing.
+  const mistyped = Object.keys(process.env).find(key => /^INPUT_(?!CACHE-MOUNTS(-EXCLUDE)?$).*(MOUNT|EXC?LU)/.test(key));
+  if (mistyped) {
+    throw new Error(`${JSON.stringify(mistyped.slice('INPUT_'.length).toLowerCase())} is neither cache-mounts nor cache-mounts-exclude`);
+  }
   if (input('version') !== '') {
     report('warning', `version has no effect; for another buildx than the runner's, ${otherBuildx}`);
   }

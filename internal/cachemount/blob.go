@@ -79,15 +79,25 @@ func writeBlob(dest io.Writer, fill func(*tar.Writer) error) (Blob, index.Ref, e
 	return Blob{blobHash.Digest(), ref.BlobSize, tarHash.Digest()}, ref, err
 }
 
-// newDocument returns a blob that holds one file, and the blob's bytes.
-func newDocument(name string, text []byte) (Blob, []byte, error) {
+// document is a file in a blob that is always read whole.
+type document struct {
+	name string
+	text []byte
+}
+
+// newDocuments returns a blob that holds the documents, and the blob's bytes.
+func newDocuments(documents ...document) (Blob, []byte, error) {
 	var stored bytes.Buffer
 	blob, _, err := writeBlob(&stored, func(archive *tar.Writer) error {
-		if err := archive.WriteHeader(&tar.Header{Name: name, Mode: 0o600, Size: int64(len(text))}); err != nil {
-			return err
+		for _, d := range documents {
+			if err := archive.WriteHeader(&tar.Header{Name: d.name, Mode: 0o600, Size: int64(len(d.text))}); err != nil {
+				return err
+			}
+			if _, err := archive.Write(d.text); err != nil {
+				return err
+			}
 		}
-		_, err := archive.Write(text)
-		return err
+		return nil
 	})
 	return blob, stored.Bytes(), err
 }
@@ -102,7 +112,12 @@ func fetchDocument(ctx context.Context, blob Blob, sources Sources, limit int64)
 	return stored, err
 }
 
+// openDocument returns the first document in a blob.
 func openDocument(blob Blob, stored []byte, limit int64) ([]byte, error) {
+	return openDocumentAt(0, blob, stored, limit)
+}
+
+func openDocumentAt(position int, blob Blob, stored []byte, limit int64) ([]byte, error) {
 	if blob.Digest.Algorithm().FromBytes(stored) != blob.Digest {
 		return nil, errWrongDigest
 	}
@@ -110,6 +125,9 @@ func openDocument(blob Blob, stored []byte, limit int64) ([]byte, error) {
 	defer decompressed.Close()
 	archive := tar.NewReader(decompressed)
 	header, err := archive.Next()
+	for ; position > 0 && err == nil; position-- {
+		header, err = archive.Next()
+	}
 	if err != nil {
 		return nil, fmt.Errorf("it is %w: %w", index.ErrCorrupt, err)
 	} else if header.Size > limit {

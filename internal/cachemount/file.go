@@ -30,7 +30,9 @@ type File struct {
 	// Place is where a regular file's content is stored. It is zero if the file is empty or not stored yet.
 	Place Place
 
-	// local is nil unless Scan has found the file on disk.
+	// changeTime is zero unless Scan has found the file on disk.
+	changeTime int64
+	// local is nil unless the file is also a regular one.
 	local *localFile
 }
 

@@ -9,6 +9,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/require"
 
+	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
@@ -76,4 +77,15 @@ func FuzzListing(f *testing.F) {
 		}
 		require.Equal(t, root, must(decodeListing(encodeListing(root, stored.Packs), stored.Packs))(t))
 	})
+}
+
+func TestAListingCanHoldARecordOfInputs(t *testing.T) {
+	stored, blobs := frozen(t)
+	asIs := func(s inputs.Source) inputs.Source { return s }
+	require.Equal(t, []byte{1, 0}, stored.Inputs(blobs[stored.Listing.Digest]).Encode(asIs), "version 1 had none")
+
+	want, blob := blobs.tree(t, stored), must(os.ReadFile("testdata/listing-with-inputs.tar.zst"))(t)
+	stored.Listing.Digest = digest.FromBytes(blob)
+	require.Equal(t, want, must(stored.Tree(blob))(t))
+	require.Equal(t, []byte{1, 1, 5, 0}, stored.Inputs(blob).Encode(asIs))
 }

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/inputs"
 )
 
 // Limits of the format.
@@ -24,7 +25,24 @@ const (
 	maxFileSize     = 1 << 40
 )
 
-// encodeListing encodes a tree. All of the tree's contents must be in packs.
+// NewListing returns the blob that lists a tree, and its bytes. All of the tree's contents must be in packs. The blob
+// also holds recordedInputs, if there are any.
+func NewListing(root *File, packs []Pack, recordedInputs []byte) (Blob, []byte, error) {
+	documents := []document{{"listing", encodeListing(root, packs)}}
+	if size := len(documents[0].text); size > maxListingBytes/2 {
+		return Blob{}, nil, fmt.Errorf("its listing has %d bytes, and the limit is %d", size, maxListingBytes/2)
+	} else if len(recordedInputs) > 0 {
+		documents = append(documents, document{"inputs", recordedInputs})
+	}
+	return newDocuments(documents...)
+}
+
+// Inputs returns the record of inputs in the blob of the mount's listing. The record is empty if the blob has none.
+func (s Stored) Inputs(blob []byte) *inputs.Record {
+	text, _ := openDocumentAt(1, s.Listing, blob, inputs.MaxEncodedSize)
+	return inputs.Decode(text)
+}
+
 func encodeListing(root *File, packs []Pack) []byte {
 	w := listingWriter{text: []byte{listingVersion}, packs: packs, links: map[uint32]uint64{0: 0}, next: make([]int, len(packs))}
 	w.file(root)

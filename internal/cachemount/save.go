@@ -35,6 +35,9 @@ type SaveOptions struct {
 	// Since is when steps began to use the files on disk.
 	Since time.Time
 
+	// Inputs is the encoded record of what the mount's steps saw, if there is one.
+	Inputs []byte
+
 	// MaxSize limits the total size of the files. With MayTrim, the least recently used files are left out to fit.
 	MaxSize int64
 	MayTrim bool
@@ -100,7 +103,10 @@ func Save(ctx context.Context, root *File, options SaveOptions) (saved Saved, er
 			saved.Known.add(f.local.stamp, f.Place)
 		}
 	}
-	return saved, saved.addListing(root)
+	saved.Files, saved.Size = root.Usage()
+	listing, stored, err := NewListing(root, saved.Packs, options.Inputs)
+	saved.Listing, saved.New[listing.Digest] = listing, bytes.NewReader(stored)
+	return saved, err
 }
 
 // sortByPlace adds each file to the live files of its pack. It returns the files that are in no pack, grouped
@@ -139,15 +145,4 @@ func writePack(ctx context.Context, merged openPacks, fresh [][]*File, uses file
 		}
 	}
 	return Pack{Blob: blob, TOCDigest: ref.TOCDigest, TailSize: ref.TailSize, Profile: uses.profileOfNew(w.files)}, err
-}
-
-func (s *Saved) addListing(root *File) error {
-	s.Files, s.Size = root.Usage()
-	text := encodeListing(root, s.Packs)
-	if len(text) > maxListingBytes/2 {
-		return fmt.Errorf("its listing has %d bytes, and the limit is %d", len(text), maxListingBytes/2)
-	}
-	blob, stored, err := newDocument("listing", text)
-	s.Listing, s.New[blob.Digest] = blob, bytes.NewReader(stored)
-	return err
 }

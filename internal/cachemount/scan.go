@@ -50,6 +50,14 @@ type stamp struct {
 // isReliable is false if the filesystem's times may be too coarse to show a change.
 func (s stamp) isReliable() bool { return s.changeTime%int64(time.Second) != 0 }
 
+// ShowsAllWrites reports whether every write to a file in dir changes its stamp. On other filesystems, such as tmpfs, a
+// write through a shared memory map may not.
+func ShowsAllWrites(dir string) bool {
+	var stat unix.Statfs_t
+	return unix.Statfs(dir, &stat) == nil &&
+		slices.Contains([]int64{unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC}, stat.Type)
+}
+
 func stampOf(stat *unix.Stat_t) stamp { return stamp{stat.Ino, stat.Size, stat.Ctim.Nano()} }
 
 // Scan lists a directory, which must not change during the scan. It reads no content.
@@ -91,6 +99,7 @@ func (s *scanner) file(path, name string, lower *File) (*File, error) {
 		return nil, &os.PathError{Op: "lstat", Path: path, Err: err}
 	}
 	f := &File{Entry: index.Entry{Name: name, Mode: stat.Mode & 0o7777, UID: stat.Uid, GID: stat.Gid, ModTime: stat.Mtim.Nano(), AccessTime: stat.Atim.Nano()}}
+	f.changeTime = stat.Ctim.Nano()
 	overlays, isOpaque, err := s.readXattrs(path, f)
 	if err != nil {
 		return nil, err

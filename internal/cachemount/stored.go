@@ -75,6 +75,8 @@ func (n Name) Blank() *File {
 // Stored is one state of a mount. Its JSON is part of the format.
 type Stored struct {
 	Name
+	// Targets are the paths at which steps have mounted it. Exclusions match them too.
+	Targets []string `json:"targets,omitempty"`
 	// Used is when a step last opened the mount. Wanted is the last day on which a build had a step with the mount.
 	Used   time.Time `json:"used"`
 	Wanted time.Time `json:"wanted"`
@@ -140,7 +142,7 @@ func NewTable(mounts []Stored) (Blob, []byte, error) {
 	} else if len(text) > maxTableBytes/2 {
 		return Blob{}, nil, fmt.Errorf("the table of cache mounts has %d bytes, and the limit is %d", len(text), maxTableBytes/2)
 	}
-	return newDocument("mounts.json", text)
+	return newDocuments(document{"mounts.json", text})
 }
 
 // FetchTable fetches and decodes a blob that NewTable made.

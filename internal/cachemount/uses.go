@@ -69,9 +69,9 @@ func wavesOf(files []*File, packs openPacks, recorded map[digest.Digest]fetch.Pr
 // applies only to files without a recorded read.
 func (all fileWaves) guess(files []*File, since time.Time) {
 	files = slices.DeleteFunc(slices.Clone(files), func(f *File) bool {
-		return f.local == nil || all[f] != nil || time.Unix(0, max(f.local.stamp.changeTime, f.AccessTime)).Before(since)
+		return f.local == nil || all[f] != nil || time.Unix(0, max(f.changeTime, f.AccessTime)).Before(since)
 	})
-	lastUse := func(f *File) int64 { return max(f.local.stamp.changeTime, f.AccessTime) }
+	lastUse := func(f *File) int64 { return max(f.changeTime, f.AccessTime) }
 	slices.SortStableFunc(files, func(a, b *File) int { return cmp.Compare(lastUse(b), lastUse(a)) })
 	room := int64(maxGuessedBytes)
 	for _, f := range files {

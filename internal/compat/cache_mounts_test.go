@@ -5,11 +5,15 @@ import (
 	"testing"
 	"time"
 
+	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/moby/buildkit/cache"
+	cacheconfig "github.com/moby/buildkit/cache/config"
 	"github.com/moby/buildkit/client"
+	"github.com/moby/buildkit/frontend/gateway/container"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver/llbsolver/mounts"
 	"github.com/moby/buildkit/solver/pb"
+	"github.com/moby/buildkit/util/compression"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/internal/compat"
@@ -62,4 +66,23 @@ func TestAssumeACacheMountsRecordHasItsID(t *testing.T) {
 func TestAssumeAStepsBridgeLeadsToItsBuilds(t *testing.T) {
 	w, _ := solve(t)
 	require.Positive(t, w.sessionsAtExport.Load())
+}
+
+func TestAssumeAStepsMountsLeadToTheirSnapshots(t *testing.T) {
+	l, ctx, sessions := newLab(t, "overlayfs", 0), t.Context(), session.NewGroup("one")
+	records, tree := l.worker.CacheMgr, compat.SnapshotTree{Records: l.options.MetadataStore, Snapshots: l.options.Snapshotter}
+	base := must(must(records.New(ctx, nil, nil))(t).Commit(ctx))(t)
+	result := must(must(records.New(ctx, base, nil))(t).Commit(ctx))(t)
+	names := []string{compat.FinalSnapshotOf(base), compat.FinalSnapshotOf(result)}
+	require.Equal(t, names, tree.Ancestry(ctx, names[1]), "before the result has its snapshot")
+
+	root := must(records.New(ctx, result, nil))(t)
+	ref, group := compat.RefOf(container.MountWithSession(root, sessions))
+	require.Equal(t, sessions, group)
+	require.Equal(t, append(names, root.ID()), tree.Ancestry(ctx, compat.FinalSnapshotOf(ref)))
+	require.Equal(t, names[1], must(l.options.Snapshotter.Stat(ctx, root.ID()))(t).Parent)
+
+	require.Empty(t, tree.DiffID(ctx, names[1]))
+	remotes := must(result.GetRemotes(ctx, true, cacheconfig.RefConfig{Compression: compression.New(compression.Gzip)}, false, nil))(t)
+	require.EqualValues(t, remotes[0].Descriptors[1].Annotations[labels.LabelUncompressed], tree.DiffID(ctx, names[1]))
 }

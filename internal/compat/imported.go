@@ -43,14 +43,14 @@ func (p ImportedPart) SelectorsFrom(key digest.Digest) (selectors []string) {
 
 // PartsOf returns the keys and results from which an importer built its manager. BuildKit offers no accessor.
 func PartsOf(manager solver.CacheManager) (parts []ImportedPart) {
-	if combined, ok := privateField[[]solver.CacheManager](manager); ok {
+	if combined, ok := privateField[[]solver.CacheManager](reflect.ValueOf(manager)); ok {
 		for _, part := range combined {
 			parts = append(parts, PartsOf(part)...)
 		}
 		return parts
 	}
-	keys, hasKeys := privateField[solver.CacheKeyStorage](manager)
-	results, _ := privateField[solver.CacheResultStorage](manager)
+	keys, hasKeys := privateField[solver.CacheKeyStorage](reflect.ValueOf(manager))
+	results, _ := privateField[solver.CacheResultStorage](reflect.ValueOf(manager))
 	if imported, ok := results.(ImportedResults); ok && hasKeys {
 		parts = append(parts, ImportedPart{manager.ID(), keys, imported})
 	}
@@ -69,9 +69,9 @@ func Combine(ctx context.Context, parts []ImportedPart) solver.CacheManager {
 	return solver.NewCombinedCacheManager(managers, nil)
 }
 
-// privateField reads the first field that has the given type.
-func privateField[Field any](manager solver.CacheManager) (none Field, ok bool) {
-	if pointer := reflect.ValueOf(manager); pointer.Kind() == reflect.Pointer && pointer.Elem().Kind() == reflect.Struct {
+// privateField reads the first field that has the given type, in the struct that pointer points to.
+func privateField[Field any](pointer reflect.Value) (none Field, ok bool) {
+	if pointer.Kind() == reflect.Pointer && pointer.Elem().Kind() == reflect.Struct {
 		for _, field := range pointer.Elem().Fields() {
 			if field.Type() == reflect.TypeFor[Field]() {
 				return *(*Field)(unsafe.Pointer(field.UnsafeAddr())), true

@@ -3,6 +3,7 @@ package layer
 import (
 	"cmp"
 	"errors"
+	"fmt"
 
 	"github.com/opencontainers/go-digest"
 
@@ -64,6 +65,15 @@ func Classify(blob digest.Digest, err error) *Error {
 	default:
 		return &Error{Fault: Other, Blob: blob, Err: err}
 	}
+}
+
+// retryText is the message that pipelines match to retry a build. It is documented, and must never change.
+const retryText = "lazylayer: a cached layer is no longer available; run the build again"
+
+// WithRetryText wraps the error of a build that can succeed if it is run again.
+func WithRetryText(err error) error {
+	failure := Classify("", err)
+	return &Error{Gone, failure.Blob, failure.HTTPStatus, fmt.Errorf("%s: %w", retryText, err)}
 }
 
 // ErrorIn returns the outermost Error in err, or nil. err may have come over gRPC.

@@ -5,10 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
+	"github.com/containerd/errdefs"
 	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/opencontainers/go-digest"
@@ -35,24 +38,27 @@ type Build struct {
 	// buffers in memory.
 	saving sync.Mutex
 
-	mu         sync.Mutex
-	imports    []*importedCache // in the order in which the build names them
-	opened     map[string]bool  // by ID
-	mounts     []*mount         // the mounts that the build's steps have opened
-	retired    map[string]bool  // by ID
-	distrusted map[digest.Digest]bool
-	reports    []*report
-	warnings   []string
-	unsaid     []string // the warnings that the progress output has not shown yet
-	scratch    []io.Closer
+	mu       sync.Mutex
+	imports  []*importedCache        // in the order in which the build names them
+	mounts   []*mount                // the mounts that the build's steps have opened
+	retired  map[string]bool         // by ID
+	failures map[digest.Digest]error // why each stored blob could not be used
+	reports  []*report
+	warnings []string
+	unsaid   []string // the warnings that the progress output has not shown yet
+	scratch  []io.Closer
 }
 
 // Begin starts tracking a build's cache mounts, and returns an error for invalid cache attributes. ctx must end when
 // the build ends, and the caller must then call [Build.End].
-func (m *Manager) Begin(ctx context.Context, tracked *builds.Build, request *controlapi.CacheOptions) (*Build, error) {
+func (m *Manager) Begin(ctx context.Context, tracked *builds.Build, solve *controlapi.SolveRequest) (*Build, error) {
+	if err := checkOtherOptions(solve); err != nil {
+		return nil, err
+	}
+	request := solve.GetCache()
 	b := &Build{
 		Build: tracked, manager: m, ctx: ctx, request: request, began: time.Now(), costsBefore: m.Table.Costs(),
-		opened: map[string]bool{}, retired: map[string]bool{}, distrusted: map[digest.Digest]bool{},
+		retired: map[string]bool{}, failures: map[digest.Digest]error{},
 	}
 	for _, cache := range request.GetImports() {
 		options, err := parseImport(cache.GetAttrs())
@@ -81,6 +87,7 @@ func (m *Manager) Begin(ctx context.Context, tracked *builds.Build, request *con
 // End stops tracking the build, and frees the packs that it has made.
 func (b *Build) End() {
 	ctx := context.WithoutCancel(b.ctx)
+	b.markLostWriters(ctx)
 	b.manager.running.Delete(b.Build)
 	b.manager.forgetEndedSteps()
 	b.manager.forgetPruned(ctx)
@@ -94,45 +101,67 @@ func (b *Build) End() {
 // CopyFromClient fully extracts the mounts that the build started from a cache on its client, because the client is
 // about to disconnect.
 func (b *Build) CopyFromClient(ctx context.Context) {
-	b.mu.Lock()
-	mounts := slices.Clone(b.mounts)
-	b.mu.Unlock()
-	for _, m := range mounts {
+	for _, m := range b.openedMounts() {
 		if s, _ := stateOf(m.record); s.Below != nil && b.manager.Catalog.IsOnlyOnClients(s.Below.Listing.Digest) {
 			m.completeIfFree(ctx, false, func(stored cachemount.Stored) error { return b.manager.Lazy.CheckRoomFor(ctx, stored) })
 		}
 	}
 }
 
-func (b *Build) exportsMount(id string) bool {
-	return slices.ContainsFunc(b.exports, func(o *ExportOptions) bool { return o.wants(id) })
+func (b *Build) exportsMount(m *mount) bool {
+	return slices.ContainsFunc(b.exports, func(o *ExportOptions) bool { return o.wants(m.id(), m.notes().Targets) })
 }
 
-func (b *Build) importsMounts() bool {
+func (b *Build) importsMounts() bool { return len(b.importedCaches()) > 0 }
+
+func (b *Build) openedMounts() []*mount {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return len(b.imports) > 0
+	return slices.Clone(b.mounts)
 }
 
-func (b *Build) hasOpened(m *mount) bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return slices.Contains(b.mounts, m)
-}
+func (b *Build) hasOpened(m *mount) bool { return slices.Contains(b.openedMounts(), m) }
 
-// distrust keeps the build from using or re-exporting any stored mount that contains one of the given blobs.
-func (b *Build) distrust(blobs ...cachemount.Blob) {
+// noteFailure keeps the build from restoring any stored mount that contains one of the given blobs.
+func (b *Build) noteFailure(cause error, blobs ...cachemount.Blob) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, blob := range blobs {
-		b.distrusted[blob.Digest] = true
+		b.failures[blob.Digest] = cause
 	}
 }
 
-func (b *Build) mayUse(stored cachemount.Stored) bool {
+// failureOf returns why the build could not use a stored mount, or nil.
+func (b *Build) failureOf(stored cachemount.Stored) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return !b.retired[stored.ID] && !slices.ContainsFunc(stored.Blobs(), func(blob cachemount.Blob) bool { return b.distrusted[blob.Digest] })
+	for _, blob := range stored.Blobs() {
+		if cause := b.failures[blob.Digest]; cause != nil {
+			return cause
+		}
+	}
+	return nil
+}
+
+// mayUse is false for a stored mount that is damaged, or that --no-cache has retired.
+func (b *Build) mayUse(stored cachemount.Stored) bool {
+	cause := b.failureOf(stored)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return !b.retired[stored.ID] && (cause == nil || !isDamage(cause))
+}
+
+// isDamage reports whether a failure to restore a mount is the stored mount's fault. It is not if this machine, or the
+// way from here to the cache, has failed.
+func isDamage(cause error) bool {
+	switch failure := layer.Classify("", cause); failure.Fault {
+	case layer.Unavailable:
+		return failure.HTTPStatus == http.StatusNotFound || errdefs.IsNotFound(cause)
+	case layer.Other:
+		return !errors.As(cause, new(syscall.Errno))
+	default:
+		return failure.Fault != layer.ServerEnded
+	}
 }
 
 func warning(what string, cause error) string { return fmt.Sprintf("%s: %.400q", what, cause.Error()) }

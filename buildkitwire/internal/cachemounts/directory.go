@@ -17,6 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
@@ -112,26 +113,41 @@ func (d directory) isEmpty() bool {
 	return err == nil && len(names) == 0
 }
 
-// scan lists all that a step would find in the mount.
-func (d directory) scan(ctx context.Context, name cachemount.Name, from *seed) (_ *cachemount.File, err error) {
-	below := name.Blank()
+// scan lists all that a step would find in the mount. It also returns the tree below the directory, if there is one.
+func (d directory) scan(ctx context.Context, name cachemount.Name, from *seed) (root, lower *cachemount.File, err error) {
+	lower = name.Blank()
 	if from != nil {
-		if below, err = from.Tree(from.listing); err != nil {
-			return nil, err
+		if lower, err = from.Tree(from.listing); err != nil {
+			return nil, nil, err
 		}
 	} else if !d.isUpper {
-		return cachemount.Scan(ctx, d.path)
+		root, err = cachemount.Scan(ctx, d.path)
+		return root, nil, err
 	}
-	return cachemount.ScanOverlay(ctx, d.path, lazyworker.OverlayXattrPrefix(), below)
+	root, err = cachemount.ScanOverlay(ctx, d.path, lazyworker.OverlayXattrPrefix(), lower)
+	return root, lower, err
+}
+
+func (m *mount) scan(ctx context.Context, name cachemount.Name) (root, lower *cachemount.File, err error) {
+	dir, err := m.directory(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	return dir.scan(ctx, name, m.seed)
 }
 
 // discard removes the mount's files. The next step treats the mount as new, even after a restart.
 func (m *mount) discard(ctx context.Context) error {
 	m.stopHashing()
 	m.dropSeed(ctx)
-	m.known, m.hashing, m.since = nil, nil, time.Time{}
+	m.known, m.hashing, m.since, m.ages = nil, nil, time.Time{}, ages{newest: noTime}
+	m.inputs, m.areInputsSaved = &inputs.Record{}, false
+	m.resets.Add(1)
 	dir, err := m.directory(ctx)
 	if err != nil {
+		return err
+	}
+	if err := m.saveInputs(ctx); err != nil {
 		return err
 	}
 	// overlayfs leaves its own attributes on the root. If they were exported, no later build could mount the files lazily.

@@ -54,6 +54,9 @@ func (m *Manager) Export(ctx context.Context, options *ExportOptions) *Export {
 	if !ok {
 		return &Export{}
 	}
+	if unread := b.unreadImport(); unread != nil && options.wantsAll() {
+		return b.passOnUnread(ctx, unread)
+	}
 	e := &Export{build: b, mounts: b.fitting(ctx, b.collect(ctx, options), options.maxSize)}
 	if len(e.mounts) == 0 {
 		return e
@@ -75,6 +78,21 @@ func (m *Manager) Export(ctx context.Context, options *ExportOptions) *Export {
 	}
 	e.add(cachemount.TableKey, table, bytes.NewReader(stored))
 	e.Records[len(e.Records)-1].Annotations[manifests.CacheMountAnnotation] = cachemount.TableRole
+	return e
+}
+
+// passOnUnread exports exactly the mounts of an import whose table is out of reach, so that they are not replaced.
+func (b *Build) passOnUnread(ctx context.Context, from *importedCache) *Export {
+	warn(ctx, []*Build{b}, "the cache mounts in "+from.name+" are passed on, and this build's are not exported", from.failure())
+	e := &Export{build: b}
+	e.add(cachemount.TableKey, cachemount.BlobOf(from.table), nil)
+	e.Records[0].Annotations[manifests.CacheMountAnnotation] = cachemount.TableRole
+	for blob := range from.Blobs() {
+		if desc, location, ok := from.Find(ctx, cachemount.BlobKey(blob)); ok {
+			b.register(desc, location)
+			e.add(cachemount.BlobKey(blob), cachemount.BlobOf(desc), nil)
+		}
+	}
 	return e
 }
 
@@ -112,13 +130,15 @@ func (madeReader) Close() error { return nil }
 // IsMadeHere tells an exporter that it need not verify the blob's digest.
 func (madeReader) IsMadeHere() bool { return true }
 
-// collect saves each of the build's mounts that exists on this daemon, and passes on the other mounts from the
+// collect saves the mounts that the build's steps have opened, and passes on the other mounts from the
 // build's imports.
 func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []exported) {
-	ids, today := b.manager.idsOf(b), time.Now().UTC().Truncate(24*time.Hour)
+	targets, today := b.manager.targetsOf(b), time.Now().UTC().Truncate(24*time.Hour)
 	imported := map[cachemount.Name]candidate{}
 	for _, c := range b.candidates(ctx) {
-		if _, ok := imported[c.Name]; ok || !options.wants(c.ID) || !ids[c.ID] && today.Sub(c.Wanted) > maxUnwanted {
+		c.Targets = union(c.Targets, targets[c.ID])
+		isExpired := targets[c.ID] == nil && today.Sub(c.Wanted) > maxUnwanted
+		if _, ok := imported[c.Name]; ok || isExpired || !options.wants(c.ID, c.Targets) {
 			continue
 		} else if err := c.register(ctx); err != nil {
 			warn(ctx, []*Build{b}, fmt.Sprintf("cache mount %s is not passed on from %s", c.Name, c.cache.name), err)
@@ -126,18 +146,14 @@ func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []expo
 		}
 		imported[c.Name] = c
 	}
-	local := b.mountsOfDaemon(ctx, func(id string) bool { return ids[id] && options.wants(id) })
+	local := b.mountsToSave(ctx, func(id string) bool { return options.wants(id, targets[id]) })
 
 	var mu sync.Mutex
 	var saves sync.WaitGroup
 	settled := map[cachemount.Name]bool{}
 	for name, m := range local {
-		earlier, isImported := imported[name]
-		if isImported && !b.hasOpened(m) && !m.lastUsed().After(earlier.Used) {
-			continue
-		}
 		saves.Go(func() {
-			saved, err := b.save(ctx, m, name, earlier.Stored, options)
+			saved, err := b.save(ctx, m, name, imported[name].Stored, options)
 			if err != nil && !errors.Is(err, errNothingToSave) {
 				warn(ctx, []*Build{b}, "cache mount "+name.String()+" is not exported", err)
 			}
@@ -157,7 +173,7 @@ func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []expo
 		}
 	}
 	for i := range all {
-		if ids[all[i].ID] {
+		if targets[all[i].ID] != nil {
 			all[i].Wanted = today
 		}
 	}

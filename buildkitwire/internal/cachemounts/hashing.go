@@ -25,7 +25,7 @@ func (m *mount) startHashing(users []*Build) {
 	if name == nil || below == nil && len(known) == 0 {
 		return
 	}
-	i := slices.IndexFunc(users, func(b *Build) bool { return b.exportsMount(name.ID) })
+	i := slices.IndexFunc(users, func(b *Build) bool { return b.exportsMount(m) })
 	if i < 0 {
 		return
 	}
@@ -38,7 +38,7 @@ func (m *mount) startHashing(users []*Build) {
 		if err != nil || dir.isEmpty() {
 			return
 		}
-		if root, err := dir.scan(ctx, *name, below); err == nil { // the export reports any error
+		if root, _, err := dir.scan(ctx, *name, below); err == nil { // the export reports any error
 			h.hashes = cachemount.HashTouched(ctx, root, known, h.hashes)
 		}
 	}()

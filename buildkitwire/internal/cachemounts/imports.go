@@ -27,6 +27,8 @@ type Cache struct {
 	IsLazy     bool
 	// Find returns the one blob of a record without inputs.
 	Find func(ctx context.Context, key digest.Digest) (ocispec.Descriptor, origin.Location, bool)
+	// Blobs returns all blobs of the cache.
+	Blobs func() map[digest.Digest]origin.Copy
 }
 
 // importedCache is one build's view of an imported cache that contains cache mounts.
@@ -36,8 +38,54 @@ type importedCache struct {
 	name    string
 	rank    int
 	options importOptions
-	// mounts waits for the cache's table of mounts. It returns no mounts if the table cannot be fetched.
-	mounts func() []cachemount.Stored
+	table   ocispec.Descriptor
+
+	mu        sync.Mutex
+	isFetched bool
+	stored    []cachemount.Stored
+	// outage is why the table could not be fetched, unless it is damaged.
+	outage error
+}
+
+// mounts waits for the cache's table of mounts. It returns no mounts if the table cannot be fetched.
+func (c *importedCache) mounts() []cachemount.Stored {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.isFetched {
+		return c.stored
+	}
+	b := c.build
+	stored, err := cachemount.FetchTable(b.ctx, cachemount.BlobOf(c.table), b.manager.Catalog.Source)
+	b.manager.Table.InCacheMount(c.table.Digest, c.table.Size, layer.Unused, "the table of cache mounts")
+	c.isFetched, c.stored = true, stored
+	if err != nil {
+		b.warnLater("the cache mounts in "+c.name+" cannot be used", err)
+		if !isDamage(err) {
+			c.outage = err
+		}
+	}
+	return c.stored
+}
+
+func (c *importedCache) failure() error {
+	c.mounts()
+	return c.outage
+}
+
+func (b *Build) importedCaches() []*importedCache {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Clone(b.imports)
+}
+
+// unreadImport returns the first import whose table of mounts is out of reach, or nil.
+func (b *Build) unreadImport() *importedCache {
+	for _, imported := range b.importedCaches() {
+		if imported.failure() != nil {
+			return imported
+		}
+	}
+	return nil
 }
 
 // Import starts to fetch a cache's table of mounts, if it has one.
@@ -52,16 +100,9 @@ func (m *Manager) Import(ctx context.Context, users []*builds.Build, cache Cache
 		if !ok {
 			continue
 		}
-		imported := &importedCache{Cache: cache, build: b, name: builds.CacheName(cache.Type, cache.Attributes), rank: b.rankOf(cache), options: options}
-		imported.mounts = sync.OnceValue(func() []cachemount.Stored {
-			m.Catalog.Add(table)
-			m.Catalog.AddLocation(table.Digest, b.holding(location))
-			mounts, err := cachemount.FetchTable(b.ctx, cachemount.BlobOf(table), m.Catalog.Source)
-			if m.Table.InCacheMount(table.Digest, table.Size, layer.Unused, "the table of cache mounts"); err != nil {
-				b.warnLater("the cache mounts in "+imported.name+" cannot be used", err)
-			}
-			return mounts
-		})
+		name := builds.CacheName(cache.Type, cache.Attributes)
+		imported := &importedCache{Cache: cache, build: b, name: name, rank: b.rankOf(cache), options: options, table: table}
+		b.register(table, location)
 		go imported.mounts()
 		b.mu.Lock()
 		b.imports = append(b.imports, imported)
@@ -87,13 +128,14 @@ func (b *Build) rankOf(cache Cache) int {
 	return len(b.request.GetImports())
 }
 
-// holding gives a location without sessions the build's session, so that the catalog keeps the location while the
-// build runs.
-func (b *Build) holding(location origin.Location) origin.Location {
+// register tells the catalog where a blob is. A location without sessions gets the build's session, so that the catalog
+// keeps the location while the build runs.
+func (b *Build) register(blob ocispec.Descriptor, location origin.Location) {
 	if len(location.Sessions) == 0 {
 		location.Sessions = []string{b.Session()}
 	}
-	return location
+	b.manager.Catalog.Add(blob)
+	b.manager.Catalog.AddLocation(blob.Digest, location)
 }
 
 // candidate is a stored mount in one imported cache, from which a new mount could start.
@@ -104,10 +146,7 @@ type candidate struct {
 
 // candidates returns the stored mounts in the build's imports that the build may use, in the order of the imports.
 func (b *Build) candidates(ctx context.Context) (all []candidate) {
-	b.mu.Lock()
-	imports := slices.Clone(b.imports)
-	b.mu.Unlock()
-	for _, cache := range imports {
+	for _, cache := range b.importedCaches() {
 		for _, stored := range cache.mounts() {
 			if b.mayUse(stored) {
 				all = append(all, candidate{stored, cache})
@@ -124,7 +163,7 @@ func (b *Build) candidates(ctx context.Context) (all []candidate) {
 func (m *Manager) candidatesFor(ctx context.Context, mount *mount, users []*Build, sessions session.Group) (found []candidate) {
 	id, all := mount.id(), slices.Clone(users)
 	for _, b := range m.running.Range {
-		if !slices.Contains(users, b) && b.importsMounts() && m.idsOf(b)[id] {
+		if !slices.Contains(users, b) && b.importsMounts() && m.targetsOf(b)[id] != nil {
 			all = append(all, b)
 		}
 	}
@@ -157,8 +196,7 @@ func (c candidate) register(ctx context.Context) error {
 		if !ok {
 			return fmt.Errorf("the cache lacks blob %s", desc.Digest)
 		}
-		b.manager.Catalog.Add(desc)
-		b.manager.Catalog.AddLocation(desc.Digest, b.holding(location))
+		b.register(desc, location)
 	}
 	return nil
 }

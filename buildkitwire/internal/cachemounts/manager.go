@@ -3,7 +3,7 @@
 //
 // BuildKit creates and finds a mount's directory as usual. A new mount is then filled with the files that an imported
 // cache has stored for it, through an overlay on FUSE if possible, and otherwise by extraction. An export stores the
-// mount again. No failure here fails a build: at worst, a mount starts empty or is not exported.
+// mount again. A stored mount that cannot be used costs time, and never changes a build's result.
 package cachemounts
 
 import (
@@ -12,6 +12,7 @@ import (
 	"slices"
 	"sync"
 
+	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/frontend"
 	"github.com/moby/buildkit/session"
@@ -24,6 +25,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
@@ -38,6 +40,7 @@ type Manager struct {
 	// Records and Snapshots belong to the worker. BuildKit must be given [Manager.WrappedRecords] instead of Records.
 	Records   cache.Manager
 	Snapshots bksnapshot.Snapshotter
+	Layers    compat.SnapshotTree
 	// Journal must be told before anything writes to a mount's directory.
 	Journal *journal.Journal
 	// ScratchDir holds new packs until they are uploaded.
@@ -49,27 +52,41 @@ type Manager struct {
 	mounts  syncmap.Map[string, *mount] // by the ID of the record
 	running syncmap.Map[*builds.Build, *Build]
 
-	mu    sync.Mutex
-	steps []step
+	mu      sync.Mutex
+	steps   []step
+	writers []*writer
+	listed  *lru.Cache[string, *inputs.File]
+}
+
+// trees has the latest listings of snapshots, by name. A listing shares most of its memory with those below it.
+func (m *Manager) trees() *lru.Cache[string, *inputs.File] {
+	const kept = 32
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.listed == nil {
+		m.listed, _ = lru.New[string, *inputs.File](kept) // the size is positive
+	}
+	return m.listed
 }
 
 // step is a build step that has cache mounts. If the step is a cache hit, it never opens them.
 type step struct {
 	sessions session.Group
-	ids      []string
+	targets  map[string][]string // by ID
 }
 
 // NoteStep records the IDs of a step's cache mounts. It must be called for every step of every build.
 func (m *Manager) NoteStep(v solver.Vertex, bridge frontend.FrontendLLBBridge) {
 	definition, _ := v.Sys().(*pb.Op)
-	var ids []string
+	targets := map[string][]string{}
 	for _, mount := range definition.GetExec().GetMounts() {
 		if mount.GetMountType() == pb.MountType_CACHE {
-			ids = append(ids, mount.GetCacheOpt().GetID())
+			id := mount.GetCacheOpt().GetID()
+			targets[id] = append(targets[id], mount.GetDest())
 		}
 	}
-	if len(ids) > 0 {
-		noted := step{compat.SessionsOf(bridge), ids}
+	if len(targets) > 0 {
+		noted := step{compat.SessionsOf(bridge), targets}
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		m.steps = append(m.steps, noted)
@@ -86,22 +103,33 @@ func (m *Manager) buildsOf(sessions session.Group) (found []*Build) {
 	return found
 }
 
-// idsOf returns the IDs of the cache mounts that a build's steps use.
-func (m *Manager) idsOf(b *Build) map[string]bool {
+// targetsOf returns the targets of the cache mounts that a build's steps use, by ID.
+func (m *Manager) targetsOf(b *Build) map[string][]string {
 	m.mu.Lock()
 	steps := slices.Clone(m.steps)
 	m.mu.Unlock()
-	b.mu.Lock()
-	ids := maps.Clone(b.opened)
-	b.mu.Unlock()
+	all := map[string][]string{}
+	for _, opened := range b.openedMounts() {
+		all[opened.id()] = union(all[opened.id()], opened.notes().Targets)
+	}
 	for _, s := range steps {
 		if slices.Contains(m.buildsOf(s.sessions), b) {
-			for _, id := range s.ids {
-				ids[id] = true
+			for id, targets := range s.targets {
+				all[id] = union(all[id], targets)
 			}
 		}
 	}
-	return ids
+	return all
+}
+
+// openersOf returns the running builds whose steps have opened a mount.
+func (m *Manager) openersOf(opened *mount) (found []*Build) {
+	for _, b := range m.running.Range {
+		if b.hasOpened(opened) {
+			found = append(found, b)
+		}
+	}
+	return found
 }
 
 // Retire takes the IDs of the mounts that --no-cache empties. After the call, no running build fills those mounts
@@ -120,6 +148,7 @@ func (m *Manager) forgetEndedSteps() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.steps = slices.DeleteFunc(m.steps, func(s step) bool { return len(m.buildsOf(s.sessions)) == 0 })
+	m.writers = slices.DeleteFunc(m.writers, func(w *writer) bool { return len(m.buildsWith(w)) == 0 })
 }
 
 func (m *Manager) mountOf(record cache.RefMetadata) *mount {

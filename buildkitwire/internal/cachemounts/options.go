@@ -2,16 +2,16 @@ package cachemounts
 
 import (
 	"fmt"
-	"path"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/docker/go-units"
+	controlapi "github.com/moby/buildkit/api/services/control"
 )
 
-// These are the cache attributes for cache mounts. The same list of attributes is valid for both import and export.
+// These are the cache attributes for cache mounts.
 const (
 	switchAttribute  = "cache-mounts"
 	includeAttribute = "cache-mounts-include"
@@ -21,7 +21,13 @@ const (
 	extractAttribute = "cache-mounts-extract"
 )
 
-var attributes = []string{switchAttribute, includeAttribute, excludeAttribute, maxSizeAttribute, trimAttribute, extractAttribute}
+var (
+	exportAttributes = []string{switchAttribute, includeAttribute, excludeAttribute, maxSizeAttribute, trimAttribute}
+	importAttributes = []string{switchAttribute, extractAttribute}
+)
+
+// MeantForMounts matches a name that may be a mistyped setting for cache mounts, and no attribute of stock's.
+var MeantForMounts = regexp.MustCompile(`(?i)mount|exc?lu|^\W*cache`)
 
 const (
 	defaultMaxSize = 10 << 30
@@ -42,22 +48,28 @@ type Defaults struct {
 
 // ExportOptions are the options of one export that includes cache mounts.
 type ExportOptions struct {
-	include, exclude, trim patterns
-	maxSize                int64
+	include, trim patterns
+	exclude       exclusion
+	maxSize       int64
 }
 
-func (o *ExportOptions) wants(id string) bool {
-	return (len(o.include) == 0 || o.include.match(id)) && !o.exclude.match(id)
+func (o *ExportOptions) wants(id string, targets []string) bool {
+	return (len(o.include) == 0 || o.include.match(id)) && !o.exclude.match(id, targets)
 }
+
+func (o *ExportOptions) wantsAll() bool { return len(o.include)+len(o.exclude.patterns) == 0 }
 
 // ParseExport parses an export's attributes. It returns nil if the export should not include cache mounts.
 func (m *Manager) ParseExport(attrs map[string]string) (*ExportOptions, error) {
+	if err := checkNames(attrs, "a cache export", exportAttributes); err != nil {
+		return nil, err
+	}
 	isOn, err := parseSwitch(attrs, m.Defaults.Export)
 	if err != nil {
 		return nil, err
 	}
 	o := &ExportOptions{
-		include: parsePatterns(attrs[includeAttribute]), exclude: parsePatterns(attrs[excludeAttribute] + ";" + m.Defaults.Exclude),
+		include: parsePatterns(attrs[includeAttribute]), exclude: parseExclusion(attrs[excludeAttribute] + ";" + m.Defaults.Exclude),
 		trim: parsePatterns(defaultTrim), maxSize: defaultMaxSize,
 	}
 	if text, isSet := attrs[includeAttribute]; isSet && len(o.include) == 0 { // probably an unset shell variable
@@ -83,18 +95,44 @@ type importOptions struct {
 }
 
 func parseImport(attrs map[string]string) (importOptions, error) {
+	if err := checkNames(attrs, "a cache import", importAttributes); err != nil {
+		return importOptions{}, err
+	}
 	isOn, err := parseSwitch(attrs, true)
 	return importOptions{isOn, parsePatterns(attrs[extractAttribute])}, err
 }
 
-// parseSwitch reads the cache-mounts attribute. It also rejects misspelled attributes, because a typo could export a
-// mount that was meant to be excluded.
-func parseSwitch(attrs map[string]string, fallback bool) (bool, error) {
+// checkNames rejects mistyped and misplaced attributes, because either could export a mount that was meant to be
+// excluded.
+func checkNames(attrs map[string]string, place string, allowed []string) error {
 	for key := range attrs {
-		if strings.HasPrefix(strings.ToLower(strings.ReplaceAll(strings.TrimSpace(key), "_", "-")), "cache-mount") && !slices.Contains(attributes, key) {
-			return false, fmt.Errorf("the cache attribute %.100q is not one of %s", key, strings.Join(attributes, ", "))
+		if MeantForMounts.MatchString(key) && !slices.Contains(allowed, key) {
+			return fmt.Errorf("on %s, the attribute %.100q is not one of %s", place, key, strings.Join(allowed, ", "))
 		}
 	}
+	return nil
+}
+
+// ofMountsOnly is narrower than MeantForMounts, because a frontend has options such as cache-from.
+var ofMountsOnly = regexp.MustCompile(`(?i)^[^:.]*cache[-_ ]?mount`)
+
+// checkOtherOptions rejects our attributes on an output or as an option of the frontend.
+func checkOtherOptions(request *controlapi.SolveRequest) error {
+	all := []map[string]string{request.GetFrontendAttrs()}
+	for _, output := range request.GetExporters() {
+		all = append(all, output.GetAttrs())
+	}
+	for _, attrs := range all {
+		for key := range attrs {
+			if ofMountsOnly.MatchString(key) {
+				return fmt.Errorf("the option %.100q belongs on a cache export or import", key)
+			}
+		}
+	}
+	return nil
+}
+
+func parseSwitch(attrs map[string]string, fallback bool) (bool, error) {
 	text, isSet := attrs[switchAttribute]
 	if !isSet {
 		return fallback, nil
@@ -104,23 +142,4 @@ func parseSwitch(attrs map[string]string, fallback bool) (bool, error) {
 		return false, fmt.Errorf("%s=%.100q is neither true nor false", switchAttribute, text)
 	}
 	return isOn, nil
-}
-
-// patterns is a list of patterns for mount IDs, in which * matches any text.
-type patterns []*regexp.Regexp
-
-func parsePatterns(list string) (all patterns) {
-	for item := range strings.FieldsFuncSeq(strings.ToValidUTF8(list, "*"), func(r rune) bool { return strings.ContainsRune(";,\n", r) }) {
-		if item = strings.TrimSpace(item); item != "" {
-			all = append(all, regexp.MustCompile(`(?s)^`+strings.ReplaceAll(regexp.QuoteMeta(path.Clean(item)), `\*`, `.*`)+`$`))
-		}
-	}
-	return all
-}
-
-// match reports whether a pattern matches BuildKit's ID for a mount, or the ID as the user typed it. The Dockerfile
-// frontend prefixes the typed ID with a namespace, usually empty, and a slash.
-func (all patterns) match(id string) bool {
-	_, typed, _ := strings.Cut(id, "/")
-	return slices.ContainsFunc(all, func(p *regexp.Regexp) bool { return p.MatchString(path.Clean(id)) || p.MatchString(path.Clean(typed)) })
 }

@@ -1,6 +1,7 @@
 package cachemounts
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -24,4 +25,25 @@ func TestPatternsMatchIDsAsTheyAreTyped(t *testing.T) {
 func TestAnEmptyListOfIncludedMountsIsRefused(t *testing.T) {
 	_, err := new(Manager).ParseExport(map[string]string{switchAttribute: "true", includeAttribute: " "})
 	require.ErrorContains(t, err, "names no cache mount")
+}
+
+func TestAnExclusionFailsClosed(t *testing.T) {
+	type mount struct{ id, target string }
+	for list, matches := range map[string]map[mount]bool{
+		"login": {
+			{"/login", "/l"}: true, {"org/repo/login", "/l"}: true, {"https://host/org//login", "/l"}: true, {"//login", "/l"}: true,
+			{"/login2", "/l"}: false, {"//root/login", "/root/login"}: false, {"/other", ""}: false,
+		},
+		"/root/.m2/": {
+			{"/maven", "/root/.m2"}: true, {"/maven", "/root/.m2/repository"}: true, {"a/b//root/.m2", ""}: true, {"/maven", ""}: true,
+			{"/maven", "/root/.m2x"}: false, {"//go/pkg/mod", ""}: false,
+		},
+		`["NPM" '~/.aws']`: {{"/npm", "/n"}: true, {"/x", "/home/user/.aws"}: true, {"/x", "/aws"}: false},
+		"my cache":         {{"/my cache", "/c"}: true},
+		" ;":               {{"/x", ""}: false},
+	} {
+		for m, want := range matches {
+			require.Equal(t, want, parseExclusion(list).match(m.id, strings.Fields(m.target)), "%q on %q", list, m)
+		}
+	}
 }

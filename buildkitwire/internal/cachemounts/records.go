@@ -4,7 +4,6 @@ package cachemounts
 
 import (
 	"context"
-	"errors"
 
 	ctdmount "github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/cache"
@@ -94,11 +93,7 @@ type mountable struct {
 }
 
 func (m mountable) Mount() ([]ctdmount.Mount, func() error, error) {
-	return m.mount.manager.Journal.Mount(m.mount.record.ID(), m.open)
-}
-
-func (m mountable) open() ([]ctdmount.Mount, func() error, error) {
-	overlay, release, err := m.mount.open(m.step, m.sessions)
+	overlay, release, err := m.mount.open(m.step, m.sessions, !m.readonly)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -107,11 +102,16 @@ func (m mountable) open() ([]ctdmount.Mount, func() error, error) {
 		if m.readonly {
 			access = "ro"
 		}
-		return []ctdmount.Mount{{Type: "bind", Source: overlay, Options: []string{access, "rbind"}}}, release, nil
+		bind := ctdmount.Mount{Type: "bind", Source: overlay, Options: []string{access, "rbind"}}
+		return []ctdmount.Mount{bind}, func() error { release(); return nil }, nil
 	}
 	mounts, releaseStock, err := m.Mountable.Mount()
 	if err != nil {
-		return nil, nil, errors.Join(err, release())
+		release()
+		return nil, nil, err
 	}
-	return mounts, func() error { return errors.Join(releaseStock(), release()) }, nil
+	return mounts, func() error {
+		defer release()
+		return releaseStock()
+	}, nil
 }

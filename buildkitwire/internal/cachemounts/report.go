@@ -115,8 +115,8 @@ func (m *Manager) noteEmpty(ctx context.Context, mount *mount, users []*Build, s
 		b.change(name, func(r *report) {
 			if r.Way, r.From, r.Files, r.Size = wayEmpty, "", 0, 0; b.retired[name.ID] {
 				why = "a step with it has no-cache"
-			} else if len(b.distrusted) > 0 {
-				why = "no imported cache has a sound copy"
+			} else if len(b.failures) > 0 {
+				why = "no imported copy could be used"
 			}
 		})
 	}
@@ -128,7 +128,7 @@ func (b *Build) noteOpened(ctx context.Context, m *mount, sessions session.Group
 	b.mu.Lock()
 	isFirst := !slices.Contains(b.mounts, m)
 	if isFirst {
-		b.mounts, b.opened[m.id()] = append(b.mounts, m), true
+		b.mounts = append(b.mounts, m)
 	}
 	b.mu.Unlock()
 	if !isFirst || !b.carriesMounts() && m.seed == nil {

@@ -33,29 +33,22 @@ type saveKey struct {
 
 func (m *mount) lastUsed() time.Time { return compat.LastUsed(m.record) }
 
-// mountsOfDaemon returns this daemon's wanted mounts, one for each name. With sharing=private, several mounts can have
-// the same name. A mount that this build opened is then preferred, and after that the most recently used.
-func (b *Build) mountsOfDaemon(ctx context.Context, isWanted func(id string) bool) map[cachemount.Name]*mount {
+// mountsToSave returns the wanted mounts that the build's own steps have opened, one for each name. With
+// sharing=private, several mounts can have the same name. The most recently used is then preferred.
+func (b *Build) mountsToSave(ctx context.Context, isWanted func(id string) bool) map[cachemount.Name]*mount {
 	byName := map[cachemount.Name]*mount{}
-	for _, m := range b.manager.allMounts(ctx) {
-		if !isWanted(m.id()) {
+	for _, m := range b.openedMounts() {
+		if m.id() == "" || !isWanted(m.id()) { // --no-cache takes the ID from a mount
 			continue
 		}
 		name, err := m.nameIn(ctx, session.NewGroup(b.Session()))
 		if err != nil {
 			reportAsNotExported(ctx, name, err)
-		} else if other := byName[name]; other == nil || b.prefers(m, other) {
+		} else if other := byName[name]; other == nil || m.lastUsed().After(other.lastUsed()) {
 			byName[name] = m
 		}
 	}
 	return byName
-}
-
-func (b *Build) prefers(m, other *mount) bool {
-	if b.hasOpened(m) != b.hasOpened(other) {
-		return b.hasOpened(m)
-	}
-	return m.lastUsed().After(other.lastUsed())
 }
 
 // save stores a mount. earlier is the mount's imported copy, or the zero value if no import has the mount.
@@ -103,19 +96,21 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name cachemount.Name, 
 		}
 	}
 	start := time.Now()
-	dir, err := m.directory(ctx)
+	root, _, err := m.scan(ctx, name)
 	if err != nil {
 		return saved, err
 	}
-	root, err := dir.scan(ctx, name, m.seed)
-	if err != nil {
+	if err := b.checkMayReplace(m, root, earlier); err != nil {
 		return saved, err
+	}
+	if recorded := m.recordedInputs(); recorded != nil {
+		options.Inputs = recorded.Encode(manager.byDigests(ctx))
 	}
 	if options.Scratch, err = scratch.File(manager.ScratchDir); err != nil {
 		return saved, err
 	}
 	b.mu.Lock()
-	if b.scratch = append(b.scratch, options.Scratch); len(b.distrusted) > 0 {
+	if b.scratch = append(b.scratch, options.Scratch); len(b.failures) > 0 {
 		options.Salt = start
 	}
 	b.mu.Unlock()
@@ -129,9 +124,22 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name cachemount.Name, 
 		return saved, err
 	}
 	m.known, m.since = saved.Known, start
-	saved.Name, saved.Used = name, m.lastUsed()
+	saved.Name, saved.Used, saved.Targets = name, m.lastUsed(), m.notes().Targets
 	for _, blob := range earlier.Blobs() { // an unchanged mount yields the same blobs, so they are not new
 		delete(saved.New, blob.Digest)
 	}
 	return saved, m.checkExists(ctx)
+}
+
+// checkMayReplace protects a sound stored mount from a mount that could not start from it. Later builds on this daemon
+// may replace it once their mount has grown as large.
+func (b *Build) checkMayReplace(m *mount, root *cachemount.File, stored cachemount.Stored) error {
+	unrestored := m.notes().Unrestored
+	if unrestored.IsZero() || stored.Listing.Digest == "" {
+		return nil
+	}
+	if _, size := root.Usage(); unrestored.After(b.began) || size < stored.Size {
+		return errors.New("it could not start from the stored mount, which is kept instead")
+	}
+	return m.changeNotes(func(n *notes) { n.Unrestored = time.Time{} })
 }

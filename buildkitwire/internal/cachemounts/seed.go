@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/moby/buildkit/session"
@@ -64,27 +65,37 @@ func (m *mount) startIfNew(ctx context.Context, sessions session.Group) error {
 		return nil
 	}
 	users := m.manager.buildsOf(sessions)
+	var unrestored time.Time // set if a sound copy is passed over
+	if slices.ContainsFunc(users, func(b *Build) bool { return b.unreadImport() != nil }) {
+		unrestored = time.Now()
+	}
 	for _, c := range m.manager.candidatesFor(ctx, m, users, sessions) {
-		how, err := m.startFrom(ctx, c)
-		if err == nil {
-			m.isNew.Store(false)
-			noteStarted(ctx, users, c, how)
-			return nil
+		cause := c.cache.build.failureOf(c.Stored)
+		if cause == nil {
+			var how started
+			if how, cause = m.startFrom(ctx, c); cause == nil {
+				m.isNew.Store(false)
+				noteStarted(ctx, users, c, how)
+				return m.changeNotes(func(n *notes) { n.Targets, n.Unrestored = union(n.Targets, c.Targets), unrestored })
+			}
+			if err := errors.Join(m.empty(ctx), context.Cause(ctx)); err != nil {
+				return err
+			}
+			for _, b := range append(users, c.cache.build) {
+				b.noteFailure(cause, c.Listing)
+			}
+			warn(ctx, users, fmt.Sprintf("cache mount %s cannot start from %s", c.Name, c.cache.name), cause)
 		}
-		if err := errors.Join(m.empty(ctx), context.Cause(ctx)); err != nil {
-			return err
+		if !isDamage(cause) {
+			unrestored = time.Now()
 		}
-		for _, b := range append(users, c.cache.build) {
-			b.distrust(c.Listing)
-		}
-		warn(ctx, users, fmt.Sprintf("cache mount %s cannot start from %s", c.Name, c.cache.name), err)
 	}
 	if err := context.Cause(ctx); err != nil {
 		return err
 	}
 	m.isNew.Store(false)
 	m.manager.noteEmpty(ctx, m, users, sessions)
-	return nil
+	return m.changeNotes(func(n *notes) { n.Unrestored = unrestored })
 }
 
 // started says how a mount got its files.
@@ -113,6 +124,7 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 	} else if how.whyNotLazy == nil && root.HasOverlayXattrs() {
 		how.whyNotLazy = errors.New("it has overlayfs's own extended attributes")
 	}
+	m.noteFilled(root, c.Inputs(listing))
 	if how.whyNotLazy == nil {
 		served, err := manager.Lazy.ServeStored(ctx, c.Stored, listing)
 		if err == nil {
@@ -155,7 +167,7 @@ func (m *mount) resume(ctx context.Context, users []*Build) error {
 }
 
 // loadSeed loads the stored mount under the mount's directory. It first checks that the directory is intact, and that
-// the first of the builds can reach the stored mount's blobs.
+// one of the builds can reach the stored mount's blobs.
 func (m *mount) loadSeed(ctx context.Context, s state, users []*Build) error {
 	dir, err := m.directory(ctx)
 	if err != nil {
@@ -164,25 +176,47 @@ func (m *mount) loadSeed(ctx context.Context, s state, users []*Build) error {
 		return errors.New("the daemon or its machine went down before all its files were there")
 	}
 	m.name.Store(&s.Below.Name)
-	if len(users) > 0 && !users[0].hasStarted(s.Below.Listing) {
+	// A running build may need what it has written. Reads go through that build's session, and fail safely without it.
+	if len(m.manager.openersOf(m)) == 0 {
+		if err := checkReach(ctx, *s.Below, users); err != nil {
+			return err
+		}
+	}
+	if m.seed != nil {
+		return nil
+	}
+	loaded := &seed{Stored: *s.Below}
+	if s.Listing == (cachemount.Blob{}) {
+		loaded.listing, err = s.Below.FetchListing(ctx, m.manager.Catalog.Source)
+	} else {
+		loaded.Listing = s.Listing
+		loaded.listing, err = m.record.GetExternal(listingKey)
+	}
+	if err == nil {
+		m.seed = loaded
+	}
+	return err
+}
+
+// checkReach returns an error if there are builds, and none of them can reach the stored mount's blobs.
+func checkReach(ctx context.Context, stored cachemount.Stored, users []*Build) (err error) {
+	// Other steps share the answers, so those must not depend on this step's cancellation.
+	ctx = context.WithoutCancel(ctx)
+	for _, b := range users {
+		if b.hasStarted(stored.Listing) {
+			return nil
+		}
 		var probes errgroup.Group
-		for _, blob := range s.Below.Blobs() {
+		for _, blob := range stored.Blobs() {
 			probes.Go(func() error {
-				return users[0].Check(blob.Digest, func() error { return users[0].Reach(ctx, blob.Digest, blob.Descriptor()) })
+				return b.Check(blob.Digest, func() error { return b.Reach(ctx, blob.Digest, blob.Descriptor()) })
 			})
 		}
-		if err := probes.Wait(); err != nil {
-			return err
+		if err = probes.Wait(); err == nil {
+			return nil
 		}
 	}
-	if m.seed == nil {
-		listing, err := s.Below.FetchListing(ctx, m.manager.Catalog.Source)
-		if err != nil {
-			return err
-		}
-		m.seed = &seed{Stored: *s.Below, listing: listing}
-	}
-	return nil
+	return err
 }
 
 // CompleteAll turns each lazy cache mount into a plain directory, as in stock. It stops when ctx ends.
@@ -226,7 +260,7 @@ func (m *mount) complete(ctx context.Context, isIdle bool) (err error) {
 	if err != nil {
 		return err
 	}
-	root, err := dir.scan(ctx, m.seed.Name, m.seed)
+	root, _, err := dir.scan(ctx, m.seed.Name, m.seed)
 	if err != nil {
 		return err
 	}
@@ -251,7 +285,7 @@ func (m *mount) complete(ctx context.Context, isIdle bool) (err error) {
 		return err
 	}
 	defer written()
-	stored := m.seed.Stored
+	s, _ := stateOf(m.record)
 	if err := m.saveState(state{}); err != nil {
 		return err
 	}
@@ -260,6 +294,6 @@ func (m *mount) complete(ctx context.Context, isIdle bool) (err error) {
 		return os.NewSyscallError("renameat2", err)
 	}
 	m.known, m.since = known, time.Now()
-	m.manager.noteWay(stored, layer.Native)
+	m.manager.noteWay(*s.Below, layer.Native)
 	return errors.Join(m.clearState(), compat.ForgetSize(m.record))
 }

@@ -24,6 +24,8 @@ const stateKey = "lazylayer.cache-mount-v1"
 type state struct {
 	// Below is the stored mount that provides the files that no step has written to.
 	Below *cachemount.Stored `json:"below,omitempty"`
+	// Listing replaces Below's own after its times have been changed. The blob is under listingKey.
+	Listing cachemount.Blob `json:"listing,omitzero"`
 	// Boot is set only by earlier releases, which had no journal. It is the kernel's boot_id when the mount was restored.
 	Boot string `json:"boot,omitempty"`
 }

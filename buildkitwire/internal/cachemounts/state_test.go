@@ -3,6 +3,7 @@ package cachemounts
 import (
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
@@ -25,4 +26,11 @@ func TestADamagedStateEmptiesItsMount(t *testing.T) {
 	for _, text := range []string{"{}", frozenState[:40], strings.Replace(frozenState, "sha256:0", "sha256:", 1)} {
 		require.Zero(t, decodeState(text), text)
 	}
+}
+
+func TestVersion1OfTheNotesStillOpens(t *testing.T) {
+	require.Equal(t, []string{"lazylayer.cache-mount-notes-v1", "lazylayer.inputs-v1", "lazylayer.listing-v1", "lazylayer.lost-writes-v1"},
+		[]string{notesKey, inputsKey, listingKey, lostWritesKey})
+	require.Equal(t, notes{[]string{"/c"}, time.Date(2027, 1, 2, 3, 4, 5, 0, time.UTC)}, decodeNotes(`{"targets":["/c"],"unrestored":"2027-01-02T03:04:05Z"}`))
+	require.EqualValues(t, 7, decodeState(`{"listing":{"size":7},`+frozenState[1:]).Listing.Size)
 }

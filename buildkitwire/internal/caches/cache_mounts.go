@@ -28,7 +28,9 @@ func (i importer) importMounts(ctx context.Context, cache importedCache) {
 			}
 			return ocispec.Descriptor{}, origin.Location{}, false
 		}
-		i.manager.Mounts.Import(ctx, i.builds, cachemounts.Cache{Type: i.cacheType, Attributes: i.attributes, IsLazy: cache.location != nil, Find: find})
+		i.manager.Mounts.Import(ctx, i.builds, cachemounts.Cache{
+			Type: i.cacheType, Attributes: i.attributes, IsLazy: cache.location != nil, Find: find, Blobs: cache.Blobs,
+		})
 	}
 }
 

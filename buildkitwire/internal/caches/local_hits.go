@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/origin"
 )
@@ -24,6 +25,9 @@ func (m *Manager) LoadRef(ctx context.Context, w worker.Worker, id string, hidde
 		return m.loadForExport(ctx, w, current, id, hidden)
 	}
 	ref, err := w.LoadRef(ctx, id, hidden)
+	if err == nil && ref != nil && cachemounts.HasLostWrites(ctx, ref) {
+		return nil, errors.Join(errors.New("what a step wrote to a cache mount has been lost"), ref.Release(context.WithoutCancel(ctx)))
+	}
 	if err != nil || hidden { // hidden is only an existence check, and after an error BuildKit forgets the result
 		return ref, err
 	}

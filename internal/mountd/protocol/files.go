@@ -54,6 +54,9 @@ type ListedFile struct {
 type ListedAttributes struct {
 	Mode, UID, GID uint32
 	Size           int64
+	ModTime        int64 // in seconds
+	// Layer is the position of the layer that holds a regular file, lowest first.
+	Layer uint32
 	// IsWhole is set if the record holds everything that a mount would show of the file, except its times. The record
 	// is then followed by Size bytes of content.
 	IsWhole bool
@@ -61,7 +64,7 @@ type ListedAttributes struct {
 	IsCopyable bool
 }
 
-const listedAttributesSize = 3*4 + 8 + 2
+const listedAttributesSize = 4*4 + 2*8 + 2
 
 // WriteRecord writes f in a custom binary encoding. A listing may have a million records, and JSON would corrupt
 // names that are not UTF-8.

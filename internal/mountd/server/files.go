@@ -107,7 +107,10 @@ func (srv *server) listFiles(ctx context.Context, request protocol.FilesRequest)
 func writeListing(dest *bufio.Writer, files []fs.Selected, withContents bool) error {
 	buffer := make([]byte, contentBufferSize)
 	for _, file := range files {
-		attributes := protocol.ListedAttributes{Mode: file.Mode, UID: file.UID, GID: file.GID, Size: file.Size, IsWhole: file.IsPlain && withContents, IsCopyable: isCopyable(file)}
+		attributes := protocol.ListedAttributes{
+			Mode: file.Mode, UID: file.UID, GID: file.GID, Size: file.Size, ModTime: file.ModTime.Unix(), Layer: uint32(file.Layer),
+			IsWhole: file.IsPlain && withContents, IsCopyable: isCopyable(file),
+		}
 		err := protocol.ListedFile{ListedAttributes: attributes, Path: file.Name, Target: file.Target}.WriteRecord(dest)
 		if err == nil && attributes.IsWhole {
 			err = file.CopyTo(dest, buffer)

@@ -9,7 +9,6 @@ import (
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/executor"
 	resourcestypes "github.com/moby/buildkit/executor/resources/types"
-	"github.com/moby/buildkit/util/progress"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -28,38 +27,42 @@ type guardedExecutor struct {
 func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount, mounts []executor.Mount,
 	process executor.ProcessInfo, started chan<- struct{},
 ) (resourcestypes.Recorder, error) {
-	written, meter := map[string]bool{}, e.worker.startMeter(ctx)
+	meter := e.worker.startMeter(ctx)
 	defer meter.stop()
-	for {
-		s := &step{worker: e.worker, meter: meter, programs: programsNamedBy(process.Meta), command: waves.CommandOf(process.Meta.Args), written: written}
-		s.running, s.cancel = context.WithCancelCause(ctx)
-		s.is32Bit.Store(builds.Has32BitImage(ctx))
-		watchedRoot, watched := root, slices.Clone(mounts)
-		watchedRoot.Src = watchedSource{root.Src, s, true}
-		for i := range watched {
-			if watched[i].Src != nil {
-				watched[i].Src = watchedSource{watched[i].Src, s, false}
-			}
-		}
-		recorder, err := e.Executor.Run(s.running, id, watchedRoot, watched, process, started)
-		mayRunAgain, failure := s.end()
-		if failure == nil {
-			for i := 0; i < len(s.runs) && err == nil; i++ {
-				s.runs[i].Succeeded()
-			}
-			return recorder, err
-		}
-		// A container that a client talks to cannot be started twice.
-		if !mayRunAgain || started != nil || process.Stdin != nil || ctx.Err() != nil || s.undoWrites() != nil {
-			// Drop err: it is a cancellation, which would make the solver run the step again.
-			return recorder, failure
-		}
-		if recorder != nil {
-			recorder.Close()
-		}
-		_ = progress.OneOff(ctx, "lazylayer: the step runs again, without a stored cache mount that could not be read")(nil)
+	s := &step{
+		worker: e.worker, meter: meter, programs: programsNamedBy(process.Meta), command: waves.CommandOf(process.Meta.Args),
+		written: map[string]bool{},
 	}
+	s.running, s.cancel = context.WithCancelCause(ctx)
+	s.is32Bit.Store(builds.Has32BitImage(ctx))
+	root.Src, mounts = watchedSource{root.Src, s, true}, slices.Clone(mounts)
+	for i := range mounts {
+		if mounts[i].Src != nil {
+			mounts[i].Src = watchedSource{mounts[i].Src, s, false}
+		}
+	}
+	recorder, err := e.Executor.Run(s.running, id, root, mounts, process, started)
+	onlyMountsFailed, failure := s.end()
+	if failure == nil {
+		for i := 0; i < len(s.runs) && err == nil; i++ {
+			s.runs[i].Succeeded()
+		}
+		return recorder, err
+	}
+	// Drop err: it is a cancellation, which would make the solver run the step again.
+	// A container that a client talks to cannot be started twice.
+	isUndone := onlyMountsFailed && started == nil && process.Stdin == nil && s.undoWrites() == nil
+	return recorder, StoppedError{failure, isUndone}
 }
+
+// StoppedError is the error of a step that was stopped because a read failed.
+type StoppedError struct {
+	error
+	// CanRunAgain is set if only stored cache mounts have failed, and the step's root is as it was before the step.
+	CanRunAgain bool
+}
+
+func (e StoppedError) Unwrap() error { return e.error }
 
 // step watches the lazy layers of one container.
 type step struct {
@@ -77,7 +80,7 @@ type step struct {
 	failure error
 	// onlyMountsFailed is set if every failed read was from a stored cache mount.
 	onlyMountsFailed bool
-	written          map[string]bool // the upper directories of all attempts
+	written          map[string]bool // upper directories
 }
 
 // stepKey is the context key that passes a step to the snapshotter for its writable mounts. BuildKit mounts a writable

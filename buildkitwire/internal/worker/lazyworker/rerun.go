@@ -35,8 +35,7 @@ func (s *step) noteWritable(name string, mounts []mount.Mount) {
 	}
 }
 
-// undoWrites empties the writable snapshots that were created for this step. Other cache mounts keep what the step
-// wrote, as they do after any failure.
+// undoWrites empties the writable snapshots that were created for this step.
 func (s *step) undoWrites() error {
 	s.mu.Lock()
 	dirs := slices.Collect(maps.Keys(s.written))

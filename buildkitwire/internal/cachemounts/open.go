@@ -1,0 +1,166 @@
+package cachemounts
+
+// This file gives a mount to a step, and takes it back.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/bklog"
+
+	"github.com/lazylayer/lazylayer/internal/cachemount"
+)
+
+// openedMount is one step's hold on a mount.
+type openedMount struct {
+	*mount
+	// resetsAtStart is how often the mount had been emptied by then.
+	resetsAtStart int64
+	isWritable    bool
+	// written tells the journal that the step has stopped writing.
+	written func()
+}
+
+// open prepares the mount for a step. It returns the overlay directory that the step should get, or "" if the step
+// should get the same directory as in stock.
+func (m *mount) open(ctx context.Context, sessions session.Group, isWritable bool) (overlay string, release func(), err error) {
+	step, isInContainer := ctx.Value(attemptKey{}).(*attempt)
+	if !isInContainer {
+		step = &attempt{sessions: sessions}
+	}
+	overlay, err = m.openNow(ctx, step, isWritable)
+	for errors.Is(err, errInUse) && !step.canStartAgain() {
+		if err = m.awaitUnused(ctx); err == nil {
+			overlay, err = m.openNow(ctx, step, isWritable)
+		}
+	}
+	switch {
+	case errors.Is(err, errInUse) || errors.Is(err, errEmptied):
+		return "", nil, blockedError{m, err}
+	case err != nil:
+		return "", nil, fmt.Errorf("cache mount %s: %w", m.label(), err)
+	case isInContainer:
+		return overlay, func() {}, nil // endAttempt releases the mount
+	}
+	return overlay, sync.OnceFunc(func() { step.opened[0].close(context.WithoutCancel(ctx)) }), nil
+}
+
+func (m *mount) openNow(ctx context.Context, step *attempt, isWritable bool) (overlay string, _ error) {
+	if err := m.takeTurn(ctx); err != nil {
+		return "", err
+	}
+	defer m.endTurn()
+	written, err := m.manager.Journal.Begin(m.record.ID())
+	if err != nil {
+		return "", err
+	}
+	users := m.manager.buildsOf(step.sessions)
+	if !slices.ContainsFunc(step.opened, func(opened openedMount) bool { return opened.mount == m }) {
+		if err := m.prepare(ctx, step, users); err != nil {
+			written()
+			return "", err
+		}
+	}
+	if m.steps++; m.steps == 1 {
+		m.unused = make(chan struct{})
+	}
+	step.opened = append(step.opened, openedMount{m, m.resets.Load(), isWritable, written})
+	for _, b := range users {
+		b.noteOpened(ctx, m, step.sessions)
+	}
+	if m.overlay != nil {
+		overlay = m.overlay.Dir
+	}
+	return overlay, nil
+}
+
+// prepare fills the mount if it is new, sets its times, and mounts its overlay.
+func (m *mount) prepare(ctx context.Context, step *attempt, users []*Build) error {
+	if m.suspicion.Load() != nil || m.overlay != nil && m.overlay.Failure() != nil {
+		return errInUse // its steps are being stopped, and it will then be emptied
+	}
+	if m.steps == 0 {
+		m.stopHashing()
+		if err := m.resume(ctx, users); err != nil {
+			return err
+		}
+		if err := m.startIfNew(ctx, step.sessions); err != nil {
+			return err
+		}
+	}
+	targets := step.targetsOf(m)
+	if err := errors.Join(m.addTargets(targets), m.ageFor(ctx, step, users, targets)); err != nil {
+		return err
+	}
+	if step.canStartAgain() && !step.isRepeat && len(m.lostWriters(users)) > 0 {
+		return errEmptied
+	}
+	if m.steps > 0 {
+		return nil
+	}
+	m.forgetUnreliableStamps(ctx)
+	if m.seed == nil {
+		return nil
+	}
+	err := m.seed.mountOverlay(ctx, m)
+	if err == nil || ctx.Err() != nil {
+		return err
+	}
+	if err := m.drop(ctx, users, "cache mount "+m.label()+" is dropped, since it cannot be mounted", err); err != nil {
+		return err
+	}
+	return m.prepare(ctx, step, users)
+}
+
+// forgetUnreliableStamps makes the next export read every file, if a step could change one without a trace.
+func (m *mount) forgetUnreliableStamps(ctx context.Context) {
+	if len(m.known) == 0 && m.hashing == nil {
+		return
+	}
+	if dir, err := m.directory(ctx); err != nil || !cachemount.ShowsAllWrites(dir.path) {
+		m.known, m.hashing = nil, nil
+	}
+}
+
+func (m openedMount) close(ctx context.Context) {
+	defer m.written()
+	_ = m.takeTurn(ctx) // cannot fail, because ctx is never cancelled
+	defer m.endTurn()
+	if m.steps--; m.steps > 0 {
+		return
+	}
+	defer close(m.unused)
+	m.ages.lastWrite = time.Now()
+	var failure, err error
+	if m.overlay != nil {
+		failure, m.overlay = m.overlay.Unmount(), nil
+	}
+	users, suspicion := m.manager.openersOf(m.mount), m.suspicion.Swap(nil)
+	switch {
+	case failure != nil:
+		err = m.drop(ctx, users, "cache mount "+m.label()+" is dropped, since a read from it failed", failure)
+	case suspicion != nil:
+		warn(ctx, users, "cache mount "+m.label()+" is dropped, since a step had it open when a read failed", suspicion)
+		err = m.discard(ctx)
+	default:
+		m.startHashing(users)
+	}
+	if err != nil {
+		bklog.G(ctx).Warnf("emptying cache mount %s: %v", m.label(), err)
+	}
+}
+
+// drop discards a lazy mount whose stored copy has failed. No running build tries that copy again.
+func (m *mount) drop(ctx context.Context, users []*Build, what string, cause error) error {
+	s, _ := stateOf(m.record)
+	for _, b := range m.manager.running.Range {
+		b.noteFailure(cause, s.Below.Blobs()...)
+	}
+	warn(ctx, users, what, cause)
+	return m.discard(ctx)
+}

@@ -1,0 +1,200 @@
+package cachemounts
+
+// A tool such as make or cargo trusts an output that is newer than its inputs. But an input keeps the time of its
+// checkout, or of the build whose COPY is a hit, and that can be before another commit wrote the mount. So before a
+// step runs, whatever earlier builds left in the mount is made older than every input that has changed.
+//
+// What the running builds have written themselves keeps its times, as on a fresh stock builder.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/inputs"
+	"github.com/lazylayer/lazylayer/internal/layer"
+)
+
+// inputsKey and listingKey name data that BuildKit stores with the mount's record. They are part of the format.
+const (
+	inputsKey  = "lazylayer.inputs-v1"
+	listingKey = "lazylayer.listing-v1"
+)
+
+const noTime = math.MinInt64
+
+// keyedByContent lists the usual targets of caches whose tools look an entry up by hash or version. Their times say only
+// when an entry was last used or fetched, so older times would make the tools delete entries or fetch them again.
+var keyedByContent = parsePatterns("*/go-build;*/pkg/mod;*/.npm;*/.cache/pip;*/.cache/ccache;*/.ccache;" +
+	"/var/cache/apt;/var/lib/apt;/var/lib/apt/lists;/var/cache/apk")
+
+func mayCompareTimes(target string) bool { return !keyedByContent.matchAny(target) }
+
+// ages is what is known about the times in a mount. Times without a type are in seconds.
+type ages struct {
+	// since separates what earlier builds wrote from what the running builds write.
+	since time.Time
+	// newest is the latest time of what was written before since, or noTime.
+	newest int64
+	// filled is when the mount was restored, and lastWrite when a step last released it.
+	filled, lastWrite time.Time
+}
+
+// errInUse means that the mount must change before the step can have it, and other steps are using it.
+var errInUse = errors.New("it is in use")
+
+// recordedInputs returns nil if the mount's inputs are not tracked. It then behaves as in stock.
+func (m *mount) recordedInputs() *inputs.Record {
+	if m.inputs == nil {
+		if text, _ := m.record.GetExternal(inputsKey); len(text) > 0 {
+			m.inputs = inputs.Decode(text)
+		}
+	}
+	return m.inputs
+}
+
+func (m *mount) saveInputs(ctx context.Context) error {
+	return m.record.SetExternal(inputsKey, m.inputs.Encode(m.manager.byDigests(ctx)))
+}
+
+// forgetInputs makes all inputs of the next step count as changed.
+func (m *mount) forgetInputs() error {
+	m.inputs = nil
+	if m.recordedInputs() == nil {
+		return nil
+	}
+	m.inputs = nil
+	return m.record.SetExternal(inputsKey, []byte{})
+}
+
+// noteFilled is called when the mount has been restored as root, with what its last writers saw.
+func (m *mount) noteFilled(root *cachemount.File, recorded *inputs.Record) {
+	now := time.Now()
+	m.inputs, m.areInputsSaved, m.ages = recorded, false, ages{since: now, filled: now, newest: root.Newest(now)}
+}
+
+// ageFor prepares the mount's times for a step.
+func (m *mount) ageFor(ctx context.Context, step *attempt, users []*Build, targets []string) error {
+	if !slices.ContainsFunc(targets, mayCompareTimes) {
+		return m.forgetInputs()
+	}
+	if m.recordedInputs() == nil {
+		if m.seed == nil && !slices.ContainsFunc(users, (*Build).carriesMounts) {
+			return nil
+		}
+		m.inputs = &inputs.Record{}
+	}
+	name, err := m.nameIn(ctx, step.sessions)
+	if err != nil { // such a mount is neither restored nor exported
+		return context.Cause(ctx)
+	}
+	if m.steps == 0 {
+		m.findNewest(ctx, name, users)
+	}
+	view, listErr := step.view()
+	if listErr != nil && (ctx.Err() != nil || layer.ErrorIn(listErr) != nil) {
+		return listErr
+	}
+	changes := m.inputs.Compare(view, m.manager.byDigests(ctx))
+	if listErr != nil || changes.Oldest <= m.ages.newest {
+		if err := m.makeOlder(ctx, name, users, changes, listErr); err != nil {
+			return err
+		}
+		changes = m.inputs.Compare(view, m.manager.byDigests(ctx))
+	}
+	// The record must be saved before the step writes anything, in case the daemon is killed.
+	if m.inputs.Update(changes, m.newestOfAll()) || !m.areInputsSaved {
+		err = m.saveInputs(ctx)
+		m.areInputsSaved = err == nil
+	}
+	return err
+}
+
+// makeOlder backdates the mount. It empties the mount if that fails, or if listErr says that the changes are not known.
+func (m *mount) makeOlder(ctx context.Context, name cachemount.Name, users []*Build, changes inputs.Changes, listErr error) error {
+	if m.ages.newest == noTime {
+		m.inputs, m.areInputsSaved = &inputs.Record{}, false
+		return nil
+	} else if m.steps > 0 {
+		return errInUse
+	}
+	cause := listErr
+	if cause == nil {
+		date := time.Unix(changes.Oldest, 0).UTC().Format(time.RFC3339)
+		err := m.backdate(ctx, name, changes.Oldest)
+		if err == nil {
+			tell(ctx, fmt.Sprintf("cache mount %s is made older than %.200q, which has changed and is dated %s", name, changes.OldestPath, date))
+			return nil
+		} else if ctx.Err() != nil {
+			return err
+		}
+		cause = fmt.Errorf("%.200s has changed and is dated %s: %w", changes.OldestPath, date, err)
+	}
+	warn(ctx, users, "cache mount "+name.String()+" starts empty, so that nothing in it looks up to date", cause)
+	return m.empty(ctx)
+}
+
+// newestOfAll also counts what the running builds have written, or are writing.
+func (m *mount) newestOfAll() int64 {
+	if m.steps > 0 {
+		return inputs.Never
+	} else if m.ages.lastWrite.After(m.ages.since) {
+		return max(m.ages.newest, m.ages.lastWrite.Unix())
+	}
+	return m.ages.newest
+}
+
+func (m *mount) findNewest(ctx context.Context, name cachemount.Name, users []*Build) {
+	since := time.Now()
+	for _, b := range users {
+		if b.began.Before(since) {
+			since = b.began
+		}
+	}
+	if since.Before(m.ages.filled) {
+		since = m.ages.filled
+	}
+	if since.Equal(m.ages.since) {
+		return
+	}
+	m.ages.since, m.ages.newest = since, noTime
+	if root, _, err := m.scan(ctx, name); err != nil {
+		m.ages.newest = m.lastUsed().Unix()
+	} else if count, _ := root.Usage(); count > len(name.Blank().Children) {
+		m.ages.newest = root.Newest(since)
+	}
+}
+
+// backdate makes what earlier builds wrote older than the given second.
+func (m *mount) backdate(ctx context.Context, name cachemount.Name, before int64) error {
+	dir, err := m.directory(ctx)
+	if err != nil {
+		return err
+	}
+	root, lower, err := m.scan(ctx, name)
+	if err != nil {
+		return err
+	}
+	s, _ := stateOf(m.record)
+	if err := m.saveState(state{}); err != nil { // a mount whose times have moved in part must not be used
+		return err
+	}
+	change := cachemount.Backdating{Tree: root, Lower: lower, Dir: dir.path, Since: m.ages.since, Before: before, Known: m.known}
+	if err := change.Apply(); err != nil {
+		return err
+	}
+	m.ages.newest = before - 1
+	if m.seed == nil {
+		return m.clearState()
+	}
+	m.seed.unmount(ctx)
+	if m.seed.Listing, m.seed.listing, err = cachemount.NewListing(lower, m.seed.Packs, nil); err != nil {
+		return err
+	}
+	s.Listing = m.seed.Listing
+	return errors.Join(m.record.SetExternal(listingKey, m.seed.listing), m.saveState(s))
+}

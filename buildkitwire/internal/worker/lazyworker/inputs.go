@@ -1,0 +1,30 @@
+package lazyworker
+
+import (
+	"context"
+	"io"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/internal/inputs"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+)
+
+// LazyInputs returns how many of a mount's lowest layers to list with list, which asks the FUSE server instead of
+// walking them. names has the layers' snapshots, lowest first. Call release afterwards.
+func (w *Worker) LazyInputs(mounts []mount.Mount, names []string) (count int, list func(context.Context) (*inputs.File, error), release func()) {
+	lowers, release := w.snapshotter.Use(mounts)
+	return len(lowers.Chain), func(ctx context.Context) (*inputs.File, error) {
+		var tree inputs.Builder
+		request := protocol.FilesRequest{Chain: lowers.Chain, Selection: protocol.Selection{Path: "/"}}
+		err := w.server.ListFiles(ctx, request, func(f protocol.ListedFile, _ io.Reader) error {
+			tree.Add(f.Path, inputs.File{Type: f.Mode & unix.S_IFMT, Time: f.ModTime, Target: f.Target, Layer: names[f.Layer]})
+			return nil
+		})
+		if err != nil {
+			return nil, readFailed(err)
+		}
+		return tree.Tree(), nil
+	}, release
+}

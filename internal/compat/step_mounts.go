@@ -1,0 +1,69 @@
+package compat
+
+// This file finds the records and snapshots behind a step's mounts. See TestAssumeAStepsMountsLeadToTheirSnapshots.
+
+import (
+	"cmp"
+	"context"
+	"reflect"
+
+	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/cache/metadata"
+	"github.com/moby/buildkit/executor"
+	"github.com/moby/buildkit/session"
+	"github.com/opencontainers/go-digest"
+)
+
+// RefOf returns the record behind one of a step's mounts, and the step's sessions. The record is nil for a secret, an
+// SSH socket or a tmpfs.
+func RefOf(m executor.Mount) (cache.Ref, session.Group) {
+	mountable, _ := privateField[cache.Mountable](reflect.ValueOf(m.Src))
+	sessions, _ := privateField[session.Group](reflect.ValueOf(m.Src))
+	ref, _ := mountable.(cache.Ref)
+	return ref, sessions
+}
+
+// FinalSnapshotOf returns the name that a record's snapshot has once something is built on it.
+func FinalSnapshotOf(record cache.RefMetadata) string {
+	return cmp.Or(record.GetString(snapshotKey), record.ID())
+}
+
+// SnapshotTree answers questions about a worker's snapshots, by their names.
+type SnapshotTree struct {
+	Records   *metadata.Store
+	Snapshots interface {
+		Stat(ctx context.Context, name string) (snapshots.Info, error)
+	}
+}
+
+// Ancestry returns the snapshot and those below it, lowest first.
+func (t SnapshotTree) Ancestry(ctx context.Context, name string) []string {
+	if name == "" {
+		return nil
+	}
+	return append(t.Ancestry(ctx, t.parentOf(ctx, name)), name)
+}
+
+// parentOf asks the records first, because a step's result gets its snapshot only when something is built on it.
+func (t SnapshotTree) parentOf(ctx context.Context, name string) string {
+	if item, ok := t.Records.Get(name); ok {
+		if parent, ok := t.Records.Get(stored[string](item, parentKey)); ok {
+			return cmp.Or(stored[string](parent, snapshotKey), parent.ID())
+		}
+	}
+	info, _ := t.Snapshots.Stat(ctx, name)
+	return info.Parent
+}
+
+// DiffID is empty for a merge, and for a step's result that has not been compressed yet.
+func (t SnapshotTree) DiffID(ctx context.Context, name string) digest.Digest {
+	if item, ok := t.Records.Get(name); ok {
+		return stored[digest.Digest](item, diffIDKey)
+	}
+	if records, _ := RecordsOf(ctx, t.Records, name); len(records) > 0 {
+		return digest.Digest(records[0].Layer.Annotations[labels.LabelUncompressed])
+	}
+	return ""
+}
