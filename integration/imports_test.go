@@ -52,7 +52,7 @@ var onlyImports = map[string][]string{
 var testTiers = [][]string{
 	{"internal/harness", "integration", "integration/conformance", "integration/sequences"},
 	{"hack/internal/measure", "hack/internal/release"},
-	{"hack/internal/bench", "hack/internal/demo", "hack/internal/upstream"},
+	{"hack/internal/bench", "hack/internal/demo", "hack/internal/machines", "hack/internal/upstream"},
 }
 
 var mustNotKnow = map[string][]string{

@@ -5,6 +5,7 @@ package integration
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -95,4 +96,32 @@ func TestAnEarlierReleasesMarkerDropsItsSnapshots(t *testing.T) {
 	build := s.build(daemon, laterStamp+printStamp+`RUN echo "later $(cat /later)"`)
 	require.True(t, build.Printed(stamp), build.Progress)
 	require.NotEqual(t, unsynced, laterStampOf(build))
+}
+
+// A copy of a mounted disk image has what a power cut would leave: none of the writes that are still in memory.
+func TestWhatIdleWorkWroteSurvivesAPowerCut(t *testing.T) {
+	if os.Geteuid() != 0 && os.Getenv("CI") == "" {
+		t.Skip("mounting a disk image needs root")
+	}
+	s := newScene(t)
+	const inMount = "RUN --mount=type=cache,target=/c "
+	const sums = "echo sums $(cat /bin/busybox /app/big /stamp /c/* | md5sum)"
+	s.buildAndStop(s.ours(), s.dockerfile(inMount+"seq 100000 > /c/stored\n"), s.cacheFlags(withMounts)...)
+	disk, afterCut := filepath.Join(t.TempDir(), "disk"), filepath.Join(t.TempDir(), "disk")
+	require.NoError(t, harness.FormatDisk(disk))
+	onDisk := func(image string) harness.DaemonOptions {
+		dir := tempDir(t)
+		mount := fmt.Sprintf("mkdir %s/state; mount -o loop %s %[1]s/state", dir, image)
+		return harness.DaemonOptions{Dir: dir, Rootful: true, Wrapper: after(mount)}
+	}
+
+	daemon := start(t, impatient(onDisk(disk)))
+	before := s.build(daemon, inMount+"seq 200000 > /c/written; ls /c/stored && "+sums, s.importFlags()...)
+	require.NoError(t, daemon.AwaitLog(`cache mount \"/c\" is a native directory`, 1, time.Minute))
+	must(harness.Output(exec.Command("cp", "--sparse=always", disk, afterCut)))(t)
+	require.NoError(t, daemon.Stop())
+
+	later := s.build(start(t, onDisk(afterCut)), inMount+sums)
+	require.Len(t, linesAfter("sums", before), 1, before.Progress)
+	require.Equal(t, linesAfter("sums", before), linesAfter("sums", later), later.Progress)
 }
