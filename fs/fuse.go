@@ -23,6 +23,9 @@ type protocol struct {
 	guesser    *guesser
 	firstInode uint64
 	inodeFlags uint32
+	// generation differs for each mount. overlayfs stores the node ID of each file that it copies up, and would
+	// otherwise take another file of a later mount for that one.
+	generation uint32
 }
 
 func (p *protocol) inode(n *node) uint64 { return p.firstInode + n.id - 1 }
@@ -62,7 +65,7 @@ func (p *protocol) isWarmer(thread uint32) bool {
 func (p *protocol) fillEntry(out *fuse.EntryOut, n *node) {
 	out.SetEntryTimeout(forever)
 	if n != nil {
-		out.NodeId = n.id
+		out.NodeId, out.Generation = n.id, uint64(p.generation)
 		out.SetAttrTimeout(forever)
 		p.fillAttr(&out.Attr, n)
 	}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -48,7 +49,7 @@ func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
 	firstInode, release := reserveInodes(dir, len(tree.nodes))
 	answers := &protocol{
 		RawFileSystem: fuse.NewDefaultRawFileSystem(), tree: tree, options: options, guesser: &guesser{trails: map[*directory]*trail{}},
-		firstInode: firstInode, inodeFlags: inodeFlags,
+		firstInode: firstInode, inodeFlags: inodeFlags, generation: rand.Uint32(),
 	}
 	// Checking ACLs costs a request for each file, so enable it only for a tree that has an ACL. Leave it off
 	// under fusermount3, where it would also turn on permission checks against the only user who can access the

@@ -60,3 +60,18 @@ func TestNoOverlayIsVolatileBeforeLinux510(t *testing.T) {
 	require.Len(t, linesAfter("overlay", build), 2, "the root and the cache mount")
 	require.NotContains(t, build.Progress, "volatile")
 }
+
+// A root overlay notes which lower file each upper file came from. The next FUSE mount numbers its files anew.
+func TestCopiedUpFilesStayReadableOnANewFUSEMount(t *testing.T) {
+	s := newScene(t)
+	s.inFreshMount("for i in $(seq 100 299); do echo $i > $i; done")
+	for name, rootful := range privileges() {
+		s.run(name, func(s *scene) {
+			options := patient
+			options.Rootful = rootful
+			daemon := start(s.T, options)
+			touched := must(daemon.Build(s.onBase(mountStep("", "touch 2*")), s.importFlags()...))(s.T)
+			requireFinds(s.T, must(restarted(s.T, daemon, options).Build(s.onBase(mountStep("", "cat *"))))(s.T), touched)
+		})
+	}
+}
