@@ -17,3 +17,10 @@ func TestOpenIsAnsweredUnlessTheKernelIsKnownToBeSound(t *testing.T) {
 		require.False(t, mayDeadlockInReadahead(release), release)
 	}
 }
+
+// AnswerOpen makes a test's mounts behave as on a kernel with or without the deadlock.
+func AnswerOpen(t *testing.T, answers bool) {
+	before := mustAnswerOpen
+	mustAnswerOpen = func() bool { return answers }
+	t.Cleanup(func() { mustAnswerOpen = before })
+}

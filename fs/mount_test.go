@@ -112,3 +112,18 @@ func TestCorruptChunkIsAnErrorThatNamesLayerAndFile(t *testing.T) {
 	_, err = readFile(dir + "/sound")
 	require.NoError(t, err)
 }
+
+func TestAnsweringOpenKeepsTheKernelsCache(t *testing.T) {
+	fs.AnswerOpen(t, true)
+	data := harness.Content(1, 1<<20)
+	tree, err := fs.Stack(nil, layerOf(t, harness.Tar(harness.File("data", 0o644, data))))
+	require.NoError(t, err)
+	var reads atomic.Int32
+	path := serve(t, tree, fs.MountOptions{IsWarmer: func(uint32) bool { return reads.Add(1) < 0 }}) + "/data"
+	for _, isCached := range []bool{false, true} {
+		got, err := readFile(path)
+		require.NoError(t, err)
+		require.Equal(t, data, got)
+		require.Equal(t, isCached, reads.Swap(0) == 0)
+	}
+}

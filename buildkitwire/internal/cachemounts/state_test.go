@@ -1,11 +1,14 @@
 package cachemounts
 
 import (
+	"os"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 )
 
 var frozenState = strings.ReplaceAll(`{"below":{"id":"//c","used":"2026-12-01T02:03:04Z","wanted":"2026-12-01T00:00:00Z","files":3,"size":40,`+
@@ -33,4 +36,14 @@ func TestVersion1OfTheNotesStillOpens(t *testing.T) {
 		[]string{notesKey, inputsKey, listingKey, lostWritesKey})
 	require.Equal(t, notes{[]string{"/c"}, time.Date(2027, 1, 2, 3, 4, 5, 0, time.UTC)}, decodeNotes(`{"targets":["/c"],"unrestored":"2027-01-02T03:04:05Z"}`))
 	require.EqualValues(t, 7, decodeState(`{"listing":{"size":7},`+frozenState[1:]).Listing.Size)
+}
+
+func TestAnEarlierReleasesMountIsTornByARebootOrAKill(t *testing.T) {
+	snapshot := t.TempDir()
+	upper, thisBoot := snapshot+"/fs", state{Boot: journal.BootID()}
+	require.True(t, decodeState(frozenState).isTorn(upper))
+	require.False(t, thisBoot.isTorn(upper))
+	require.NoError(t, os.MkdirAll(snapshot+"/work/work/incompat", 0o700))
+	require.True(t, thisBoot.isTorn(upper))
+	require.False(t, state{}.isTorn(upper), "the journal decides")
 }
