@@ -121,7 +121,7 @@ func TestAChangedInputIsNewerThanARestoredMount(t *testing.T) {
 	})
 	run("a commit that an earlier step only looked at", func(s *scene, flags []string) {
 		s.requireSaw("one", lazy, from+copyToMake, commit(s.T, anHourAgo, "one"), flags)
-		s.requireSaw("one", lazy, from+"COPY . ./\nRUN --mount=type=cache,target=/t echo saw $(cat /t/app)\n", commit(s.T, time.Now().Add(time.Minute), "two"), flags)
+		s.requireSaw("one", lazy, from+"RUN true\nCOPY . .\nRUN --mount=type=cache,target=/t echo saw $(cat /t/app)\n", commit(s.T, time.Now().Add(time.Minute), "two"), flags)
 		s.requireSaw("two", lazy, from+copyToMake, commit(s.T, anHourAgo, "two"), flags)
 	})
 	// The inputs of npm's cache are not recorded, so this mount is stored as the last release stored all mounts.
@@ -137,6 +137,27 @@ func TestAChangedInputIsNewerThanARestoredMount(t *testing.T) {
 			require.Equal(s, second == 0, strings.Contains(build.Progress, "starts empty, so that nothing in it looks up to date"), build.Progress)
 		})
 	}
+	run("a source in a mount from another import", func(s *scene, flags []string) {
+		step := func(word, comment string) string {
+			return from + "RUN --mount=type=cache,target=/a --mount=type=cache,target=/t [ -e /a/main.c ] || echo " + word + " > /a/main.c; " +
+				"[ -e /t/app -a ! /a/main.c -nt /t/app ] || cp /a/main.c /t/app; echo saw $(cat /t/app) # " + comment + "\n"
+		}
+		sources := s.ref("sources")
+		s.requireSaw("two", lazy, step("two", ""), harness.ExportFlags(sources, withMounts+",cache-mounts-include=/a"))
+		s.requireSaw("one", lazy, step("one", ""), flags)
+		s.requireSaw("one", lazy, step("six", "two mounts that fit are kept"), flags)
+		s.requireSaw("two", lazy, step("two", "again"), harness.ImportFlags(sources), flags)
+	})
+	run("builds that overlap", func(s *scene, flags []string) {
+		daemon := s.ours()
+		var otherErr error
+		other := midStep(s.T, func() {
+			_, otherErr = daemon.Build(from+copyToMake, append(commit(s.T, anHourAgo, "one"), flags...)...)
+		})
+		build := must(daemon.Build(from+"RUN "+other+"\n"+copyToMake, append(commit(s.T, anHourAgo.Add(time.Second), "two"), flags...)...))(s.T)
+		require.NoError(s, otherErr)
+		require.Equal(s, []string{"two"}, linesAfter("saw", build))
+	})
 	run("one daemon", func(s *scene, flags []string) {
 		s.requireSaw("one", lazy, from+copyToMake, commit(s.T, anHourAgo, "one"), flags)
 		state := harness.DaemonOptions{Dir: tempDir(s.T)}

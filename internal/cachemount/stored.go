@@ -77,6 +77,8 @@ type Stored struct {
 	Name
 	// Targets are the paths at which steps have mounted it. Exclusions match them too.
 	Targets []string `json:"targets,omitempty"`
+	// Peers has a mark for each mount that a step has used together with this one. The two fit only if their marks are equal.
+	Peers map[string]string `json:"peers,omitempty"`
 	// Used is when a step last opened the mount. Wanted is the last day on which a build had a step with the mount.
 	Used   time.Time `json:"used"`
 	Wanted time.Time `json:"wanted"`

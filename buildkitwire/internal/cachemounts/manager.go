@@ -52,6 +52,9 @@ type Manager struct {
 	mounts  syncmap.Map[string, *mount] // by the ID of the record
 	running syncmap.Map[*builds.Build, *Build]
 
+	// pairing makes it one operation to check and mark two mounts.
+	pairing sync.Mutex
+
 	mu      sync.Mutex
 	steps   []step
 	writers []*writer

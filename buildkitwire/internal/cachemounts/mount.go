@@ -3,6 +3,7 @@ package cachemounts
 import (
 	"context"
 	"errors"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -30,6 +31,7 @@ type mount struct {
 	suspicion atomic.Pointer[layer.Error]
 	// refilling is held while earlier steps run again.
 	refilling *semaphore.Weighted
+	noting    sync.Mutex // held while its notes change
 
 	turn chan struct{}
 	// Guarded by turn.

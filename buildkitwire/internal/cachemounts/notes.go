@@ -9,10 +9,12 @@ import (
 // notesKey is the metadata key of a mount's notes.
 const notesKey = "lazylayer.cache-mount-notes-v1"
 
-// notes decide whether a mount may be exported. They are part of the on-disk format.
+// notes are a mount's history. They are part of the on-disk format.
 type notes struct {
 	// Targets are the paths at which steps have mounted it, here or before it was restored.
 	Targets []string `json:"targets,omitempty"`
+	// Peers has a mark for each mount that a step has used together with this one, by that mount's label.
+	Peers map[string]string `json:"peers,omitempty"`
 	// Unrestored is when the mount started without a sound stored copy, which it must then not replace.
 	Unrestored time.Time `json:"unrestored,omitzero"`
 }
@@ -24,8 +26,9 @@ func decodeNotes(text string) (n notes) {
 
 func (m *mount) notes() notes { return decodeNotes(m.record.GetString(notesKey)) }
 
-// changeNotes needs the mount's lock.
 func (m *mount) changeNotes(change func(*notes)) error {
+	m.noting.Lock()
+	defer m.noting.Unlock()
 	n := m.notes()
 	before, _ := json.Marshal(n) // these types always marshal
 	change(&n)

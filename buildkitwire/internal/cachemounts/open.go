@@ -22,6 +22,8 @@ type openedMount struct {
 	// resetsAtStart is how often the mount had been emptied by then.
 	resetsAtStart int64
 	isWritable    bool
+	// hasComparedTimes is set if the mount's inputs are tracked, and hasEarlierFiles if an earlier build left files in it.
+	hasComparedTimes, hasEarlierFiles bool
 	// written tells the journal that the step has stopped writing.
 	written func()
 }
@@ -69,7 +71,10 @@ func (m *mount) openNow(ctx context.Context, step *attempt, isWritable bool) (ov
 	if m.steps++; m.steps == 1 {
 		m.unused = make(chan struct{})
 	}
-	step.opened = append(step.opened, openedMount{m, m.resets.Load(), isWritable, written})
+	step.opened = append(step.opened, openedMount{
+		mount: m, resetsAtStart: m.resets.Load(), isWritable: isWritable, written: written,
+		hasComparedTimes: m.inputs != nil, hasEarlierFiles: m.ages.newest != noTime,
+	})
 	for _, b := range users {
 		b.noteOpened(ctx, m, step.sessions)
 	}

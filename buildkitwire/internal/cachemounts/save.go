@@ -124,7 +124,8 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name cachemount.Name, 
 		return saved, err
 	}
 	m.known, m.since = saved.Known, start
-	saved.Name, saved.Used, saved.Targets = name, m.lastUsed(), m.notes().Targets
+	history := m.notes()
+	saved.Name, saved.Used, saved.Targets, saved.Peers = name, m.lastUsed(), history.Targets, history.Peers
 	for _, blob := range earlier.Blobs() { // an unchanged mount yields the same blobs, so they are not new
 		delete(saved.New, blob.Digest)
 	}

@@ -76,7 +76,7 @@ func (m *mount) startIfNew(ctx context.Context, sessions session.Group) error {
 			if how, cause = m.startFrom(ctx, c); cause == nil {
 				m.isNew.Store(false)
 				noteStarted(ctx, users, c, how)
-				return m.changeNotes(func(n *notes) { n.Targets, n.Unrestored = union(n.Targets, c.Targets), unrestored })
+				return m.changeNotes(func(n *notes) { *n = notes{union(n.Targets, c.Targets), c.Peers, unrestored} })
 			}
 			if err := errors.Join(m.empty(ctx), context.Cause(ctx)); err != nil {
 				return err
@@ -95,7 +95,7 @@ func (m *mount) startIfNew(ctx context.Context, sessions session.Group) error {
 	}
 	m.isNew.Store(false)
 	m.manager.noteEmpty(ctx, m, users, sessions)
-	return m.changeNotes(func(n *notes) { n.Unrestored = unrestored })
+	return m.changeNotes(func(n *notes) { n.Peers, n.Unrestored = nil, unrestored })
 }
 
 // started says how a mount got its files.

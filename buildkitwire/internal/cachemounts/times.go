@@ -4,7 +4,7 @@ package cachemounts
 // checkout, or of the build whose COPY is a hit, and that can be before another commit wrote the mount. So before a
 // step runs, whatever earlier builds left in the mount is made older than every input that has changed.
 //
-// What the running builds have written themselves keeps its times, as on a fresh stock builder.
+// What a build has just written itself keeps its times, as on a fresh stock builder.
 
 import (
 	"context"
@@ -13,6 +13,8 @@ import (
 	"math"
 	"slices"
 	"time"
+
+	"github.com/moby/buildkit/session"
 
 	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/inputs"
@@ -30,7 +32,7 @@ const noTime = math.MinInt64
 // keyedByContent lists the usual targets of caches whose tools look an entry up by hash or version. Their times say only
 // when an entry was last used or fetched, so older times would make the tools delete entries or fetch them again.
 var keyedByContent = parsePatterns("*/go-build;*/pkg/mod;*/.npm;*/.cache/pip;*/.cache/ccache;*/.ccache;" +
-	"/var/cache/apt;/var/lib/apt;/var/lib/apt/lists;/var/cache/apk")
+	"*cargo/registry;*cargo/git;*cargo/git/db;/var/cache/apt;/var/lib/apt;/var/lib/apt/lists;/var/cache/apk")
 
 func mayCompareTimes(target string) bool { return !keyedByContent.matchAny(target) }
 
@@ -40,8 +42,9 @@ type ages struct {
 	since time.Time
 	// newest is the latest time of what was written before since, or noTime.
 	newest int64
-	// filled is when the mount was restored, and lastWrite when a step last released it.
-	filled, lastWrite time.Time
+	// writers are the sessions that have had the mount since then, and lastWrite is when a step last released it.
+	writers   []string
+	lastWrite time.Time
 }
 
 // errInUse means that the mount must change before the step can have it, and other steps are using it.
@@ -74,7 +77,7 @@ func (m *mount) forgetInputs() error {
 // noteFilled is called when the mount has been restored as root, with what its last writers saw.
 func (m *mount) noteFilled(root *cachemount.File, recorded *inputs.Record) {
 	now := time.Now()
-	m.inputs, m.areInputsSaved, m.ages = recorded, false, ages{since: now, filled: now, newest: root.Newest(now)}
+	m.inputs, m.areInputsSaved, m.ages = recorded, false, ages{since: now, newest: root.Newest(now)}
 }
 
 // ageFor prepares the mount's times for a step.
@@ -92,8 +95,13 @@ func (m *mount) ageFor(ctx context.Context, step *attempt, users []*Build, targe
 	if err != nil { // such a mount is neither restored nor exported
 		return context.Cause(ctx)
 	}
+	sessions := session.AllSessionIDs(step.sessions)
 	if m.steps == 0 {
-		m.findNewest(ctx, name, users)
+		m.findNewest(ctx, name, sessions)
+	}
+	m.ages.writers = union(m.ages.writers, sessions)
+	if err := m.pairWithOthers(ctx, step, users); err != nil {
+		return err
 	}
 	view, listErr := step.view()
 	if listErr != nil && (ctx.Err() != nil || layer.ErrorIn(listErr) != nil) {
@@ -134,34 +142,38 @@ func (m *mount) makeOlder(ctx context.Context, name cachemount.Name, users []*Bu
 		}
 		cause = fmt.Errorf("%.200s has changed and is dated %s: %w", changes.OldestPath, date, err)
 	}
-	warn(ctx, users, "cache mount "+name.String()+" starts empty, so that nothing in it looks up to date", cause)
-	return m.empty(ctx)
+	return m.emptyForTimes(ctx, users, cause)
+}
+
+func (m *mount) emptyForTimes(ctx context.Context, users []*Build, cause error) error {
+	if m.steps > 0 {
+		return errInUse
+	}
+	warn(ctx, users, "cache mount "+m.label()+" starts empty, so that nothing in it looks up to date", cause)
+	writers := m.ages.writers
+	err := m.empty(ctx)
+	m.ages.since, m.ages.writers = time.Now(), writers
+	return err
 }
 
 // newestOfAll also counts what the running builds have written, or are writing.
 func (m *mount) newestOfAll() int64 {
 	if m.steps > 0 {
 		return inputs.Never
-	} else if m.ages.lastWrite.After(m.ages.since) {
+	} else if !m.ages.lastWrite.IsZero() {
 		return max(m.ages.newest, m.ages.lastWrite.Unix())
 	}
 	return m.ages.newest
 }
 
-func (m *mount) findNewest(ctx context.Context, name cachemount.Name, users []*Build) {
-	since := time.Now()
-	for _, b := range users {
-		if b.began.Before(since) {
-			since = b.began
-		}
-	}
-	if since.Before(m.ages.filled) {
-		since = m.ages.filled
-	}
-	if since.Equal(m.ages.since) {
+// findNewest makes all that the mount holds count as an earlier build's, unless the sessions have just written to it.
+func (m *mount) findNewest(ctx context.Context, name cachemount.Name, sessions []string) {
+	isUnused := !m.ages.since.IsZero() && m.ages.lastWrite.IsZero()
+	if isUnused || slices.ContainsFunc(m.ages.writers, func(id string) bool { return slices.Contains(sessions, id) }) {
 		return
 	}
-	m.ages.since, m.ages.newest = since, noTime
+	since := time.Now()
+	m.ages = ages{since: since, newest: noTime}
 	if root, _, err := m.scan(ctx, name); err != nil {
 		m.ages.newest = m.lastUsed().Unix()
 	} else if count, _ := root.Usage(); count > len(name.Blank().Children) {
