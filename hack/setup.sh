@@ -61,6 +61,13 @@ install_from_npm() {
 	cp hack/tools/npm/package-lock.json "$prefix/installed.json"
 }
 
+# Installs what hack/release needs, including a C compiler for each released architecture.
+install_release_tools() {
+	local other=aarch64
+	[[ $(uname -m) != aarch64 ]] || other=x86-64
+	install_packages mmdebstrap debian-archive-keyring gcc "gcc-$other-linux-gnu" pkg-config
+}
+
 # Installs Go if needed. Go 1.21 and later download the release that go.mod names, but Debian 12 has only Go 1.19.
 install_go() {
 	go list -m >/dev/null 2>&1 && return

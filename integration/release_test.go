@@ -91,6 +91,15 @@ func TestRelease(t *testing.T) {
 		tool(s.T, "skopeo")
 		testTheAction(s)
 	})
+	s.run("runtime", func(s *scene) {
+		pinned := runIn(s.T, host.Checkout+"/hack/runtime", "go", "list", "-m", "-f", "{{.Version}}",
+			"github.com/opencontainers/runc", "github.com/rootless-containers/rootlesskit/v3")
+		output := must(harness.Output(loadImage(s.T, image).run(s.T, []string{"--entrypoint="}, "sh", "-c", "runc --version; rootlesskit --version")))(s.T)
+		for i, program := range []string{"runc", "rootlesskit"} {
+			require.Contains(s, output, program+" version "+strings.TrimPrefix(strings.Fields(pinned)[i], "v")+"\n")
+		}
+		require.Contains(s, output, "libseccomp: ")
+	})
 	s.run("image in the GitLab recipe", func(s *scene) { testGitLabRecipe(s, loadImage(s.T, image)) })
 	s.run("image in the Kubernetes recipe", func(s *scene) { testKubernetesRecipe(s, loadImage(s.T, image)) })
 }

@@ -25,6 +25,12 @@ var (
 	OldBuildkitd       = Program{"stock-buildkitd-0.27", "hack/peers/buildkit-0.27", "github.com/moby/buildkit/cmd/buildkitd"}
 )
 
+// These are the programs that the released images carry, whose versions hack/runtime pins.
+var (
+	Runc        = Program{"runc", "hack/runtime", "github.com/opencontainers/runc"}
+	Rootlesskit = Program{"rootlesskit", "hack/runtime", "github.com/rootless-containers/rootlesskit/v3/cmd/rootlesskit"}
+)
+
 // PrebuiltLazylayerd returns a Program for an existing binary at an absolute path, such as an earlier release.
 func PrebuiltLazylayerd(path string) Program {
 	return Program{name: path, ImportPath: Lazylayerd.ImportPath}

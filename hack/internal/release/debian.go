@@ -46,7 +46,7 @@ func debianLayer(all []unpacked, without []string) ([]byte, error) {
 	root := tree{byName: map[string]harness.TarEntry{}}
 	var status, certificates []byte
 	for _, p := range all {
-		if slices.Contains(without, p.name) {
+		if slices.Contains(without, p.name) || strings.Contains(p.name, "-dev") { // those only serve to compile runc
 			continue
 		}
 		status = append(status, p.control+"Status: install ok installed\n\n"...) // for image scanners

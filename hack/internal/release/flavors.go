@@ -18,6 +18,8 @@ type flavor struct {
 	ownFiles     []harness.TarEntry
 	// needless lists the packages that only the other flavor needs.
 	needless []string
+	// runtime lists the programs that start the daemon and its steps.
+	runtime []harness.Program
 }
 
 var flavors = []flavor{rootful(), rootless()}
@@ -32,7 +34,7 @@ var entrypoint []byte
 func rootful() flavor {
 	const stateDir, script = "/var/lib/buildkit", "/usr/bin/buildkitd-entrypoint"
 	return flavor{
-		name: "rootful", suffix: "-rootful", needless: []string{"fuse-overlayfs", "rootlesskit", "uidmap"},
+		name: "rootful", suffix: "-rootful", needless: []string{"fuse-overlayfs", "uidmap"}, runtime: []harness.Program{harness.Runc},
 		settings: ocispec.ImageConfig{Entrypoint: []string{script}, Volumes: map[string]struct{}{stateDir: {}}, Env: []string{searchPath, "BUILDKIT_SETUP_CGROUPV2_ROOT=1"}},
 		ownFiles: []harness.TarEntry{
 			harness.File("etc/passwd", 0o644, []byte("root:x:0:0::/root:/bin/sh\n")), harness.File("etc/group", 0o644, []byte("root:x:0:\n")),
@@ -61,7 +63,8 @@ func rootless() flavor {
 		entry.Uid, entry.Gid = userID, userID
 		files = append(files, entry)
 	}
-	return flavor{name: "rootless", needless: []string{"util-linux"}, ownFiles: files, settings: ocispec.ImageConfig{
+	runtime := []harness.Program{harness.Runc, harness.Rootlesskit}
+	return flavor{name: "rootless", needless: []string{"util-linux"}, runtime: runtime, ownFiles: files, settings: ocispec.ImageConfig{
 		User: "1000:1000", Entrypoint: []string{"rootlesskit", "buildkitd"}, Volumes: map[string]struct{}{stateDir: {}},
 		Env: []string{searchPath, "HOME=" + home, "USER=user", "XDG_RUNTIME_DIR=" + runtimeDir, "TMPDIR=" + tempDir, "BUILDKIT_HOST=unix://" + runtimeDir + "/buildkit/buildkitd.sock"},
 	}}

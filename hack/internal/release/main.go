@@ -1,7 +1,7 @@
 // Command release makes an archive for each architecture, a rootful and a rootless image for all
 // of them, and their checksums. It must run in the root of the checkout.
 //
-// The same commit, version, Go release and Debian packages give the same bytes.
+// The same commit, version, Go release, C compiler and Debian packages give the same bytes.
 package main
 
 import (
@@ -113,8 +113,12 @@ func makeFiles(o options) (_ map[string][]byte, err error) {
 			return nil, err
 		}
 		files[fmt.Sprintf("lazylayer-%s-linux-%s.tar.gz", o.version, architecture)] = harness.Gzip(harness.Tar(programs...))
+		runtime, err := buildRuntime(architecture, debian)
+		if err != nil {
+			return nil, err
+		}
 		for _, image := range images {
-			if err := image.add(architecture, debian, programs); err != nil {
+			if err := image.add(architecture, debian, slices.Concat(programs, image.filesOf(runtime))); err != nil {
 				return nil, err
 			}
 		}

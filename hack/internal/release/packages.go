@@ -15,11 +15,13 @@ import (
 
 const (
 	debianRelease  = "trixie"
-	wantedPackages = "base-files,busybox-static,ca-certificates,fuse-overlayfs,git,openssh-client,pigz,rootlesskit,runc,uidmap,util-linux,xz-utils"
+	wantedPackages = "base-files,busybox-static,ca-certificates,fuse-overlayfs,git,openssh-client,pigz,uidmap,util-linux,xz-utils," +
+		"libc6-dev,libseccomp-dev" // to compile runc against the image's own libraries
 	// skipNeedless is a hook that marks some packages as installed, so that they are not downloaded. Only install
 	// scripts and programs that we leave out depend on them. The hook gets the root directory as $1.
 	skipNeedless = `printf 'Package: %s\nStatus: install ok installed\nVersion: 99:0\nArchitecture: all\n\n' \
-		adduser debconf init-system-helpers liberror-perl libpam-modules libpam-runtime libsystemd0 passwd perl > "$1/var/lib/dpkg/status"`
+		adduser debconf init-system-helpers liberror-perl libpam-modules libpam-runtime libsystemd0 passwd perl \
+		libcrypt-dev rpcsvc-proto > "$1/var/lib/dpkg/status"`
 )
 
 // packages are Debian package files, each named ARCHITECTURE/FILE. Debian replaces packages over time, so a release

@@ -22,14 +22,14 @@ func buildPrograms(version, architecture string) ([]harness.TarEntry, error) {
 	if err != nil {
 		return nil, err
 	}
-	daemon, err := compile(harness.Lazylayerd, architecture, "main.release="+version)
+	daemon, err := compile(harness.Lazylayerd, architecture, nil, "-X main.release="+version)
 	if err != nil {
 		return nil, err
 	}
-	client, clientErr := compile(harness.Buildctl, architecture, "github.com/moby/buildkit/version.Version="+strings.TrimSpace(buildKit))
+	client, clientErr := compile(harness.Buildctl, architecture, nil, "-X github.com/moby/buildkit/version.Version="+strings.TrimSpace(buildKit))
 	daemonless, daemonlessErr := harness.DaemonlessScript(".")
 	license, licenseErr := os.ReadFile("LICENSE")
-	notices, noticesErr := thirdPartyNotices(architecture, harness.Lazylayerd, harness.Buildctl)
+	notices, noticesErr := thirdPartyNotices(architecture, nil, harness.Lazylayerd, harness.Buildctl)
 	return []harness.TarEntry{
 		harness.File("bin/lazylayerd", 0o755, daemon), harness.Symlink("bin/buildkitd", "lazylayerd"),
 		harness.File("bin/buildctl", 0o755, client), harness.File("bin/buildctl-daemonless.sh", 0o755, daemonless),
@@ -43,16 +43,18 @@ func goFor(architecture string, program harness.Program, arguments ...string) *e
 	return command
 }
 
-// compile builds a static program, with one variable set by the linker. It embeds no version control information,
-// because tags may differ between checkouts.
-func compile(program harness.Program, architecture, assignment string) ([]byte, error) {
+// compile builds a program, which is static unless env enables cgo. It embeds no version control information, because
+// tags may differ between checkouts.
+func compile(program harness.Program, architecture string, env []string, linkerFlags string) ([]byte, error) {
 	dir, err := os.MkdirTemp("", "lazylayer-release-")
 	if err != nil {
 		return nil, err
 	}
 	defer os.RemoveAll(dir)
 	path := filepath.Join(dir, "program")
-	if _, err := harness.Output(goFor(architecture, program, "build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w -X "+assignment, "-o", path)); err != nil {
+	command := goFor(architecture, program, "build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w "+linkerFlags, "-o", path)
+	command.Env = append(command.Env, env...)
+	if _, err := harness.Output(command); err != nil {
 		return nil, err
 	}
 	return os.ReadFile(path)
@@ -61,14 +63,17 @@ func compile(program harness.Program, architecture, assignment string) ([]byte, 
 var noticeName = regexp.MustCompile(`(?i)^(licen[cs]e|copying|notice)`)
 
 // thirdPartyNotices collects the licence notices of Go and of every linked module, as those licences require.
-func thirdPartyNotices(architecture string, programs ...harness.Program) ([]byte, error) {
+func thirdPartyNotices(architecture string, env []string, programs ...harness.Program) ([]byte, error) {
 	root, err := harness.Output(exec.Command("go", "env", "GOROOT"))
 	if err != nil {
 		return nil, err
 	}
 	modules := []string{"Go " + root}
 	for _, program := range programs {
-		listed, err := harness.Output(goFor(architecture, program, "list", "-deps", "-f", "{{with .Module}}{{if not .Main}}{{.Path}}@{{.Version}} {{.Dir}}{{end}}{{end}}"))
+		const format = "{{with .Module}}{{if not .Main}}{{.Path}}@{{.Version}} {{.Dir}}{{end}}{{end}}"
+		command := goFor(architecture, program, "list", "-deps", "-f", format)
+		command.Env = append(command.Env, env...)
+		listed, err := harness.Output(command)
 		if err != nil {
 			return nil, err
 		}
