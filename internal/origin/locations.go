@@ -63,6 +63,14 @@ func (l Location) isSameAs(other Location) bool {
 	return l.Store != nil && l.Store.Name == other.Store.Name
 }
 
+// mayLogIn returns those of the sessions whose credentials may be sent to the location. Nothing authenticates an
+// insecure registry, so it gets only the credentials of the sessions that have named it as insecure.
+func (l Location) mayLogIn(sessions []string) []string {
+	return slices.DeleteFunc(slices.Clone(sessions), func(id string) bool {
+		return l.Repository.Insecure && !slices.Contains(l.Sessions, id)
+	})
+}
+
 type knownLocation struct {
 	Location
 	lastServed time.Time
@@ -78,7 +86,7 @@ func (c *Catalog) AddLocation(blob digest.Digest, location Location) {
 func (c *Catalog) AddRepositoryByName(blob digest.Digest, name reference.Named, sessions []string) {
 	c.update(blob, func(e *entry) {
 		e.putFirst(Location{Repository: Repository{Name: name}, Sessions: sessions}, func(known Location) bool {
-			return known.Store == nil && known.Repository.Name.Name() == name.Name()
+			return known.Store == nil && known.Repository.Name.Name() == name.Name() && len(known.mayLogIn(sessions)) == len(sessions)
 		}, c.builds)
 	})
 }
@@ -114,7 +122,7 @@ func (c *Catalog) LocationsFor(blob digest.Digest, sessions []string) (locations
 	for _, known := range e.locations {
 		// Leave out stores on other clients, which could disconnect at any moment.
 		if !known.IsOnClient() {
-			locations = append(locations, Location{Store: known.Store, Repository: known.Repository, Sessions: sessions})
+			locations = append(locations, Location{Store: known.Store, Repository: known.Repository, Sessions: known.mayLogIn(sessions)})
 		}
 	}
 	return locations

@@ -48,7 +48,8 @@ func TestAFrozenEntryOpens(t *testing.T) {
 	locations := catalog.LocationsFor(frozenBlob, []string{"later"})
 	require.Len(t, locations, 2)
 	require.Equal(t, []any{"registry.example/app:cache", true, []string{"later"}, "cache"},
-		[]any{locations[0].Repository.Name.String(), locations[0].Repository.Insecure, locations[0].Sessions, locations[1].Store.Name})
+		[]any{locations[0].Repository.Name.String(), locations[0].Repository.Insecure, locations[1].Sessions, locations[1].Store.Name})
+	require.Empty(t, locations[0].Sessions, "the later build has not called the registry insecure")
 
 	e, _ := catalog.view(frozenBlob)
 	written, err := json.Marshal(e.toSaved())

@@ -88,6 +88,8 @@ func (r hostRoute) open(ctx context.Context, request Request) (io.ReadCloser, er
 		_ = response.Body.Close()
 		if wanted != "" && refusesRanges(response.StatusCode, isElsewhere) {
 			wanted = ""
+		} else if wasRedirected := response.Request.Response != nil; wasRedirected && r.losesTLS(response.Request) {
+			return nil, refused // anyone on the network could have written its challenge, which says where to send the password
 		} else if err := login.answer(ctx, response, refused); err != nil {
 			return nil, err
 		}
@@ -137,25 +139,43 @@ func (r hostRoute) get(ctx context.Context, location, wanted string, login *logi
 	return response, WithoutURL(err)
 }
 
-// authorize gives a request only the credentials of its own host. On a redirect, net/http would pass
-// credentials on to subdomains and other ports.
+// authorize gives a request the credentials of its own host, as containerd does. Authorizers ignore the scheme.
 func (r hostRoute) authorize(request *http.Request, login *login) error {
-	if request.URL.Host != r.host.Host || request.URL.Scheme != r.host.Scheme {
-		request.Header.Del("Authorization")
+	if r.losesTLS(request) {
+		return nil
 	}
 	return login.authorize(request)
 }
 
-// CheckRedirect limits the number of redirects. It also removes the Referer header, so that the next host does
-// not see the previous URL, which may be signed.
+// losesTLS reports whether a request has left a registry with TLS for plain HTTP. An insecure registry is
+// configured with TLS but may answer without it, which shows in the request that it has redirected.
+func (r hostRoute) losesTLS(request *http.Request) bool {
+	if request.URL.Scheme == "https" || r.host.Scheme == "http" {
+		return false
+	}
+	if request.Response == nil {
+		return true
+	}
+	before := request.Response.Request
+	return before.URL.Scheme == "https" || before.Header.Get("Authorization") == ""
+}
+
+// CheckRedirect limits the number of redirects, and keeps secrets from the next server. net/http would pass the
+// credentials on to subdomains, other ports and plain HTTP, and would name the previous URL, which may be signed.
 func CheckRedirect(next *http.Request, previous []*http.Request) error {
 	const maxRedirects = 10
 	if len(previous) >= maxRedirects {
 		return Refusal(errors.New("too many redirects"))
 	}
+	if !IsSameServer(next.URL, previous[0].URL) {
+		next.Header.Del("Authorization")
+	}
 	next.Header.Del("Referer")
 	return nil
 }
+
+// IsSameServer reports whether two URLs have the same scheme, host and port.
+func IsSameServer(a, b *url.URL) bool { return a.Scheme == b.Scheme && a.Host == b.Host }
 
 // WithoutURL removes the URL from a transport error, because a signed URL is a secret.
 func WithoutURL(err error) error {

@@ -127,7 +127,7 @@ func (r *Repository) push(ctx context.Context, target string, desc ocispec.Descr
 		return content.Copy(ctx, writer, body, desc.Size, desc.Digest)
 	}()
 	if err != nil && !errdefs.IsAlreadyExists(err) {
-		return fmt.Errorf("pushing %s: %w", target, r.explain(err))
+		return fmt.Errorf("pushing %s: %w", target, ranges.HideQueries(r.explain(err)))
 	}
 	return nil
 }

@@ -15,7 +15,7 @@ import (
 // maxAnswerSize limits the size of a response that does not carry blob data.
 const maxAnswerSize = 64 << 10
 
-var client = &http.Client{Transport: newTransport(), CheckRedirect: checkRedirect}
+var client = &http.Client{Transport: newTransport(), CheckRedirect: ranges.CheckRedirect}
 
 func newTransport() *http.Transport {
 	t := http.DefaultTransport.(*http.Transport).Clone()
@@ -24,15 +24,6 @@ func newTransport() *http.Transport {
 	// Detect dead connections with pings, so that a retry does not reuse the connection that has just stalled.
 	t.HTTP2 = &http.HTTP2Config{SendPingTimeout: 5 * time.Second, PingTimeout: 5 * time.Second}
 	return t
-}
-
-// checkRedirect drops the credentials on a redirect to another host. net/http would forward them to subdomains and to
-// other ports.
-func checkRedirect(next *http.Request, previous []*http.Request) error {
-	if first := previous[0].URL; next.URL.Host != first.Host || next.URL.Scheme != first.Scheme {
-		next.Header.Del("Authorization")
-	}
-	return ranges.CheckRedirect(next, previous)
 }
 
 // Transport sends requests through the daemon's connection pool. It limits the size of every response except blob

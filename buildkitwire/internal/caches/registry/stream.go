@@ -24,6 +24,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 func streamBlob(ctx context.Context, hosts docker.RegistryHosts, name reference.Named, blob *compress.Blob) error {
@@ -106,23 +107,41 @@ type sizedBody struct {
 // URL may be signed.
 func (h pushHost) ask(ctx context.Context, method string, target *url.URL, body io.Reader) (*url.URL, error) {
 	response, err := h.send(ctx, method, target, body) //nolint:bodyclose // send closes the body
-	if err == nil && response.StatusCode == http.StatusUnauthorized && body == nil && h.Authorizer.AddResponses(ctx, []*http.Response{response}) == nil {
+	if err == nil && body == nil && h.logIn(ctx, target, response) {
 		response, err = h.send(ctx, method, target, nil) //nolint:bodyclose // send closes the body
-	}
-	if withURL, ok := errors.AsType[*url.Error](err); ok {
-		err = withURL.Err
 	}
 	switch {
 	case err != nil:
-		return nil, fmt.Errorf("%s: %w", method, err)
+		return nil, fmt.Errorf("%s: %w", method, ranges.WithoutURL(err))
 	case response.StatusCode/100 != 2:
 		return nil, fmt.Errorf("%s: status %d", method, response.StatusCode)
 	}
-	next, err := target.Parse(response.Header.Get("Location"))
+	next, err := response.Request.URL.Parse(response.Header.Get("Location"))
 	if err != nil {
 		return nil, fmt.Errorf("%s: the registry's next location is no URL", method)
 	}
+	// An insecure registry is configured with TLS, but its transport may have fallen back to plain HTTP.
+	if h.isRegistry(target) && !wasRedirected(response) && ranges.IsSameServer(next, response.Request.URL) {
+		next.Scheme = h.Scheme
+	}
 	return next, nil
+}
+
+// isRegistry reports whether a URL may get the credentials. As in containerd, an upload that moves to another scheme,
+// host or port continues without them.
+func (h pushHost) isRegistry(target *url.URL) bool {
+	return ranges.IsSameServer(target, &url.URL{Scheme: h.Scheme, Host: h.Host})
+}
+
+func wasRedirected(response *http.Response) bool { return response.Request.Response != nil }
+
+// logIn answers a challenge, and reports whether to send the request again. A challenge says where to send the
+// password, so only the registry's own counts.
+func (h pushHost) logIn(ctx context.Context, target *url.URL, response *http.Response) bool {
+	if response.StatusCode != http.StatusUnauthorized || !h.isRegistry(target) || wasRedirected(response) {
+		return false
+	}
+	return h.Authorizer.AddResponses(ctx, []*http.Response{response}) == nil
 }
 
 // send returns a response whose body is closed.
@@ -136,12 +155,14 @@ func (h pushHost) send(ctx context.Context, method string, target *url.URL, body
 	}
 	request.Header.Set("User-Agent", version.UserAgent())
 	request.Header.Set("Content-Type", "application/octet-stream")
-	if target.Host == h.Host { // credentials never go to another host
+	if h.isRegistry(target) {
 		if err := h.Authorizer.Authorize(ctx, request); err != nil {
 			return nil, err
 		}
 	}
-	response, err := h.Client.Do(request)
+	client := *h.Client
+	client.CheckRedirect = ranges.CheckRedirect
+	response, err := client.Do(request)
 	if err != nil {
 		return nil, err
 	}

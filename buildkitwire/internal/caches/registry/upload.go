@@ -22,6 +22,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // upload writes a cache to a registry. Unlike BuildKit's exporter, it uploads the config in parallel with the layers,
@@ -145,7 +146,8 @@ func (u *upload) sendLayer(ctx context.Context, layer v1.DescriptorProviderPair,
 		if wasSent != nil && wasSent(ctx) {
 			return nil
 		}
-		return contentutil.Copy(ctx, u.registry, layer.Provider, layer.Descriptor, u.repository.Name.String(), logs.LoggerFromContext(ctx))
+		logRetry := func(line []byte) { logs.LoggerFromContext(ctx)([]byte(ranges.WithoutQueries(string(line)))) }
+		return contentutil.Copy(ctx, u.registry, layer.Provider, layer.Descriptor, u.repository.Name.String(), logRetry)
 	})
 }
 
@@ -159,7 +161,7 @@ func withProgress(ctx context.Context, kind string, desc ocispec.Descriptor, sen
 	action := fmt.Sprintf("writing %s %s", kind, desc.Digest)
 	done := progress.OneOff(ctx, action)
 	if err := send(); err != nil {
-		return done(fmt.Errorf("%s: %w", action, errutil.WithDetails(err)))
+		return done(fmt.Errorf("%s: %w", action, ranges.HideQueries(errutil.WithDetails(err))))
 	}
 	return done(nil)
 }

@@ -57,6 +57,7 @@ func openBucket(ctx context.Context, attrs map[string]string) (*bucket, error) {
 	if err != nil {
 		return nil, fmt.Errorf("loading the AWS configuration: %w", err)
 	}
+	config.HTTPClient = withoutURLs{config.HTTPClient}
 	b := &bucket{
 		client: s3.NewFromConfig(config, func(options *s3.Options) { applyS3Attributes(options, attrs) }),
 		name:   attribute("bucket", os.Getenv("AWS_BUCKET")), blobPrefix: attrs["prefix"] + attribute("blobs_prefix", "blobs/"), endpoint: attrs["endpoint_url"],
@@ -72,6 +73,14 @@ func openBucket(ctx context.Context, attrs map[string]string) (*bucket, error) {
 		b.manifests = append(b.manifests, attrs["prefix"]+attribute("manifests_prefix", "manifests/")+name)
 	}
 	return b, nil
+}
+
+// withoutURLs keeps URLs out of a client's errors, because a bucket may redirect to a signed URL.
+type withoutURLs struct{ aws.HTTPClient }
+
+func (c withoutURLs) Do(request *http.Request) (*http.Response, error) {
+	response, err := c.HTTPClient.Do(request)
+	return response, ranges.WithoutURL(err)
 }
 
 func applyS3Attributes(options *s3.Options, attrs map[string]string) {
