@@ -162,7 +162,7 @@ func TestEveryBackendExplainsAMiss(t *testing.T) {
 		if cause := causeWith("one", cache.flags(chunked)); !strings.HasPrefix(cache.from, "type=local") {
 			require.Regexp(s, "^[^:;]*cache.* was not found$", cause)
 		}
-		require.Equal(s, `its command has changed; it was "RUN echo one"`, causeWith("two", cache.importFlags()))
+		require.Equal(s, `its command has changed; it was "RUN echo" on line 3`, causeWith("two", cache.importFlags()))
 		if b.isLazy {
 			cache.loseLargest()
 			require.Regexp(s, `^the cache lists it, but its blob sha256:\w+ has gone$`, causeWith("two", cache.importFlags()))

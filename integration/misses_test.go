@@ -1,11 +1,7 @@
 package integration
 
 import (
-	"bytes"
-	"compress/flate"
-	"encoding/base64"
 	"fmt"
-	"io"
 	"maps"
 	"net/http/cgi"
 	"net/http/httptest"
@@ -137,11 +133,11 @@ func TestEachCauseOfAMissIsNamedWithNoOther(t *testing.T) {
 	}{
 		"command": {
 			func(t *testing.T, p *project) { p.replace(t, "echo prepared", "echo ready") },
-			inBuild("3", `its command has changed; it was "RUN echo prepared > /prepared"`),
+			inBuild("3", `its command has changed; it was "RUN echo" on line 8`),
 		},
 		"here-document": {
 			func(t *testing.T, p *project) { p.replace(t, "a note", "another note") },
-			map[string]string{"final 4": `its command has changed; it was "COPY <<END /note"`},
+			map[string]string{"final 4": `its command has changed; it was "COPY" on line 18`},
 		},
 		"new step": {
 			func(t *testing.T, p *project) { p.replace(t, "COPY src", "RUN true\nCOPY src") },
@@ -149,7 +145,7 @@ func TestEachCauseOfAMissIsNamedWithNoOther(t *testing.T) {
 		},
 		"removed step": {
 			func(t *testing.T, p *project) { p.replace(t, "RUN echo prepared > /prepared\n", "") },
-			inBuild("3", `the step "RUN echo prepared > /prepared" no longer comes before it`),
+			inBuild("3", `the step "RUN echo" on line 8 no longer comes before it`),
 		},
 		"only argument": {
 			func(_ *testing.T, p *project) { p.arguments["FLAVOUR"] = "spicy" },
@@ -173,7 +169,7 @@ func TestEachCauseOfAMissIsNamedWithNoOther(t *testing.T) {
 		},
 		"directory of another stage": {
 			func(t *testing.T, p *project) { p.replace(t, "--from=build /out /out", "--from=build /src/out /out") },
-			map[string]string{"final 6": `its command has changed; it was "COPY --from=build /out /out"`},
+			map[string]string{"final 6": `its command has changed; it was "COPY" on line 22`},
 		},
 		"removed line whose variable stays": {
 			func(t *testing.T, p *project) { p.replace(t, "ENV PATH=/opt:$PATH\n", "") },
@@ -245,7 +241,7 @@ func TestAMissIsTracedToTheBaseImageOrToTheCache(t *testing.T) {
 		lacksStage := `the cache was exported with mode=min, and lacks the stage "build"`
 		edited := p.clone()
 		edited.replace(s.T, "COPY --from=build /out /out", "COPY --from=build /out /result")
-		require.Equal(s, map[string]string{"build 2": lacksStage, "final 6": `its command has changed; it was "COPY --from=build /out /out"`},
+		require.Equal(s, map[string]string{"build 2": lacksStage, "final 6": `its command has changed; it was "COPY" on line 22`},
 			causesIn(s.buildOnFreshDaemon(edited, harness.ImportFlags(s.ref("min"))...)))
 		p.files["src/main.c"] = projectFile{"edited", 0o644}
 		require.Equal(s, map[string]string{"build 2": lacksStage, "build 4": "files that it copies have changed; the cache does not record which", "final 6": copiesFromBuild},
@@ -258,7 +254,7 @@ func TestAMissIsTracedToTheBaseImageOrToTheCache(t *testing.T) {
 		p.flags = nil
 		want := map[string]string{
 			"1": "BuildKit exports no result for a step without inputs, such as a first WORKDIR on scratch",
-			"2": `its command has changed; it was "WORKDIR /two"`,
+			"2": `its command has changed; it was "WORKDIR" on line 3`,
 		}
 		require.Equal(s, want, causesIn(s.buildOnFreshDaemon(p, harness.ImportFlags(s.ref("platforms"))...)))
 	})
@@ -285,7 +281,7 @@ func TestAMissIsTracedToTheBaseImageOrToTheCache(t *testing.T) {
 		s.buildOnFreshDaemon(p, harness.ExportFlags(s.ref("main"), chunked)...)
 		s.buildAndStop(s.stock(), p.dockerfile, slices.Concat(harness.ImportFlags(s.ref("main")), harness.ExportFlags(s.ref("stocks"), "compression=zstd"))...)
 		p.replace(s.T, "echo three", "echo four")
-		want := fmt.Sprintf(`its command has changed; it was "RUN echo three > /three" (compared with registry cache %q)`, s.ref("main"))
+		want := fmt.Sprintf(`its command has changed; it was "RUN echo" on line 4 (compared with registry cache %q)`, s.ref("main"))
 		require.Equal(s, map[string]string{"4": want}, causesIn(s.buildOnFreshDaemon(p, slices.Concat(harness.ImportFlags(s.ref("branch")), harness.ImportFlags(s.ref("main")))...)))
 		want = fmt.Sprintf("cannot tell why: registry cache %q has no step list, which lazylayerd adds to zstd:chunked exports", s.ref("stocks"))
 		require.Equal(s, map[string]string{"4": want}, causesIn(s.buildOnFreshDaemon(p, harness.ImportFlags(s.ref("stocks"))...)))
@@ -352,15 +348,11 @@ RUN --mount=source=dir$PIN/file,target=/mounted true` + last,
 		secret := tempDir(t) + "/secret"
 		require.NoError(t, os.WriteFile(secret, []byte(value), 0o644))
 		s.buildOnFreshDaemon(p, append(harness.ExportFlags(s.ref("cache"), chunked), "--secret", "id=key,src="+secret)...)
-		config := must(os.ReadFile(s.registry.BlobPath(must(s.registry.Manifest("cache", "latest"))(t).Config.Digest)))(t)
-		encoded := regexp.MustCompile(`"selector":"([\w-]{100,})"`).FindSubmatch(config)
-		require.NotNil(t, encoded, "%s", config)
-		list := must(io.ReadAll(flate.NewReader(base64.NewDecoder(base64.RawURLEncoding, bytes.NewReader(encoded[1])))))(t)
-		return regexp.MustCompile(`"(key|layers)":"[^"]*"`).ReplaceAllString(string(list), "")
+		return regexp.MustCompile(`"(key|layers)":"[^"]*"`).ReplaceAllString(s.stepListOf("cache"), "")
 	}
 	for _, last := range []string{"", "\nENV HOME_$PIN=/\nRUN true"} {
 		first := listWith("4711", last)
-		require.Contains(t, first, "echo $PIN $KEY")
+		require.Contains(t, first, `"RUN echo"`)
 		require.Equal(t, first, listWith("52342", last))
 	}
 }

@@ -53,9 +53,9 @@ COPY --link --from=build /out /` + "\x1b[2J\n"
 	var names []string
 	var ofSteps, ofBlobs int64
 	for _, step := range found.Steps {
-		names, ofSteps = append(names, fmt.Sprintf("%s %d %.9s", step.Stage, step.Number, step.Text)), ofSteps+step.Size
+		names, ofSteps = append(names, fmt.Sprintf("%s %d %s", step.Stage, step.Number, step.Text)), ofSteps+step.Size
 	}
-	require.Equal(t, []string{"build 1 FROM 127.", "build 2 RUN mkdir", "build 3 RUN --mou", "build 4 RUN cat /", "final 1 COPY --li"}, names)
+	require.Equal(t, []string{"build 1 FROM", "build 2 RUN mkdir", "build 3 RUN rm", "build 4 RUN cat", "final 1 COPY"}, names)
 	require.InEpsilon(t, 9_000_000, found.Steps[1].Size, 0.01)
 	for _, blob := range s.cacheLayers() {
 		ofBlobs += blob.Size
@@ -65,7 +65,7 @@ COPY --link --from=build /out /` + "\x1b[2J\n"
 	require.InEpsilon(t, 100_000, found.Sizes.Originals, 0.05)
 	require.InEpsilon(t, 300_000, found.Sizes.CacheMounts, 0.05)
 	text := printed(t, "inspect", source)
-	require.Regexp(t, `(?s)stage build .*\n9MB +\d+ +\[build 2\] RUN mkdir.*stage final.*/out /\\x1b\[2J.*\n/mount .* originals: .* cache mounts\n\S+ +total\n$`, text)
+	require.Regexp(t, `(?s)stage build .*\n9MB +\d+ +\[build 2\] RUN mkdir.*stage final.*COPY \(line 6\).*\n/mount .* originals: .* cache mounts\n\S+ +total\n$`, text)
 	require.Contains(t, printed(t, "inspect", "--layers", source), "DIGEST")
 
 	// The names survive a conversion, and a copy to a directory.
@@ -88,7 +88,7 @@ COPY --link --from=build /out /` + "\x1b[2J\n"
 	require.Equal(t, "a a/b a/b/read c", namesIn(t, "--recursive", source, "/deps"))
 	stdout, stderr, _ := lazylayerd(t, "ls", "--chain=final", source)
 	require.Regexp(t, `^file .* \\x1b\[2J\n$`, stdout)
-	require.Regexp(t, fmt.Sprintf(`^showing layer %d, from \[final 1\] COPY --link .*; --chain selects another`, found.Steps[4].Top), stderr)
+	require.Regexp(t, fmt.Sprintf(`^showing layer %d, from \[final 1\] COPY \(line 6\); --chain selects another`, found.Steps[4].Top), stderr)
 
 	requireRefusal(t, 1, "has no file at or below /missing", "du", source, "/missing")
 	requireRefusal(t, 1, `there is no layer "test"`, "ls", "--chain=test", source)

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
 	"github.com/opencontainers/go-digest"
 )
 
@@ -83,6 +84,16 @@ func isWithinLimits(document []byte) bool {
 	return len(document) <= maxDecodedSize && bytes.Count(document, []byte("{"))+bytes.Count(document, []byte("null")) <= maxObjects
 }
 
+// SelectorIn returns the place in a cache's config that holds the encoded list, or nil if there is none.
+func SelectorIn(config *cachetypes.CacheConfig) *string {
+	for _, record := range config.Records {
+		if record.Digest == RecordDigest && len(record.Inputs) == 1 && len(record.Inputs[0]) == 1 {
+			return &record.Inputs[0][0].Selector
+		}
+	}
+	return nil
+}
+
 // Decode reads what Encode wrote. In the result, every input refers to an earlier step.
 func Decode(text string) (*List, error) {
 	if len(text) > MaxEncodedSize {
@@ -101,6 +112,7 @@ func Decode(text string) (*List, error) {
 		return nil, fmt.Errorf("the step list is over the limit of %d variables", maxNames)
 	}
 	for i, step := range list.Steps {
+		list.Steps[i].Outline = Outline(step.Outline) // version 1 has the instruction's text here
 		for _, input := range step.Inputs {
 			if input.Step < 0 || input.Step >= i || input.Files != nil && !input.Files.isValid() {
 				return nil, errors.New("the step list is damaged: a step has an invalid input")

@@ -1,8 +1,8 @@
 // Package steplist is the stored description of the build that exported a cache. A later build compares itself with
 // the list to explain a miss, and `lazylayerd inspect` uses it to name layers. docs/format.md specifies the format.
 //
-// The list must not help anyone to work out a build argument. Never add a field that is computed from a single
-// argument's value: even a hash would let a reader of the cache try out guesses for that argument alone.
+// The list holds no instruction's text, and must not help anyone to work out a build argument. Never add a field that
+// is computed from a single argument's value: even a hash would let a reader try out guesses for that argument alone.
 //
 // A list comes from whoever can push to the cache. It decides only what is printed, and never whether a step is a hit.
 package steplist
@@ -76,10 +76,11 @@ type Step struct {
 	Number int    `json:"number,omitempty"`
 	// Target is the platform that the progress puts before the stage, in a build for several platforms.
 	Target string `json:"target,omitempty"`
-	// Text is the start of the instruction as it is written, with no variable expanded.
-	// It is left out if the cache does not hold the step's layers.
-	Text     string `json:"text,omitempty"`
-	TextHash Hash   `json:"textHash,omitempty"`
+	// Outline is the instruction's [Outline]. It is left out if the cache does not hold the step's layers.
+	Outline string `json:"text,omitempty"`
+	// Line is where the instruction starts in its Dockerfile. It is 0 in version 1.
+	Line     int  `json:"line,omitempty"`
+	TextHash Hash `json:"textHash,omitempty"`
 	// Key stands for BuildKit's cache key of the step itself, without its inputs.
 	Key      Hash   `json:"key"`
 	Platform string `json:"platform,omitempty"`

@@ -29,7 +29,7 @@ func exampleList() List {
 		IsMax: true, BuildKit: "v0.35.1",
 		Dockerfiles: []Dockerfile{{Whole: HashOf("whole"), Without: []Hash{HashOf("rest")}, Arguments: []string{"VERSION"}, Platforms: "linux/amd64"}},
 		Steps: []Step{
-			{Kind: Image, Stage: "build", Number: 1, Text: "FROM base AS build", TextHash: HashOf("FROM base AS build"), Key: HashOf("image", "key"), Platform: "linux/amd64", Version: "0123456789ab"},
+			{Kind: Image, Stage: "build", Number: 1, Outline: "FROM", TextHash: HashOf("FROM base AS build"), Key: HashOf("image", "key"), Platform: "linux/amd64", Version: "0123456789ab"},
 			{Kind: Context, Key: HashOf(Context)},
 			{
 				Kind: Run, Stage: "build", Number: 2, Key: HashOf("run"), Variables: []string{"PATH", "VERSION"}, Settings: map[string]Hash{"USER": HashOf("user")},
@@ -49,6 +49,14 @@ func TestVersion1(t *testing.T) {
 	require.Equal(t, exampleList(), *list)
 	require.Equal(t, digest.FromString("lazylayer step list v1"), AnchorKey)
 	require.Equal(t, digest.FromString("lazylayer step list v1 record"), RecordDigest)
+}
+
+func TestVersion2(t *testing.T) {
+	text, err := os.ReadFile("testdata/v2.txt")
+	require.NoError(t, err)
+	list, err := Decode(strings.TrimSpace(string(text)))
+	require.NoError(t, err)
+	require.Equal(t, []Step{{Kind: Run, Stage: "build", Number: 2, Outline: "RUN make", Line: 7, Key: "key"}}, list.Steps)
 }
 
 func TestAListThatIsTooLargeLosesItsLargestSetsOfFilesFirst(t *testing.T) {

@@ -134,10 +134,17 @@ func (c *comparison) changeOf(ctx context.Context, s *step) string {
 }
 
 func changedCommand(old *steplist.Step) string {
-	if old.Text == "" {
+	if old.Outline == "" {
 		return "its command has changed"
 	}
-	return fmt.Sprintf("its command has changed; it was %.200q", old.Text)
+	return "its command has changed; it was " + storedName(old)
+}
+
+func storedName(old *steplist.Step) string {
+	if old.Line == 0 {
+		return fmt.Sprintf("%q", old.Outline)
+	}
+	return fmt.Sprintf("%q on line %d", old.Outline, old.Line)
 }
 
 func (c *comparison) versionsOf(s *step, old steplist.Step) string {
@@ -159,8 +166,8 @@ func (c *comparison) changedStep(s *step) string {
 		return "its definition has changed; cannot tell how, because it comes from no Dockerfile"
 	case old != nil && old.TextHash == now.TextHash:
 		return c.changedSettings(s, old)
-	case old != nil && slices.ContainsFunc(c.Steps, hasSameText) && old.Text != "":
-		return fmt.Sprintf("the step %.200q no longer comes before it", old.Text)
+	case old != nil && slices.ContainsFunc(c.Steps, hasSameText) && old.Outline != "":
+		return fmt.Sprintf("the step %s no longer comes before it", storedName(old))
 	case slices.ContainsFunc(c.Steps, hasSameText):
 		return "the steps before it have been removed or reordered, or its stage has another base"
 	case old != nil && !s.origin.file.has(old.TextHash):
@@ -183,8 +190,6 @@ func (c *comparison) changedImage(s *step) string {
 		return "its base image is not in the cache; cannot tell whether the image has moved, or another one was chosen"
 	case old == nil:
 		return "the build that exported the cache did not have this base image"
-	case old.TextHash != now.TextHash && old.Text != "":
-		return fmt.Sprintf("its FROM line has changed; it was %.200q", old.Text)
 	case old.TextHash != now.TextHash:
 		return "its FROM line has changed"
 	case old.Platform != now.Platform:

@@ -37,7 +37,7 @@ func (x *Explainer) StepList(ctx context.Context, stored map[digest.Digest][]oci
 	}
 	for i := range w.Steps {
 		if w.Steps[i].Layers == "" {
-			w.Steps[i].Text = ""
+			w.Steps[i].Outline = ""
 		}
 	}
 	return w.List

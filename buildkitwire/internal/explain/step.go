@@ -108,7 +108,7 @@ func (s *step) stage() string { return s.origin.place().stage }
 
 const maxTextLength = 120
 
-// text returns the start of the instruction, on one line.
+// text returns the start of the instruction, on one line. It is for this build's own messages, and is never stored.
 func (s *step) text() string {
 	position := s.origin.position()
 	if position < 0 {
@@ -135,14 +135,15 @@ func (s *step) variables() (names []string) {
 
 func (s *step) describe(source resolvedSource) steplist.Step {
 	definition := definitionOf(s.vertex)
-	described := steplist.Step{Kind: s.kind, Text: s.text(), Key: steplist.HashOf(string(s.kind), source.key)}
+	described := steplist.Step{Kind: s.kind, Key: steplist.HashOf(string(s.kind), source.key)}
 	place := s.origin.place()
 	described.Stage, described.Number, described.Target = place.stage, place.number, place.target
 	if s.origin.file != nil && !s.origin.file.hasComputedNames() {
 		described.Variables = s.variables()
 	}
 	if position := s.origin.position(); position >= 0 {
-		described.TextHash = hashOfText(s.origin.file.nodes()[position])
+		node := s.origin.file.nodes()[position]
+		described.Outline, described.Line, described.TextHash = steplist.Outline(node.Original), node.StartLine, hashOfText(node)
 	}
 	if platform := definition.GetPlatform(); platform != nil && (s.kind == steplist.Run || s.kind == steplist.Image) {
 		described.Platform = platforms.Format(platform.Spec())

@@ -21,6 +21,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/oci/stores"
+	"github.com/lazylayer/lazylayer/internal/steplist"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -214,6 +215,12 @@ func (c *conversion) cacheConfig(ctx context.Context, desc ocispec.Descriptor) (
 	for i, layer := range config.Layers {
 		if converted, ok := c.renamed.Load(layer.Blob); ok {
 			config.Layers[i].Blob = converted.Digest
+		}
+	}
+	if selector := steplist.SelectorIn(&config); selector != nil {
+		// Encode the list again, so that a list of version 1 does not pass on its instructions' text.
+		if list, err := steplist.Decode(*selector); err == nil {
+			*selector = list.Encode(steplist.MaxEncodedSize)
 		}
 	}
 	return encode(desc, config)

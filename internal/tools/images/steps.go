@@ -22,8 +22,10 @@ type InspectedStep struct {
 	Platform string `json:"platform,omitempty"`
 	// Number is the step's place in its stage. It is 0 for a step that comes from no instruction.
 	Number int `json:"number"`
-	// Text is the start of the instruction, with no variable expanded.
+	// Text is the instruction's keyword, and for a RUN the program's name.
 	Text string `json:"text"`
+	// Line is where the instruction starts in its Dockerfile, if that is known.
+	Line int `json:"line,omitempty"`
 	// Size is the total size of the step's blobs that no earlier step has.
 	Size int64 `json:"size"`
 	// Layers has the numbers of the layers that the step adds, lowest first. Top is the one that its result ends in.
@@ -39,7 +41,11 @@ func (s InspectedStep) Name() string {
 	if s.Number == 0 {
 		return cmp.Or(s.Text, "(a step without a name)")
 	}
-	return fmt.Sprintf("[%s %d] %s", s.StageName(), s.Number, s.Text)
+	name := fmt.Sprintf("[%s %d] %s", s.StageName(), s.Number, s.Text)
+	if s.Line > 0 {
+		name += fmt.Sprintf(" (line %d)", s.Line)
+	}
+	return name
 }
 
 // Sizes adds up a source's blobs. Each blob counts once.
@@ -101,7 +107,9 @@ func stepsOf(source contents) (steps []InspectedStep) {
 			return listed.Kind == steplist.Merge && s.Stage == listed.Stage && s.Platform == listed.Target && s.Number == listed.Number
 		})
 		if at < 0 {
-			at, steps = len(steps), append(steps, InspectedStep{Stage: listed.Stage, Platform: listed.Target, Number: listed.Number, Text: listed.Text, Layers: []int{}})
+			at, steps = len(steps), append(steps, InspectedStep{
+				Stage: listed.Stage, Platform: listed.Target, Number: listed.Number, Text: listed.Outline, Line: listed.Line, Layers: []int{},
+			})
 		}
 		var added []int
 		for i := top; i != -1 && !claimed[i]; i = source.layers[i].Parent {
