@@ -31,7 +31,8 @@ func (e *extension) WrapCache(cacheType string, importer remotecache.ResolveCach
 	case "registry":
 		ours = registrycache.New(e.registries, e.catalog, e.worker.ContentStore())
 	case "s3":
-		ours = s3cache.Backend{Stock: stock, Catalog: e.catalog}
+		backend := s3cache.Backend{Stock: stock, Catalog: e.catalog}
+		ours, stock = backend, backend.Plain()
 	}
 	wrapped := e.worker.caches.Add(cacheType, stock, ours)
 	return wrapped.Importer, wrapped.Exporter

@@ -3,6 +3,7 @@ package compat
 import (
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"strings"
 
@@ -46,6 +47,16 @@ func DescriptorOf(info content.Info) ocispec.Descriptor {
 		if key, ok := strings.CutPrefix(label, annotationLabelPrefix); ok {
 			desc.Annotations[key] = value
 		}
+	}
+	return desc
+}
+
+// WithCreationTimeOf gives desc the creation time of another blob of the same layer. An image's history shows that
+// time for a step that was a cache hit.
+func WithCreationTimeOf(other, desc ocispec.Descriptor) ocispec.Descriptor {
+	if created, ok := other.Annotations[CreatedAtAnnotation]; ok {
+		desc.Annotations = maps.Clone(desc.Annotations)
+		desc.Annotations[CreatedAtAnnotation] = created
 	}
 	return desc
 }

@@ -48,6 +48,8 @@ type Build struct {
 	Found syncmap.Map[digest.Digest, struct{}]
 	// ForImages holds the zstd:chunked blobs of this build's images, by diff ID.
 	ForImages syncmap.Map[digest.Digest, ocispec.Descriptor]
+	// KeepsZstdOriginals is set if a later build must ship this build's plain zstd blobs, and not the cache's own.
+	KeepsZstdOriginals atomic.Bool
 	// WritesFiles is set if an output contains the result's files rather than its layers.
 	WritesFiles atomic.Bool
 	// StepCosts records how much each step downloaded and how long it waited while it ran.

@@ -68,15 +68,9 @@ func UnmadeOriginal(diffID digest.Digest) origin.Copy {
 	return origin.Copy{Descriptor: ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Annotations: annotations}}
 }
 
-// inPlaceOfGzipLabel is part of the stored state.
+// inPlaceOfGzipLabel is part of the stored state. Earlier releases put it on a blob that stock would have written as
+// gzip, and its layer then has an [UnmadeOriginal].
 const inPlaceOfGzipLabel = "lazylayer.in-place-of-gzip.v1"
-
-// MarkAsInPlaceOfGzip labels a stored blob that stock would have written as gzip. Its layer then has an
-// [UnmadeOriginal].
-func MarkAsInPlaceOfGzip(ctx context.Context, store content.Manager, blob digest.Digest) error {
-	_, err := store.Update(ctx, content.Info{Digest: blob, Labels: map[string]string{inPlaceOfGzipLabel: "true"}}, "labels."+inPlaceOfGzipLabel)
-	return err
-}
 
 // Original looks for the original blob of a layer that this or an earlier build made. An original that a cache lists
 // may since have been garbage collected. Only the media type of the result is then useful.

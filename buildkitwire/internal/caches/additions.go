@@ -65,6 +65,9 @@ func (e *exporter) writeWhatFits(ctx context.Context) (map[string]string, error)
 		var chains [][]ocispec.Descriptor
 		for i, remote := range e.remotes {
 			remote.Descriptors = o.apply(whole[i])
+			if o.indexes && slices.Contains(e.copies, remote) {
+				remote.Descriptors = nil
+			}
 			chains = append(chains, remote.Descriptors)
 		}
 		if slices.ContainsFunc(refused, func(earlier [][]ocispec.Descriptor) bool { return reflect.DeepEqual(earlier, chains) }) {

@@ -17,8 +17,10 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
 // exporterOf returns an exporter that uses our backend for zstd:chunked, and stock's for other compressions.
@@ -48,10 +50,15 @@ func (m *Manager) exporterOf(stock Stock, ours Backend) remotecache.ResolveCache
 		indexes, _ := writer.(IndexWriter)
 		sender, _ := writer.(compress.Sender)
 		isMax := attrs["mode"] == "max"
-		return &exporter{
+		e := &exporter{
 			Exporter: m.withMounts(writer, mounts), indexes: indexes, manager: m, steps: newExportedSteps(isMax),
-			compression: m.Converter.ForCache(ctx, config, isMax, sender), replacesGzip: replacesGzip(attrs, writer),
-		}, nil
+			compression: m.Converter.ForCache(ctx, config, isMax, sender),
+		}
+		if stocks, ok := replacedGzip(attrs, writer); ok {
+			stocks.Type = &compress.GzipWithCopies{Type: stocks.Type, Chunked: e.compression, Offer: e.offerCopies}
+			e.compression = stocks
+		}
+		return e, nil
 	}
 }
 
@@ -85,8 +92,10 @@ type exporter struct {
 	steps       *exportedSteps
 	compression compression.Config
 	remotes     []*solver.Remote // our copies, which the wrapped exporter also points to
-	// replacesGzip is set for an upgraded export that stock would have written as gzip.
-	replacesGzip bool
+
+	// These are for an upgraded export that stock would have written as gzip.
+	offered syncmap.Map[digest.Digest, *solver.Remote] // the zstd:chunked blobs, by diff ID
+	copies  []*solver.Remote                           // those of remotes that are indexed copies
 }
 
 func (e *exporter) Config() remotecache.Config { return remotecache.Config{Compression: e.compression} }
@@ -103,8 +112,10 @@ func (e *exporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []s
 }
 
 func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
-	e.preferIndexedBlobs(ctx)
-	if err := e.addOriginals(ctx); err != nil {
+	if err := e.addSecondBlobs(ctx); err != nil {
+		return nil, err
+	}
+	if _, _, err := e.Add(compat.RootRecordDigest(chunkedMarker), nil, nil); err != nil {
 		return nil, err
 	}
 	if err := e.addStepList(ctx); err != nil {
@@ -130,6 +141,15 @@ func (e *exporter) Finalize(ctx context.Context) (map[string]string, error) {
 	return response, err
 }
 
+// addSecondBlobs adds the originals of zstd:chunked layers, or the indexed copies of stock's layers.
+func (e *exporter) addSecondBlobs(ctx context.Context) error {
+	if !compress.IsChunked(e.compression) {
+		return e.addIndexedCopies()
+	}
+	e.preferIndexedBlobs(ctx)
+	return e.addOriginals(ctx)
+}
+
 // listedLayer is a blob of the cache. The cache lists a blob once for each chain that ends in it.
 type listedLayer struct {
 	desc   ocispec.Descriptor
@@ -147,7 +167,7 @@ func (e *exporter) listLayers(ctx context.Context) (layers []listedLayer) {
 				at, layers = len(layers), append(layers, listedLayer{chains: map[digest.Digest]bool{}})
 				positions[desc.Digest] = at
 			}
-			if ref, indexed := chunked.RefOf(desc); indexed && !chunked.Is(layers[at].desc) {
+			if ref, _ := chunked.RefOf(desc); chunked.Is(desc) && !chunked.Is(layers[at].desc) {
 				layers[at].desc = chunked.Announce(desc, chunked.Annotations(e.manager.Catalog.WithTailSize(ctx, desc.Digest, ref)))
 			} else if !seen {
 				desc.Annotations = maps.Clone(desc.Annotations)

@@ -29,6 +29,8 @@ type importingWorker struct {
 	cache   importedCache
 	// loaded remembers the chains already loaded, so that BuildKit need not record their layers again for the export.
 	loaded syncmap.Map[digest.Digest, loadedChain] // by chainKey
+	// failedCopies has the listed blobs whose indexed copies were part of a chain that could not be loaded.
+	failedCopies syncmap.Map[digest.Digest, struct{}]
 }
 
 type loadedChain struct {
@@ -38,8 +40,18 @@ type loadedChain struct {
 
 // FromRemote is the last point at which a missing blob can become a cache miss.
 func (w *importingWorker) FromRemote(ctx context.Context, listed *solver.Remote) (cache.ImmutableRef, error) {
-	ref, err := w.load(ctx, listed)
-	if err != nil {
+	indexed := w.withIndexedCopies(ctx, listed)
+	ref, err := w.load(ctx, indexed)
+	if err != nil && indexed != listed && ctx.Err() == nil { // stock would still have a hit
+		bklog.G(ctx).Warnf("a hit's indexed copies cannot be used, so its layers are streamed: %v", err)
+		for _, desc := range listed.Descriptors {
+			w.failedCopies.Store(desc.Digest, struct{}{})
+		}
+		ref, err = w.load(ctx, listed)
+	}
+	if errors.As(err, new(unavailable)) {
+		return nil, missed(ctx, w.builds, err)
+	} else if err != nil {
 		return nil, err
 	}
 	return w.manager.loaded(ctx, w.builds, ref)
@@ -55,6 +67,11 @@ func (m *Manager) loaded(ctx context.Context, users []*builds.Build, ref cache.I
 	}
 	return ref, nil
 }
+
+// unavailable is the error of a chain that has a missing blob or a corrupt index.
+type unavailable struct{ error }
+
+func (e unavailable) Unwrap() error { return e.error }
 
 // load verifies the chain while BuildKit records its layers.
 func (w *importingWorker) load(ctx context.Context, listed *solver.Remote) (cache.ImmutableRef, error) {
@@ -84,7 +101,7 @@ func (w *importingWorker) load(ctx context.Context, listed *solver.Remote) (cach
 		return nil, err
 	}
 	if err := <-opened; err != nil {
-		return nil, errors.Join(missed(ctx, w.builds, err), ref.Release(context.WithoutCancel(ctx)))
+		return nil, errors.Join(unavailable{err}, ref.Release(context.WithoutCancel(ctx)))
 	}
 	w.remember(ref, remote.Descriptors, key)
 	w.noteOriginals(ctx, listed.Descriptors)

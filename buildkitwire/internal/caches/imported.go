@@ -57,6 +57,9 @@ func (c importedCache) IsChunked() bool {
 
 func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (origin.Copy, bool) {
 	diffID := manifests.DiffID(held)
+	if indexed, original := c.indexedCopy(ctx, diffID); indexed != nil && c.blobs()[held.Digest].Digest != "" {
+		return original, true
+	}
 	key := compat.RootRecordDigest(originalKey(diffID)).String()
 	for _, part := range c.parts {
 		if !part.Keys.Exists(key) || c.blobs()[held.Digest].Digest == "" {
@@ -67,7 +70,7 @@ func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (o
 			return builds.UnmadeOriginal(diffID), true
 		}
 		for _, remote := range remotes {
-			if layers := remote.Descriptors; len(layers) == 1 && isStoredAsOriginal(layers[0]) && manifests.DiffID(layers[0]) == diffID {
+			if layers := remote.Descriptors; len(layers) == 1 && isOriginal(layers[0]) && manifests.DiffID(layers[0]) == diffID {
 				return c.copiesOf(remote)[0], true
 			}
 		}

@@ -23,11 +23,8 @@ func originalKey(diffID digest.Digest) digest.Digest {
 	return digest.FromString("lazylayer original v1 " + diffID.String())
 }
 
-// isStoredAsOriginal reports whether a cache keeps this kind of blob as an original. A zstd blob is not kept, because
-// zstd:chunked can replace it.
-func isStoredAsOriginal(desc ocispec.Descriptor) bool {
-	return manifests.IsTar(desc) && !chunked.IsZstd(desc)
-}
+// isOriginal reports whether this kind of blob can be a layer's original.
+func isOriginal(desc ocispec.Descriptor) bool { return manifests.IsTar(desc) && !chunked.Is(desc) }
 
 // addOriginals adds the layers' originals to the export. It skips the layers of base images, because each build finds
 // those originals in the image itself.
@@ -63,29 +60,26 @@ func (e *exporter) addOriginals(ctx context.Context) error {
 			return err
 		}
 	}
-	_, _, err := e.Add(compat.RootRecordDigest(chunkedMarker), nil, nil)
-	return err
+	return nil
 }
 
 // originalOf returns the zero Copy if there is none.
 func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc ocispec.Descriptor) origin.Copy {
 	store := e.manager.Store
-	own, isConverted := build.Converted.Load(desc.Digest)
-	if e.replacesGzip && !isConverted && e.isLocal(ctx, desc) {
-		if err := builds.MarkAsInPlaceOfGzip(ctx, store, desc.Digest); err != nil {
-			Warn(ctx, "later images will have a layer as zstd", err)
-		}
-	}
+	own, _ := build.Converted.Load(desc.Digest)
 	imported, isAvailable := build.Original(ctx, desc, store)
 	if isAvailable {
 		return imported
 	}
 	// A variant with the imported media type is a lost original that an output has recreated. Any other variant exists
 	// only because an output forced its compression.
-	isOriginal := func(variant ocispec.Descriptor) bool {
-		return isStoredAsOriginal(variant) && (variant.Digest == own || variant.MediaType == imported.MediaType)
+	isKept := func(variant ocispec.Descriptor) bool {
+		if chunked.IsZstd(variant) && !build.KeepsZstdOriginals.Load() { // zstd:chunked can replace it
+			return false
+		}
+		return isOriginal(variant) && (variant.Digest == own || variant.MediaType == imported.MediaType)
 	}
-	if variant, ok := build.StoredVariant(ctx, desc, store, isOriginal); ok {
+	if variant, ok := build.StoredVariant(ctx, desc, store, isKept); ok {
 		return variant
 	}
 	if imported.Digest == "" { // the import had no room for it, or no output has made it yet

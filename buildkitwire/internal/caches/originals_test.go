@@ -50,9 +50,37 @@ func TestARecordWithoutItsOriginalMeansGzip(t *testing.T) {
 	require.Empty(t, found.Digest)
 }
 
-func importedFrom(t *testing.T, config string, layer ocispec.Descriptor) importedCache {
-	chains := v1.NewCacheChains()
-	require.NoError(t, v1.Parse([]byte(config), v1.DescriptorProvider{layer.Digest: {Descriptor: layer}}, chains))
+// This is version 1, as released. Never change it.
+const frozenIndexedCopy = `{
+	"layers": [
+		{"blob": "sha256:bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb", "parent": -1},
+		{"blob": "sha256:cccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccc", "parent": -1}
+	],
+	"records": [
+		{"digest": "sha256:aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "layers": [{"layer": 0}]},
+		{"digest": "sha256:1a25ae0ddb146ac7342090b60b397759fb1a03025a3b247fe3dd36d6fcc54d93", "layers": [{"layer": 1}]}
+	]
+}`
+
+func TestAFrozenIndexedCopyIsFound(t *testing.T) {
+	annotations := map[string]string{labels.LabelUncompressed: "sha256:" + strings.Repeat("d", 64)}
+	blob := func(mediaType, digit string) ocispec.Descriptor {
+		return ocispec.Descriptor{MediaType: mediaType, Digest: digest.Digest("sha256:" + strings.Repeat(digit, 64)), Size: 1, Annotations: annotations}
+	}
+	listed, indexed := blob(ocispec.MediaTypeImageLayerGzip, "b"), blob(ocispec.MediaTypeImageLayerZstd, "c")
+	w := &importingWorker{cache: importedFrom(t, frozenIndexedCopy, listed, indexed)}
+	chain := w.withIndexedCopies(t.Context(), &solver.Remote{Descriptors: []ocispec.Descriptor{listed}})
+	require.Equal(t, []ocispec.Descriptor{indexed}, chain.Descriptors)
+	original, _ := w.cache.Original(t.Context(), indexed)
+	require.Equal(t, listed, original.Descriptor)
+}
+
+func importedFrom(t *testing.T, config string, layers ...ocispec.Descriptor) importedCache {
+	chains, provider := v1.NewCacheChains(), v1.DescriptorProvider{}
+	for _, layer := range layers {
+		provider[layer.Digest] = v1.DescriptorProviderPair{Descriptor: layer}
+	}
+	require.NoError(t, v1.Parse([]byte(config), provider, chains))
 	keys, results, err := v1.NewCacheKeyStorage(chains, nil)
 	require.NoError(t, err)
 	return newImportedCache(t.Context(), solver.NewCacheManager(t.Context(), "frozen", keys, results), nil, nil)

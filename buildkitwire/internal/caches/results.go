@@ -62,18 +62,41 @@ func (r importedResults) LoadRemotes(ctx context.Context, result solver.CacheRes
 	return remotes, err
 }
 
+// indexedRemotes is like the cache's own LoadRemotes, for the chain that a hit would use.
+func (r importedResults) indexedRemotes(ctx context.Context, result solver.CacheResult, wanted *compression.Config, group session.Group) (
+	[]*solver.Remote, error,
+) {
+	remotes, err := r.ImportedResults.LoadRemotes(ctx, result, nil, group)
+	if err != nil || len(remotes) == 0 {
+		return nil, err
+	}
+	switch indexed := r.worker.withIndexedCopies(ctx, remotes[0]); {
+	case indexed == remotes[0]:
+		return r.ImportedResults.LoadRemotes(ctx, result, wanted, group)
+	case wanted != nil && !compat.FitsCompression(indexed.Descriptors, *wanted):
+		return nil, nil
+	default:
+		return []*solver.Remote{indexed}, nil
+	}
+}
+
 func (r importedResults) withOriginals(ctx context.Context, result solver.CacheResult, wanted *compression.Config, group session.Group) ([]*solver.Remote, error) {
 	build := builds.Exporting(ctx)
 	isInline := wanted != nil && compress.IsByPosition(*wanted)
 	if build == nil || wanted != nil && compress.IsChunked(*wanted) && !isInline {
-		return r.ImportedResults.LoadRemotes(ctx, result, wanted, group)
+		return r.indexedRemotes(ctx, result, wanted, group)
 	}
-	remotes, err := r.ImportedResults.LoadRemotes(ctx, result, nil, group)
+	remotes, err := r.indexedRemotes(ctx, result, nil, group)
 	if err != nil || len(remotes) == 0 {
 		return nil, err
 	}
 	if !slices.ContainsFunc(remotes[0].Descriptors, build.MayBeConverted) {
 		return r.ImportedResults.LoadRemotes(ctx, result, wanted, group)
+	}
+	if wanted != nil {
+		if upgraded, ok := wanted.Type.(*compress.GzipWithCopies); ok {
+			upgraded.Offer(remotes[0])
+		}
 	}
 	held, _ := r.worker.asHeld(ctx, remotes[0])
 	if isInline {

@@ -30,8 +30,12 @@ func (u Upgrade) appliesTo(attrs map[string]string) bool {
 	}
 }
 
-// replacesGzip reports whether an upgraded export would otherwise have used gzip. Some writers use gzip whatever the
-// attributes ask for.
-func replacesGzip(attrs map[string]string, writer remotecache.Exporter) bool {
-	return attrs["compression"] == "" || attrs["compression"] != compress.Name && writer.Config().Compression.Type == compression.Gzip
+// replacedGzip returns the compression that an upgraded export would otherwise have used, if that is gzip. Some
+// writers use gzip whatever the attributes ask for.
+func replacedGzip(attrs map[string]string, writer remotecache.Exporter) (compression.Config, bool) {
+	if fixed := writer.Config().Compression; fixed.Type == compression.Gzip {
+		return fixed, attrs["compression"] != compress.Name
+	}
+	asked, err := compression.ParseAttributes(attrs) // fails for zstd:chunked
+	return asked, err == nil && asked.Type == compression.Gzip
 }

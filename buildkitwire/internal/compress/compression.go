@@ -13,6 +13,7 @@ import (
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/images"
+	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/compression"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -137,6 +138,15 @@ func (ByPosition) NeedsConversion(context.Context, content.Store, ocispec.Descri
 func IsByPosition(config compression.Config) bool {
 	_, is := config.Type.(ByPosition)
 	return is
+}
+
+// GzipWithCopies is the compression type of a cache that lists the blobs of stock's gzip export, and also stores each
+// layer as zstd:chunked.
+type GzipWithCopies struct {
+	compression.Type
+	// Chunked is the compression of the copies. Offer must be called with the chains that have them.
+	Chunked compression.Config
+	Offer   func(*solver.Remote)
 }
 
 // IsChunked reports whether config asks for zstd:chunked.

@@ -3,7 +3,6 @@ package compress
 import (
 	"context"
 	"crypto/sha256"
-	"maps"
 	"os"
 	"runtime"
 	"slices"
@@ -209,12 +208,7 @@ func (p *pipeline) convertAll(ctx context.Context, chain cache.RefList, remote *
 		layers.Go(func() error {
 			converted, from, err := p.convert(ctx, chain[i], desc, held, t)
 			if err == nil && converted.Digest != desc.Digest {
-				// Keep the creation time, because the image's history shows it for a step that was a cache hit.
-				if created, ok := desc.Annotations[compat.CreatedAtAnnotation]; ok {
-					converted.Annotations = maps.Clone(converted.Annotations)
-					converted.Annotations[compat.CreatedAtAnnotation] = created
-				}
-				remote.Descriptors[i] = converted
+				remote.Descriptors[i] = compat.WithCreationTimeOf(desc, converted)
 				provider.Add(converted.Digest, from)
 			}
 			return err

@@ -31,6 +31,20 @@ func (o *Outputs) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create
 		// Ask for no variants, because an inline cache drops a step whose variant is not in the image.
 		return ref.GetRemotes(ctx, create, config, false, group)
 	}
+	if upgraded, ok := config.Compression.Type.(*compress.GzipWithCopies); ok {
+		// Make the gzip blobs first, so that they become the layers' own, as in stock.
+		config.Compression.Type = upgraded.Type
+		remotes, err := o.originalRemotes(ctx, build, ref, create, config, all, group, nil)
+		if err != nil {
+			return nil, err
+		}
+		copies, err := o.Converter.GetRemotes(ctx, ref, create, cacheconfig.RefConfig{Compression: upgraded.Chunked}, false, group)
+		if err != nil {
+			return nil, err
+		}
+		upgraded.Offer(copies[0])
+		return remotes, nil
+	}
 	if compress.IsChunked(config.Compression) {
 		remotes, err := o.Converter.GetRemotes(ctx, ref, create, config, all, group)
 		if err == nil {
@@ -43,6 +57,12 @@ func (o *Outputs) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create
 		remotes = build.AsInImages(remotes)
 	}
 	return remotes, err
+}
+
+// hasCompression reports whether a blob is of the given type, without reading it.
+func hasCompression(desc ocispec.Descriptor, wanted compression.Type) bool {
+	_, hasIndex := chunked.RefOf(desc)
+	return compression.IsMediaType(wanted, desc.MediaType) && hasIndex == (wanted == compression.EStargz)
 }
 
 func noteConversions(ctx context.Context, build *builds.Build, ref cache.ImmutableRef, layers []ocispec.Descriptor) {
@@ -73,7 +93,9 @@ func (o *Outputs) originalRemotes(ctx context.Context, build *builds.Build, ref 
 	}
 	conversion := &compress.Sparing{Type: wanted.Type, Spared: map[digest.Digest]bool{}}
 	for i, desc := range held {
-		if original, ok := originals.Found[i]; ok && wanted.Force {
+		if original, ok := originals.Found[i]; slices.Contains(forced, i) {
+			delete(originals.Found, i)
+		} else if ok && wanted.Force && !hasCompression(original.Descriptor, wanted.Type) {
 			if isWrong, err := wanted.Type.NeedsConversion(ctx, o.Store, original.Descriptor); err != nil {
 				return nil, err
 			} else if isWrong {

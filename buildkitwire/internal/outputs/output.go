@@ -37,7 +37,9 @@ type output struct {
 	build *builds.Build
 	// isDocker is set if it has Docker's media types.
 	isDocker bool
-	warnOnce sync.Once
+	// isReproducible is set if it has a SOURCE_DATE_EPOCH.
+	isReproducible bool
+	warnOnce       sync.Once
 
 	chunked   *compression.Config // nil unless the output is zstd:chunked
 	forStargz bool
@@ -60,7 +62,7 @@ func (o *output) Export(ctx context.Context, source *exporter.Source, build expo
 	map[string]string, exporter.FinalizeFunc, exporter.DescriptorReference, error,
 ) {
 	o.build, source = builds.Exporting(ctx), source.Clone()
-	o.isDocker = o.hasDockerTypes(source, build)
+	o.isDocker, o.isReproducible = o.hasDockerTypes(source, build), o.hasEpoch(source)
 	if source.Ref != nil {
 		source.Ref = outputRef{source.Ref, o}
 	}
@@ -80,10 +82,13 @@ type outputRef struct {
 func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error) {
 	var remotes []*solver.Remote
 	var err error
-	if r.output.chunked != nil {
+	switch {
+	case r.output.chunked != nil:
 		config.Compression = *r.output.chunked
 		remotes, err = r.output.Converter.GetRemotes(ctx, r.ImmutableRef, create, config, all, group)
-	} else {
+	case r.output.isReproducible:
+		remotes, err = r.output.reproducibleRemotes(ctx, r.ImmutableRef, create, config, group)
+	default:
 		remotes, err = r.output.shippedRemotes(ctx, r.ImmutableRef, create, config, group)
 	}
 	if err != nil {

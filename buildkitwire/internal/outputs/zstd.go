@@ -18,6 +18,7 @@ import (
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/moby/buildkit/util/compression"
 	"github.com/moby/buildkit/util/progress"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
@@ -61,13 +62,17 @@ func (o *output) shippedRemotes(ctx context.Context, ref cache.ImmutableRef, cre
 	if remotes, err = o.originalRemotes(ctx, o.build, ref, create, config, false, group, positions); err != nil {
 		return nil, err
 	}
+	o.noteRemade(held.Descriptors, remotes[0].Descriptors, positions)
+	return remotes, nil
+}
+
+// noteRemade records the conversions at the given positions, so that the cache keeps their blobs for later builds.
+func (o *output) noteRemade(held, shipped []ocispec.Descriptor, positions []int) {
 	for _, i := range positions {
-		if converted := remotes[0].Descriptors[i]; o.name == client.ExporterImage && converted.Digest != held.Descriptors[i].Digest {
-			// Record the conversion, so that the cache keeps the converted blob for later builds.
-			o.build.Converted.Store(held.Descriptors[i].Digest, converted.Digest)
+		if o.name == client.ExporterImage && shipped[i].Digest != held[i].Digest {
+			o.build.Converted.Store(held[i].Digest, shipped[i].Digest)
 		}
 	}
-	return remotes, nil
 }
 
 func (o *output) warnOfZstd(ctx context.Context, layers int, wanted compression.Type) {

@@ -84,7 +84,7 @@ func (m *Manifest) Blobs() map[digest.Digest]ocispec.Descriptor {
 	return byDigest
 }
 
-// LongestChain returns the cache's longest stack of layers, lowest first.
+// LongestChain returns the cache's longest stack of layers, lowest first. It prefers their indexed copies.
 func (m *Manifest) LongestChain(config *cachetypes.CacheConfig) (chain []ocispec.Descriptor, err error) {
 	const maxDepth = 1000 // also stops a cycle
 	layers, byDigest := config.Layers, m.Blobs()
@@ -100,10 +100,14 @@ func (m *Manifest) LongestChain(config *cachetypes.CacheConfig) (chain []ocispec
 			top, longest = candidate, depth
 		}
 	}
+	copies := m.IndexedCopies(config)
 	for i := top; i != -1; i = layers[i].ParentIndex {
 		desc, ok := byDigest[layers[i].Blob]
 		if !ok {
 			return nil, fmt.Errorf("the cache's manifest lacks layer %q", layers[i].Blob)
+		}
+		if indexed, ok := copies[DiffID(desc)]; ok {
+			desc = indexed
 		}
 		chain = append(chain, desc)
 	}

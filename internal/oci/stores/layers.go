@@ -11,6 +11,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/steplist"
 )
@@ -136,10 +137,8 @@ func (l *lister) addCache(ctx context.Context, m *manifests.Manifest, configDesc
 	if _, err := m.LongestChain(&config); err != nil {
 		return fmt.Errorf("%s: %w", l.store, err)
 	}
-	for _, record := range config.Records {
-		if record.Digest == steplist.RecordDigest && len(record.Inputs) == 1 && len(record.Inputs[0]) == 1 {
-			l.stepList = record.Inputs[0][0].Selector
-		}
+	if selector := steplist.SelectorIn(&config); selector != nil {
+		l.stepList = *selector
 	}
 	first, byDigest := len(l.layers), m.Blobs()
 	for _, listed := range config.Layers {
@@ -153,5 +152,26 @@ func (l *lister) addCache(ctx context.Context, m *manifests.Manifest, configDesc
 		}
 		l.layers = append(l.layers, layer)
 	}
+	swapIndexedCopies(l.layers[first:], m.IndexedCopies(&config))
 	return nil
+}
+
+// swapIndexedCopies shows a cache as the daemon uses it: the steps have the indexed copies, and stock's blobs are
+// originals.
+func swapIndexedCopies(layers []Layer, copies map[digest.Digest]ocispec.Descriptor) {
+	originals := map[digest.Digest]ocispec.Descriptor{}
+	for _, layer := range layers {
+		if indexed, ok := copies[layer.DiffID]; ok && indexed.Digest != layer.Digest {
+			layer.Annotations = map[string]string{chunked.OriginalAnnotation: "v1"}
+			originals[layer.DiffID] = layer.Descriptor
+		}
+	}
+	for i, layer := range layers {
+		switch original, ok := originals[layer.DiffID]; {
+		case ok && layer.Digest == copies[layer.DiffID].Digest && layer.Parent == -1:
+			layers[i].Descriptor = original
+		case ok:
+			layers[i].Descriptor = copies[layer.DiffID]
+		}
+	}
 }

@@ -32,9 +32,19 @@ func (c *conversion) findEarlierLayers(ctx context.Context) {
 	}
 }
 
+func (c *conversion) findOriginals(ctx context.Context) {
+	c.originals = map[digest.Digest]bool{}
+	layers, _ := stores.Layers(ctx, c.from, nil) // the conversion reports the error
+	for _, l := range layers {
+		if chunked.IsOriginal(l.Descriptor) {
+			c.originals[l.Digest] = true
+		}
+	}
+}
+
 // layer converts one layer. diffID is empty if the manifest gives none.
 func (c *conversion) layer(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, inCache bool) (ocispec.Descriptor, error) {
-	if chunked.IsOriginal(desc) || manifests.IsOfCacheMount(desc) {
+	if c.originals[desc.Digest] || chunked.IsOriginal(desc) || manifests.IsOfCacheMount(desc) {
 		return desc, c.copyBlob(ctx, desc)
 	}
 	once, _ := c.blobs.LoadOrStore(desc.Digest, sync.OnceValues(func() (convertedLayer, error) { return c.storeLayer(ctx, desc, diffID, inCache) }))

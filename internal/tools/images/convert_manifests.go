@@ -31,7 +31,9 @@ type conversion struct {
 	options  ConvertOptions
 
 	// earlier holds, by diff ID, the layers that dest's tag pointed to before this conversion.
-	earlier   map[digest.Digest]ocispec.Descriptor
+	earlier map[digest.Digest]ocispec.Descriptor
+	// originals holds the source's blobs that stay unconverted, because the cache has the same layers with an index.
+	originals map[digest.Digest]bool
 	slots     *semaphore.Weighted
 	blobs     syncmap.Map[digest.Digest, func() (convertedLayer, error)] // so that each is done once
 	renamed   syncmap.Map[digest.Digest, ocispec.Descriptor]             // new descriptors, by old digest
@@ -66,6 +68,7 @@ func convertManifests(ctx context.Context, source, dest string, options ConvertO
 		return "", err
 	}
 	c.findEarlierLayers(ctx)
+	c.findOriginals(ctx)
 	converted, text, err := c.manifest(ctx, top)
 	if err != nil {
 		return "", err

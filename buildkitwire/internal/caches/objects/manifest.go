@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/containerd/stargz-snapshotter/estargz"
 	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -103,13 +104,15 @@ type Index struct {
 	TOCDigest digest.Digest `json:"tocDigest"`
 	TailSize  int64         `json:"tailSize,omitempty"`
 	Profile   fetch.Profile `json:"profile,omitempty"`
+	// TarSize is an annotation of an eStargz layer, which an image needs to keep its digest.
+	TarSize string `json:"tarSize,omitempty"`
 }
 
 // Add records the indexes of the given layers, and skips layers without an index.
 func (indexes Indexes) Add(layers ...ocispec.Descriptor) {
 	for _, desc := range layers {
 		if ref, indexed := chunked.RefOf(desc); indexed {
-			indexes[desc.Digest] = Index{ref.TOCDigest, ref.TailSize, chunked.ProfileOf(desc)}
+			indexes[desc.Digest] = Index{ref.TOCDigest, ref.TailSize, chunked.ProfileOf(desc), desc.Annotations[estargz.StoreUncompressedSizeAnnotation]}
 		}
 	}
 }
@@ -120,6 +123,9 @@ func (indexes Indexes) Describe(layer cachetypes.CacheLayer) ocispec.Descriptor 
 	if stored, ok := indexes[layer.Blob]; ok && stored.TOCDigest.Validate() == nil {
 		annotations = chunked.Annotations(index.Ref{TOCDigest: stored.TOCDigest, TailSize: stored.TailSize})
 		annotations[chunked.ProfileAnnotation] = string(stored.Profile)
+		if stored.TarSize != "" {
+			annotations[estargz.StoreUncompressedSizeAnnotation] = stored.TarSize
+		}
 	}
 	annotations[labels.LabelUncompressed] = listed.DiffID.String()
 	if !listed.CreatedAt.IsZero() {

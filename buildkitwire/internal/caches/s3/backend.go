@@ -10,6 +10,7 @@ import (
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
@@ -39,6 +40,16 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 	manifest, err := readManifest(ctx, object{opened, opened.manifests[0]})
 	importer := objects.Importer{Manifests: []objects.Manifest{manifest}, Provider: caches.StoreProvider{Catalog: b.Catalog, Location: location}}
 	return caches.Cache{Importer: importer, Location: location}, err
+}
+
+// Plain returns a replacement for stock's importer, for a daemon whose layers cannot be lazy. Unlike stock's, it
+// gives the layers their annotations.
+func (b Backend) Plain() caches.Stock {
+	importer := func(ctx context.Context, group session.Group, attrs map[string]string) (remotecache.Importer, ocispec.Descriptor, error) {
+		opened, err := b.Import(ctx, group, attrs)
+		return opened.Importer, opened.Manifest, err
+	}
+	return caches.Stock{Importer: importer, Exporter: b.Stock.Exporter}
 }
 
 // Export implements caches.Backend.

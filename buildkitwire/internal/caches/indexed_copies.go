@@ -1,0 +1,89 @@
+package caches
+
+// An export that replaces gzip lists the blobs that stock would have written, and stores each layer's zstd:chunked blob
+// beside them as an indexed copy. An import swaps the two, so the rest of the daemon sees zstd:chunked layers that have
+// originals.
+
+import (
+	"context"
+	"slices"
+
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/contentutil"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/origin"
+)
+
+// offerCopies notes a chain's zstd:chunked blobs, for addIndexedCopies.
+func (e *exporter) offerCopies(chain *solver.Remote) {
+	for _, desc := range chain.Descriptors {
+		if chunked.Is(desc) {
+			e.offered.Store(manifests.DiffID(desc), &solver.Remote{Descriptors: []ocispec.Descriptor{desc}, Provider: chain.Provider})
+		}
+	}
+}
+
+// addIndexedCopies adds a record for each listed layer that has no index of its own.
+func (e *exporter) addIndexedCopies() error {
+	var unindexed []ocispec.Descriptor
+	for _, remote := range e.remotes {
+		unindexed = append(unindexed, slices.DeleteFunc(slices.Clone(remote.Descriptors), chunked.Is)...)
+	}
+	first := len(e.remotes)
+	for _, desc := range unindexed {
+		indexed, ok := e.offered.LoadAndDelete(manifests.DiffID(desc))
+		if !ok {
+			continue
+		}
+		if _, _, err := e.Add(manifests.IndexedCopyRecord(manifests.DiffID(desc)), nil, []solver.CacheExportResult{{Result: indexed}}); err != nil {
+			return err
+		}
+	}
+	e.copies = slices.Clone(e.remotes[first:])
+	return nil
+}
+
+// indexedCopy returns a layer's indexed copy as a chain of one, and the blob that the steps list for that layer. It
+// returns nil if the steps list several blobs of that tar, because an output could then not tell which one to ship.
+func (c importedCache) indexedCopy(ctx context.Context, diffID digest.Digest) (indexed *solver.Remote, original origin.Copy) {
+	for _, part := range c.parts {
+		if remotes := remotesOf(ctx, part, manifests.IndexedCopyRecord(diffID).String()); len(remotes) > 0 {
+			indexed = remotes[0]
+			break
+		}
+	}
+	if indexed == nil || len(indexed.Descriptors) != 1 || manifests.DiffID(indexed.Descriptors[0]) != diffID {
+		return nil, origin.Copy{}
+	}
+	var originals []origin.Copy
+	for blob, listed := range c.blobs() {
+		if manifests.DiffID(listed.Descriptor) == diffID && blob != indexed.Descriptors[0].Digest && isOriginal(listed.Descriptor) {
+			originals = append(originals, listed)
+		}
+	}
+	if len(originals) != 1 {
+		return nil, origin.Copy{}
+	}
+	return indexed, originals[0]
+}
+
+// withIndexedCopies replaces a chain's blobs with their indexed copies. It returns listed itself if it has none.
+func (w *importingWorker) withIndexedCopies(ctx context.Context, listed *solver.Remote) *solver.Remote {
+	result := listed
+	layers, provider := slices.Clone(listed.Descriptors), contentutil.NewMultiProvider(listed.Provider)
+	for i, desc := range listed.Descriptors {
+		indexed, original := w.cache.indexedCopy(ctx, manifests.DiffID(desc))
+		if _, hasFailed := w.failedCopies.Load(desc.Digest); indexed == nil || original.Digest != desc.Digest || hasFailed {
+			continue
+		}
+		layers[i] = compat.WithCreationTimeOf(desc, indexed.Descriptors[0])
+		provider.Add(layers[i].Digest, indexed.Provider)
+		result = &solver.Remote{Descriptors: layers, Provider: provider}
+	}
+	return result
+}
