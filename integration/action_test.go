@@ -207,6 +207,7 @@ func TestTheActionRefusesWhatItCannotDo(t *testing.T) {
 		`driver: "docker" cannot run our daemon`:                {"driver": "docker"},
 		"keep-state needs":                                      {"keep-state": "True"},
 		"append is not supported":                               {"append": "- name: second"},
+		`"cache-mount-exclude" is neither`:                      {"cache-mount-exclude": "login"},
 		"gets no /dev/fuse":                                     {"driver": "kubernetes", "driver-opts": "replicas=2,rootless=true"},
 		"missing.toml":                                          {"buildkitd-config": "missing.toml"},
 		"/none":                                                 {}, // no engine runs

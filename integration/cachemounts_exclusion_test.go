@@ -53,7 +53,7 @@ func TestAMistypedOrMisplacedExclusionFailsTheBuild(t *testing.T) {
 		require.Error(t, err, flags)
 		require.Regexp(t, `is not one of cache-mounts,|belongs on a cache export`, build.Progress)
 	}
-	dir := checkout(t, anHourAgo, map[string]string{"Dockerfile": s.onBase(runWithMount + "touch /c/x\n")})[1][len("context="):]
+	dir := contextDir(checkout(t, anHourAgo, map[string]string{"Dockerfile": s.onBase(runWithMount + "touch /c/x\n")}))
 	buildx := currentBuildx(t, daemon.Address).Command("build", "--cache-from", cache+",cache-mounts-exclude=/c", "--cache-to", export[1], dir)
 	progress, err := buildx.CombinedOutput()
 	require.Error(t, err)

@@ -4,7 +4,10 @@ package integration
 // Fresh stock is the oracle here, because a builder that keeps its disk has that fault too.
 
 import (
+	"errors"
+	"flag"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -41,7 +44,9 @@ func checkout(t *testing.T, date time.Time, files map[string]string) []string {
 	return []string{"--local", "context=" + dir}
 }
 
-// commit has main.c with the given word. Its Makefile says which outputs it makes.
+func contextDir(flags []string) string { return strings.TrimPrefix(flags[1], "context=") }
+
+// commit returns a context whose main.c has the given word. Its Makefile prints which outputs it makes.
 func commit(t *testing.T, date time.Time, word string) []string {
 	return checkout(t, date, map[string]string{"main.c": word + "\n", "lib.c": "lib\n", "Makefile": `all: /t/app /t/lib
 /t/app: main.c; @cp $< $@ && echo did app
@@ -169,12 +174,40 @@ func TestAChangedInputIsNewerThanARestoredMount(t *testing.T) {
 	})
 }
 
+var commitHistories = flag.Int("histories", 2, "how many random histories TestEachCommitOfARandomHistoryIsBuilt plays")
+
+// Each commit has three files, each with one of two contents and one of four times, and arrives in one of four ways.
+func TestEachCommitOfARandomHistoryIsBuilt(t *testing.T) {
+	s := newScene(t)
+	from := s.withMake()
+	const makefile = "/t/all: /t/a /t/b /t/c; @cat $^ > $@\n/t/%: %.c; @cp $< $@\n"
+	arrivals := []string{"COPY . .\nRUN ", "COPY a.c .\nCOPY --link . /src\nRUN ", "RUN --mount=target=. ",
+		"COPY Makefile a.c ./\nRUN --mount=type=cache,target=/t make -s /t/a\nCOPY . .\nRUN "}
+	for seed := range uint64(*commitHistories) {
+		s.run(fmt.Sprint("seed ", seed), func(s *scene) {
+			random, flags := rand.New(rand.NewPCG(seed, 0)), harness.CacheFlags(s.ref(fmt.Sprint("cache", seed)), withMounts)
+			for i := range 10 {
+				context, want := checkout(s.T, anHourAgo, map[string]string{"Makefile": makefile}), ""
+				for _, name := range []string{"a", "b", "c"} {
+					path, text := contextDir(context)+"/"+name+".c", fmt.Sprint(name, random.IntN(2))
+					date := []time.Time{time.Unix(1e9, 0), anHourAgo, anHourAgo.Add(time.Minute), time.Now()}[random.IntN(4)]
+					require.NoError(s, errors.Join(os.WriteFile(path, []byte(text), 0o644), os.Chtimes(path, date, date)))
+					want += text
+				}
+				step := fmt.Sprintf("--mount=type=cache,target=/t make -s && echo saw $(cat /t/all) # %d\n", i)
+				options := []harness.DaemonOptions{{}, {}, lazinessOff}[random.IntN(3)]
+				s.requireSaw(want, options, from+arrivals[random.IntN(len(arrivals))]+step, context, flags)
+			}
+		})
+	}
+}
+
 func TestAnInputThatHasNotChangedBuildsNothingAgain(t *testing.T) {
 	s := newScene(t)
 	dockerfile, flags, lazy := s.withMake()+"COPY lib.c .\n"+copyToMake, s.cacheFlags(withMounts), harness.DaemonOptions{}
 	edited := func(word string, date time.Time) []string {
 		context := commit(t, anHourAgo, word)
-		require.NoError(t, os.Chtimes(strings.TrimPrefix(context[1], "context=")+"/main.c", date, date))
+		require.NoError(t, os.Chtimes(contextDir(context)+"/main.c", date, date))
 		return context
 	}
 	s.requireSaw("one", lazy, dockerfile, commit(t, anHourAgo, "one"), flags)
