@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
@@ -217,12 +218,15 @@ func TestCredentialsGoOnlyWhereStockSendsThem(t *testing.T) {
 			d, attributes := startCache(s)
 			build := func(program harness.Program, rest string, flags ...string) harness.Build {
 				config := fmt.Sprintf("[registry.%q]\nhttp = false", d.address)
-				daemon := start(t, harness.DaemonOptions{Program: program, Config: config, Env: []string{"SSL_CERT_FILE=" + d.certificate}})
+				env := []string{"SSL_CERT_FILE=" + d.certificate}
+				if d.isBroken.Load() {
+					env = append(env, "LAZYLAYER_TEST_PATIENCE=4s")
+				}
+				daemon := start(t, harness.DaemonOptions{Program: program, Config: config, Env: env})
 				daemon.Env = append(daemon.Env, loginFor(t, d.address, password))
 				build := s.buildAndStop(daemon, s.dockerfile(rest), flags...)
 				if program == harness.Lazylayerd {
-					require.NotRegexp(t, "s3cr3t|"+harness.S3Secret, daemon.Log()+build.Progress)
-					requireNoSecret(t, daemon.Log()+build.Progress)
+					assert.NotRegexp(t, `s3cr3t|sig=|eyJ\w+\.eyJ|`+harness.S3Secret+"|"+harness.AzureKey, daemon.Log()+build.Progress)
 				}
 				return build
 			}
@@ -245,7 +249,7 @@ func TestCredentialsGoOnlyWhereStockSendsThem(t *testing.T) {
 			if name == "s3" { // Amazon's SDK follows these redirects, as it does for stock's whole blobs
 				sent = slices.DeleteFunc(sent, func(kind string) bool { return strings.HasPrefix(kind, "a range") })
 			}
-			require.Subset(t, allowed, sent)
+			require.Empty(t, slices.DeleteFunc(sent, func(kind string) bool { return slices.Contains(allowed, kind) }))
 		})
 	}
 }
