@@ -43,9 +43,10 @@ func shorten(sum []byte) uint64 { return binary.LittleEndian.Uint64(sum) | 1 }
 
 // finish sets the content of a symlink, or of a directory whose children are complete.
 func (f *File) finish() {
-	if f.Type == unix.S_IFLNK {
+	switch f.Type {
+	case unix.S_IFLNK:
 		f.content = hashOf([]byte("link " + f.Target))
-	} else if f.Type == unix.S_IFDIR {
+	case unix.S_IFDIR:
 		names := []byte("directory ")
 		for _, child := range f.children {
 			names = append(append(names, child.Name...), '/')
