@@ -114,6 +114,7 @@ func (e *extension) startWorker(ctx context.Context) (err error) {
 	if e.lazy != nil {
 		e.worker.Worker, e.worker.caches.Layers, converter.Layers = e.lazy, e.lazy, e.lazy
 		e.worker.outputs.FetchFiles, e.builds.Pulled = e.lazy.FetchFiles, e.lazy.Loaded
+		mounts.FinishSwaps(ctx)
 		e.lazy.WhenIdle(mounts.CompleteAll)
 	}
 	return nil

@@ -3,6 +3,7 @@ package integration
 // These tests imitate a reboot by changing the journal's boot ID. hack/soak power cuts a real machine's power.
 
 import (
+	"bytes"
 	"fmt"
 	"os"
 	"os/exec"
@@ -12,10 +13,12 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	bolt "go.etcd.io/bbolt"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
@@ -124,4 +127,42 @@ func TestWhatIdleWorkWroteSurvivesAPowerCut(t *testing.T) {
 	later := s.build(start(t, onDisk(afterCut)), inMount+sums)
 	require.Len(t, linesAfter("sums", before), 1, before.Progress)
 	require.Equal(t, linesAfter("sums", before), linesAfter("sums", later), later.Progress)
+}
+
+// A crash rarely falls inside the swap, so this test writes the state that it would leave.
+func TestAMountSurvivesACrashWhileItsDirectoryIsSwapped(t *testing.T) {
+	s := newScene(t)
+	s.inFreshMount("touch stored")
+	for name, want := range map[string]string{"fs.complete": "stored written", "fs": "complete"} {
+		s.run("the complete directory is "+name, func(s *scene) {
+			daemon := start(s.T, patient)
+			s.buildAndStop(daemon, s.onBase(mountStep("", "touch written")), s.importFlags()...)
+			worker := daemon.StateDir + "/lazylayer-v1/runc-stargz"
+			written := must(filepath.Glob(worker + "/snapshots/snapshots/*/fs/written"))(s.T)
+			require.Len(s, written, 1)
+			snapshot := filepath.Dir(filepath.Dir(written[0]))
+			if name == "fs" {
+				require.NoError(s, os.Rename(snapshot+"/fs", snapshot+"/fs.complete"))
+			}
+			complete := filepath.Join(snapshot, name)
+			must(harness.Output(host.Command("sh", "-c", `mkdir "$0" && touch "$0/complete"`, complete)))(s.T)
+			swap := fmt.Appendf(nil, `{\"swap\":%d,\"below\"`, must(os.Stat(complete))(s.T).Sys().(*syscall.Stat_t).Ino)
+
+			db := must(bolt.Open(worker+"/metadata_v2.db", 0o600, nil))(s.T)
+			require.NoError(s, db.Update(func(tx *bolt.Tx) error {
+				records, key := tx.Bucket([]byte("_main")), []byte("lazylayer.cache-mount-v1")
+				return records.ForEachBucket(func(id []byte) error {
+					if state := records.Bucket(id).Get(key); state != nil {
+						return records.Bucket(id).Put(key, bytes.Replace(state, []byte(`{\"below\"`), swap, 1))
+					}
+					return nil
+				})
+			}))
+			require.NoError(s, db.Close())
+
+			build := must(restarted(s.T, daemon, patient).Build(s.onBase("RUN --mount=type=cache,target=/c echo found $(ls /c)")))(s.T)
+			require.Equal(s, []string{want}, linesAfter("found", build))
+			require.NoDirExists(s, snapshot+"/fs.complete")
+		})
+	}
 }

@@ -13,11 +13,9 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/bklog"
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/cachemount"
-	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
@@ -172,7 +170,7 @@ func (m *mount) loadSeed(ctx context.Context, s state, users []*Build) error {
 	dir, err := m.directory(ctx)
 	if err != nil {
 		return err
-	} else if s.isTorn(dir.path) {
+	} else if s.Swap != 0 || s.isTorn(dir.path) {
 		return errors.New("the daemon or its machine went down before all its files were there")
 	}
 	m.name.Store(&s.Below.Name)
@@ -254,7 +252,7 @@ func (m *mount) completeIfFree(ctx context.Context, isIdle bool, before func(cac
 }
 
 // complete extracts the whole mount into a sibling of its directory, and then swaps the two directories. An idle
-// daemon syncs before and after the swap, so that a power cut does not cost a mount that was on disk.
+// daemon syncs first, so that a power cut does not cost a mount that was on disk.
 func (m *mount) complete(ctx context.Context, isIdle bool) (err error) {
 	dir, err := m.directory(ctx)
 	if err != nil {
@@ -264,36 +262,33 @@ func (m *mount) complete(ctx context.Context, isIdle bool) (err error) {
 	if err != nil {
 		return err
 	}
-	beside := dir.path + ".complete"
-	if err := errors.Join(os.RemoveAll(beside), os.Mkdir(beside, 0o700)); err != nil {
+	if err := errors.Join(os.RemoveAll(dir.sibling()), os.Mkdir(dir.sibling(), 0o700)); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, os.RemoveAll(beside)) }()
-	known, err := cachemount.Extract(ctx, root, beside, m.seed.Packs, m.manager.Catalog.BulkSource)
-	if err == nil && isIdle {
-		err = m.manager.Journal.Sync()
-		defer func() { err = errors.Join(err, m.manager.Journal.Sync()) }()
-	}
-	if err == nil {
-		err = m.checkExists(ctx)
-	}
+	defer func() { err = errors.Join(err, os.RemoveAll(dir.sibling())) }()
+	known, err := cachemount.Extract(ctx, root, dir.sibling(), m.seed.Packs, m.manager.Catalog.BulkSource)
 	if err != nil {
 		return err
 	}
-	written, err := m.manager.Journal.Begin(m.record.ID())
+	written := func() {}
+	if isIdle {
+		err = m.manager.Journal.Sync()
+	} else {
+		written, err = m.manager.Journal.Begin(m.record.ID())
+	}
 	if err != nil {
 		return err
 	}
 	defer written()
-	s, _ := stateOf(m.record)
-	if err := m.saveState(state{}); err != nil {
+	if err := m.checkExists(ctx); err != nil {
 		return err
 	}
+	s, _ := stateOf(m.record)
 	m.dropSeed(ctx)
-	if err := unix.Renameat2(unix.AT_FDCWD, beside, unix.AT_FDCWD, dir.path, unix.RENAME_EXCHANGE); err != nil {
-		return os.NewSyscallError("renameat2", err)
+	if err := m.swap(dir, s); err != nil {
+		return err
 	}
 	m.known, m.since = known, time.Now()
 	m.manager.noteWay(*s.Below, layer.Native)
-	return errors.Join(m.clearState(), compat.ForgetSize(m.record))
+	return nil
 }

@@ -26,6 +26,8 @@ type state struct {
 	Below *cachemount.Stored `json:"below,omitempty"`
 	// Listing replaces Below's own after its times have been changed. The blob is under listingKey.
 	Listing cachemount.Blob `json:"listing,omitzero"`
+	// Swap is the inode number of the complete directory, while that takes the place of the upper directory.
+	Swap uint64 `json:"swap,omitempty"`
 	// Boot is set only by earlier releases, which had no journal. It is the kernel's boot_id when the mount was restored.
 	Boot string `json:"boot,omitempty"`
 }
