@@ -44,7 +44,7 @@ var (
 var allScenarios = []scenario{
 	{name: "echo", workload: (*inputs).echo, targets: echoTargets,
 		contenders: of(measure.Lazylayer, stargz, measure.Warm), once: of(measure.Stock),
-		onRequest: of(measure.Stargz, measure.Snapshotter, measure.OldSnapshotter, measure.OldStock, measure.Recompute)},
+		onRequest: of(measure.Stargz, measure.Snapshotter, measure.OldSnapshotter, measure.OldStock, measure.Recompute, measure.LazylayerUpgrading, measure.StockGzip)},
 	{name: "mounts", workload: (*inputs).mounts, targets: mountsTargets,
 		contenders: of(measure.LazylayerWithMounts, measure.Warm), once: of(measure.Stock), onRequest: of(measure.LazylayerNewMounts, measure.LazylayerProfiled)},
 	{name: "history-of-commits", workload: (*inputs).historyOfCommits, targets: commitsTargets, isLong: true,
@@ -55,7 +55,8 @@ var allScenarios = []scenario{
 		contenders: of(measure.LazylayerProfiled, measure.Warm), once: of(measure.Stock), onRequest: of(measure.Lazylayer)},
 	{name: "new-deps", workload: (*inputs).newDeps, targets: fasterThanStock(2.3, measure.Lazylayer),
 		contenders: of(measure.Lazylayer, measure.Stock), onRequest: of(measure.Warm)},
-	{name: "first", workload: (*inputs).echo, targets: fasterThanStock(1.5, measure.Lazylayer), isFirst: true, contenders: of(measure.Lazylayer, measure.Stock)},
+	{name: "first", workload: (*inputs).echo, targets: fasterThanStock(1.5, measure.Lazylayer), isFirst: true,
+		contenders: of(measure.Lazylayer, measure.Stock), onRequest: of(measure.LazylayerUpgrading, measure.StockGzip)},
 	{name: "gha", workload: (*inputs).echo, targets: gitHubTargets, contenders: of(measure.LazylayerOnGitHub, measure.Lazylayer), once: of(measure.StockOnGitHub)},
 	{name: "gha-first", workload: (*inputs).echo, targets: gitHubFirstTargets, isFirst: true, contenders: of(measure.LazylayerOnGitHub, measure.StockOnGitHub)},
 	{name: "chown", workload: (*inputs).chown, targets: fasterThanStock(1, measure.Lazylayer), contenders: of(measure.Lazylayer, measure.Stock)},

@@ -28,6 +28,7 @@ type Contender struct {
 }
 
 const (
+	defaultExport = "ignore-error=false"
 	plainExport   = "compression=zstd,compression-level=1"
 	chunkedExport = "compression=zstd:chunked,compression-level=1"
 	mountsExport  = chunkedExport + ",cache-mounts=true"
@@ -46,6 +47,12 @@ var (
 	LazylayerAtDefaultLevel = Contender{Name: "lazylayer-level-3", Program: harness.Lazylayerd, Cache: "level-3", Export: "compression=zstd:chunked", Lazy: true, Profiled: true}
 	// LazylayerOnPlain runs the user's unchanged command on stock's cache.
 	LazylayerOnPlain = Contender{Name: "lazylayer-plain", Program: harness.Lazylayerd, Cache: "plain", Export: plainExport, Lazy: true}
+
+	// LazylayerUpgrading runs a command that names no compression, as the action does.
+	LazylayerUpgrading = Contender{
+		Name: "lazylayer-upgrading", Program: harness.Lazylayerd, Wrapper: []string{"env", "LAZYLAYER_UPGRADE_CACHE=on"},
+		Cache: "upgraded", Export: defaultExport, Lazy: true,
+	}
 
 	NoFUSE        = Contender{Name: "no-fuse", Program: harness.Lazylayerd, Wrapper: hideFUSE, Cache: "chunked", Export: chunkedExport}
 	NoFUSEOnPlain = Contender{Name: "no-fuse-plain", Program: harness.Lazylayerd, Wrapper: hideFUSE, Cache: "plain", Export: plainExport}
@@ -94,6 +101,7 @@ var (
 // These are the peers to compare with, which are all unmodified BuildKit.
 var (
 	Stock     = Contender{Name: "stock", Program: harness.Buildkitd, Config: overlayfs, Cache: "plain", Export: plainExport}
+	StockGzip = Contender{Name: "stock-gzip", Program: harness.Buildkitd, Config: overlayfs, Cache: "gzip", Export: defaultExport}
 	OldStock  = Contender{Name: "stock-0.27", Program: harness.OldBuildkitd, Config: overlayfs, Cache: "plain-0.27", Export: plainExport}
 	Recompute = Contender{Name: "recompute", Program: harness.Buildkitd, Config: overlayfs}
 	Warm      = Contender{Name: "warm", Program: harness.Buildkitd, Config: overlayfs, Cache: "plain", Export: plainExport, Warm: true}
