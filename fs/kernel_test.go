@@ -13,7 +13,9 @@ func TestOpenIsAnsweredUnlessTheKernelIsKnownToBeSound(t *testing.T) {
 	} {
 		require.True(t, mayDeadlockInReadahead(release), release)
 	}
-	for _, release := range []string{"5.4.0-216-generic", "5.10.0-32-amd64", "6.1.160", "6.6.120", "6.12.64+deb13-amd64", "6.18.3", "6.19.0", "7.0.1"} {
+	for _, release := range []string{
+		"5.4.0-216-generic", "5.10.0-32-amd64", "6.1.160", "6.6.120", "6.12.64+deb13-amd64", "6.18.3", "6.19.0", "7.0.1",
+	} {
 		require.False(t, mayDeadlockInReadahead(release), release)
 	}
 }

@@ -12,7 +12,8 @@ import (
 )
 
 // stackedOverlay mounts an overlay on one of the step's own directories, as buildah and nested builders do.
-const stackedOverlay = "RUN --security=insecure mkdir /m && mount -t overlay -o lowerdir=/app:/base overlay /m && echo lines $(wc -l < /m/numbers)\n"
+const stackedOverlay = "RUN --security=insecure mkdir /m && " +
+	"mount -t overlay -o lowerdir=/app:/base overlay /m && echo lines $(wc -l < /m/numbers)\n"
 
 var insecureFlags = []string{"--allow-insecure-entitlement", "security.insecure"}
 

@@ -58,8 +58,9 @@ func (h *Host) StartMachine(kernel Kernel, disk string, registry *Registry) (*Ma
 	network := fmt.Sprintf("user,model=virtio-net-pci,restrict=on,hostfwd=tcp:%s-:%s,guestfwd=tcp:%s-cmd:busybox nc %s",
 		address, guestPort, GuestRegistry, strings.Replace(registry.Address, ":", " ", 1))
 	// Always emulate. Inside another virtual machine, /dev/kvm may open and yet be unable to boot Debian's kernels.
-	command := exec.Command("qemu-system-x86_64", "-accel", "tcg", "-m", "2G", "-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio",
-		"-kernel", kernel.image, "-initrd", kernel.initramfs, "-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests",
+	command := exec.Command("qemu-system-x86_64", "-accel", "tcg", "-m", "2G", "-nodefaults", "-display", "none", "-no-reboot",
+		"-serial", "stdio", "-kernel", kernel.image, "-initrd", kernel.initramfs,
+		"-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests",
 		"-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
 		"-drive", "if=virtio,format=raw,cache=unsafe,file="+disk, "-nic", network)
 	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}

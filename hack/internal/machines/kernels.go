@@ -6,13 +6,17 @@ import (
 	"log"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
 // stackedOverlay mounts an overlay on one of the step's own directories.
-const stackedOverlay = "RUN --security=insecure . /functions; mkdir /m; mount -t overlay -o lowerdir=/stored:/root overlay /m; whole /m\n"
+const stackedOverlay = "RUN --security=insecure . /functions; mkdir /m; " +
+	"mount -t overlay -o lowerdir=/stored:/root overlay /m; whole /m\n"
+
+var lazyMountLine = regexp.MustCompile(`cache mount .* starts from .* mounted lazily`)
 
 // testKernel runs a few builds on the kernel of a Debian suite, as root and rootless.
 func (l *lab) testKernel(suite string) error {
@@ -43,7 +47,7 @@ func (l *lab) testKernel(suite string) error {
 				err = machine.RunTests(serverTests, "HungServer", isRootful)
 			}
 			if err != nil {
-				return fmt.Errorf("Linux %s, %s: %w", release, mode, err) //nolint:staticcheck // a name
+				return fmt.Errorf("on Linux %s, %s: %w", release, mode, err)
 			}
 			log.Printf("Linux %s, %s: passed; lazy: %t", release, mode, isLazy)
 		}
@@ -68,7 +72,7 @@ func (l *lab) buildOnKernel(machine *harness.Machine, name string, isRootful, is
 	if err != nil {
 		return err
 	}
-	hasLazyMount := strings.Contains(work.Progress, `cache mount "`+name+`" starts from`) && strings.Contains(work.Progress, "mounted lazily")
+	hasLazyMount := lazyMountLine.MatchString(work.Progress)
 	if cached, _ := work.Runs(); cached != 1 || work.Extracted() == isLazy || hasLazyMount != isLazy {
 		return fmt.Errorf("want one hit, and lazy: %t:\n%s", isLazy, work.Progress)
 	}

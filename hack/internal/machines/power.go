@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
@@ -75,7 +76,8 @@ func (t *powerTest) withDaemon(kind daemonKind, use func(*harness.Machine, *harn
 				return err
 			}
 		}
-		daemon, err := machine.StartDaemon(harness.DaemonOptions{Dir: harness.GuestDisk + "/daemon", Rootful: kind.isRootful, Env: []string{idleSoon}})
+		options := harness.DaemonOptions{Dir: harness.GuestDisk + "/daemon", Rootful: kind.isRootful, Env: []string{idleSoon}}
+		daemon, err := machine.StartDaemon(options)
 		if err != nil {
 			return err
 		}
@@ -149,9 +151,15 @@ func (a *attempt) verify(machine *harness.Machine, daemon *harness.Daemon, when 
 }
 
 // workUntilCut builds a project, and cuts the power at a random moment of the build or of the idle work that follows.
-func (t *powerTest) workUntilCut(machine *harness.Machine, daemon *harness.Daemon, p project, random *rand.Rand, isLazy bool) (attempt, string, error) {
+func (t *powerTest) workUntilCut(machine *harness.Machine, daemon *harness.Daemon, p project, random *rand.Rand,
+	isLazy bool,
+) (_ attempt, moment string, _ error) {
+	var isOff atomic.Bool
 	cutWithin := func(limit time.Duration) *time.Timer {
-		return time.AfterFunc(time.Duration(random.Float64()*float64(limit)), func() { _ = machine.Kill() })
+		return time.AfterFunc(time.Duration(random.Float64()*float64(limit)), func() {
+			isOff.Store(true)
+			_ = machine.Kill()
+		})
 	}
 	var timer *time.Timer
 	phase := random.IntN(5)
@@ -161,10 +169,10 @@ func (t *powerTest) workUntilCut(machine *harness.Machine, daemon *harness.Daemo
 	work, err := p.work(daemon)
 	a := attempt{project: p, stamp: stampOf(work)}
 	switch {
-	case err != nil && (timer == nil || timer.Stop()):
-		return a, "the build failed by itself", err
-	case err != nil:
+	case isOff.Load():
 		return a, "during the build", nil
+	case err != nil:
+		return a, "the build failed by itself", err
 	case timer == nil && phase < 4:
 		timer = cutWithin(t.idleTime)
 	}

@@ -61,13 +61,15 @@ func (p project) run() string {
 }
 
 func (p project) cachedSteps(registry string) string {
-	return fmt.Sprintf("FROM %s/%s-base AS cached\nRUN --mount=type=cache,id=%[2]s,target=/c . /functions; fill /stored; fill /c/stored\n", registry, p.name)
+	return fmt.Sprintf("FROM %s/%s-base AS cached\n", registry, p.name) +
+		fmt.Sprintf("RUN --mount=type=cache,id=%s,target=/c . /functions; fill /stored; fill /c/stored\n", p.name)
 }
 
 // dockerfile adds steps that miss. /stamp differs whenever they run.
 func (p project) dockerfile(registry string) string {
 	return p.cachedSteps(registry) + "FROM cached AS step\n" +
-		p.run() + `touch /c/stored/1?; [ -e /c/written ] || fill /c/written; fill /step; cat /proc/sys/kernel/random/uuid | tee /stamp | sed 's/^/stamp /'` +
+		p.run() + `touch /c/stored/1?; [ -e /c/written ] || fill /c/written; fill /step; ` +
+		`cat /proc/sys/kernel/random/uuid | tee /stamp | sed 's/^/stamp /'` +
 		fmt.Sprintf("\nFROM %s/%s-final\nCOPY --from=cached /stored /copied\n", registry, p.name)
 }
 
@@ -93,7 +95,8 @@ func (p project) check(daemon *harness.Daemon, unique string) (stamp string, has
 
 func (p project) checkingDockerfile(registry, unique string) string {
 	return p.dockerfile(registry) + strings.Replace(p.run(), "RUN", "RUN --mount=from=step,target=/s", 1) +
-		fmt.Sprintf(": %s; [ $(cat /context/file) = %s ]; cmp /bin/busybox /s/bin/busybox; grep -q %[2]s-base /s/functions; ", unique, p.name) +
+		fmt.Sprintf(": %s; [ $(cat /context/file) = %s ]; grep -q %[2]s-base /s/functions; ", unique, p.name) +
+		"cmp /bin/busybox /s/bin/busybox; " +
 		"for dir in /copied /s/stored /s/step /c/stored; do whole $dir; done; echo stamp $(cat /s/stamp); " +
 		"if [ -e /c/written ]; then whole /c/written; echo the mount has its writes; fi; echo all is whole\n"
 }
