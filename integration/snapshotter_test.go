@@ -12,6 +12,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -179,6 +180,33 @@ func TestSnapshotterNeverCommitsAStepWhoseReadFailed(t *testing.T) {
 		must(harness.Output(daemon.Buildctl("prune")))(s.T)
 		require.True(s, s.build(daemon, rest, s.importFlags()...).Printed("24000000"))
 	})
+}
+
+func TestSnapshotterNeverCommitsAStepThatOutlivedIt(t *testing.T) {
+	s := newScene(t)
+	s.fillAndConvert(harness.Buildkitd)
+	// The snapshotter is restarted once, as a service manager would do, and the daemon runs on.
+	const supervise = `for run in 1 2; do "$0" snapshotter --address "$HOME/proxy" --root "$HOME/snapshotter"; done &
+until [ -S "$HOME/proxy" ]; do sleep 0.1; done; exec "$@" --oci-worker-snapshotter=stargz --oci-worker-proxy-snapshotter-path="$HOME/proxy"`
+	daemon := start(t, harness.DaemonOptions{Program: harness.Buildkitd, Wrapper: []string{"sh", "-c", supervise, must(host.Path(harness.Lazylayerd))(t)}})
+	signalSnapshotter := func(signal syscall.Signal) {
+		for pid, line := range daemon.Family() {
+			if len(line) > 1 && line[1] == "snapshotter" {
+				_ = syscall.Kill(pid, signal)
+			}
+		}
+	}
+	defer signalSnapshotter(syscall.SIGTERM)
+	kill := midStep(t, sync.OnceFunc(func() {
+		signalSnapshotter(syscall.SIGKILL)
+		_ = daemon.AwaitLog("running snapshotter on", 2, time.Minute) // the next build would fail without it
+	}))
+	// cat puts the programs into the kernel's cache.
+	step := "RUN exec 3> /copy; cat /bin/busybox > /dev/null; " + kill + "; read x < /app/numbers; echo first $x >&3\n"
+	build, err := daemon.Build(s.dockerfile(step+"RUN cat /copy"), s.importFlags()...)
+	requireFailure(t, build, err, "reading a lazy layer failed", "the snapshotter was killed")
+	must(harness.Output(daemon.Buildctl("prune")))(t)
+	require.True(t, s.build(daemon, step+"RUN cat /copy", s.importFlags()...).Printed("first 1"))
 }
 
 func TestLyingImagePoisonsNothingBehindTheSocket(t *testing.T) {

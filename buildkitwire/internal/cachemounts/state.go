@@ -10,10 +10,10 @@ import (
 	"github.com/moby/buildkit/cache/metadata"
 	"github.com/opencontainers/go-digest"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
 // stateKey is the metadata key of a mount's state. It is set only while the directory alone does not hold the whole
@@ -38,7 +38,7 @@ func (s state) isTorn(upper string) bool {
 		return false
 	}
 	_, err := os.Lstat(lazyworker.VolatileMarker(upper))
-	return s.Boot != journal.BootID() || !errors.Is(err, os.ErrNotExist)
+	return s.Boot != disk.BootID() || !errors.Is(err, os.ErrNotExist)
 }
 
 // IsLazy reports whether a snapshot is the upper directory of a lazy cache mount.

@@ -8,7 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
+	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
 var frozenState = strings.ReplaceAll(`{"below":{"id":"//c","used":"2026-12-01T02:03:04Z","wanted":"2026-12-01T00:00:00Z","files":3,"size":40,`+
@@ -40,7 +40,7 @@ func TestVersion1OfTheNotesStillOpens(t *testing.T) {
 
 func TestAnEarlierReleasesMountIsTornByARebootOrAKill(t *testing.T) {
 	snapshot := t.TempDir()
-	upper, thisBoot := snapshot+"/fs", state{Boot: journal.BootID()}
+	upper, thisBoot := snapshot+"/fs", state{Boot: disk.BootID()}
 	require.True(t, decodeState(frozenState).isTorn(upper))
 	require.False(t, thisBoot.isTorn(upper))
 	require.NoError(t, os.MkdirAll(snapshot+"/work/work/incompat", 0o700))

@@ -2,6 +2,7 @@ package proxyplugin
 
 import (
 	"errors"
+	"os"
 	"testing"
 
 	"github.com/containerd/containerd/v2/core/remotes/docker"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
 // This text must never change, because existing state directories contain it.
@@ -30,4 +32,12 @@ func TestVersion1OriginLabel(t *testing.T) {
 // This name must never change, because existing state directories contain it.
 func TestVersion1ReadFailedMarker(t *testing.T) {
 	require.Equal(t, "snapshots/7/read-failed", markerBeside("snapshots/7/fs"))
+}
+
+func TestVersion1MountedMarker(t *testing.T) {
+	s, snapshot := &Snapshotter{runID: "THIS"}, t.TempDir()
+	for text, want := range map[string]bool{disk.BootID() + " OTHER": true, disk.BootID() + " THIS": false, "another-boot OTHER": false} {
+		require.NoError(t, os.WriteFile(snapshot+"/mounted", []byte(text), 0o600))
+		require.Equal(t, want, s.wasLeftMounted(snapshot+"/fs"), text)
+	}
 }

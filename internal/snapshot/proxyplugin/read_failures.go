@@ -6,11 +6,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 
 	"github.com/containerd/containerd/v2/core/mount"
-	"github.com/moby/sys/mountinfo"
 	"github.com/sirupsen/logrus"
 
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -24,6 +21,14 @@ const readFailedMarker = "read-failed"
 
 func markerBeside(dir string) string { return filepath.Join(filepath.Dir(dir), readFailedMarker) }
 
+// watch follows one active snapshot that has lazy layers.
+type watch struct {
+	dir  string
+	stop func()
+	// isMarked is set while the snapshot is marked as mounted. It is guarded by the snapshotter's marking.
+	isMarked bool
+}
+
 // watch marks an active snapshot if a read from one of its lazy layers fails, until unwatch is called.
 func (s *Snapshotter) watch(ctx context.Context, key string, mounts []mount.Mount) {
 	lowers, release := s.Use(mounts)
@@ -33,7 +38,7 @@ func (s *Snapshotter) watch(ctx context.Context, key string, mounts []mount.Moun
 		return
 	}
 	stop := s.server.Watch(lowers.Dirs, func(cause *layer.Error) {
-		if !mayBeMounted(dir) {
+		if !mountedOverlays()(dir) { // the step has finished
 			return
 		}
 		// Sync the marker, or a power cut could leave the step's result without it.
@@ -42,27 +47,15 @@ func (s *Snapshotter) watch(ctx context.Context, key string, mounts []mount.Moun
 			logrus.WithError(err).Fatalf("could not mark a snapshot under which a read failed: %v", cause)
 		}
 	})
-	if _, watched := s.watches.LoadOrStore(key, stop); watched {
+	if _, watched := s.watches.LoadOrStore(key, &watch{dir: dir, stop: stop}); watched {
 		stop()
 	}
 }
 
 func (s *Snapshotter) unwatch(key string) {
-	if stop, watched := s.watches.LoadAndDelete(key); watched {
-		stop()
+	if w, watched := s.watches.LoadAndDelete(key); watched {
+		w.stop()
 	}
-}
-
-// mayBeMounted reports whether an overlay may still be using upperDir, so that the result of a finished step is not
-// marked. It compares only the end of the path, because the kernel escapes some characters in the rest.
-func mayBeMounted(upperDir string) bool {
-	end := "/" + filepath.Base(filepath.Dir(upperDir)) + "/" + filepath.Base(upperDir)
-	overlays, err := mountinfo.GetMounts(mountinfo.FSTypeFilter("overlay"))
-	return err != nil || slices.ContainsFunc(overlays, func(overlay *mountinfo.Info) bool {
-		return slices.ContainsFunc(strings.Split(overlay.VFSOptions, ","), func(option string) bool {
-			return strings.HasPrefix(option, "upperdir=") && strings.HasSuffix(option, end)
-		})
-	})
 }
 
 func (s *Snapshotter) checkNoReadFailed(ctx context.Context, key string) error {
@@ -73,7 +66,10 @@ func (s *Snapshotter) checkNoReadFailed(ctx context.Context, key string) error {
 	}
 	cause, err := os.ReadFile(markerBeside(dir))
 	if errors.Is(err, os.ErrNotExist) {
-		return nil
+		if !s.wasLeftMounted(dir) {
+			return nil
+		}
+		cause, err = []byte("the snapshotter was killed"), nil
 	}
 	return errors.Join(fmt.Errorf("reading a lazy layer failed while this snapshot was written: %s; remove it with `buildctl prune`", cause), err)
 }

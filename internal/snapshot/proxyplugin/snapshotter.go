@@ -7,6 +7,7 @@ package proxyplugin
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"maps"
@@ -52,6 +53,7 @@ type Snapshotter struct {
 	server  *mountclient.Client
 	origins *origins
 	started time.Time
+	runID   string
 
 	// background is the context for fetching the layers above an offer, which continues after the call has returned.
 	background context.Context
@@ -60,13 +62,14 @@ type Snapshotter struct {
 	advice      sync.Once
 	anticipated syncmap.Map[digest.Digest, struct{}] // the blobs that are being opened or downloaded
 	proofs      syncmap.Map[string, func() error]    // by snapshot name
-	watches     syncmap.Map[string, func()]          // the stop function of each watch, by active snapshot key
+	watches     syncmap.Map[string, *watch]          // by active snapshot key
+	marking     sync.Mutex
 }
 
 // New starts the FUSE server. The binary must offer [protocol.Command].
 func New(options Options) (s *Snapshotter, err error) {
 	root := filepath.Join(options.Root, "snapshotter-v1")
-	s = &Snapshotter{options: options, origins: newOrigins(options, root), started: time.Now()}
+	s = &Snapshotter{options: options, origins: newOrigins(options, root), started: time.Now(), runID: rand.Text()}
 	s.background, s.end = context.WithCancel(context.Background())
 	if s.server, err = mountclient.Start(root, options.CacheSize, s.origins, options.Table); err != nil {
 		return nil, err
@@ -81,12 +84,16 @@ func New(options Options) (s *Snapshotter, err error) {
 	if err != nil && !errdefs.IsNotFound(err) {
 		return nil, errors.Join(err, s.Close())
 	}
+	if err := s.followMounts(); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
 	return s, nil
 }
 
 // Close unmounts every layer.
 func (s *Snapshotter) Close() error {
 	s.end()
+	s.updateMountedMarkers()
 	return errors.Join(s.server.Close(), s.Snapshotter.Close())
 }
 

@@ -1,9 +1,11 @@
-// Package disk waits until writes have reached the disk.
+// Package disk waits until writes have reached the disk, and tells whether a reboot may have lost them.
 package disk
 
 import (
 	"errors"
 	"os"
+	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -25,3 +27,9 @@ func SyncFilesystem(path string) error {
 	}
 	return errors.Join(os.NewSyscallError("syncfs", unix.Syncfs(int(file.Fd()))), file.Close())
 }
+
+// BootID identifies this boot of the kernel. It is empty if the kernel has none, and every start then counts as a reboot.
+var BootID = sync.OnceValue(func() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id))
+})

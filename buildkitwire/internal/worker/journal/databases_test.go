@@ -14,6 +14,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
 type state struct {
@@ -93,7 +94,7 @@ func TestAKilledProcessLosesNothing(t *testing.T) {
 		open(t, dir).storeAndClose(t)
 		if isEarlierRelease {
 			require.NoError(t, os.Remove(filepath.Join(dir, fileName)))
-			require.NoError(t, os.WriteFile(filepath.Join(dir, "unsynced"), []byte(journal.BootID()+"\n"), 0o600))
+			require.NoError(t, os.WriteFile(filepath.Join(dir, "unsynced"), []byte(disk.BootID()+"\n"), 0o600))
 		}
 		s := open(t, dir)
 		require.True(t, s.hasRecord(t))

@@ -34,13 +34,7 @@ const (
 // delaysBeforeSync sets how long a finished write may stay unsynced, which limits the work that a crash can lose.
 const delaysBeforeSync = 6
 
-// BootID identifies this boot of the kernel. It is empty if the kernel has none, and every start then counts as a reboot.
-var BootID = sync.OnceValue(func() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	return strings.TrimSpace(string(id))
-})
-
-func isThisBoot(id string) bool { return id != "" && id == BootID() }
+func isThisBoot(id string) bool { return id != "" && id == disk.BootID() }
 
 // Journal is safe for concurrent use, once [Journal.Recover] has returned.
 type Journal struct {
@@ -146,7 +140,7 @@ func (j *Journal) append(kind, snapshot string, mustSync bool) (err error) {
 // rewrite replaces the file with one that lists only what is unsynced now. The caller holds j.mu.
 func (j *Journal) rewrite() (err error) {
 	j.closeFile()
-	text := fmt.Appendln(nil, bootLine, BootID())
+	text := fmt.Appendln(nil, bootLine, disk.BootID())
 	if j.skipsDatabaseSyncs {
 		text = fmt.Appendln(text, databasesLine)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
+	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
 const (
@@ -79,7 +80,7 @@ func TestAFinishedWriteIsSyncedWithinAMinute(t *testing.T) {
 
 func TestVersion1OfTheJournalStillOpens(t *testing.T) {
 	const entries = "\nopen done\nopen extract-1 sha256:2\nopen lazy\nclosed done\nclo\x00\x00"
-	for boot, want := range map[string][]string{otherBoot: {"done", "extract-1 sha256:2", "lazy"}, journal.BootID(): {"lazy"}} {
+	for boot, want := range map[string][]string{otherBoot: {"done", "extract-1 sha256:2", "lazy"}, disk.BootID(): {"lazy"}} {
 		dir := t.TempDir()
 		require.NoError(t, os.WriteFile(filepath.Join(dir, fileName), []byte("boot "+boot+entries), 0o600))
 		failing, err := journal.Open(dir, time.Hour)
@@ -104,7 +105,7 @@ func TestAKillSparesALazyMountThatNoStepHas(t *testing.T) {
 
 func TestAnEarlierReleasesMarkerStaysUntilItsSnapshotsAreDropped(t *testing.T) {
 	// These names must never change, because existing state directories contain them.
-	for name, want := range map[string][]uint64{otherBoot + ".12": {12}, "damaged": {0}, journal.BootID() + ".12": nil} {
+	for name, want := range map[string][]uint64{otherBoot + ".12": {12}, "damaged": {0}, disk.BootID() + ".12": nil} {
 		dir := t.TempDir()
 		marker := filepath.Join(dir, "unsynced-snapshots."+name)
 		require.NoError(t, os.WriteFile(marker, nil, 0o600))
