@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
@@ -21,6 +22,11 @@ import (
 )
 
 const mountAnnotation = "io.github.lazylayer.cache-mount"
+
+func (s *scene) tableOfMounts() digest.Digest {
+	layers := s.cacheLayers()
+	return layers[slices.IndexFunc(layers, func(l ocispec.Descriptor) bool { return l.Annotations[mountAnnotation] == "table-v1" })].Digest
+}
 
 func TestADamagedMountStartsEmptyAndIsReplaced(t *testing.T) {
 	t.Parallel()
@@ -38,8 +44,7 @@ func TestADamagedMountStartsEmptyAndIsReplaced(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
 			s.inFreshMount(fillMount)
-			layers := s.cacheLayers()
-			blob := layers[slices.IndexFunc(layers, func(l ocispec.Descriptor) bool { return l.Annotations[mountAnnotation] == "table-v1" })].Digest
+			blob := s.tableOfMounts()
 			if c.blob != table {
 				blob = s.storedMounts("cache")[0].Blobs[c.blob]
 			}

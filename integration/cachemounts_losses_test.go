@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -18,7 +17,7 @@ import (
 	"github.com/moby/buildkit/client"
 	"github.com/moby/buildkit/client/llb"
 	gateway "github.com/moby/buildkit/frontend/gateway/client"
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
@@ -176,26 +175,38 @@ func TestAChangeThroughASharedMapIsExported(t *testing.T) {
 	}
 }
 
+var impatientReads = harness.DaemonOptions{Env: []string{"LAZYLAYER_TEST_PATIENCE=1s"}}
+
+// withoutBlob returns a reference to the scene's cache, through a registry that cannot serve one blob.
+func (s *scene) withoutBlob(blob digest.Digest) (ref string) {
+	isBlob := func(r *http.Request) bool {
+		return r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, blob.String())
+	}
+	return s.faultyFront(onlyWhile(isBlob, answerWith(http.StatusServiceUnavailable))) + "/cache"
+}
+
+func TestAFallbackThatIsOutOfReachDoesNotReplaceABranchsMounts(t *testing.T) {
+	s := newScene(t)
+	s.inFreshMount("touch main")
+	branch := harness.CacheFlags(s.ref("branch"), withMounts)
+	s.buildAndStop(s.ours(), s.onBase(mountStep("", "touch branch")), branch...)
+	fallback := harness.ImportFlags(s.withoutBlob(s.tableOfMounts()))
+	build := s.buildAndStop(start(t, impatientReads), s.onBase(mountStep("", "touch more")), append(branch, fallback...)...)
+	requireFinds(t, s.buildAndStop(s.ours(), s.onBase(mountStep("", "true")), branch...), build)
+}
+
 func TestARunnerThatCannotRestoreASoundMountDoesNotReplaceIt(t *testing.T) {
 	t.Parallel()
-	// outage returns the flags for a registry that cannot serve one blob.
-	outage := func(s *scene, blob string) []string {
-		isBlob := func(r *http.Request) bool { return r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, blob) }
-		return harness.CacheFlags(s.faultyFront(onlyWhile(isBlob, answerWith(http.StatusServiceUnavailable)))+"/cache", withMounts)
-	}
-	impatientReads := harness.DaemonOptions{Env: []string{"LAZYLAYER_TEST_PATIENCE=1s"}}
 	for name, runner := range map[string]func(s *scene, stored storedMount) (harness.DaemonOptions, []string){
 		"no room": func(s *scene, _ storedMount) (harness.DaemonOptions, []string) {
 			small := after(`mkdir "$HOME/state"; mount -t tmpfs -o size=60m none "$HOME/state"`)
 			return harness.DaemonOptions{Wrapper: small, Env: lazinessOff.Env}, s.cacheFlags(withMounts)
 		},
 		"no pack": func(s *scene, stored storedMount) (harness.DaemonOptions, []string) {
-			return impatientReads, outage(s, stored.Blobs[1].String())
+			return impatientReads, harness.CacheFlags(s.withoutBlob(stored.Blobs[1]), withMounts)
 		},
 		"no table": func(s *scene, _ storedMount) (harness.DaemonOptions, []string) {
-			layers := s.cacheLayers()
-			table := layers[slices.IndexFunc(layers, func(l ocispec.Descriptor) bool { return l.Annotations[mountAnnotation] == "table-v1" })]
-			return impatientReads, outage(s, table.Digest.String())
+			return impatientReads, harness.CacheFlags(s.withoutBlob(s.tableOfMounts()), withMounts)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

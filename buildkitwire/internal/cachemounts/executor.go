@@ -87,15 +87,15 @@ func (e mountsExecutor) run(ctx context.Context, c container, isRepeat bool) (re
 	_, sessions := compat.RefOf(c.mounts[0])
 	view := sync.OnceValues(func() (inputs.View, error) { return e.manager.viewOf(ctx, c.mounts) })
 	needsView := slices.ContainsFunc(c.mounts, func(m executor.Mount) bool { return isCacheMount(m) && mayCompareTimes(m.Dest) })
+	var listing sync.WaitGroup
 	if needsView && slices.ContainsFunc(e.manager.buildsOf(sessions), (*Build).carriesMounts) {
-		var listing sync.WaitGroup
 		listing.Go(func() { _, _ = view() }) // while the mounts are restored
-		defer listing.Wait()
 	}
 	for {
 		a := &attempt{container: c, sessions: sessions, view: view, isRepeat: isRepeat}
 		recorder, err := e.Executor.Run(context.WithValue(ctx, attemptKey{}, a), c.id, c.mounts[0], c.mounts[1:], c.process, c.started)
 		e.manager.endAttempt(context.WithoutCancel(ctx), a, err)
+		listing.Wait() // it holds the root's snapshot, which the next attempt mounts again
 		blocked, isBlocked := errors.AsType[blockedError](err)
 		stopped, _ := errors.AsType[lazyworker.StoppedError](err)
 		switch {

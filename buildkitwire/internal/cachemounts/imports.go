@@ -78,12 +78,11 @@ func (b *Build) importedCaches() []*importedCache {
 	return slices.Clone(b.imports)
 }
 
-// unreadImport returns the first import whose table of mounts is out of reach, or nil.
+// unreadImport returns the build's first import with mounts, if its table is out of reach. Otherwise it returns nil. A
+// later import is only a fallback, whose mounts must not replace those of the first.
 func (b *Build) unreadImport() *importedCache {
-	for _, imported := range b.importedCaches() {
-		if imported.failure() != nil {
-			return imported
-		}
+	if imports := b.importedCaches(); len(imports) > 0 && imports[0].failure() != nil {
+		return imports[0]
 	}
 	return nil
 }
