@@ -87,7 +87,7 @@ func (p *plainZstd) NeedsConversion(ctx context.Context, store content.Store, de
 	}
 	blob, err := store.ReaderAt(ctx, desc)
 	if err != nil {
-		return true, nil //nolint:nilerr // BuildKit asks again once it has downloaded the blob
+		return true, nil // BuildKit asks again once it has downloaded the blob
 	}
 	defer blob.Close()
 	_, err = index.DescribeAny(blob, desc.Size)
