@@ -71,8 +71,14 @@ var fileCommand = regexp.MustCompile(`(?ms)^(\w+)<<[\w-]{36}\n(.*?)\n[\w-]{36}$`
 func (r actionRunner) script(path string, inputs, state map[string]string) (step actionStep) {
 	command := exec.Command(tool(r.T, "node"), filepath.Join(host.Checkout, path))
 	command.Env = slices.Clone(r.env)
-	for name, declared := range recipe[actionMetadata](r.T, "../action.yml").Inputs {
-		command.Env = append(command.Env, "INPUT_"+strings.ToUpper(name)+"="+cmp.Or(inputs[name], declared.Default))
+	declared := recipe[actionMetadata](r.T, "../action.yml").Inputs
+	for name, input := range declared {
+		command.Env = append(command.Env, "INPUT_"+strings.ToUpper(name)+"="+cmp.Or(inputs[name], input.Default))
+	}
+	for name, value := range inputs { // GitHub's runner also passes the inputs that an action does not declare
+		if _, isDeclared := declared[name]; !isDeclared {
+			command.Env = append(command.Env, "INPUT_"+strings.ToUpper(name)+"="+value)
+		}
 	}
 	for name, value := range state {
 		command.Env = append(command.Env, "STATE_"+name+"="+value)
