@@ -52,7 +52,7 @@ func (m *Manager) treeOf(ctx context.Context, stepMount executor.Mount) (_ *inpu
 	}
 	var mountable bksnapshot.Mountable
 	if isWritable { // ref.Mount would hide the layers behind a bind mount
-		mountable, err = m.Snapshots.Mounts(ctx, ref.ID())
+		mountable, err = m.Snapshots.Mounts(lazyworker.ForListing(ctx), ref.ID())
 	} else {
 		mountable, err = ref.Mount(ctx, true, sessions)
 	}

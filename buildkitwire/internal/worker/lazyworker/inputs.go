@@ -11,6 +11,14 @@ import (
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
+type listingKey struct{}
+
+// ForListing marks a request for a snapshot's mounts that only wants their layers. Preparing those mounts as volatile
+// would remove the kernel's marker while the step's own overlay is being mounted.
+func ForListing(ctx context.Context) context.Context {
+	return context.WithValue(ctx, listingKey{}, true)
+}
+
 // LazyInputs returns how many of a mount's lowest layers to list with list, which asks the FUSE server instead of
 // walking them. names has the layers' snapshots, lowest first. Call release afterwards.
 func (w *Worker) LazyInputs(mounts []mount.Mount, names []string) (count int, list func(context.Context) (*inputs.File, error), release func()) {

@@ -88,7 +88,7 @@ func (s workerSnapshotter) Mounts(ctx context.Context, key string) (bksnapshot.M
 			mounts = writer.withOneDevice(mounts)
 		}
 		// A cache mount is also mounted just to find its directory, which must not disturb a step's overlay.
-		if !compat.IsCacheMount(s.records, key) {
+		if !compat.IsCacheMount(s.records, key) && ctx.Value(listingKey{}) == nil {
 			mounts = asVolatile(mounts)
 		}
 		return mounts, func() {}, nil
