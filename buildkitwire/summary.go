@@ -13,8 +13,8 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/explain"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/timeline"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/report/explain"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/report/timeline"
 	"github.com/lazylayer/lazylayer/internal/account"
 )
 

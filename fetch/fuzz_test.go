@@ -9,7 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/lazylayer/lazylayer/internal/waves"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 // FuzzHints fuzzes the parsers of two untrusted inputs: an access profile and a pack's records.
@@ -19,7 +19,7 @@ func FuzzHints(f *testing.F) {
 	require.NoError(f, os.WriteFile(path, make([]byte, 100), 0o600))
 	f.Fuzz(func(t *testing.T, profile string, records []byte) {
 		const chunks = 40
-		if waveOf, err := waves.Decode(profile, chunks); err == nil {
+		if waveOf, err := profiles.Decode(profile, chunks); err == nil {
 			require.Len(t, waveOf, chunks)
 		}
 		require.NoError(t, os.WriteFile(path+recordsSuffix, records, 0o600))

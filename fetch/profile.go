@@ -6,7 +6,7 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/lazylayer/lazylayer/internal/waves"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 // Profile is an access profile: it says which chunks of a blob were read, and roughly when. It is text, and
@@ -24,11 +24,11 @@ func Record(readers []*Reader) []Profile {
 		firstReads[i] = r.likelyFirstReads()
 		r.mu.Unlock()
 	}
-	profiles := make([]Profile, len(readers))
+	encoded := make([]Profile, len(readers))
 	for i, waveOf := range wavesOf(firstReads) {
-		profiles[i] = Profile(waves.Encode(waveOf))
+		encoded[i] = Profile(profiles.Encode(waveOf))
 	}
-	return profiles
+	return encoded
 }
 
 // wavesOf converts read times to wave numbers. It ranks the chunks of all blobs together.
@@ -41,7 +41,7 @@ func wavesOf(reads [][]uint32) [][]byte {
 		for chunk, time := range reads[i] {
 			if time != 0 {
 				rank, _ := slices.BinarySearch(times, time)
-				all[i][chunk] = byte(1 + rank*waves.Last/len(times))
+				all[i][chunk] = byte(1 + rank*profiles.Last/len(times))
 			}
 		}
 	}
@@ -67,9 +67,9 @@ func ReadsSince(readers []*Reader, start Moment) [][]byte {
 			case r.lastRead[chunk] >= uint32(start):
 				reads[i][chunk] = max(first, uint32(start))
 			case first != 0:
-				hidden[i][chunk] = waves.ReadBefore
+				hidden[i][chunk] = profiles.ReadBefore
 			case r.warmed[chunk]:
-				hidden[i][chunk] = waves.Warmed
+				hidden[i][chunk] = profiles.Warmed
 			}
 		}
 		r.mu.Unlock()
@@ -108,15 +108,15 @@ type plannedRun struct {
 // Replay starts fetching the chunks in each Reader's profile, earliest reads first, and returns at once. Actual
 // reads take priority over these requests. For each Reader, Replay returns the reason why its profile was
 // ignored, or nil.
-func Replay(readers []*Reader, profiles []Profile) []error {
+func Replay(readers []*Reader, encoded []Profile) []error {
 	var plan []plannedRun
 	errs := make([]error, len(readers))
 	for i, r := range readers {
-		if profiles[i] == "" {
+		if encoded[i] == "" {
 			continue
 		}
 		var waveOf []byte
-		if waveOf, errs[i] = waves.Decode(string(profiles[i]), r.layout.Len()); errs[i] == nil {
+		if waveOf, errs[i] = profiles.Decode(string(encoded[i]), r.layout.Len()); errs[i] == nil {
 			plan = append(plan, r.plan(waveOf)...)
 		}
 	}
@@ -166,7 +166,7 @@ func (r *Reader) Waves() []byte {
 func (r *Reader) Expect(i int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.planned[i] = cmp.Or(r.planned[i], waves.Last)
+	r.planned[i] = cmp.Or(r.planned[i], profiles.Last)
 }
 
 // WarmChunk is like ReadChunk, for a read that only fills a higher cache such as the kernel's page cache. That

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/lazylayer/lazylayer/internal/waves"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 // witnessEvery makes the warmer skip about one chunk in this many, so that the step reads it through FUSE. The
@@ -58,7 +58,7 @@ func (t *Tree) expected(layer int, source *Layer) (files []Expected) {
 	}
 	waveOf := source.Chunks().Waves()
 	if t.isComposed {
-		waveOf = bytes.ReplaceAll(waveOf, []byte{waves.Guessed}, []byte{0})
+		waveOf = bytes.ReplaceAll(waveOf, []byte{profiles.Guessed}, []byte{0})
 	}
 	if !slices.ContainsFunc(waveOf, func(wave byte) bool { return wave != 0 }) {
 		return nil

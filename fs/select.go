@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/fetch"
-	"github.com/lazylayer/lazylayer/internal/waves"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 // Selected is a file in a tree stacked on its parents. Its Name is an absolute path.
@@ -107,11 +107,11 @@ func FetchAll(files []Selected) {
 			wanted[places[source]-1][i] = 1
 		}
 	}
-	profiles := make([]fetch.Profile, len(readers))
-	for i := range profiles {
-		profiles[i] = fetch.Profile(waves.Encode(wanted[i]))
+	encoded := make([]fetch.Profile, len(readers))
+	for i := range encoded {
+		encoded[i] = fetch.Profile(profiles.Encode(wanted[i]))
 	}
-	fetch.Replay(readers, profiles)
+	fetch.Replay(readers, encoded)
 	slices.SortStableFunc(files, func(a, b Selected) int {
 		if order := cmp.Compare(places[a.content.layer], places[b.content.layer]); order != 0 || places[a.content.layer] == 0 {
 			return order

@@ -18,10 +18,10 @@ const module = "github.com/lazylayer/lazylayer/"
 // tiers lists every package, lowest first. A package may import only those in tiers before its own.
 // docs/architecture.md has the same order.
 var tiers = [][]string{
-	{"index", "internal/ranges", "internal/waves", "internal/util/disk", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/compat", "internal/contentsource", "internal/steplist", "internal/inputs"},
+	{"index", "internal/ranges", "internal/profiles", "internal/util/disk", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/compat", "internal/contentsource", "internal/steplist", "internal/inputs"},
 	{"fetch"},
 	{"fs", "internal/layer", "internal/connect", "internal/oci/manifests"},
-	{"internal/cachemount"},
+	{"internal/storedmount"},
 	{"internal/oci/chunked", "internal/account", "internal/mountd/protocol", "internal/history", "internal/history/relay"},
 	{"internal/origin", "internal/mountd/client", "internal/mountd/server", "internal/tools/status"},
 	{"internal/oci/stores"},
@@ -30,7 +30,7 @@ var tiers = [][]string{
 	{"internal/prefetch", "internal/tools/doctor"},
 	{"internal/snapshot/proxyplugin"},
 	inWire("buildkitd", "builds", "worker/localcopy", "worker/unpack", "worker/journal"),
-	inWire("compress", "explain", "timeline"),
+	inWire("compress", "report/explain", "report/timeline"),
 	inWire("outputs", "worker/lazyworker"),
 	inWire("cachemounts"),
 	inWire("caches", "caches/azure"),
@@ -42,8 +42,8 @@ var tiers = [][]string{
 
 // onlyImports restricts some packages further, to an explicit list of imports.
 var onlyImports = map[string][]string{
-	"fs":                              {"index", "fetch", "internal/waves"},
-	"fetch":                           {"internal/ranges", "internal/waves"},
+	"fs":                              {"index", "fetch", "internal/profiles"},
+	"fetch":                           {"internal/ranges", "internal/profiles"},
 	"internal/layer":                  {"index", "fetch", "internal/ranges"},
 	"buildkitwire/internal/buildkitd": {"internal/compat", "internal/util/pemfiles"},
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
-	"github.com/lazylayer/lazylayer/internal/waves"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 const profileAnnotation = "io.github.lazylayer.profile"
@@ -59,11 +59,11 @@ func TestProfileIsExportedAndPrefetched(t *testing.T) {
 	s.buildAndStop(s.ours(), s.dockerfile(readEnd), harness.CacheFlags(front+"/cache", chunked)...)
 	require.Less(t, asked.Load(), int64(3<<20))
 	prefetched := func(step string) (chunks int) {
-		profile := waves.ForStep(s.bigLayer().Annotations[profileAnnotation], waves.CommandOf([]string{strings.TrimPrefix(step, "RUN ")}))
+		profile := profiles.ForStep(s.bigLayer().Annotations[profileAnnotation], profiles.CommandOf([]string{strings.TrimPrefix(step, "RUN ")}))
 		if profile == "" {
 			return 0
 		}
-		return len(bytes.ReplaceAll(must(waves.Decode(profile, len(s.indexOf(profiled).Chunks)))(t), []byte{0}, nil))
+		return len(bytes.ReplaceAll(must(profiles.Decode(profile, len(s.indexOf(profiled).Chunks)))(t), []byte{0}, nil))
 	}
 	require.InDelta(t, 17, prefetched(readMiddle), 2)
 	require.InDelta(t, 3, prefetched(readEnd), 1)

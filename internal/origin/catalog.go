@@ -27,8 +27,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 	"github.com/lazylayer/lazylayer/internal/ranges"
-	"github.com/lazylayer/lazylayer/internal/waves"
 )
 
 const maxBlobs = 1 << 16
@@ -175,7 +175,7 @@ func (c *Catalog) Add(desc ocispec.Descriptor) (described Description, ok bool) 
 	c.update(desc.Digest, func(e *entry) {
 		if old := e.description; old.Index.TOCDigest == described.Index.TOCDigest {
 			described.Index.TailSize = cmp.Or(described.Index.TailSize, old.Index.TailSize)
-			described.Profile = fetch.Profile(waves.Merge(string(old.Profile), string(described.Profile)))
+			described.Profile = fetch.Profile(profiles.Merge(string(old.Profile), string(described.Profile)))
 			if described.PodmanAnnotations == nil {
 				described.PodmanAnnotations = old.PodmanAnnotations
 			}

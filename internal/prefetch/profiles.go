@@ -12,7 +12,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
 	"github.com/lazylayer/lazylayer/internal/origin"
-	"github.com/lazylayer/lazylayer/internal/waves"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 // WithProfiles returns a copy of a chain in which each layer has the access profile of all steps together. It
@@ -46,15 +46,15 @@ type Run struct {
 	HasProfile bool
 
 	profiler *Profiler
-	command  waves.Command
+	command  profiles.Command
 	chain    layer.Chain
 	start    fetch.Moment
 }
 
 // Begin starts prefetching for a step: what similar steps have read, and the files at the given paths.
-func (p *Profiler) Begin(ctx context.Context, command waves.Command, chain layer.Chain, paths []string) (run Run, err error) {
+func (p *Profiler) Begin(ctx context.Context, command profiles.Command, chain layer.Chain, paths []string) (run Run, err error) {
 	run = Run{profiler: p, command: command, chain: chain}
-	chain, run.HasProfile = withProfiles(p.Catalog, chain, func(profile string) string { return waves.ForStep(profile, command) })
+	chain, run.HasProfile = withProfiles(p.Catalog, chain, func(profile string) string { return profiles.ForStep(profile, command) })
 	run.start, err = p.Server.Prefetch(ctx, chain, paths)
 	return run, err
 }
@@ -71,7 +71,7 @@ func (r Run) Succeeded() {
 			logrus.Warnf("a step's reads are left out of the access profiles: %v", err)
 		}
 		for blob, chunks := range seen {
-			p.Catalog.ChangeProfile(blob, func(known string) string { return waves.Learn(known, r.command, chunks, time.Now()) })
+			p.Catalog.ChangeProfile(blob, func(known string) string { return profiles.Learn(known, r.command, chunks, time.Now()) })
 		}
 	}()
 }

@@ -17,8 +17,8 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -33,7 +33,7 @@ type Build struct {
 	// refusesMounts is set if one of the build's imports turns cache mounts off.
 	refusesMounts bool
 	costsBefore   map[digest.Digest]layer.Cost
-	saves         syncmap.Map[saveKey, func() (cachemount.Saved, error)]
+	saves         syncmap.Map[saveKey, func() (storedmount.Saved, error)]
 	// saving lets only one mount be saved at a time. One save already uses every core, and each save holds a tree and
 	// buffers in memory.
 	saving sync.Mutex
@@ -103,7 +103,7 @@ func (b *Build) End() {
 func (b *Build) CopyFromClient(ctx context.Context) {
 	for _, m := range b.openedMounts() {
 		if s, _ := stateOf(m.record); s.Below != nil && b.manager.Catalog.IsOnlyOnClients(s.Below.Listing.Digest) {
-			m.completeIfFree(ctx, false, func(stored cachemount.Stored) error { return b.manager.Lazy.CheckRoomFor(ctx, stored) })
+			m.completeIfFree(ctx, false, func(stored storedmount.Stored) error { return b.manager.Lazy.CheckRoomFor(ctx, stored) })
 		}
 	}
 }
@@ -123,7 +123,7 @@ func (b *Build) openedMounts() []*mount {
 func (b *Build) hasOpened(m *mount) bool { return slices.Contains(b.openedMounts(), m) }
 
 // noteFailure keeps the build from restoring any stored mount that contains one of the given blobs.
-func (b *Build) noteFailure(cause error, blobs ...cachemount.Blob) {
+func (b *Build) noteFailure(cause error, blobs ...storedmount.Blob) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, blob := range blobs {
@@ -132,7 +132,7 @@ func (b *Build) noteFailure(cause error, blobs ...cachemount.Blob) {
 }
 
 // failureOf returns why the build could not use a stored mount, or nil.
-func (b *Build) failureOf(stored cachemount.Stored) error {
+func (b *Build) failureOf(stored storedmount.Stored) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, blob := range stored.Blobs() {
@@ -144,7 +144,7 @@ func (b *Build) failureOf(stored cachemount.Stored) error {
 }
 
 // mayUse is false for a stored mount that is damaged, or that --no-cache has retired.
-func (b *Build) mayUse(stored cachemount.Stored) bool {
+func (b *Build) mayUse(stored storedmount.Stored) bool {
 	cause := b.failureOf(stored)
 	b.mu.Lock()
 	defer b.mu.Unlock()

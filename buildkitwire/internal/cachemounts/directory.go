@@ -15,10 +15,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 // errHasSource is the error for a mount with from=. Stock resets such a mount whenever its source changes, and
@@ -26,7 +26,7 @@ import (
 var errHasSource = errors.New("it starts from another stage or image")
 
 // nameIn returns the name by which other daemons know the mount.
-func (m *mount) nameIn(ctx context.Context, sessions session.Group) (name cachemount.Name, err error) {
+func (m *mount) nameIn(ctx context.Context, sessions session.Group) (name storedmount.Name, err error) {
 	if known := m.name.Load(); known != nil {
 		return *known, nil
 	}
@@ -46,7 +46,7 @@ func (m *mount) nameIn(ctx context.Context, sessions session.Group) (name cachem
 
 // startOf inspects the parent record that the mount starts from. If the mount has a uid, a gid or a mode, the parent
 // holds exactly one empty directory.
-func (m *mount) startOf(ctx context.Context, parent string, sessions session.Group) (start cachemount.Start, err error) {
+func (m *mount) startOf(ctx context.Context, parent string, sessions session.Group) (start storedmount.Start, err error) {
 	ref, err := m.manager.Records.Get(ctx, parent, nil)
 	if err != nil {
 		return start, err
@@ -59,7 +59,7 @@ func (m *mount) startOf(ctx context.Context, parent string, sessions session.Gro
 	return start, err
 }
 
-func startIn(root string) (start cachemount.Start, err error) {
+func startIn(root string) (start storedmount.Start, err error) {
 	names, err := firstNames(root)
 	var stat unix.Stat_t
 	if err != nil || len(names) != 1 || unix.Lstat(filepath.Join(root, names[0]), &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFDIR {
@@ -68,7 +68,7 @@ func startIn(root string) (start cachemount.Start, err error) {
 	if inside, err := firstNames(filepath.Join(root, names[0])); err != nil || len(inside) > 0 {
 		return start, errors.Join(errHasSource, err)
 	}
-	return cachemount.Start{Directory: names[0], Mode: stat.Mode & 0o7777, UID: stat.Uid, GID: stat.Gid}, nil
+	return storedmount.Start{Directory: names[0], Mode: stat.Mode & 0o7777, UID: stat.Uid, GID: stat.Gid}, nil
 }
 
 // firstNames returns at most two names from dir. It does not update the directory's access time, because that time is
@@ -114,21 +114,21 @@ func (d directory) isEmpty() bool {
 }
 
 // scan lists all that a step would find in the mount. It also returns the tree below the directory, if there is one.
-func (d directory) scan(ctx context.Context, name cachemount.Name, from *seed) (root, lower *cachemount.File, err error) {
+func (d directory) scan(ctx context.Context, name storedmount.Name, from *seed) (root, lower *storedmount.File, err error) {
 	lower = name.Blank()
 	if from != nil {
 		if lower, err = from.Tree(from.listing); err != nil {
 			return nil, nil, err
 		}
 	} else if !d.isUpper {
-		root, err = cachemount.Scan(ctx, d.path)
+		root, err = storedmount.Scan(ctx, d.path)
 		return root, nil, err
 	}
-	root, err = cachemount.ScanOverlay(ctx, d.path, lazyworker.OverlayXattrPrefix(), lower)
+	root, err = storedmount.ScanOverlay(ctx, d.path, lazyworker.OverlayXattrPrefix(), lower)
 	return root, lower, err
 }
 
-func (m *mount) scan(ctx context.Context, name cachemount.Name) (root, lower *cachemount.File, err error) {
+func (m *mount) scan(ctx context.Context, name storedmount.Name) (root, lower *storedmount.File, err error) {
 	dir, err := m.directory(ctx)
 	if err != nil {
 		return nil, nil, err
@@ -151,7 +151,7 @@ func (m *mount) discard(ctx context.Context) error {
 		return err
 	}
 	// overlayfs leaves its own attributes on the root. If they were exported, no later build could mount the files lazily.
-	return errors.Join(m.saveState(state{}), lazyworker.EmptyDirectory(dir.path), cachemount.RemoveXattrs(dir.path), compat.ForgetSize(m.record))
+	return errors.Join(m.saveState(state{}), lazyworker.EmptyDirectory(dir.path), storedmount.RemoveXattrs(dir.path), compat.ForgetSize(m.record))
 }
 
 // empty resets the mount to the contents that a new mount has in stock.
@@ -165,7 +165,7 @@ func (m *mount) empty(ctx context.Context) error {
 	if err := errors.Join(nameErr, dirErr, m.discard(ctx)); err != nil {
 		return err
 	}
-	if _, err := cachemount.Extract(ctx, name.Blank(), dir.path, nil, nil); err != nil {
+	if _, err := storedmount.Extract(ctx, name.Blank(), dir.path, nil, nil); err != nil {
 		return err
 	}
 	return m.clearState()

@@ -17,8 +17,8 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 // maxUnwanted is how long builds keep re-exporting a mount that none of their steps uses.
@@ -43,7 +43,7 @@ type Export struct {
 
 // exported is a mount that this build has just saved, or that it passes on unchanged from an import.
 type exported struct {
-	cachemount.Saved
+	storedmount.Saved
 	passedOnFrom string
 }
 
@@ -64,20 +64,20 @@ func (m *Manager) Export(ctx context.Context, options *ExportOptions) *Export {
 	slices.SortFunc(e.mounts, func(a, b exported) int {
 		return cmp.Or(strings.Compare(a.ID, b.ID), strings.Compare(a.String(), b.String()))
 	})
-	var all []cachemount.Stored
+	var all []storedmount.Stored
 	for _, mount := range e.mounts {
 		all = append(all, mount.Stored)
 		for _, blob := range mount.Blobs() {
-			e.add(cachemount.BlobKey(blob.Digest), blob, mount.New[blob.Digest])
+			e.add(storedmount.BlobKey(blob.Digest), blob, mount.New[blob.Digest])
 		}
 	}
-	table, stored, err := cachemount.NewTable(all)
+	table, stored, err := storedmount.NewTable(all)
 	if err != nil {
 		e.Failed(ctx, err)
 		return &Export{}
 	}
-	e.add(cachemount.TableKey, table, bytes.NewReader(stored))
-	e.Records[len(e.Records)-1].Annotations[manifests.CacheMountAnnotation] = cachemount.TableRole
+	e.add(storedmount.TableKey, table, bytes.NewReader(stored))
+	e.Records[len(e.Records)-1].Annotations[manifests.CacheMountAnnotation] = storedmount.TableRole
 	return e
 }
 
@@ -85,19 +85,19 @@ func (m *Manager) Export(ctx context.Context, options *ExportOptions) *Export {
 func (b *Build) passOnUnread(ctx context.Context, from *importedCache) *Export {
 	warn(ctx, []*Build{b}, "the cache mounts in "+from.name+" are passed on, and this build's are not exported", from.failure())
 	e := &Export{build: b}
-	e.add(cachemount.TableKey, cachemount.BlobOf(from.table), nil)
-	e.Records[0].Annotations[manifests.CacheMountAnnotation] = cachemount.TableRole
+	e.add(storedmount.TableKey, storedmount.BlobOf(from.table), nil)
+	e.Records[0].Annotations[manifests.CacheMountAnnotation] = storedmount.TableRole
 	for blob := range from.Blobs() {
-		if desc, location, ok := from.Find(ctx, cachemount.BlobKey(blob)); ok {
+		if desc, location, ok := from.Find(ctx, storedmount.BlobKey(blob)); ok {
 			b.register(desc, location)
-			e.add(cachemount.BlobKey(blob), cachemount.BlobOf(desc), nil)
+			e.add(storedmount.BlobKey(blob), storedmount.BlobOf(desc), nil)
 		}
 	}
 	return e
 }
 
 // add adds a record for a blob. made is the blob's content, or nil if the blob was imported.
-func (e *Export) add(key digest.Digest, blob cachemount.Blob, made io.ReaderAt) {
+func (e *Export) add(key digest.Digest, blob storedmount.Blob, made io.ReaderAt) {
 	if slices.ContainsFunc(e.Records, func(r Record) bool { return r.Key == key }) {
 		return
 	}
@@ -112,7 +112,7 @@ func (e *Export) add(key digest.Digest, blob cachemount.Blob, made io.ReaderAt) 
 // madeBlob is the content provider for a blob that this build has made.
 type madeBlob struct {
 	data io.ReaderAt
-	blob cachemount.Blob
+	blob storedmount.Blob
 }
 
 func (b madeBlob) Info(context.Context, digest.Digest) (content.Info, error) {
@@ -134,7 +134,7 @@ func (madeReader) IsMadeHere() bool { return true }
 // build's imports.
 func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []exported) {
 	targets, today := b.manager.targetsOf(b), time.Now().UTC().Truncate(24*time.Hour)
-	imported := map[cachemount.Name]candidate{}
+	imported := map[storedmount.Name]candidate{}
 	for _, c := range b.candidates(ctx) {
 		c.Targets = union(c.Targets, targets[c.ID])
 		isExpired := targets[c.ID] == nil && today.Sub(c.Wanted) > maxUnwanted
@@ -150,7 +150,7 @@ func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []expo
 
 	var mu sync.Mutex
 	var saves sync.WaitGroup
-	settled := map[cachemount.Name]bool{}
+	settled := map[storedmount.Name]bool{}
 	for name, m := range local {
 		saves.Go(func() {
 			saved, err := b.save(ctx, m, name, imported[name].Stored, options)
@@ -161,7 +161,7 @@ func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []expo
 			defer mu.Unlock()
 			// If the mount has outgrown its size limit, drop the imported copy too. Otherwise later builds would
 			// always start from that copy, and the mount would never start over from empty.
-			if settled[name] = err == nil || errors.Is(err, cachemount.ErrTooLarge); err == nil && saved.Files > len(name.Blank().Children) {
+			if settled[name] = err == nil || errors.Is(err, storedmount.ErrTooLarge); err == nil && saved.Files > len(name.Blank().Children) {
 				all = append(all, exported{Saved: saved})
 			}
 		})
@@ -169,7 +169,7 @@ func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []expo
 	saves.Wait()
 	for name, c := range imported {
 		if !settled[name] {
-			all = append(all, exported{cachemount.Saved{Stored: c.Stored}, c.cache.name})
+			all = append(all, exported{storedmount.Saved{Stored: c.Stored}, c.cache.name})
 		}
 	}
 	for i := range all {
@@ -187,12 +187,12 @@ func (b *Build) fitting(ctx context.Context, all []exported, maxSize int64) (fit
 	})
 	room := maxSize
 	for _, mount := range all {
-		if mount.Size <= room && len(fitting) < cachemount.MaxMounts {
+		if mount.Size <= room && len(fitting) < storedmount.MaxMounts {
 			fitting, room = append(fitting, mount), room-mount.Size
 			continue
 		}
 		warn(ctx, []*Build{b}, "cache mount "+mount.String()+" is not exported", fmt.Errorf(
-			"with those that were used since, it is past %s=%s, or past %d mounts", maxSizeAttribute, size(maxSize), cachemount.MaxMounts))
+			"with those that were used since, it is past %s=%s, or past %d mounts", maxSizeAttribute, size(maxSize), storedmount.MaxMounts))
 	}
 	return fitting
 }

@@ -7,7 +7,7 @@ import (
 	"context"
 	"slices"
 
-	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 // hashing is a background task that runs without the mount's lock. It must be stopped before a step can write to the
@@ -15,7 +15,7 @@ import (
 type hashing struct {
 	stop   context.CancelFunc
 	done   chan struct{}
-	hashes cachemount.Hashes
+	hashes storedmount.Hashes
 }
 
 // startHashing starts hashing the mount's touched files. It does so only if the mount has been stored before and one
@@ -39,13 +39,13 @@ func (m *mount) startHashing(users []*Build) {
 			return
 		}
 		if root, _, err := dir.scan(ctx, *name, below); err == nil { // the export reports any error
-			h.hashes = cachemount.HashTouched(ctx, root, known, h.hashes)
+			h.hashes = storedmount.HashTouched(ctx, root, known, h.hashes)
 		}
 	}()
 }
 
 // stopHashing returns what has been hashed so far.
-func (m *mount) stopHashing() cachemount.Hashes {
+func (m *mount) stopHashing() storedmount.Hashes {
 	if m.hashing == nil {
 		return nil
 	}

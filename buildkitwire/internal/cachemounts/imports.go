@@ -13,10 +13,10 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 // Cache is an imported cache, or one scope of an imported cache.
@@ -42,20 +42,20 @@ type importedCache struct {
 
 	mu        sync.Mutex
 	isFetched bool
-	stored    []cachemount.Stored
+	stored    []storedmount.Stored
 	// outage is why the table could not be fetched, unless it is damaged.
 	outage error
 }
 
 // mounts waits for the cache's table of mounts. It returns no mounts if the table cannot be fetched.
-func (c *importedCache) mounts() []cachemount.Stored {
+func (c *importedCache) mounts() []storedmount.Stored {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.isFetched {
 		return c.stored
 	}
 	b := c.build
-	stored, err := cachemount.FetchTable(b.ctx, cachemount.BlobOf(c.table), b.manager.Catalog.Source)
+	stored, err := storedmount.FetchTable(b.ctx, storedmount.BlobOf(c.table), b.manager.Catalog.Source)
 	b.manager.Table.InCacheMount(c.table.Digest, c.table.Size, layer.Unused, "the table of cache mounts")
 	c.isFetched, c.stored = true, stored
 	if err != nil {
@@ -89,7 +89,7 @@ func (b *Build) unreadImport() *importedCache {
 
 // Import starts to fetch a cache's table of mounts, if it has one.
 func (m *Manager) Import(ctx context.Context, users []*builds.Build, cache Cache) {
-	table, location, ok := cache.Find(ctx, cachemount.TableKey)
+	table, location, ok := cache.Find(ctx, storedmount.TableKey)
 	options, err := parseImport(cache.Attributes)
 	if !ok || err != nil || !options.isOn { // Begin has reported the error
 		return
@@ -139,7 +139,7 @@ func (b *Build) register(blob ocispec.Descriptor, location origin.Location) {
 
 // candidate is a stored mount in one imported cache, from which a new mount could start.
 type candidate struct {
-	cachemount.Stored
+	storedmount.Stored
 	cache *importedCache
 }
 
@@ -191,7 +191,7 @@ func (c candidate) register(ctx context.Context) error {
 		descriptors = append(descriptors, chunked.Announce(pack.Descriptor(), chunked.Annotations(pack.Layer().Index)))
 	}
 	for _, desc := range descriptors {
-		_, location, ok := c.cache.Find(ctx, cachemount.BlobKey(desc.Digest))
+		_, location, ok := c.cache.Find(ctx, storedmount.BlobKey(desc.Digest))
 		if !ok {
 			return fmt.Errorf("the cache lacks blob %s", desc.Digest)
 		}
@@ -201,7 +201,7 @@ func (c candidate) register(ctx context.Context) error {
 }
 
 func (c candidate) has(blob digest.Digest) bool {
-	return slices.ContainsFunc(c.Blobs(), func(own cachemount.Blob) bool { return own.Digest == blob })
+	return slices.ContainsFunc(c.Blobs(), func(own storedmount.Blob) bool { return own.Digest == blob })
 }
 
 func (c candidate) whyNotLazy() error {

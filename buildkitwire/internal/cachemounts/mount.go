@@ -11,10 +11,10 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 // mount tracks one of BuildKit's cache mount records.
@@ -25,7 +25,7 @@ type mount struct {
 	manager *Manager
 	record  cache.RefMetadata
 	isNew   atomic.Bool // set until the mount is filled, or no stored copy is found
-	name    atomic.Pointer[cachemount.Name]
+	name    atomic.Pointer[storedmount.Name]
 	resets  atomic.Int64 // how often the mount has been emptied
 	// suspicion is set if a step has written to the mount after a failed read.
 	suspicion atomic.Pointer[layer.Error]
@@ -39,7 +39,7 @@ type mount struct {
 	unused         chan struct{} // closed when steps gets to zero
 	seed           *seed
 	overlay        *lazyworker.Overlay
-	known          cachemount.Known
+	known          storedmount.Known
 	hashing        *hashing
 	since          time.Time // when its files were last extracted or stored
 	ages           ages
@@ -104,7 +104,7 @@ func (m *mount) label() string {
 	if name := m.name.Load(); name != nil {
 		return name.String()
 	}
-	return cachemount.Name{ID: m.id()}.String()
+	return storedmount.Name{ID: m.id()}.String()
 }
 
 func (m *mount) id() string {

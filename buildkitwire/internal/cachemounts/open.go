@@ -13,7 +13,7 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/bklog"
 
-	"github.com/lazylayer/lazylayer/internal/cachemount"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 // openedMount is one step's hold on a mount.
@@ -127,7 +127,7 @@ func (m *mount) forgetUnreliableStamps(ctx context.Context) {
 	if len(m.known) == 0 && m.hashing == nil {
 		return
 	}
-	if dir, err := m.directory(ctx); err != nil || !cachemount.ShowsAllWrites(dir.path) {
+	if dir, err := m.directory(ctx); err != nil || !storedmount.ShowsAllWrites(dir.path) {
 		m.known, m.hashing = nil, nil
 	}
 }

@@ -13,8 +13,8 @@ import (
 	"github.com/moby/buildkit/util/progress"
 
 	"github.com/lazylayer/lazylayer/internal/account"
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 // These are the ways in which a build can get a mount, in addition to the states that layers have.
@@ -25,13 +25,13 @@ const (
 
 type report struct {
 	account.CacheMount
-	name cachemount.Name
+	name storedmount.Name
 	// read lists the blobs whose download cost is attributed to the mount.
-	read []cachemount.Blob
+	read []storedmount.Blob
 }
 
 // change calls edit on the build's report for a mount, while holding the build's lock.
-func (b *Build) change(name cachemount.Name, edit func(*report)) {
+func (b *Build) change(name storedmount.Name, edit func(*report)) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	i := slices.IndexFunc(b.reports, func(r *report) bool { return r.name == name })
@@ -41,7 +41,7 @@ func (b *Build) change(name cachemount.Name, edit func(*report)) {
 	edit(b.reports[i])
 }
 
-func (r *report) reads(stored cachemount.Stored) {
+func (r *report) reads(stored storedmount.Stored) {
 	for _, blob := range stored.Blobs() {
 		if !slices.Contains(r.read, blob) {
 			r.read = append(r.read, blob)
@@ -50,7 +50,7 @@ func (r *report) reads(stored cachemount.Stored) {
 }
 
 // hasStarted reports whether the build itself has just started a mount from that listing.
-func (b *Build) hasStarted(listing cachemount.Blob) bool {
+func (b *Build) hasStarted(listing storedmount.Blob) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return slices.ContainsFunc(b.reports, func(r *report) bool { return r.Way == layer.Lazy && slices.Contains(r.read, listing) })
@@ -63,20 +63,20 @@ func tell(ctx context.Context, line string) {
 	show(ctx, line)
 }
 
-func reportAsNotExported(ctx context.Context, name cachemount.Name, why error) {
+func reportAsNotExported(ctx context.Context, name storedmount.Name, why error) {
 	tell(ctx, fmt.Sprintf("cache mount %s does not travel with the cache: %.400s", name, why))
 }
 
 func size(bytes int64) string { return units.HumanSizeWithPrecision(float64(bytes), 3) }
 
-func usage(stored cachemount.Stored) string {
+func usage(stored storedmount.Stored) string {
 	if stored.Files == 1 {
 		return size(stored.Size) + " in 1 file"
 	}
 	return fmt.Sprintf("%s in %d files", size(stored.Size), stored.Files)
 }
 
-func (m *Manager) noteWay(stored cachemount.Stored, way layer.State) {
+func (m *Manager) noteWay(stored storedmount.Stored, way layer.State) {
 	for _, blob := range stored.Blobs() {
 		m.Table.InCacheMount(blob.Digest, blob.Size, way, "part of cache mount "+stored.String())
 	}
@@ -168,7 +168,7 @@ func (b *Build) Summary() (mounts []account.CacheMount, warnings []string) {
 }
 
 // fetchedFor returns the number of bytes fetched for one mount so far, as Summary would report it.
-func (b *Build) fetchedFor(name cachemount.Name) (bytes int64) {
+func (b *Build) fetchedFor(name storedmount.Name) (bytes int64) {
 	costs := b.manager.Table.Costs()
 	b.change(name, func(r *report) {
 		for _, blob := range r.read {

@@ -12,8 +12,8 @@ import (
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/opencontainers/go-digest"
 
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 	"github.com/lazylayer/lazylayer/internal/util/scratch"
 )
 
@@ -35,8 +35,8 @@ func (m *mount) lastUsed() time.Time { return compat.LastUsed(m.record) }
 
 // mountsToSave returns the wanted mounts that the build's own steps have opened, one for each name. With
 // sharing=private, several mounts can have the same name. The most recently used is then preferred.
-func (b *Build) mountsToSave(ctx context.Context, isWanted func(id string) bool) map[cachemount.Name]*mount {
-	byName := map[cachemount.Name]*mount{}
+func (b *Build) mountsToSave(ctx context.Context, isWanted func(id string) bool) map[storedmount.Name]*mount {
+	byName := map[storedmount.Name]*mount{}
 	for _, m := range b.openedMounts() {
 		if m.id() == "" || !isWanted(m.id()) { // --no-cache takes the ID from a mount
 			continue
@@ -52,17 +52,17 @@ func (b *Build) mountsToSave(ctx context.Context, isWanted func(id string) bool)
 }
 
 // save stores a mount. earlier is the mount's imported copy, or the zero value if no import has the mount.
-func (b *Build) save(ctx context.Context, m *mount, name cachemount.Name, earlier cachemount.Stored, options *ExportOptions) (cachemount.Saved, error) {
+func (b *Build) save(ctx context.Context, m *mount, name storedmount.Name, earlier storedmount.Stored, options *ExportOptions) (storedmount.Saved, error) {
 	key := saveKey{m, earlier.Listing.Digest, options.maxSize, options.trim.match(name.ID)}
-	once, _ := b.saves.LoadOrStore(key, sync.OnceValues(func() (cachemount.Saved, error) {
+	once, _ := b.saves.LoadOrStore(key, sync.OnceValues(func() (storedmount.Saved, error) {
 		if err := m.awaitSteps(ctx, name); err != nil {
-			return cachemount.Saved{}, err
+			return storedmount.Saved{}, err
 		}
 		defer m.endTurn()
 		b.saving.Lock()
 		defer b.saving.Unlock()
-		saved, err := b.saveInTurn(ctx, m, name, earlier, cachemount.SaveOptions{MaxSize: key.maxSize, MayTrim: key.mayTrim})
-		if errors.Is(err, cachemount.ErrTooLarge) {
+		saved, err := b.saveInTurn(ctx, m, name, earlier, storedmount.SaveOptions{MaxSize: key.maxSize, MayTrim: key.mayTrim})
+		if errors.Is(err, storedmount.ErrTooLarge) {
 			err = fmt.Errorf("%w of %s, so the next fresh builder starts it empty; see %s and %s", err, size(key.maxSize), maxSizeAttribute, trimAttribute)
 		}
 		return saved, err
@@ -72,7 +72,7 @@ func (b *Build) save(ctx context.Context, m *mount, name cachemount.Name, earlie
 
 // awaitSteps waits until no step is using the mount, and locks it. Saving a mount while a step writes to it could
 // store a partly written file.
-func (m *mount) awaitSteps(ctx context.Context, name cachemount.Name) error {
+func (m *mount) awaitSteps(ctx context.Context, name storedmount.Name) error {
 	if m.tryAlone() {
 		return nil
 	}
@@ -82,7 +82,7 @@ func (m *mount) awaitSteps(ctx context.Context, name cachemount.Name) error {
 	return m.takeTurnAlone(ctx)
 }
 
-func (b *Build) saveInTurn(ctx context.Context, m *mount, name cachemount.Name, earlier cachemount.Stored, options cachemount.SaveOptions) (saved cachemount.Saved, err error) {
+func (b *Build) saveInTurn(ctx context.Context, m *mount, name storedmount.Name, earlier storedmount.Stored, options storedmount.SaveOptions) (saved storedmount.Saved, err error) {
 	manager := b.manager
 	if s, isSet := stateOf(m.record); m.isNew.Load() || isSet && s.Below == nil {
 		return saved, errNothingToSave
@@ -120,7 +120,7 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name cachemount.Name, 
 		b.change(name, func(r *report) { r.reads(earlier) })
 	}
 	options.Hashes, m.hashing = m.stopHashing(), nil
-	if saved, err = cachemount.Save(ctx, root, options); err != nil {
+	if saved, err = storedmount.Save(ctx, root, options); err != nil {
 		return saved, err
 	}
 	m.known, m.since = saved.Known, start
@@ -134,7 +134,7 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name cachemount.Name, 
 
 // checkMayReplace protects a sound stored mount from a mount that could not start from it. Later builds on this daemon
 // may replace it once their mount has grown as large.
-func (b *Build) checkMayReplace(m *mount, root *cachemount.File, stored cachemount.Stored) error {
+func (b *Build) checkMayReplace(m *mount, root *storedmount.File, stored storedmount.Stored) error {
 	unrestored := m.notes().Unrestored
 	if unrestored.IsZero() || stored.Listing.Digest == "" {
 		return nil

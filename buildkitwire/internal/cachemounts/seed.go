@@ -15,13 +15,13 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 // seed is the stored mount that serves as the lower layer under a mount's directory.
 type seed struct {
-	cachemount.Stored
+	storedmount.Stored
 	listing []byte
 	served  *lazyworker.StoredMount // nil until a step needs it
 }
@@ -130,7 +130,7 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 			for _, blob := range c.Blobs() {
 				manager.Catalog.Keep(blob.Digest)
 			}
-			return how, errors.Join(m.saveState(state{Below: &c.Stored}), cachemount.SetAttributes(dir.path, root))
+			return how, errors.Join(m.saveState(state{Below: &c.Stored}), storedmount.SetAttributes(dir.path, root))
 		} else if fault := layer.FaultOf(err); fault == layer.Unavailable || fault == layer.Corrupt {
 			return how, err
 		}
@@ -139,7 +139,7 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 	if err := errors.Join(m.saveState(state{}), lazyworker.EmptyDirectory(dir.path)); err != nil {
 		return how, err
 	}
-	if m.known, err = cachemount.Extract(ctx, root, dir.path, c.Packs, manager.Catalog.BulkSource); err != nil {
+	if m.known, err = storedmount.Extract(ctx, root, dir.path, c.Packs, manager.Catalog.BulkSource); err != nil {
 		return how, err
 	}
 	m.since, how.way = time.Now(), layer.Extracted
@@ -184,7 +184,7 @@ func (m *mount) loadSeed(ctx context.Context, s state, users []*Build) error {
 		return nil
 	}
 	loaded := &seed{Stored: *s.Below}
-	if s.Listing == (cachemount.Blob{}) {
+	if s.Listing == (storedmount.Blob{}) {
 		loaded.listing, err = s.Below.FetchListing(ctx, m.manager.Catalog.Source)
 	} else {
 		loaded.Listing = s.Listing
@@ -197,7 +197,7 @@ func (m *mount) loadSeed(ctx context.Context, s state, users []*Build) error {
 }
 
 // checkReach returns an error if there are builds, and none of them can reach the stored mount's blobs.
-func checkReach(ctx context.Context, stored cachemount.Stored, users []*Build) (err error) {
+func checkReach(ctx context.Context, stored storedmount.Stored, users []*Build) (err error) {
 	// Other steps share the answers, so those must not depend on this step's cancellation.
 	ctx = context.WithoutCancel(ctx)
 	for _, b := range users {
@@ -220,13 +220,13 @@ func checkReach(ctx context.Context, stored cachemount.Stored, users []*Build) (
 // CompleteAll turns each lazy cache mount into a plain directory, as in stock. It stops when ctx ends.
 func (m *Manager) CompleteAll(ctx context.Context) {
 	for _, mount := range m.allMounts(ctx) {
-		mount.completeIfFree(ctx, true, func(stored cachemount.Stored) error { return m.Lazy.FetchStored(ctx, stored) })
+		mount.completeIfFree(ctx, true, func(stored storedmount.Stored) error { return m.Lazy.FetchStored(ctx, stored) })
 	}
 }
 
 // completeIfFree fully extracts the mount, unless the mount is in use. It calls before first, and skips the
 // extraction if before returns an error.
-func (m *mount) completeIfFree(ctx context.Context, isIdle bool, before func(cachemount.Stored) error) {
+func (m *mount) completeIfFree(ctx context.Context, isIdle bool, before func(storedmount.Stored) error) {
 	if s, _ := stateOf(m.record); s.Below == nil || ctx.Err() != nil || !m.tryAlone() {
 		return
 	}
@@ -266,7 +266,7 @@ func (m *mount) complete(ctx context.Context, isIdle bool) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(dir.sibling())) }()
-	known, err := cachemount.Extract(ctx, root, dir.sibling(), m.seed.Packs, m.manager.Catalog.BulkSource)
+	known, err := storedmount.Extract(ctx, root, dir.sibling(), m.seed.Packs, m.manager.Catalog.BulkSource)
 	if err != nil {
 		return err
 	}

@@ -11,8 +11,8 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
@@ -23,9 +23,9 @@ const stateKey = "lazylayer.cache-mount-v1"
 // state is part of the on-disk format. The zero state means that the directory must be emptied.
 type state struct {
 	// Below is the stored mount that provides the files that no step has written to.
-	Below *cachemount.Stored `json:"below,omitempty"`
+	Below *storedmount.Stored `json:"below,omitempty"`
 	// Listing replaces Below's own after its times have been changed. The blob is under listingKey.
-	Listing cachemount.Blob `json:"listing,omitzero"`
+	Listing storedmount.Blob `json:"listing,omitzero"`
 	// Swap is the inode number of the complete directory, while that takes the place of the upper directory.
 	Swap uint64 `json:"swap,omitempty"`
 	// Boot is set only by earlier releases, which had no journal. It is the kernel's boot_id when the mount was restored.

@@ -16,9 +16,9 @@ import (
 
 	"github.com/moby/buildkit/session"
 
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 // inputsKey and listingKey name data that BuildKit stores with the mount's record. They are part of the format.
@@ -75,7 +75,7 @@ func (m *mount) forgetInputs() error {
 }
 
 // noteFilled is called when the mount has been restored as root, with what its last writers saw.
-func (m *mount) noteFilled(root *cachemount.File, recorded *inputs.Record) {
+func (m *mount) noteFilled(root *storedmount.File, recorded *inputs.Record) {
 	now := time.Now()
 	m.inputs, m.areInputsSaved, m.ages = recorded, false, ages{since: now, newest: root.Newest(now)}
 }
@@ -123,7 +123,7 @@ func (m *mount) ageFor(ctx context.Context, step *attempt, users []*Build, targe
 }
 
 // makeOlder backdates the mount. It empties the mount if that fails, or if listErr says that the changes are not known.
-func (m *mount) makeOlder(ctx context.Context, name cachemount.Name, users []*Build, changes inputs.Changes, listErr error) error {
+func (m *mount) makeOlder(ctx context.Context, name storedmount.Name, users []*Build, changes inputs.Changes, listErr error) error {
 	if m.ages.newest == noTime {
 		m.inputs, m.areInputsSaved = &inputs.Record{}, false
 		return nil
@@ -167,7 +167,7 @@ func (m *mount) newestOfAll() int64 {
 }
 
 // findNewest makes all that the mount holds count as an earlier build's, unless the sessions have just written to it.
-func (m *mount) findNewest(ctx context.Context, name cachemount.Name, sessions []string) {
+func (m *mount) findNewest(ctx context.Context, name storedmount.Name, sessions []string) {
 	isUnused := !m.ages.since.IsZero() && m.ages.lastWrite.IsZero()
 	if isUnused || slices.ContainsFunc(m.ages.writers, func(id string) bool { return slices.Contains(sessions, id) }) {
 		return
@@ -182,7 +182,7 @@ func (m *mount) findNewest(ctx context.Context, name cachemount.Name, sessions [
 }
 
 // backdate makes what earlier builds wrote older than the given second.
-func (m *mount) backdate(ctx context.Context, name cachemount.Name, before int64) error {
+func (m *mount) backdate(ctx context.Context, name storedmount.Name, before int64) error {
 	dir, err := m.directory(ctx)
 	if err != nil {
 		return err
@@ -195,7 +195,7 @@ func (m *mount) backdate(ctx context.Context, name cachemount.Name, before int64
 	if err := m.saveState(state{}); err != nil { // a mount whose times have moved in part must not be used
 		return err
 	}
-	change := cachemount.Backdating{Tree: root, Lower: lower, Dir: dir.path, Since: m.ages.since, Before: before, Known: m.known}
+	change := storedmount.Backdating{Tree: root, Lower: lower, Dir: dir.path, Since: m.ages.since, Before: before, Known: m.known}
 	if err := change.Apply(); err != nil {
 		return err
 	}
@@ -204,7 +204,7 @@ func (m *mount) backdate(ctx context.Context, name cachemount.Name, before int64
 		return m.clearState()
 	}
 	m.seed.unmount(ctx)
-	if m.seed.Listing, m.seed.listing, err = cachemount.NewListing(lower, m.seed.Packs, nil); err != nil {
+	if m.seed.Listing, m.seed.listing, err = storedmount.NewListing(lower, m.seed.Packs, nil); err != nil {
 		return err
 	}
 	s.Listing = m.seed.Listing

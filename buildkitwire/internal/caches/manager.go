@@ -13,7 +13,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/explain"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/report/explain"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/origin"

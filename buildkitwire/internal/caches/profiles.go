@@ -6,7 +6,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
-	"github.com/lazylayer/lazylayer/internal/waves"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 // maxProfileBytes limits how much profiles add to a manifest, because every import downloads the manifest.
@@ -31,7 +31,7 @@ func (e *exporter) addProfiles(layers []listedLayer) {
 		if !described.HasIndex() || listed.desc.Annotations == nil {
 			continue
 		}
-		if profile := waves.ForExport(string(described.Profile), room/len(listed.chains)-keySize, time.Now()); profile != "" {
+		if profile := profiles.ForExport(string(described.Profile), room/len(listed.chains)-keySize, time.Now()); profile != "" {
 			listed.desc.Annotations[chunked.ProfileAnnotation] = profile
 			room -= len(listed.chains) * (keySize + len(profile))
 		}

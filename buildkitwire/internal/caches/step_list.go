@@ -13,7 +13,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/explain"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/report/explain"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 	"github.com/lazylayer/lazylayer/internal/steplist"

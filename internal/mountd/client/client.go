@@ -18,9 +18,9 @@ import (
 
 	"github.com/sirupsen/logrus"
 
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 	"github.com/lazylayer/lazylayer/internal/util/sockets"
 )
 
@@ -186,7 +186,7 @@ func (c *Client) Mount(ctx context.Context, chain layer.Chain, dirs []string) (I
 }
 
 // MountStored makes sure that a stored cache mount is served at dir. Calls for one directory must not overlap.
-func (c *Client) MountStored(ctx context.Context, stored cachemount.Stored, listing []byte, dir string) (Instance, error) {
+func (c *Client) MountStored(ctx context.Context, stored storedmount.Stored, listing []byte, dir string) (Instance, error) {
 	p, err := c.provenProcess(ctx)
 	if err != nil || p.unmounted([]string{dir}) == nil {
 		return Instance{p}, err

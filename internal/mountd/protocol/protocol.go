@@ -13,8 +13,8 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/fetch"
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 const (
@@ -98,7 +98,7 @@ type Warmers [3]uint32
 
 // StoredMountRequest names a stored cache mount to serve at Dir.
 type StoredMountRequest struct {
-	Stored cachemount.Stored
+	Stored storedmount.Stored
 	// Listing is the content of the listing blob that Stored refers to.
 	Listing []byte
 	Dir     string

@@ -10,9 +10,9 @@ import (
 
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/index"
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 func (srv *server) mountStored(ctx context.Context, request protocol.StoredMountRequest) (protocol.Nothing, error) {
@@ -53,7 +53,7 @@ func (srv *server) mountStored(ctx context.Context, request protocol.StoredMount
 	return protocol.Nothing{}, nil
 }
 
-func compose(root *cachemount.File, packs map[digest.Digest]*fs.Layer) (*fs.Tree, error) {
+func compose(root *storedmount.File, packs map[digest.Digest]*fs.Layer) (*fs.Tree, error) {
 	return fs.Compose(func(yield func(index.Entry, fs.Content) bool) {
 		firstNames := map[uint32]string{}
 		for path, file := range root.All() {

@@ -7,14 +7,14 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/fetch"
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 // InspectedMount is a RUN --mount=type=cache that a cache holds.
 type InspectedMount struct {
-	ID    string           `json:"id"`
-	Start cachemount.Start `json:"start,omitzero"`
+	ID    string            `json:"id"`
+	Start storedmount.Start `json:"start,omitzero"`
 	// Files and Size describe the mount's contents as a step sees them.
 	Files int   `json:"files"`
 	Size  int64 `json:"size"`
@@ -28,10 +28,10 @@ type InspectedMount struct {
 // inspectMounts describes a cache's mounts. It downloads only the table of mounts.
 func inspectMounts(ctx context.Context, layers []layer) (found []InspectedMount, _ error) {
 	for _, l := range layers {
-		if l.Annotations[manifests.CacheMountAnnotation] != cachemount.TableRole {
+		if l.Annotations[manifests.CacheMountAnnotation] != storedmount.TableRole {
 			continue
 		}
-		mounts, err := cachemount.FetchTable(ctx, cachemount.BlobOf(l.Descriptor), func(digest.Digest) fetch.Source { return l.source })
+		mounts, err := storedmount.FetchTable(ctx, storedmount.BlobOf(l.Descriptor), func(digest.Digest) fetch.Source { return l.source })
 		if err != nil {
 			return nil, err
 		}

@@ -17,7 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
-	"github.com/lazylayer/lazylayer/internal/waves"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 // Room is the space that a file or a directory takes.
@@ -139,7 +139,7 @@ func (l layer) files(ctx context.Context, withUnread bool, cache *fetch.Cache, p
 	}
 	defer opened.Close()
 	listed := opened.Chunks().Index
-	waveOf, err := waves.Decode(l.Annotations[chunked.ProfileAnnotation], len(listed.Chunks))
+	waveOf, err := profiles.Decode(l.Annotations[chunked.ProfileAnnotation], len(listed.Chunks))
 	if err != nil || waveOf == nil { // a build ignores a damaged profile too
 		waveOf = make([]byte, len(listed.Chunks))
 	}

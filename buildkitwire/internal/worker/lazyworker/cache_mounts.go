@@ -16,9 +16,9 @@ import (
 	"github.com/moby/sys/userns"
 	"golang.org/x/sys/unix"
 
-	"github.com/lazylayer/lazylayer/internal/cachemount"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 // cacheMountsDir holds nothing but mount points.
@@ -27,18 +27,18 @@ const cacheMountsDir = "cache-mounts"
 // StoredMount is a stored cache mount that FUSE serves. Its methods must not be called concurrently.
 type StoredMount struct {
 	worker  *Worker
-	stored  cachemount.Stored
+	stored  storedmount.Stored
 	listing []byte
 	dir     string
 }
 
 // PrefetchStored starts downloading a stored mount's indexes, and the chunks that its profiles list.
-func (w *Worker) PrefetchStored(ctx context.Context, stored cachemount.Stored) {
+func (w *Worker) PrefetchStored(ctx context.Context, stored storedmount.Stored) {
 	go w.server.Anticipate(ctx, stored.Layers()) //nolint:errcheck // ServeStored reports any error
 }
 
 // ServeStored verifies a stored mount's indexes, and mounts it.
-func (w *Worker) ServeStored(ctx context.Context, stored cachemount.Stored, listing []byte) (*StoredMount, error) {
+func (w *Worker) ServeStored(ctx context.Context, stored storedmount.Stored, listing []byte) (*StoredMount, error) {
 	m := &StoredMount{w, stored, listing, filepath.Join(w.root, cacheMountsDir, identity.NewID())}
 	if _, err := m.serve(ctx); err != nil {
 		return nil, errors.Join(err, m.Close())
@@ -62,7 +62,7 @@ func (m *StoredMount) Close() error {
 }
 
 // CheckRoomFor refuses a stored mount that the disk or the GC policy has no room to extract.
-func (w *Worker) CheckRoomFor(ctx context.Context, stored cachemount.Stored) error {
+func (w *Worker) CheckRoomFor(ctx context.Context, stored storedmount.Stored) error {
 	const blockSize = 4096
 	growth := stored.Size + int64(stored.Files)*blockSize
 	for _, pack := range stored.Packs {
@@ -73,7 +73,7 @@ func (w *Worker) CheckRoomFor(ctx context.Context, stored cachemount.Stored) err
 
 // FetchStored downloads a stored mount's packs into the chunk cache, if there is room. If it is interrupted, the chunks
 // downloaded so far are kept.
-func (w *Worker) FetchStored(ctx context.Context, stored cachemount.Stored) error {
+func (w *Worker) FetchStored(ctx context.Context, stored storedmount.Stored) error {
 	err := w.CheckRoomFor(ctx, stored)
 	for i := 0; err == nil && i < len(stored.Packs); i++ {
 		err = w.server.FetchRemaining(ctx, stored.Packs[i].Layer())
@@ -82,7 +82,7 @@ func (w *Worker) FetchStored(ctx context.Context, stored cachemount.Stored) erro
 }
 
 // DropChunks removes a stored mount's chunks as soon as nothing uses them.
-func (w *Worker) DropChunks(ctx context.Context, stored cachemount.Stored) {
+func (w *Worker) DropChunks(ctx context.Context, stored storedmount.Stored) {
 	if err := w.server.Drop(ctx, stored.Layers()); err != nil {
 		bklog.G(ctx).Warnf("dropping the chunks of cache mount %s: %v", stored.Name, err)
 	}
@@ -103,9 +103,9 @@ type Overlay struct {
 // OverlayXattrPrefix returns the prefix of the extended attributes that overlayfs keeps in an upper directory.
 func OverlayXattrPrefix() string {
 	if userns.RunningInUserNS() {
-		return cachemount.UserOverlay
+		return storedmount.UserOverlay
 	}
-	return cachemount.TrustedOverlay
+	return storedmount.TrustedOverlay
 }
 
 // workDirOf returns the work directory that the snapshotter creates beside each upper directory.

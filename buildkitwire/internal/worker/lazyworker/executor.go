@@ -14,7 +14,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
 	"github.com/lazylayer/lazylayer/internal/prefetch"
-	"github.com/lazylayer/lazylayer/internal/waves"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 // guardedExecutor fails a step as soon as a read from one of its layers fails. Otherwise the command could ignore the
@@ -30,7 +30,7 @@ func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount
 	meter := e.worker.startMeter(ctx)
 	defer meter.stop()
 	s := &step{
-		worker: e.worker, meter: meter, programs: programsNamedBy(process.Meta), command: waves.CommandOf(process.Meta.Args),
+		worker: e.worker, meter: meter, programs: programsNamedBy(process.Meta), command: profiles.CommandOf(process.Meta.Args),
 		written: map[string]bool{},
 	}
 	s.running, s.cancel = context.WithCancelCause(ctx)
@@ -71,7 +71,7 @@ type step struct {
 	running  context.Context
 	cancel   context.CancelCauseFunc
 	programs []string
-	command  waves.Command
+	command  profiles.Command
 	is32Bit  atomic.Bool
 
 	mu      sync.Mutex

@@ -1,4 +1,4 @@
-// Package cachemount stores a directory so that it can be mounted at once, and so that storing it again costs
+// Package storedmount stores a directory so that it can be mounted at once, and so that storing it again costs
 // only what has changed.
 //
 // A [Stored] mount has one listing, with every name and attribute, and a few packs, with the contents. A pack
@@ -6,7 +6,7 @@
 // docs/format.md describes the format.
 //
 // Everything read here comes from whoever can write to a cache. It is verified, but not trusted.
-package cachemount
+package storedmount
 
 import (
 	"archive/tar"

@@ -1,4 +1,4 @@
-package waves_test
+package profiles_test
 
 import (
 	"math/rand/v2"
@@ -8,29 +8,29 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/lazylayer/lazylayer/internal/waves"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 var today = time.Unix(1_800_000_000, 0)
 
 const day = 24 * time.Hour
 
-func shell(line string) waves.Command { return waves.CommandOf([]string{"/bin/sh", "-c", line}) }
+func shell(line string) profiles.Command { return profiles.CommandOf([]string{"/bin/sh", "-c", line}) }
 
 var compile, lint = shell("go build -o /out/app ./cmd/app"), shell("npm run lint")
 
-func expected(t *testing.T, profile string, command waves.Command, chunks int) []byte {
+func expected(t *testing.T, profile string, command profiles.Command, chunks int) []byte {
 	t.Helper()
-	if profile = waves.ForStep(profile, command); profile == "" {
+	if profile = profiles.ForStep(profile, command); profile == "" {
 		return nil
 	}
-	waveOf, err := waves.Decode(profile, chunks)
+	waveOf, err := profiles.Decode(profile, chunks)
 	require.NoError(t, err)
 	return waveOf
 }
 
 func TestAStepExpectsOnlyWhatStepsLikeItHaveRead(t *testing.T) {
-	profile := waves.Learn(waves.Learn("", compile, []byte{1, 2, 0, 0}, today), lint, []byte{0, 1, 0, 3}, today)
+	profile := profiles.Learn(profiles.Learn("", compile, []byte{1, 2, 0, 0}, today), lint, []byte{0, 1, 0, 3}, today)
 	for line, want := range map[string][]byte{
 		"go build -o /out/app ./cmd/app":                                  {1, 2, 0, 0},
 		"VERSION=1.20.3-5f3a9c1 go build -trimpath -o /out/app ./cmd/app": {1, 2, 0, 0},
@@ -40,51 +40,51 @@ func TestAStepExpectsOnlyWhatStepsLikeItHaveRead(t *testing.T) {
 	} {
 		require.Equal(t, want, expected(t, profile, shell(line), 4), line)
 	}
-	ofAll, err := waves.Decode(profile, 4)
+	ofAll, err := profiles.Decode(profile, 4)
 	require.NoError(t, err)
 	require.Equal(t, []byte{1, 1, 0, 3}, ofAll)
 }
 
 func TestAChunkFadesAfterThreeRunsWithoutIt(t *testing.T) {
-	profile := waves.Learn("", compile, []byte{1, 2, 3}, today)
+	profile := profiles.Learn("", compile, []byte{1, 2, 3}, today)
 	for range 3 {
 		require.Equal(t, []byte{1, 2, 3}, expected(t, profile, compile, 3))
-		profile = waves.Learn(profile, compile, []byte{1, 0, waves.ReadBefore}, today)
+		profile = profiles.Learn(profile, compile, []byte{1, 0, profiles.ReadBefore}, today)
 	}
 	require.Equal(t, []byte{1, 0, 3}, expected(t, profile, compile, 3))
 }
 
 func TestAStepThatReadsNothingStopsFollowingOneLikeIt(t *testing.T) {
-	profile, dryRun := waves.Learn("", compile, []byte{1, 2}, today), shell("go build -n -o /out/app ./cmd/app")
+	profile, dryRun := profiles.Learn("", compile, []byte{1, 2}, today), shell("go build -n -o /out/app ./cmd/app")
 	for run := range 6 {
 		require.Equal(t, run < 3, expected(t, profile, dryRun, 2) != nil, "run %d", run)
-		profile = waves.Learn(profile, dryRun, []byte{0, 0}, today)
+		profile = profiles.Learn(profile, dryRun, []byte{0, 0}, today)
 	}
 	require.Equal(t, []byte{1, 2}, expected(t, profile, compile, 2))
-	require.Empty(t, waves.Learn("", dryRun, []byte{0, 0}, today))
+	require.Empty(t, profiles.Learn("", dryRun, []byte{0, 0}, today))
 }
 
 func TestAWarmedChunkFaresAsTheColdOneBeforeIt(t *testing.T) {
-	profile := waves.Learn("", compile, []byte{1, 1, 2, 2, 0}, today)
+	profile := profiles.Learn("", compile, []byte{1, 1, 2, 2, 0}, today)
 	for range 3 {
-		profile = waves.Learn(profile, compile, []byte{1, waves.Warmed, 0, waves.Warmed, waves.Warmed}, today)
+		profile = profiles.Learn(profile, compile, []byte{1, profiles.Warmed, 0, profiles.Warmed, profiles.Warmed}, today)
 	}
 	require.Equal(t, []byte{1, 1, 0, 0, 0}, expected(t, profile, compile, 5))
 }
 
 func TestProfilesOfTwoBuildsMergeAndTheLaterRunCounts(t *testing.T) {
-	older := waves.Learn(waves.Learn("", compile, []byte{1, 0, 0}, today), lint, []byte{0, 0, 1}, today)
-	newer := waves.Learn("", compile, []byte{0, 1, 0}, today.Add(day))
-	for _, merged := range []string{waves.Merge(older, newer), waves.Merge(newer, older)} {
+	older := profiles.Learn(profiles.Learn("", compile, []byte{1, 0, 0}, today), lint, []byte{0, 0, 1}, today)
+	newer := profiles.Learn("", compile, []byte{0, 1, 0}, today.Add(day))
+	for _, merged := range []string{profiles.Merge(older, newer), profiles.Merge(newer, older)} {
 		require.Equal(t, []byte{0, 1, 0}, expected(t, merged, compile, 3))
 		require.Equal(t, []byte{0, 0, 1}, expected(t, merged, lint, 3))
 
-		exported := waves.ForExport(merged, 1000, today.Add(31*day))
+		exported := profiles.ForExport(merged, 1000, today.Add(31*day))
 		require.NotEmpty(t, expected(t, exported, compile, 3))
 		require.Empty(t, expected(t, exported, lint, 3), "its step has not run for over 30 days")
-		require.Empty(t, waves.ForExport(merged, 1000, today.Add(32*day)))
+		require.Empty(t, profiles.ForExport(merged, 1000, today.Add(32*day)))
 	}
-	require.Equal(t, newer, waves.Merge("v9:damaged", newer))
+	require.Equal(t, newer, profiles.Merge("v9:damaged", newer))
 }
 
 func TestAProfileStaysSmall(t *testing.T) {
@@ -92,28 +92,28 @@ func TestAProfileStaysSmall(t *testing.T) {
 	reads := func() []byte {
 		seen := make([]byte, 1000)
 		for i := range seen {
-			seen[i] = byte(random.IntN(waves.Last))
+			seen[i] = byte(random.IntN(profiles.Last))
 		}
 		return seen
 	}
-	profile := waves.Learn("", lint, reads(), today)
+	profile := profiles.Learn("", lint, reads(), today)
 	for i := range 100 {
-		profile = waves.Learn(profile, shell("go build -o /out/app ./cmd/app -tags "+strings.Repeat("x", i)), reads(), today.Add(time.Duration(i)*time.Minute))
+		profile = profiles.Learn(profile, shell("go build -o /out/app ./cmd/app -tags "+strings.Repeat("x", i)), reads(), today.Add(time.Duration(i)*time.Minute))
 	}
 	require.NotEmpty(t, expected(t, profile, lint, 1000), "a command that changes in every build must not push others out")
 	require.Less(t, len(profile), 5*1500)
 
-	exported := waves.ForExport(profile, 2000, today)
+	exported := profiles.ForExport(profile, 2000, today)
 	require.LessOrEqual(t, len(exported), 2000)
 	require.NotEmpty(t, expected(t, exported, compile, 1000), "the latest row stays")
-	require.Empty(t, waves.ForExport(profile, 10, today))
+	require.Empty(t, profiles.ForExport(profile, 10, today))
 }
 
 func TestAProfileOfVersion1IsForAnyStepUntilOneHasRun(t *testing.T) {
-	profile := waves.Encode([]byte{1, 2, 0})
-	require.Equal(t, profile, waves.ForExport(profile, 1000, today))
+	profile := profiles.Encode([]byte{1, 2, 0})
+	require.Equal(t, profile, profiles.ForExport(profile, 1000, today))
 	require.Equal(t, []byte{1, 2, 0}, expected(t, profile, lint, 3))
-	profile = waves.Learn(profile, compile, []byte{1, 0, 1}, today)
+	profile = profiles.Learn(profile, compile, []byte{1, 0, 1}, today)
 	require.Equal(t, []byte{1, 0, 1}, expected(t, profile, compile, 3))
 	require.Empty(t, expected(t, profile, lint, 3))
 }
@@ -124,38 +124,38 @@ const version2Fixture = "v2:ACsA1P8EANJJawAAAAADB2Twdb79AGEAYwDSSWsAAAAABTgxazVE
 func TestVersion2Fixture(t *testing.T) {
 	require.Equal(t, []byte{1, 2, 0, 0}, expected(t, version2Fixture, compile, 4))
 	require.Equal(t, []byte{0, 1, 0, 3}, expected(t, version2Fixture, lint, 4))
-	require.Equal(t, version2Fixture, waves.ForExport(version2Fixture, 1000, today.Add(30*day)))
-	require.Empty(t, waves.ForExport(version2Fixture, 1000, today.Add(31*day)))
+	require.Equal(t, version2Fixture, profiles.ForExport(version2Fixture, 1000, today.Add(30*day)))
+	require.Empty(t, profiles.ForExport(version2Fixture, 1000, today.Add(31*day)))
 }
 
 func TestRowsFromAFastClockDoNotDisplaceANewRun(t *testing.T) {
 	nextYear := today.AddDate(1, 0, 0)
-	forAnotherBlob := waves.Learn("", lint, []byte{1, 2, 3}, nextYear)
-	waveOf, err := waves.Decode(waves.Learn(forAnotherBlob, compile, []byte{0, 0, 5, 0}, today), 4)
+	forAnotherBlob := profiles.Learn("", lint, []byte{1, 2, 3}, nextYear)
+	waveOf, err := profiles.Decode(profiles.Learn(forAnotherBlob, compile, []byte{0, 0, 5, 0}, today), 4)
 	require.NoError(t, err)
 	require.Equal(t, []byte{0, 0, 5, 0}, waveOf)
 
-	learnt := waves.Learn(waves.Learn("", lint, []byte{1, 0, 0, 0}, nextYear), compile, []byte{0, 0, 5, 0}, today)
-	require.Empty(t, waves.ForExport(learnt, 1<<10, today.AddDate(0, 2, 0)), "both rows expire")
+	learnt := profiles.Learn(profiles.Learn("", lint, []byte{1, 0, 0, 0}, nextYear), compile, []byte{0, 0, 5, 0}, today)
+	require.Empty(t, profiles.ForExport(learnt, 1<<10, today.AddDate(0, 2, 0)), "both rows expire")
 }
 
 func TestARowFromAFastClockAgesFromItsFirstExport(t *testing.T) {
-	exported := waves.ForExport(waves.Learn("", compile, []byte{1, 0}, today.AddDate(1, 0, 0)), 1000, today)
+	exported := profiles.ForExport(profiles.Learn("", compile, []byte{1, 0}, today.AddDate(1, 0, 0)), 1000, today)
 	require.Equal(t, []byte{1, 0}, expected(t, exported, compile, 2))
-	require.Empty(t, waves.ForExport(exported, 1000, today.Add(31*day)))
+	require.Empty(t, profiles.ForExport(exported, 1000, today.Add(31*day)))
 
-	newer := waves.Learn("", compile, []byte{0, 1}, today.Add(day))
-	require.Equal(t, []byte{0, 1}, expected(t, waves.Merge(newer, exported), compile, 2))
+	newer := profiles.Learn("", compile, []byte{0, 1}, today.Add(day))
+	require.Equal(t, []byte{0, 1}, expected(t, profiles.Merge(newer, exported), compile, 2))
 }
 
 func FuzzProfile(f *testing.F) {
 	f.Add(version2Fixture)
 	f.Add(version2Fixture[:len(version2Fixture)/2])
-	f.Add(waves.Encode([]byte{1, 2, 200, 0}))
+	f.Add(profiles.Encode([]byte{1, 2, 200, 0}))
 	f.Fuzz(func(t *testing.T, profile string) {
-		_, _ = waves.Decode(waves.ForStep(profile, lint), 4)
-		learnt := waves.Learn(waves.Merge(version2Fixture, profile), compile, []byte{0, 0, 5, 0}, today)
-		_, err := waves.Decode(learnt, 4)
+		_, _ = profiles.Decode(profiles.ForStep(profile, lint), 4)
+		learnt := profiles.Learn(profiles.Merge(version2Fixture, profile), compile, []byte{0, 0, 5, 0}, today)
+		_, err := profiles.Decode(learnt, 4)
 		require.NoError(t, err)
 	})
 }

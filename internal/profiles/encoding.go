@@ -1,6 +1,6 @@
-// Package waves encodes access profiles. A profile has one byte for each chunk of a blob. The byte is zero if
+// Package profiles encodes access profiles. A profile has one byte for each chunk of a blob. The byte is zero if
 // the chunk was not read. Otherwise it is the chunk's wave, a number that says how early the chunk was read.
-package waves
+package profiles
 
 import (
 	"bytes"

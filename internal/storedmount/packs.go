@@ -1,4 +1,4 @@
-package cachemount
+package storedmount
 
 // This file decides which packs a new state of a cache mount keeps, and writes the pack that the new state adds.
 

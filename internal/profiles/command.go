@@ -1,4 +1,4 @@
-package waves
+package profiles
 
 import (
 	"hash/fnv"

@@ -1,4 +1,4 @@
-package cachemount
+package storedmount
 
 // This file makes a mount's files older than a changed input, so that a tool that compares times builds them again.
 

@@ -1,4 +1,4 @@
-package cachemount
+package storedmount
 
 // This file tracks which files builds have used, so that the next build prefetches them and trimming drops the
 // others first.
@@ -13,7 +13,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/fetch"
-	"github.com/lazylayer/lazylayer/internal/waves"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 const (
@@ -39,11 +39,11 @@ func wavesOf(files []*File, packs openPacks, recorded map[digest.Digest]fetch.Pr
 		if isRecorded = isRecorded && anyWasRead; !isRecorded {
 			profile = p.Profile
 		}
-		waveOf, err := waves.Decode(string(profile), len(p.index.Chunks))
+		waveOf, err := profiles.Decode(string(profile), len(p.index.Chunks))
 		if err != nil {
 			continue
 		} else if isRecorded {
-			waveOf = bytes.ReplaceAll(waveOf, []byte{waves.Guessed}, []byte{waves.Guessed - 1})
+			waveOf = bytes.ReplaceAll(waveOf, []byte{profiles.Guessed}, []byte{profiles.Guessed - 1})
 		}
 		byPack[p.Digest] = waveOf
 	}
@@ -76,7 +76,7 @@ func (all fileWaves) guess(files []*File, since time.Time) {
 	room := int64(maxGuessedBytes)
 	for _, f := range files {
 		if f.Size <= min(room, largeFile) {
-			all[f], room = slices.Repeat([]byte{waves.Guessed}, chunksIn(f.Size)), room-f.Size
+			all[f], room = slices.Repeat([]byte{profiles.Guessed}, chunksIn(f.Size)), room-f.Size
 		}
 	}
 }
@@ -116,7 +116,7 @@ func (all fileWaves) profileOfKept(p *openPack) fetch.Profile {
 		entry := &p.index.Entries[number]
 		copy(waveOf[entry.FirstChunk:], all.ofContent(files, int(entry.EndChunk-entry.FirstChunk)))
 	}
-	return fetch.Profile(waves.Encode(waveOf))
+	return fetch.Profile(profiles.Encode(waveOf))
 }
 
 func (all fileWaves) profileOfNew(contents [][]*File) fetch.Profile {
@@ -124,7 +124,7 @@ func (all fileWaves) profileOfNew(contents [][]*File) fetch.Profile {
 	for _, files := range contents {
 		waveOf = append(waveOf, all.ofContent(files, chunksIn(files[0].Size))...)
 	}
-	return fetch.Profile(waves.Encode(waveOf))
+	return fetch.Profile(profiles.Encode(waveOf))
 }
 
 // trim removes the least recently used files until the rest fit in maxSize. It returns how many it removed.

@@ -1,4 +1,4 @@
-package cachemount
+package storedmount
 
 import (
 	"archive/tar"

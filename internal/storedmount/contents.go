@@ -1,4 +1,4 @@
-package cachemount
+package storedmount
 
 // This file finds the files on disk whose contents are already stored in a pack.
 

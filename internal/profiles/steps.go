@@ -1,4 +1,4 @@
-package waves
+package profiles
 
 // A layer's access profile has one row of waves for each step that has read the layer.
 
