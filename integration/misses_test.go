@@ -155,11 +155,7 @@ func TestEachCauseOfAMissIsNamedWithNoOther(t *testing.T) {
 			func(_ *testing.T, p *project) { p.arguments["TOKEN"] = "swordfish" },
 			inBuild("3", `the build argument "TOKEN" has changed`),
 		},
-		"version among several arguments": {
-			func(_ *testing.T, p *project) { p.arguments["VERSION"] = "1.3.0" },
-			inBuild("5", `the build argument "VERSION" has changed`),
-		},
-		"word among several arguments": {
+		"one of several arguments": {
 			func(_ *testing.T, p *project) { p.arguments["CHANNEL"] = "nightly" },
 			inBuild("5", `the build argument "CHANNEL" or the build argument "VERSION" has changed; cannot tell which, because the cache stores no values`),
 		},

@@ -10,9 +10,10 @@ import (
 )
 
 // KeysOf returns BuildKit's cache key for a RUN or a file operation, and the functions that checksum its inputs.
-// definition is v's own, or a variant of it. BuildKit needs no worker to compute these.
+// BuildKit needs no worker to compute these.
 // See TestAssumeAStepsKeyFollowsFromItsDefinition.
-func KeysOf(ctx context.Context, v solver.Vertex, definition *pb.Op) (_ *solver.CacheMap, err error) {
+func KeysOf(ctx context.Context, v solver.Vertex) (_ *solver.CacheMap, err error) {
+	definition, _ := v.Sys().(*pb.Op)
 	var op solver.Op
 	switch typed := definition.GetOp().(type) {
 	case *pb.Op_Exec:

@@ -21,7 +21,6 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/solver/bboltcachestorage"
-	"github.com/moby/buildkit/solver/pb"
 	"github.com/moby/buildkit/util/db/boltutil"
 	"github.com/moby/buildkit/worker"
 	"github.com/opencontainers/go-digest"
@@ -81,7 +80,7 @@ type wrappedOp struct {
 
 func (o wrappedOp) CacheMap(ctx context.Context, job solver.JobContext, index int) (*solver.CacheMap, bool, error) {
 	keys, done, err := o.Op.CacheMap(ctx, job, index)
-	if alone, _ := compat.KeysOf(ctx, o.vertex, o.vertex.Sys().(*pb.Op)); err == nil && alone.Digest == keys.Digest {
+	if alone, _ := compat.KeysOf(ctx, o.vertex); err == nil && alone.Digest == keys.Digest {
 		o.worker.sameKeys.Add(1)
 	}
 	// The step has not started, so this entry is the first message in its progress.

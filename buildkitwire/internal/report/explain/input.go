@@ -52,7 +52,7 @@ func (in *input) content(ctx context.Context) steplist.Hash {
 	if in.checksum != "" || !in.hasFiles() || source.files == nil {
 		return in.checksum
 	}
-	keys, err := compat.KeysOf(ctx, in.user.vertex, definitionOf(in.user.vertex))
+	keys, err := compat.KeysOf(ctx, in.user.vertex)
 	if err != nil || keys.Deps[in.position].ComputeDigestFunc == nil {
 		return ""
 	}

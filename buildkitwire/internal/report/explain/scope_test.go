@@ -63,11 +63,3 @@ func TestAStepsScopeHasOnlyTheDefinitionsThatReachIt(t *testing.T) {
 		require.Equal(t, []int{6}, same, "only the file without the edited instruction is the same")
 	}
 }
-
-func TestNearbyValuesCoverUsualChanges(t *testing.T) {
-	for now, before := range map[string]string{"1.3.0": "1.2.7", "v2": "v1", "1042": "1009", "2027-01-02": "2027-01-01", "false": "true", "x": "", "1.22": "1.23"} {
-		require.Contains(t, valuesNear(now), before)
-	}
-	require.Len(t, valuesNear("4e96edfd8093ac7c11198138c583fdfad0ad49d7"), 1)
-	require.NotEmpty(t, valuesNear(strings.Repeat("9", 100)))
-}

@@ -155,14 +155,14 @@ func (s *step) describe(source resolvedSource) steplist.Step {
 		version := source.pin[strings.IndexByte(source.pin, ':')+1:]
 		described.Version = version[:min(len(version), 12)]
 	case steplist.Run, steplist.File:
-		described.Key, described.Settings = s.keyWith(definition), s.settings()
+		described.Key, described.Settings = s.key(), s.settings()
 	}
 	return described
 }
 
-// keyWith returns the step's key if it had the given definition. A here-document counts as part of the step.
-func (s *step) keyWith(definition *pb.Op) steplist.Hash {
-	keys, err := compat.KeysOf(context.Background(), s.vertex, definition)
+// key returns the key of the step alone. A here-document counts as part of the step.
+func (s *step) key() steplist.Hash {
+	keys, err := compat.KeysOf(context.Background(), s.vertex)
 	if err != nil { // BuildKit fails the build for the same reason
 		return ""
 	}

@@ -71,7 +71,7 @@ func (c *comparison) changedSettings(s *step, old *steplist.Step) string {
 	return c.oneOf(s, old, possible)
 }
 
-// oneOf names the possible cause if there is only one, or if one can be proved.
+// oneOf lists the possible causes of a change that elimination could not narrow down further.
 func (c *comparison) oneOf(s *step, old *steplist.Step, possible []variable) string {
 	var others []string
 	if c.BuildKit != compat.BuildKitVersion() {
@@ -85,11 +85,6 @@ func (c *comparison) oneOf(s *step, old *steplist.Step, possible []variable) str
 	}
 	if c.hasOtherPlatforms(s) {
 		others = append(others, "the target platform")
-	}
-	if len(possible)+len(others) > 1 {
-		if proved, ok := s.findOldValue(old.Key, possible); ok {
-			possible, others = []variable{proved}, nil
-		}
 	}
 	for _, v := range possible {
 		others = append(others, v.String())
