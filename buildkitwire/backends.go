@@ -11,7 +11,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
 	registrycache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/registry"
 	s3cache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/s3"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
@@ -27,11 +27,11 @@ func (e *extension) WrapCache(cacheType string, importer remotecache.ResolveCach
 	case "gha":
 		ours, stock = e.objectBackend(e.gitHub(), stock)
 	case "local":
-		ours = localcache.Backend{Stock: stock, Sessions: e.daemon.Sessions, Catalog: e.catalog}
+		ours = localcache.Backend{Stock: stock, Sessions: e.daemon.Sessions, Blobs: e.blobs}
 	case "registry":
-		ours = registrycache.New(e.registries, e.catalog, e.worker.ContentStore())
+		ours = registrycache.New(e.registries, e.blobs, e.worker.ContentStore())
 	case "s3":
-		backend := s3cache.Backend{Stock: stock, Catalog: e.catalog}
+		backend := s3cache.Backend{Stock: stock, Blobs: e.blobs}
 		ours, stock = backend, backend.Plain()
 	}
 	wrapped := e.worker.caches.Add(cacheType, stock, ours)
@@ -39,7 +39,7 @@ func (e *extension) WrapCache(cacheType string, importer remotecache.ResolveCach
 }
 
 func (e *extension) objectBackend(service objects.Service, stock caches.Stock) (ours caches.Backend, plain caches.Stock) {
-	backend := &objects.Backend{Service: service, Stock: stock, Catalog: e.catalog, ScratchDir: e.daemon.Config.Root}
+	backend := &objects.Backend{Service: service, Stock: stock, Blobs: e.blobs, ScratchDir: e.daemon.Config.Root}
 	return backend, backend.Plain()
 }
 
@@ -52,7 +52,7 @@ func (e *extension) gitHub() *gha.Service {
 }
 
 func (e *extension) retry() ranges.Retry {
-	return ranges.Retry{Patience: e.settings.patience, Waiting: e.catalog.ShowWait}
+	return ranges.Retry{Patience: e.settings.patience, Waiting: e.waits.Report}
 }
 
 func (e *extension) WrapInlineCache(stock remotecache.ResolveCacheExporterFunc) remotecache.ResolveCacheExporterFunc {
@@ -60,7 +60,7 @@ func (e *extension) WrapInlineCache(stock remotecache.ResolveCacheExporterFunc) 
 }
 
 // reopenStore restores access to an azblob or s3 cache's blobs after a restart, from the saved settings.
-func reopenStore(saved map[string]string) *origin.Store {
+func reopenStore(saved map[string]string) *locations.Store {
 	if azblob.HasSaved(saved) {
 		return azblob.Reopen(saved)
 	}

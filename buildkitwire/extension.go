@@ -22,9 +22,9 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/account"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/origin"
-	"github.com/lazylayer/lazylayer/internal/ranges"
+	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
 // extension holds everything that lazylayerd adds to buildkitd. It implements buildkitd.Extension.
@@ -33,8 +33,10 @@ type extension struct {
 	settings settings
 
 	table      *layer.Table
-	registries *origin.Registries
-	catalog    *origin.Catalog
+	registries *locations.Registries
+	locations  *locations.Table
+	blobs      *blobs.Reader
+	waits      blobs.Waits
 	builds     builds.Tracker
 	explainer  explain.Explainer
 	summaries  timeline.Summaries
@@ -49,13 +51,8 @@ func newExtension(ctx context.Context, d *buildkitd.Daemon, own settings) (e *ex
 	if e.table, err = startTable(d.Config.Root, d.Started); err != nil {
 		return nil, err
 	}
-	reads := ranges.Options{Patience: own.patience}
-	if system := d.Config.System; system != nil && system.MaxRegistryConcurrency != nil {
-		reads.Concurrency = max(*system.MaxRegistryConcurrency, 1)
-	}
-	e.registries = origin.NewRegistries(d.Config.Registries, d.Sessions, reads)
-	e.catalog = origin.NewCatalog(e.registries, &e.builds, e.table)
-	e.catalog.ReopenStore, e.builds.Catalog, e.explainer.Builds = reopenStore, e.catalog, &e.builds
+	e.registries = locations.NewRegistries(d.Config.Registries, d.Sessions)
+	e.explainer.Builds = &e.builds
 	if err := e.startWorker(context.WithoutCancel(ctx)); err != nil {
 		return nil, fmt.Errorf("starting the OCI worker: %w", err)
 	}

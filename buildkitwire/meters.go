@@ -11,14 +11,14 @@ import (
 
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
-// meteredStore adds BuildKit's own downloads to each layer's cost. The catalog counts the downloads of lazy layers.
+// meteredStore adds BuildKit's own downloads to each layer's cost. Our reader counts the downloads of lazy layers.
 type meteredStore struct {
 	content.Store
-	table   *layer.Table
-	catalog *origin.Catalog
+	table     *layer.Table
+	locations *locations.Table
 }
 
 func (s meteredStore) Writer(ctx context.Context, opts ...content.WriterOpt) (content.Writer, error) {
@@ -29,7 +29,7 @@ func (s meteredStore) Writer(ctx context.Context, opts ...content.WriterOpt) (co
 		}
 	}
 	writer, err := s.Store.Writer(ctx, opts...)
-	if err != nil || !compat.IsLayerDownload(settings) || s.catalog.IsLazy(settings.Desc.Digest) {
+	if err != nil || !compat.IsLayerDownload(settings) || s.locations.Get(settings.Desc.Digest).IsLazy() {
 		return writer, err
 	}
 	charge := func(cost layer.Cost) { s.table.Charge(settings.Desc.Digest, cost) }

@@ -30,7 +30,7 @@ func (e *extension) solve(ctx context.Context, server controlapi.ControlServer, 
 			check = e.lazy.Guard()
 		}
 	}
-	ctx, build, end := e.builds.Begin(ctx, request.GetSession())
+	ctx, build, end := e.builds.Begin(ctx, request.GetSession(), e.locations, e.blobs)
 	defer end()
 	explained, endExplaining := e.explainer.Begin(build, request.GetCache())
 	defer endExplaining()

@@ -13,6 +13,7 @@ import (
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/source"
 	"github.com/moby/buildkit/source/local"
+	"github.com/moby/buildkit/version"
 	"github.com/moby/buildkit/worker"
 	"github.com/moby/buildkit/worker/base"
 	"github.com/moby/buildkit/worker/runc"
@@ -28,8 +29,10 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/unpack"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
@@ -89,27 +92,26 @@ func (e *extension) startWorker(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	store := w.ContentStore()
-	e.catalog.UseStore(store)
+	store, downloader := w.ContentStore(), blobs.NewDownloader(e.blobs)
 	if err := e.watchSources(w); err != nil {
 		return err
 	}
 
 	mounts := &cachemounts.Manager{
-		Defaults: e.settings.cacheMounts, Catalog: e.catalog, Table: e.table, Builds: &e.builds,
+		Defaults: e.settings.cacheMounts, Locations: e.locations, Blobs: e.blobs, Waits: &e.waits, Table: e.table, Builds: &e.builds,
 		Records: w.CacheMgr, Snapshots: w.Snapshotter, ScratchDir: e.daemon.Config.Root, Lazy: e.lazy, NotLazy: notLazy,
 		Journal: e.journal, Layers: compat.SnapshotTree{Records: w.MetadataStore, Snapshots: w.Snapshotter},
 	}
 	w.CacheMgr, w.WorkerOpt.Executor = mounts.WrappedRecords(), mounts.WrapExecutor(w.WorkerOpt.Executor)
 	converter := &compress.Converter{
-		Store: store, Leases: w.LeaseManager(), Records: w.CacheMgr, Catalog: e.catalog, Builds: &e.builds,
+		Store: store, Leases: w.LeaseManager(), Records: w.CacheMgr, Locations: e.locations, Blobs: e.blobs, Downloader: downloader, Builds: &e.builds,
 		WorkerDir: w.Root, IsOverlay: notLazy == nil || snapshotter.Name == "overlayfs",
 	}
 	w.CacheMgr = converter.WrappedRecords()
 	e.worker = hookedWorker{
 		Worker: w, mounts: mounts, builds: &e.builds, explainer: &e.explainer,
-		caches:  &caches.Manager{Catalog: e.catalog, Builds: &e.builds, Store: store, Mounts: mounts, Converter: converter, Explainer: &e.explainer, Upgrade: e.settings.upgrade, NotLazy: notLazy},
-		outputs: &outputs.Outputs{Store: store, Leases: w.LeaseManager(), Catalog: e.catalog, Converter: converter},
+		caches:  &caches.Manager{Locations: e.locations, Blobs: e.blobs, Downloader: downloader, Builds: &e.builds, Store: store, Mounts: mounts, Converter: converter, Explainer: &e.explainer, Upgrade: e.settings.upgrade, NotLazy: notLazy},
+		outputs: &outputs.Outputs{Store: store, Leases: w.LeaseManager(), Locations: e.locations, Blobs: e.blobs, Downloader: downloader, Waits: &e.waits, Converter: converter},
 	}
 	if e.lazy != nil {
 		e.worker.Worker, e.worker.caches.Layers, converter.Layers = e.lazy, e.lazy, e.lazy
@@ -160,9 +162,16 @@ func (e *extension) chooseSnapshotter() (stock runc.SnapshotterFactory, notLazy 
 func (e *extension) startLazyWorker(ctx context.Context, stock runc.SnapshotterFactory) (_ *base.Worker, err error) {
 	cfg := e.daemon.Config
 	logrus.Info("lazy layers are on") // log this before the probe, which may still turn them off
+	dir := lazyworker.DirIn(cfg.Root)
+	if e.journal, err = journal.OpenWithDatabases(dir, e.settings.delay); err != nil { // first, because it may empty dir
+		return nil, err
+	}
+	if e.locations, err = locations.OpenTable(dir, &e.builds, reopenStore); err != nil {
+		return nil, err
+	}
 	e.lazy, err = lazyworker.New(ctx, lazyworker.Options{
-		StateDir: cfg.Root, ChunkCacheSize: e.settings.cacheSize, Delay: e.settings.delay, CompleteAfter: e.settings.completeAfter, Runtime: cfg.Workers.OCI.Binary,
-		Catalog: e.catalog, Table: e.table, Builds: &e.builds, WrapApplier: e.meterExtractions, CacheMountBlobs: cachemounts.BlobsInUse,
+		Dir: dir, Journal: e.journal, ChunkCacheSize: e.settings.cacheSize, Delay: e.settings.delay, CompleteAfter: e.settings.completeAfter, Runtime: cfg.Workers.OCI.Binary,
+		Blobs: e.blobOptions(dir), Table: e.table, Builds: &e.builds, WrapApplier: e.meterExtractions, CacheMountBlobs: cachemounts.BlobsInUse,
 		IsLazyCacheMount: cachemounts.IsLazy,
 		Stock: func(root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error) {
 			return e.workerOptions(ctx, root, snapshotter)
@@ -172,7 +181,7 @@ func (e *extension) startLazyWorker(ctx context.Context, stock runc.SnapshotterF
 		return nil, err
 	}
 	e.daemon.Started.Add(e.lazy.Unmount)
-	e.journal = e.lazy.Journal()
+	e.blobs = e.lazy.Blobs()
 	stockDir := compat.WorkerDir(cfg.Root, stock.Name)
 	if _, err := os.Stat(stockDir); err == nil {
 		logrus.Infof("the local cache in %s is left alone: a lazy worker has its own, in %s", stockDir, e.lazy.Dir())
@@ -183,10 +192,12 @@ func (e *extension) startLazyWorker(ctx context.Context, stock runc.SnapshotterF
 func (e *extension) startExtractingWorker(ctx context.Context, snapshotter runc.SnapshotterFactory, notLazy error) (*base.Worker, error) {
 	e.table.TurnedOff(notLazy)
 	logrus.Warnf("lazy layers are off, so layers are extracted with the %s snapshotter: %v", snapshotter.Name, notLazy)
+	e.locations = locations.NewTable(&e.builds)
 	options, err := e.workerOptions(ctx, e.daemon.Config.Root, snapshotter)
 	if err != nil {
 		return nil, err
 	}
+	e.blobs = blobs.NewReader(e.blobOptions(""), options.ContentStore, nil)
 	if e.journal, err = journal.Open(options.Root, e.settings.delay); err != nil {
 		return nil, err
 	}
@@ -207,16 +218,27 @@ func (e *extension) startExtractingWorker(ctx context.Context, snapshotter runc.
 	return base.NewWorker(ctx, options)
 }
 
+func (e *extension) blobOptions(scratchDir string) blobs.Options {
+	reads := ranges.Options{Patience: e.settings.patience, UserAgent: version.UserAgent()}
+	if system := e.daemon.Config.System; system != nil && system.MaxRegistryConcurrency != nil {
+		reads.Concurrency = max(*system.MaxRegistryConcurrency, 1)
+	}
+	return blobs.Options{
+		Locations: e.locations, HostsOf: e.registries.HostsOf, CopiesOf: e.builds.CopiesOf, Ranges: reads,
+		Costs: e.table, Waits: &e.waits, ScratchDir: scratchDir,
+	}
+}
+
 // workerOptions returns buildkitd's worker options, plus the wrappers that the lazy and the extracting worker share.
 func (e *extension) workerOptions(ctx context.Context, root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error) {
 	options, err := e.daemon.WorkerOptions(root, snapshotter, e.registries.Hosts())
 	if err != nil {
 		return options, err
 	}
-	if err := origin.DropUnfinished(ctx, options.ContentStore); err != nil {
+	if err := blobs.DropUnfinished(ctx, options.ContentStore); err != nil {
 		logrus.Warnf("clearing what a killed daemon left: %v", err)
 	}
-	options.ContentStore.Store = meteredStore{options.ContentStore.Store, e.table, e.catalog}
+	options.ContentStore.Store = meteredStore{options.ContentStore.Store, e.table, e.locations}
 	options.Executor = e.explainer.WrapExecutor(options.Executor)
 	options.Differ = compress.Differ(options.Differ, options.ContentStore)
 	return options, nil

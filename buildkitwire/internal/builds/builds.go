@@ -18,14 +18,14 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
 // Tracker knows the running builds. It is safe for concurrent use.
 type Tracker struct {
-	Catalog *origin.Catalog
 	// Pulled, if set, is called for each image before any step gets the image.
 	Pulled func(context.Context, cache.ImmutableRef, session.Group) error
 
@@ -36,11 +36,13 @@ type Tracker struct {
 
 // Build is one Solve call.
 type Build struct {
-	Start   time.Time
-	ctx     context.Context
-	tracker *Tracker
-	session string
-	probes  syncmap.Map[digest.Digest, func() error]
+	Start     time.Time
+	ctx       context.Context
+	tracker   *Tracker
+	locations *locations.Table
+	blobs     *blobs.Reader
+	session   string
+	probes    syncmap.Map[digest.Digest, func() error]
 	// Converted maps each zstd:chunked blob that this build's exports made to the blob of the record that it was made
 	// for.
 	Converted syncmap.Map[digest.Digest, digest.Digest]
@@ -60,8 +62,8 @@ type Build struct {
 	graph       graph
 
 	mu       sync.Mutex
-	layers   []origin.Copy // in the order in which they were met
-	images   map[*image][]origin.Copy
+	layers   []blobs.Copy // in the order in which they were met
+	images   map[*image][]blobs.Copy
 	caches   []Cache
 	misses   []string
 	warnings []string
@@ -71,8 +73,8 @@ type buildKey struct{}
 
 // Begin starts tracking a build, and stores it in the context of its Solve call. BuildKit passes that context to the
 // build's exports, but not to its steps. See compat's TestAssumeExportsGetTheSolvesContext.
-func (t *Tracker) Begin(ctx context.Context, session string) (_ context.Context, b *Build, end func()) {
-	b = &Build{Start: time.Now(), ctx: ctx, tracker: t, session: session, images: map[*image][]origin.Copy{}, graph: graph{uses: map[digest.Digest][]use{}, vertices: map[digest.Digest]solver.Vertex{}}}
+func (t *Tracker) Begin(ctx context.Context, session string, table *locations.Table, reader *blobs.Reader) (_ context.Context, b *Build, end func()) {
+	b = &Build{Start: time.Now(), ctx: ctx, tracker: t, locations: table, blobs: reader, session: session, images: map[*image][]blobs.Copy{}, graph: graph{uses: map[digest.Digest][]use{}, vertices: map[digest.Digest]solver.Vertex{}}}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.running = append(t.running, b)
@@ -80,7 +82,7 @@ func (t *Tracker) Begin(ctx context.Context, session string) (_ context.Context,
 		t.mu.Lock()
 		t.running = slices.DeleteFunc(t.running, func(other *Build) bool { return other == b })
 		t.mu.Unlock()
-		t.Catalog.Release(context.WithoutCancel(ctx))
+		reader.Release(context.WithoutCancel(ctx))
 	}
 }
 
@@ -108,31 +110,31 @@ func (b *Build) Context() context.Context { return b.ctx }
 func (b *Build) Session() string { return b.session }
 
 // Use records layers that the build may need.
-func (b *Build) Use(layers ...origin.Copy) {
+func (b *Build) Use(layers ...blobs.Copy) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, used := range layers {
-		if !slices.ContainsFunc(b.layers, func(known origin.Copy) bool { return known.Digest == used.Digest }) {
+		if !slices.ContainsFunc(b.layers, func(known blobs.Copy) bool { return known.Digest == used.Digest }) {
 			b.layers = append(b.layers, used)
 		}
 	}
 }
 
 // Layers returns the layers that were passed to Use.
-func (b *Build) Layers() []origin.Copy {
+func (b *Build) Layers() []blobs.Copy {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return slices.Clone(b.layers)
 }
 
 // Find returns the layer with the given blob, if it was passed to Use.
-func (b *Build) Find(blob digest.Digest) (origin.Copy, bool) {
+func (b *Build) Find(blob digest.Digest) (blobs.Copy, bool) {
 	for _, used := range b.Layers() {
 		if used.Digest == blob {
 			return used, true
 		}
 	}
-	return origin.Copy{}, false
+	return blobs.Copy{}, false
 }
 
 // Uses reports whether a layer with the given blob was passed to Use.

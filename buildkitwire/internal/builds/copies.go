@@ -1,7 +1,5 @@
 package builds
 
-// The catalog asks about the running builds through this interface.
-
 import (
 	"context"
 	"slices"
@@ -9,11 +7,12 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/lazylayer/lazylayer/internal/blobs"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
-var _ origin.Builds = (*Tracker)(nil)
+var _ locations.Builds = (*Tracker)(nil)
 
 // IsRunning reports whether a session has a running build.
 func (t *Tracker) IsRunning(session string) bool { return len(t.Of([]string{session})) > 0 }
@@ -24,7 +23,7 @@ func (t *Tracker) AnyBeganBefore(moment time.Time) bool {
 }
 
 // CopiesOf returns the blobs with the given diff ID in the running builds' images and caches.
-func (t *Tracker) CopiesOf(diffID digest.Digest) (copies []origin.Copy) {
+func (t *Tracker) CopiesOf(diffID digest.Digest) (copies []blobs.Copy) {
 	for _, b := range t.all() {
 		copies = slices.Concat(copies, b.imageLayersOf(diffID), b.ImportedCopiesOf(diffID))
 	}
@@ -32,7 +31,7 @@ func (t *Tracker) CopiesOf(diffID digest.Digest) (copies []origin.Copy) {
 }
 
 // ImportedCopiesOf returns the blobs that the build's imported caches list with the given diff ID.
-func (b *Build) ImportedCopiesOf(diffID digest.Digest) (copies []origin.Copy) {
+func (b *Build) ImportedCopiesOf(diffID digest.Digest) (copies []blobs.Copy) {
 	for _, cache := range b.imported() {
 		for _, listed := range cache.Blobs() {
 			if manifests.DiffID(listed.Descriptor) == diffID {
@@ -43,7 +42,7 @@ func (b *Build) ImportedCopiesOf(diffID digest.Digest) (copies []origin.Copy) {
 	return copies
 }
 
-func (b *Build) imageLayersOf(diffID digest.Digest) (copies []origin.Copy) {
+func (b *Build) imageLayersOf(diffID digest.Digest) (copies []blobs.Copy) {
 	for _, layers := range b.allImages() {
 		for _, layer := range layers {
 			if manifests.DiffID(layer.Descriptor) == diffID {

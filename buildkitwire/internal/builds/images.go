@@ -17,9 +17,10 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // image is an image that builds start from or copy from.
@@ -34,11 +35,11 @@ type image struct {
 }
 
 // locationOf returns where the build with the given session downloads a layer from.
-func (i *image) locationOf(layer ocispec.Descriptor, sessionID string) *origin.Location {
+func (i *image) locationOf(layer ocispec.Descriptor, sessionID string) *locations.Location {
 	if i.repository == nil || len(layer.URLs) > 0 {
-		return origin.LocationOf(i.provider(session.NewGroup(sessionID)), "the image's source")
+		return locations.OfProvider(i.provider(session.NewGroup(sessionID)), "the image's source")
 	}
-	return &origin.Location{Repository: origin.Repository{Name: i.repository}, Sessions: []string{sessionID}}
+	return &locations.Location{Repository: locations.Repository{Name: i.repository}, Sessions: []string{sessionID}}
 }
 
 // Watch wraps an image source so that it reports each image's layers to the tracker. BuildKit asks the source for every
@@ -138,7 +139,7 @@ func (t *Tracker) share(found *image) {
 		b.mu.Lock()
 		if b.images[found] == nil {
 			for _, desc := range found.layers {
-				b.images[found] = append(b.images[found], t.Catalog.CopyAt(desc, found.locationOf(desc, b.session)))
+				b.images[found] = append(b.images[found], b.blobs.CopyAt(desc, found.locationOf(desc, b.session)))
 			}
 		}
 		layers := b.images[found]
@@ -148,7 +149,7 @@ func (t *Tracker) share(found *image) {
 }
 
 // allImages returns the layers of each image that the build has used so far.
-func (b *Build) allImages() [][]origin.Copy {
+func (b *Build) allImages() [][]blobs.Copy {
 	b.tracker.mu.Lock()
 	resolved := slices.Clone(b.tracker.images)
 	b.tracker.mu.Unlock()
@@ -162,11 +163,11 @@ func (b *Build) allImages() [][]origin.Copy {
 
 // BaseLayers finds the build's images in a chain, whatever their compression, and returns their layers by position in
 // the chain. An image counts only if all its layers appear, but they can start at any position.
-func (b *Build) BaseLayers(chain []ocispec.Descriptor) map[int]origin.Copy {
+func (b *Build) BaseLayers(chain []ocispec.Descriptor) map[int]blobs.Copy {
 	images := b.allImages()
-	base := map[int]origin.Copy{}
+	base := map[int]blobs.Copy{}
 	for at := 0; at < len(chain); {
-		var longest []origin.Copy
+		var longest []blobs.Copy
 		for _, layers := range images {
 			if n := len(layers); n > len(longest) && at+n <= len(chain) && slices.EqualFunc(layers, chain[at:at+n], isSameTar) {
 				longest = layers
@@ -180,6 +181,6 @@ func (b *Build) BaseLayers(chain []ocispec.Descriptor) map[int]origin.Copy {
 	return base
 }
 
-func isSameTar(layer origin.Copy, desc ocispec.Descriptor) bool {
+func isSameTar(layer blobs.Copy, desc ocispec.Descriptor) bool {
 	return manifests.DiffID(layer.Descriptor) == manifests.DiffID(desc)
 }

@@ -11,10 +11,11 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // Cache is a build cache that a build has imported.
@@ -22,12 +23,12 @@ type Cache interface {
 	// IsChunked reports whether the cache was exported as zstd:chunked.
 	IsChunked() bool
 	// Location returns nil if the cache's layers cannot be lazy.
-	Location() *origin.Location
+	Location() *locations.Location
 	// Blobs returns all blobs that the cache lists.
-	Blobs() map[digest.Digest]origin.Copy
+	Blobs() map[digest.Digest]blobs.Copy
 	// Original returns the blob that a layer had before it was converted to zstd:chunked. The cache must list held and
 	// have a record of its original. If the cache had no room for the original, the result has only a media type.
-	Original(ctx context.Context, held ocispec.Descriptor) (origin.Copy, bool)
+	Original(ctx context.Context, held ocispec.Descriptor) (blobs.Copy, bool)
 }
 
 // Import records that the build has imported a cache.
@@ -46,26 +47,24 @@ func (b *Build) imported() []Cache {
 // Reach checks that this build's own client can download blob, either from a cache that the build imports or from the
 // last known source of layer. layer is blob's own digest, or the digest of the layer whose original is blob.
 func (b *Build) Reach(ctx context.Context, layer digest.Digest, blob ocispec.Descriptor) error {
-	var locations []origin.Location
+	var imported []locations.Location
 	for _, cache := range b.imported() {
 		if location := cache.Location(); location != nil {
-			locations = append(locations, *location)
+			imported = append(imported, *location)
 		}
 	}
-	catalog := b.tracker.Catalog
-	return catalog.Reach(ctx, blob.Digest, blob.Size, append(locations, catalog.LocationsFor(layer, []string{b.session})...))
+	return b.blobs.Reach(ctx, blob.Digest, blob.Size, append(imported, b.locations.Get(layer).LocationsFor([]string{b.session})...))
 }
 
 // MayBeConverted reports whether a layer may have had another blob before a cache made it zstd:chunked.
 func (b *Build) MayBeConverted(desc ocispec.Descriptor) bool {
-	catalog := b.tracker.Catalog
-	return catalog.IsChunked(desc) || chunked.IsZstd(desc) && (catalog.Original(desc.Digest) != nil || slices.ContainsFunc(b.imported(), Cache.IsChunked))
+	return b.locations.IsChunked(desc) || chunked.IsZstd(desc) && (b.locations.Get(desc.Digest).Original != nil || slices.ContainsFunc(b.imported(), Cache.IsChunked))
 }
 
 // UnmadeOriginal describes a gzip original that no cache stores. An output that needs it must compress the layer.
-func UnmadeOriginal(diffID digest.Digest) origin.Copy {
+func UnmadeOriginal(diffID digest.Digest) blobs.Copy {
 	annotations := map[string]string{labels.LabelUncompressed: diffID.String()}
-	return origin.Copy{Descriptor: ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Annotations: annotations}}
+	return blobs.Copy{Descriptor: ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Annotations: annotations}}
 }
 
 // inPlaceOfGzipLabel is part of the stored state. Earlier releases put it on a blob that stock would have written as
@@ -74,12 +73,11 @@ const inPlaceOfGzipLabel = "lazylayer.in-place-of-gzip.v1"
 
 // Original looks for the original blob of a layer that this or an earlier build made. An original that a cache lists
 // may since have been garbage collected. Only the media type of the result is then useful.
-func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store content.InfoReaderProvider) (found origin.Copy, isAvailable bool) {
-	catalog := b.tracker.Catalog
-	use := func(original origin.Copy, probe func() error) bool {
+func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store content.InfoReaderProvider) (found blobs.Copy, isAvailable bool) {
+	use := func(original blobs.Copy, probe func() error) bool {
 		if found = original; original.Digest == "" {
 			return false
-		} else if catalog.IsStored(ctx, original.Digest) {
+		} else if b.blobs.IsStored(ctx, original.Digest) {
 			return true
 		} else if b.Check(original.Digest, probe) != nil {
 			return false
@@ -96,11 +94,11 @@ func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store con
 	if found.MediaType == "" && stored.Labels[inPlaceOfGzipLabel] != "" {
 		return UnmadeOriginal(manifests.DiffID(held)), false
 	}
-	if stored.Labels[labels.LabelUncompressed] != "" && !catalog.IsKept(held.Digest) {
+	if stored.Labels[labels.LabelUncompressed] != "" && !b.locations.Get(held.Digest).IsDeferred {
 		return found, false // the layer's step has since run here and produced the same blob
 	}
-	if earlier := catalog.Original(held.Digest); found.MediaType == "" && earlier != nil && manifests.DiffID(*earlier) == manifests.DiffID(held) {
-		isAvailable = use(catalog.CopyAt(*earlier, nil), func() error { return b.Reach(ctx, held.Digest, *earlier) })
+	if earlier := b.locations.Get(held.Digest).Original; found.MediaType == "" && earlier != nil && manifests.DiffID(*earlier) == manifests.DiffID(held) {
+		isAvailable = use(b.blobs.CopyAt(*earlier, nil), func() error { return b.Reach(ctx, held.Digest, *earlier) })
 	}
 	return found, isAvailable
 }
@@ -109,14 +107,14 @@ func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store con
 type Originals struct {
 	// Found holds the image's own blob for a layer of an image, and an earlier output's blob for a layer that the build
 	// made.
-	Found map[int]origin.Copy
+	Found map[int]blobs.Copy
 	// Lost holds the media types of the originals that are no longer available.
 	Lost map[int]string
 }
 
 // OriginalsOf looks up the originals of all layers in a chain concurrently.
 func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, store content.InfoReaderProvider) Originals {
-	originals, base := Originals{map[int]origin.Copy{}, map[int]string{}}, b.BaseLayers(held)
+	originals, base := Originals{map[int]blobs.Copy{}, map[int]string{}}, b.BaseLayers(held)
 	var mu sync.Mutex
 	var probes sync.WaitGroup
 	for i, desc := range held {
@@ -146,14 +144,14 @@ func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, stor
 }
 
 // StoredVariant returns the first blob that matches among a layer's other compressions in the content store.
-func (b *Build) StoredVariant(ctx context.Context, held ocispec.Descriptor, store content.InfoProvider, matches func(ocispec.Descriptor) bool) (origin.Copy, bool) {
+func (b *Build) StoredVariant(ctx context.Context, held ocispec.Descriptor, store content.InfoProvider, matches func(ocispec.Descriptor) bool) (blobs.Copy, bool) {
 	for _, variant := range compat.Variants(ctx, store, held.Digest) {
 		if matches(variant) {
 			variant.Annotations[labels.LabelUncompressed] = manifests.DiffID(held).String()
-			return b.tracker.Catalog.CopyAt(variant, nil), true
+			return b.blobs.CopyAt(variant, nil), true
 		}
 	}
-	return origin.Copy{}, false
+	return blobs.Copy{}, false
 }
 
 // AsInImages is for provenance, which must name the blobs of the image that it describes. It replaces each zstd blob

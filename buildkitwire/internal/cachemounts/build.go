@@ -102,7 +102,7 @@ func (b *Build) End() {
 // about to disconnect.
 func (b *Build) CopyFromClient(ctx context.Context) {
 	for _, m := range b.openedMounts() {
-		if s, _ := stateOf(m.record); s.Below != nil && b.manager.Catalog.IsOnlyOnClients(s.Below.Listing.Digest) {
+		if s, _ := stateOf(m.record); s.Below != nil && b.manager.Locations.Get(s.Below.Listing.Digest).IsOnlyOnClients() {
 			m.completeIfFree(ctx, false, func(stored storedmount.Stored) error { return b.manager.Lazy.CheckRoomFor(ctx, stored) })
 		}
 	}

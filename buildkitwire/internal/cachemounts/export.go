@@ -103,7 +103,7 @@ func (e *Export) add(key digest.Digest, blob storedmount.Blob, made io.ReaderAt)
 	}
 	record := Record{key, blob.Descriptor(), madeBlob{made, blob}, func(context.Context) error { return nil }}
 	if made == nil {
-		imported := e.build.manager.Catalog.CopyAt(record.Descriptor, nil)
+		imported := e.build.manager.Blobs.CopyAt(record.Descriptor, nil)
 		record.Provider, record.Check = imported, imported.Check
 	}
 	e.Records = append(e.Records, record)

@@ -13,9 +13,10 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
-	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
@@ -26,9 +27,9 @@ type Cache struct {
 	Attributes map[string]string
 	IsLazy     bool
 	// Find returns the one blob of a record without inputs.
-	Find func(ctx context.Context, key digest.Digest) (ocispec.Descriptor, origin.Location, bool)
+	Find func(ctx context.Context, key digest.Digest) (ocispec.Descriptor, locations.Location, bool)
 	// Blobs returns all blobs of the cache.
-	Blobs func() map[digest.Digest]origin.Copy
+	Blobs func() map[digest.Digest]blobs.Copy
 }
 
 // importedCache is one build's view of an imported cache that contains cache mounts.
@@ -55,7 +56,7 @@ func (c *importedCache) mounts() []storedmount.Stored {
 		return c.stored
 	}
 	b := c.build
-	stored, err := storedmount.FetchTable(b.ctx, storedmount.BlobOf(c.table), b.manager.Catalog.Source)
+	stored, err := storedmount.FetchTable(b.ctx, storedmount.BlobOf(c.table), b.manager.Blobs.Source)
 	b.manager.Table.InCacheMount(c.table.Digest, c.table.Size, layer.Unused, "the table of cache mounts")
 	c.isFetched, c.stored = true, stored
 	if err != nil {
@@ -127,14 +128,14 @@ func (b *Build) rankOf(cache Cache) int {
 	return len(b.request.GetImports())
 }
 
-// register tells the catalog where a blob is. A location without sessions gets the build's session, so that the catalog
+// register tells the location table where a blob is. A location without sessions gets the build's session, so that the location table
 // keeps the location while the build runs.
-func (b *Build) register(blob ocispec.Descriptor, location origin.Location) {
+func (b *Build) register(blob ocispec.Descriptor, location locations.Location) {
 	if len(location.Sessions) == 0 {
 		location.Sessions = []string{b.Session()}
 	}
-	b.manager.Catalog.Add(blob)
-	b.manager.Catalog.AddLocation(blob.Digest, location)
+	b.manager.Locations.Add(blob)
+	b.manager.Locations.AddLocation(blob.Digest, location)
 }
 
 // candidate is a stored mount in one imported cache, from which a new mount could start.
@@ -183,7 +184,7 @@ func (m *Manager) candidatesFor(ctx context.Context, mount *mount, users []*Buil
 	return found
 }
 
-// register tells the catalog where the mount's blobs are.
+// register tells the location table where the mount's blobs are.
 func (c candidate) register(ctx context.Context) error {
 	b := c.cache.build
 	descriptors := []ocispec.Descriptor{c.Listing.Descriptor()}

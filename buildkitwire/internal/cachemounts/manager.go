@@ -24,19 +24,22 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
 // Manager is safe for concurrent use, once its fields are set.
 type Manager struct {
-	Defaults Defaults
-	Catalog  *origin.Catalog
-	Table    *layer.Table
-	Builds   *builds.Tracker
+	Defaults  Defaults
+	Locations *locations.Table
+	Blobs     *blobs.Reader
+	Waits     *blobs.Waits
+	Table     *layer.Table
+	Builds    *builds.Tracker
 	// Records and Snapshots belong to the worker. BuildKit must be given [Manager.WrappedRecords] instead of Records.
 	Records   cache.Manager
 	Snapshots bksnapshot.Snapshotter

@@ -62,8 +62,8 @@ func (m *mount) takeTurn(ctx context.Context) error {
 
 func (m *mount) endTurn() { <-m.turn }
 
-// takeTurnAlone locks the mount once no step is using it.
-func (m *mount) takeTurnAlone(ctx context.Context) error {
+// lockWhenUnused locks the mount once no step is using it.
+func (m *mount) lockWhenUnused(ctx context.Context) error {
 	for {
 		if err := m.takeTurn(ctx); err != nil || m.steps == 0 {
 			return err
@@ -79,7 +79,7 @@ func (m *mount) takeTurnAlone(ctx context.Context) error {
 }
 
 func (m *mount) awaitUnused(ctx context.Context) error {
-	err := m.takeTurnAlone(ctx)
+	err := m.lockWhenUnused(ctx)
 	if err == nil {
 		m.endTurn()
 	}

@@ -79,7 +79,7 @@ func (m *mount) awaitSteps(ctx context.Context, name storedmount.Name) error {
 	show(ctx, "cache mount "+name.String()+" is in use by another build; waiting")
 	ctx, cancel := context.WithTimeoutCause(ctx, maxWaitForSteps, fmt.Errorf("another build has been using it for %v", maxWaitForSteps))
 	defer cancel()
-	return m.takeTurnAlone(ctx)
+	return m.lockWhenUnused(ctx)
 }
 
 func (b *Build) saveInTurn(ctx context.Context, m *mount, name storedmount.Name, earlier storedmount.Stored, options storedmount.SaveOptions) (saved storedmount.Saved, err error) {
@@ -114,7 +114,7 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name storedmount.Name,
 		options.Salt = start
 	}
 	b.mu.Unlock()
-	options.Packs, options.Sources, options.Known = slices.Concat(options.Packs, earlier.Packs), manager.Catalog.BulkSource, m.known
+	options.Packs, options.Sources, options.Known = slices.Concat(options.Packs, earlier.Packs), manager.Blobs.BulkSource, m.known
 	if len(options.Packs) > 0 {
 		options.Since = m.since
 		b.change(name, func(r *report) { r.reads(earlier) })

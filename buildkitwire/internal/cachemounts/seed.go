@@ -108,11 +108,11 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 	if err := errors.Join(dirErr, c.register(ctx)); err != nil {
 		return how, err
 	}
-	defer manager.Catalog.ShowWaits(ctx, c.has)()
+	defer manager.Waits.Show(ctx, c.has)()
 	if how.whyNotLazy = c.whyNotLazy(); how.whyNotLazy == nil {
 		manager.Lazy.PrefetchStored(ctx, c.Stored)
 	}
-	listing, err := c.FetchListing(ctx, manager.Catalog.Source)
+	listing, err := c.FetchListing(ctx, manager.Blobs.Source)
 	if err != nil {
 		return how, err
 	}
@@ -128,7 +128,7 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 		if err == nil {
 			m.seed, how.way = &seed{c.Stored, listing, served}, layer.Lazy
 			for _, blob := range c.Blobs() {
-				manager.Catalog.Keep(blob.Digest)
+				manager.Locations.MarkDeferred(blob.Digest)
 			}
 			return how, errors.Join(m.saveState(state{Below: &c.Stored}), storedmount.SetAttributes(dir.path, root))
 		} else if fault := layer.FaultOf(err); fault == layer.Unavailable || fault == layer.Corrupt {
@@ -139,7 +139,7 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 	if err := errors.Join(m.saveState(state{}), lazyworker.EmptyDirectory(dir.path)); err != nil {
 		return how, err
 	}
-	if m.known, err = storedmount.Extract(ctx, root, dir.path, c.Packs, manager.Catalog.BulkSource); err != nil {
+	if m.known, err = storedmount.Extract(ctx, root, dir.path, c.Packs, manager.Blobs.BulkSource); err != nil {
 		return how, err
 	}
 	m.since, how.way = time.Now(), layer.Extracted
@@ -185,7 +185,7 @@ func (m *mount) loadSeed(ctx context.Context, s state, users []*Build) error {
 	}
 	loaded := &seed{Stored: *s.Below}
 	if s.Listing == (storedmount.Blob{}) {
-		loaded.listing, err = s.Below.FetchListing(ctx, m.manager.Catalog.Source)
+		loaded.listing, err = s.Below.FetchListing(ctx, m.manager.Blobs.Source)
 	} else {
 		loaded.Listing = s.Listing
 		loaded.listing, err = m.record.GetExternal(listingKey)
@@ -266,7 +266,7 @@ func (m *mount) complete(ctx context.Context, isIdle bool) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(dir.sibling())) }()
-	known, err := storedmount.Extract(ctx, root, dir.sibling(), m.seed.Packs, m.manager.Catalog.BulkSource)
+	known, err := storedmount.Extract(ctx, root, dir.sibling(), m.seed.Packs, m.manager.Blobs.BulkSource)
 	if err != nil {
 		return err
 	}

@@ -16,7 +16,7 @@ import (
 	"github.com/moby/buildkit/solver"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
 // Backend is one type of cache. Each is run through the suite in integration/backends_suite_test.go.
@@ -36,7 +36,7 @@ type Cache struct {
 	// Manifest is zero if the backend has none.
 	Manifest ocispec.Descriptor
 	// Location is nil if the cache's layers cannot be lazy.
-	Location *origin.Location
+	Location *locations.Location
 }
 
 // IndexWriter is an exporter whose format has no room for annotations.

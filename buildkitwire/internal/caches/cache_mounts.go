@@ -11,14 +11,14 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/internal/compat"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
 // importMounts offers the cache mounts in each part of a cache to the builds. It keeps the order of the parts, in which
 // a branch's own scope comes first.
 func (i importer) importMounts(ctx context.Context, cache importedCache) {
 	for _, part := range cache.parts {
-		find := func(ctx context.Context, key digest.Digest) (ocispec.Descriptor, origin.Location, bool) {
+		find := func(ctx context.Context, key digest.Digest) (ocispec.Descriptor, locations.Location, bool) {
 			if record := compat.RootRecordDigest(key).String(); part.Keys.Exists(record) {
 				for _, remote := range remotesOf(ctx, part, record) {
 					if len(remote.Descriptors) == 1 {
@@ -26,7 +26,7 @@ func (i importer) importMounts(ctx context.Context, cache importedCache) {
 					}
 				}
 			}
-			return ocispec.Descriptor{}, origin.Location{}, false
+			return ocispec.Descriptor{}, locations.Location{}, false
 		}
 		i.manager.Mounts.Import(ctx, i.builds, cachemounts.Cache{
 			Type: i.cacheType, Attributes: i.attributes, IsLazy: cache.location != nil, Find: find, Blobs: cache.Blobs,

@@ -6,7 +6,7 @@ import (
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -17,10 +17,10 @@ type EarlyOpener interface {
 }
 
 // LikeliestChain waits until a cache is open, and returns the chain that a hit is most likely to use, if any.
-type LikeliestChain func() ([]ocispec.Descriptor, origin.Location)
+type LikeliestChain func() ([]ocispec.Descriptor, locations.Location)
 
 // NoChain is the LikeliestChain of a cache that is not opened early. The later import reports any error.
-func NoChain() ([]ocispec.Descriptor, origin.Location) { return nil, origin.Location{} }
+func NoChain() ([]ocispec.Descriptor, locations.Location) { return nil, locations.Location{} }
 
 // EarlyOpens passes the caches that an [EarlyOpener] has started opening to the same session's import. The zero value
 // is ready to use.
@@ -31,13 +31,13 @@ type EarlyOpens[Opened any] struct {
 type earlyKey struct{ session, name string }
 
 // Begin keeps the result of open until ctx ends. name identifies the cache within the session, and must hold no secret.
-func (e *EarlyOpens[Opened]) Begin(ctx context.Context, sessionID, name string, open func() (Opened, error), chainOf func(Opened) ([]ocispec.Descriptor, origin.Location)) LikeliestChain {
+func (e *EarlyOpens[Opened]) Begin(ctx context.Context, sessionID, name string, open func() (Opened, error), chainOf func(Opened) ([]ocispec.Descriptor, locations.Location)) LikeliestChain {
 	key, result := earlyKey{sessionID, name}, sync.OnceValues(open)
 	if _, known := e.begun.LoadOrStore(key, result); known {
 		return NoChain
 	}
 	context.AfterFunc(ctx, func() { e.begun.Delete(key) })
-	return func() ([]ocispec.Descriptor, origin.Location) {
+	return func() ([]ocispec.Descriptor, locations.Location) {
 		opened, err := result()
 		if err != nil {
 			return NoChain()

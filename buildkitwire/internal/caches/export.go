@@ -62,26 +62,26 @@ func (m *Manager) exporterOf(stock Stock, ours Backend) remotecache.ResolveCache
 	}
 }
 
-// throughCatalog returns a copy of results whose lazy blobs are read through the catalog, so that an error says which
+// throughReader returns a copy of results whose lazy blobs are read through our reader, so that an error says which
 // blob failed.
-func (m *Manager) throughCatalog(results []solver.CacheExportResult) []solver.CacheExportResult {
+func (m *Manager) throughReader(results []solver.CacheExportResult) []solver.CacheExportResult {
 	results = slices.Clone(results)
 	for i, result := range results {
 		if result.Result != nil {
-			results[i].Result = m.Catalog.ForExport(result.Result)
+			results[i].Result = m.Downloader.ForExport(result.Result)
 		}
 	}
 	return results
 }
 
-// plainExporter reads lazy blobs through the catalog, and otherwise leaves the export unchanged.
+// plainExporter reads lazy blobs through our reader, and otherwise leaves the export unchanged.
 type plainExporter struct {
 	remotecache.Exporter
 	manager *Manager
 }
 
 func (e plainExporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []solver.CacheExportResult) (solver.CacheExporterRecord, bool, error) {
-	return e.Exporter.Add(key, deps, e.manager.throughCatalog(results))
+	return e.Exporter.Add(key, deps, e.manager.throughReader(results))
 }
 
 // exporter finalizes the layers' descriptors before the wrapped exporter writes them.
@@ -101,7 +101,7 @@ type exporter struct {
 func (e *exporter) Config() remotecache.Config { return remotecache.Config{Compression: e.compression} }
 
 func (e *exporter) Add(key digest.Digest, deps [][]solver.CacheLink, results []solver.CacheExportResult) (solver.CacheExporterRecord, bool, error) {
-	results = e.manager.throughCatalog(results)
+	results = e.manager.throughReader(results)
 	e.steps.add(deps, results)
 	for _, result := range results {
 		if result.Result != nil {
@@ -168,7 +168,7 @@ func (e *exporter) listLayers(ctx context.Context) (layers []listedLayer) {
 				positions[desc.Digest] = at
 			}
 			if ref, _ := chunked.RefOf(desc); chunked.Is(desc) && !chunked.Is(layers[at].desc) {
-				layers[at].desc = chunked.Announce(desc, chunked.Annotations(e.manager.Catalog.WithTailSize(ctx, desc.Digest, ref)))
+				layers[at].desc = chunked.Announce(desc, chunked.Annotations(e.manager.Blobs.WithTailSize(ctx, desc.Digest, ref)))
 			} else if !seen {
 				desc.Annotations = maps.Clone(desc.Annotations)
 				layers[at].desc = desc

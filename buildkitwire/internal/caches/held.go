@@ -57,7 +57,7 @@ func (w *importingWorker) formsOf(ctx context.Context, desc ocispec.Descriptor) 
 		}
 	}
 	for _, blob := range blobs {
-		if _, isIndexed := chunked.RefOf(blob); isIndexed && w.manager.Catalog.IsStored(ctx, blob.Digest) {
+		if _, isIndexed := chunked.RefOf(blob); isIndexed && w.manager.Blobs.IsStored(ctx, blob.Digest) {
 			forms = append(forms, chunked.Announce(blob, nil))
 		}
 		forms = append(forms, chunked.WithTOCDigest(blob))

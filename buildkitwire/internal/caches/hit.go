@@ -82,7 +82,7 @@ func (w *importingWorker) load(ctx context.Context, listed *solver.Remote) (cach
 		}
 	}
 	held, reused := w.asHeld(ctx, listed)
-	remote := w.manager.Catalog.ForImport(held)
+	remote := w.manager.Blobs.ForImport(held)
 	copies := w.cache.copiesOf(held)
 	for _, build := range w.builds {
 		build.Use(copies...)
@@ -107,7 +107,7 @@ func (w *importingWorker) load(ctx context.Context, listed *solver.Remote) (cach
 	w.noteOriginals(ctx, listed.Descriptors)
 	if location := w.cache.location; location != nil && location.IsOnClient() {
 		for _, desc := range remote.Descriptors { // stock downloads these at the hit, used or not
-			w.manager.Catalog.Keep(desc.Digest)
+			w.manager.Locations.MarkDeferred(desc.Digest)
 		}
 	}
 	return ref, nil
@@ -132,9 +132,9 @@ func (e notFound) Unwrap() []error { return []error{e.error, errdefs.ErrNotFound
 func (w *importingWorker) noteOriginals(ctx context.Context, layers []ocispec.Descriptor) {
 	for _, desc := range layers {
 		if original, ok := w.cache.Original(ctx, desc); ok && chunked.IsZstd(desc) {
-			w.manager.Catalog.SetOriginal(desc.Digest, &original.Descriptor)
+			w.manager.Locations.SetOriginal(desc.Digest, &original.Descriptor)
 		} else {
-			w.manager.Catalog.SetOriginal(desc.Digest, nil)
+			w.manager.Locations.SetOriginal(desc.Digest, nil)
 		}
 	}
 }

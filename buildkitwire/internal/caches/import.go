@@ -49,7 +49,7 @@ func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id s
 		i.noteFailure(err)
 		return nil, err
 	}
-	loader.cache = newImportedCache(ctx, records, i.manager.Catalog, i.cache.Location)
+	loader.cache = newImportedCache(ctx, records, i.manager.Blobs, i.cache.Location)
 	i.noteStepLists(loader.cache)
 	for _, build := range i.builds {
 		build.Import(loader.cache)
@@ -58,7 +58,7 @@ func (i importer) Resolve(ctx context.Context, manifest ocispec.Descriptor, id s
 	if location := i.cache.Location; location != nil && location.IsOnClient() {
 		// A build may share another build's hit, and keep running after that build's client has disconnected.
 		for blob := range loader.cache.blobs() {
-			i.manager.Catalog.AddLocation(blob, *location)
+			i.manager.Locations.AddLocation(blob, *location)
 		}
 	}
 	if len(loader.cache.parts) == 0 { // as for an image without an inline cache

@@ -10,44 +10,45 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // importedCache implements builds.Cache.
 type importedCache struct {
 	parts    []compat.ImportedPart
-	catalog  *origin.Catalog
-	location *origin.Location
-	blobs    func() map[digest.Digest]origin.Copy
+	reader   *blobs.Reader
+	location *locations.Location
+	blobs    func() map[digest.Digest]blobs.Copy
 }
 
-func newImportedCache(ctx context.Context, records solver.CacheManager, catalog *origin.Catalog, location *origin.Location) importedCache {
-	c := importedCache{parts: compat.PartsOf(records), catalog: catalog, location: location}
-	c.blobs = sync.OnceValue(func() map[digest.Digest]origin.Copy { return c.listBlobs(ctx) })
+func newImportedCache(ctx context.Context, records solver.CacheManager, reader *blobs.Reader, location *locations.Location) importedCache {
+	c := importedCache{parts: compat.PartsOf(records), reader: reader, location: location}
+	c.blobs = sync.OnceValue(func() map[digest.Digest]blobs.Copy { return c.listBlobs(ctx) })
 	return c
 }
 
-func (c importedCache) Blobs() map[digest.Digest]origin.Copy { return c.blobs() }
+func (c importedCache) Blobs() map[digest.Digest]blobs.Copy { return c.blobs() }
 
 // copiesOf returns a chain's blobs, with this cache as their source.
-func (c importedCache) copiesOf(remote *solver.Remote) (copies []origin.Copy) {
+func (c importedCache) copiesOf(remote *solver.Remote) (copies []blobs.Copy) {
 	location := c.locationOf(remote)
 	for _, desc := range remote.Descriptors {
-		copies = append(copies, c.catalog.CopyAt(desc, location))
+		copies = append(copies, c.reader.CopyAt(desc, location))
 	}
 	return copies
 }
 
-func (c importedCache) locationOf(remote *solver.Remote) *origin.Location {
+func (c importedCache) locationOf(remote *solver.Remote) *locations.Location {
 	if c.location != nil {
 		return c.location
 	}
-	return origin.LocationOf(remote.Provider, "the imported cache")
+	return locations.OfProvider(remote.Provider, "the imported cache")
 }
 
-func (c importedCache) Location() *origin.Location { return c.location }
+func (c importedCache) Location() *locations.Location { return c.location }
 
 func (c importedCache) IsChunked() bool {
 	return slices.ContainsFunc(c.parts, func(part compat.ImportedPart) bool {
@@ -55,7 +56,7 @@ func (c importedCache) IsChunked() bool {
 	})
 }
 
-func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (origin.Copy, bool) {
+func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (blobs.Copy, bool) {
 	diffID := manifests.DiffID(held)
 	if indexed, original := c.indexedCopy(ctx, diffID); indexed != nil && c.blobs()[held.Digest].Digest != "" {
 		return original, true
@@ -75,11 +76,11 @@ func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (o
 			}
 		}
 	}
-	return origin.Copy{}, false
+	return blobs.Copy{}, false
 }
 
-func (c importedCache) listBlobs(ctx context.Context) map[digest.Digest]origin.Copy {
-	all := map[digest.Digest]origin.Copy{}
+func (c importedCache) listBlobs(ctx context.Context) map[digest.Digest]blobs.Copy {
+	all := map[digest.Digest]blobs.Copy{}
 	for _, part := range c.parts {
 		_ = part.Keys.Walk(func(key string) error { // only the callback can return an error
 			for _, remote := range remotesOf(ctx, part, key) {

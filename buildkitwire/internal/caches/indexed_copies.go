@@ -13,10 +13,10 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // offerCopies notes a chain's zstd:chunked blobs, for addIndexedCopies.
@@ -50,7 +50,7 @@ func (e *exporter) addIndexedCopies() error {
 
 // indexedCopy returns a layer's indexed copy as a chain of one, and the blob that the steps list for that layer. It
 // returns nil if the steps list several blobs of that tar, because an output could then not tell which one to ship.
-func (c importedCache) indexedCopy(ctx context.Context, diffID digest.Digest) (indexed *solver.Remote, original origin.Copy) {
+func (c importedCache) indexedCopy(ctx context.Context, diffID digest.Digest) (indexed *solver.Remote, original blobs.Copy) {
 	for _, part := range c.parts {
 		if remotes := remotesOf(ctx, part, manifests.IndexedCopyRecord(diffID).String()); len(remotes) > 0 {
 			indexed = remotes[0]
@@ -58,16 +58,16 @@ func (c importedCache) indexedCopy(ctx context.Context, diffID digest.Digest) (i
 		}
 	}
 	if indexed == nil || len(indexed.Descriptors) != 1 || manifests.DiffID(indexed.Descriptors[0]) != diffID {
-		return nil, origin.Copy{}
+		return nil, blobs.Copy{}
 	}
-	var originals []origin.Copy
+	var originals []blobs.Copy
 	for blob, listed := range c.blobs() {
 		if manifests.DiffID(listed.Descriptor) == diffID && blob != indexed.Descriptors[0].Digest && isOriginal(listed.Descriptor) {
 			originals = append(originals, listed)
 		}
 	}
 	if len(originals) != 1 {
-		return nil, origin.Copy{}
+		return nil, blobs.Copy{}
 	}
 	return indexed, originals[0]
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
 // LoadRef loads a result from the daemon's own cache. If the result depends on lazy layers that the build's client
@@ -32,7 +32,7 @@ func (m *Manager) LoadRef(ctx context.Context, w worker.Worker, id string, hidde
 		return ref, err
 	}
 	users := m.Builds.Loading(ctx)
-	layers := m.Catalog.UnstoredLayers(ctx, ref)
+	layers := m.Downloader.UnstoredLayers(ctx, ref)
 	err = reachAll(layers, func(desc ocispec.Descriptor) error { return m.reachForStep(ctx, users, desc) })
 	if err == nil && len(layers) > 0 && builds.WillMount(ctx, users) {
 		chain := make(layer.Chain, len(layers))
@@ -54,7 +54,7 @@ func (m *Manager) loadForExport(ctx context.Context, w worker.Worker, current *b
 	} else if err != nil {
 		return nil, err
 	}
-	if err := reachAll(m.Catalog.UnstoredLayers(ctx, ref), func(desc ocispec.Descriptor) error { return m.reachForExport(ctx, current, desc) }); err != nil {
+	if err := reachAll(m.Downloader.UnstoredLayers(ctx, ref), func(desc ocispec.Descriptor) error { return m.reachForExport(ctx, current, desc) }); err != nil {
 		return nil, leftOut(ctx, errors.Join(err, ref.Release(context.WithoutCancel(ctx))))
 	}
 	return ref, nil
@@ -65,7 +65,7 @@ func leftOut(ctx context.Context, cause error) error {
 	return notFound{cause}
 }
 
-func reachAll(layers []origin.Description, reach func(ocispec.Descriptor) error) error {
+func reachAll(layers []locations.Description, reach func(ocispec.Descriptor) error) error {
 	var probes errgroup.Group
 	for _, described := range layers {
 		probes.Go(func() error { return reach(described.Descriptor()) })
@@ -75,12 +75,12 @@ func reachAll(layers []origin.Description, reach func(ocispec.Descriptor) error)
 
 func (m *Manager) reachForStep(ctx context.Context, users []*builds.Build, desc ocispec.Descriptor) (err error) {
 	if len(users) == 0 {
-		return m.Catalog.Reach(ctx, desc.Digest, desc.Size, m.Catalog.LocationsFor(desc.Digest, nil))
+		return m.Blobs.Reach(ctx, desc.Digest, desc.Size, m.Locations.Get(desc.Digest).LocationsFor(nil))
 	}
 	for _, build := range users {
 		// Other steps share the answer, so it must not depend on this step's cancellation.
 		if err = build.Check(desc.Digest, func() error { return build.Reach(context.WithoutCancel(ctx), desc.Digest, desc) }); err == nil {
-			build.Use(m.Catalog.CopyAt(desc, nil))
+			build.Use(m.Blobs.CopyAt(desc, nil))
 			return nil
 		}
 	}
@@ -91,7 +91,7 @@ func (m *Manager) reachForStep(ctx context.Context, users []*builds.Build, desc 
 // list.
 func (m *Manager) reachForExport(ctx context.Context, current *builds.Build, desc ocispec.Descriptor) error {
 	return current.Check(desc.Digest, func() error {
-		if _, isUsed := current.Find(desc.Digest); isUsed && m.Catalog.NamedSince(desc.Digest, current.Start) {
+		if _, isUsed := current.Find(desc.Digest); isUsed && m.Locations.Get(desc.Digest).Named.After(current.Start) {
 			return nil
 		}
 		return current.Reach(ctx, desc.Digest, desc)
@@ -120,8 +120,8 @@ func (m *Manager) loadStage(ctx context.Context, w worker.Worker, current *build
 
 // handlerFor returns nil for a blob that may be gone, because a missing blob would fail the whole export.
 func (m *Manager) handlerFor(ctx context.Context, current *builds.Build, blob digest.Digest) *cache.DescHandler {
-	if described, ok := m.Catalog.Describe(blob); ok && m.reachForExport(ctx, current, described.Descriptor()) == nil {
-		return m.Catalog.Handler(described)
+	if described, ok := m.Locations.Describe(blob); ok && m.reachForExport(ctx, current, described.Descriptor()) == nil {
+		return m.Blobs.Handler(described)
 	}
 	return nil
 }

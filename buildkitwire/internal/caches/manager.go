@@ -15,15 +15,16 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/report/explain"
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
 // Layers is what the caches need from the lazy worker.
 type Layers interface {
 	// OpenIndexes fetches and verifies the indexes in a chain.
 	OpenIndexes(context.Context, layer.Chain) error
-	// AwaitProfiles returns once the catalog knows the reads of all steps that have ended.
+	// AwaitProfiles returns once the profiles have the reads of all steps that have ended.
 	AwaitProfiles()
 	// Loaded is called for each result that a step takes from a cache. An error turns the hit into a miss.
 	Loaded(context.Context, cache.ImmutableRef, session.Group) error
@@ -31,13 +32,15 @@ type Layers interface {
 
 // Manager stands between BuildKit and the backends.
 type Manager struct {
-	Catalog   *origin.Catalog
-	Builds    *builds.Tracker
-	Store     content.Store
-	Mounts    *cachemounts.Manager
-	Converter *compress.Converter
-	Explainer *explain.Explainer
-	Upgrade   Upgrade
+	Locations  *locations.Table
+	Blobs      *blobs.Reader
+	Downloader blobs.Downloader
+	Builds     *builds.Tracker
+	Store      content.Store
+	Mounts     *cachemounts.Manager
+	Converter  *compress.Converter
+	Explainer  *explain.Explainer
+	Upgrade    Upgrade
 
 	// Layers is nil if layers cannot be lazy, and NotLazy then says why.
 	Layers  Layers
@@ -78,24 +81,24 @@ func (m *Manager) probe(ctx context.Context, users []*builds.Build, blob digest.
 	if slices.ContainsFunc(users, func(b *builds.Build) bool { _, ok := b.Found.Load(blob); return ok }) {
 		return nil
 	}
-	err := m.Catalog.Check(ctx, blob)
+	err := m.Blobs.Check(ctx, blob)
 	for i := 0; i < len(users) && err == nil; i++ {
 		users[i].Found.Store(blob, struct{}{})
 	}
 	return err
 }
 
-// register records the layers' location in the catalog. It returns the layers that can be mounted, which are those
+// register records the layers' location in the location table. It returns the layers that can be mounted, which are those
 // below the first layer that is not a plain tar.
-func (m *Manager) register(layers []ocispec.Descriptor, location origin.Location) (chain layer.Chain) {
+func (m *Manager) register(layers []ocispec.Descriptor, location locations.Location) (chain layer.Chain) {
 	mountable := true
 	for _, desc := range layers {
-		described, ok := m.Catalog.Add(desc)
+		described, ok := m.Locations.Add(desc)
 		if !ok {
 			mountable = mountable && desc.Size == 0
 			continue
 		}
-		if m.Catalog.AddLocation(desc.Digest, location); mountable {
+		if m.Locations.AddLocation(desc.Digest, location); mountable {
 			chain = append(chain, described.Preferred())
 		}
 	}

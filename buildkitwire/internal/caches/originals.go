@@ -10,10 +10,10 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // These keys are part of the stored format. The marker is for backends that lose annotations.
@@ -40,7 +40,7 @@ func (e *exporter) addOriginals(ctx context.Context) error {
 			}
 		}
 	}
-	originals := make([]origin.Copy, len(own))
+	originals := make([]blobs.Copy, len(own))
 	var probes sync.WaitGroup
 	for i, desc := range own {
 		probes.Go(func() { originals[i] = e.originalOf(ctx, build, desc) })
@@ -64,7 +64,7 @@ func (e *exporter) addOriginals(ctx context.Context) error {
 }
 
 // originalOf returns the zero Copy if there is none.
-func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc ocispec.Descriptor) origin.Copy {
+func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc ocispec.Descriptor) blobs.Copy {
 	store := e.manager.Store
 	own, _ := build.Converted.Load(desc.Digest)
 	imported, isAvailable := build.Original(ctx, desc, store)
@@ -85,5 +85,5 @@ func (e *exporter) originalOf(ctx context.Context, build *builds.Build, desc oci
 	if imported.Digest == "" { // the import had no room for it, or no output has made it yet
 		return imported
 	}
-	return origin.Copy{}
+	return blobs.Copy{}
 }

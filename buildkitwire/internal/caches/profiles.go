@@ -27,7 +27,7 @@ func (e *exporter) addProfiles(layers []listedLayer) {
 	}
 	room = min(room, maxProfileBytes)
 	for _, listed := range layers {
-		described, _ := e.manager.Catalog.Describe(listed.desc.Digest)
+		described, _ := e.manager.Locations.Describe(listed.desc.Digest)
 		if !described.HasIndex() || listed.desc.Annotations == nil {
 			continue
 		}

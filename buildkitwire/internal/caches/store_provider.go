@@ -7,22 +7,23 @@ import (
 	"github.com/moby/buildkit/util/estargz"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
 // StoreProvider lets BuildKit read the blobs of a cache that is not in a registry. BuildKit's own providers lack
 // SnapshotLabels, and its provider for a type=local cache causes every layer to be extracted at the hit.
 type StoreProvider struct {
-	Catalog  *origin.Catalog
-	Location *origin.Location
+	Blobs    *blobs.Reader
+	Location *locations.Location
 }
 
 var _ compat.HintingProvider = StoreProvider{}
 
 // ReaderAt implements content.Provider.
 func (p StoreProvider) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {
-	return p.Catalog.CopyAt(desc, p.Location).ReaderAt(ctx, desc)
+	return p.Blobs.CopyAt(desc, p.Location).ReaderAt(ctx, desc)
 }
 
 // SnapshotLabels tells our snapshotter which blob a layer is.

@@ -20,11 +20,11 @@ import (
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // conversions limits how many conversions decompress a blob at the same time, across all builds.
@@ -71,11 +71,11 @@ func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own o
 }
 
 func (p *pipeline) convertBlob(ctx context.Context, own ocispec.Descriptor, held content.Provider, t *target) (ocispec.Descriptor, error) {
-	// Download a lazy layer through our catalog. BuildKit would use the handlers with which the record was created,
+	// Download a lazy layer through our reader. BuildKit would use the handlers with which the record was created,
 	// but their client may have disconnected, and after a restart there are no handlers.
-	if p.Catalog.IsKept(own.Digest) && !p.Catalog.IsStored(ctx, own.Digest) {
+	if p.Locations.Get(own.Digest).IsDeferred && !p.Blobs.IsStored(ctx, own.Digest) {
 		done := progress.OneOff(ctx, "downloading "+own.Digest.String())
-		if err := done(p.Catalog.Download(ctx, own.Digest, own.Size, io.Discard)); err != nil {
+		if err := done(p.Downloader.Download(ctx, own.Digest, own.Size, io.Discard)); err != nil {
 			return own, err
 		}
 	}
@@ -99,15 +99,15 @@ func (p *pipeline) fits(ctx context.Context, desc ocispec.Descriptor, f format) 
 	if needsIndex(desc) || f.sharesFrames || !chunked.Is(desc) {
 		return !needsIndex(desc), nil
 	}
-	if described, _ := p.Catalog.Describe(desc.Digest); described.PodmanAnnotations != nil {
+	if described, _ := p.Locations.Describe(desc.Digest); described.PodmanAnnotations != nil {
 		return true, nil
 	}
 	ask, _ := p.layouts.LoadOrStore(desc.Digest, sync.OnceValues(func() (bool, error) {
-		return index.SharesFrames(fetch.ReaderAt(ctx, p.Catalog.Source(desc.Digest)), desc.Size)
+		return index.SharesFrames(fetch.ReaderAt(ctx, p.Blobs.Source(desc.Digest)), desc.Size)
 	}))
 	sharesFrames, err := ask()
-	// If the catalog does not know the blob, only BuildKit can read it, so convert it.
-	if _, isKnown := p.Catalog.Describe(desc.Digest); err != nil && !isKnown {
+	// If the location table does not know the blob, only BuildKit can read it, so convert it.
+	if _, isKnown := p.Locations.Describe(desc.Digest); err != nil && !isKnown {
 		return false, nil
 	}
 	return !sharesFrames, err
@@ -129,22 +129,22 @@ func (p *pipeline) variantOf(ctx context.Context, blob digest.Digest, f format) 
 // importedCopy finds a zstd:chunked copy of a streamed layer in the build's imported caches. Such a copy exists, for
 // example, after a change to the step directly above a base image. The copy's diff ID is unverified, so its index is
 // checked against our own tar.
-func (p *pipeline) importedCopy(l layer.Layer, f format) (origin.Copy, bool) {
+func (p *pipeline) importedCopy(l layer.Layer, f format) (blobs.Copy, bool) {
 	if p.build == nil || !f.sharesFrames {
-		return origin.Copy{}, false
+		return blobs.Copy{}, false
 	}
-	find, _ := p.copies.LoadOrStore(l.Blob, sync.OnceValues(func() (origin.Copy, bool) {
+	find, _ := p.copies.LoadOrStore(l.Blob, sync.OnceValues(func() (blobs.Copy, bool) {
 		for _, imported := range p.build.ImportedCopiesOf(l.DiffID) {
 			if chunked.Is(imported.Descriptor) && imported.Digest != l.Blob && p.check(imported, l) == nil {
 				return imported, true
 			}
 		}
-		return origin.Copy{}, false
+		return blobs.Copy{}, false
 	}))
 	return find()
 }
 
-func (p *pipeline) check(imported origin.Copy, l layer.Layer) error {
+func (p *pipeline) check(imported blobs.Copy, l layer.Layer) error {
 	ref, _ := chunked.RefOf(imported.Descriptor)
 	opened, err := index.OpenAny(fetch.ReaderAt(p.ctx, imported.Source()), ref)
 	if err != nil {

@@ -34,12 +34,12 @@ func (s *Sparing) NeedsConversion(ctx context.Context, store content.Store, desc
 func (c *Converter) prepareKeptLayers(ctx context.Context, ref cache.ImmutableRef, wanted compression.Type) (compression.Type, error) {
 	sparing := &Sparing{wanted, map[digest.Digest]bool{}}
 	downloads, downloading := errgroup.WithContext(ctx)
-	for _, described := range c.Catalog.UnstoredLayers(ctx, ref) {
+	for _, described := range c.Downloader.UnstoredLayers(ctx, ref) {
 		blob := described.Blob
 		if needed, err := wanted.NeedsConversion(ctx, c.Store, described.Descriptor()); needed || err != nil {
 			downloads.Go(func() error {
 				done := progress.OneOff(ctx, "downloading "+blob.String())
-				return done(c.Catalog.Download(downloading, blob, described.Index.BlobSize, io.Discard))
+				return done(c.Downloader.Download(downloading, blob, described.Index.BlobSize, io.Discard))
 			})
 		} else {
 			sparing.Spared[blob] = true

@@ -13,8 +13,8 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
-	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -51,7 +51,7 @@ type pipeline struct {
 	lastTurn <-chan struct{}
 
 	writing syncmap.Map[string, bool] // like queued, for the records that steps are still writing to
-	copies  syncmap.Map[digest.Digest, func() (origin.Copy, bool)]
+	copies  syncmap.Map[digest.Digest, func() (blobs.Copy, bool)]
 	layouts syncmap.Map[digest.Digest, func() (sharesFrames bool, _ error)]
 }
 

@@ -20,9 +20,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -36,11 +37,13 @@ type Layers interface {
 
 // Converter returns a ref's blobs, and creates the blobs that must be zstd:chunked.
 type Converter struct {
-	Store   content.Store
-	Leases  leases.Manager
-	Records cache.Manager
-	Catalog *origin.Catalog
-	Builds  *builds.Tracker
+	Store      content.Store
+	Leases     leases.Manager
+	Records    cache.Manager
+	Locations  *locations.Table
+	Blobs      *blobs.Reader
+	Downloader blobs.Downloader
+	Builds     *builds.Tracker
 	// WorkerDir is the worker's directory, which contains Store.
 	WorkerDir string
 	// IsOverlay is set if snapshots are overlayfs directories, and the worker has our [Differ].
@@ -152,7 +155,7 @@ func (p *pipeline) prepare(ctx context.Context, record cache.ImmutableRef, f for
 	}
 	stored, err := p.Store.Info(ctx, compat.BlobOf(record))
 	own := compat.DescriptorOf(stored)
-	if _, hasVariant := p.variantOf(ctx, own.Digest, f); err != nil || hasVariant || p.Catalog.IsChunked(own) {
+	if _, hasVariant := p.variantOf(ctx, own.Digest, f); err != nil || hasVariant || p.Locations.IsChunked(own) {
 		return ocispec.Descriptor{}, false
 	}
 	if l, isStreamed := p.streamedLayer(own.Digest); isStreamed {

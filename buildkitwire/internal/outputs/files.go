@@ -37,7 +37,7 @@ type filesOutput struct {
 func (o filesOutput) Export(ctx context.Context, source *exporter.Source, build exporter.ExportBuildInfo) (
 	map[string]string, exporter.FinalizeFunc, exporter.DescriptorReference, error,
 ) {
-	defer o.outputs.Catalog.ShowWaits(ctx, builds.Exporting(ctx).Uses)()
+	defer o.outputs.Waits.Show(ctx, builds.Exporting(ctx).Uses)()
 	if fetch := o.outputs.FetchFiles; fetch != nil {
 		_ = source.EachRef(func(ref cache.ImmutableRef) error {
 			fetch(ctx, ref, session.NewGroup(build.SessionID), []compat.Selector{{Path: "/"}})

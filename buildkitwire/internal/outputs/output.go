@@ -21,10 +21,11 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -127,21 +128,22 @@ func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconf
 func (r outputRef) LayerChain() cache.RefList {
 	chain := r.ImmutableRef.LayerChain()
 	for i, record := range chain {
-		chain[i] = listedRef{record, r.output.Catalog}
+		chain[i] = listedRef{record, r.output.Locations, r.output.Downloader}
 	}
 	return chain
 }
 
 type listedRef struct {
 	cache.ImmutableRef
-	catalog *origin.Catalog
+	locations  *locations.Table
+	downloader blobs.Downloader
 }
 
 // FileList downloads a mounted layer's blob before listing its files. Left to itself, BuildKit would also extract the
 // layer, and would not find the blob after a restart.
 func (r listedRef) FileList(ctx context.Context, group session.Group) ([]string, error) {
-	if described, ok := r.catalog.Describe(compat.BlobOf(r)); ok && r.catalog.IsKept(described.Blob) {
-		if err := r.catalog.Download(ctx, described.Blob, described.Index.BlobSize, io.Discard); err != nil {
+	if described, ok := r.locations.Describe(compat.BlobOf(r)); ok && r.locations.Get(described.Blob).IsDeferred {
+		if err := r.downloader.Download(ctx, described.Blob, described.Index.BlobSize, io.Discard); err != nil {
 			return nil, err
 		}
 	}
@@ -152,12 +154,12 @@ func (r listedRef) FileList(ctx context.Context, group session.Group) ([]string,
 // stored. A layer that arrived with podman's annotations keeps them, whatever the output's compression.
 func (o *output) annotationsFor(ctx context.Context, remote *solver.Remote, desc ocispec.Descriptor) (map[string]string, error) {
 	ref, _ := chunked.RefOf(desc)
-	described, _ := o.Catalog.Describe(desc.Digest)
+	described, _ := o.Locations.Describe(desc.Digest)
 	switch known, isKnown := o.announced.Load(desc.Digest); {
 	case !chunked.Is(desc):
 		return nil, nil
 	case o.forStargz:
-		return chunked.Annotations(o.Catalog.WithTailSize(ctx, desc.Digest, ref)), nil
+		return chunked.Annotations(o.Blobs.WithTailSize(ctx, desc.Digest, ref)), nil
 	case described.PodmanAnnotations != nil && described.Index.TOCDigest == ref.TOCDigest:
 		return described.PodmanAnnotations, nil
 	case o.chunked == nil:
@@ -165,9 +167,9 @@ func (o *output) annotationsFor(ctx context.Context, remote *solver.Remote, desc
 	case isKnown:
 		return known, nil
 	}
-	ref = o.Catalog.WithTailSize(ctx, desc.Digest, ref)
-	annotations, err := chunked.PodmanAnnotations(fetch.ReaderAt(ctx, o.Catalog.Source(desc.Digest)), ref)
-	if err != nil { // the catalog cannot locate a layer that was never mounted
+	ref = o.Blobs.WithTailSize(ctx, desc.Digest, ref)
+	annotations, err := chunked.PodmanAnnotations(fetch.ReaderAt(ctx, o.Blobs.Source(desc.Digest)), ref)
+	if err != nil { // the location table cannot locate a layer that was never mounted
 		blob, openErr := remote.Provider.ReaderAt(ctx, desc)
 		if openErr != nil {
 			return nil, openErr

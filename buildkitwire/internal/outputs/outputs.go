@@ -22,8 +22,9 @@ import (
 	"github.com/moby/buildkit/util/compression"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
 // annotationsAttribute chooses which tool's annotations announce the index: podman's or stargz's.
@@ -33,10 +34,13 @@ var imageOutputs = []string{client.ExporterImage, client.ExporterOCI, client.Exp
 
 // Outputs wraps a worker's exporters.
 type Outputs struct {
-	Store     content.Store
-	Leases    leases.Manager
-	Catalog   *origin.Catalog
-	Converter *compress.Converter
+	Store      content.Store
+	Leases     leases.Manager
+	Locations  *locations.Table
+	Blobs      *blobs.Reader
+	Downloader blobs.Downloader
+	Waits      *blobs.Waits
+	Converter  *compress.Converter
 	// FetchFiles starts fetching files of lazy layers. It is nil if layers cannot be lazy.
 	FetchFiles func(context.Context, cache.ImmutableRef, session.Group, []compat.Selector)
 }

@@ -13,8 +13,8 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
-	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // shipment is the content provider for an image's layers. Each layer is downloaded and stored when it is first read.
@@ -24,10 +24,10 @@ type shipment struct {
 	outputs   *Outputs
 	records   []cache.RefMetadata
 	layers    []ocispec.Descriptor
-	originals map[int]origin.Copy // by position
+	originals map[int]blobs.Copy // by position
 }
 
-func (o *Outputs) newShipment(ctx context.Context, ref cache.ImmutableRef, held content.InfoReaderProvider, layers []ocispec.Descriptor, originals map[int]origin.Copy) *shipment {
+func (o *Outputs) newShipment(ctx context.Context, ref cache.ImmutableRef, held content.InfoReaderProvider, layers []ocispec.Descriptor, originals map[int]blobs.Copy) *shipment {
 	s := &shipment{InfoReaderProvider: held, outputs: o, layers: layers, originals: originals}
 	chain := ref.LayerChain()
 	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the chain holds only cloned refs
@@ -70,7 +70,7 @@ func (s *shipment) store(ctx context.Context, position int) error {
 	// Keep this layer and the layers below it. Stock would have downloaded this blob by now, and probably the base
 	// image's blobs too.
 	for _, record := range s.records[:position+1] {
-		o.Catalog.Keep(compat.BlobOf(record))
+		o.Locations.MarkDeferred(compat.BlobOf(record))
 	}
 	err := compat.HoldBlob(ctx, o.Leases, s.records[position], original.Digest)
 	if _, missing := o.Store.Info(ctx, original.Digest); err != nil || missing == nil {

@@ -34,6 +34,7 @@ type Client struct {
 	table     *layer.Table
 	stateDir  *os.File
 	cacheSize int64
+	mux       *http.ServeMux
 	server    *http.Server
 	disproved *layer.DisprovedIndexes
 	closed    atomic.Bool
@@ -49,7 +50,7 @@ type Client struct {
 
 // Start removes stale mounts under stateDir and starts the server, without waiting until it is ready. If the kernel
 // then fails the probe, every layer is declined. See [fetch.OpenCache] for cacheSize.
-func Start(stateDir string, cacheSize int64, blobs protocol.Blobs, table *layer.Table) (*Client, error) {
+func Start(stateDir string, cacheSize int64, table *layer.Table) (*Client, error) {
 	// Restrict the mode even if the directory exists, because layers hold set-ID programs and files of every build.
 	if err := errors.Join(os.MkdirAll(stateDir, 0o700), os.Chmod(stateDir, 0o700)); err != nil {
 		return nil, err
@@ -70,9 +71,8 @@ func Start(stateDir string, cacheSize int64, blobs protocol.Blobs, table *layer.
 		return nil, errors.Join(err, dir.Close())
 	}
 	mux := http.NewServeMux()
-	c := &Client{table: table, stateDir: dir, cacheSize: cacheSize, server: protocol.NewServer(mux), disproved: disproved}
+	c := &Client{table: table, stateDir: dir, cacheSize: cacheSize, mux: mux, server: protocol.NewServer(mux), disproved: disproved}
 	c.wasOff = !table.Report(context.Background()).Lazy
-	protocol.HandleBlobs(mux, blobs)
 	protocol.ReportReadFailure.Handle(mux, func(_ context.Context, failure protocol.ReadFailure) (protocol.Nothing, error) {
 		logrus.Errorf("a read from a lazy layer failed: %s", failure.Cause)
 		table.ReadFailed()
@@ -85,6 +85,11 @@ func Start(stateDir string, cacheSize int64, blobs protocol.Blobs, table *layer.
 	}
 	table.BeforeReports(c.collectWaits)
 	return c, nil
+}
+
+// ServeBlobs answers the server's requests for blobs from now on. Call it before opening a layer.
+func (c *Client) ServeBlobs(source protocol.SourceFunc, download protocol.DownloadFunc) {
+	protocol.HandleBlobs(c.mux, source, download)
 }
 
 // Close unmounts everything and ends the server.

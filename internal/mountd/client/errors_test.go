@@ -19,11 +19,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/harness"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 	mountserver "github.com/lazylayer/lazylayer/internal/mountd/server"
-	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
@@ -40,7 +40,7 @@ func TestMain(m *testing.M) {
 
 // oneBlob is a registry with one layer. A test can change its responses.
 type oneBlob struct {
-	origin.Standalone
+	blobs.Standalone
 	status  atomic.Int32
 	damaged atomic.Bool
 }
@@ -66,11 +66,12 @@ func start(t *testing.T) (*Client, *oneBlob, layer.Description) {
 	t.Cleanup(registry.Close)
 	name, err := reference.ParseNormalizedNamed(registry.Listener.Addr().String() + "/app")
 	require.NoError(t, err)
-	b.Standalone = origin.NewStandalone(docker.ConfigureDefaultRegistries(docker.WithPlainHTTP(docker.MatchAllHosts)), ranges.Options{}, layer.NewTable(), t.TempDir())
+	b.Standalone = blobs.NewStandalone(docker.ConfigureDefaultRegistries(docker.WithPlainHTTP(docker.MatchAllHosts)), ranges.Options{}, layer.NewTable(), t.TempDir())
 	b.Add(ocispec.Descriptor{Digest: described.Blob, Size: ref.BlobSize}, name)
 
-	c, err := Start(t.TempDir(), 0, b, layer.NewTable())
+	c, err := Start(t.TempDir(), 0, layer.NewTable())
 	require.NoError(t, err)
+	c.ServeBlobs(b.Source, b.Download)
 	t.Cleanup(func() { require.NoError(t, c.Close()) })
 	return c, b, described
 }

@@ -25,7 +25,7 @@ var errCannotServe = errors.New("overlayfs on FUSE does not work here")
 // ProbeOverlay returns an error if this kernel cannot serve layers. To find out, it briefly starts a server in dir,
 // which must be empty.
 func ProbeOverlay(ctx context.Context, dir string) error {
-	c, err := Start(dir, 0, nil, layer.NewTable())
+	c, err := Start(dir, 0, layer.NewTable())
 	if err != nil {
 		return err
 	}

@@ -16,13 +16,11 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// Blobs is the daemon's source for the blob data that the FUSE server requests.
-type Blobs interface {
-	// Source returns a reader of the blob's ranges. Each read returns as soon as the range's first byte has arrived.
-	Source(blob digest.Digest) fetch.Source
-	// Download writes a whole blob to dest, and fails unless it matches its digest.
-	Download(ctx context.Context, blob digest.Digest, size int64, dest io.Writer) error
-}
+// SourceFunc returns a reader of a blob's ranges. Each read returns as soon as the range's first byte has arrived.
+type SourceFunc func(blob digest.Digest) fetch.Source
+
+// DownloadFunc writes a whole blob to dest, and fails unless it matches its digest.
+type DownloadFunc func(ctx context.Context, blob digest.Digest, size int64, dest io.Writer) error
 
 // hurry raises a background range request to urgent priority. The argument is the ticket that the server sent with
 // that request.
@@ -46,7 +44,7 @@ func (t tickets) priorityOf(ticket string) *ranges.Priority {
 }
 
 // HandleBlobs registers the daemon's handlers for the requests of a [BlobSource].
-func HandleBlobs(mux *http.ServeMux, blobs Blobs) {
+func HandleBlobs(mux *http.ServeMux, source SourceFunc, download DownloadFunc) {
 	const maxTickets = 1 << 12
 	var background tickets
 	background.Cache, _ = lru.New[string, *ranges.Priority](maxTickets) // the size is positive
@@ -63,7 +61,7 @@ func HandleBlobs(mux *http.ServeMux, blobs Blobs) {
 		}
 		ticket := r.URL.Query().Get("ticket")
 		defer background.Remove(ticket)
-		return blobs.Source(blob).ReadRange(ranges.WithPriority(r.Context(), background.priorityOf(ticket)), offset, length)
+		return source(blob).ReadRange(ranges.WithPriority(r.Context(), background.priorityOf(ticket)), offset, length)
 	})
 	mux.HandleFunc("/whole/{blob}/{size}", func(w http.ResponseWriter, r *http.Request) {
 		size, sizeErr := strconv.ParseInt(r.PathValue("size"), 10, 64)
@@ -71,7 +69,7 @@ func HandleBlobs(mux *http.ServeMux, blobs Blobs) {
 		w.Header().Set("Trailer", causeTrailer)
 		err := errors.Join(sizeErr, blobErr)
 		if err == nil {
-			err = blobs.Download(ranges.InBackground(r.Context()), blob, size, w)
+			err = download(ranges.InBackground(r.Context()), blob, size, w)
 		}
 		if err != nil {
 			w.Header().Set(causeTrailer, encodeError(err))

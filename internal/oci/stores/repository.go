@@ -19,8 +19,8 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
@@ -30,7 +30,7 @@ type Repository struct {
 	Name     reference.Named
 	hosts    docker.RegistryHosts
 	resolver remotes.Resolver
-	blobs    func() origin.Standalone
+	blobs    func() blobs.Standalone
 	// pushing has a lock for each digest. containerd tracks concurrent pushes of one blob under the same key,
 	// which makes them fail.
 	pushing syncmap.Map[digest.Digest, *sync.Mutex]
@@ -38,7 +38,7 @@ type Repository struct {
 
 // NewRepository returns a Repository. It makes no request.
 func NewRepository(hosts docker.RegistryHosts, name reference.Named) *Repository {
-	blobs := sync.OnceValue(func() origin.Standalone { return origin.NewStandalone(hosts, ranges.Options{}, layer.NewTable(), "") })
+	blobs := sync.OnceValue(func() blobs.Standalone { return blobs.NewStandalone(hosts, ranges.Options{}, layer.NewTable(), "") })
 	return &Repository{Name: name, hosts: hosts, resolver: docker.NewResolver(docker.ResolverOptions{Hosts: hosts}), blobs: blobs}
 }
 

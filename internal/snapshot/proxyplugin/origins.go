@@ -15,9 +15,9 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/stores"
-	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
@@ -31,10 +31,9 @@ const (
 
 const maxRemembered = 1 << 16
 
-// origins remembers which layers each image reference lists. The embedded catalog knows where blobs are, and
-// implements protocol.Blobs.
+// origins remembers which layers each image reference lists. The embedded reader knows where blobs are.
 type origins struct {
-	origin.Standalone
+	blobs.Standalone
 	hosts docker.RegistryHosts
 	// listed is keyed by reference too, because a layer's description is trusted only for the reference that gave it.
 	listed *lru.Cache[listing, stores.Layer]
@@ -46,7 +45,7 @@ type listing struct {
 }
 
 func newOrigins(options Options, dir string) *origins {
-	o := &origins{Standalone: origin.NewStandalone(options.Hosts, ranges.Options{Patience: options.Patience}, options.Table, dir), hosts: options.Hosts}
+	o := &origins{Standalone: blobs.NewStandalone(options.Hosts, ranges.Options{Patience: options.Patience}, options.Table, dir), hosts: options.Hosts}
 	o.listed, _ = lru.New[listing, stores.Layer](maxRemembered) // the size is positive
 	return o
 }
@@ -64,7 +63,7 @@ func (o *origins) recall(info snapshots.Info) {
 	}
 }
 
-// known returns a remembered layer description, without any request. It also tells the catalog that the blob is at
+// known returns a remembered layer description, without any request. It also tells the reader that the blob is at
 // location.
 func (o *origins) known(location string, blob digest.Digest) (stores.Layer, bool) {
 	l, ok := o.listed.Get(listing{location, blob})

@@ -71,9 +71,10 @@ func New(options Options) (s *Snapshotter, err error) {
 	root := filepath.Join(options.Root, "snapshotter-v1")
 	s = &Snapshotter{options: options, origins: newOrigins(options, root), started: time.Now(), runID: rand.Text()}
 	s.background, s.end = context.WithCancel(context.Background())
-	if s.server, err = mountclient.Start(root, options.CacheSize, s.origins, options.Table); err != nil {
+	if s.server, err = mountclient.Start(root, options.CacheSize, options.Table); err != nil {
 		return nil, err
 	}
+	s.server.ServeBlobs(s.origins.Source, s.origins.Download)
 	if s.Snapshotter, err = snapshot.New(root, s.server); err != nil {
 		return nil, errors.Join(err, s.server.Close())
 	}

@@ -16,7 +16,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/azure"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
@@ -41,7 +41,7 @@ func (s Service) Open(attrs map[string]string) (objects.Store, error) {
 }
 
 // Reopen recreates a store from its saved attributes. The store logs in when a blob is first read.
-func Reopen(saved map[string]string) *origin.Store {
+func Reopen(saved map[string]string) *locations.Store {
 	s := restored(saved)
 	return s.blobs(sync.OnceValues(s.logIn))
 }
@@ -57,7 +57,7 @@ func (s settings) describe(key string, err error) error {
 	return fmt.Errorf("%q in %s: %w", key, s.host(), err)
 }
 
-func (s settings) blobs(logIn func() (*container.Client, error)) *origin.Store {
+func (s settings) blobs(logIn func() (*container.Client, error)) *locations.Store {
 	open := func(ctx context.Context, blob ocispec.Descriptor, request ranges.Request) (io.ReadCloser, error) {
 		client, err := logIn()
 		if err != nil {
@@ -67,7 +67,7 @@ func (s settings) blobs(logIn func() (*container.Client, error)) *origin.Store {
 		body, err := azure.Blob{Client: client.NewBlockBlobClient(key)}.Open(ctx, request)
 		return body, s.describe(key, err)
 	}
-	return &origin.Store{Name: fmt.Sprintf("azblob %q %q %q", s.accountURL, s.container, s.blobsDir), Host: s.host(), Open: open, SavedAttributes: s.saved()}
+	return &locations.Store{Name: fmt.Sprintf("azblob %q %q %q", s.accountURL, s.container, s.blobsDir), Host: s.host(), Open: open, SavedAttributes: s.saved()}
 }
 
 // store implements objects.Store.
@@ -82,7 +82,7 @@ func (s *store) object(key string) azure.Blob {
 	return azure.Blob{Client: s.client.NewBlockBlobClient(key)}
 }
 
-func (s *store) Blobs() *origin.Store {
+func (s *store) Blobs() *locations.Store {
 	return s.blobs(func() (*container.Client, error) { return s.client, nil })
 }
 

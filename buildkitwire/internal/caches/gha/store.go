@@ -15,7 +15,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/azure"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
@@ -41,9 +41,9 @@ func describe(key string, err error) error {
 	return fmt.Errorf("%q in %s: %w", key, host, err)
 }
 
-func (s *store) Blobs() *origin.Store {
+func (s *store) Blobs() *locations.Store {
 	c := s.client
-	return &origin.Store{Name: "gha " + c.id.String(), Host: host, Open: func(ctx context.Context, blob ocispec.Descriptor, request ranges.Request) (io.ReadCloser, error) {
+	return &locations.Store{Name: "gha " + c.id.String(), Host: host, Open: func(ctx context.Context, blob ocispec.Descriptor, request ranges.Request) (io.ReadCloser, error) {
 		key := blobKey(blob.Digest)
 		body, err := c.open(ctx, key, request)
 		return body, describe(key, err)

@@ -19,8 +19,9 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/contentsource"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
@@ -28,7 +29,7 @@ import (
 type Backend struct {
 	caches.Stock
 	Sessions *session.Manager
-	Catalog  *origin.Catalog
+	Blobs    *blobs.Reader
 }
 
 // IsLazy implements caches.Backend.
@@ -45,15 +46,15 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 	if client == nil {
 		return caches.Cache{}, errors.Join(errClientGone, err)
 	}
-	store := &origin.Store{Name: id + " " + name, Host: "the client's local cache", Open: origin.OpenerOf(func(blob ocispec.Descriptor) fetch.Source {
+	store := &locations.Store{Name: id + " " + name, Host: "the client's local cache", Open: locations.OpenerOf(func(blob ocispec.Descriptor) fetch.Source {
 		return contentsource.Source{Connection: client.Conn(), Blob: blob.Digest, Header: metadata.Pairs(sessioncontent.GRPCHeaderID, name), Explain: explainClientError}
 	})}
 	store.ClientHasGone = func() bool {
 		still, _ := b.Sessions.Get(context.WithoutCancel(ctx), id, true)
 		return still == nil
 	}
-	location := &origin.Location{Store: store, Sessions: []string{id}}
-	return caches.Cache{Importer: remotecache.NewImporter(caches.StoreProvider{Catalog: b.Catalog, Location: location}), Manifest: stock.Manifest, Location: location}, nil
+	location := &locations.Location{Store: store, Sessions: []string{id}}
+	return caches.Cache{Importer: remotecache.NewImporter(caches.StoreProvider{Blobs: b.Blobs, Location: location}), Manifest: stock.Manifest, Location: location}, nil
 }
 
 // keepAttribute can be set to false to skip copying the layers, for a daemon that is discarded after its build.

@@ -16,7 +16,8 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/blobs"
+	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
 // Service is one type of cache.
@@ -30,8 +31,8 @@ type Service interface {
 // Store is one cache, opened for one import or export. Its methods retry temporary failures, and their errors name
 // the cache.
 type Store interface {
-	// Blobs returns the store through which the catalog reads the cache's blobs.
-	Blobs() *origin.Store
+	// Blobs returns the store through which the daemon reads the cache's blobs.
+	Blobs() *locations.Store
 	// ReadManifests returns the manifests that exist, the preferred one first.
 	ReadManifests(context.Context) ([]Manifest, error)
 	HasBlob(context.Context, digest.Digest) (bool, error)
@@ -48,7 +49,7 @@ type Store interface {
 type Backend struct {
 	Service    Service
 	Stock      caches.Stock
-	Catalog    *origin.Catalog
+	Blobs      *blobs.Reader
 	ScratchDir string
 
 	early caches.EarlyOpens[opened]
@@ -81,11 +82,11 @@ func (b *Backend) OpenEarly(ctx context.Context, sessionID string, attrs map[str
 		return caches.NoChain
 	}
 	open := func() (opened, error) { return b.open(ctx, attrs) }
-	return b.early.Begin(ctx, sessionID, earlyName(attrs), open, func(cache opened) ([]ocispec.Descriptor, origin.Location) {
+	return b.early.Begin(ctx, sessionID, earlyName(attrs), open, func(cache opened) ([]ocispec.Descriptor, locations.Location) {
 		if len(cache.manifests) == 0 {
 			return caches.NoChain()
 		}
-		return cache.manifests[0].longestChain(), origin.Location{Store: cache.store.Blobs(), Sessions: []string{sessionID}}
+		return cache.manifests[0].longestChain(), locations.Location{Store: cache.store.Blobs(), Sessions: []string{sessionID}}
 	})
 }
 
@@ -98,7 +99,7 @@ func (b *Backend) Import(ctx context.Context, group session.Group, attrs map[str
 	return caches.Cache{Importer: importer, Location: location}, err
 }
 
-func (b *Backend) importerOf(ctx context.Context, group session.Group, attrs map[string]string) (Importer, *origin.Location, Store, error) {
+func (b *Backend) importerOf(ctx context.Context, group session.Group, attrs map[string]string) (Importer, *locations.Location, Store, error) {
 	sessions := session.AllSessionIDs(group)
 	cache, err := b.early.TakeOver(sessions, earlyName(attrs), func() (opened, error) { return b.open(ctx, attrs) })
 	if err != nil {
@@ -109,8 +110,8 @@ func (b *Backend) importerOf(ctx context.Context, group session.Group, attrs map
 			_ = progress.OneOff(ctx, manifest.Note)(nil)
 		}
 	}
-	location := &origin.Location{Store: cache.store.Blobs(), Sessions: sessions}
-	return Importer{Manifests: cache.manifests, Provider: caches.StoreProvider{Catalog: b.Catalog, Location: location}}, location, cache.store, nil
+	location := &locations.Location{Store: cache.store.Blobs(), Sessions: sessions}
+	return Importer{Manifests: cache.manifests, Provider: caches.StoreProvider{Blobs: b.Blobs, Location: location}}, location, cache.store, nil
 }
 
 // Export implements caches.Backend.
@@ -126,7 +127,7 @@ func (b *Backend) Export(ctx context.Context, group session.Group, attrs map[str
 	if err != nil {
 		return nil, err
 	}
-	return newExporter(name, store, b.Catalog, b.ScratchDir), nil
+	return newExporter(name, store, b.Blobs, b.ScratchDir), nil
 }
 
 // Plain returns a replacement for stock's importer and exporter, for gzip exports and for a daemon whose layers

@@ -14,7 +14,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 )
 
 // exporter writes the blobs, and then the manifest.
@@ -25,8 +25,8 @@ type exporter struct {
 	remotes []*solver.Remote // the chains point to these, so leaveOut can edit them
 }
 
-func newExporter(name string, store Store, catalog *origin.Catalog, scratchDir string) *exporter {
-	return &exporter{CacheChains: v1.NewCacheChains(), uploads: newUploads(store, catalog, scratchDir), name: name}
+func newExporter(name string, store Store, reader *blobs.Reader, scratchDir string) *exporter {
+	return &exporter{CacheChains: v1.NewCacheChains(), uploads: newUploads(store, reader, scratchDir), name: name}
 }
 
 func (e *exporter) Name() string { return e.name }

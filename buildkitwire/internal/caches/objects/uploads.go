@@ -17,8 +17,8 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 	"github.com/lazylayer/lazylayer/internal/util/scratch"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
@@ -34,7 +34,7 @@ const (
 // uploads sends the blobs of one export that the store lacks.
 type uploads struct {
 	store      Store
-	catalog    *origin.Catalog
+	reader     *blobs.Reader
 	scratchDir string
 
 	turns *semaphore.Weighted
@@ -47,8 +47,8 @@ type upload struct {
 	found time.Time
 }
 
-func newUploads(store Store, catalog *origin.Catalog, scratchDir string) *uploads {
-	return &uploads{store: store, catalog: catalog, scratchDir: scratchDir, turns: semaphore.NewWeighted(parallelBlobs)}
+func newUploads(store Store, reader *blobs.Reader, scratchDir string) *uploads {
+	return &uploads{store: store, reader: reader, scratchDir: scratchDir, turns: semaphore.NewWeighted(parallelBlobs)}
 }
 
 // SendEarly implements compress.Sender. It waits until the blob is complete, because the object's name is the digest.
@@ -122,7 +122,7 @@ func (u *uploads) send(ctx context.Context, layer v1.DescriptorProviderPair) err
 	}
 	defer source.Close()
 	content := io.NewSectionReader(source, 0, desc.Size)
-	if made, ok := source.(interface{ IsMadeHere() bool }); ok && made.IsMadeHere() || u.catalog.IsStored(ctx, desc.Digest) {
+	if made, ok := source.(interface{ IsMadeHere() bool }); ok && made.IsMadeHere() || u.reader.IsStored(ctx, desc.Digest) {
 		return u.store.WriteBlob(ctx, desc.Digest, content, true)
 	}
 	file, err := scratch.File(u.scratchDir)

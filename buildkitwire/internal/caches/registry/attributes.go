@@ -7,17 +7,17 @@ import (
 	"github.com/distribution/reference"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
-func parseRepository(attrs map[string]string) (origin.Repository, error) {
+func parseRepository(attrs map[string]string) (locations.Repository, error) {
 	if attrs["ref"] == "" {
-		return origin.Repository{}, errors.New("missing ref")
+		return locations.Repository{}, errors.New("missing ref")
 	}
 	name, err := reference.ParseNormalizedNamed(attrs["ref"])
 	if err != nil {
-		return origin.Repository{}, fmt.Errorf("ref %q: %w", attrs["ref"], err)
+		return locations.Repository{}, fmt.Errorf("ref %q: %w", attrs["ref"], err)
 	}
 	insecure, err := caches.BoolAttribute(attrs, "registry.insecure", false)
-	return origin.Repository{Name: reference.TagNameOnly(name), Insecure: insecure}, err
+	return locations.Repository{Name: reference.TagNameOnly(name), Insecure: insecure}, err
 }

@@ -11,25 +11,26 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/blobs"
+	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
 // Backend implements caches.Backend and caches.EarlyOpener.
 type Backend struct {
-	registries *origin.Registries
-	catalog    *origin.Catalog
+	registries *locations.Registries
+	blobs      *blobs.Reader
 	store      content.Store
 
 	early caches.EarlyOpens[*download]
 }
 
-func earlyName(repository origin.Repository) string {
+func earlyName(repository locations.Repository) string {
 	return fmt.Sprintf("%s %t", repository.Name, repository.Insecure)
 }
 
 // New returns the registry backend. store must be the worker's content store.
-func New(registries *origin.Registries, catalog *origin.Catalog, store content.Store) *Backend {
-	return &Backend{registries: registries, catalog: catalog, store: store}
+func New(registries *locations.Registries, reader *blobs.Reader, store content.Store) *Backend {
+	return &Backend{registries: registries, blobs: reader, store: store}
 }
 
 // IsLazy implements caches.Backend.
@@ -43,8 +44,8 @@ func (b *Backend) OpenEarly(ctx context.Context, sessionID string, attrs map[str
 		return caches.NoChain
 	}
 	open := func() (*download, error) { return b.download(ctx, repository, session.NewGroup(sessionID)) }
-	return b.early.Begin(ctx, sessionID, earlyName(repository), open, func(cache *download) ([]ocispec.Descriptor, origin.Location) {
-		return cache.longestChain, origin.Location{Repository: repository, Sessions: []string{sessionID}}
+	return b.early.Begin(ctx, sessionID, earlyName(repository), open, func(cache *download) ([]ocispec.Descriptor, locations.Location) {
+		return cache.longestChain, locations.Location{Repository: repository, Sessions: []string{sessionID}}
 	})
 }
 
@@ -59,5 +60,5 @@ func (b *Backend) Import(ctx context.Context, group session.Group, attrs map[str
 	if err != nil {
 		return caches.Cache{}, err
 	}
-	return caches.Cache{Importer: remotecache.NewImporter(cache), Manifest: cache.manifest, Location: &origin.Location{Repository: repository, Sessions: sessions}}, nil
+	return caches.Cache{Importer: remotecache.NewImporter(cache), Manifest: cache.manifest, Location: &locations.Location{Repository: repository, Sessions: sessions}}, nil
 }

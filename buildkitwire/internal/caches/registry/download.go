@@ -21,14 +21,14 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // download is a registry cache whose manifest and config have already been fetched. It is the provider that
 // BuildKit's importer reads from.
 type download struct {
-	repository origin.Repository
+	repository locations.Repository
 	resolver   *resolver.Resolver
 	store      content.Store
 
@@ -42,7 +42,7 @@ var (
 	_ compat.HintingProvider                    = (*download)(nil)
 )
 
-func (b *Backend) download(ctx context.Context, repository origin.Repository, group session.Group) (d *download, err error) {
+func (b *Backend) download(ctx context.Context, repository locations.Repository, group session.Group) (d *download, err error) {
 	d = &download{repository: repository, resolver: b.registries.Resolver(repository, false, group), store: b.store, documents: map[digest.Digest][]byte{}}
 	if _, d.manifest, err = d.resolver.Resolve(ctx, d.ref()); err != nil {
 		return nil, err

@@ -21,7 +21,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/blobs"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
@@ -29,8 +30,8 @@ import (
 // and skips the HEAD request for a blob that the registry has just served.
 type upload struct {
 	*v1.CacheChains
-	catalog           *origin.Catalog
-	repository        origin.Repository
+	blobs             *blobs.Reader
+	repository        locations.Repository
 	registry          content.Ingester
 	ociTypes, asImage bool
 	*earlyUploads
@@ -59,7 +60,7 @@ func (b *Backend) Export(ctx context.Context, group session.Group, attrs map[str
 		return nil, err
 	}
 	early := newEarlyUploads(resolver.HostsFunc, repository.Name)
-	return &upload{v1.NewCacheChains(), b.catalog, repository, contentutil.FromPusher(pusher), ociTypes, asImage, early}, nil
+	return &upload{v1.NewCacheChains(), b.blobs, repository, contentutil.FromPusher(pusher), ociTypes, asImage, early}, nil
 }
 
 func (*upload) Name() string { return "exporting cache to registry" }
@@ -87,7 +88,7 @@ func (u *upload) Finalize(ctx context.Context) (map[string]string, error) {
 	group.Go(func() error { return u.sendDocument(groupCtx, "config", configDesc, encodedConfig) })
 	var unasked []v1.DescriptorProviderPair
 	for _, layer := range layers {
-		if u.catalog.JustServed(layer.Descriptor.Digest, u.repository) {
+		if u.blobs.JustServed(layer.Descriptor.Digest, u.repository) {
 			unasked = append(unasked, layer)
 			continue
 		}

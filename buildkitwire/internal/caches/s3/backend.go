@@ -15,13 +15,14 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/blobs"
+	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
 // Backend implements caches.Backend. It uses stock's importer only to validate the attributes.
 type Backend struct {
-	Stock   caches.Stock
-	Catalog *origin.Catalog
+	Stock caches.Stock
+	Blobs *blobs.Reader
 }
 
 // IsLazy implements caches.Backend.
@@ -36,9 +37,9 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 	if err != nil {
 		return caches.Cache{}, err
 	}
-	location := &origin.Location{Store: opened.store(), Sessions: session.AllSessionIDs(group)}
+	location := &locations.Location{Store: opened.store(), Sessions: session.AllSessionIDs(group)}
 	manifest, err := readManifest(ctx, object{opened, opened.manifests[0]})
-	importer := objects.Importer{Manifests: []objects.Manifest{manifest}, Provider: caches.StoreProvider{Catalog: b.Catalog, Location: location}}
+	importer := objects.Importer{Manifests: []objects.Manifest{manifest}, Provider: caches.StoreProvider{Blobs: b.Blobs, Location: location}}
 	return caches.Cache{Importer: importer, Location: location}, err
 }
 

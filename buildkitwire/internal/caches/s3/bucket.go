@@ -26,7 +26,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
 	"github.com/lazylayer/lazylayer/fetch"
-	"github.com/lazylayer/lazylayer/internal/origin"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
@@ -108,8 +108,8 @@ func applyS3Attributes(options *s3.Options, attrs map[string]string) {
 	}
 }
 
-func (b *bucket) store() *origin.Store {
-	return &origin.Store{Name: storeName(b.endpoint, b.name, b.blobPrefix), Host: hostText(b.name), Open: origin.OpenerOf(b.source), SavedAttributes: b.saved}
+func (b *bucket) store() *locations.Store {
+	return &locations.Store{Name: storeName(b.endpoint, b.name, b.blobPrefix), Host: hostText(b.name), Open: locations.OpenerOf(b.source), SavedAttributes: b.saved}
 }
 
 func hostText(bucket string) string { return fmt.Sprintf("the s3 bucket %q", bucket) }
@@ -122,12 +122,12 @@ func (b *bucket) source(blob ocispec.Descriptor) fetch.Source {
 	return object{b, b.blobPrefix + blob.Digest.String()}
 }
 
-// Reopen is the [origin.Catalog]'s ReopenStore. It logs in with the daemon's own credentials, when a blob is first read.
-func Reopen(saved map[string]string) *origin.Store {
+// Reopen recreates a store from its saved attributes. It logs in with the daemon's own credentials, when a blob is first read.
+func Reopen(saved map[string]string) *locations.Store {
 	open := sync.OnceValues(func() (*bucket, error) { return openBucket(context.Background(), saved) })
-	return &origin.Store{
+	return &locations.Store{
 		Name: storeName(saved["endpoint_url"], saved["bucket"], saved["blobs_prefix"]), Host: hostText(saved["bucket"]), SavedAttributes: saved,
-		Open: origin.OpenerOf(func(blob ocispec.Descriptor) fetch.Source { return reopened{open, blob} }),
+		Open: locations.OpenerOf(func(blob ocispec.Descriptor) fetch.Source { return reopened{open, blob} }),
 	}
 }
 

@@ -55,9 +55,9 @@ func (w *Worker) FetchFiles(ctx context.Context, ref cache.ImmutableRef, group s
 	_ = w.withFiles(ctx, ref, group, selectors, func(request protocol.FilesRequest) error { return w.server.FetchFiles(ctx, request) })
 }
 
-// unlessBuildKitCan drops err so that BuildKit can do the work itself. It returns an error only if a layer is
+// fallBackToBuildKit drops err so that BuildKit can do the work itself. It returns an error only if a layer is
 // unavailable, because BuildKit would wait just as long and then fail too.
-func unlessBuildKitCan(ctx context.Context, what string, err error) error {
+func fallBackToBuildKit(ctx context.Context, what string, err error) error {
 	if failure := layer.ErrorIn(err); failure != nil && failure.Fault == layer.Unavailable {
 		return readFailed(failure)
 	} else if err != nil && ctx.Err() == nil {
@@ -91,7 +91,7 @@ func (w *Worker) listForKey(ctx context.Context, ref cache.ImmutableRef, group s
 		}
 		return err
 	})
-	return unlessBuildKitCan(ctx, "hashed", err)
+	return fallBackToBuildKit(ctx, "hashed", err)
 }
 
 func hashingName(request protocol.FilesRequest) string {

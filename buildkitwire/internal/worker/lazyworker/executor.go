@@ -143,7 +143,7 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (re
 
 func (s *step) addWatch(server mountclient.Instance, stopFailures func(), chain layer.Chain) {
 	s.meter.include(chain)
-	stopWaits := s.worker.catalog.ShowWaits(s.running, chain.Has)
+	stopWaits := s.worker.waits.Show(s.running, chain.Has)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.watches = append(s.watches, watch{server, func() {

@@ -64,7 +64,7 @@ func (o fileOp) CacheMap(ctx context.Context, job solver.JobContext, index int) 
 // showWaits shows in ctx's progress which sources the reads of the group's builds are waiting for.
 func (w *Worker) showWaits(ctx context.Context, group session.Group) (stop func()) {
 	users := w.builds.Of(session.AllSessionIDs(group))
-	return w.catalog.ShowWaits(ctx, func(blob digest.Digest) bool {
+	return w.waits.Show(ctx, func(blob digest.Digest) bool {
 		return slices.ContainsFunc(users, func(b *builds.Build) bool { return b.Uses(blob) })
 	})
 }
@@ -102,7 +102,7 @@ func (o fileOp) exec(ctx context.Context, job solver.JobContext, inputs []solver
 			return results, nil
 		}
 		releaseAll(ctx, results)
-		if err := unlessBuildKitCan(ctx, "copied", err); err != nil {
+		if err := fallBackToBuildKit(ctx, "copied", err); err != nil {
 			return nil, err
 		}
 	}

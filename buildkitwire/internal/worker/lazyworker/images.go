@@ -10,19 +10,21 @@ import (
 	"github.com/moby/buildkit/session"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/internal/blobs"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
-	"github.com/lazylayer/lazylayer/internal/origin"
 )
 
 // imageAccessor notes the descriptors of pulled images, since BuildKit's
 // snapshot labels give neither a layer's size nor its diff ID.
 type imageAccessor struct {
 	cache.Accessor
-	catalog *origin.Catalog
+	locations *locations.Table
+	blobs     *blobs.Reader
 }
 
 func (a imageAccessor) GetByBlob(ctx context.Context, desc ocispec.Descriptor, parent cache.ImmutableRef, opts ...cache.RefOption) (cache.ImmutableRef, error) {
-	a.catalog.Add(desc)
+	a.locations.Add(desc)
 	opts = slices.Clone(opts)
 	for i, opt := range opts {
 		if handlers, ok := opt.(cache.DescHandlers); ok {
@@ -32,14 +34,14 @@ func (a imageAccessor) GetByBlob(ctx context.Context, desc ocispec.Descriptor, p
 	return a.Accessor.GetByBlob(ctx, chunked.WithTOCDigest(desc), parent, opts...)
 }
 
-// adapted returns handlers that download through the catalog. They also stop an export from converting a layer whose
+// adapted returns handlers that download through our reader. They also stop an export from converting a layer whose
 // index has podman's annotations.
 func (a imageAccessor) adapted(handlers cache.DescHandlers) cache.DescHandlers {
 	handlers = maps.Clone(handlers)
 	for blob, handler := range handlers {
 		changed := *handler
-		changed.Provider = func(group session.Group) content.Provider { return a.catalog.ProviderBefore(handler.Provider(group)) }
-		if described, _ := a.catalog.Describe(blob); described.PodmanAnnotations != nil {
+		changed.Provider = func(group session.Group) content.Provider { return a.blobs.ProviderBefore(handler.Provider(group)) }
+		if described, _ := a.locations.Describe(blob); described.PodmanAnnotations != nil {
 			changed.Annotations = chunked.WithTOCDigest(ocispec.Descriptor{MediaType: described.MediaType, Annotations: handler.Annotations}).Annotations
 		}
 		handlers[blob] = &changed

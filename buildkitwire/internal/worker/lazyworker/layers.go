@@ -17,18 +17,18 @@ func (w *Worker) OpenIndexes(ctx context.Context, chain layer.Chain) error {
 	var bottom, loose []layer.Layer
 	for i, l := range chain {
 		switch l.Profile = ""; {
-		case !l.IsLazy() || w.catalog.IsStored(ctx, l.Blob):
+		case !l.IsLazy() || w.blobs.IsStored(ctx, l.Blob):
 		case i == len(bottom):
 			bottom = append(bottom, l)
 		default:
 			loose = append(loose, l)
 		}
 	}
-	defer w.catalog.ShowWaits(ctx, chain.Has)()
+	defer w.waits.Show(ctx, chain.Has)()
 	for len(bottom)+len(loose) > 0 {
 		opened, err := w.server.Open(ctx, bottom, loose...)
 		for _, l := range opened.Served {
-			w.catalog.SetTailSize(l.Blob, l.Index.TailSize)
+			w.locations.SetTailSize(l.Blob, l.Index.TailSize)
 		}
 		if err != nil || opened.Declined == nil {
 			return err
@@ -43,7 +43,7 @@ func (w *Worker) Profiles(ctx context.Context, layers []layer.Layer) (map[digest
 	return w.server.Profiles(ctx, layers)
 }
 
-// AwaitProfiles returns once the catalog knows the reads of all steps that have ended.
+// AwaitProfiles returns once the profiles have the reads of all steps that have ended.
 func (w *Worker) AwaitProfiles() { w.profiler.Await() }
 
 // StoredFrames returns what the chunk cache has under each digest, unverified.

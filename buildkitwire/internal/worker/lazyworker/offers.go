@@ -60,7 +60,7 @@ func (s workerSnapshotter) answer(ctx context.Context, o offer) error {
 }
 
 func (s workerSnapshotter) accept(ctx context.Context, o offer, records []compat.Record, offers *series) (snapshot.Acceptance, error) {
-	described, ok := s.worker.catalog.Describe(o.Blob)
+	described, ok := s.worker.locations.Describe(o.Blob)
 	if o.Blob == digest.FromBytes(nil) {
 		return snapshot.Acceptance{}, &layer.Error{Fault: layer.Unsupported, Blob: o.Blob, Err: errors.New("it has no bytes")}
 	} else if !ok {
@@ -74,7 +74,7 @@ func (s workerSnapshotter) accept(ctx context.Context, o offer, records []compat
 		offered.Parent = records[0].ParentName
 	}
 	return offered.Accept(s.worker.table, func() { s.anticipate(ctx, o, offers, offered.Preferred()) }, func(a snapshot.Acceptance) error {
-		defer s.worker.catalog.ShowWaits(ctx, layer.Chain{a.Layer()}.Has)()
+		defer s.worker.waits.Show(ctx, layer.Chain{a.Layer()}.Has)()
 		if a.Layer().IsStreamed() {
 			defer s.showProgress(ctx, a.Layer())()
 		}
@@ -116,7 +116,7 @@ func (o offer) upcoming() []digest.Digest {
 func (s workerSnapshotter) noteDeclined(o offer, cause error) {
 	reason := cause.Error()
 	for _, blob := range o.upcoming() {
-		described, _ := s.worker.catalog.Describe(blob)
+		described, _ := s.worker.locations.Describe(blob)
 		s.worker.table.Declined(blob, described.Index.BlobSize, reason)
 		reason = "a layer below it is"
 	}
@@ -127,7 +127,7 @@ func (s workerSnapshotter) noteDeclined(o offer, cause error) {
 func (s workerSnapshotter) anticipate(ctx context.Context, o offer, offers *series, first layer.Layer) {
 	var upcoming []layer.Layer
 	for _, blob := range o.upcoming() {
-		described, ok := s.worker.catalog.Describe(blob)
+		described, ok := s.worker.locations.Describe(blob)
 		if !ok {
 			break
 		}
@@ -157,8 +157,8 @@ func withoutProfile(l layer.Layer) layer.Layer {
 // storeBlob downloads a streamed layer's blob if it is missing, which happens when the FUSE server still had the tar
 // from before a prune. Without its blob, the layer would be a hit only for builds that name its source.
 func (s workerSnapshotter) storeBlob(ctx context.Context, l layer.Layer) {
-	if catalog := s.worker.catalog; !catalog.IsStored(ctx, l.Blob) {
-		if err := catalog.Download(ctx, l.Blob, l.Size(), io.Discard); err != nil {
+	if !s.worker.blobs.IsStored(ctx, l.Blob) {
+		if err := s.worker.downloader.Download(ctx, l.Blob, l.Size(), io.Discard); err != nil {
 			bklog.G(ctx).Warnf("layer %s: %v", l.Blob, err)
 		}
 	}

@@ -102,7 +102,7 @@ func (s workerSnapshotter) showProgress(ctx context.Context, l layer.Layer) (sto
 			case <-stopping:
 				status.Completed = new(time.Now())
 			}
-			if status.Current = int(s.worker.catalog.DownloadedBytes(ctx, l.Blob)); s.worker.catalog.IsStored(ctx, l.Blob) {
+			if status.Current = int(s.worker.downloader.DownloadedBytes(ctx, l.Blob)); s.worker.blobs.IsStored(ctx, l.Blob) {
 				status.Current = status.Total
 			}
 			_ = output.Write(id, status)

@@ -17,7 +17,7 @@ import (
 )
 
 // records lets every build use the records of lazy layers. BuildKit opens such a record, or any record above it, only
-// if the caller supplies the blob's source. For kept layers, the catalog supplies it. See compat's
+// if the caller supplies the blob's source. For deferred layers, the location table supplies it. See compat's
 // TestAssumeALazyRecordOpensWithAnyHandlers.
 type records struct {
 	cache.Manager
@@ -25,8 +25,8 @@ type records struct {
 }
 
 func (r records) handlerFor(blob digest.Digest) *cache.DescHandler {
-	if described, ok := r.worker.catalog.Describe(blob); ok && r.worker.catalog.IsKept(blob) {
-		return r.worker.catalog.Handler(described)
+	if described, ok := r.worker.locations.Describe(blob); ok && r.worker.locations.Get(blob).IsDeferred {
+		return r.worker.blobs.Handler(described)
 	}
 	return nil
 }
@@ -71,7 +71,7 @@ func (r records) Prune(ctx context.Context, pruned chan client.UsageInfo, rules 
 	return errors.Join(err, r.worker.forgetPruned(ctx))
 }
 
-// forgetPruned makes the catalog release the blobs that no record uses any more.
+// forgetPruned releases the blobs that no record uses any more.
 func (w *Worker) forgetPruned(ctx context.Context) error {
 	start, blobs := time.Now(), map[digest.Digest]bool{}
 	all, err := compat.RecordsWithBlobs(w.MetadataStore)
@@ -88,6 +88,6 @@ func (w *Worker) forgetPruned(ctx context.Context) error {
 	for _, blob := range ofMounts {
 		blobs[blob] = true
 	}
-	w.catalog.KeepOnly(ctx, blobs, start)
+	w.downloader.ForgetAllBut(ctx, blobs, start)
 	return nil
 }

@@ -54,25 +54,25 @@ func (s workerSnapshotter) Update(_ context.Context, info snapshots.Info, _ ...s
 	return info, nil
 }
 
-// noteHints tells the catalog where a blob is, and records that the hinted sessions' builds use the blob.
+// noteHints tells the location table where a blob is, and records that the hinted sessions' builds use the blob.
 func (s workerSnapshotter) noteHints(hints compat.Hints) {
 	if hints.Blob == "" {
 		return
 	}
 	s.noteLocation(hints.Blob, hints)
-	if described, ok := s.worker.catalog.Describe(hints.Blob); ok {
+	if described, ok := s.worker.locations.Describe(hints.Blob); ok {
 		if described.HasIndex() { // a blob without an index is stored when its offer is accepted
-			s.worker.catalog.Keep(hints.Blob)
+			s.worker.locations.MarkDeferred(hints.Blob)
 		}
 		for _, build := range s.worker.builds.Of(hints.Sessions) {
-			build.Use(s.worker.catalog.CopyAt(described.Descriptor(), nil))
+			build.Use(s.worker.blobs.CopyAt(described.Descriptor(), nil))
 		}
 	}
 }
 
 func (s workerSnapshotter) noteLocation(blob digest.Digest, hints compat.Hints) {
 	if name, err := reference.ParseNormalizedNamed(hints.Reference); err == nil {
-		s.worker.catalog.AddRepositoryByName(blob, name, hints.Sessions)
+		s.worker.locations.AddRepositoryByName(blob, name, hints.Sessions)
 	}
 }
 

@@ -31,7 +31,7 @@ func (s countingStore) Info(ctx context.Context, blob digest.Digest) (content.In
 	info, err := s.Store.Info(ctx, blob)
 	sizes, _ := ctx.Value(extraSizesKey{}).(extraSizes)
 	extra, isMeasured := sizes[blob]
-	if errdefs.IsNotFound(err) && (isMeasured || !s.worker.hasStarted.Load() && s.worker.catalog.IsKept(blob)) {
+	if errdefs.IsNotFound(err) && (isMeasured || !s.worker.hasStarted.Load() && s.worker.locations.Get(blob).IsDeferred) {
 		info, err = content.Info{Digest: blob}, nil
 	}
 	info.Size += extra
@@ -52,7 +52,7 @@ func (w *Worker) measuring(ctx context.Context) (context.Context, error) {
 	for _, record := range all {
 		blob := record.Layer.Digest
 		extra := chunksOf(blob.String()) + tars[blob]
-		if w.catalog.IsKept(blob) {
+		if w.locations.Get(blob).IsDeferred {
 			extra += w.sizeOf(ctx, slices.DeleteFunc(compat.HeldBlobs(ctx, w.LeaseManager(), record), func(held digest.Digest) bool { return held == blob })...)
 		} else if extra == 0 && record.IsExtracted {
 			continue

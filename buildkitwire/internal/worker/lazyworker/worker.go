@@ -22,10 +22,11 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/localcopy"
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
-	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/prefetch"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
@@ -36,8 +37,9 @@ const delaysBeforeUnmount = 3
 
 // Options are what a Worker needs of the daemon.
 type Options struct {
-	// StateDir is BuildKit's state directory.
-	StateDir string
+	// Dir is the result of [DirIn], and Journal has been opened in it.
+	Dir     string
+	Journal *journal.Journal
 	// ChunkCacheSize is zero for the default.
 	ChunkCacheSize int64
 	// Delay is how long idle work waits, and how long a first build may go unsynced.
@@ -47,9 +49,9 @@ type Options struct {
 	// Runtime is the program that runs containers. It is empty for runc.
 	Runtime string
 
-	Catalog *origin.Catalog
-	Table   *layer.Table
-	Builds  *builds.Tracker
+	Blobs  blobs.Options
+	Table  *layer.Table
+	Builds *builds.Tracker
 
 	// Stock returns the options that buildkitd would give a worker with that root and snapshotter.
 	Stock func(root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error)
@@ -65,11 +67,14 @@ type Options struct {
 type Worker struct {
 	*base.Worker
 
-	root    string
-	delay   time.Duration
-	catalog *origin.Catalog
-	table   *layer.Table
-	builds  *builds.Tracker
+	root       string
+	delay      time.Duration
+	locations  *locations.Table
+	blobs      *blobs.Reader
+	downloader blobs.Downloader
+	waits      *blobs.Waits
+	table      *layer.Table
+	builds     *builds.Tracker
 
 	journal         *journal.Journal
 	server          *mountclient.Client
@@ -89,23 +94,19 @@ type Worker struct {
 	}
 }
 
+// DirIn returns the worker's directory in BuildKit's state directory. It is apart from that of stock's stargz worker.
+func DirIn(stateDir string) string { return filepath.Join(stateDir, "lazylayer-v1") }
+
 // New starts the FUSE server, and BuildKit's worker on top of it. Call [Worker.Stop] before
 // BuildKit closes the worker, and [Worker.Unmount] after.
 func New(ctx context.Context, options Options) (_ *Worker, err error) {
 	w := &Worker{
-		root:  filepath.Join(options.StateDir, "lazylayer-v1"), // apart from stock's stargz worker
-		delay: options.Delay, catalog: options.Catalog, table: options.Table, builds: options.Builds, cacheMountBlobs: options.CacheMountBlobs,
+		root: options.Dir, journal: options.Journal, delay: options.Delay, locations: options.Blobs.Locations, waits: options.Blobs.Waits,
+		table: options.Table, builds: options.Builds, cacheMountBlobs: options.CacheMountBlobs,
 	}
-	if w.journal, err = journal.OpenWithDatabases(w.root, w.delay); err != nil {
+	if w.server, err = mountclient.Start(w.root, options.ChunkCacheSize, w.table); err != nil {
 		return nil, err
 	}
-	if err := w.catalog.Restore(w.root); err != nil {
-		return nil, err
-	}
-	if w.server, err = mountclient.Start(w.root, options.ChunkCacheSize, w.catalog, w.table); err != nil {
-		return nil, err
-	}
-	w.catalog.UseChunks(w.server)
 	if err := clearLeftovers(ctx, w.root, options.Runtime); err != nil {
 		logrus.Warnf("clearing what a killed daemon left: %v", err)
 	}
@@ -123,6 +124,9 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	if err != nil {
 		return err
 	}
+	w.blobs = blobs.NewReader(options.Blobs, stock.ContentStore, w.server)
+	w.downloader = blobs.NewDownloader(w.blobs)
+	w.server.ServeBlobs(w.blobs.Source, w.downloader.Download)
 	if err := w.journal.DelayDatabaseSyncs(append(compat.Databases(stock), w.snapshotter.UpdateRecords)...); err != nil {
 		return err
 	}
@@ -131,7 +135,7 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	}
 	stock.Snapshotter = w.journal.Track(stock.Snapshotter, stock.MetadataStore)
 	w.writable = &writableOverlays{poolDir: stock.MountPoolRoot, uses: map[string][]*use{}}
-	w.warmer, w.profiler = prefetch.StartWarmer(w.server), &prefetch.Profiler{Catalog: w.catalog, Server: w.server}
+	w.warmer, w.profiler = prefetch.StartWarmer(w.server), &prefetch.Profiler{Locations: w.locations, Server: w.server}
 
 	w.snapshotter.UnmountUnusedAfter(delaysBeforeUnmount * w.delay)
 	stock.ContentStore.Store = countingStore{stock.ContentStore.Store, w}
@@ -147,9 +151,9 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	if err := errors.Join(compat.DropOrphanedLeases(ctx, stock.LeaseManager, stock.MetadataStore), w.forgetPruned(ctx)); err != nil {
 		return err
 	}
-	w.ImageSource.CacheAccessor = imageAccessor{w.ImageSource.CacheAccessor, w.catalog}
+	w.ImageSource.CacheAccessor = imageAccessor{w.ImageSource.CacheAccessor, w.locations, w.blobs}
 	w.localCopies = localcopy.Start(localcopy.Options{
-		Delay: w.delay, CompleteAfter: options.CompleteAfter, Catalog: w.catalog, Table: w.table, Server: w.server, Snapshots: stock.Snapshotter, Backend: w.snapshotter,
+		Delay: w.delay, CompleteAfter: options.CompleteAfter, Blobs: w.blobs, Downloader: w.downloader, Table: w.table, Server: w.server, Snapshots: stock.Snapshotter, Backend: w.snapshotter,
 		Applier: stock.Applier, Leases: stock.LeaseManager, Records: stock.MetadataStore, Refs: w.CacheMgr, CollectGarbage: w.GarbageCollect,
 		Dir: w.root, GCPolicy: stock.GCPolicy, OtherBlobs: options.CacheMountBlobs, Sync: w.journal.Sync,
 	})
@@ -180,8 +184,8 @@ func (w *Worker) WhenIdle(work func(context.Context)) { w.localCopies.AlsoWhenId
 // Dir holds all of the worker's state.
 func (w *Worker) Dir() string { return w.root }
 
-// Journal lists what the worker has not synced yet. The caller must close it after [Worker.Stop].
-func (w *Worker) Journal() *journal.Journal { return w.journal }
+// Blobs returns the reader of the worker's blobs.
+func (w *Worker) Blobs() *blobs.Reader { return w.blobs }
 
 // Stop ends the background work.
 func (w *Worker) Stop() error { return w.localCopies.Close() }
@@ -195,12 +199,12 @@ func (w *Worker) BuildBegins() (ended func()) {
 	return ended
 }
 
-// CopyFromClient stores the kept layers that a build got from its client, before the client disconnects.
+// CopyFromClient stores the deferred layers that a build got from its client, before the client disconnects.
 func (w *Worker) CopyFromClient(ctx context.Context, build *builds.Build) {
 	var chain layer.Chain
 	for _, used := range build.Layers() {
-		if described, _ := w.catalog.Describe(used.Digest); w.catalog.IsKept(used.Digest) && w.catalog.IsOnlyOnClients(used.Digest) {
-			chain = append(chain, described.Preferred())
+		if e := w.locations.Get(used.Digest); e.IsDeferred && e.IsOnlyOnClients() {
+			chain = append(chain, e.Preferred())
 		}
 	}
 	w.localCopies.StoreNow(ctx, chain)

@@ -19,7 +19,7 @@ func (s *Scheduler) download(step context.Context, chain layer.Chain) {
 	s.downloading.Lock()
 	defer s.downloading.Unlock()
 	for _, l := range chain {
-		if !l.IsLazy() || s.Catalog.IsStored(s.ctx, l.Blob) {
+		if !l.IsLazy() || s.Blobs.IsStored(s.ctx, l.Blob) {
 			continue
 		}
 		switch err := s.downloadFully(step, l); {
@@ -52,14 +52,14 @@ func (s *Scheduler) StoreNow(ctx context.Context, layers []layer.Layer) {
 	var downloads sync.WaitGroup
 	var growth int64
 	for _, l := range layers {
-		if s.Catalog.IsStored(ctx, l.Blob) {
+		if s.Blobs.IsStored(ctx, l.Blob) {
 			continue
 		}
 		growth += l.Size()
 		_, err := s.checkDisk(growth)
 		downloads.Go(func() {
 			if err == nil {
-				err = s.Catalog.Download(ctx, l.Blob, l.Size(), io.Discard)
+				err = s.Downloader.Download(ctx, l.Blob, l.Size(), io.Discard)
 			}
 			if err != nil {
 				logrus.Warnf("layer %s is a hit only for builds that import its cache: %v", l.Blob, err)
@@ -92,11 +92,11 @@ func (s *Scheduler) storeBlob(ctx context.Context, l layer.Layer, dest io.Writer
 	rebuilt, err := s.Server.RebuildBlob(ctx, l)
 	if err == nil {
 		defer rebuilt.Close()
-		err = s.Catalog.Store(ctx, l.Blob, l.Size(), rebuilt)
+		err = s.Downloader.Put(ctx, l.Blob, l.Size(), rebuilt)
 	}
 	if err == nil || ctx.Err() != nil {
 		return err
 	}
 	logrus.Debugf("the rest of layer %s is downloaded: %v", l.Blob, err)
-	return s.Catalog.Download(ctx, l.Blob, l.Size(), dest)
+	return s.Downloader.Download(ctx, l.Blob, l.Size(), dest)
 }

@@ -81,7 +81,7 @@ func (s *Scheduler) extract(ctx context.Context, mounted snapshots.Info, l layer
 	}
 	defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // nothing can be done about a failure here
 
-	if !s.Catalog.IsStored(ctx, l.Blob) {
+	if !s.Blobs.IsStored(ctx, l.Blob) {
 		if err := s.CheckRoom(ctx, l.Size()); err != nil {
 			return err
 		}
@@ -116,7 +116,7 @@ func (s *Scheduler) extract(ctx context.Context, mounted snapshots.Info, l layer
 
 // ExtractAs creates the named snapshot by extracting a record's blob, as BuildKit would.
 func (s *Scheduler) ExtractAs(ctx context.Context, name, parent string, record compat.Record) error {
-	if err := s.Catalog.Download(ctx, record.Layer.Digest, record.Layer.Size, io.Discard); err != nil {
+	if err := s.Downloader.Download(ctx, record.Layer.Digest, record.Layer.Size, io.Discard); err != nil {
 		return err
 	}
 	err := s.extractThen(ctx, parent, record.Layer, func(ctx context.Context, key, _ string) error { return s.Snapshots.Commit(ctx, name, key) })

@@ -80,7 +80,7 @@ func (s *Scheduler) checkRoomToExtract(ctx context.Context, l layer.Layer) (err 
 // extractedSize estimates a layer's size on disk, as the size of each entry's content plus one block.
 func (s *Scheduler) extractedSize(ctx context.Context, l layer.Layer) (size int64, err error) {
 	const blockSize = 4096
-	blob, err := s.Catalog.Source(l.Blob).ReadRange(ctx, 0, l.Size())
+	blob, err := s.Blobs.Source(l.Blob).ReadRange(ctx, 0, l.Size())
 	if err != nil {
 		return 0, err
 	}

@@ -19,9 +19,9 @@ import (
 	bksnapshot "github.com/moby/buildkit/snapshot"
 	"github.com/opencontainers/go-digest"
 
+	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
-	"github.com/lazylayer/lazylayer/internal/origin"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
@@ -34,9 +34,10 @@ type Options struct {
 	// CompleteAfter is how long a step must run before its layers are fully downloaded. A negative value means never.
 	CompleteAfter time.Duration
 
-	Catalog *origin.Catalog
-	Table   *layer.Table
-	Server  *mountclient.Client
+	Blobs      *blobs.Reader
+	Downloader blobs.Downloader
+	Table      *layer.Table
+	Server     *mountclient.Client
 	// Snapshots is containerd's view of the worker's snapshots, and Backend the snapshotter below it.
 	Snapshots      bksnapshot.Snapshotter
 	Backend        *snapshot.Snapshotter

@@ -1,6 +1,7 @@
-package origin
+package blobs
 
 import (
+	"context"
 	"errors"
 	"io"
 	"os"
@@ -10,9 +11,39 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/util/scratch"
 )
+
+// storedOr reads from the worker's store or from the Reader's own files if either has the blob, and otherwise from next.
+func (r *Reader) storedOr(blob digest.Digest, next fetch.Source) sourceFunc {
+	return func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+		if r.store != nil {
+			if stored, err := r.store.ReaderAt(ctx, ocispec.Descriptor{Digest: blob}); err == nil {
+				return readCloser{io.NewSectionReader(stored, offset, length), stored.Close}, nil
+			}
+		}
+		if file, ok := r.files.Get(blob); ok {
+			return io.NopCloser(io.NewSectionReader(file, offset, length)), nil
+		}
+		return next.ReadRange(ctx, offset, length)
+	}
+}
+
+// IsStored reports whether the worker's store has a blob.
+func (r *Reader) IsStored(ctx context.Context, blob digest.Digest) bool {
+	if r.store == nil {
+		return false
+	}
+	_, err := r.store.Info(ctx, blob)
+	return err == nil
+}
+
+func (r *Reader) isOnThisMachine(ctx context.Context, blob digest.Digest) bool {
+	_, isInFile := r.files.Get(blob)
+	return isInFile || r.IsStored(ctx, blob)
+}
 
 // files holds whole blobs outside the worker's store, in unnamed temporary files. An evicted file is closed by
 // the garbage collector once its last reader is done.
@@ -21,9 +52,9 @@ type files struct {
 	dir string // empty for $TMPDIR
 }
 
-func newFiles() *files {
+func newFiles(dir string) *files {
 	const maxFiles, lifetime = 128, time.Hour
-	return &files{LRU: expirable.NewLRU[digest.Digest, *os.File](maxFiles, nil, lifetime)}
+	return &files{expirable.NewLRU[digest.Digest, *os.File](maxFiles, nil, lifetime), dir}
 }
 
 // fill stores the bytes that write produces, if they match the blob's digest.

@@ -1,4 +1,4 @@
-package origin
+package locations
 
 import (
 	"fmt"
@@ -9,26 +9,21 @@ import (
 
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/distribution/reference"
-	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
-
-	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 // running maps the session of each running build to the build's start time.
 type running map[string]time.Time
 
 func (r running) IsRunning(session string) bool { return !r[session].IsZero() }
-func (running) CopiesOf(digest.Digest) []Copy   { return nil }
 
 func (r running) AnyBeganBefore(moment time.Time) bool {
 	return slices.ContainsFunc(slices.Collect(maps.Values(r)), func(start time.Time) bool { return start.Before(moment) })
 }
 
-func catalogWithALayer(builds running) *Catalog {
-	c := NewCatalog(NewRegistries(nil, nil, ranges.Options{}), builds, layer.NewTable())
+func tableWithALayer(builds running) *Table {
+	c := NewTable(builds)
 	c.Add(ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: frozenBlob, Size: 1, Annotations: map[string]string{labels.LabelUncompressed: frozenBlob}})
 	return c
 }
@@ -39,9 +34,14 @@ func repositoryOf(t *testing.T, name string, sessions ...string) Location {
 	return Location{Repository: Repository{Name: named}, Sessions: sessions}
 }
 
-func heldBy(c *Catalog) (held []string) {
-	e, _ := c.view(frozenBlob)
-	for _, l := range e.locations {
+func releaseAll(c *Table) {
+	for _, blob := range c.WithCredentials() {
+		c.Release(blob, false)
+	}
+}
+
+func heldBy(c *Table) (held []string) {
+	for _, l := range c.Get(frozenBlob).Locations {
 		if l.Store != nil {
 			held = append(held, fmt.Sprint(l.Store.Name, l.Sessions))
 		} else {
@@ -52,23 +52,23 @@ func heldBy(c *Catalog) (held []string) {
 }
 
 func TestSessionsAndSecretsAreHeldOnlyWhileTheyAreNeeded(t *testing.T) {
-	for name, endNeed := range map[string]func(*Catalog){
-		"stored": func(c *Catalog) { c.noteStored(frozenBlob) },
-		"pruned": func(c *Catalog) { c.KeepOnly(t.Context(), nil, time.Now()) },
+	for name, endNeed := range map[string]func(*Table){
+		"stored": func(c *Table) { c.Release(frozenBlob, true) },
+		"pruned": func(c *Table) { c.UnmarkAllBut(nil, time.Now()); releaseAll(c) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			builds := running{"a": time.Now(), "b": time.Now(), "c": time.Now()}
-			c := catalogWithALayer(builds)
+			c := tableWithALayer(builds)
 			c.AddLocation(frozenBlob, repositoryOf(t, "app", "c", "b", "a"))
 			c.AddLocation(frozenBlob, Location{Store: &Store{Name: "secret"}, Sessions: []string{"a"}})
 			c.AddLocation(frozenBlob, Location{Store: &Store{Name: "client", ClientHasGone: func() bool { return false }}, Sessions: []string{"a"}})
-			c.Keep(frozenBlob)
+			c.MarkDeferred(frozenBlob)
 
 			delete(builds, "a")
-			c.Release(t.Context())
+			releaseAll(c)
 			require.Equal(t, []string{"secret[a]", "app[c b]"}, heldBy(c))
 			clear(builds)
-			c.Release(t.Context())
+			releaseAll(c)
 			require.Equal(t, []string{"secret[a]", "app[c]"}, heldBy(c), "the layer still needs them")
 			endNeed(c)
 			require.Equal(t, []string{"app[]"}, heldBy(c))
@@ -78,19 +78,19 @@ func TestSessionsAndSecretsAreHeldOnlyWhileTheyAreNeeded(t *testing.T) {
 
 func TestABuildThatRanBesideTheImporterKeepsTheSource(t *testing.T) {
 	builds := running{"importer": time.Now(), "sharer": time.Now()}
-	c := catalogWithALayer(builds)
+	c := tableWithALayer(builds)
 	c.AddLocation(frozenBlob, Location{Store: &Store{Name: "secret"}, Sessions: []string{"importer"}})
 	delete(builds, "importer")
-	c.Release(t.Context())
+	releaseAll(c)
 	require.Len(t, heldBy(c), 1)
 	delete(builds, "sharer")
 	builds["later"] = time.Now()
-	c.Release(t.Context())
+	releaseAll(c)
 	require.Empty(t, heldBy(c))
 }
 
 func TestNoNumberOfBuildsPushesOutARunningOnesSource(t *testing.T) {
-	c := catalogWithALayer(running{"first": time.Now()})
+	c := tableWithALayer(running{"first": time.Now()})
 	c.AddLocation(frozenBlob, repositoryOf(t, "first", "first"))
 	for i := range 10 {
 		c.AddLocation(frozenBlob, repositoryOf(t, fmt.Sprint("other", i), "ended"))

@@ -1,9 +1,10 @@
-package origin
+package locations
 
 import (
 	"context"
 	"net/http"
 	"slices"
+	"strconv"
 	"sync"
 
 	"github.com/containerd/containerd/v2/core/remotes/docker"
@@ -11,7 +12,6 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/resolver"
 	resolverconfig "github.com/moby/buildkit/util/resolver/config"
-	"github.com/moby/buildkit/version"
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/compat"
@@ -24,23 +24,20 @@ type Repository struct {
 	Insecure bool
 }
 
-func (r Repository) equal(other Repository) bool {
-	return r.Name.Name() == other.Name.Name() && r.Insecure == other.Insecure
-}
+// Key is the same for two references to one repository, whatever their tags.
+func (r Repository) Key() string { return r.Name.Name() + " " + strconv.FormatBool(r.Insecure) }
 
 // Registries connects to registries through BuildKit's resolvers, as configured in buildkitd.toml.
 type Registries struct {
 	configured docker.RegistryHosts
 	sessions   *session.Manager
-	client     *ranges.Client
 
 	mu sync.Mutex // guards the transports' settings
 }
 
-// NewRegistries returns a Registries for config. options applies to range requests.
-func NewRegistries(config map[string]resolverconfig.RegistryConfig, sessions *session.Manager, options ranges.Options) *Registries {
-	options.UserAgent = version.UserAgent()
-	r := &Registries{sessions: sessions, client: ranges.NewClient(options)}
+// NewRegistries returns a Registries for config.
+func NewRegistries(config map[string]resolverconfig.RegistryConfig, sessions *session.Manager) *Registries {
+	r := &Registries{sessions: sessions}
 	r.configured = r.withMoreIdleConnections(resolver.NewRegistryConfig(config))
 	return r
 }
@@ -64,10 +61,10 @@ func (r *Registries) hostsFor(repository Repository) docker.RegistryHosts {
 	}))
 }
 
-// hostsOf returns a location's hosts, logged in with its sessions. It skips disconnected clients, because
+// HostsOf returns a location's hosts, logged in with its sessions. It skips disconnected clients, because
 // BuildKit would wait five seconds for each. If all have disconnected, it uses the most recent one, whose token
 // may still work.
-func (r *Registries) hostsOf(ctx context.Context, location Location) docker.RegistryHosts {
+func (r *Registries) HostsOf(ctx context.Context, location Location) docker.RegistryHosts {
 	live := slices.DeleteFunc(slices.Clone(location.Sessions), func(id string) bool {
 		caller, err := r.sessions.Get(ctx, id, true)
 		return err != nil || caller == nil

@@ -1,4 +1,4 @@
-package origin
+package blobs
 
 import (
 	"context"
@@ -13,11 +13,9 @@ import (
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// ShowWaits shows in a step's progress which hosts the reads of some blobs are waiting for, until stop is
-// called. It is needed for reads from the FUSE server. Any other read shows its waits in the progress of its
-// own context.
-func (c *Catalog) ShowWaits(ctx context.Context, concerns func(blob digest.Digest) bool) (stop func()) {
-	w := &c.waits
+// Show shows in a step's progress which hosts the reads of some blobs are waiting for, until stop is called. It is
+// needed for reads from the FUSE server. Any other read shows its waits in the progress of its own context.
+func (w *Waits) Show(ctx context.Context, concerns func(blob digest.Digest) bool) (stop func()) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	v := &viewer{ctx: ctx, concerns: concerns, shown: map[string]func(error) error{}}
@@ -31,8 +29,9 @@ func (c *Catalog) ShowWaits(ctx context.Context, concerns func(blob digest.Diges
 	}
 }
 
-// waits holds a line of progress for each read that is waiting. Lines with the same text are shown once.
-type waits struct {
+// Waits holds a line of progress for each read that is waiting. Lines with the same text are shown once. The zero
+// value is ready to use.
+type Waits struct {
 	mu      sync.Mutex
 	lines   []*line
 	viewers []*viewer
@@ -49,16 +48,16 @@ type viewer struct {
 	shown    map[string]func(error) error // for each text shown, the function that ends it
 }
 
-// ShowWait reports, in the progress of ctx and in the log, which host a call other than a blob read is waiting for.
-func (c *Catalog) ShowWait(ctx context.Context, wait ranges.Wait) (over func()) {
-	return c.waits.begin(ctx, "", wait)
+// Report shows, in the progress of ctx and in the log, which host a call other than a blob read is waiting for.
+func (w *Waits) Report(ctx context.Context, wait ranges.Wait) (over func()) {
+	return w.begin(ctx, "", wait)
 }
 
-func (w *waits) begin(ctx context.Context, blob digest.Digest, wait ranges.Wait) (over func()) {
+func (w *Waits) begin(ctx context.Context, blob digest.Digest, wait ranges.Wait) (over func()) {
 	return w.show(ctx, blob, fmt.Sprintf("lazylayer: waiting for %s: %s", wait.Host, wait.Cause))
 }
 
-func (w *waits) show(ctx context.Context, blob digest.Digest, text string) (over func()) {
+func (w *Waits) show(ctx context.Context, blob digest.Digest, text string) (over func()) {
 	own, added := progress.OneOff(ctx, text), &line{blob, text}
 	w.change(func() {
 		if !slices.ContainsFunc(w.lines, func(l *line) bool { return l.text == text }) {
@@ -72,7 +71,7 @@ func (w *waits) show(ctx context.Context, blob digest.Digest, text string) (over
 	}
 }
 
-func (w *waits) change(apply func()) {
+func (w *Waits) change(apply func()) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	apply()
@@ -87,7 +86,8 @@ func (v *viewer) update(lines []*line) {
 		if !v.concerns(l.blob) {
 			continue
 		}
-		if current[l.text] = true; v.shown[l.text] == nil {
+		current[l.text] = true
+		if v.shown[l.text] == nil {
 			v.shown[l.text] = progress.OneOff(v.ctx, l.text)
 		}
 	}

@@ -1,4 +1,4 @@
-package origin
+package blobs
 
 // This file reads large parts of a blob without fetching again the parts that are already on this machine.
 
@@ -9,6 +9,9 @@ import (
 	"io"
 	"sync"
 
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
@@ -34,30 +37,24 @@ type piece struct {
 	fetched func() (io.ReadCloser, error)
 }
 
-// bulk is like plain, but reuses the chunks and the index that are already on this machine. The caller must
-// verify the blob's digest.
-func (r read) bulk(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-	if body, ok := r.local(ctx, offset, length); ok {
-		return body, nil
+// heldOr reads the parts that are on this machine from there, and the gaps between them from next.
+func (r *Reader) heldOr(desc ocispec.Descriptor, next fetch.Source) sourceFunc {
+	return func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+		pieces := cover(layer.Part{Offset: offset, Length: length}, r.heldPieces(ctx, desc))
+		if len(pieces) == 1 && pieces[0].held == nil {
+			return next.ReadRange(ctx, offset, length)
+		}
+		ctx, cancel := context.WithCancel(ctx)
+		return &piecesBody{gaps: next, ctx: ctx, cancel: cancel, pieces: pieces}, nil
 	}
-	pieces := cover(layer.Part{Offset: offset, Length: length}, r.heldPieces(ctx))
-	if len(pieces) == 1 && pieces[0].held == nil {
-		return r.plain(ctx, offset, length)
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	return &piecesBody{read: r, ctx: ctx, cancel: cancel, pieces: pieces}, nil
 }
 
-func (r read) heldPieces(ctx context.Context) (pieces []piece) {
-	c := r.catalog
-	e, _ := c.view(r.desc.Digest)
-	c.mu.Lock()
-	chunks := c.chunks
-	c.mu.Unlock()
-	if l := e.description.Lazy(); chunks != nil && e.description.HasIndex() {
-		for _, part := range chunks.HeldParts(ctx, l) {
+func (r *Reader) heldPieces(ctx context.Context, desc ocispec.Descriptor) (pieces []piece) {
+	if e := r.entry(desc.Digest); r.chunks != nil && e.HasIndex() {
+		l := e.Lazy()
+		for _, part := range r.chunks.HeldParts(ctx, l) {
 			pieces = append(pieces, piece{Part: part, held: func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-				body, err := chunks.ReadHeld(ctx, l, part)
+				body, err := r.chunks.ReadHeld(ctx, l, part)
 				if err != nil {
 					return nil, err
 				}
@@ -66,7 +63,7 @@ func (r read) heldPieces(ctx context.Context) (pieces []piece) {
 			}})
 		}
 	}
-	if tail, ok := c.tails.pieceOf(r.desc); ok {
+	if tail, ok := r.tails.pieceOf(desc); ok {
 		pieces = append(pieces, tail)
 	}
 	return pieces
@@ -92,7 +89,7 @@ func cover(wanted layer.Part, held []piece) (pieces []piece) {
 // piecesBody reads pieces one after another. If a held piece turns out to be missing, it downloads the rest of
 // that piece.
 type piecesBody struct {
-	read
+	gaps   fetch.Source
 	ctx    context.Context
 	cancel context.CancelFunc
 
@@ -114,7 +111,8 @@ func (b *piecesBody) Read(dest []byte) (n int, err error) {
 		if err == nil {
 			n, err = b.current.Read(dest[:min(int64(len(dest)), p.Length)])
 		}
-		switch p.Offset, p.Length = p.Offset+int64(n), p.Length-int64(n); {
+		p.Offset, p.Length = p.Offset+int64(n), p.Length-int64(n)
+		switch {
 		case p.Length == 0:
 			if p.fetched != nil {
 				b.ahead--
@@ -148,7 +146,7 @@ func (b *piecesBody) open(first piece) (io.ReadCloser, error) {
 	case first.fetched != nil:
 		return first.fetched()
 	default:
-		return b.plain(b.ctx, first.Offset, first.Length)
+		return b.gaps.ReadRange(b.ctx, first.Offset, first.Length)
 	}
 }
 
@@ -156,7 +154,7 @@ func (b *piecesBody) open(first piece) (io.ReadCloser, error) {
 func (b *piecesBody) fetchAhead(gap layer.Part) func() (io.ReadCloser, error) {
 	fetched := sync.OnceValues(func() (io.ReadCloser, error) {
 		buffer := bytes.NewBuffer(make([]byte, 0, gap.Length))
-		if err := copyRange(b.ctx, buffer, sourceFunc(b.plain), gap.Offset, gap.Length); err != nil {
+		if err := copyRange(b.ctx, buffer, b.gaps, gap.Offset, gap.Length); err != nil {
 			return nil, err
 		}
 		return io.NopCloser(buffer), nil

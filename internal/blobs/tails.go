@@ -1,4 +1,4 @@
-package origin
+package blobs
 
 import (
 	"bytes"
@@ -11,6 +11,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
@@ -27,8 +28,31 @@ type tails struct {
 
 func newTails() *tails {
 	t := &tails{}
-	t.held, _ = simplelru.NewLRU(maxBlobs, func(_ digest.Digest, tail []byte) { t.total -= len(tail) }) // the size is positive
+	t.held, _ = simplelru.NewLRU(maxRemembered, func(_ digest.Digest, tail []byte) { t.total -= len(tail) }) // the size is positive
 	return t
+}
+
+// keep wraps a source so that the end of the blob is kept when it is read.
+func (t *tails) keep(desc ocispec.Descriptor, source fetch.Source) sourceFunc {
+	return func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+		body, err := source.ReadRange(ctx, offset, length)
+		if err != nil {
+			return nil, err
+		}
+		return t.keeping(body, desc, offset, length), nil
+	}
+}
+
+// keepFromWhole wraps a source so that the last tailSize bytes are kept when the whole blob is read.
+func (t *tails) keepFromWhole(desc ocispec.Descriptor, tailSize int64, source fetch.Source) sourceFunc {
+	return func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+		body, err := source.ReadRange(ctx, offset, length)
+		if err != nil || length != desc.Size || tailSize > length {
+			return body, err
+		}
+		tail := t.keeping(body, desc, length-tailSize, tailSize)
+		return readCloser{io.MultiReader(io.LimitReader(body, length-tailSize), tail), tail.Close}, nil
+	}
 }
 
 // keeping wraps body so that its bytes are kept, if the range is the end of the blob or comes just before the kept end.

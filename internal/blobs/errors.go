@@ -1,4 +1,4 @@
-package origin
+package blobs
 
 import (
 	"context"
@@ -18,17 +18,6 @@ func markError(ctx context.Context, blob digest.Digest, err error) error {
 		return err
 	}
 	return layer.SourceError(blob, err)
-}
-
-type markedBody struct {
-	io.ReadCloser
-	ctx  context.Context
-	blob digest.Digest
-}
-
-func (b markedBody) Read(dest []byte) (int, error) {
-	n, err := b.ReadCloser.Read(dest)
-	return n, markError(b.ctx, b.blob, err)
 }
 
 // markedProvider wraps a provider's errors in [layer.Error].

@@ -1,4 +1,4 @@
-package origin
+package locations
 
 import (
 	"encoding/json"
@@ -12,8 +12,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/index"
-	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 const (
@@ -26,47 +24,45 @@ const (
 		`"locations":[{"repository":"registry.example/app:cache","insecure":true},{"store":{"bucket":"cache"}}]}`
 )
 
-func restored(t *testing.T, files map[string]string) (_ *Catalog, dir string) {
+func restored(t *testing.T, files map[string]string) (_ *Table, dir string) {
 	stateDir := t.TempDir()
 	dir = filepath.Join(stateDir, "sources-v1")
 	require.NoError(t, os.Mkdir(dir, 0o700))
 	for name, text := range files {
 		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
 	}
-	catalog := NewCatalog(NewRegistries(nil, nil, ranges.Options{}), noBuilds{}, layer.NewTable())
-	catalog.ReopenStore = func(saved map[string]string) *Store { return &Store{Name: saved["bucket"], SavedAttributes: saved} }
-	require.NoError(t, catalog.Restore(stateDir))
-	return catalog, dir
+	table, err := OpenTable(stateDir, NoBuilds, func(saved map[string]string) *Store { return &Store{Name: saved["bucket"], SavedAttributes: saved} })
+	require.NoError(t, err)
+	return table, dir
 }
 
 func TestAFrozenEntryOpens(t *testing.T) {
-	catalog, _ := restored(t, map[string]string{strings.Replace(frozenBlob, ":", "-", 1): frozenEntry})
-	require.True(t, catalog.IsKept(frozenBlob))
-	described, _ := catalog.Describe(frozenBlob)
+	table, _ := restored(t, map[string]string{strings.Replace(frozenBlob, ":", "-", 1): frozenEntry})
+	require.True(t, table.Get(frozenBlob).IsDeferred)
+	described, _ := table.Describe(frozenBlob)
 	require.Equal(t, index.Ref{TOCDigest: digest.Digest("sha256:" + strings.Repeat("c", 64)), BlobSize: 900, TailSize: 300}, described.Index)
-	require.EqualValues(t, 800, catalog.Original(frozenBlob).Size)
-	locations := catalog.LocationsFor(frozenBlob, []string{"later"})
+	require.EqualValues(t, 800, table.Get(frozenBlob).Original.Size)
+	locations := table.Get(frozenBlob).LocationsFor([]string{"later"})
 	require.Len(t, locations, 2)
 	require.Equal(t, []any{"registry.example/app:cache", true, []string{"later"}, "cache"},
 		[]any{locations[0].Repository.Name.String(), locations[0].Repository.Insecure, locations[1].Sessions, locations[1].Store.Name})
 	require.Empty(t, locations[0].Sessions, "the later build has not called the registry insecure")
 
-	e, _ := catalog.view(frozenBlob)
-	written, err := json.Marshal(e.toSaved())
+	written, err := json.Marshal(table.Get(frozenBlob).toSaved())
 	require.NoError(t, err)
 	require.JSONEq(t, frozenEntry, string(written))
 }
 
 func TestEntriesThatAreDamagedOrPrunedAreRemoved(t *testing.T) {
-	catalog, dir := restored(t, map[string]string{fileName(frozenBlob): frozenEntry, fileName(frozenBlob) + ".new": frozenEntry, "torn": frozenEntry[:50], "empty": ""})
+	table, dir := restored(t, map[string]string{fileName(frozenBlob): frozenEntry, fileName(frozenBlob) + ".new": frozenEntry, "torn": frozenEntry[:50], "empty": ""})
 	remaining := func() int {
 		files, err := os.ReadDir(dir)
 		require.NoError(t, err)
 		return len(files)
 	}
-	catalog.KeepOnly(t.Context(), map[digest.Digest]bool{frozenBlob: true}, time.Now())
+	table.UnmarkAllBut(map[digest.Digest]bool{frozenBlob: true}, time.Now())
 	require.Equal(t, 1, remaining())
-	catalog.KeepOnly(t.Context(), nil, time.Now())
+	table.UnmarkAllBut(nil, time.Now())
 	require.Zero(t, remaining())
-	require.False(t, catalog.IsKept(frozenBlob))
+	require.False(t, table.Get(frozenBlob).IsDeferred)
 }

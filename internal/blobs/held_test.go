@@ -1,4 +1,4 @@
-package origin
+package blobs
 
 import (
 	"bytes"
@@ -14,9 +14,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
 
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 func TestPiecesGiveTheBlobAndOnlyWhatIsLackingIsFetched(t *testing.T) {
@@ -25,12 +23,10 @@ func TestPiecesGiveTheBlobAndOnlyWhatIsLackingIsFetched(t *testing.T) {
 	desc := ocispec.Descriptor{Digest: digest.FromBytes(blob), Size: int64(len(blob))}
 	for seed := range uint64(40) {
 		var fetched atomic.Int64
-		r := NewStandalone(nil, ranges.Options{}, layer.NewTable(), "").catalog.CopyAt(desc, &Location{Store: &Store{Open: OpenerOf(func(ocispec.Descriptor) fetch.Source {
-			return sourceFunc(func(_ context.Context, offset, length int64) (io.ReadCloser, error) {
-				fetched.Add(length)
-				return io.NopCloser(bytes.NewReader(blob[offset:][:length])), nil
-			})
-		})}}).read()
+		gaps := sourceFunc(func(_ context.Context, offset, length int64) (io.ReadCloser, error) {
+			fetched.Add(length)
+			return io.NopCloser(bytes.NewReader(blob[offset:][:length])), nil
+		})
 
 		random, lacking := rand.New(rand.NewPCG(seed, 0)), desc.Size
 		var held []piece
@@ -46,7 +42,7 @@ func TestPiecesGiveTheBlobAndOnlyWhatIsLackingIsFetched(t *testing.T) {
 			offset, lacking = part.End()+random.Int64N(1<<random.IntN(23)), lacking-intact
 		}
 		ctx, cancel := context.WithCancel(t.Context())
-		body := &piecesBody{read: r, ctx: ctx, cancel: cancel, pieces: cover(layer.Part{Length: desc.Size}, held)}
+		body := &piecesBody{gaps: gaps, ctx: ctx, cancel: cancel, pieces: cover(layer.Part{Length: desc.Size}, held)}
 		read, err := io.ReadAll(body)
 		require.NoError(t, errors.Join(err, body.Close()), seed)
 		require.True(t, bytes.Equal(blob, read), seed)

@@ -1,4 +1,4 @@
-package origin
+package blobs
 
 // This file holds every check of whether a blob is still at its source. Each check requests one byte.
 
@@ -14,35 +14,26 @@ import (
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// readFailure records the offset and time at which a read of a blob last gave up.
-type readFailure struct {
-	offset int64
-	time   time.Time
-}
-
-func (c *Catalog) noteFailure(blob digest.Digest, offset int64) {
-	c.update(blob, func(e *entry) { e.failure = &readFailure{offset, time.Now()} })
-}
-
 // probe requests the byte at offset, and returns the location that answered. It returns nil if the blob is on
 // this machine.
-func (r read) probe(ctx context.Context, offset int64) (*Location, error) {
-	if body, ok := r.local(ctx, 0, 0); ok {
-		return nil, body.Close()
+func (s remote) probe(ctx context.Context, offset int64) (*locations.Location, error) {
+	if s.reader.isOnThisMachine(ctx, s.desc.Digest) {
+		return nil, nil
 	}
-	var answered atomic.Pointer[Location]
-	blob := r.blob()
-	blob.IsStrict = true
+	var answered atomic.Pointer[locations.Location]
+	s.isStrict = true
+	blob := s.blob()
 	blob.Routes = func(ctx context.Context, withSpares bool) (routes []ranges.Route) {
-		for _, location := range r.allLocations(withSpares) {
-			for _, route := range r.routesAt(ctx, location) {
+		for _, location := range s.locations(withSpares) {
+			for _, route := range s.routesAt(ctx, location) {
 				open := route.Open
 				route.Open = func(ctx context.Context, request ranges.Request) (io.ReadCloser, error) {
 					body, err := open(ctx, request)
-					if err == nil || wantsWhole(err) {
+					if err == nil || refusesRanges(err) {
 						answered.Store(&location)
 					}
 					return body, err
@@ -52,28 +43,28 @@ func (r read) probe(ctx context.Context, offset int64) (*Location, error) {
 		}
 		return routes
 	}
-	r.charge(layer.Cost{Requests: 1})
-	if err := fetch.Probe(ctx, blob, max(offset, 0)+1); err != nil && !wantsWhole(err) {
-		return nil, layer.SourceError(r.desc.Digest, fmt.Errorf("layer %s: %w", r.desc.Digest, err))
+	s.charge(layer.Cost{Requests: 1})
+	if err := fetch.Probe(ctx, blob, max(offset, 0)+1); err != nil && !refusesRanges(err) {
+		return nil, layer.SourceError(s.desc.Digest, fmt.Errorf("layer %s: %w", s.desc.Digest, err))
 	}
 	return answered.Load(), nil
 }
 
 // Check verifies that one of a blob's locations serves the blob.
-func (c *Catalog) Check(ctx context.Context, blob digest.Digest) error {
-	r := c.readOf(blob)
-	_, err := r.probe(ctx, r.desc.Size-1)
+func (r *Reader) Check(ctx context.Context, blob digest.Digest) error {
+	from := r.remoteOf(blob)
+	_, err := from.probe(ctx, from.desc.Size-1)
 	return err
 }
 
 // Reach verifies that a blob is on this machine or that one of the given locations serves it. The location that
 // answers is tried first from then on. Reach gives up quickly, because its caller can do without the blob.
-func (c *Catalog) Reach(ctx context.Context, blob digest.Digest, size int64, locations []Location) error {
-	r := c.readOf(blob)
-	r.locations, r.isConfined, r.isBrief = locations, true, true
-	answered, err := r.probe(ctx, size-1)
+func (r *Reader) Reach(ctx context.Context, blob digest.Digest, size int64, at []locations.Location) error {
+	from := r.remoteOf(blob)
+	from.preferred, from.onlyPreferred, from.isBrief = at, true, true
+	answered, err := from.probe(ctx, size-1)
 	if answered != nil {
-		c.AddLocation(blob, *answered)
+		r.options.Locations.AddLocation(blob, *answered)
 	}
 	return err
 }
@@ -82,9 +73,9 @@ func (c *Catalog) Reach(ctx context.Context, blob digest.Digest, size int64, loc
 func (b Copy) Check(ctx context.Context) error { return b.checkAt(ctx, b.Size-1) }
 
 func (b Copy) checkAt(ctx context.Context, offset int64) error {
-	r := b.read()
-	r.isBrief = true
-	_, err := r.probe(ctx, offset)
+	from := b.remote()
+	from.isBrief = true
+	_, err := from.probe(ctx, offset)
 	return err
 }
 
@@ -101,6 +92,6 @@ func (b Copy) MayWorkNextTime(ctx context.Context, fromImages []Copy) bool {
 	if isGone(b) { // the next build checks the same byte, and so will miss the cache
 		return !slices.ContainsFunc(fromImages, isGone)
 	}
-	e, _ := b.catalog.view(b.Digest)
-	return e.failure == nil || !isRefused(b, e.failure.offset)
+	failure, hasFailed := b.reader.failures.Get(b.Digest)
+	return !hasFailed || !isRefused(b, failure.offset)
 }

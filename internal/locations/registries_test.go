@@ -1,4 +1,4 @@
-package origin
+package locations
 
 import (
 	"testing"
@@ -9,11 +9,10 @@ import (
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/compat"
-	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
 func TestEveryKindOfRegistryKeepsItsConnections(t *testing.T) {
-	registries := NewRegistries(map[string]resolverconfig.RegistryConfig{"tuned.test": {Mirrors: []string{"mirror.test"}}}, nil, ranges.Options{})
+	registries := NewRegistries(map[string]resolverconfig.RegistryConfig{"tuned.test": {Mirrors: []string{"mirror.test"}}}, nil)
 	for _, c := range []struct {
 		domain   string
 		insecure bool
