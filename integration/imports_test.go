@@ -18,7 +18,7 @@ const module = "github.com/lazylayer/lazylayer/"
 // tiers lists every package, lowest first. A package may import only those in tiers before its own.
 // docs/architecture.md has the same order.
 var tiers = [][]string{
-	{"index", "internal/ranges", "internal/profiles", "internal/util/disk", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/compat", "internal/contentsource", "internal/steplist", "internal/inputs"},
+	{"index", "internal/ranges", "internal/profiles", "internal/util/disk", "internal/util/growing", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/compat", "internal/contentsource", "internal/steplist", "internal/inputs"},
 	{"fetch"},
 	{"fs", "internal/layer", "internal/connect", "internal/oci/manifests"},
 	{"internal/storedmount"},

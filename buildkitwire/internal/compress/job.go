@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"os"
 	"sync"
 	"sync/atomic"
 
@@ -93,9 +94,7 @@ func (j *job) drop() {
 	j.start.Do(func() { close(j.done) })
 	<-j.done
 	j.blob.end(ocispec.Descriptor{}, context.Canceled)
-	if j.blob.file != nil {
-		_ = j.blob.file.Close()
-	}
+	_ = j.blob.Close()
 	if j.lease != nil {
 		_ = j.lease.Discard(context.WithoutCancel(j.ctx)) // on failure, the lease expires eventually
 	}
@@ -121,13 +120,13 @@ func (c *Converter) compress(j *job, source tarSource) (desc ocispec.Descriptor,
 	if err != nil {
 		return desc, err
 	}
-	j.blob.change(func() { j.blob.file = file })
+	j.blob.Begin(file)
 
 	archive, diffID := relay(func(dest io.Writer) error {
 		return source.write(ctx, &yieldingWriter{ctx: ctx, dest: dest, isUrgent: &j.isUrgent})
 	}), digest.SHA256.Digester()
 	defer archive.Close()
-	written, err := j.format.write(&growingWriter{dest: writer, blob: j.blob}, io.TeeReader(archive, diffID.Hash()), c.storedFrames(ctx, source))
+	written, err := j.format.write(&growingWriter{dest: writer, file: file, blob: j.blob}, io.TeeReader(archive, diffID.Hash()), c.storedFrames(ctx, source))
 	if err != nil {
 		return desc, err
 	}
@@ -152,6 +151,7 @@ func (c *Converter) commit(ctx context.Context, writer content.Writer, desc ocis
 // growingWriter writes to the content store, and makes the written bytes available to the blob's readers.
 type growingWriter struct {
 	dest            io.Writer
+	file            *os.File
 	blob            *Blob
 	written, synced int64
 }
@@ -159,11 +159,11 @@ type growingWriter struct {
 func (w *growingWriter) Write(p []byte) (int, error) {
 	n, err := w.dest.Write(p)
 	w.written += int64(n)
-	w.blob.change(func() { w.blob.size = w.written })
+	w.blob.Grow(n)
 	// Start writeback early, so that the store's sync at the end of the blob is quick.
 	const stride = 8 << 20
 	if w.written-w.synced >= stride {
-		_ = unix.SyncFileRange(int(w.blob.file.Fd()), w.synced, w.written-w.synced, unix.SYNC_FILE_RANGE_WRITE)
+		_ = unix.SyncFileRange(int(w.file.Fd()), w.synced, w.written-w.synced, unix.SYNC_FILE_RANGE_WRITE)
 		w.synced = w.written
 	}
 	return n, err

@@ -50,7 +50,8 @@ func (s *staged) commit(ctx context.Context, mounts []mount.Mount, upper string)
 		return err
 	}
 	desc := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayer}
-	if _, err := apply.NewFileSystemApplier(blobInMemory{bytes.NewReader(skeleton.Bytes())}).Apply(ctx, desc, mounts); err != nil {
+	stock := apply.NewFileSystemApplier(blobInMemory{bytes.NewReader(skeleton.Bytes())})
+	if _, err := stock.Apply(ctx, desc, mounts); err != nil {
 		return err
 	}
 	return move(s.dir, upper, "/", whole)

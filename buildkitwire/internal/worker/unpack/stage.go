@@ -38,9 +38,9 @@ type staged struct {
 
 type directory struct {
 	listed bool
-	// hasStandIn is set for a directory without a tar entry of its own, once the skeleton has a placeholder file in
+	// hasPlaceholder is set for a directory without a tar entry of its own, once the skeleton has a placeholder file in
 	// it.
-	hasStandIn bool
+	hasPlaceholder bool
 	// needsLowerLayers is set if the directory depends on the layers below, because it contains a whiteout or an implied
 	// directory at any depth.
 	needsLowerLayers bool
@@ -50,7 +50,7 @@ func stage(ctx context.Context, layer io.Reader, dir string) (*staged, error) {
 	s := &staged{dir: dir, directories: map[string]*directory{"/": {listed: true}}}
 	hashed := &hashingReader{Reader: layer, digester: digest.Canonical.Digester()}
 	_, err := archive.Apply(ctx, dir, hashed, archive.WithFilter(func(header *tar.Header) (bool, error) {
-		stages, err := s.sort(header)
+		stages, err := s.route(header)
 		if err == nil && s.skeletonSize > maxSkeletonSize {
 			err = errors.New("the layer has too many directories")
 		}
@@ -79,9 +79,9 @@ func (r *hashingReader) Read(dest []byte) (int, error) {
 	return n, err
 }
 
-// sort decides whether an entry goes to the staging directory, the skeleton or both. It rejects a tar whose result
+// route decides whether an entry goes to the staging directory, the skeleton or both. It rejects a tar whose result
 // would depend on the order in which the two are applied.
-func (s *staged) sort(header *tar.Header) (stages bool, err error) {
+func (s *staged) route(header *tar.Header) (stages bool, err error) {
 	name := path.Clean("/" + header.Name)
 	isDevice := header.Typeflag == tar.TypeBlock || header.Typeflag == tar.TypeChar
 	if name == "/" || isDevice && userns.RunningInUserNS() {
@@ -102,7 +102,7 @@ func (s *staged) sort(header *tar.Header) (stages bool, err error) {
 		if base != opaqueMarker && s.has(path.Join(parentName, base[len(whiteoutPrefix):])) {
 			return false, errors.New("it removes an entry of its own layer")
 		}
-		s.lookDownFrom(parentName)
+		s.needLowerLayers(parentName)
 		s.addFile(header, name)
 		return false, nil
 	case header.Typeflag == tar.TypeDir:
@@ -115,10 +115,10 @@ func (s *staged) sort(header *tar.Header) (stages bool, err error) {
 		s.add(*header, name)
 	case known != nil:
 		return false, errors.New("it replaces a directory of its own layer")
-	case header.Typeflag == tar.TypeLink && (s.directories[path.Dir(path.Clean("/"+header.Linkname))] == nil || strings.Contains(header.Linkname, "..")):
+	case header.Typeflag == tar.TypeLink && s.mayBeBelow(header.Linkname):
 		return false, errors.New("it may link to a lower layer")
-	case !parent.listed && !parent.hasStandIn:
-		parent.hasStandIn = true
+	case !parent.listed && !parent.hasPlaceholder:
+		parent.hasPlaceholder = true
 		s.addFile(header, name)
 	}
 	return true, nil
@@ -138,11 +138,17 @@ func (s *staged) parent(name string) (*directory, error) {
 		return nil, errors.Join(errors.New("it lies under a file or a symlink"), errors.Unwrap(err))
 	}
 	s.directories[name], s.anyImplied = &directory{}, true
-	s.lookDownFrom(name)
+	s.needLowerLayers(name)
 	return s.directories[name], nil
 }
 
-func (s *staged) lookDownFrom(name string) {
+// mayBeBelow reports whether a hard link's target may be outside the staged directories.
+func (s *staged) mayBeBelow(target string) bool {
+	return s.directories[path.Dir(path.Clean("/"+target))] == nil || strings.Contains(target, "..")
+}
+
+// needLowerLayers marks a directory and its ancestors.
+func (s *staged) needLowerLayers(name string) {
 	for ; !s.directories[name].needsLowerLayers; name = path.Dir(name) {
 		s.directories[name].needsLowerLayers = true
 	}

@@ -31,6 +31,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/util/growing"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -59,7 +60,7 @@ type unpacker struct {
 	records        *metadata.Store
 	slots          *semaphore.Weighted
 	jobs           syncmap.Map[jobKey, *job]
-	awaited        syncmap.Map[digest.Digest, chan *download] // the blobs that jobs wait for, until the download starts
+	awaited        syncmap.Map[digest.Digest, chan *growing.File] // the blobs that jobs wait for, until the download starts
 }
 
 // jobKey identifies a job by blob and target snapshot, because several snapshots can have the same blob.
@@ -117,16 +118,18 @@ func (u *unpacker) begin(ctx context.Context, key jobKey) {
 	if _, known := u.jobs.LoadOrStore(key, j); known {
 		return
 	}
-	begun := make(chan *download, 1)
+	begun := make(chan *growing.File, 1)
 	u.awaited.Store(key.blob, begun)
 	go func() {
-		if j.dir, j.err = os.MkdirTemp(u.dir, ""); j.err == nil {
+		j.dir, j.err = os.MkdirTemp(u.dir, "")
+		if j.err == nil {
 			j.staged, j.err = u.stageBlob(ctx, key.blob, begun, j.dir)
 		}
 		u.awaited.CompareAndDelete(key.blob, begun)
 		close(j.done)
 		<-ctx.Done()
-		if u.jobs.Delete(key); !j.claimed.Swap(true) {
+		u.jobs.Delete(key)
+		if !j.claimed.Swap(true) {
 			j.discard()
 		}
 	}()
@@ -143,7 +146,7 @@ func (u *unpacker) claim(blob digest.Digest) *job {
 	return nil
 }
 
-func (u *unpacker) stageBlob(ctx context.Context, blob digest.Digest, begun <-chan *download, dir string) (*staged, error) {
+func (u *unpacker) stageBlob(ctx context.Context, blob digest.Digest, begun <-chan *growing.File, dir string) (*staged, error) {
 	compressed, err := u.await(ctx, blob, begun)
 	if err != nil {
 		return nil, err
@@ -161,22 +164,24 @@ func (u *unpacker) stageBlob(ctx context.Context, blob digest.Digest, begun <-ch
 
 // await returns a reader that follows the blob's download. If the download started too early to be followed, await
 // waits until the blob is stored.
-func (u *unpacker) await(ctx context.Context, blob digest.Digest, begun <-chan *download) (io.ReadCloser, error) {
+func (u *unpacker) await(ctx context.Context, blob digest.Digest, begun <-chan *growing.File) (io.ReadCloser, error) {
 	for ticks := time.Tick(50 * time.Millisecond); ; {
 		select {
-		case growing := <-begun:
-			return growing, nil
+		case download := <-begun:
+			return readCloser{download.Reader(ctx), download}, nil
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		case <-ticks:
 		}
 		if stored, err := u.store.ReaderAt(ctx, ocispec.Descriptor{Digest: blob}); err == nil {
-			return struct {
-				io.Reader
-				io.Closer
-			}{content.NewReader(stored), stored}, nil
+			return readCloser{content.NewReader(stored), stored}, nil
 		}
 	}
+}
+
+type readCloser struct {
+	io.Reader
+	io.Closer
 }
 
 type applier struct {
@@ -184,7 +189,9 @@ type applier struct {
 	unpacker *unpacker
 }
 
-func (a applier) Apply(ctx context.Context, desc ocispec.Descriptor, mounts []mount.Mount, opts ...diff.ApplyOpt) (ocispec.Descriptor, error) {
+func (a applier) Apply(
+	ctx context.Context, desc ocispec.Descriptor, mounts []mount.Mount, opts ...diff.ApplyOpt,
+) (ocispec.Descriptor, error) {
 	j, upper := a.unpacker.claim(desc.Digest), upperDir(mounts)
 	if j != nil {
 		defer func() { go j.discard() }()
