@@ -116,25 +116,3 @@ func TestBufferedDoesNotTakeAShortBlobForItsEnd(t *testing.T) {
 		require.ErrorIs(t, err, io.ErrUnexpectedEOF)
 	}
 }
-
-// cutShort ends every range after one piece.
-type cutShort struct{ *blob }
-
-func (c cutShort) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-	return c.blob.ReadRange(ctx, offset, min(length, pieceSize))
-}
-
-func TestResumingGoesOnAfterACutButNotAfterARefusal(t *testing.T) {
-	source := newBlob(1, 3)
-	read := make([]byte, len(source.data))
-	reader := fetch.ReaderAt(t.Context(), fetch.Resuming(cutShort{source}))
-	_, err := reader.ReadAt(read, 0)
-	require.NoError(t, err)
-	require.Equal(t, source.data, read)
-	require.Equal(t, len(source.data), source.sent)
-
-	source.requests, source.err = 0, errors.New("refused")
-	_, err = reader.ReadAt(read, 0)
-	require.ErrorIs(t, err, source.err)
-	require.Equal(t, 1, source.requests)
-}

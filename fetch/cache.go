@@ -9,7 +9,9 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 )
 
@@ -30,6 +32,12 @@ type Cache struct {
 	dir      string
 	maxBytes int64
 
+	// The cache's Readers share these.
+	clock       atomic.Uint32       // orders the first reads of chunks
+	speculation *semaphore.Weighted // limits the requests that no read is waiting for yet, and serves the Readers in turn
+	recent      recentChunks
+	buffers     sync.Pool // of *[]byte
+
 	mu     sync.Mutex
 	places map[[sha256.Size]byte]place
 	packs  []*pack // oldest first
@@ -38,7 +46,10 @@ type Cache struct {
 // OpenCache opens or creates a cache under root that holds about maxBytes. If
 // maxBytes is zero, it takes a tenth of the filesystem, and 10 GiB at most.
 func OpenCache(root string, maxBytes int64) (*Cache, error) {
-	c := &Cache{dir: filepath.Join(root, cacheFormat), maxBytes: maxBytes, places: map[[sha256.Size]byte]place{}}
+	c := &Cache{
+		dir: filepath.Join(root, cacheFormat), maxBytes: maxBytes, places: map[[sha256.Size]byte]place{},
+		speculation: semaphore.NewWeighted(speculativeBytes), recent: recentChunks{scratch: newScratchClasses()},
+	}
 	if err := c.load(); err != nil {
 		return nil, fmt.Errorf("opening the chunk cache: %w", err)
 	}
@@ -99,15 +110,25 @@ func (c *Cache) has(chunk Chunk) bool {
 	return ok
 }
 
+// buffer returns a buffer that the caller should put back into c.buffers.
+func (c *Cache) buffer(size int) *[]byte {
+	buffer, ok := c.buffers.Get().(*[]byte)
+	if !ok {
+		buffer = new([]byte)
+	}
+	*buffer = slices.Grow((*buffer)[:0], size)[:size]
+	return buffer
+}
+
 // get returns a buffer with what is stored under a digest, or nil.
 func (c *Cache) get(sum [sha256.Size]byte) *[]byte {
 	at, ok := c.find(sum)
 	if !ok {
 		return nil
 	}
-	encoded := getBuffer(int(at.size))
+	encoded := c.buffer(int(at.size))
 	if _, err := at.pack.data.ReadAt(*encoded, at.offset); err != nil {
-		buffers.Put(encoded)
+		c.buffers.Put(encoded)
 		c.forget(sum)
 		return nil
 	}
@@ -128,8 +149,8 @@ func (c *Cache) forget(sum [sha256.Size]byte) {
 	delete(c.places, sum)
 }
 
-// KeepOnly removes the chunks that came from any blob but the named ones.
-func (c *Cache) KeepOnly(names []string) {
+// RemoveAllBut removes the chunks that came from any blob but the named ones.
+func (c *Cache) RemoveAllBut(names []string) {
 	kept := map[owner]bool{}
 	for _, name := range names {
 		kept[ownerOf(name)] = true
@@ -176,7 +197,8 @@ func (w *cacheWriter) put(chunks []Chunk, encoded []byte) {
 func (w *cacheWriter) reserve(size, chunks int) (p *pack, offset, record int64, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if p = w.writing; p == nil || p.closed || p.diskSize() >= w.maxBytes/packsPerCache || p.records >= maxRecords/packsPerCache {
+	p = w.writing
+	if p == nil || p.closed || p.diskSize() >= w.maxBytes/packsPerCache || p.records >= maxRecords/packsPerCache {
 		if p, err = createPack(w.dir, w.owner); err != nil {
 			return nil, 0, 0, err
 		}

@@ -81,7 +81,7 @@ func TestVersion1CacheFixture(t *testing.T) {
 	dir := t.TempDir()
 	require.NoError(t, os.CopyFS(dir, os.DirFS("testdata")))
 	cache := openCache(t, dir, 0)
-	cache.KeepOnly([]string{"blob"})
+	cache.RemoveAllBut([]string{"blob"})
 	requests, _ := newBlob(1, 2).readAll(t, cache, 0, 1)
 	require.Zero(t, requests)
 }
@@ -113,7 +113,7 @@ func TestChunksAreRemovedWithTheirBlob(t *testing.T) {
 	held(running, true)
 	running.Remove("removed")
 	require.Equal(t, []float64{1, 0, 1}, held(running, false))
-	openCache(t, dir, 0).KeepOnly(names[:2])
+	openCache(t, dir, 0).RemoveAllBut(names[:2])
 	require.Equal(t, []float64{1, 0, 0}, held(openCache(t, dir, 0), false))
 	files, _ := filepath.Glob(filepath.Join(dir, "*", "*"))
 	require.Len(t, files, 2)

@@ -2,7 +2,6 @@ package fetch
 
 import (
 	"context"
-	"io"
 
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/distribution/reference"
@@ -14,11 +13,8 @@ import (
 // DefaultConcurrency is the default number of concurrent range requests to one registry.
 const DefaultConcurrency = ranges.DefaultConcurrency
 
-// A Source from [Client.StrictRegistry] returns these errors when it is better to download the whole blob.
-var (
-	ErrNoRanges  = ranges.ErrNoRanges
-	ErrThrottled = ranges.ErrThrottled
-)
+// ErrNoRanges is the error of a Source from [Client.StrictRegistry] whose registry ignores ranges.
+var ErrNoRanges = ranges.ErrNoRanges
 
 // Client keeps the load on registries low. It limits the concurrent requests to each registry, and remembers
 // where a blob redirects to and which mirrors have failed. It is safe for concurrent use.
@@ -39,7 +35,8 @@ func (c *Client) Registry(hosts docker.RegistryHosts, repository reference.Named
 }
 
 // StrictRegistry is like [Client.Registry], for a caller that can download the whole blob instead. If a range
-// does not begin at the start of the blob, its first read may fail with [ErrNoRanges] or [ErrThrottled].
+// does not begin at the start of the blob, its first read may fail with [ErrNoRanges].
+// It also fails if the registry keeps throttling ranges.
 func (c *Client) StrictRegistry(hosts docker.RegistryHosts, repository reference.Named, blob digest.Digest) Source {
 	return c.blob(hosts, repository, blob, true)
 }
@@ -48,17 +45,4 @@ func (c *Client) blob(hosts docker.RegistryHosts, repository reference.Named, bl
 	return ranges.Blob{Client: c.ranges, Digest: blob, IsStrict: isStrict, Routes: func(context.Context, bool) []ranges.Route {
 		return c.ranges.RegistryRoutes(ranges.Registry{Hosts: hosts, Repository: repository, Blob: blob})
 	}}
-}
-
-// Resuming wraps source so that a range that breaks off or stalls is resumed, as with [Client.Registry]. An
-// error returned by source's ReadRange itself is not retried.
-func Resuming(source Source) Source {
-	routes := []ranges.Route{{Open: func(ctx context.Context, request ranges.Request) (io.ReadCloser, error) {
-		body, err := source.ReadRange(ctx, request.Offset, request.Length)
-		if err != nil {
-			return nil, ranges.Refusal(err)
-		}
-		return body, nil
-	}}}
-	return ranges.Blob{Client: ranges.NewClient(ranges.Options{}), Routes: func(context.Context, bool) []ranges.Route { return routes }}
 }

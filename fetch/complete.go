@@ -8,21 +8,6 @@ import (
 // IsCached reports whether chunk i is likely to be read without a request.
 func (r *Reader) IsCached(i int) bool { return r.cache.has(r.layout.Chunk(i)) }
 
-// CachedShare returns how much of the blob the cache holds, from 0 to 1.
-func (r *Reader) CachedShare() float64 {
-	var cached, all int64
-	for i := range r.layout.Len() {
-		chunk := r.layout.Chunk(i)
-		if all += chunk.BlobLength; r.cache.has(chunk) {
-			cached += chunk.BlobLength
-		}
-	}
-	if all == 0 {
-		return 1
-	}
-	return float64(cached) / float64(all)
-}
-
 // Complete fetches the chunks that the cache lacks, one request at a time, and
 // no faster than bytesPerSecond unless that is zero.
 func (r *Reader) Complete(ctx context.Context, bytesPerSecond int64) error {

@@ -40,11 +40,15 @@ func (r *Reader) read(ctx context.Context, i int, dest []byte, offset int, ask d
 				return n, nil
 			}
 		}
-		d := &decoded{}
-		if err = d.decode(r.layout, i, encoded); err == nil {
+		d := &decoded{reader: r, chunk: i}
+		if err = d.decode(encoded); err == nil {
 			n := copy(dest, d.data[offset:])
 			d.served.Store(int64(n))
-			recent.offer(r, i, d, n < chunk.Size)
+			if n < chunk.Size {
+				r.cache.recent.adopt(d)
+			} else {
+				d.free()
+			}
 			return n, nil
 		}
 		r.cache.forget(chunk.SHA256)
@@ -56,32 +60,21 @@ func (r *Reader) read(ctx context.Context, i int, dest []byte, offset int, ask d
 // readDecoded copies chunk i into dest from memory or from the chunk cache, and reports whether either had the chunk.
 func (r *Reader) readDecoded(i int, dest []byte, offset int) (int, bool) {
 	if offset == 0 && len(dest) >= r.layout.Chunk(i).Size {
-		d := &decoded{}
+		d := &decoded{reader: r, chunk: i}
 		defer d.free()
-		r.decodeCached(i, d)
+		d.decodeCached()
 		return copy(dest, d.data), d.data != nil
 	}
-	d := recent.acquire(r, i)
-	defer recent.release(d)
+	d := r.cache.recent.acquire(r, i)
+	defer r.cache.recent.release(d)
 	if d.data == nil {
 		return 0, false
 	}
 	n := copy(dest, d.data[offset:])
 	if d.served.Add(int64(n)) >= int64(len(d.data)) { // the kernel now has the whole chunk
-		recent.drop(func(other *decoded) bool { return other == d })
+		r.cache.recent.drop(func(other *decoded) bool { return other == d })
 	}
 	return n, true
-}
-
-// decodeCached decodes chunk i from the cache into d. It leaves d empty unless the cache has a valid copy.
-func (r *Reader) decodeCached(i int, d *decoded) {
-	sum := r.layout.Chunk(i).SHA256
-	if encoded := r.cache.get(sum); encoded != nil {
-		defer buffers.Put(encoded)
-		if d.decode(r.layout, i, *encoded) != nil {
-			r.cache.forget(sum)
-		}
-	}
 }
 
 // scratchClass pools the buffers for chunks up to one size, so that a small chunk does not hold a large buffer.
@@ -93,58 +86,72 @@ type scratchClass struct {
 // scratchSlack is extra room for the padding and headers that may follow a chunk in its frame.
 const scratchSlack = 65 << 10
 
-var scratchClasses = []scratchClass{{32 << 10, make(chan []byte, 8)}, {256 << 10, make(chan []byte, 4)}, {512 << 10, make(chan []byte, 4)}}
+func newScratchClasses() []*scratchClass {
+	return []*scratchClass{{32 << 10, make(chan []byte, 8)}, {256 << 10, make(chan []byte, 4)}, {512 << 10, make(chan []byte, 4)}}
+}
 
-// classOf returns the smallest class that fits a chunk, or nil if none does. Only other tools write such large chunks.
-func classOf(chunkSize int) *scratchClass {
-	for i := range scratchClasses {
-		if chunkSize <= scratchClasses[i].chunkSize {
-			return &scratchClasses[i]
+// decoded is a verified chunk in memory.
+type decoded struct {
+	reader *Reader
+	chunk  int
+
+	data    []byte
+	scratch []byte
+	once    sync.Once
+	served  atomic.Int64
+	users   int // guarded by recentChunks.mu; being in recentChunks.list counts as one user
+}
+
+func (d *decoded) size() int { return d.reader.layout.Chunk(d.chunk).Size }
+
+// class returns the smallest class that fits the chunk, or nil if none does. Only other tools write such large chunks.
+func (d *decoded) class() *scratchClass {
+	size := d.size()
+	for _, class := range d.reader.cache.recent.scratch {
+		if size <= class.chunkSize {
+			return class
 		}
 	}
 	return nil
 }
 
-// decoded is a verified chunk in memory.
-type decoded struct {
-	data    []byte
-	scratch []byte
-	class   *scratchClass
-
-	reader *Reader
-	chunk  int
-	once   sync.Once
-	served atomic.Int64
-	users  int // guarded by recentChunks.mu; being in recentChunks.list counts as one user
-}
-
-func (d *decoded) decode(layout Layout, i int, encoded []byte) (err error) {
-	if d.class = classOf(layout.Chunk(i).Size); d.class != nil {
+func (d *decoded) decode(encoded []byte) (err error) {
+	if class := d.class(); class != nil {
 		select {
-		case d.scratch = <-d.class.free:
+		case d.scratch = <-class.free:
 		default:
-			d.scratch = make([]byte, d.class.chunkSize+scratchSlack)
+			d.scratch = make([]byte, class.chunkSize+scratchSlack)
 		}
 	}
-	d.data, err = layout.Decode(i, encoded, d.scratch)
+	d.data, err = d.reader.layout.Decode(d.chunk, encoded, d.scratch)
 	return err
+}
+
+// decodeCached leaves d empty unless the chunk cache has a valid copy.
+func (d *decoded) decodeCached() {
+	cache, sum := d.reader.cache, d.reader.layout.Chunk(d.chunk).SHA256
+	if encoded := cache.get(sum); encoded != nil {
+		defer cache.buffers.Put(encoded)
+		if d.decode(*encoded) != nil {
+			cache.forget(sum)
+		}
+	}
 }
 
 // weight is how much the chunk counts towards the memory limit of recentChunks. Other tools' chunks of 4 MiB
 // and more count for less than their size. Otherwise such a chunk would evict all the others, and any other
 // chunk would evict it.
 func (d *decoded) weight() int {
-	size := d.reader.layout.Chunk(d.chunk).Size
-	if class := classOf(size); class != nil {
+	if class := d.class(); class != nil {
 		return class.chunkSize + scratchSlack
 	}
-	return min(size, 1<<20+size/8, 3<<20)
+	return min(d.size(), 1<<20+d.size()/8, 3<<20)
 }
 
 func (d *decoded) free() {
-	if d.class != nil {
+	if d.scratch != nil {
 		select {
-		case d.class.free <- d.scratch:
+		case d.class().free <- d.scratch:
 		default:
 		}
 	}

@@ -7,3 +7,15 @@ func (b *Buffered) HeldBytes() (total int) {
 	}
 	return total
 }
+
+// CachedShare returns how much of the blob the cache holds, from 0 to 1.
+func (r *Reader) CachedShare() float64 {
+	var cached, all int64
+	for i := range r.layout.Len() {
+		all += r.layout.Chunk(i).BlobLength
+		if r.IsCached(i) {
+			cached += r.layout.Chunk(i).BlobLength
+		}
+	}
+	return float64(cached) / float64(all)
+}

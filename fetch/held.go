@@ -42,8 +42,9 @@ func (r *Reader) heldBatch(i int) (header gapsHeader, gaps []byte, ok bool) {
 	if record == nil {
 		return header, nil, false
 	}
-	defer buffers.Put(record)
-	if _, err := binary.Decode(*record, binary.LittleEndian, &header); err != nil || header.Chunks == 0 || int64(header.Chunks) > int64(r.layout.Len()-i) {
+	defer r.cache.buffers.Put(record)
+	_, err := binary.Decode(*record, binary.LittleEndian, &header)
+	if err != nil || header.Chunks == 0 || int64(header.Chunks) > int64(r.layout.Len()-i) {
 		return header, nil, false
 	}
 	position, gapBytes := r.layout.Chunk(i).BlobOffset-int64(header.Lead), int64(0)
@@ -114,7 +115,7 @@ func (r *Reader) WriteHeld(dest io.Writer, offset, length int64) error {
 			}
 			gap := chunk.BlobOffset - offset
 			batch = append(append(batch, gaps[:gap]...), *encoded...)
-			buffers.Put(encoded)
+			r.cache.buffers.Put(encoded)
 			i, offset, gaps = i+1, chunk.blobEnd(), gaps[gap:]
 		}
 		if offset > end || crc32.Checksum(batch, castagnoli) != header.Checksum {

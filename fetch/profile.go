@@ -4,98 +4,66 @@ import (
 	"cmp"
 	"context"
 	"slices"
-	"sync/atomic"
-
-	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
-// Profile is an access profile: it says which chunks of a blob were read, and roughly when. It is text, and
-// only ever a hint. The empty Profile means that no chunk was read.
-type Profile string
+// Profile is the text of an access profile.
+type Profile = string
 
-// readClock is a counter that orders the first reads of chunks across all Readers.
-var readClock atomic.Uint32
+// A chunk's wave says how early a step reads the chunk, from 1 to LastWave. Zero means that the step does not read it.
+// [ReadsSince] may give one of the other values instead, if a higher cache has hidden whether the step read the chunk.
+const (
+	LastWave = 16
+	// Warmed marks a chunk that only [Reader.WarmChunk] has read.
+	Warmed = 254
+	// ReadBefore marks a chunk that an earlier step read.
+	ReadBefore = 255
+)
 
-// Record returns the access profile of each Reader, covering all reads so far.
-func Record(readers []*Reader) []Profile {
-	firstReads := make([][]uint32, len(readers))
-	for i, r := range readers {
-		r.mu.Lock()
-		firstReads[i] = r.likelyFirstReads()
-		r.mu.Unlock()
-	}
-	encoded := make([]Profile, len(readers))
-	for i, waveOf := range wavesOf(firstReads) {
-		encoded[i] = Profile(profiles.Encode(waveOf))
-	}
-	return encoded
-}
-
-// wavesOf converts read times to wave numbers. It ranks the chunks of all blobs together.
-func wavesOf(reads [][]uint32) [][]byte {
-	times := slices.DeleteFunc(slices.Concat(reads...), func(time uint32) bool { return time == 0 })
-	slices.Sort(times)
-	all := make([][]byte, len(reads))
-	for i := range reads {
-		all[i] = make([]byte, len(reads[i]))
-		for chunk, time := range reads[i] {
-			if time != 0 {
-				rank, _ := slices.BinarySearch(times, time)
-				all[i][chunk] = byte(1 + rank*profiles.Last/len(times))
-			}
-		}
-	}
-	return all
-}
-
-// Moment is a point in the order of this process's reads.
+// Moment is a point in the order of the reads through one Cache. The zero Moment comes before all of them.
 type Moment uint32
 
 // Now returns a Moment that comes before all later reads.
-func Now() Moment { return Moment(readClock.Add(1)) }
+func (c *Cache) Now() Moment { return Moment(c.clock.Add(1)) }
 
-// ReadsSince returns one byte for each chunk of each Reader. A chunk that was read after start has 1 to 16,
-// where 1 is the earliest. Any other chunk has 255 if it was read before start, 254 if it was only warmed, and
-// otherwise 0.
+// ReadsSince returns the wave in which each chunk of each Reader was read after start. It ranks the chunks of all
+// Readers together, so they must share a Cache.
 func ReadsSince(readers []*Reader, start Moment) [][]byte {
-	reads, hidden := make([][]uint32, len(readers)), make([][]byte, len(readers))
+	type read struct {
+		wave *byte
+		time Moment
+	}
+	var reads []read
+	seen := make([][]byte, len(readers))
 	for i, r := range readers {
-		reads[i], hidden[i] = make([]uint32, r.layout.Len()), make([]byte, r.layout.Len())
+		seen[i] = make([]byte, r.layout.Len())
 		r.mu.Lock()
-		for chunk, first := range r.firstRead {
+		for n, chunk := range r.chunks {
 			switch {
-			case r.lastRead[chunk] >= uint32(start):
-				reads[i][chunk] = max(first, uint32(start))
-			case first != 0:
-				hidden[i][chunk] = profiles.ReadBefore
-			case r.warmed[chunk]:
-				hidden[i][chunk] = profiles.Warmed
+			case chunk.firstRead != 0 && chunk.lastRead >= start:
+				reads = append(reads, read{&seen[i][n], max(chunk.firstRead, start)})
+			case chunk.firstRead != 0:
+				seen[i][n] = ReadBefore
+			case chunk.isWarmed:
+				seen[i][n] = Warmed
 			}
 		}
 		r.mu.Unlock()
 	}
-	seen := wavesOf(reads)
-	for i := range seen {
-		for chunk := range seen[i] {
-			seen[i][chunk] |= hidden[i][chunk]
+	slices.SortFunc(reads, func(a, b read) int { return cmp.Compare(a.time, b.time) })
+	rank := 0 // reads at the same time share a rank
+	for i, read := range reads {
+		if read.time != reads[rank].time {
+			rank = i
 		}
+		*read.wave = byte(1 + rank*LastWave/len(reads))
 	}
 	return seen
 }
 
-// likelyFirstReads returns each chunk's first read time, with an estimate for warmed chunks, whose reads are
-// not visible here. A warmed chunk takes the time of the nearest earlier chunk that was planned but not warmed.
-func (r *Reader) likelyFirstReads() []uint32 {
-	reads := slices.Clone(r.firstRead)
-	var witness uint32
-	for i := range reads {
-		if r.warmed[i] {
-			reads[i] = cmp.Or(reads[i], witness)
-		} else if r.isPlanned(i) {
-			witness = reads[i]
-		}
-	}
-	return reads
+// Plan gives the wave in which each of a Reader's chunks is expected to be read.
+type Plan struct {
+	Reader *Reader
+	Waves  []byte
 }
 
 // plannedRun is one request of a replay.
@@ -105,44 +73,35 @@ type plannedRun struct {
 	wave   byte
 }
 
-// Replay starts fetching the chunks in each Reader's profile, earliest reads first, and returns at once. Actual
-// reads take priority over these requests. For each Reader, Replay returns the reason why its profile was
-// ignored, or nil.
-func Replay(readers []*Reader, encoded []Profile) []error {
-	var plan []plannedRun
-	errs := make([]error, len(readers))
-	for i, r := range readers {
-		if encoded[i] == "" {
-			continue
-		}
-		var waveOf []byte
-		if waveOf, errs[i] = profiles.Decode(string(encoded[i]), r.layout.Len()); errs[i] == nil {
-			plan = append(plan, r.plan(waveOf)...)
-		}
+// Replay starts fetching the planned chunks, earliest wave first, and returns at once. Actual reads take priority
+// over these requests.
+func Replay(plans []Plan) {
+	var runs []plannedRun
+	for _, plan := range plans {
+		runs = append(runs, plan.Reader.plan(plan.Waves)...)
 	}
-	slices.SortStableFunc(plan, func(a, b plannedRun) int { return cmp.Compare(a.wave, b.wave) })
+	slices.SortStableFunc(runs, func(a, b plannedRun) int { return cmp.Compare(a.wave, b.wave) })
 	go func() {
-		for _, run := range plan {
+		for _, run := range runs {
 			r := run.reader
 			r.speculate(r.blobSpan(run.chunks), func() []int {
 				return slices.DeleteFunc(run.chunks, func(i int) bool { return !r.missing(i) })
 			})
 		}
 	}()
-	return errs
 }
 
 func (r *Reader) plan(waveOf []byte) (plan []plannedRun) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for i, wave := range waveOf {
-		r.planned[i] = max(r.planned[i], wave)
+		r.chunks[i].wave = max(r.chunks[i].wave, wave)
 	}
 	for i := 0; i < len(waveOf); i++ {
 		if r.plannedAndMissing(i) {
-			run := plannedRun{reader: r, chunks: r.extend([]int{i}, maxWindow, r.plannedAndMissing), wave: r.planned[i]}
+			run := plannedRun{reader: r, chunks: r.extend([]int{i}, maxWindow, r.plannedAndMissing), wave: r.chunks[i].wave}
 			for _, i = range run.chunks {
-				run.wave = min(run.wave, r.planned[i])
+				run.wave = min(run.wave, r.chunks[i].wave)
 			}
 			plan = append(plan, run)
 		}
@@ -150,7 +109,7 @@ func (r *Reader) plan(waveOf []byte) (plan []plannedRun) {
 	return plan
 }
 
-func (r *Reader) isPlanned(i int) bool { return r.planned[i] != 0 }
+func (r *Reader) isPlanned(i int) bool { return r.chunks[i].wave != 0 }
 
 func (r *Reader) plannedAndMissing(i int) bool { return r.isPlanned(i) && r.missing(i) }
 
@@ -159,21 +118,25 @@ func (r *Reader) plannedAndMissing(i int) bool { return r.isPlanned(i) && r.miss
 func (r *Reader) Waves() []byte {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return slices.Clone(r.planned)
+	waveOf := make([]byte, len(r.chunks))
+	for i, chunk := range r.chunks {
+		waveOf[i] = chunk.wave
+	}
+	return waveOf
 }
 
-// Expect treats chunk i as if a profile had listed it, but does not fetch it.
+// Expect treats chunk i as if a Plan had listed it, but does not fetch it.
 func (r *Reader) Expect(i int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.planned[i] = cmp.Or(r.planned[i], profiles.Last)
+	r.chunks[i].wave = cmp.Or(r.chunks[i].wave, LastWave)
 }
 
 // WarmChunk is like ReadChunk, for a read that only fills a higher cache such as the kernel's page cache. That
 // cache will then hide from the Reader whether a step uses the chunk.
 func (r *Reader) WarmChunk(ctx context.Context, i int, dest []byte, offset int) (int, error) {
 	r.mu.Lock()
-	r.warmed[i] = r.isPlanned(i)
+	r.chunks[i].isWarmed = r.isPlanned(i)
 	r.mu.Unlock()
 	return r.read(ctx, i, dest, offset, func(tryCache bool) *flight { return r.background(i, tryCache, r.plannedAndMissing) })
 }

@@ -12,9 +12,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
-func (b *blob) record(t *testing.T, chunks ...int) fetch.Profile {
+func (b *blob) record(t *testing.T, chunks ...int) string {
 	t.Helper()
 	reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
 	for _, i := range chunks {
@@ -22,16 +23,22 @@ func (b *blob) record(t *testing.T, chunks ...int) fetch.Profile {
 	}
 	require.NoError(t, reader.Close())
 	b.requests, b.sent = 0, 0
-	return fetch.Record([]*fetch.Reader{reader})[0]
+	return profileOf(reader)
 }
 
-func replay(reader *fetch.Reader, profile fetch.Profile) error {
-	return fetch.Replay([]*fetch.Reader{reader}, []fetch.Profile{profile})[0]
+func profileOf(reader *fetch.Reader) string {
+	return profiles.Encode(profiles.InferWarmed(fetch.ReadsSince([]*fetch.Reader{reader}, 0)[0], reader.Waves()))
+}
+
+func replay(reader *fetch.Reader, profile string) error {
+	waveOf, err := profiles.Decode(profile, len(reader.Waves()))
+	fetch.Replay([]fetch.Plan{{Reader: reader, Waves: waveOf}})
+	return err
 }
 
 // requireReplay checks that the profile fetches the given chunks before any read. between is the number of
 // other chunks that are fetched because they lie between the given ones.
-func (b *blob) requireReplay(t *testing.T, profile fetch.Profile, between int, chunks ...int) {
+func (b *blob) requireReplay(t *testing.T, profile string, between int, chunks ...int) {
 	t.Helper()
 	reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
 	require.NoError(t, replay(reader, profile))
@@ -60,7 +67,7 @@ func TestVersion1Profile(t *testing.T) {
 func TestUnusableProfilesAreLeftOut(t *testing.T) {
 	b := newBlob(1, 40)
 	sound := b.record(t, 1, 2, 3)
-	for _, profile := range []fetch.Profile{"v2:" + sound[3:], "v1:", "v1:!!", sound[:len(sound)/2], newBlob(1, 41).record(t, 1), newBlob(1, 39).record(t, 1)} {
+	for _, profile := range []string{"v2:" + sound[3:], "v1:", "v1:!!", sound[:len(sound)/2], newBlob(1, 41).record(t, 1), newBlob(1, 39).record(t, 1)} {
 		reader := fetch.NewReader("blob", b, b.layout, openCache(t, t.TempDir(), 0))
 		require.Error(t, replay(reader, profile), profile)
 		require.NoError(t, errors.Join(b.read(reader, 7), reader.Close()))
@@ -105,7 +112,7 @@ func TestCompleteFetchesOnlyWhatIsMissingAndLeavesNoProfile(t *testing.T) {
 	require.NoError(t, errors.Join(err, reader.Close()))
 	require.Equal(t, b.piece(599), data)
 	require.Equal(t, 100*pieceSize, b.sent)
-	require.Empty(t, fetch.Record([]*fetch.Reader{reader})[0])
+	require.Empty(t, profileOf(reader))
 }
 
 func TestWarmedChunksFareAsTheirWitnesses(t *testing.T) {
@@ -117,5 +124,5 @@ func TestWarmedChunksFareAsTheirWitnesses(t *testing.T) {
 		require.NoError(t, err)
 	}
 	require.NoError(t, errors.Join(b.read(reader, 20), reader.Close()))
-	b.requireReplay(t, fetch.Record([]*fetch.Reader{reader})[0], 0, 20, 21, 22)
+	b.requireReplay(t, profileOf(reader), 0, 20, 21, 22)
 }

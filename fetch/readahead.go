@@ -2,8 +2,6 @@ package fetch
 
 import (
 	"time"
-
-	"golang.org/x/sync/semaphore"
 )
 
 const (
@@ -21,9 +19,6 @@ const (
 	// maxSpeculativeRequests leaves some of a registry's connections free for reads that a process is waiting for.
 	maxSpeculativeRequests = 12
 )
-
-// speculation limits the requests that no read is waiting for yet. All Readers share it, and are served in turn.
-var speculation = semaphore.NewWeighted(speculativeBytes)
 
 // readAhead decides how much to fetch beyond what was asked for, by keeping a credit in bytes. Fetching spends
 // credit. Reading earns credit, so a step that uses what arrives ends up streaming the blob. A cache miss also
@@ -55,7 +50,8 @@ func (a *readAhead) due() bool { return !a.finished && a.credit() >= a.stride() 
 func (a *readAhead) miss() {
 	// Assume a gigabit link until requests have measured the real speed.
 	const assumedBytes, assumedTime = 4 << 20, 32 * time.Millisecond
-	if a.misses++; a.misses > freeMisses {
+	a.misses++
+	if a.misses > freeMisses {
 		a.waited += int64(float64(a.carried+assumedBytes) * a.latency.Seconds() / (a.carrying + assumedTime).Seconds())
 	}
 }
@@ -96,16 +92,16 @@ func (r *Reader) nextStride() []int {
 // r.mu held, to pick the chunks. It reports whether it started a request.
 func (r *Reader) speculate(size int64, choose func() []int) bool {
 	weight := min(max(size, speculativeBytes/maxSpeculativeRequests), maxWindow)
-	if speculation.Acquire(r.ctx, weight) != nil {
+	if r.cache.speculation.Acquire(r.ctx, weight) != nil {
 		return false
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	run := choose()
 	if len(run) == 0 {
-		speculation.Release(weight)
+		r.cache.speculation.Release(weight)
 		return false
 	}
-	r.start(run, false, func() { speculation.Release(weight) })
+	r.start(run, false, func() { r.cache.speculation.Release(weight) })
 	return true
 }

@@ -44,21 +44,22 @@ type Reader struct {
 	mu      sync.Mutex
 	flights map[int]*flight
 	ahead   readAhead
-	// For each chunk: the readClock times of its first and last read, and the wave in which it is prefetched.
-	// Zero means never.
-	firstRead []uint32
-	lastRead  []uint32
-	planned   []byte
-	warmed    []bool
-	arrived   []bool // the chunk was fetched from this blob, not only from another blob with the same content
+	chunks  []chunkState
+}
+
+type chunkState struct {
+	firstRead, lastRead Moment // zero if no step has read the chunk
+	wave                byte   // when it is expected to be read; zero if it is not
+	isWarmed            bool
+	hasArrived          bool // it was fetched from this blob, not only from another blob with the same content
 }
 
 // NewReader returns a Reader whose chunks the cache stores under name. No request is made until the first read.
+// cache may be nil if no chunk will be read.
 func NewReader(name string, source Source, layout Layout, cache *Cache) *Reader {
 	r := &Reader{
-		source: source, layout: layout, cache: &cacheWriter{Cache: cache, owner: ownerOf(name)}, flights: map[int]*flight{},
-		firstRead: make([]uint32, layout.Len()), planned: make([]byte, layout.Len()), warmed: make([]bool, layout.Len()),
-		arrived: make([]bool, layout.Len()), lastRead: make([]uint32, layout.Len()),
+		source: source, layout: layout, cache: &cacheWriter{Cache: cache, owner: ownerOf(name)},
+		flights: map[int]*flight{}, chunks: make([]chunkState, layout.Len()),
 	}
 	r.ctx, r.cancel = context.WithCancelCause(context.Background())
 	return r
@@ -70,7 +71,9 @@ func (r *Reader) Close() error {
 	r.cancel(errors.New("the blob was closed"))
 	r.mu.Unlock()
 	r.transfers.Wait()
-	recent.drop(func(d *decoded) bool { return d.reader == r })
+	if r.cache.Cache != nil {
+		r.cache.recent.drop(func(d *decoded) bool { return d.reader == r })
+	}
 	return nil
 }
 
@@ -98,14 +101,14 @@ func (r *Reader) TakeWaited() time.Duration { return time.Duration(r.waited.Swap
 func (r *Reader) stepDemand(i int, tryCache bool) *flight {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	chunk := r.layout.Chunk(i)
-	// A planned chunk earns no read-ahead credit, because the plan predicts reads better than read-ahead does.
-	if r.firstRead[i] == 0 {
-		if r.firstRead[i] = readClock.Add(1); !r.isPlanned(i) {
+	chunk, state := r.layout.Chunk(i), &r.chunks[i]
+	if state.firstRead == 0 {
+		state.firstRead = r.cache.Now()
+		if !r.isPlanned(i) { // a planned chunk earns no credit, because the plan predicts reads better than read-ahead does
 			r.ahead.used += chunk.BlobLength
 		}
 	}
-	r.lastRead[i] = readClock.Load()
+	state.lastRead = Moment(r.cache.clock.Load())
 	switch {
 	case r.flights[i] != nil || tryCache && r.cache.has(chunk):
 	case r.isPlanned(i):
@@ -134,11 +137,11 @@ func (r *Reader) Prefetch(chunks []int) {
 		if !r.missing(i) {
 			continue
 		}
-		if len(run) > 0 && (!r.near(run[len(run)-1], i) || r.layout.Chunk(i).blobEnd()-r.layout.Chunk(run[0]).BlobOffset > maxWindow) {
+		if len(run) > 0 && (!r.near(run[len(run)-1], i) || r.blobSpan([]int{run[0], i}) > maxWindow) {
 			r.start(run, false, nil)
 			run = nil
 		}
-		run, r.planned[i] = append(run, i), 1
+		run, r.chunks[i].wave = append(run, i), 1
 	}
 	if len(run) > 0 {
 		r.start(run, false, nil)

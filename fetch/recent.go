@@ -8,11 +8,11 @@ import (
 // recentChunks keeps recently read chunks decoded in memory, because the kernel reads a large chunk in several
 // parts, and several small files may share one chunk.
 type recentChunks struct {
+	scratch []*scratchClass
+
 	mu   sync.Mutex
 	list []*decoded // oldest first
 }
-
-var recent recentChunks
 
 // acquire returns the decoded chunk, which stays valid until the caller calls release. Its data is nil if the
 // chunk cache lacks the chunk.
@@ -25,19 +25,15 @@ func (c *recentChunks) acquire(r *Reader, i int) *decoded {
 	d := c.list[at]
 	d.users++
 	c.mu.Unlock()
-	if d.once.Do(func() { r.decodeCached(i, d) }); d.data == nil {
+	d.once.Do(d.decodeCached)
+	if d.data == nil {
 		c.drop(func(other *decoded) bool { return other == d })
 	}
 	return d
 }
 
-// offer takes ownership of a chunk that the caller has decoded, and either keeps it or frees it.
-func (c *recentChunks) offer(r *Reader, i int, d *decoded, worthKeeping bool) {
-	if !worthKeeping {
-		d.free()
-		return
-	}
-	d.reader, d.chunk = r, i
+// adopt takes ownership of a chunk that the caller has decoded.
+func (c *recentChunks) adopt(d *decoded) {
 	d.once.Do(func() {})
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -78,7 +74,8 @@ func (c *recentChunks) release(d *decoded) {
 }
 
 func (d *decoded) leave() {
-	if d.users--; d.users == 0 {
+	d.users--
+	if d.users == 0 {
 		d.free()
 	}
 }
@@ -86,6 +83,6 @@ func (d *decoded) leave() {
 // DecodeAhead decodes chunk i in the background if the cache has it, so that the chunk is ready for the next read.
 func (r *Reader) DecodeAhead(i int) {
 	if r.IsCached(i) {
-		go func() { recent.release(recent.acquire(r, i)) }()
+		go func() { r.cache.recent.release(r.cache.recent.acquire(r, i)) }()
 	}
 }

@@ -8,8 +8,6 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
-	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -18,14 +16,6 @@ import (
 
 // batchSize is how much of a response is stored at a time.
 const batchSize = 128 << 10
-
-var buffers = sync.Pool{New: func() any { return new([]byte) }}
-
-func getBuffer(size int) *[]byte {
-	buffer := buffers.Get().(*[]byte)
-	*buffer = slices.Grow((*buffer)[:0], size)[:size]
-	return buffer
-}
 
 // flight tracks a chunk that is being downloaded. Most chunks have no waiting reader, and those share one
 // flight per request.
@@ -100,7 +90,7 @@ func (r *Reader) requestsFor(wanted []int) [][]int {
 	runs := [][]int{{wanted[0]}}
 	for n, i := range wanted[1:] {
 		run, next := &runs[len(runs)-1], wanted[n]+1
-		for next < i && r.flights[next] == nil && (!r.arrived[next] || r.missing(next)) {
+		for next < i && r.flights[next] == nil && (!r.chunks[next].hasArrived || r.missing(next)) {
 			next++
 		}
 		if next < i || !r.near(wanted[n], i) {
@@ -157,8 +147,8 @@ func (r *Reader) stream(ctx context.Context, run []int) (unread []int, err error
 // receive reads a batch of chunks from body and stores them, followed by the record of the gaps between them.
 func (r *Reader) receive(body io.Reader, position int64, batch []int) error {
 	size := int(r.layout.Chunk(batch[len(batch)-1]).blobEnd() - position)
-	buffer := getBuffer(size + gapsHeaderSize)
-	defer buffers.Put(buffer)
+	buffer := r.cache.buffer(size + gapsHeaderSize)
+	defer r.cache.buffers.Put(buffer)
 	chunkBytes := r.blobBytes(batch)
 	encoded, record := (*buffer)[:chunkBytes], (*buffer)[chunkBytes:]
 	gaps, chunks := record[gapsHeaderSize:], make([]Chunk, 0, len(batch)+1)
@@ -203,7 +193,7 @@ func (r *Reader) land(run []int, encoded []byte, err error) {
 			close(f.landed)
 		}
 		delete(r.flights, i)
-		r.arrived[i] = err == nil
+		r.chunks[i].hasArrived = err == nil
 		encoded = encoded[length:]
 	}
 }

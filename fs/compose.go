@@ -62,7 +62,7 @@ func (c *composition) add(entry index.Entry, stored Content) error {
 	switch entry.Type {
 	case tar.TypeDir:
 		n.mode |= unix.S_IFDIR
-		n = newDirectory(parent, name, n.attributes)
+		n = newDirectory(parent, n.attributes)
 	case tar.TypeSymlink:
 		n.mode, n.target = unix.S_IFLNK|0o777, entry.LinkName
 	case tar.TypeFifo:

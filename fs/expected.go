@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/lazylayer/lazylayer/internal/profiles"
+	"github.com/lazylayer/lazylayer/fetch"
 )
 
 // witnessEvery makes the warmer skip about one chunk in this many, so that the step reads it through FUSE. The
@@ -16,8 +16,7 @@ import (
 // the access profile is still accurate.
 const witnessEvery = 16
 
-// Expected is a piece of a regular file that a step is likely to read, according to a replayed access profile
-// or a guess.
+// Expected is a piece of a regular file that a step is likely to read, according to a replayed access profile.
 type Expected struct {
 	// Layer is the index of the file's tree among those passed to [ExpectedFiles]. Path contains no symlinks.
 	Layer int
@@ -57,8 +56,8 @@ func (t *Tree) expected(layer int, source *Layer) (files []Expected) {
 		return nil
 	}
 	waveOf := source.Chunks().Waves()
-	if t.isComposed {
-		waveOf = bytes.ReplaceAll(waveOf, []byte{profiles.Guessed}, []byte{0})
+	if t.isComposed { // there, the last wave is only a guess, and the page cache would hide whether it was right
+		waveOf = bytes.ReplaceAll(waveOf, []byte{fetch.LastWave}, []byte{0})
 	}
 	if !slices.ContainsFunc(waveOf, func(wave byte) bool { return wave != 0 }) {
 		return nil

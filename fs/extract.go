@@ -7,8 +7,9 @@ import (
 	"path"
 	"strings"
 
-	"github.com/lazylayer/lazylayer/index"
 	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/index"
 )
 
 // extraction simulates containerd's archive.Apply on a tree, entry by entry.
@@ -209,7 +210,7 @@ func (x *extraction) copyUp(parent *node, name string, n *node) *node {
 	if parent.dir.children[name].node == n {
 		return n
 	}
-	own := n.copyAs(parent, name)
+	own := n.copyInto(parent)
 	if n.dir != nil {
 		own.dir.lower = n
 	}
@@ -219,7 +220,7 @@ func (x *extraction) copyUp(parent *node, name string, n *node) *node {
 }
 
 func (x *extraction) makeDirectory(parent *node, name string) *node {
-	n := newDirectory(parent, name, x.tree.impliedDirectory())
+	n := newDirectory(parent, x.tree.impliedDirectory())
 	n.inheritACLs(parent)
 	if parent.mode&unix.S_ISGID != 0 {
 		n.gid = parent.gid

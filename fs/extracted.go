@@ -78,7 +78,7 @@ func (d *diskTree) list(dir *node, path string) error {
 			return fmt.Errorf("%.200q: %w", name, err)
 		}
 		if n.is(unix.S_IFDIR) {
-			n = newDirectory(dir, entry.Name(), n.attributes)
+			n = newDirectory(dir, n.attributes)
 			if !opaque {
 				n.dir.lower = lookupDirectory(dir.dir.lower, entry.Name())
 			}

@@ -20,7 +20,6 @@ type protocol struct {
 	fuse.RawFileSystem
 	tree       *Tree
 	options    MountOptions
-	guesser    *guesser
 	firstInode uint64
 	inodeFlags uint32
 	// generation differs for each mount. overlayfs stores the node ID of each file that it copies up, and would
@@ -46,19 +45,8 @@ func (p *protocol) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out
 	if len(name) > unix.NAME_MAX {
 		return fuse.Status(unix.ENAMETOOLONG)
 	}
-	dir := p.node(in.NodeId).dir
-	n := dir.served(name)
-	p.fillEntry(out, n)
-	if p.options.OnGuess != nil && n != nil && n.is(unix.S_IFREG) && !p.isWarmer(in.Pid) {
-		if files := p.guesser.after(dir, name); len(files) > 0 {
-			p.options.OnGuess(files)
-		}
-	}
+	p.fillEntry(out, p.node(in.NodeId).dir.served(name))
 	return fuse.OK
-}
-
-func (p *protocol) isWarmer(thread uint32) bool {
-	return p.options.IsWarmer != nil && p.options.IsWarmer(thread)
 }
 
 // fillEntry fills the reply to a lookup. n is nil for a missing name, and the kernel caches that result too.
@@ -103,7 +91,7 @@ func (p *protocol) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fuse.
 // Read ignores interrupts, because a process that has mapped the file would get SIGBUS from EINTR. The source's
 // timeout limits the wait instead.
 func (p *protocol) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
-	warming := p.isWarmer(in.Pid)
+	warming := p.options.IsWarmer != nil && p.options.IsWarmer(in.Pid)
 	n, err := p.node(in.NodeId).content.readAt(buffer[:in.Size], int64(in.Offset), warming)
 	if err != nil {
 		if p.options.OnReadError != nil && !warming { // a process that needs the bytes will read them again

@@ -47,7 +47,7 @@ func mergeStacked(layers []*Layer, host host) (_ *Tree, err error) {
 		for _, name := range mergedNames(from) {
 			n := lookup(from, name)
 			if copies[n] == nil {
-				copies[n] = n.copyAs(to, name)
+				copies[n] = n.copyInto(to)
 			}
 			if n.dir != nil {
 				copyDirectory(copies[n], n)

@@ -23,9 +23,6 @@ type MountOptions struct {
 	// IsWarmer reports whether a thread is a warmer, which only reads [ExpectedFiles] into the page cache. A
 	// warmer's reads are not recorded as use of a file, and their errors are not reported.
 	IsWarmer func(thread uint32) bool
-	// OnGuess is called with files that are likely to be opened soon, so that a warmer can read them too. It
-	// must not block.
-	OnGuess func([]Expected)
 }
 
 // Server serves one mounted tree.
@@ -48,7 +45,7 @@ func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
 	}
 	firstInode, release := reserveInodes(dir, len(tree.nodes))
 	answers := &protocol{
-		RawFileSystem: fuse.NewDefaultRawFileSystem(), tree: tree, options: options, guesser: &guesser{trails: map[*directory]*trail{}},
+		RawFileSystem: fuse.NewDefaultRawFileSystem(), tree: tree, options: options,
 		firstInode: firstInode, inodeFlags: inodeFlags, generation: rand.Uint32(),
 	}
 	// Checking ACLs costs a request for each file, so enable it only for a tree that has an ACL. Leave it off

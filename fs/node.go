@@ -5,8 +5,9 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/lazylayer/lazylayer/index"
 	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/index"
 )
 
 // node is an inode. It does not change once its tree is finished.
@@ -29,7 +30,6 @@ type attributes struct {
 type directory struct {
 	parent   *node
 	depth    int // the root has 0
-	name     string
 	children map[string]child
 	// list fills children on first use. It is set only for a directory on disk.
 	list func()
@@ -54,18 +54,18 @@ func (n *node) is(fileType uint32) bool { return n.mode&unix.S_IFMT == fileType 
 
 func (n *node) isWhiteout() bool { return n.is(unix.S_IFCHR) && n.device == 0 }
 
-func newDirectory(parent *node, name string, attrs attributes) *node {
-	dir := &directory{parent: parent, name: name, children: map[string]child{}}
+func newDirectory(parent *node, attrs attributes) *node {
+	dir := &directory{parent: parent, children: map[string]child{}}
 	if parent != nil {
 		dir.depth = parent.dir.depth + 1
 	}
 	return &node{attributes: attrs, dir: dir}
 }
 
-// copyAs returns a copy of n to put in parent under name. The copy of a directory is empty.
-func (n *node) copyAs(parent *node, name string) *node {
+// copyAs returns a copy of n to put in parent. The copy of a directory is empty.
+func (n *node) copyInto(parent *node) *node {
 	if n.dir != nil {
-		return newDirectory(parent, name, n.attributes)
+		return newDirectory(parent, n.attributes)
 	}
 	return &node{attributes: n.attributes, device: n.device, target: n.target, content: n.content}
 }

@@ -11,7 +11,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/fetch"
-	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 // Selected is a file in a tree stacked on its parents. Its Name is an absolute path.
@@ -91,27 +90,22 @@ func (t *Tree) layerPositions() map[*Layer]int {
 // FetchAll starts fetching the contents of the plain files, in few requests. It sorts files into the order in
 // which the contents will arrive.
 func FetchAll(files []Selected) {
-	var readers []*fetch.Reader
-	var wanted [][]byte
-	places := map[*Layer]int{}
+	var plans []fetch.Plan
+	places := map[*Layer]int{} // from 1
 	for _, file := range files {
-		if !file.IsPlain || file.Size == 0 || file.content.layer.Chunks() == nil {
+		source, entry := file.content.layer, file.content.entry
+		if !file.IsPlain || file.Size == 0 || source.Chunks() == nil {
 			continue
 		}
-		source, entry := file.content.layer, file.content.entry
 		if places[source] == 0 {
-			readers, wanted = append(readers, source.Chunks().Reader), append(wanted, make([]byte, len(source.Chunks().Index.Chunks)))
-			places[source] = len(readers)
+			plans = append(plans, fetch.Plan{Reader: source.Chunks().Reader, Waves: make([]byte, len(source.Chunks().Index.Chunks))})
+			places[source] = len(plans)
 		}
 		for i := entry.FirstChunk; i < entry.EndChunk; i++ {
-			wanted[places[source]-1][i] = 1
+			plans[places[source]-1].Waves[i] = 1
 		}
 	}
-	encoded := make([]fetch.Profile, len(readers))
-	for i := range encoded {
-		encoded[i] = fetch.Profile(profiles.Encode(wanted[i]))
-	}
-	fetch.Replay(readers, encoded)
+	fetch.Replay(plans)
 	slices.SortStableFunc(files, func(a, b Selected) int {
 		if order := cmp.Compare(places[a.content.layer], places[b.content.layer]); order != 0 || places[a.content.layer] == 0 {
 			return order

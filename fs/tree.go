@@ -5,8 +5,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/lazylayer/lazylayer/index"
 	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/index"
 )
 
 // Tree is an immutable directory tree whose files are read on demand.
@@ -59,7 +60,7 @@ func stack(parent *Tree, layer *Layer, host host, lenient bool) (*Tree, error) {
 
 func newTree(parent *Tree) *Tree {
 	tree := &Tree{parent: parent, created: time.Now().UnixNano()}
-	tree.root = newDirectory(nil, "", tree.impliedDirectory())
+	tree.root = newDirectory(nil, tree.impliedDirectory())
 	if parent != nil {
 		tree.root.dir.lower = parent.root
 	}

@@ -10,7 +10,6 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
 )
 
@@ -38,7 +37,7 @@ type Layer struct {
 	// Tar is where a streamed layer's tar is kept between runs of the FUSE server.
 	Tar string
 	// Profile lists the chunks of a lazy layer that are worth prefetching.
-	Profile fetch.Profile
+	Profile string
 	// Dir holds the files of a KindDirectory.
 	Dir string
 }
@@ -75,7 +74,7 @@ type Description struct {
 	// Index has only its BlobSize if the descriptor names no index.
 	Index   index.Ref
 	DiffID  digest.Digest
-	Profile fetch.Profile
+	Profile string
 }
 
 // HasIndex reports whether the layer can be lazy.

@@ -13,7 +13,6 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/profiles"
@@ -90,7 +89,7 @@ func (t *Table) Add(desc ocispec.Descriptor) (described Description, ok bool) {
 	t.update(desc.Digest, func(e *Entry) {
 		if e.Index.TOCDigest == described.Index.TOCDigest {
 			described.Index.TailSize = cmp.Or(described.Index.TailSize, e.Index.TailSize)
-			described.Profile = fetch.Profile(profiles.Merge(string(e.Profile), string(described.Profile)))
+			described.Profile = profiles.Merge(e.Profile, described.Profile)
 			if described.PodmanAnnotations == nil {
 				described.PodmanAnnotations = e.PodmanAnnotations
 			}
@@ -110,7 +109,7 @@ func (t *Table) SetSizeAndType(desc ocispec.Descriptor) {
 // ChangeProfile replaces a layer's access profile with the result of change.
 func (t *Table) ChangeProfile(blob digest.Digest, change func(known string) string) {
 	if _, ok := t.Describe(blob); ok {
-		t.update(blob, func(e *Entry) { e.Profile = fetch.Profile(change(string(e.Profile))) })
+		t.update(blob, func(e *Entry) { e.Profile = change(e.Profile) })
 	}
 }
 

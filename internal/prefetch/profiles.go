@@ -40,7 +40,7 @@ func (p *Profiler) Begin(ctx context.Context, command profiles.Command, chain la
 	chain = slices.Clone(chain)
 	for i := range chain {
 		if known := p.Locations.Get(chain[i].Blob).Profile; known != "" {
-			chain[i].Profile = fetch.Profile(profiles.ForStep(string(known), command))
+			chain[i].Profile = profiles.ForStep(known, command)
 			run.HasProfile = run.HasProfile || chain[i].Profile != ""
 		}
 	}

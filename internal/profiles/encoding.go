@@ -11,15 +11,14 @@ import (
 	"sync"
 
 	"github.com/klauspost/compress/flate"
-)
 
-// Last is the latest wave. The earliest is 1.
-const Last = 16
+	"github.com/lazylayer/lazylayer/fetch"
+)
 
 // Guessed is the wave, in a cache mount's pack, of a chunk that is expected but that no build has been seen to
 // read. Such a chunk is prefetched but not put in the page cache, because the page cache would hide whether the
 // chunk is used.
-const Guessed = Last
+const Guessed = fetch.LastWave
 
 const version = "v1:"
 

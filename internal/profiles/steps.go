@@ -10,15 +10,8 @@ import (
 	"slices"
 	"strings"
 	"time"
-)
 
-// Special values that can take the place of a chunk's wave in a step's reads. The step's reads of these chunks
-// do not reach the FUSE server, so it is unknown whether the step used them.
-const (
-	// Warmed marks a chunk that was put in the page cache ahead of the step.
-	Warmed = 254
-	// ReadBefore marks a chunk that an earlier step read.
-	ReadBefore = 255
+	"github.com/lazylayer/lazylayer/fetch"
 )
 
 const (
@@ -51,7 +44,7 @@ func parse(profile string) (rows, error) {
 		waveOf, err := inflate(profile[len(version):], maxInflated)
 		for i, wave := range waveOf {
 			if wave != 0 {
-				waveOf[i] = min(wave, Last) | 1<<strengthShift
+				waveOf[i] = min(wave, fetch.LastWave) | 1<<strengthShift
 			}
 		}
 		return rows{{chunks: waveOf}}, err
@@ -107,7 +100,8 @@ func (all rows) String() string {
 		for _, word := range r.command {
 			longer = binary.LittleEndian.AppendUint16(longer, word)
 		}
-		if longer = append(longer, r.chunks...); len(longer) <= maxInflated {
+		longer = append(longer, r.chunks...)
+		if len(longer) <= maxInflated {
 			text = longer
 		}
 	}
@@ -117,7 +111,7 @@ func (all rows) String() string {
 func (r row) waves() []byte {
 	waveOf := bytes.Clone(r.chunks)
 	for i := range waveOf {
-		waveOf[i] = min(waveOf[i]&waveMask, Last)
+		waveOf[i] = min(waveOf[i]&waveMask, fetch.LastWave)
 	}
 	return waveOf
 }
@@ -143,7 +137,8 @@ func (all rows) trimmed() (kept rows) {
 	for _, r := range all {
 		alike, isSuperseded := 0, len(kept) > 0 && (r.command == nil || len(r.chunks) != len(kept[0].chunks))
 		for _, later := range kept {
-			if isSuperseded = isSuperseded || slices.Equal(later.command, r.command); later.command.likeness(r.command) > leastLikeness {
+			isSuperseded = isSuperseded || slices.Equal(later.command, r.command)
+			if later.command.likeness(r.command) > leastLikeness {
 				alike++
 			}
 		}
@@ -175,8 +170,37 @@ func ForStep(profile string, command Command) string {
 	return Encode(all.closest(command).waves())
 }
 
-// Learn returns the profile updated with one run of a step. For each chunk, seen holds a wave, [Warmed],
-// [ReadBefore] or zero.
+// InferWarmed replaces each [fetch.Warmed] in seen, because a step's reads of a warmed chunk are not visible. Such a
+// chunk counts as the nearest earlier chunk that was expected but not warmed. expected is zero for unexpected chunks.
+func InferWarmed(seen, expected []byte) []byte {
+	inferred, witness := bytes.Clone(seen), byte(fetch.ReadBefore)
+	for i, wave := range seen {
+		switch {
+		case wave == fetch.Warmed && expected[i] == 0:
+			inferred[i] = 0
+		case wave == fetch.Warmed:
+			inferred[i] = witness
+		case expected[i] != 0:
+			witness = wave
+		}
+	}
+	return inferred
+}
+
+// OfMount is like [InferWarmed], for a cache mount's pack. A chunk that was read is no longer [Guessed].
+func OfMount(seen, expected []byte) []byte {
+	waveOf := InferWarmed(seen, expected)
+	for i, wave := range waveOf {
+		if wave == fetch.ReadBefore {
+			waveOf[i] = expected[i]
+		} else {
+			waveOf[i] = min(wave, Guessed-1)
+		}
+	}
+	return waveOf
+}
+
+// Learn returns the profile updated with one run of a step. seen comes from [fetch.ReadsSince].
 func Learn(profile string, command Command, seen []byte, now time.Time) string {
 	all := parseOrNone(profile)
 	expected := all.closest(command).chunks
@@ -184,20 +208,9 @@ func Learn(profile string, command Command, seen []byte, now time.Time) string {
 		expected = make([]byte, len(seen))
 	}
 	learnt := row{command: command, lastRun: now.Unix(), chunks: make([]byte, len(seen))}
-	// Reads of a warmed chunk are not visible. So treat a warmed chunk like the nearest earlier chunk that was
-	// expected but not warmed.
-	witness := byte(ReadBefore)
-	for i, wave := range seen {
+	for i, wave := range InferWarmed(seen, expected) {
 		switch {
-		case wave == Warmed && expected[i] == 0:
-			wave = 0
-		case wave == Warmed:
-			wave = witness
-		case expected[i] != 0:
-			witness = wave
-		}
-		switch {
-		case wave == ReadBefore:
+		case wave == fetch.ReadBefore:
 			learnt.chunks[i] = expected[i]
 		case wave != 0:
 			learnt.chunks[i] = wave | fullStrength<<strengthShift

@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
@@ -49,7 +50,7 @@ func TestAChunkFadesAfterThreeRunsWithoutIt(t *testing.T) {
 	profile := profiles.Learn("", compile, []byte{1, 2, 3}, today)
 	for range 3 {
 		require.Equal(t, []byte{1, 2, 3}, expected(t, profile, compile, 3))
-		profile = profiles.Learn(profile, compile, []byte{1, 0, profiles.ReadBefore}, today)
+		profile = profiles.Learn(profile, compile, []byte{1, 0, fetch.ReadBefore}, today)
 	}
 	require.Equal(t, []byte{1, 0, 3}, expected(t, profile, compile, 3))
 }
@@ -67,7 +68,7 @@ func TestAStepThatReadsNothingStopsFollowingOneLikeIt(t *testing.T) {
 func TestAWarmedChunkFaresAsTheColdOneBeforeIt(t *testing.T) {
 	profile := profiles.Learn("", compile, []byte{1, 1, 2, 2, 0}, today)
 	for range 3 {
-		profile = profiles.Learn(profile, compile, []byte{1, profiles.Warmed, 0, profiles.Warmed, profiles.Warmed}, today)
+		profile = profiles.Learn(profile, compile, []byte{1, fetch.Warmed, 0, fetch.Warmed, fetch.Warmed}, today)
 	}
 	require.Equal(t, []byte{1, 1, 0, 0, 0}, expected(t, profile, compile, 5))
 }
@@ -92,7 +93,7 @@ func TestAProfileStaysSmall(t *testing.T) {
 	reads := func() []byte {
 		seen := make([]byte, 1000)
 		for i := range seen {
-			seen[i] = byte(random.IntN(profiles.Last))
+			seen[i] = byte(random.IntN(fetch.LastWave))
 		}
 		return seen
 	}
@@ -149,10 +150,14 @@ func TestARowFromAFastClockAgesFromItsFirstExport(t *testing.T) {
 }
 
 func FuzzProfile(f *testing.F) {
+	f.Add("v1:Y2Bg42bACRjhLAA")
 	f.Add(version2Fixture)
 	f.Add(version2Fixture[:len(version2Fixture)/2])
 	f.Add(profiles.Encode([]byte{1, 2, 200, 0}))
 	f.Fuzz(func(t *testing.T, profile string) {
+		if waveOf, err := profiles.Decode(profile, 40); err == nil {
+			require.Len(t, waveOf, 40)
+		}
 		_, _ = profiles.Decode(profiles.ForStep(profile, lint), 4)
 		learnt := profiles.Learn(profiles.Merge(version2Fixture, profile), compile, []byte{0, 0, 5, 0}, today)
 		_, err := profiles.Decode(learnt, 4)

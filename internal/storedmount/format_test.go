@@ -40,7 +40,7 @@ func TestVersion1StillOpens(t *testing.T) {
 	require.Equal(t, time.Date(2026, 12, 1, 2, 3, 4, 5, time.UTC), stored.Used)
 	require.Equal(t, time.Date(2026, 12, 2, 0, 0, 0, 0, time.UTC), stored.Wanted)
 	require.Equal(t, []int64{7, 300_006, 2}, []int64{int64(stored.Files), stored.Size, int64(len(stored.Packs))})
-	require.Equal(t, []byte{16}, must(profiles.Decode(string(stored.Packs[1].Profile), 1))(t))
+	require.Equal(t, []byte{16}, must(profiles.Decode(stored.Packs[1].Profile, 1))(t))
 
 	root := blobs.tree(t, stored)
 	require.Equal(t, []uint32{12, 34}, []uint32{root.Children[0].UID, root.Children[0].GID})

@@ -12,8 +12,6 @@ import (
 	"time"
 
 	"github.com/opencontainers/go-digest"
-
-	"github.com/lazylayer/lazylayer/fetch"
 )
 
 // ErrTooLarge means that a cache mount exceeds its size limit, and that dropping individual files is not allowed.
@@ -27,8 +25,8 @@ type SaveOptions struct {
 	Sources Sources
 	Known   Known
 	Hashes  Hashes
-	// Recorded has the access profile that steps produced for each mounted pack.
-	Recorded map[digest.Digest]fetch.Profile
+	// Recorded has what [fetch.ReadsSince] reports for each mounted pack.
+	Recorded map[digest.Digest][]byte
 	// RecordedAt is used as the time of the recorded reads. Some of those reads are only inferred, so it should
 	// be earlier than the steps' writes.
 	RecordedAt time.Time

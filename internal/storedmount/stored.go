@@ -11,7 +11,6 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
@@ -94,7 +93,7 @@ type Pack struct {
 	Blob
 	TOCDigest digest.Digest `json:"tocDigest"`
 	TailSize  int64         `json:"tailSize"`
-	Profile   fetch.Profile `json:"profile,omitempty"`
+	Profile   string        `json:"profile,omitempty"`
 }
 
 // Layer says how to read the pack lazily.

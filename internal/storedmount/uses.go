@@ -4,7 +4,6 @@ package storedmount
 // others first.
 
 import (
-	"bytes"
 	"cmp"
 	"math"
 	"slices"
@@ -31,19 +30,17 @@ func chunksIn(size int64) int { return int((size + chunkSize - 1) / chunkSize) }
 
 // wavesOf returns the files' waves, from each pack's recorded reads or else from the profile stored with the
 // pack. It also gives each file that was read from its pack the access time that relatime would have set.
-func wavesOf(files []*File, packs openPacks, recorded map[digest.Digest]fetch.Profile, readAt time.Time) fileWaves {
-	anyWasRead := slices.ContainsFunc(packs, func(p *openPack) bool { return recorded[p.Digest] != "" })
-	byPack := map[digest.Digest][]byte{}
+func wavesOf(files []*File, packs openPacks, recorded map[digest.Digest][]byte, readAt time.Time) fileWaves {
+	isWave := func(seen byte) bool { return 0 < seen && seen <= fetch.LastWave }
+	anyWasRead := slices.ContainsFunc(packs, func(p *openPack) bool { return slices.ContainsFunc(recorded[p.Digest], isWave) })
+	byPack, isRecorded := map[digest.Digest][]byte{}, map[digest.Digest]bool{}
 	for _, p := range packs {
-		profile, isRecorded := recorded[p.Digest]
-		if isRecorded = isRecorded && anyWasRead; !isRecorded {
-			profile = p.Profile
-		}
-		waveOf, err := profiles.Decode(string(profile), len(p.index.Chunks))
+		waveOf, err := profiles.Decode(p.Profile, len(p.index.Chunks))
 		if err != nil {
-			continue
-		} else if isRecorded {
-			waveOf = bytes.ReplaceAll(waveOf, []byte{profiles.Guessed}, []byte{profiles.Guessed - 1})
+			waveOf = make([]byte, len(p.index.Chunks))
+		}
+		if seen := recorded[p.Digest]; anyWasRead && len(seen) == len(waveOf) {
+			waveOf, isRecorded[p.Digest] = profiles.OfMount(seen, waveOf), true
 		}
 		byPack[p.Digest] = waveOf
 	}
@@ -57,7 +54,7 @@ func wavesOf(files []*File, packs openPacks, recorded map[digest.Digest]fetch.Pr
 		if own := waveOf[entry.FirstChunk:entry.EndChunk]; len(own) == chunksIn(f.Size) && slices.Max(own) > 0 {
 			all[f] = own
 			isStale := f.AccessTime <= f.ModTime || readAt.Sub(time.Unix(0, f.AccessTime)) > 24*time.Hour
-			if recorded[f.Place.Pack] != "" && f.local == nil && isStale {
+			if isRecorded[f.Place.Pack] && f.local == nil && isStale {
 				f.AccessTime = readAt.UnixNano()
 			}
 		}
@@ -110,21 +107,21 @@ func (all fileWaves) ofContent(files []*File, chunks int) []byte {
 	return make([]byte, chunks)
 }
 
-func (all fileWaves) profileOfKept(p *openPack) fetch.Profile {
+func (all fileWaves) profileOfKept(p *openPack) string {
 	waveOf := make([]byte, len(p.index.Chunks))
 	for number, files := range p.live {
 		entry := &p.index.Entries[number]
 		copy(waveOf[entry.FirstChunk:], all.ofContent(files, int(entry.EndChunk-entry.FirstChunk)))
 	}
-	return fetch.Profile(profiles.Encode(waveOf))
+	return profiles.Encode(waveOf)
 }
 
-func (all fileWaves) profileOfNew(contents [][]*File) fetch.Profile {
+func (all fileWaves) profileOfNew(contents [][]*File) string {
 	var waveOf []byte
 	for _, files := range contents {
 		waveOf = append(waveOf, all.ofContent(files, chunksIn(files[0].Size))...)
 	}
-	return fetch.Profile(profiles.Encode(waveOf))
+	return profiles.Encode(waveOf)
 }
 
 // trim removes the least recently used files until the rest fit in maxSize. It returns how many it removed.

@@ -91,7 +91,7 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name storedmount.Name,
 			return saved, err
 		}
 		options.Packs, options.RecordedAt = m.seed.Packs, b.began
-		if options.Recorded, err = manager.Lazy.Profiles(ctx, m.seed.Layers()); err != nil {
+		if options.Recorded, err = manager.Lazy.Reads(ctx, m.seed.Layers()); err != nil {
 			bklog.G(ctx).Warnf("cache mount %s keeps its old access profile: %v", name, err)
 		}
 	}

@@ -82,13 +82,6 @@ func (c *Client) Anticipate(ctx context.Context, layers []layer.Layer) error {
 	return err
 }
 
-// Profiles returns the access profile of each given layer that is lazy and has been mounted.
-func (c *Client) Profiles(ctx context.Context, layers []layer.Layer) (map[digest.Digest]fetch.Profile, error) {
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // an export also works without profiles
-	defer cancel()
-	return ask(ctx, c, protocol.Profiles, layers)
-}
-
 // ExpectedFiles yields the files that a chain's profiles list, until ctx ends. It
 // yields nothing if the server fails.
 func (c *Client) ExpectedFiles(ctx context.Context, chain layer.Chain) iter.Seq[fs.Expected] {
@@ -143,7 +136,7 @@ func (c *Client) Prefetch(ctx context.Context, chain layer.Chain, paths []string
 	return ask(ctx, c, protocol.Prefetch, protocol.PrefetchRequest{Chain: chain, Paths: paths})
 }
 
-// ReadsSince calls fetch.ReadsSince for a chain's lazy layers. start must be a moment that Prefetch returned.
+// ReadsSince calls fetch.ReadsSince for a chain's lazy layers. start is zero, or a moment that Prefetch returned.
 func (c *Client) ReadsSince(ctx context.Context, chain layer.Chain, start fetch.Moment) (map[digest.Digest][]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // an export also works without this data
 	defer cancel()

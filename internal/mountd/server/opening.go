@@ -56,13 +56,13 @@ type openLayer struct {
 	*fs.Layer
 	tar *tarFile // set only for a streamed layer
 
-	failed atomic.Bool // a read has failed since the blob was last found available
-	used   atomic.Bool // a build has needed its files, so its reads count as an access profile
+	failed   atomic.Bool  // a read has failed since the blob was last found available
+	used     atomic.Bool  // a build has needed its files, so its reads count as an access profile
+	replayed atomic.Value // the text of the latest profile
 
 	// Guarded by openLayers.mu.
-	callers  int
-	abandon  context.CancelFunc
-	replayed fetch.Profile
+	callers int
+	abandon context.CancelFunc
 }
 
 func (l *openLayer) open(ctx context.Context, described layer.Layer, all *openLayers) {

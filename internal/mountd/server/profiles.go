@@ -14,6 +14,7 @@ import (
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
 func (srv *server) anticipate(ctx context.Context, described []layer.Layer) (protocol.Nothing, error) {
@@ -30,47 +31,29 @@ func (srv *server) anticipate(ctx context.Context, described []layer.Layer) (pro
 
 // replay prefetches each layer's profile, unless that was done before.
 func (srv *server) replay(ctx context.Context, layers []*openLayer, described []layer.Layer) {
-	var readers []*fetch.Reader
-	var profiles []fetch.Profile
-	var blobs []digest.Digest
+	var plans []fetch.Plan
 	for i, l := range layers {
-		if profile := described[i].Profile; profile != "" && l != nil && l.key.IsLazy() && l.wait(ctx) == nil {
-			srv.layers.mu.Lock()
-			if l.replayed != profile {
-				l.replayed = profile
-				readers, profiles, blobs = append(readers, l.Chunks().Reader), append(profiles, profile), append(blobs, l.key.Blob)
-			}
-			srv.layers.mu.Unlock()
+		profile := described[i].Profile
+		if profile == "" || l == nil || !l.key.IsLazy() || l.wait(ctx) != nil || l.replayed.Swap(profile) == profile {
+			continue
+		}
+		if waveOf, err := profiles.Decode(profile, len(l.Chunks().Index.Chunks)); err != nil {
+			logrus.Warnf("the access profile of layer %s is ignored: %v", l.key.Blob, err)
+		} else {
+			plans = append(plans, fetch.Plan{Reader: l.Chunks().Reader, Waves: waveOf})
 		}
 	}
-	for i, err := range fetch.Replay(readers, profiles) {
-		if err != nil {
-			logrus.Warnf("the access profile of layer %s is ignored: %v", blobs[i], err)
-		}
-	}
-}
-
-// mounted returns the readers of those lazy layers whose files a build has needed.
-func (srv *server) mounted(described []layer.Layer) (readers []*fetch.Reader, blobs []digest.Digest) {
-	for _, l := range described {
-		if opened := srv.layers.find(l); opened != nil && opened.key.IsLazy() && opened.used.Load() {
-			readers, blobs = append(readers, opened.Chunks().Reader), append(blobs, l.Blob)
-		}
-	}
-	return readers, blobs
-}
-
-func (srv *server) profiles(_ context.Context, described []layer.Layer) (map[digest.Digest]fetch.Profile, error) {
-	readers, blobs := srv.mounted(described)
-	profiles := map[digest.Digest]fetch.Profile{}
-	for i, profile := range fetch.Record(readers) {
-		profiles[blobs[i]] = profile
-	}
-	return profiles, nil
+	fetch.Replay(plans)
 }
 
 func (srv *server) readsSince(_ context.Context, request protocol.ReadsRequest) (map[digest.Digest][]byte, error) {
-	readers, blobs := srv.mounted(request.Chain)
+	var readers []*fetch.Reader
+	var blobs []digest.Digest
+	for _, l := range request.Chain {
+		if opened := srv.layers.find(l); opened != nil && l.IsLazy() && opened.used.Load() {
+			readers, blobs = append(readers, opened.Chunks().Reader), append(blobs, l.Blob)
+		}
+	}
 	reads := map[digest.Digest][]byte{}
 	for i, seen := range fetch.ReadsSince(readers, request.Start) {
 		reads[blobs[i]] = seen

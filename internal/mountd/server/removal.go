@@ -28,7 +28,7 @@ func (srv *server) dropAllBut(_ context.Context, blobs []digest.Digest) (protoco
 	for _, s := range all.stacks {
 		s.unwanted = s.layer == nil || s.layer.unwanted
 	}
-	all.cache.KeepOnly(kept)
+	all.cache.RemoveAllBut(kept)
 	all.mu.Unlock()
 	all.dropIdle()
 	return protocol.Nothing{}, nil

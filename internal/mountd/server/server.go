@@ -68,7 +68,6 @@ func Serve(stateDir, cacheSize string) error {
 	protocol.ExpectedInStored.Handle(mux, srv.expectedInStored)
 	protocol.Prefetch.Handle(mux, srv.prefetch)
 	protocol.Anticipate.Handle(mux, srv.anticipate)
-	protocol.Profiles.Handle(mux, srv.profiles)
 	protocol.ReadsSince.Handle(mux, srv.readsSince)
 	protocol.FetchFiles.Handle(mux, srv.fetchFiles)
 	protocol.WriteFiles.Handle(mux, srv.writeFiles)
@@ -188,5 +187,5 @@ func (srv *server) prefetch(ctx context.Context, request protocol.PrefetchReques
 	if err == nil {
 		top.tree.Prefetch(request.Paths)
 	}
-	return fetch.Now(), err
+	return srv.layers.cache.Now(), err
 }

@@ -17,7 +17,6 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
@@ -41,9 +40,7 @@ const (
 )
 
 // ProfileOf returns a descriptor's access profile, which may be empty or invalid.
-func ProfileOf(desc ocispec.Descriptor) fetch.Profile {
-	return fetch.Profile(desc.Annotations[ProfileAnnotation])
-}
+func ProfileOf(desc ocispec.Descriptor) string { return desc.Annotations[ProfileAnnotation] }
 
 // IsOriginal reports whether desc has the OriginalAnnotation.
 func IsOriginal(desc ocispec.Descriptor) bool { return desc.Annotations[OriginalAnnotation] != "" }

@@ -7,7 +7,6 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
@@ -38,9 +37,9 @@ func (w *Worker) OpenIndexes(ctx context.Context, chain layer.Chain) error {
 	return nil
 }
 
-// Profiles returns the access profiles of the given layers that builds have mounted.
-func (w *Worker) Profiles(ctx context.Context, layers []layer.Layer) (map[digest.Digest]fetch.Profile, error) {
-	return w.server.Profiles(ctx, layers)
+// Reads returns which chunks steps have read of those of the given layers that builds have mounted.
+func (w *Worker) Reads(ctx context.Context, layers []layer.Layer) (map[digest.Digest][]byte, error) {
+	return w.server.ReadsSince(ctx, layers, 0)
 }
 
 // AwaitProfiles returns once the profiles have the reads of all steps that have ended.
