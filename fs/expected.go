@@ -29,8 +29,12 @@ type Expected struct {
 }
 
 // ExpectedFiles returns the expected pieces of files in a chain's trees, roughly in the order of their use.
+// It skips nil trees.
 func ExpectedFiles(trees []*Tree) (files []Expected) {
 	for i, tree := range trees {
+		if tree == nil {
+			continue
+		}
 		for _, source := range tree.layers {
 			own := tree.expected(i, source)
 			slices.SortFunc(own, func(a, b Expected) int { return cmp.Or(cmp.Compare(a.chunk, b.chunk), cmp.Compare(a.Path, b.Path)) })

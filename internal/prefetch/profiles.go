@@ -1,3 +1,5 @@
+// Package prefetch fetches files before a step asks for them: the files that any shell needs to start, and the files
+// that similar steps have read.
 package prefetch
 
 import (

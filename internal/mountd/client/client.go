@@ -27,17 +27,15 @@ import (
 // Client is safe for concurrent use.
 type Client struct {
 	Failures
-	// Warmers are the threads that read a step's expected files in advance. They must be set before the first mount,
-	// and must live as long as this process.
-	Warmers protocol.Warmers
-
 	table     *layer.Table
 	stateDir  *os.File
-	cacheSize int64
+	settings  protocol.Settings
+	warmers   warmers
 	mux       *http.ServeMux
 	server    *http.Server
 	disproved *layer.DisprovedIndexes
-	closed    atomic.Bool
+	lifetime  context.Context // ends with Close
+	end       context.CancelFunc
 	// probePassed is set once the kernel has passed the probe, so that a restarted server skips it.
 	probePassed atomic.Bool
 	wasOff      bool                    // lazy layers were off before the probe; keep the original reason
@@ -71,13 +69,16 @@ func Start(stateDir string, cacheSize int64, table *layer.Table) (*Client, error
 		return nil, errors.Join(err, dir.Close())
 	}
 	mux := http.NewServeMux()
-	c := &Client{table: table, stateDir: dir, cacheSize: cacheSize, mux: mux, server: protocol.NewServer(mux), disproved: disproved}
+	c := &Client{table: table, stateDir: dir, mux: mux, server: protocol.NewServer(mux), disproved: disproved}
+	c.lifetime, c.end = context.WithCancel(context.Background())
+	c.warmers = startWarmers(c.lifetime)
+	c.settings = protocol.Settings{CacheSize: cacheSize, Warmers: c.warmers.threads}
 	c.wasOff = !table.Report(context.Background()).Lazy
-	protocol.ReportReadFailure.Handle(mux, func(_ context.Context, failure protocol.ReadFailure) (protocol.Nothing, error) {
+	protocol.ReportReadFailure.Handle(mux, func(_ context.Context, failure protocol.ReadFailure) error {
 		logrus.Errorf("a read from a lazy layer failed: %s", failure.Cause)
 		table.ReadFailed()
 		c.report(failure.Dir, failure.Cause)
-		return protocol.Nothing{}, nil
+		return nil
 	})
 	go func() { _ = c.server.Serve(listener) }()
 	if _, err := c.process(); err != nil {
@@ -96,25 +97,34 @@ func (c *Client) ServeBlobs(source protocol.SourceFunc, download protocol.Downlo
 func (c *Client) Close() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.closed.Store(true)
+	c.end()
 	if c.current != nil {
 		c.current.kill()
 		<-c.current.probeCleared
 	}
-	return errors.Join(detachAll(c.stateDir.Name()), c.server.Close(), os.RemoveAll(sockets.PathIn(c.stateDir, protocol.ServerSocket)), c.stateDir.Close())
+	socket := sockets.PathIn(c.stateDir, protocol.ServerSocket)
+	return errors.Join(detachAll(c.stateDir.Name()), c.server.Close(), os.RemoveAll(socket), c.stateDir.Close())
 }
 
+// latest returns the most recent server, which may have ended.
+func (c *Client) latest() *process {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.current
+}
+
+// process returns a running server, which it starts if necessary.
 func (c *Client) process() (*process, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.closed.Load() {
+	if c.lifetime.Err() != nil {
 		return nil, errors.New("lazylayerd is shutting down")
 	}
 	if c.current == nil || c.current.hasEnded() {
 		if c.current != nil {
 			<-c.current.probeCleared
 		}
-		p, err := startProcess(c.stateDir, c.cacheSize, c.reportExit)
+		p, err := startProcess(c.stateDir, c.settings, c.reportExit)
 		if err != nil {
 			return nil, fmt.Errorf("starting the FUSE server: %w", err)
 		}
@@ -125,7 +135,7 @@ func (c *Client) process() (*process, error) {
 }
 
 func (c *Client) reportExit(p *process) {
-	if !c.closed.Load() {
+	if c.lifetime.Err() == nil {
 		logrus.Errorf("%v; it is started again when a layer is next needed", p.death)
 	}
 	for dir := range p.mounted.Range {
@@ -138,13 +148,15 @@ func (c *Client) reportExit(p *process) {
 // that a blob is missing, corrupt or unreachable.
 func (c *Client) Open(ctx context.Context, chain layer.Chain, loose ...layer.Layer) (protocol.Opened, error) {
 	sound, declined := c.disproved.First(slices.Concat(chain, loose))
-	opened, err := ask(ctx, c, protocol.Open, protocol.OpenRequest{Chain: chain[:min(sound, len(chain))], Loose: loose[:max(sound-len(chain), 0)]})
+	request := protocol.OpenRequest{Chain: chain[:min(sound, len(chain))], Loose: loose[:max(sound-len(chain), 0)]}
+	opened, err := ask(ctx, c, protocol.Open.Call, request)
 	if errors.Is(err, errCannotServe) {
 		return protocol.Opened{Declined: layer.ErrorIn(err)}, nil
 	}
 	opened.Declined = cmp.Or(opened.Declined, declined)
 	// Do not remember a chain with a streamed layer, because the server may close that layer in the meantime.
-	if accepted := chain[:min(len(chain), len(opened.Served))]; err == nil && len(accepted) > 0 && !slices.ContainsFunc(accepted, layer.Layer.IsStreamed) {
+	accepted := chain[:min(len(chain), len(opened.Served))]
+	if err == nil && len(accepted) > 0 && !slices.ContainsFunc(accepted, layer.Layer.IsStreamed) {
 		const remembered = 16
 		c.mu.Lock()
 		defer c.mu.Unlock()
@@ -156,9 +168,10 @@ func (c *Client) Open(ctx context.Context, chain layer.Chain, loose ...layer.Lay
 // Accepts returns nil if a chain can be served, and otherwise the reason why not. It rarely has to call the server,
 // because BuildKit asks about each layer just after the whole chain was opened.
 func (c *Client) Accepts(ctx context.Context, chain layer.Chain) error {
+	isSame := func(a, b layer.Layer) bool { return a.Identity() == b.Identity() }
 	c.mu.Lock()
 	known := slices.ContainsFunc(c.accepted, func(accepted layer.Chain) bool {
-		return len(accepted) >= len(chain) && slices.EqualFunc(accepted[:len(chain)], chain, func(a, b layer.Layer) bool { return a.Identity() == b.Identity() })
+		return len(accepted) >= len(chain) && slices.EqualFunc(accepted[:len(chain)], chain, isSame)
 	})
 	c.mu.Unlock()
 	if _, declined := c.disproved.First(chain); known && declined == nil {
@@ -187,7 +200,7 @@ func (c *Client) Mount(ctx context.Context, chain layer.Chain, dirs []string) (I
 			c.table.Mounted(l)
 		}
 	}
-	return Instance{p}, p.mount(ctx, chain, dirs, c.Warmers)
+	return Instance{p}, p.mount(ctx, chain, dirs)
 }
 
 // MountStored makes sure that a stored cache mount is served at dir. Calls for one directory must not overlap.
@@ -203,8 +216,8 @@ func (c *Client) MountStored(ctx context.Context, stored storedmount.Stored, lis
 	} else if opened.Declined != nil {
 		return Instance{}, opened.Declined
 	}
-	request := protocol.StoredMountRequest{Stored: stored, Listing: listing, Dir: dir, Warmers: c.Warmers}
-	if _, err := protocol.MountStored.Call(context.WithoutCancel(ctx), p.Peer, request); err != nil {
+	request := protocol.StoredMountRequest{Stored: stored, Listing: listing, Dir: dir}
+	if err := protocol.MountStored.Call(context.WithoutCancel(ctx), p.Peer, request); err != nil {
 		return Instance{}, err
 	}
 	p.mounted.Store(dir, struct{}{})
@@ -213,16 +226,12 @@ func (c *Client) MountStored(ctx context.Context, stored storedmount.Stored, lis
 
 // IsMounted reports whether the server has mounted a layer at dir.
 func (c *Client) IsMounted(dir string) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	_, mounted := c.current.mounted.Load(dir)
+	_, mounted := c.latest().mounted.Load(dir)
 	return mounted
 }
 
 // Unmount detaches a layer. The server closes the layer once nothing uses it.
 func (c *Client) Unmount(dir string) error {
-	c.mu.Lock()
-	c.current.mounted.Delete(dir)
-	c.mu.Unlock()
+	c.latest().mounted.Delete(dir)
 	return detach(dir)
 }

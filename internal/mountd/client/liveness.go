@@ -64,9 +64,7 @@ func (c *Client) Guard() (check func() error) {
 
 // AwaitDeathReport returns at once if the server is alive, and otherwise waits until its death has been reported.
 func (c *Client) AwaitDeathReport() {
-	c.mu.Lock()
-	p := c.current
-	c.mu.Unlock()
+	p := c.latest()
 	for range p.mounted.Range {
 		if !p.hasEnded() {
 			_ = Instance{p}.Check()

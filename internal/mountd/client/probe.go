@@ -88,7 +88,7 @@ func (d probeDir) try(server protocol.Peer) (wasAsked bool, err error) {
 		}
 	}
 	mounts := []protocol.TarMount{{Tar: probeTar(probeBottom), Dir: d.path("bottom")}, {Tar: probeTar(probeTop), Dir: d.path("top")}}
-	if _, err := protocol.MountTars.Call(context.Background(), server, mounts); err != nil {
+	if err := protocol.MountTars.Call(context.Background(), server, mounts); err != nil {
 		return true, err
 	}
 	if err := unix.Mount("overlay", d.overlay(), "overlay", 0, d.overlayOptions()); err != nil {

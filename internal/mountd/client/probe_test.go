@@ -46,16 +46,16 @@ func serveWithFault(fault string) error {
 		return err
 	}
 	mux := http.NewServeMux()
-	protocol.MountTars.Handle(mux, func(_ context.Context, mounts []protocol.TarMount) (protocol.Nothing, error) {
+	protocol.MountTars.Handle(mux, func(_ context.Context, mounts []protocol.TarMount) error {
 		if fault == "death" {
 			os.Exit(1)
 		}
 		for _, mount := range mounts {
 			if err := mountWithFault(mount, map[string]syscall.Errno{"ENOSYS": syscall.ENOSYS}[fault]); err != nil {
-				return protocol.Nothing{}, err
+				return err
 			}
 		}
-		return protocol.Nothing{}, nil
+		return nil
 	})
 	return protocol.NewServer(mux).Serve(listener)
 }

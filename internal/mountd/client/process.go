@@ -2,12 +2,12 @@ package client
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"runtime"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -42,7 +42,7 @@ type process struct {
 }
 
 // startProcess starts the server, and calls onExit when the server ends.
-func startProcess(stateDir *os.File, cacheSize int64, onExit func(*process)) (*process, error) {
+func startProcess(stateDir *os.File, settings protocol.Settings, onExit func(*process)) (*process, error) {
 	listener, err := sockets.ListenIn(stateDir, protocol.ServerSocket)
 	if err != nil {
 		return nil, err
@@ -63,9 +63,10 @@ func startProcess(stateDir *os.File, cacheSize int64, onExit func(*process)) (*p
 		Peer: protocol.Dial(stateDir, protocol.ServerSocket), lock: lock, onExit: onExit,
 		ended: make(chan struct{}), probed: make(chan struct{}), probeCleared: make(chan struct{}),
 	}
+	encodedSettings, _ := json.Marshal(settings) // this type always marshals
 	p.command = &exec.Cmd{
 		Path:        "/proc/self/exe", // works even if the binary has been replaced on disk
-		Args:        []string{"lazylayerd", protocol.Command, stateDir.Name(), strconv.FormatInt(cacheSize, 10)},
+		Args:        []string{"lazylayerd", protocol.Command, stateDir.Name(), string(encodedSettings)},
 		Stderr:      os.Stderr,
 		ExtraFiles:  []*os.File{socket, lock},
 		SysProcAttr: &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL},
@@ -76,7 +77,8 @@ func startProcess(stateDir *os.File, cacheSize int64, onExit func(*process)) (*p
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		err := p.command.Start()
-		if started <- err; err == nil {
+		started <- err
+		if err == nil {
 			p.end(p.command.Wait())
 		}
 	}()
@@ -107,7 +109,7 @@ func (p *process) hasEnded() bool {
 	}
 }
 
-func (p *process) mount(ctx context.Context, chain layer.Chain, dirs []string, warmers protocol.Warmers) error {
+func (p *process) mount(ctx context.Context, chain layer.Chain, dirs []string) error {
 	if p.unmounted(dirs) == nil {
 		return nil
 	}
@@ -122,7 +124,7 @@ func (p *process) mount(ctx context.Context, chain layer.Chain, dirs []string, w
 		return nil
 	}
 	// Ignore cancellation, so that the server has finished mounting before the lock is released.
-	if _, err := protocol.Mount.Call(context.WithoutCancel(ctx), p.Peer, protocol.MountRequest{Chain: chain, Dirs: needed, Warmers: warmers}); err != nil {
+	if err := protocol.Mount.Call(context.WithoutCancel(ctx), p.Peer, protocol.MountRequest{Chain: chain, Dirs: needed}); err != nil {
 		return err
 	}
 	for _, dir := range dirs {

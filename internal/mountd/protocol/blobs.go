@@ -1,13 +1,12 @@
 package protocol
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
-	"errors"
-	"fmt"
 	"io"
 	"net/http"
-	"strconv"
+	"sync"
 
 	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/opencontainers/go-digest"
@@ -22,58 +21,60 @@ type SourceFunc func(blob digest.Digest) fetch.Source
 // DownloadFunc writes a whole blob to dest, and fails unless it matches its digest.
 type DownloadFunc func(ctx context.Context, blob digest.Digest, size int64, dest io.Writer) error
 
-// hurry raises a background range request to urgent priority. The argument is the ticket that the server sent with
-// that request.
-const hurry Method[string, Nothing] = "/hurry"
+// The calls of a BlobSource.
+const (
+	readRange Stream[rangeRequest] = "/range"
+	readWhole Stream[rangeRequest] = "/whole"
+	// hurry makes the background range request with a ticket urgent.
+	hurry Action[string] = "/hurry"
+)
 
-// tickets maps the tickets of recent background range requests to their priorities. A hurry call can arrive before
-// the request that it refers to, so either of the two may create the entry.
-type tickets struct {
-	*lru.Cache[string, *ranges.Priority]
+type rangeRequest struct {
+	Blob           digest.Digest
+	Offset, Length int64
+	// Ticket is empty for an urgent request.
+	Ticket string
 }
 
-func (t tickets) priorityOf(ticket string) *ranges.Priority {
-	if ticket == "" {
-		return nil
-	}
-	priority := ranges.NewPriority()
-	if earlier, found, _ := t.PeekOrAdd(ticket, priority); found {
-		return earlier
-	}
-	return priority
-}
+var copyBuffers = sync.Pool{New: func() any { return new([128 << 10]byte) }}
 
 // HandleBlobs registers the daemon's handlers for the requests of a [BlobSource].
 func HandleBlobs(mux *http.ServeMux, source SourceFunc, download DownloadFunc) {
 	const maxTickets = 1 << 12
-	var background tickets
-	background.Cache, _ = lru.New[string, *ranges.Priority](maxTickets) // the size is positive
-	hurry.Handle(mux, func(_ context.Context, ticket string) (Nothing, error) {
-		background.priorityOf(ticket).Raise()
-		return Nothing{}, nil
+	tickets, _ := lru.New[string, *ranges.Priority](maxTickets) // the size is positive
+	// A hurry call can arrive before the request that it refers to, so either of the two may create the entry.
+	priorityOf := func(ticket string) *ranges.Priority {
+		fresh := ranges.NewPriority()
+		earlier, _, _ := tickets.PeekOrAdd(ticket, fresh)
+		return cmp.Or(earlier, fresh)
+	}
+	hurry.Handle(mux, func(_ context.Context, ticket string) error {
+		priorityOf(ticket).Raise()
+		return nil
 	})
-	handleDownload(mux, "/range/{blob}/{offset}/{length}", func(r *http.Request) (io.ReadCloser, error) {
-		offset, offsetErr := strconv.ParseInt(r.PathValue("offset"), 10, 64)
-		length, lengthErr := strconv.ParseInt(r.PathValue("length"), 10, 64)
-		blob, blobErr := digest.Parse(r.PathValue("blob"))
-		if err := errors.Join(offsetErr, lengthErr, blobErr); err != nil {
-			return nil, err
+	readRange.Handle(mux, func(ctx context.Context, request rangeRequest, w io.Writer) error {
+		if err := request.Blob.Validate(); err != nil {
+			return err
 		}
-		ticket := r.URL.Query().Get("ticket")
-		defer background.Remove(ticket)
-		return source(blob).ReadRange(ranges.WithPriority(r.Context(), background.priorityOf(ticket)), offset, length)
-	})
-	mux.HandleFunc("/whole/{blob}/{size}", func(w http.ResponseWriter, r *http.Request) {
-		size, sizeErr := strconv.ParseInt(r.PathValue("size"), 10, 64)
-		blob, blobErr := digest.Parse(r.PathValue("blob"))
-		w.Header().Set("Trailer", causeTrailer)
-		err := errors.Join(sizeErr, blobErr)
-		if err == nil {
-			err = download(ranges.InBackground(r.Context()), blob, size, w)
+		if request.Ticket != "" {
+			ctx = ranges.WithPriority(ctx, priorityOf(request.Ticket))
+			defer tickets.Remove(request.Ticket)
 		}
+		body, err := source(request.Blob).ReadRange(ctx, request.Offset, request.Length)
 		if err != nil {
-			w.Header().Set(causeTrailer, encodeError(err))
+			return err
 		}
+		defer body.Close()
+		buffer := copyBuffers.Get().(*[128 << 10]byte)
+		defer copyBuffers.Put(buffer)
+		_, err = io.CopyBuffer(w, body, buffer[:])
+		return err
+	})
+	readWhole.Handle(mux, func(ctx context.Context, request rangeRequest, w io.Writer) error {
+		if err := request.Blob.Validate(); err != nil {
+			return err
+		}
+		return download(ranges.InBackground(ctx), request.Blob, request.Length, w)
 	})
 }
 
@@ -85,23 +86,23 @@ type BlobSource struct {
 
 // ReadRange implements fetch.Source.
 func (s BlobSource) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-	path := fmt.Sprintf("/range/%s/%d/%d", s.Blob, offset, length)
+	request := rangeRequest{Blob: s.Blob, Offset: offset, Length: length}
 	if priority := ranges.PriorityOf(ctx); !priority.IsUrgent() {
-		ticket, answered := rand.Text(), make(chan struct{})
-		path += "?ticket=" + ticket
+		request.Ticket = rand.Text()
+		answered := make(chan struct{})
 		defer close(answered)
 		go func() {
 			select {
 			case <-priority.Raised():
-				_, _ = hurry.Call(ctx, s.Daemon, ticket) // if the daemon is gone, the range request fails too
+				_ = hurry.Call(ctx, s.Daemon, request.Ticket) // if the daemon is gone, the range request fails too
 			case <-answered:
 			}
 		}()
 	}
-	return s.Daemon.download(ctx, path, nil)
+	return readRange.Call(ctx, s.Daemon, request)
 }
 
 // ReadWhole downloads the whole blob. The reader returns io.EOF only after the daemon has verified the blob.
 func (s BlobSource) ReadWhole(ctx context.Context, size int64) (io.ReadCloser, error) {
-	return s.Daemon.download(ctx, fmt.Sprintf("/whole/%s/%d", s.Blob, size), nil)
+	return readWhole.Call(ctx, s.Daemon, rangeRequest{Blob: s.Blob, Length: size})
 }

@@ -1,11 +1,6 @@
 package protocol
 
 import (
-	"bufio"
-	"encoding/binary"
-	"io"
-	"strings"
-
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
@@ -44,14 +39,10 @@ type WriteRequest struct {
 // Owner is the user and group that own a file.
 type Owner struct{ UID, GID uint32 }
 
-// ListedFile is one record of a listing.
+// ListedFile is one record of a listing, with a file's attributes as stat(2) reports them. Records are sent as gob,
+// because JSON would corrupt names that are not UTF-8.
 type ListedFile struct {
-	ListedAttributes
-	Path, Target string
-}
-
-// ListedAttributes are a listed file's attributes, as stat(2) reports them.
-type ListedAttributes struct {
+	Path, Target   string
 	Mode, UID, GID uint32
 	Size           int64
 	ModTime        int64 // in seconds
@@ -62,35 +53,4 @@ type ListedAttributes struct {
 	IsWhole bool
 	// IsCopyable is set if WriteFiles can create the file.
 	IsCopyable bool
-}
-
-const listedAttributesSize = 4*4 + 2*8 + 2
-
-// WriteRecord writes f in a custom binary encoding. A listing may have a million records, and JSON would corrupt
-// names that are not UTF-8.
-func (f ListedFile) WriteRecord(dest *bufio.Writer) error {
-	record, err := binary.Append(dest.AvailableBuffer(), binary.LittleEndian, &f.ListedAttributes)
-	if err == nil {
-		_, err = dest.Write(append(record, f.Path+"\x00"+f.Target+"\x00"...))
-	}
-	return err
-}
-
-// ReadRecord reads the next record into f. It returns io.EOF only after the last complete record.
-func (f *ListedFile) ReadRecord(source *bufio.Reader) error {
-	var fixed [listedAttributesSize]byte
-	if _, err := io.ReadFull(source, fixed[:]); err != nil {
-		return err
-	}
-	_, _ = binary.Decode(fixed[:], binary.LittleEndian, &f.ListedAttributes) // the buffer has exactly the right size
-	for _, field := range []*string{&f.Path, &f.Target} {
-		text, err := source.ReadString(0)
-		if err == io.EOF {
-			return io.ErrUnexpectedEOF
-		} else if err != nil {
-			return err
-		}
-		*field = strings.TrimSuffix(text, "\x00")
-	}
-	return nil
 }

@@ -37,35 +37,39 @@ const (
 
 // The daemon's calls to the server. The client's methods say what each does.
 const (
-	Open           Method[OpenRequest, Opened]                      = "/open"
-	Mount          Method[MountRequest, Nothing]                    = "/mount"
-	MountStored    Method[StoredMountRequest, Nothing]              = "/mount-stored"
-	Anticipate     Method[[]layer.Layer, Nothing]                   = "/anticipate"
-	Prefetch       Method[PrefetchRequest, fetch.Moment]            = "/prefetch"
-	ReadsSince     Method[ReadsRequest, map[digest.Digest][]byte]   = "/reads-since"
-	FetchFiles     Method[FilesRequest, Nothing]                    = "/fetch-files"
-	WriteFiles     Method[WriteRequest, Nothing]                    = "/write-files"
-	FetchRemaining Method[layer.Layer, Nothing]                     = "/fetch-remaining"
-	HeldParts      Method[layer.Layer, []layer.Part]                = "/held-parts"
-	DropAllBut     Method[[]digest.Digest, Nothing]                 = "/drop-all-but"
-	Drop           Method[[]layer.Layer, Nothing]                   = "/drop"
-	CheckIndex     Method[layer.Layer, Nothing]                     = "/check-index"
-	Waits          Method[Nothing, map[digest.Digest]time.Duration] = "/waits"
-	MountTars      Method[[]TarMount, Nothing]                      = "/mount-tars"
+	Open           Method[OpenRequest, Opened]                       = "/open"
+	Mount          Action[MountRequest]                              = "/mount"
+	MountStored    Action[StoredMountRequest]                        = "/mount-stored"
+	Anticipate     Action[[]layer.Layer]                             = "/anticipate"
+	Prefetch       Method[PrefetchRequest, fetch.Moment]             = "/prefetch"
+	ReadsSince     Method[ReadsRequest, map[digest.Digest][]byte]    = "/reads-since"
+	FetchFiles     Action[FilesRequest]                              = "/fetch-files"
+	WriteFiles     Action[WriteRequest]                              = "/write-files"
+	FetchRemaining Action[layer.Layer]                               = "/fetch-remaining"
+	HeldParts      Method[layer.Layer, []layer.Part]                 = "/held-parts"
+	DropAllBut     Action[[]digest.Digest]                           = "/drop-all-but"
+	Drop           Action[[]layer.Layer]                             = "/drop"
+	CheckIndex     Action[layer.Layer]                               = "/check-index"
+	Waits          Method[struct{}, map[digest.Digest]time.Duration] = "/waits"
+	MountTars      Action[[]TarMount]                                = "/mount-tars"
 
-	ExpectedFiles    Download[layer.Chain]  = "/expected"
-	ExpectedInStored Download[string]       = "/expected-in-stored"
-	ListFiles        Download[FilesRequest] = "/list-files"
-	StoredFrames     Download[[][]byte]     = "/stored-frames"
-	RebuildBlob      Download[layer.Layer]  = "/rebuild"
-	ReadHeld         Download[HeldRequest]  = "/read-held"
+	ExpectedFiles Stream[[]string]     = "/expected"
+	ListFiles     Stream[FilesRequest] = "/list-files"
+	StoredFrames  Stream[[][]byte]     = "/stored-frames"
+	RebuildBlob   Stream[layer.Layer]  = "/rebuild"
+	ReadHeld      Stream[HeldRequest]  = "/read-held"
 )
 
 // ReportReadFailure is the server's only call to the daemon, apart from the requests of a [BlobSource].
-const ReportReadFailure Method[ReadFailure, Nothing] = "/read-failure"
+const ReportReadFailure Action[ReadFailure] = "/read-failure"
 
-// Nothing is an empty request or response.
-type Nothing struct{}
+// Settings are the server's second argument, as JSON. The first is the state directory.
+type Settings struct {
+	// CacheSize is passed to [fetch.OpenCache].
+	CacheSize int64
+	// Warmers holds the IDs of the daemon's threads that read files ahead of a step.
+	Warmers []uint32
+}
 
 // OpenRequest names layers to fetch and verify.
 type OpenRequest struct {
@@ -87,13 +91,8 @@ type Opened struct {
 type MountRequest struct {
 	Chain layer.Chain
 	// Dirs has one mount point for each layer, or "" for a layer that should not be mounted.
-	Dirs    []string
-	Warmers Warmers
+	Dirs []string
 }
-
-// Warmers holds the IDs of the daemon's threads that read files ahead of a step. There are enough for a step's root
-// file system and two cache mounts.
-type Warmers [3]uint32
 
 // StoredMountRequest names a stored cache mount to serve at Dir.
 type StoredMountRequest struct {
@@ -101,7 +100,6 @@ type StoredMountRequest struct {
 	// Listing is the content of the listing blob that Stored refers to.
 	Listing []byte
 	Dir     string
-	Warmers Warmers
 }
 
 // TarMount is a small layer whose whole tar is in the request. In a list, each layer is stacked on the previous one.

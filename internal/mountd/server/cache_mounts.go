@@ -3,8 +3,6 @@ package server
 import (
 	"archive/tar"
 	"context"
-	"errors"
-	"io"
 
 	"github.com/opencontainers/go-digest"
 
@@ -15,8 +13,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
-func (srv *server) mountStored(ctx context.Context, request protocol.StoredMountRequest) (protocol.Nothing, error) {
-	srv.warmers.Store(&request.Warmers)
+func (srv *server) mountStored(ctx context.Context, request protocol.StoredMountRequest) error {
 	described := request.Stored.Layers()
 	packs := make([]*openLayer, len(described))
 	for i, l := range described {
@@ -24,33 +21,22 @@ func (srv *server) mountStored(ctx context.Context, request protocol.StoredMount
 	}
 	root, err := request.Stored.Tree(request.Listing)
 	if err != nil {
-		return protocol.Nothing{}, err
+		return err
 	}
 	byBlob := map[digest.Digest]*fs.Layer{}
+	var parts []*opening
 	for _, pack := range packs {
 		if err := pack.wait(ctx); err != nil {
-			return protocol.Nothing{}, layer.Classify(pack.key.Blob, err)
+			return layer.Classify(pack.key.Blob, err)
 		}
-		byBlob[pack.key.Blob] = pack.Layer
+		byBlob[pack.key.Blob], parts = pack.Layer, append(parts, &pack.opening)
 		pack.used.Store(true)
 	}
 	tree, err := compose(root, byBlob)
 	if err != nil {
-		return protocol.Nothing{}, err
+		return err
 	}
-	server, err := srv.serve(request.Dir, tree, func(cause error) *layer.Error { return layer.Classify("", cause) })
-	if err != nil {
-		return protocol.Nothing{}, err
-	}
-	for _, pack := range packs {
-		srv.layers.holdUntil(&pack.opening, server.Done())
-	}
-	srv.stored.Store(request.Dir, tree)
-	go func() {
-		<-server.Done()
-		srv.stored.CompareAndDelete(request.Dir, tree)
-	}()
-	return protocol.Nothing{}, nil
+	return srv.serve(request.Dir, tree, func(cause error) *layer.Error { return layer.Classify("", cause) }, parts...)
 }
 
 func compose(root *storedmount.File, packs map[digest.Digest]*fs.Layer) (*fs.Tree, error) {
@@ -69,12 +55,4 @@ func compose(root *storedmount.File, packs map[digest.Digest]*fs.Layer) (*fs.Tre
 			}
 		}
 	})
-}
-
-func (srv *server) expectedInStored(_ context.Context, dir string) (io.ReadCloser, error) {
-	tree, ok := srv.stored.Load(dir)
-	if !ok {
-		return nil, errors.New("nothing is mounted there")
-	}
-	return encodeExpected(tree)
 }

@@ -6,6 +6,7 @@ package server
 import (
 	"bufio"
 	"context"
+	"encoding/gob"
 	"io"
 	"path"
 	"strings"
@@ -73,59 +74,47 @@ func matcherOf(s protocol.Selection) func(name string) bool {
 	}
 }
 
-func (srv *server) fetchFiles(ctx context.Context, request protocol.FilesRequest) (protocol.Nothing, error) {
+func (srv *server) fetchFiles(ctx context.Context, request protocol.FilesRequest) error {
 	selected, _, err := srv.selectFiles(ctx, request)
 	fs.FetchAll(selected)
-	return protocol.Nothing{}, err
+	return err
 }
 
-func (srv *server) listFiles(ctx context.Context, request protocol.FilesRequest) (io.ReadCloser, error) {
+func (srv *server) listFiles(ctx context.Context, request protocol.FilesRequest, w io.Writer) error {
 	selected, others, err := srv.selectFiles(ctx, request)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if request.WithContents {
 		fs.FetchAll(selected)
 	}
-	listing, output := io.Pipe()
-	go func() {
-		buffered := bufio.NewWriterSize(output, 128<<10)
-		err := writeListing(buffered, others, false)
-		if err == nil {
-			err = writeListing(buffered, selected, request.WithContents)
+	buffered, buffer := bufio.NewWriterSize(w, 128<<10), make([]byte, contentBufferSize)
+	encoder := gob.NewEncoder(buffered)
+	if len(others) > 0 {
+		selected = append(others, selected...)
+	}
+	for i, file := range selected {
+		listed := protocol.ListedFile{
+			Path: file.Name, Target: file.Target, Mode: file.Mode, UID: file.UID, GID: file.GID, Size: file.Size, ModTime: file.ModTime.Unix(),
+			Layer: uint32(file.Layer), IsWhole: file.IsPlain && request.WithContents && i >= len(others), IsCopyable: isCopyable(file),
 		}
-		if err == nil {
-			err = buffered.Flush()
-		} else if ctx.Err() == nil {
-			err = srv.readFailed(request.Chain, err)
+		err := encoder.Encode(&listed)
+		if err == nil && listed.IsWhole {
+			err = file.CopyTo(buffered, buffer)
 		}
-		output.CloseWithError(err)
-	}()
-	return listing, nil
-}
-
-func writeListing(dest *bufio.Writer, files []fs.Selected, withContents bool) error {
-	buffer := make([]byte, contentBufferSize)
-	for _, file := range files {
-		attributes := protocol.ListedAttributes{
-			Mode: file.Mode, UID: file.UID, GID: file.GID, Size: file.Size, ModTime: file.ModTime.Unix(), Layer: uint32(file.Layer),
-			IsWhole: file.IsPlain && withContents, IsCopyable: isCopyable(file),
-		}
-		err := protocol.ListedFile{ListedAttributes: attributes, Path: file.Name, Target: file.Target}.WriteRecord(dest)
-		if err == nil && attributes.IsWhole {
-			err = file.CopyTo(dest, buffer)
-		}
-		if err != nil {
+		if err != nil && ctx.Err() == nil {
+			return srv.readFailed(request.Chain, err)
+		} else if err != nil {
 			return err
 		}
 	}
-	return nil
+	return buffered.Flush()
 }
 
 // readFailed marks the chain's lazy layers as failed, so that the next cache hit checks their blobs again.
 func (srv *server) readFailed(chain layer.Chain, cause error) *layer.Error {
 	for _, l := range chain {
-		if opened := srv.layers.find(l); opened != nil && l.IsLazy() {
+		if opened := srv.layers.findLazy(l); opened != nil {
 			opened.failed.Store(true)
 		}
 	}

@@ -57,10 +57,12 @@ func (all *openLayers) layer(ctx context.Context, described layer.Layer) *openLa
 func (all *openLayers) layerLocked(ctx context.Context, described layer.Layer) *openLayer {
 	l := all.layers[described.Identity()]
 	if l == nil || l.worthRetrying() {
-		l = &openLayer{opening: opening{ready: make(chan struct{})}, key: described.Identity(), source: protocol.BlobSource{Daemon: all.daemon, Blob: described.Blob}}
+		shared, abandon := context.WithCancel(context.Background())
+		l = &openLayer{
+			opening: opening{ready: make(chan struct{})}, key: described.Identity(), abandon: abandon,
+			source: protocol.BlobSource{Daemon: all.daemon, Blob: described.Blob},
+		}
 		all.layers[l.key] = l
-		var shared context.Context
-		shared, l.abandon = context.WithCancel(context.Background())
 		go l.open(shared, described, all)
 	}
 	all.holdUntilLocked(&l.opening, ctx.Done())
@@ -69,7 +71,8 @@ func (all *openLayers) layerLocked(ctx context.Context, described layer.Layer) *
 		context.AfterFunc(ctx, func() {
 			all.mu.Lock()
 			defer all.mu.Unlock()
-			if l.callers--; l.callers == 0 && !l.isReady() {
+			l.callers--
+			if l.callers == 0 && !l.isReady() {
 				all.dropLayer(l)
 			}
 		})
@@ -77,11 +80,11 @@ func (all *openLayers) layerLocked(ctx context.Context, described layer.Layer) *
 	return l
 }
 
-// find returns a layer only if it is open already.
-func (all *openLayers) find(described layer.Layer) *openLayer {
+// findLazy returns a layer only if it is lazy and open already.
+func (all *openLayers) findLazy(described layer.Layer) *openLayer {
 	all.mu.Lock()
 	defer all.mu.Unlock()
-	if l := all.layers[described.Identity()]; l != nil && l.isReady() && l.err == nil {
+	if l := all.layers[described.Identity()]; l != nil && l.hasChunks() {
 		return l
 	}
 	return nil
@@ -103,7 +106,10 @@ func (all *openLayers) chain(ctx context.Context, chain layer.Chain) []*stack {
 			s = &stack{opening: opening{ready: make(chan struct{})}, stackKey: key}
 			all.stacks[key] = s
 			key.hold(+1)
-			go s.build()
+			go func() {
+				defer close(s.ready)
+				s.tree, s.err = key.build()
+			}()
 		}
 		all.holdUntilLocked(&s.opening, ctx.Done())
 		found[i], below = s, s
@@ -120,18 +126,19 @@ func (k stackKey) hold(change int) {
 	}
 }
 
-func (s *stack) build() {
-	defer close(s.ready)
+func (k stackKey) build() (*fs.Tree, error) {
 	var below *fs.Tree
-	if s.parent != nil {
-		if s.err = s.parent.wait(context.Background()); s.err != nil {
-			return
+	if k.parent != nil {
+		if err := k.parent.wait(context.Background()); err != nil {
+			return nil, err
 		}
-		below = s.parent.tree
+		below = k.parent.tree
 	}
-	if s.layer == nil {
-		s.tree, s.err = fs.Extracted(below, s.extracted)
-	} else if s.err = s.layer.wait(context.Background()); s.err == nil {
-		s.tree, s.err = fs.Stack(below, s.layer.Layer)
+	if k.layer == nil {
+		return fs.Extracted(below, k.extracted)
 	}
+	if err := k.layer.wait(context.Background()); err != nil {
+		return nil, err
+	}
+	return fs.Stack(below, k.layer.Layer)
 }

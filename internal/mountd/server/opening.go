@@ -74,6 +74,8 @@ func (l *openLayer) open(ctx context.Context, described layer.Layer, all *openLa
 	}
 }
 
+func (l *openLayer) hasChunks() bool { return l.key.IsLazy() && l.isReady() && l.err == nil }
+
 // worthRetrying reports whether opening the layer failed for a reason that may be temporary.
 func (l *openLayer) worthRetrying() bool {
 	return l.isReady() && l.err != nil && !errors.Is(l.err, index.ErrUnsupported)

@@ -1,11 +1,10 @@
 package server
 
 import (
-	"bytes"
+	"bufio"
 	"context"
 	"encoding/gob"
 	"io"
-	"slices"
 
 	"github.com/opencontainers/go-digest"
 	"github.com/sirupsen/logrus"
@@ -17,7 +16,22 @@ import (
 	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
-func (srv *server) anticipate(ctx context.Context, described []layer.Layer) (protocol.Nothing, error) {
+func (srv *server) prefetch(ctx context.Context, request protocol.PrefetchRequest) (fetch.Moment, error) {
+	stacks := srv.layers.chain(ctx, request.Chain)
+	layers := make([]*openLayer, len(stacks))
+	for i, s := range stacks {
+		layers[i] = s.layer
+	}
+	srv.replay(ctx, layers, request.Chain)
+	top := stacks[len(stacks)-1]
+	err := top.wait(ctx)
+	if err == nil {
+		top.tree.Prefetch(request.Paths)
+	}
+	return srv.layers.cache.Now(), err
+}
+
+func (srv *server) anticipate(ctx context.Context, described []layer.Layer) error {
 	layers := make([]*openLayer, len(described))
 	for i := range described {
 		layers[i] = srv.layers.layer(ctx, described[i])
@@ -26,7 +40,7 @@ func (srv *server) anticipate(ctx context.Context, described []layer.Layer) (pro
 	for _, l := range layers {
 		_ = l.wait(ctx) // a later mount of the layer reports the failure
 	}
-	return protocol.Nothing{}, nil
+	return nil
 }
 
 // replay prefetches each layer's profile, unless that was done before.
@@ -50,7 +64,7 @@ func (srv *server) readsSince(_ context.Context, request protocol.ReadsRequest) 
 	var readers []*fetch.Reader
 	var blobs []digest.Digest
 	for _, l := range request.Chain {
-		if opened := srv.layers.find(l); opened != nil && l.IsLazy() && opened.used.Load() {
+		if opened := srv.layers.findLazy(l); opened != nil && opened.used.Load() {
 			readers, blobs = append(readers, opened.Chunks().Reader), append(blobs, l.Blob)
 		}
 	}
@@ -61,29 +75,17 @@ func (srv *server) readsSince(_ context.Context, request protocol.ReadsRequest) 
 	return reads, nil
 }
 
-func (srv *server) expected(ctx context.Context, chain layer.Chain) (io.ReadCloser, error) {
-	var trees []*fs.Tree
-	for _, s := range srv.layers.chain(ctx, chain) {
-		if err := s.wait(ctx); err != nil {
-			return nil, err
-		}
-		trees = append(trees, s.tree)
+func (srv *server) expected(_ context.Context, dirs []string, w io.Writer) error {
+	trees := make([]*fs.Tree, len(dirs))
+	for i, dir := range dirs {
+		trees[i], _ = srv.trees.Load(dir)
 	}
-	return encodeExpected(trees...)
-}
-
-func encodeExpected(trees ...*fs.Tree) (io.ReadCloser, error) {
-	var encoded bytes.Buffer
-	encoder := gob.NewEncoder(&encoded) // JSON would mangle names that are not UTF-8
+	buffered := bufio.NewWriterSize(w, 128<<10)
+	encoder := gob.NewEncoder(buffered) // JSON would mangle names that are not UTF-8
 	for _, file := range fs.ExpectedFiles(trees) {
 		if err := encoder.Encode(file); err != nil {
-			return nil, err
+			return err
 		}
 	}
-	return io.NopCloser(&encoded), nil
-}
-
-func (srv *server) isWarmer(thread uint32) bool {
-	warmers := srv.warmers.Load()
-	return thread != 0 && warmers != nil && slices.Contains(warmers[:], thread)
+	return buffered.Flush()
 }

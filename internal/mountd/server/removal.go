@@ -8,13 +8,12 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
 // idleLifetime is how long a layer that is not mounted stays in memory.
 const idleLifetime = 2 * time.Minute
 
-func (srv *server) dropAllBut(_ context.Context, blobs []digest.Digest) (protocol.Nothing, error) {
+func (srv *server) dropAllBut(_ context.Context, blobs []digest.Digest) error {
 	all := srv.layers
 	all.mu.Lock()
 	var kept []string
@@ -31,10 +30,10 @@ func (srv *server) dropAllBut(_ context.Context, blobs []digest.Digest) (protoco
 	all.cache.RemoveAllBut(kept)
 	all.mu.Unlock()
 	all.dropIdle()
-	return protocol.Nothing{}, nil
+	return nil
 }
 
-func (srv *server) drop(_ context.Context, layers []layer.Layer) (protocol.Nothing, error) {
+func (srv *server) drop(_ context.Context, layers []layer.Layer) error {
 	all := srv.layers
 	all.mu.Lock()
 	for _, described := range layers {
@@ -46,7 +45,7 @@ func (srv *server) drop(_ context.Context, layers []layer.Layer) (protocol.Nothi
 	}
 	all.mu.Unlock()
 	all.dropIdle()
-	return protocol.Nothing{}, nil
+	return nil
 }
 
 func (all *openLayers) holdUntil(o *opening, released <-chan struct{}) {

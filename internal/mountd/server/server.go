@@ -4,6 +4,7 @@ package server
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"net"
 	"net/http"
@@ -12,8 +13,6 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
-	"strconv"
-	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -29,13 +28,13 @@ import (
 )
 
 // Serve runs until the daemon kills this process.
-func Serve(stateDir, cacheSize string) error {
+func Serve(stateDir, encodedSettings string) error {
 	// Ignore signals sent to the whole process group, because the daemon may still be finishing builds that need the
 	// layers.
 	signal.Ignore(syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
 	listener, err := net.FileListener(os.NewFile(protocol.ListenerFD, protocol.ServerSocket))
-	maxBytes, sizeErr := strconv.ParseInt(cacheSize, 10, 64)
-	if err != nil || sizeErr != nil {
+	var settings protocol.Settings
+	if err != nil || json.Unmarshal([]byte(encodedSettings), &settings) != nil {
 		return errors.New("this command is only for lazylayerd's own use")
 	}
 	if err := syscall.FcntlFlock(protocol.LockFD, syscall.F_SETLK, &syscall.Flock_t{Type: syscall.F_WRLCK}); err != nil {
@@ -45,7 +44,7 @@ func Serve(stateDir, cacheSize string) error {
 	if err != nil {
 		return err
 	}
-	cache, err := fetch.OpenCache(stateDir, maxBytes)
+	cache, err := fetch.OpenCache(stateDir, settings.CacheSize)
 	if err != nil {
 		return err
 	}
@@ -54,7 +53,7 @@ func Serve(stateDir, cacheSize string) error {
 	// the kernel can run the goroutine that answers a request first.
 	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 2)
 
-	srv := &server{daemon: protocol.Dial(dir, protocol.DaemonSocket)}
+	srv := &server{daemon: protocol.Dial(dir, protocol.DaemonSocket), warmers: settings.Warmers}
 	srv.layers = newOpenLayers(srv.daemon, cache, stateDir)
 	go func() {
 		for range time.Tick(idleLifetime) {
@@ -65,7 +64,6 @@ func Serve(stateDir, cacheSize string) error {
 	protocol.Open.Handle(mux, srv.open)
 	protocol.Mount.Handle(mux, srv.mount)
 	protocol.MountStored.Handle(mux, srv.mountStored)
-	protocol.ExpectedInStored.Handle(mux, srv.expectedInStored)
 	protocol.Prefetch.Handle(mux, srv.prefetch)
 	protocol.Anticipate.Handle(mux, srv.anticipate)
 	protocol.ReadsSince.Handle(mux, srv.readsSince)
@@ -89,8 +87,8 @@ func Serve(stateDir, cacheSize string) error {
 type server struct {
 	daemon  protocol.Peer
 	layers  *openLayers
-	stored  syncmap.Map[string, *fs.Tree] // cache mounts, by where they are mounted
-	warmers atomic.Pointer[protocol.Warmers]
+	trees   syncmap.Map[string, *fs.Tree] // by where they are mounted
+	warmers []uint32
 }
 
 func (srv *server) open(ctx context.Context, request protocol.OpenRequest) (opened protocol.Opened, err error) {
@@ -123,15 +121,14 @@ func (srv *server) open(ctx context.Context, request protocol.OpenRequest) (open
 	return opened, nil
 }
 
-func (srv *server) mount(ctx context.Context, request protocol.MountRequest) (protocol.Nothing, error) {
-	srv.warmers.Store(&request.Warmers)
+func (srv *server) mount(ctx context.Context, request protocol.MountRequest) error {
 	var group errgroup.Group
 	for i, s := range srv.layers.chain(ctx, request.Chain) {
 		if dir := request.Dirs[i]; dir != "" {
 			group.Go(func() error { return srv.mountOne(ctx, s, dir, request.Chain[i].Tar) })
 		}
 	}
-	return protocol.Nothing{}, group.Wait()
+	return group.Wait()
 }
 
 func (srv *server) mountOne(ctx context.Context, s *stack, dir, tar string) error {
@@ -144,48 +141,44 @@ func (srv *server) mountOne(ctx context.Context, s *stack, dir, tar string) erro
 			return err
 		}
 	}
-	server, err := srv.serve(dir, s.tree, func(cause error) *layer.Error {
+	failed := func(cause error) *layer.Error {
 		s.layer.failed.Store(true)
 		return layer.Classify(s.layer.key.Blob, cause)
-	})
-	if err != nil {
-		return err
 	}
-	srv.layers.holdUntil(&s.opening, server.Done())
-	return nil
+	return srv.serve(dir, s.tree, failed, &s.opening)
 }
 
-// serve mounts a tree at dir. For each read that fails, it reports the result of failed to the daemon.
-func (srv *server) serve(dir string, tree *fs.Tree, failed func(cause error) *layer.Error) (*fs.Server, error) {
+// serve mounts a tree at dir, and holds what it is made of until it is unmounted. For each read that fails, it reports
+// the result of failed to the daemon.
+func (srv *server) serve(dir string, tree *fs.Tree, failed func(cause error) *layer.Error, parts ...*opening) error {
 	// Mount on top of any mount that a dead server left here. Unmounting it first could show an empty directory to
 	// someone who already has the path.
 	if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
-		return nil, err
+		return err
 	}
 	if err := os.Mkdir(dir, 0o700); err != nil && !errors.Is(err, os.ErrExist) {
-		return nil, err
+		return err
 	}
 	report := func(cause error) {
 		// Tell the daemon before the reader gets its EIO. If that fails, exiting is the only remaining way to make
 		// the step fail.
-		if _, err := protocol.ReportReadFailure.Call(context.Background(), srv.daemon, protocol.ReadFailure{Dir: dir, Cause: failed(cause)}); err != nil {
+		failure := protocol.ReadFailure{Dir: dir, Cause: failed(cause)}
+		if err := protocol.ReportReadFailure.Call(context.Background(), srv.daemon, failure); err != nil {
 			logrus.WithError(err).Fatalf("could not report a failed read: %v", cause)
 		}
 	}
-	return fs.Mount(dir, tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report, IsWarmer: srv.isWarmer})
-}
-
-func (srv *server) prefetch(ctx context.Context, request protocol.PrefetchRequest) (fetch.Moment, error) {
-	stacks := srv.layers.chain(ctx, request.Chain)
-	layers := make([]*openLayer, len(stacks))
-	for i, s := range stacks {
-		layers[i] = s.layer
+	isWarmer := func(thread uint32) bool { return slices.Contains(srv.warmers, thread) }
+	mounted, err := fs.Mount(dir, tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report, IsWarmer: isWarmer})
+	if err != nil {
+		return err
 	}
-	srv.replay(ctx, layers, request.Chain)
-	top := stacks[len(stacks)-1]
-	err := top.wait(ctx)
-	if err == nil {
-		top.tree.Prefetch(request.Paths)
+	for _, part := range parts {
+		srv.layers.holdUntil(part, mounted.Done())
 	}
-	return srv.layers.cache.Now(), err
+	srv.trees.Store(dir, tree)
+	go func() {
+		<-mounted.Done()
+		srv.trees.CompareAndDelete(dir, tree)
+	}()
+	return nil
 }

@@ -12,26 +12,26 @@ import (
 )
 
 // mountTars serves the layers of the daemon's probe, each until it is unmounted.
-func mountTars(_ context.Context, mounts []protocol.TarMount) (protocol.Nothing, error) {
+func mountTars(_ context.Context, mounts []protocol.TarMount) error {
 	var tree *fs.Tree
 	for _, mount := range mounts {
 		opened, err := layerInMemory(mount.Tar)
 		if err != nil {
-			return protocol.Nothing{}, err
+			return err
 		}
 		var server *fs.Server
 		if tree, err = fs.Stack(tree, opened); err == nil {
 			server, err = fs.Mount(mount.Dir, tree, fs.MountOptions{HonorPrivileges: true})
 		}
 		if err != nil {
-			return protocol.Nothing{}, errors.Join(err, opened.Close())
+			return errors.Join(err, opened.Close())
 		}
 		go func() {
 			<-server.Done()
 			_ = opened.Close()
 		}()
 	}
-	return protocol.Nothing{}, nil
+	return nil
 }
 
 func layerInMemory(archive []byte) (opened *fs.Layer, err error) {

@@ -5,11 +5,9 @@ import (
 	"time"
 
 	"github.com/opencontainers/go-digest"
-
-	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
-func (srv *server) waits(context.Context, protocol.Nothing) (map[digest.Digest]time.Duration, error) {
+func (srv *server) waits(context.Context, struct{}) (map[digest.Digest]time.Duration, error) {
 	all := srv.layers
 	all.mu.Lock()
 	defer all.mu.Unlock()
@@ -23,7 +21,7 @@ func (srv *server) waits(context.Context, protocol.Nothing) (map[digest.Digest]t
 
 // noteWait adds the layer's recent wait time to all.waits. The caller must hold the lock.
 func (all *openLayers) noteWait(l *openLayer) {
-	if l.isReady() && l.err == nil && l.key.IsLazy() {
+	if l.hasChunks() {
 		if wait := l.Chunks().TakeWaited(); wait > 0 {
 			all.waits[l.key.Blob] += wait
 		}

@@ -17,18 +17,18 @@ import (
 
 // writeFiles copies everything below a directory to the destination, using all cores. This is faster than reading the
 // files through FUSE.
-func (srv *server) writeFiles(ctx context.Context, request protocol.WriteRequest) (none protocol.Nothing, err error) {
+func (srv *server) writeFiles(ctx context.Context, request protocol.WriteRequest) error {
 	files, _, err := srv.selectFiles(ctx, request.Files)
 	if err != nil {
-		return none, err
+		return err
 	}
 	top := request.Files.Selection.Path
 	if len(files) == 0 || files[0].Name != top || slices.ContainsFunc(files[1:], func(file fs.Selected) bool { return !isCopyable(file) }) {
-		return none, errors.New("not all of its files are plain")
+		return errors.New("not all of its files are plain")
 	}
 	dest, err := os.Open(request.Dest)
 	if err != nil {
-		return none, err
+		return err
 	}
 	defer dest.Close()
 	w, files := fileWriter{int(dest.Fd()), strings.TrimSuffix(top, "/") + "/", request.Owner}, files[1:]
@@ -36,13 +36,13 @@ func (srv *server) writeFiles(ctx context.Context, request protocol.WriteRequest
 	fs.FetchAll(files)
 	for _, dir := range dirs {
 		if err := unix.Mkdirat(w.dest, w.nameOf(dir), 0o700); err != nil {
-			return none, &os.PathError{Op: "mkdir", Path: dir.Name, Err: err}
+			return &os.PathError{Op: "mkdir", Path: dir.Name, Err: err}
 		}
 	}
 	if err := inBatches(ctx, files, w.create); err != nil {
-		return none, srv.readFailed(request.Files.Chain, err)
+		return srv.readFailed(request.Files.Chain, err)
 	}
-	return none, inBatches(ctx, dirs, func(dir fs.Selected, _ []byte) error { return w.setAttributes(dir) })
+	return inBatches(ctx, dirs, func(dir fs.Selected, _ []byte) error { return w.setAttributes(dir) })
 }
 
 // isCopyable reports whether writeFiles can create the file. Hard links are left to BuildKit, because their other

@@ -135,7 +135,7 @@ func (m *StoredMount) Overlay(ctx context.Context, upper string) (*Overlay, erro
 	}
 	w := m.worker
 	stopWatching := w.server.Watch([]string{m.lower()}, func(cause *layer.Error) { o.failure.CompareAndSwap(nil, cause) })
-	stopWarming := w.warmer.WarmStored(o.Dir, m.lower())
+	stopWarming := w.server.Warm(o.Dir, []string{m.lower()})
 	w.overlays.Store(o.Dir, o)
 	o.stop = func() {
 		w.overlays.Delete(o.Dir)

@@ -138,7 +138,7 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (re
 	if !isRoot || direct != nil || !run.HasProfile {
 		return func() {}, nil
 	}
-	return s.worker.warmer.Warm(mounts[0].Source, uses[0].Lowers), nil
+	return s.worker.server.Warm(mounts[0].Source, uses[0].Dirs), nil
 }
 
 func (s *step) addWatch(server mountclient.Instance, stopFailures func(), chain layer.Chain) {

@@ -79,7 +79,6 @@ type Worker struct {
 	journal         *journal.Journal
 	server          *mountclient.Client
 	profiler        *prefetch.Profiler
-	warmer          *prefetch.Warmer
 	snapshotter     *snapshot.Snapshotter
 	writable        *writableOverlays
 	localCopies     *localcopy.Scheduler
@@ -135,7 +134,7 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	}
 	stock.Snapshotter = w.journal.Track(stock.Snapshotter, stock.MetadataStore)
 	w.writable = &writableOverlays{poolDir: stock.MountPoolRoot, uses: map[string][]*use{}}
-	w.warmer, w.profiler = prefetch.StartWarmer(w.server), &prefetch.Profiler{Locations: w.locations, Server: w.server}
+	w.profiler = &prefetch.Profiler{Locations: w.locations, Server: w.server}
 
 	w.snapshotter.UnmountUnusedAfter(delaysBeforeUnmount * w.delay)
 	stock.ContentStore.Store = countingStore{stock.ContentStore.Store, w}
