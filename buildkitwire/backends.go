@@ -29,12 +29,12 @@ func (e *extension) WrapCache(cacheType string, importer remotecache.ResolveCach
 	case "local":
 		ours = localcache.Backend{Stock: stock, Sessions: e.daemon.Sessions, Blobs: e.blobs}
 	case "registry":
-		ours = registrycache.New(e.registries, e.blobs, e.worker.ContentStore())
+		ours = registrycache.New(e.registries, e.blobs, e.Worker().ContentStore())
 	case "s3":
 		backend := s3cache.Backend{Stock: stock, Blobs: e.blobs}
 		ours, stock = backend, backend.Plain()
 	}
-	wrapped := e.worker.caches.Add(cacheType, stock, ours)
+	wrapped := e.Caches.Add(cacheType, stock, ours)
 	return wrapped.Importer, wrapped.Exporter
 }
 

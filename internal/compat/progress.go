@@ -16,18 +16,8 @@ import (
 // BuildKit files each progress message under the vertex that its metadata names. ownEntryKey marks ours.
 const vertexKey, ownEntryKey = "vertex", "lazylayer.entry"
 
-type stepKey struct{}
-
-// WithStep makes [StepOf] work in the Exec of a file operation, whose inner calls do not carry the step's progress.
-func WithStep(ctx context.Context, step digest.Digest) context.Context {
-	return context.WithValue(ctx, stepKey{}, step)
-}
-
 // StepOf returns the step that is being run or loaded from a cache, or "". Only the progress writer in ctx reveals it.
 func StepOf(ctx context.Context) digest.Digest {
-	if step, ok := ctx.Value(stepKey{}).(digest.Digest); ok {
-		return step
-	}
 	writer, _, _ := progress.NewFromContext(ctx)
 	defer writer.Close()
 	ofStep, ok := writer.(*progress.MultiWriter)

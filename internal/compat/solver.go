@@ -51,13 +51,6 @@ type InlineExporter interface {
 // such a record like any other, even if no step asks for it.
 func RootRecordDigest(key digest.Digest) digest.Digest { return digest.FromString(key.String() + "@0") }
 
-// ImageLayerHandler returns a layer's handler from the options of its image's cache key, or nil. The handler's
-// annotations include the diff ID.
-func ImageLayerHandler(options solver.CacheOpts, blob digest.Digest) *cache.DescHandler {
-	handler, _ := options[cache.DescHandlerKey(blob)].(*cache.DescHandler)
-	return handler
-}
-
 // CanWrapOp reports whether a step's op may be replaced by a wrapper. Only file operations may, because BuildKit's
 // provenance code uses type assertions on the other ops.
 func CanWrapOp(v solver.Vertex) bool {
@@ -76,6 +69,14 @@ func WithLazyBlobs(remotes []*solver.Remote, err error) ([]*solver.Remote, error
 		remotes[i].Provider = provider
 	}
 	return remotes, err
+}
+
+// RefOfResult returns the record of a step's result, or nil for scratch.
+func RefOfResult(result solver.Result) cache.ImmutableRef {
+	if ref, ok := result.Sys().(*worker.WorkerRef); ok {
+		return ref.ImmutableRef
+	}
+	return nil
 }
 
 // ReleaseFailedStep releases the refs that an op's error holds for debugging. Call it for an error that is not returned

@@ -5,7 +5,12 @@ package compat
 import (
 	"cmp"
 	"context"
+	"errors"
 	"reflect"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	resourcestypes "github.com/moby/buildkit/executor/resources/types"
+	bksnapshot "github.com/moby/buildkit/snapshot"
 
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/containerd/v2/pkg/labels"
@@ -15,6 +20,61 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/opencontainers/go-digest"
 )
+
+// Container has the arguments of an executor's Run.
+type Container struct {
+	ID string
+	// Mounts has the root first.
+	Mounts  []executor.Mount
+	Process executor.ProcessInfo
+	Started chan<- struct{}
+}
+
+// IsInteractive is true for a container that a client talks to. It cannot be started twice.
+func (c Container) IsInteractive() bool { return c.Started != nil || c.Process.Stdin != nil }
+
+// Start runs a container to its end.
+type Start func(context.Context, Container) (resourcestypes.Recorder, error)
+
+// StartWith returns an executor's Run as a Start.
+func StartWith(e executor.Executor) Start {
+	return func(ctx context.Context, c Container) (resourcestypes.Recorder, error) {
+		return e.Run(ctx, c.ID, c.Mounts[0], c.Mounts[1:], c.Process, c.Started)
+	}
+}
+
+// MountHook gets the mounts that a snapshot has returned, and returns those to use instead. released may be nil.
+type MountHook func([]mount.Mount) (_ []mount.Mount, released func(), _ error)
+
+// WithMountHook passes the result of each Mount call through hook.
+func WithMountHook(stock bksnapshot.Mountable, hook MountHook) bksnapshot.Mountable {
+	return hookedMountable{stock, hook}
+}
+
+type hookedMountable struct {
+	bksnapshot.Mountable
+	hook MountHook
+}
+
+func (m hookedMountable) Mount() ([]mount.Mount, func() error, error) {
+	mounts, release, err := m.Mountable.Mount()
+	if err != nil {
+		return nil, nil, err
+	}
+	if release == nil {
+		release = func() error { return nil }
+	}
+	mounts, released, err := m.hook(mounts)
+	if err != nil {
+		return nil, nil, errors.Join(err, release())
+	} else if released == nil {
+		return mounts, release, nil
+	}
+	return mounts, func() error {
+		released()
+		return release()
+	}, nil
+}
 
 // RefOf returns the record behind one of a step's mounts, and the step's sessions. The record is nil for a secret, an
 // SSH socket or a tmpfs.

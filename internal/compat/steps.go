@@ -3,7 +3,6 @@ package compat
 // This file works out what a step does with its inputs.
 
 import (
-	"context"
 	"path"
 	"strings"
 
@@ -70,9 +69,9 @@ func isKeyedByContent(m *pb.Mount, selector string) bool {
 	return m.Output == int64(pb.SkipOutput) || m.Readonly || selector == pb.RootMount
 }
 
-// IsStepsRoot reports whether a RUN or a file operation writes its layer to record, which was created with ctx.
-func IsStepsRoot(ctx context.Context, record cache.RefMetadata) bool {
-	return ctx.Value(stepKey{}) != nil || strings.HasPrefix(record.GetDescription(), "mount / from exec ")
+// IsRunsRoot reports whether a RUN writes its layer to record.
+func IsRunsRoot(record cache.RefMetadata) bool {
+	return strings.HasPrefix(record.GetDescription(), "mount / from exec ")
 }
 
 // DirectoryCopy is a file operation that does nothing but copy a whole directory's contents, with their modes and times.

@@ -1,5 +1,5 @@
-// Package builds remembers, for each running build, the images and caches that it uses and the layers that came from
-// them. BuildKit tells its exporters none of this.
+// Package builds knows the running builds. A [Build] owns each feature's state and goroutines for one Solve call, and
+// remembers the images, caches and layers that it uses. BuildKit tells its exporters none of this.
 //
 // This information is only what those images and caches claim, so each build relies only on its own. The exception is a
 // layer that an earlier build imported, for which a build uses what that import said.
@@ -7,18 +7,21 @@ package builds
 
 import (
 	"context"
+	"fmt"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/moby/buildkit/cache"
+	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/session"
-	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/bklog"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/internal/blobs"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
@@ -26,23 +29,15 @@ import (
 
 // Tracker knows the running builds. It is safe for concurrent use.
 type Tracker struct {
-	// Pulled, if set, is called for each image before any step gets the image.
-	Pulled func(context.Context, cache.ImmutableRef, session.Group) error
-
 	mu      sync.Mutex
 	running []*Build
-	images  []*image
+	sources []*Source
 }
 
 // Build is one Solve call.
 type Build struct {
-	Start     time.Time
-	ctx       context.Context
-	tracker   *Tracker
-	locations *locations.Table
-	blobs     *blobs.Reader
-	session   string
-	probes    syncmap.Map[digest.Digest, func() error]
+	Start   time.Time
+	Request *controlapi.SolveRequest
 	// Converted maps each zstd:chunked blob that this build's exports made to the blob of the record that it was made
 	// for.
 	Converted syncmap.Map[digest.Digest, digest.Digest]
@@ -57,132 +52,147 @@ type Build struct {
 	// StepCosts records how much each step downloaded and how long it waited while it ran.
 	StepCosts syncmap.Map[digest.Digest, layer.Cost]
 	// SentBytes counts what the build's exports have sent over HTTP.
-	SentBytes   atomic.Int64
-	missedSteps syncmap.Map[digest.Digest, error]
+	SentBytes atomic.Int64
+
+	ctx         context.Context
+	cancel      context.CancelFunc
+	tracker     *Tracker
+	locations   *locations.Table
+	blobs       *blobs.Reader
+	states      []State
+	goroutines  sync.WaitGroup
 	graph       graph
+	probes      syncmap.Map[digest.Digest, func() error]
+	missedSteps syncmap.Map[digest.Digest, error]
+	writing     syncmap.Map[string, Step] // by the ID of the record that the step writes to
 
 	mu       sync.Mutex
 	layers   []blobs.Copy // in the order in which they were met
-	images   map[*image][]blobs.Copy
+	images   map[*compat.Image][]blobs.Copy
 	caches   []Cache
 	misses   []string
 	warnings []string
 }
 
+// State is what one feature keeps for one build.
+type State interface {
+	// End frees the state. By then the build is no longer listed as running, and its goroutines have returned.
+	End()
+}
+
+// Feature creates its state for a new build. An error refuses the build.
+type Feature func(*Build) (State, error)
+
 type buildKey struct{}
 
-// Begin starts tracking a build, and stores it in the context of its Solve call. BuildKit passes that context to the
-// build's exports, but not to its steps. See compat's TestAssumeExportsGetTheSolvesContext.
-func (t *Tracker) Begin(ctx context.Context, session string, table *locations.Table, reader *blobs.Reader) (_ context.Context, b *Build, end func()) {
-	b = &Build{Start: time.Now(), ctx: ctx, tracker: t, locations: table, blobs: reader, session: session, images: map[*image][]blobs.Copy{}, graph: graph{uses: map[digest.Digest][]use{}, vertices: map[digest.Digest]solver.Vertex{}}}
+// Begin creates a build with each feature's state, and only then lists it as running. The Solve call must use the
+// build's context, and call [Build.End] afterwards.
+func (t *Tracker) Begin(ctx context.Context, request *controlapi.SolveRequest, table *locations.Table, reader *blobs.Reader,
+	features ...Feature,
+) (*Build, error) {
+	b := &Build{
+		Start: time.Now(), Request: request, tracker: t, locations: table, blobs: reader,
+		images: map[*compat.Image][]blobs.Copy{}, graph: newGraph(),
+	}
+	b.ctx, b.cancel = context.WithCancel(context.WithValue(ctx, buildKey{}, b))
+	for _, begin := range features {
+		state, err := begin(b)
+		if err != nil {
+			b.End()
+			return nil, err
+		}
+		b.states = append(b.states, state)
+	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.running = append(t.running, b)
-	return context.WithValue(ctx, buildKey{}, b), b, func() {
-		t.mu.Lock()
-		t.running = slices.DeleteFunc(t.running, func(other *Build) bool { return other == b })
-		t.mu.Unlock()
-		reader.Release(context.WithoutCancel(ctx))
+	return b, nil
+}
+
+// End cancels the build's goroutines, waits for them, and frees each feature's state.
+func (b *Build) End() {
+	b.mu.Lock()
+	b.cancel()
+	b.mu.Unlock()
+	b.goroutines.Wait()
+	t := b.tracker
+	t.mu.Lock()
+	t.running = slices.DeleteFunc(t.running, func(other *Build) bool { return other == b })
+	t.mu.Unlock()
+	for _, state := range slices.Backward(b.states) {
+		state.End()
+	}
+	b.blobs.Release(context.WithoutCancel(b.ctx))
+}
+
+// Go runs optional work beside the build. work must return soon after its context ends. A panic becomes a warning.
+func (b *Build) Go(work func(context.Context)) {
+	run := func() { b.Try(func() { work(b.ctx) }) }
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.ctx.Err() == nil {
+		b.goroutines.Go(run)
+	} else {
+		go run() // End may have stopped waiting, but the caller may still wait for the work
 	}
 }
 
-// Exporting returns the build that is exporting with ctx, or nil.
+// Try runs optional work at once. A panic becomes a warning.
+func (b *Build) Try(work func()) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			bklog.G(b.ctx).Errorf("panic: %v\n%s", cause, debug.Stack())
+			b.Warn(fmt.Sprintf("optional work was skipped after an internal error, which the daemon has logged: %.200q", fmt.Sprint(cause)))
+		}
+	}()
+	work()
+}
+
+// StatesOf returns one feature's state in each of the given builds.
+func StatesOf[S State](users ...*Build) (found []S) {
+	for _, b := range users {
+		for _, state := range b.states {
+			if own, ok := state.(S); ok {
+				found = append(found, own)
+			}
+		}
+	}
+	return found
+}
+
+// StateOf returns one feature's state in a build, which must have begun with that feature.
+func StateOf[S State](b *Build) S { return StatesOf[S](b)[0] }
+
+// Exporting returns the build whose Solve call ctx comes from, or nil. BuildKit passes that context to the build's
+// exports, but not to its steps. See compat's TestAssumeExportsGetTheSolvesContext.
 func Exporting(ctx context.Context) *Build {
 	b, _ := ctx.Value(buildKey{}).(*Build)
 	return b
 }
 
-// Of returns the running builds of the given sessions.
-func (t *Tracker) Of(sessions []string) []*Build {
-	return slices.DeleteFunc(t.all(), func(b *Build) bool { return !slices.Contains(sessions, b.session) })
-}
-
-func (t *Tracker) all() []*Build {
+// All returns the running builds.
+func (t *Tracker) All() []*Build {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return slices.Clone(t.running)
+}
+
+// Of returns the running builds of the given sessions.
+func (t *Tracker) Of(sessions []string) []*Build {
+	return slices.DeleteFunc(t.All(), func(b *Build) bool { return !slices.Contains(sessions, b.Session()) })
+}
+
+// SessionsOf returns the sessions of the given builds.
+func SessionsOf(users []*Build) session.Group {
+	var ids []string
+	for _, b := range users {
+		ids = append(ids, b.Session())
+	}
+	return session.NewGroup(ids...)
 }
 
 // Context returns a context that ends with the build.
 func (b *Build) Context() context.Context { return b.ctx }
 
 // Session returns the session ID of the build's client.
-func (b *Build) Session() string { return b.session }
-
-// Use records layers that the build may need.
-func (b *Build) Use(layers ...blobs.Copy) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, used := range layers {
-		if !slices.ContainsFunc(b.layers, func(known blobs.Copy) bool { return known.Digest == used.Digest }) {
-			b.layers = append(b.layers, used)
-		}
-	}
-}
-
-// Layers returns the layers that were passed to Use.
-func (b *Build) Layers() []blobs.Copy {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return slices.Clone(b.layers)
-}
-
-// Find returns the layer with the given blob, if it was passed to Use.
-func (b *Build) Find(blob digest.Digest) (blobs.Copy, bool) {
-	for _, used := range b.Layers() {
-		if used.Digest == blob {
-			return used, true
-		}
-	}
-	return blobs.Copy{}, false
-}
-
-// Uses reports whether a layer with the given blob was passed to Use.
-func (b *Build) Uses(blob digest.Digest) bool {
-	_, ok := b.Find(blob)
-	return ok
-}
-
-// MissPrefix begins each message about a cache hit that could not be used.
-const MissPrefix = "the cache cannot be used for this step: "
-
-// Missed notes why a step's cache hit could not be used.
-func (b *Build) Missed(step digest.Digest, cause error) {
-	b.missedSteps.Store(step, cause)
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.misses = append(b.misses, MissPrefix+cause.Error())
-}
-
-// MissOf returns why a step's hit could not be used, or nil.
-func (b *Build) MissOf(step digest.Digest) error {
-	cause, _ := b.missedSteps.Load(step)
-	return cause
-}
-
-// Misses returns a line for each call of Missed.
-func (b *Build) Misses() []string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return slices.Clone(b.misses)
-}
-
-// Warn notes a line for the build's summary.
-func (b *Build) Warn(line string) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.warnings = append(b.warnings, line)
-}
-
-// Warnings returns the lines that were passed to Warn.
-func (b *Build) Warnings() []string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return slices.Clone(b.warnings)
-}
-
-// Check calls probe once for each blob, and remembers its answer.
-func (b *Build) Check(blob digest.Digest, probe func() error) error {
-	once, _ := b.probes.LoadOrStore(blob, sync.OnceValue(probe))
-	return once()
-}
+func (b *Build) Session() string { return b.Request.GetSession() }

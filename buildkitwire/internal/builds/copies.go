@@ -19,12 +19,12 @@ func (t *Tracker) IsRunning(session string) bool { return len(t.Of([]string{sess
 
 // AnyBeganBefore reports whether a build that is still running began before moment.
 func (t *Tracker) AnyBeganBefore(moment time.Time) bool {
-	return slices.ContainsFunc(t.all(), func(b *Build) bool { return b.Start.Before(moment) })
+	return slices.ContainsFunc(t.All(), func(b *Build) bool { return b.Start.Before(moment) })
 }
 
 // CopiesOf returns the blobs with the given diff ID in the running builds' images and caches.
 func (t *Tracker) CopiesOf(diffID digest.Digest) (copies []blobs.Copy) {
-	for _, b := range t.all() {
+	for _, b := range t.All() {
 		copies = slices.Concat(copies, b.imageLayersOf(diffID), b.ImportedCopiesOf(diffID))
 	}
 	return copies
@@ -55,7 +55,7 @@ func (b *Build) imageLayersOf(diffID digest.Digest) (copies []blobs.Copy) {
 
 // MayWorkNextTime reports whether a running build that has failed to get a blob can succeed if it is run again.
 func (t *Tracker) MayWorkNextTime(ctx context.Context, blob digest.Digest) bool {
-	return slices.ContainsFunc(t.all(), func(b *Build) bool {
+	return slices.ContainsFunc(t.All(), func(b *Build) bool {
 		used, ok := b.Find(blob)
 		return ok && used.MayWorkNextTime(ctx, b.imageLayersOf(manifests.DiffID(used.Descriptor))) && ctx.Err() == nil
 	})

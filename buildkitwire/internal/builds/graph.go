@@ -8,7 +8,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/opencontainers/go-digest"
 
@@ -29,13 +28,15 @@ type use struct {
 	isFileOp bool
 }
 
-// NoteStep adds a step that BuildKit resolves to the graphs of the sessions' builds.
-func (t *Tracker) NoteStep(v solver.Vertex, sessions []string) {
-	for _, b := range t.Of(sessions) {
-		b.graph.mu.Lock()
-		b.graph.add(v)
-		b.graph.mu.Unlock()
-	}
+func newGraph() graph {
+	return graph{uses: map[digest.Digest][]use{}, vertices: map[digest.Digest]solver.Vertex{}}
+}
+
+// AddVertex adds a step that BuildKit resolves, and all steps below it.
+func (b *Build) AddVertex(v solver.Vertex) {
+	b.graph.mu.Lock()
+	defer b.graph.mu.Unlock()
+	b.graph.add(v)
 }
 
 func (g *graph) add(v solver.Vertex) {
@@ -54,11 +55,6 @@ func (b *Build) Vertex(step digest.Digest) solver.Vertex {
 	b.graph.mu.Lock()
 	defer b.graph.mu.Unlock()
 	return b.graph.vertices[step]
-}
-
-// Having returns the running builds that have a step.
-func (t *Tracker) Having(step digest.Digest) []*Build {
-	return slices.DeleteFunc(t.all(), func(b *Build) bool { return b.Vertex(step) == nil })
 }
 
 // leadsTo walks from a step to the steps that use it, following only the uses that passes accepts. It reports whether
@@ -102,24 +98,16 @@ func WillMount(ctx context.Context, users []*Build) bool {
 // keys. isOnlyUse is set if, in each build, at most one step uses that result.
 func (t *Tracker) MountedOf(step digest.Digest) (selected []compat.Selector, isOnlyUse bool) {
 	isOnlyUse = true
-	for _, b := range t.all() {
+	for _, b := range t.All() {
 		b.graph.mu.Lock()
 		uses := b.graph.uses[step]
 		for _, u := range uses {
-			if isOnlyUse = isOnlyUse && u.by == uses[0].by; !u.isFileOp {
+			isOnlyUse = isOnlyUse && u.by == uses[0].by
+			if !u.isFileOp {
 				selected = append(selected, u.Selected...)
 			}
 		}
 		b.graph.mu.Unlock()
 	}
 	return selected, isOnlyUse
-}
-
-// SessionsOf returns the sessions of the given builds.
-func SessionsOf(users []*Build) session.Group {
-	var ids []string
-	for _, b := range users {
-		ids = append(ids, b.session)
-	}
-	return session.NewGroup(ids...)
 }

@@ -53,7 +53,8 @@ func (b *Build) Reach(ctx context.Context, layer digest.Digest, blob ocispec.Des
 			imported = append(imported, *location)
 		}
 	}
-	return b.blobs.Reach(ctx, blob.Digest, blob.Size, append(imported, b.locations.Get(layer).LocationsFor([]string{b.session})...))
+	known := b.locations.Get(layer).LocationsFor([]string{b.Session()})
+	return b.blobs.Reach(ctx, blob.Digest, blob.Size, append(imported, known...))
 }
 
 // MayBeConverted reports whether a layer may have had another blob before a cache made it zstd:chunked.

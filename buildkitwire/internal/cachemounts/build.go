@@ -9,10 +9,8 @@ import (
 	"slices"
 	"sync"
 	"syscall"
-	"time"
 
 	"github.com/containerd/errdefs"
-	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/opencontainers/go-digest"
 
@@ -26,9 +24,6 @@ import (
 type Build struct {
 	*builds.Build
 	manager *Manager
-	ctx     context.Context
-	request *controlapi.CacheOptions
-	began   time.Time
 	exports []*ExportOptions // the options of the exports that ask for cache mounts
 	// refusesMounts is set if one of the build's imports turns cache mounts off.
 	refusesMounts bool
@@ -44,21 +39,18 @@ type Build struct {
 	retired  map[string]bool         // by ID
 	failures map[digest.Digest]error // why each stored blob could not be used
 	reports  []*report
-	warnings []string
 	unsaid   []string // the warnings that the progress output has not shown yet
 	scratch  []io.Closer
 }
 
-// Begin starts tracking a build's cache mounts, and returns an error for invalid cache attributes. ctx must end when
-// the build ends, and the caller must then call [Build.End].
-func (m *Manager) Begin(ctx context.Context, tracked *builds.Build, solve *controlapi.SolveRequest) (*Build, error) {
-	if err := checkOtherOptions(solve); err != nil {
+// Begin is a [builds.Feature]. It returns an error for invalid cache attributes.
+func (m *Manager) Begin(tracked *builds.Build) (builds.State, error) {
+	if err := checkOtherOptions(tracked.Request); err != nil {
 		return nil, err
 	}
-	request := solve.GetCache()
+	request := tracked.Request.GetCache()
 	b := &Build{
-		Build: tracked, manager: m, ctx: ctx, request: request, began: time.Now(), costsBefore: m.Table.Costs(),
-		retired: map[string]bool{}, failures: map[digest.Digest]error{},
+		Build: tracked, manager: m, costsBefore: m.Table.Costs(), retired: map[string]bool{}, failures: map[digest.Digest]error{},
 	}
 	for _, cache := range request.GetImports() {
 		options, err := parseImport(cache.GetAttrs())
@@ -80,17 +72,18 @@ func (m *Manager) Begin(ctx context.Context, tracked *builds.Build, solve *contr
 			return nil, errors.New("an inline cache cannot hold cache mounts: export a registry cache beside it")
 		}
 	}
-	m.running.Store(tracked, b)
 	return b, nil
 }
 
-// End stops tracking the build, and frees the packs that it has made.
+// Of returns a running build's state.
+func Of(tracked *builds.Build) *Build { return builds.StateOf[*Build](tracked) }
+
+// End frees the packs that the build has made.
 func (b *Build) End() {
-	ctx := context.WithoutCancel(b.ctx)
+	ctx := context.WithoutCancel(b.Context())
 	b.markLostWriters(ctx)
-	b.manager.running.Delete(b.Build)
 	b.manager.forgetEndedSteps()
-	b.manager.forgetPruned(ctx)
+	b.manager.ForgetPruned(ctx)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, file := range b.scratch {
@@ -119,8 +112,6 @@ func (b *Build) openedMounts() []*mount {
 	defer b.mu.Unlock()
 	return slices.Clone(b.mounts)
 }
-
-func (b *Build) hasOpened(m *mount) bool { return slices.Contains(b.openedMounts(), m) }
 
 // noteFailure keeps the build from restoring any stored mount that contains one of the given blobs.
 func (b *Build) noteFailure(cause error, blobs ...storedmount.Blob) {
@@ -170,11 +161,9 @@ func warning(what string, cause error) string { return fmt.Sprintf("%s: %.400q",
 func warn(ctx context.Context, users []*Build, what string, cause error) {
 	line := warning(what, cause)
 	bklog.G(ctx).Warn(line)
-	show(ctx, line)
+	builds.Show(ctx, line)
 	for _, b := range users {
-		b.mu.Lock()
-		b.warnings = append(b.warnings, line)
-		b.mu.Unlock()
+		b.Warn(line)
 	}
 }
 
@@ -182,10 +171,11 @@ func warn(ctx context.Context, users []*Build, what string, cause error) {
 // when a step or an export first needs the result of that work.
 func (b *Build) warnLater(what string, cause error) {
 	line := warning(what, cause)
-	bklog.G(b.ctx).Warn(line)
+	bklog.G(b.Context()).Warn(line)
+	b.Warn(line)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.warnings, b.unsaid = append(b.warnings, line), append(b.unsaid, line)
+	b.unsaid = append(b.unsaid, line)
 }
 
 func (b *Build) flushWarnings(ctx context.Context) {
@@ -194,6 +184,6 @@ func (b *Build) flushWarnings(ctx context.Context) {
 	b.unsaid = nil
 	b.mu.Unlock()
 	for _, line := range lines {
-		show(ctx, line)
+		builds.Show(ctx, line)
 	}
 }

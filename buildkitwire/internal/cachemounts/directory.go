@@ -6,8 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"path/filepath"
 	"time"
 
@@ -19,6 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
+	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
 // errHasSource is the error for a mount with from=. Stock resets such a mount whenever its source changes, and
@@ -60,30 +59,15 @@ func (m *mount) startOf(ctx context.Context, parent string, sessions session.Gro
 }
 
 func startIn(root string) (start storedmount.Start, err error) {
-	names, err := firstNames(root)
+	names, err := disk.FirstNames(root)
 	var stat unix.Stat_t
 	if err != nil || len(names) != 1 || unix.Lstat(filepath.Join(root, names[0]), &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFDIR {
 		return start, errors.Join(errHasSource, err)
 	}
-	if inside, err := firstNames(filepath.Join(root, names[0])); err != nil || len(inside) > 0 {
+	if inside, err := disk.FirstNames(filepath.Join(root, names[0])); err != nil || len(inside) > 0 {
 		return start, errors.Join(errHasSource, err)
 	}
 	return storedmount.Start{Directory: names[0], Mode: stat.Mode & 0o7777, UID: stat.Uid, GID: stat.Gid}, nil
-}
-
-// firstNames returns at most two names from dir. It does not update the directory's access time, because that time is
-// stored in the mount's listing.
-func firstNames(dir string) ([]string, error) {
-	opened, err := os.OpenFile(dir, os.O_RDONLY|unix.O_NOATIME, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer opened.Close()
-	names, err := opened.Readdirnames(2)
-	if errors.Is(err, io.EOF) {
-		return nil, nil
-	}
-	return names, err
 }
 
 // directory holds what steps have written.
@@ -109,7 +93,7 @@ func (m *mount) directory(ctx context.Context) (directory, error) {
 }
 
 func (d directory) isEmpty() bool {
-	names, err := firstNames(d.path)
+	names, err := disk.FirstNames(d.path)
 	return err == nil && len(names) == 0
 }
 
@@ -151,7 +135,7 @@ func (m *mount) discard(ctx context.Context) error {
 		return err
 	}
 	// overlayfs leaves its own attributes on the root. If they were exported, no later build could mount the files lazily.
-	return errors.Join(m.saveState(state{}), lazyworker.EmptyDirectory(dir.path), storedmount.RemoveXattrs(dir.path), compat.ForgetSize(m.record))
+	return errors.Join(m.saveState(state{}), disk.Empty(dir.path), storedmount.RemoveXattrs(dir.path), compat.ForgetSize(m.record))
 }
 
 // empty resets the mount to the contents that a new mount has in stock.

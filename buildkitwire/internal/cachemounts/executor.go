@@ -9,43 +9,31 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/moby/buildkit/cache"
+
 	"github.com/moby/buildkit/client"
 	"github.com/moby/buildkit/executor"
 	resourcestypes "github.com/moby/buildkit/executor/resources/types"
 	"github.com/moby/buildkit/session"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// WrapExecutor returns the executor to use instead of the worker's own. It must be the outermost wrapper, because it
-// needs the mounts as BuildKit made them.
-func (m *Manager) WrapExecutor(inner executor.Executor) executor.Executor {
-	return mountsExecutor{inner, m}
+// Runner runs one step's container.
+type Runner struct {
+	*Manager
+	// HookedRecords is the cache manager that BuildKit's steps use.
+	HookedRecords cache.Manager
+	Start         compat.Start
 }
-
-type mountsExecutor struct {
-	executor.Executor
-	manager *Manager
-}
-
-// container is the arguments of one call to Run.
-type container struct {
-	id string
-	// mounts has the root first.
-	mounts  []executor.Mount
-	process executor.ProcessInfo
-	started chan<- struct{}
-}
-
-// isInteractive is true for a container that a client talks to. It cannot be started twice.
-func (c container) isInteractive() bool { return c.started != nil || c.process.Stdin != nil }
 
 // attempt is one start of a container. The mounts find it in their context.
 type attempt struct {
-	container
+	compat.Container
 	sessions session.Group
 	view     func() (inputs.View, error)
 	// isRepeat is set for a step that has succeeded before, and runs only to fill a mount again.
@@ -54,11 +42,11 @@ type attempt struct {
 }
 
 // canStartAgain is false for a mount that is opened outside any container.
-func (a *attempt) canStartAgain() bool { return len(a.mounts) > 0 && !a.isInteractive() }
+func (a *attempt) canStartAgain() bool { return len(a.Mounts) > 0 && !a.IsInteractive() }
 
 // targetsOf returns where the container has a cache mount.
 func (a *attempt) targetsOf(m *mount) (targets []string) {
-	for _, stepMount := range a.mounts {
+	for _, stepMount := range a.Mounts {
 		if ref, _ := compat.RefOf(stepMount); ref != nil && ref.ID() == m.record.ID() {
 			targets = append(targets, stepMount.Dest)
 		}
@@ -68,13 +56,12 @@ func (a *attempt) targetsOf(m *mount) (targets []string) {
 
 type attemptKey struct{}
 
-func (e mountsExecutor) Run(ctx context.Context, id string, root executor.Mount, mounts []executor.Mount,
-	process executor.ProcessInfo, started chan<- struct{},
-) (resourcestypes.Recorder, error) {
-	if !slices.ContainsFunc(mounts, isCacheMount) {
-		return e.Executor.Run(ctx, id, root, mounts, process, started)
+// Run needs the container's mounts as BuildKit made them.
+func (r Runner) Run(ctx context.Context, c compat.Container) (resourcestypes.Recorder, error) {
+	if !slices.ContainsFunc(c.Mounts, isCacheMount) {
+		return r.Start(ctx, c)
 	}
-	return e.run(ctx, container{id, append([]executor.Mount{root}, mounts...), process, started}, false)
+	return r.run(ctx, c, false)
 }
 
 func isCacheMount(m executor.Mount) bool {
@@ -83,18 +70,18 @@ func isCacheMount(m executor.Mount) bool {
 }
 
 // run starts the container as often as its cache mounts make necessary.
-func (e mountsExecutor) run(ctx context.Context, c container, isRepeat bool) (resourcestypes.Recorder, error) {
-	_, sessions := compat.RefOf(c.mounts[0])
-	view := sync.OnceValues(func() (inputs.View, error) { return e.manager.viewOf(ctx, c.mounts) })
-	needsView := slices.ContainsFunc(c.mounts, func(m executor.Mount) bool { return isCacheMount(m) && mayCompareTimes(m.Dest) })
+func (r Runner) run(ctx context.Context, c compat.Container, isRepeat bool) (resourcestypes.Recorder, error) {
+	_, sessions := compat.RefOf(c.Mounts[0])
+	view := sync.OnceValues(func() (inputs.View, error) { return r.viewOf(ctx, c.Mounts) })
+	needsView := slices.ContainsFunc(c.Mounts, func(m executor.Mount) bool { return isCacheMount(m) && mayCompareTimes(m.Dest) })
 	var listing sync.WaitGroup
-	if needsView && slices.ContainsFunc(e.manager.buildsOf(sessions), (*Build).carriesMounts) {
+	if needsView && slices.ContainsFunc(r.buildsOf(sessions), (*Build).carriesMounts) {
 		listing.Go(func() { _, _ = view() }) // while the mounts are restored
 	}
 	for {
-		a := &attempt{container: c, sessions: sessions, view: view, isRepeat: isRepeat}
-		recorder, err := e.Executor.Run(context.WithValue(ctx, attemptKey{}, a), c.id, c.mounts[0], c.mounts[1:], c.process, c.started)
-		e.manager.endAttempt(context.WithoutCancel(ctx), a, err)
+		a := &attempt{Container: c, sessions: sessions, view: view, isRepeat: isRepeat}
+		recorder, err := r.Start(context.WithValue(ctx, attemptKey{}, a), c)
+		r.endAttempt(context.WithoutCancel(ctx), a, err)
 		listing.Wait() // it holds the root's snapshot, which the next attempt mounts again
 		blocked, isBlocked := errors.AsType[blockedError](err)
 		stopped, _ := errors.AsType[lazyworker.StoppedError](err)
@@ -104,12 +91,12 @@ func (e mountsExecutor) run(ctx context.Context, c container, isRepeat bool) (re
 		case isBlocked && errors.Is(err, errInUse):
 			err = blocked.awaitUnused(ctx)
 		case isBlocked:
-			err = e.refill(ctx, blocked.mount, c, sessions)
+			err = r.refill(ctx, blocked.mount, c, sessions)
 		case stopped.CanRunAgain:
-			show(ctx, "the step runs again, without a stored cache mount that could not be read")
+			builds.Show(ctx, "the step runs again, without a stored cache mount that could not be read")
 			err = nil
 		default:
-			return recorder, e.manager.withRetryText(a, err)
+			return recorder, r.withRetryText(a, err)
 		}
 		if recorder != nil {
 			recorder.Close()
@@ -132,7 +119,7 @@ func (e blockedError) Unwrap() error { return e.cause }
 
 // endAttempt releases the attempt's mounts. The next step that gets one of them already knows the outcome.
 func (m *Manager) endAttempt(ctx context.Context, a *attempt, outcome error) {
-	if outcome == nil && !a.isRepeat && !a.isInteractive() {
+	if outcome == nil && !a.isRepeat && !a.IsInteractive() {
 		m.noteWriter(a)
 	}
 	failedRead := layer.ErrorIn(outcome)

@@ -50,10 +50,7 @@ type exported struct {
 // Export saves the cache mounts of the build that ctx belongs to. A mount that cannot be saved is left out, with a
 // warning.
 func (m *Manager) Export(ctx context.Context, options *ExportOptions) *Export {
-	b, ok := m.running.Load(builds.Exporting(ctx))
-	if !ok {
-		return &Export{}
-	}
+	b := Of(builds.Exporting(ctx))
 	if unread := b.unreadImport(); unread != nil && options.wantsAll() {
 		return b.passOnUnread(ctx, unread)
 	}
@@ -226,6 +223,6 @@ func (e *Export) Succeeded(ctx context.Context, lost map[digest.Digest]error) {
 		} else if mount.Trimmed > 0 {
 			line += fmt.Sprintf("; %s leaves out the %d that were used least recently", maxSizeAttribute, mount.Trimmed)
 		}
-		tell(ctx, line)
+		builds.Tell(ctx, line)
 	}
 }

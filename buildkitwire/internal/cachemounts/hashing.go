@@ -29,10 +29,10 @@ func (m *mount) startHashing(users []*Build) {
 	if i < 0 {
 		return
 	}
-	ctx, stop := context.WithCancel(users[i].ctx)
+	ctx, stop := context.WithCancel(users[i].Context())
 	h := &hashing{stop, make(chan struct{}), m.stopHashing()}
 	m.hashing = h
-	go func() {
+	users[i].Go(func(context.Context) {
 		defer close(h.done)
 		dir, err := m.directory(ctx)
 		if err != nil || dir.isEmpty() {
@@ -41,7 +41,7 @@ func (m *mount) startHashing(users []*Build) {
 		if root, _, err := dir.scan(ctx, *name, below); err == nil { // the export reports any error
 			h.hashes = storedmount.HashTouched(ctx, root, known, h.hashes)
 		}
-	}()
+	})
 }
 
 // stopHashing returns what has been hashed so far.

@@ -56,7 +56,7 @@ func (c *importedCache) mounts() []storedmount.Stored {
 		return c.stored
 	}
 	b := c.build
-	stored, err := storedmount.FetchTable(b.ctx, storedmount.BlobOf(c.table), b.manager.Blobs.Source)
+	stored, err := storedmount.FetchTable(b.Context(), storedmount.BlobOf(c.table), b.manager.Blobs.Source)
 	b.manager.Table.InCacheMount(c.table.Digest, c.table.Size, layer.Unused, "the table of cache mounts")
 	c.isFetched, c.stored = true, stored
 	if err != nil {
@@ -95,15 +95,11 @@ func (m *Manager) Import(ctx context.Context, users []*builds.Build, cache Cache
 	if !ok || err != nil || !options.isOn { // Begin has reported the error
 		return
 	}
-	for _, tracked := range users {
-		b, ok := m.running.Load(tracked)
-		if !ok {
-			continue
-		}
+	for _, b := range builds.StatesOf[*Build](users...) {
 		name := builds.CacheName(cache.Type, cache.Attributes)
 		imported := &importedCache{Cache: cache, build: b, name: name, rank: b.rankOf(cache), options: options, table: table}
 		b.register(table, location)
-		go imported.mounts()
+		b.Go(func(context.Context) { imported.mounts() })
 		b.mu.Lock()
 		b.imports = append(b.imports, imported)
 		slices.SortStableFunc(b.imports, func(a, b *importedCache) int { return a.rank - b.rank })
@@ -114,7 +110,7 @@ func (m *Manager) Import(ctx context.Context, users []*builds.Build, cache Cache
 // rankOf returns a cache's position in the build's list of imports. The order of Import calls cannot be used, because
 // BuildKit opens all caches concurrently.
 func (b *Build) rankOf(cache Cache) int {
-	for i, named := range b.request.GetImports() {
+	for i, named := range b.Request.GetCache().GetImports() {
 		attributes := maps.Clone(named.GetAttrs())
 		delete(attributes, "digest") // the client adds this attribute to a type=local cache
 		isSame := named.GetType() == cache.Type
@@ -125,7 +121,7 @@ func (b *Build) rankOf(cache Cache) int {
 			return i
 		}
 	}
-	return len(b.request.GetImports())
+	return len(b.Request.GetCache().GetImports())
 }
 
 // register tells the location table where a blob is. A location without sessions gets the build's session, so that the location table
@@ -162,7 +158,7 @@ func (b *Build) candidates(ctx context.Context) (all []candidate) {
 // builds will share whatever contents the first step gives the mount.
 func (m *Manager) candidatesFor(ctx context.Context, mount *mount, users []*Build, sessions session.Group) (found []candidate) {
 	id, all := mount.id(), slices.Clone(users)
-	for _, b := range m.running.Range {
+	for _, b := range m.running() {
 		if !slices.Contains(users, b) && b.importsMounts() && m.targetsOf(b)[id] != nil {
 			all = append(all, b)
 		}

@@ -14,7 +14,6 @@ import (
 
 	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/moby/buildkit/cache"
-	"github.com/moby/buildkit/frontend"
 	"github.com/moby/buildkit/session"
 	bksnapshot "github.com/moby/buildkit/snapshot"
 	"github.com/moby/buildkit/solver"
@@ -32,15 +31,15 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
-// Manager is safe for concurrent use, once its fields are set.
-type Manager struct {
+// Options are what a Manager needs of the daemon.
+type Options struct {
 	Defaults  Defaults
 	Locations *locations.Table
 	Blobs     *blobs.Reader
 	Waits     *blobs.Waits
 	Table     *layer.Table
 	Builds    *builds.Tracker
-	// Records and Snapshots belong to the worker. BuildKit must be given [Manager.WrappedRecords] instead of Records.
+	// Records and Snapshots belong to the worker.
 	Records   cache.Manager
 	Snapshots bksnapshot.Snapshotter
 	Layers    compat.SnapshotTree
@@ -51,28 +50,30 @@ type Manager struct {
 	// Lazy is nil if nothing can be mounted lazily, and NotLazy then says why.
 	Lazy    *lazyworker.Worker
 	NotLazy error
+}
 
-	mounts  syncmap.Map[string, *mount] // by the ID of the record
-	running syncmap.Map[*builds.Build, *Build]
+// Manager has a worker's cache mounts. It is safe for concurrent use.
+type Manager struct {
+	Options
 
+	mounts syncmap.Map[string, *mount] // by the ID of the record
+	// trees has the latest listings of snapshots, by name. A listing shares most of its memory with those below it.
+	trees *lru.Cache[string, *inputs.File]
 	// pairing makes it one operation to check and mark two mounts.
 	pairing sync.Mutex
 
 	mu      sync.Mutex
 	steps   []step
 	writers []*writer
-	listed  *lru.Cache[string, *inputs.File]
 }
 
-// trees has the latest listings of snapshots, by name. A listing shares most of its memory with those below it.
-func (m *Manager) trees() *lru.Cache[string, *inputs.File] {
-	const kept = 32
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.listed == nil {
-		m.listed, _ = lru.New[string, *inputs.File](kept) // the size is positive
-	}
-	return m.listed
+// New also repairs what a crash has left, so no build may have started.
+func New(ctx context.Context, options Options) *Manager {
+	const keptTrees = 32
+	trees, _ := lru.New[string, *inputs.File](keptTrees) // the size is positive
+	m := &Manager{Options: options, trees: trees}
+	m.finishSwaps(ctx)
+	return m
 }
 
 // step is a build step that has cache mounts. If the step is a cache hit, it never opens them.
@@ -81,8 +82,8 @@ type step struct {
 	targets  map[string][]string // by ID
 }
 
-// NoteStep records the IDs of a step's cache mounts. It must be called for every step of every build.
-func (m *Manager) NoteStep(v solver.Vertex, bridge frontend.FrontendLLBBridge) {
+// AddVertex records the IDs of a step's cache mounts. It must be called for every step of every build.
+func (m *Manager) AddVertex(v solver.Vertex, sessions session.Group) {
 	definition, _ := v.Sys().(*pb.Op)
 	targets := map[string][]string{}
 	for _, mount := range definition.GetExec().GetMounts() {
@@ -92,22 +93,18 @@ func (m *Manager) NoteStep(v solver.Vertex, bridge frontend.FrontendLLBBridge) {
 		}
 	}
 	if len(targets) > 0 {
-		noted := step{compat.SessionsOf(bridge), targets}
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		m.steps = append(m.steps, noted)
+		m.steps = append(m.steps, step{sessions, targets})
 	}
 }
 
 // buildsOf returns the running builds that share a step.
-func (m *Manager) buildsOf(sessions session.Group) (found []*Build) {
-	for _, tracked := range m.Builds.Of(session.AllSessionIDs(sessions)) {
-		if b, ok := m.running.Load(tracked); ok {
-			found = append(found, b)
-		}
-	}
-	return found
+func (m *Manager) buildsOf(sessions session.Group) []*Build {
+	return builds.StatesOf[*Build](m.Builds.Of(session.AllSessionIDs(sessions))...)
 }
+
+func (m *Manager) running() []*Build { return builds.StatesOf[*Build](m.Builds.All()...) }
 
 // targetsOf returns the targets of the cache mounts that a build's steps use, by ID.
 func (m *Manager) targetsOf(b *Build) map[string][]string {
@@ -119,7 +116,7 @@ func (m *Manager) targetsOf(b *Build) map[string][]string {
 		all[opened.id()] = union(all[opened.id()], opened.notes().Targets)
 	}
 	for _, s := range steps {
-		if slices.Contains(m.buildsOf(s.sessions), b) {
+		if b.IsIn(s.sessions) {
 			for id, targets := range s.targets {
 				all[id] = union(all[id], targets)
 			}
@@ -129,19 +126,14 @@ func (m *Manager) targetsOf(b *Build) map[string][]string {
 }
 
 // openersOf returns the running builds whose steps have opened a mount.
-func (m *Manager) openersOf(opened *mount) (found []*Build) {
-	for _, b := range m.running.Range {
-		if b.hasOpened(opened) {
-			found = append(found, b)
-		}
-	}
-	return found
+func (m *Manager) openersOf(opened *mount) []*Build {
+	return slices.DeleteFunc(m.running(), func(b *Build) bool { return !slices.Contains(b.openedMounts(), opened) })
 }
 
 // Retire takes the IDs of the mounts that --no-cache empties. After the call, no running build fills those mounts
 // from an imported cache or re-exports their imported copies.
 func (m *Manager) Retire(ids map[string]bool) {
-	for _, b := range m.running.Range {
+	for _, b := range m.running() {
 		b.mu.Lock()
 		for id := range ids {
 			b.retired[id] = true
@@ -154,7 +146,7 @@ func (m *Manager) forgetEndedSteps() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.steps = slices.DeleteFunc(m.steps, func(s step) bool { return len(m.buildsOf(s.sessions)) == 0 })
-	m.writers = slices.DeleteFunc(m.writers, func(w *writer) bool { return len(m.buildsWith(w)) == 0 })
+	m.writers = slices.DeleteFunc(m.writers, func(w *writer) bool { return !slices.ContainsFunc(m.running(), w.belongsTo) })
 }
 
 func (m *Manager) mountOf(record cache.RefMetadata) *mount {
@@ -174,8 +166,8 @@ func (m *Manager) allMounts(ctx context.Context) (all []*mount) {
 	return all
 }
 
-// forgetPruned releases the mounts whose records have been pruned.
-func (m *Manager) forgetPruned(ctx context.Context) {
+// ForgetPruned releases the mounts whose records have been pruned.
+func (m *Manager) ForgetPruned(ctx context.Context) {
 	known := maps.Collect(m.mounts.Range)
 	if len(known) == 0 {
 		return

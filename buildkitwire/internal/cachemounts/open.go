@@ -163,7 +163,7 @@ func (m openedMount) close(ctx context.Context) {
 // drop discards a lazy mount whose stored copy has failed. No running build tries that copy again.
 func (m *mount) drop(ctx context.Context, users []*Build, what string, cause error) error {
 	s, _ := stateOf(m.record)
-	for _, b := range m.manager.running.Range {
+	for _, b := range m.manager.running() {
 		b.noteFailure(cause, s.Below.Blobs()...)
 	}
 	warn(ctx, users, what, cause)

@@ -7,41 +7,19 @@ import (
 
 	ctdmount "github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/cache"
-	"github.com/moby/buildkit/client"
 	"github.com/moby/buildkit/session"
 	bksnapshot "github.com/moby/buildkit/snapshot"
 
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
-// WrappedRecords returns the cache manager to use instead of the worker's own.
-func (m *Manager) WrappedRecords() cache.Manager { return records{m.Records, m} }
-
-type records struct {
-	cache.Manager
-	mounts *Manager
+// Created returns the ref to give to a step for a cache mount that BuildKit has just created.
+func (m *Manager) Created(ctx context.Context, made cache.MutableRef, sessions session.Group) cache.MutableRef {
+	return newRef{ref{made, m}, ctx, sessions}
 }
 
-func (r records) New(ctx context.Context, parent cache.ImmutableRef, sessions session.Group, options ...cache.RefOption) (cache.MutableRef, error) {
-	made, err := r.Manager.New(ctx, parent, sessions, options...)
-	if err != nil || made.GetRecordType() != client.UsageRecordTypeCacheMount {
-		return made, err
-	}
-	return newRef{ref{made, r.mounts}, ctx, sessions}, nil
-}
-
-func (r records) GetMutable(ctx context.Context, id string, options ...cache.RefOption) (cache.MutableRef, error) {
-	found, err := r.Manager.GetMutable(ctx, id, options...)
-	if err != nil || found.GetRecordType() != client.UsageRecordTypeCacheMount {
-		return found, err
-	}
-	return ref{found, r.mounts}, nil
-}
-
-func (r records) Prune(ctx context.Context, pruned chan client.UsageInfo, rules ...client.PruneInfo) error {
-	defer r.mounts.forgetPruned(ctx)
-	return r.Manager.Prune(ctx, pruned, rules...)
-}
+// Opened returns the ref to give to a step for an existing cache mount.
+func (m *Manager) Opened(found cache.MutableRef) cache.MutableRef { return ref{found, m} }
 
 // newRef is a reference to a cache mount that BuildKit has just created.
 type newRef struct {
@@ -59,7 +37,11 @@ func (r newRef) SetString(key, value, index string) error {
 	}
 	m := r.mounts.mountOf(r.MutableRef)
 	m.isNew.Store(true)
-	go func() {
+	users := r.mounts.buildsOf(r.sessions)
+	if len(users) == 0 {
+		return nil
+	}
+	users[0].Go(func(context.Context) {
 		if m.takeTurn(r.step) == nil {
 			defer m.endTurn()
 			if written, err := r.mounts.Journal.Begin(r.ID()); err == nil {
@@ -67,7 +49,7 @@ func (r newRef) SetString(key, value, index string) error {
 				_ = m.startIfNew(r.step, r.sessions) // the step tries again
 			}
 		}
-	}()
+	})
 	return nil
 }
 

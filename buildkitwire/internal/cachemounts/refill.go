@@ -17,6 +17,7 @@ import (
 	"github.com/moby/buildkit/solver/pb"
 	"github.com/moby/buildkit/util/bklog"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
@@ -51,13 +52,13 @@ type savedMount struct {
 }
 
 func (m *Manager) noteWriter(a *attempt) {
-	w := &writer{sessions: a.sessions, builds: m.buildsOf(a.sessions), meta: a.process.Meta, resets: map[*mount]int64{}}
+	w := &writer{sessions: a.sessions, builds: m.buildsOf(a.sessions), meta: a.Process.Meta, resets: map[*mount]int64{}}
 	for _, opened := range a.opened {
 		if opened.isWritable {
 			w.resets[opened.mount] = opened.resetsAtStart
 		}
 	}
-	for _, stepMount := range a.mounts {
+	for _, stepMount := range a.Mounts {
 		saved := savedMount{Mount: stepMount}
 		if ref, _ := compat.RefOf(stepMount); ref != nil {
 			_, saved.isWritable = ref.(cache.MutableRef)
@@ -83,13 +84,8 @@ func (m *Manager) StepEnded(result cache.ImmutableRef, written string) {
 	}
 }
 
-// buildsWith returns the running builds that have a step, including those that have joined it since it ran.
-func (m *Manager) buildsWith(w *writer) []*Build {
-	return slices.DeleteFunc(append(m.buildsOf(w.sessions), w.builds...), func(b *Build) bool {
-		_, isRunning := m.running.Load(b.Build)
-		return !isRunning
-	})
-}
+// belongsTo reports whether a build had the step when it ran, or has joined it since.
+func (w *writer) belongsTo(b *Build) bool { return slices.Contains(w.builds, b) || b.IsIn(w.sessions) }
 
 // lostWriters returns, in order, the steps of the given builds whose writes to a mount that isWanted accepts are gone.
 func (m *Manager) lostWriters(users []*Build, isWanted func(*mount) bool) (lost []*writer) {
@@ -100,7 +96,7 @@ func (m *Manager) lostWriters(users []*Build, isWanted func(*mount) bool) (lost 
 		for written, resets := range w.resets {
 			isLost = isLost || isWanted(written) && written.resets.Load() != resets
 		}
-		if isLost && slices.ContainsFunc(m.buildsWith(w), func(b *Build) bool { return slices.Contains(users, b) }) {
+		if isLost && slices.ContainsFunc(users, w.belongsTo) {
 			lost = append(lost, w)
 		}
 	}
@@ -112,23 +108,23 @@ func (m *mount) lostWriters(users []*Build) []*writer {
 }
 
 // refill repeats the earlier steps that had the mount, on behalf of the container that now waits for it.
-func (e mountsExecutor) refill(ctx context.Context, emptied *mount, waiting container, sessions session.Group) error {
+func (r Runner) refill(ctx context.Context, emptied *mount, waiting compat.Container, sessions session.Group) error {
 	if err := emptied.refilling.Acquire(ctx, 1); err != nil {
 		return err
 	}
 	defer emptied.refilling.Release(1)
-	for _, w := range emptied.lostWriters(e.manager.buildsOf(sessions)) {
-		show(ctx, fmt.Sprintf("an earlier step runs again, to fill cache mount %s", emptied.label()))
+	for _, w := range emptied.lostWriters(r.buildsOf(sessions)) {
+		builds.Show(ctx, fmt.Sprintf("an earlier step runs again, to fill cache mount %s", emptied.label()))
 		resets := emptied.resets.Load()
-		if err := e.repeat(ctx, w, waiting); ctx.Err() != nil {
+		if err := r.repeat(ctx, w, waiting); ctx.Err() != nil {
 			return context.Cause(ctx)
 		} else if err != nil {
 			// Leave the cause's type behind, because it is not the waiting step's exit code.
 			return layer.WithRetryText(fmt.Errorf("cache mount %s: %w, and that step has now failed: %s", emptied.label(), errEmptied, err.Error()))
 		}
-		e.manager.mu.Lock()
+		r.mu.Lock()
 		w.resets[emptied] = resets
-		e.manager.mu.Unlock()
+		r.mu.Unlock()
 		if emptied.resets.Load() != resets { // emptied again, so the waiting step must start over
 			break
 		}
@@ -137,26 +133,26 @@ func (e mountsExecutor) refill(ctx context.Context, emptied *mount, waiting cont
 }
 
 // repeat runs a step again on new snapshots, and shows its output as part of the waiting container's.
-func (e mountsExecutor) repeat(ctx context.Context, w *writer, waiting container) error {
-	again := container{process: executor.ProcessInfo{Meta: w.meta, Stdout: waiting.process.Stdout, Stderr: waiting.process.Stderr}}
+func (r Runner) repeat(ctx context.Context, w *writer, waiting compat.Container) error {
+	again := compat.Container{Process: executor.ProcessInfo{Meta: w.meta, Stdout: waiting.Process.Stdout, Stderr: waiting.Process.Stderr}}
 	for _, saved := range w.mounts {
-		held := slices.IndexFunc(waiting.mounts, func(m executor.Mount) bool {
+		held := slices.IndexFunc(waiting.Mounts, func(m executor.Mount) bool {
 			ref, _ := compat.RefOf(m)
 			return ref != nil && ref.ID() == saved.record
 		})
 		if held >= 0 {
-			saved.Src = waiting.mounts[held].Src
+			saved.Src = waiting.Mounts[held].Src
 		} else if saved.record != "" {
-			ref, err := e.manager.reopen(ctx, saved, w.sessions)
+			ref, err := r.reopen(ctx, saved, w.sessions)
 			if err != nil {
 				return err
 			}
 			defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // garbage collection removes what is left
 			saved.Src = gateway.MountWithSession(ref, w.sessions).Src
 		}
-		again.mounts = append(again.mounts, saved.Mount)
+		again.Mounts = append(again.Mounts, saved.Mount)
 	}
-	recorder, err := e.run(ctx, again, true)
+	recorder, err := r.run(ctx, again, true)
 	if recorder != nil {
 		recorder.Close()
 	}
@@ -164,22 +160,22 @@ func (e mountsExecutor) repeat(ctx context.Context, w *writer, waiting container
 }
 
 // reopen opens a read-only record or a cache mount again. It replaces any other record with a new one.
-func (m *Manager) reopen(ctx context.Context, saved savedMount, sessions session.Group) (_ cache.Ref, err error) {
+func (r Runner) reopen(ctx context.Context, saved savedMount, sessions session.Group) (_ cache.Ref, err error) {
 	if !saved.isWritable {
-		return m.Records.Get(ctx, saved.record, nil)
+		return r.Records.Get(ctx, saved.record, nil)
 	}
 	var parent cache.ImmutableRef
 	if saved.parent != "" {
-		if parent, err = m.Records.Get(ctx, saved.parent, nil); err != nil {
+		if parent, err = r.Records.Get(ctx, saved.parent, nil); err != nil {
 			return nil, err
 		}
 		defer parent.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the child holds its own reference
 	}
 	if saved.cacheID == "" {
-		return m.Records.New(ctx, parent, sessions)
+		return r.Records.New(ctx, parent, sessions)
 	}
 	shared := &pb.Mount{Dest: saved.Dest, CacheOpt: &pb.CacheOpt{ID: saved.cacheID}}
-	ref, err := mounts.NewMountManager("a repeated step", m.WrappedRecords(), nil).MountableCache(ctx, shared, parent, sessions)
+	ref, err := mounts.NewMountManager("a repeated step", r.HookedRecords, nil).MountableCache(ctx, shared, parent, sessions)
 	if err == nil && ref.ID() != saved.record {
 		return nil, errors.Join(fmt.Errorf("another step has locked its mount at %.200q", saved.Dest), ref.Release(ctx))
 	}

@@ -9,9 +9,8 @@ import (
 
 	"github.com/docker/go-units"
 	"github.com/moby/buildkit/session"
-	"github.com/moby/buildkit/util/bklog"
-	"github.com/moby/buildkit/util/progress"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/account"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
@@ -56,15 +55,8 @@ func (b *Build) hasStarted(listing storedmount.Blob) bool {
 	return slices.ContainsFunc(b.reports, func(r *report) bool { return r.Way == layer.Lazy && slices.Contains(r.read, listing) })
 }
 
-func show(ctx context.Context, line string) { _ = progress.OneOff(ctx, "lazylayer: "+line)(nil) }
-
-func tell(ctx context.Context, line string) {
-	bklog.G(ctx).Info(line)
-	show(ctx, line)
-}
-
 func reportAsNotExported(ctx context.Context, name storedmount.Name, why error) {
-	tell(ctx, fmt.Sprintf("cache mount %s does not travel with the cache: %.400s", name, why))
+	builds.Tell(ctx, fmt.Sprintf("cache mount %s does not travel with the cache: %.400s", name, why))
 }
 
 func size(bytes int64) string { return units.HumanSizeWithPrecision(float64(bytes), 3) }
@@ -88,7 +80,7 @@ func noteStarted(ctx context.Context, users []*Build, c candidate, how started) 
 	if how.whyNotLazy != nil {
 		way = fmt.Sprintf("extracted: %.400s", how.whyNotLazy)
 	}
-	tell(ctx, fmt.Sprintf("cache mount %s starts from %s: %s, %s", c.Name, c.cache.name, usage(c.Stored), way))
+	builds.Tell(ctx, fmt.Sprintf("cache mount %s starts from %s: %s, %s", c.Name, c.cache.name, usage(c.Stored), way))
 	for _, b := range users {
 		b.change(c.Name, func(r *report) {
 			r.Way, r.From, r.Files, r.Size = how.way, c.cache.name, c.Files, c.Size
@@ -120,7 +112,7 @@ func (m *Manager) noteEmpty(ctx context.Context, mount *mount, users []*Build, s
 			}
 		})
 	}
-	tell(ctx, fmt.Sprintf("cache mount %s starts empty: %s", name, why))
+	builds.Tell(ctx, fmt.Sprintf("cache mount %s starts empty: %s", name, why))
 }
 
 // noteOpened records that one of the build's steps has opened the mount. The caller must hold the mount's lock.
@@ -148,12 +140,12 @@ func (b *Build) noteOpened(ctx context.Context, m *mount, sessions session.Group
 		}
 	})
 	if wasHere {
-		tell(ctx, fmt.Sprintf("cache mount %s is the one that this daemon has already", name))
+		builds.Tell(ctx, fmt.Sprintf("cache mount %s is the one that this daemon has already", name))
 	}
 }
 
-// Summary returns what has become of each mount, and the warnings about them.
-func (b *Build) Summary() (mounts []account.CacheMount, warnings []string) {
+// Summary returns what has become of each mount.
+func (b *Build) Summary() (mounts []account.CacheMount) {
 	costs := b.manager.Table.Costs()
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -164,7 +156,7 @@ func (b *Build) Summary() (mounts []account.CacheMount, warnings []string) {
 		}
 		mounts = append(mounts, mount)
 	}
-	return mounts, slices.Clone(b.warnings)
+	return mounts
 }
 
 // fetchedFor returns the number of bytes fetched for one mount so far, as Summary would report it.

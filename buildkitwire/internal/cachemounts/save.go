@@ -12,6 +12,7 @@ import (
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/opencontainers/go-digest"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
 	"github.com/lazylayer/lazylayer/internal/util/scratch"
@@ -76,7 +77,7 @@ func (m *mount) awaitSteps(ctx context.Context, name storedmount.Name) error {
 	if m.tryAlone() {
 		return nil
 	}
-	show(ctx, "cache mount "+name.String()+" is in use by another build; waiting")
+	builds.Show(ctx, "cache mount "+name.String()+" is in use by another build; waiting")
 	ctx, cancel := context.WithTimeoutCause(ctx, maxWaitForSteps, fmt.Errorf("another build has been using it for %v", maxWaitForSteps))
 	defer cancel()
 	return m.lockWhenUnused(ctx)
@@ -90,7 +91,7 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name storedmount.Name,
 		if err := m.loadSeed(ctx, s, []*Build{b}); err != nil {
 			return saved, err
 		}
-		options.Packs, options.RecordedAt = m.seed.Packs, b.began
+		options.Packs, options.RecordedAt = m.seed.Packs, b.Start
 		if options.Recorded, err = manager.Lazy.Reads(ctx, m.seed.Layers()); err != nil {
 			bklog.G(ctx).Warnf("cache mount %s keeps its old access profile: %v", name, err)
 		}
@@ -139,7 +140,7 @@ func (b *Build) checkMayReplace(m *mount, root *storedmount.File, stored storedm
 	if unrestored.IsZero() || stored.Listing.Digest == "" {
 		return nil
 	}
-	if _, size := root.Usage(); unrestored.After(b.began) || size < stored.Size {
+	if _, size := root.Usage(); unrestored.After(b.Start) || size < stored.Size {
 		return errors.New("it could not start from the stored mount, which is kept instead")
 	}
 	return m.changeNotes(func(n *notes) { n.Unrestored = time.Time{} })

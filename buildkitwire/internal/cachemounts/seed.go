@@ -17,6 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
+	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
 // seed is the stored mount that serves as the lower layer under a mount's directory.
@@ -136,7 +137,7 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 		}
 		how.whyNotLazy = err
 	}
-	if err := errors.Join(m.saveState(state{}), lazyworker.EmptyDirectory(dir.path)); err != nil {
+	if err := errors.Join(m.saveState(state{}), disk.Empty(dir.path)); err != nil {
 		return how, err
 	}
 	if m.known, err = storedmount.Extract(ctx, root, dir.path, c.Packs, manager.Blobs.BulkSource); err != nil {

@@ -46,8 +46,8 @@ func (m *mount) recordSwap(dir directory, s state) error {
 	return m.saveState(s)
 }
 
-// FinishSwaps repairs the mounts whose swap a crash has interrupted. Call it before any build starts.
-func (m *Manager) FinishSwaps(ctx context.Context) {
+// finishSwaps repairs the mounts whose swap a crash has interrupted.
+func (m *Manager) finishSwaps(ctx context.Context) {
 	for _, mount := range m.allMounts(ctx) {
 		s, _ := stateOf(mount.record)
 		if s.Swap == 0 {

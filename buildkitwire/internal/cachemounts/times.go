@@ -16,6 +16,7 @@ import (
 
 	"github.com/moby/buildkit/session"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
@@ -135,7 +136,7 @@ func (m *mount) makeOlder(ctx context.Context, name storedmount.Name, users []*B
 		date := time.Unix(changes.Oldest, 0).UTC().Format(time.RFC3339)
 		err := m.backdate(ctx, name, changes.Oldest)
 		if err == nil {
-			tell(ctx, fmt.Sprintf("cache mount %s is made older than %.200q, which has changed and is dated %s", name, changes.OldestPath, date))
+			builds.Tell(ctx, fmt.Sprintf("cache mount %s is made older than %.200q, which has changed and is dated %s", name, changes.OldestPath, date))
 			return nil
 		} else if ctx.Err() != nil {
 			return err

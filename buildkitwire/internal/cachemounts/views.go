@@ -47,7 +47,7 @@ func (m *Manager) treeOf(ctx context.Context, stepMount executor.Mount) (_ *inpu
 		return nil, "", nil
 	}
 	top = names[len(names)-1]
-	if tree, ok := m.trees().Get(top); ok {
+	if tree, ok := m.trees.Get(top); ok {
 		return tree, top, nil
 	}
 	var mountable bksnapshot.Mountable
@@ -82,7 +82,7 @@ func (m *Manager) readLayers(ctx context.Context, mounts []ctdmount.Mount, names
 	}
 	done := 0
 	for i, name := range names {
-		if known, ok := m.trees().Get(name); ok {
+		if known, ok := m.trees.Get(name); ok {
 			tree, done = known, i+1
 		}
 	}
@@ -93,7 +93,7 @@ func (m *Manager) readLayers(ctx context.Context, mounts []ctdmount.Mount, names
 			if tree, err = list(ctx); err != nil {
 				return nil, err
 			}
-			m.trees().Add(names[count-1], tree)
+			m.trees.Add(names[count-1], tree)
 			done = count
 		}
 	}
@@ -104,7 +104,7 @@ func (m *Manager) readLayers(ctx context.Context, mounts []ctdmount.Mount, names
 		if tree, err = dir.On(ctx, tree); err != nil {
 			return nil, err
 		}
-		m.trees().Add(names[i], tree)
+		m.trees.Add(names[i], tree)
 	}
 	return tree, nil
 }

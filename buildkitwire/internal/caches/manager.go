@@ -13,7 +13,6 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/report/explain"
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -39,7 +38,6 @@ type Manager struct {
 	Store      content.Store
 	Mounts     *cachemounts.Manager
 	Converter  *compress.Converter
-	Explainer  *explain.Explainer
 	Upgrade    Upgrade
 
 	// Layers is nil if layers cannot be lazy, and NotLazy then says why.

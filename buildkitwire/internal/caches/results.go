@@ -4,14 +4,11 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"time"
 
-	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/compression"
 	"github.com/moby/buildkit/util/contentutil"
-	"github.com/moby/buildkit/worker"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
@@ -21,20 +18,6 @@ import (
 // Results is the storage behind the daemon's own cache keys.
 type Results struct {
 	solver.CacheResultStorage
-	// Saved is called with each step's result and the ID of the record that the step wrote to, before any other step
-	// gets the result.
-	Saved func(_ cache.ImmutableRef, written string)
-}
-
-// Save implements solver.CacheResultStorage.
-func (r Results) Save(result solver.Result, createdAt time.Time) (solver.CacheResult, error) {
-	saved, err := r.CacheResultStorage.Save(result, createdAt)
-	if ref, ok := result.Sys().(*worker.WorkerRef); ok && err == nil && ref.ImmutableRef != nil {
-		if written, ok := ref.ImmutableRef.GetEqualMutable(); ok {
-			r.Saved(ref.ImmutableRef, written.ID())
-		}
-	}
-	return saved, err
 }
 
 // LoadRemotes skips a step whose blobs are unavailable. After an error, BuildKit would drop all later steps from the

@@ -21,7 +21,7 @@ import (
 
 func (i importer) noteFailure(err error) {
 	isMissing := errdefs.IsNotFound(err) || ranges.StatusOf(err) == http.StatusNotFound
-	i.manager.Explainer.Imported(i.builds, explain.Import{Name: builds.CacheName(i.cacheType, i.attributes), IsMissing: isMissing, HasFailed: !isMissing})
+	explain.Imported(i.builds, explain.Import{Name: builds.CacheName(i.cacheType, i.attributes), IsMissing: isMissing, HasFailed: !isMissing})
 }
 
 // noteStepLists passes a cache's step lists to the explainer. It treats a cache without records as missing, because
@@ -33,7 +33,7 @@ func (i importer) noteStepLists(cache importedCache) {
 		imported.IsMissing = imported.IsMissing && !hasRecords
 		imported.StepLists = append(imported.StepLists, part.SelectorsFrom(steplist.AnchorKey)...)
 	}
-	i.manager.Explainer.Imported(i.builds, imported)
+	explain.Imported(i.builds, imported)
 }
 
 // exportedSteps collects what a step list needs to know about an export.
@@ -73,7 +73,7 @@ func (s *exportedSteps) add(deps [][]solver.CacheLink, results []solver.CacheExp
 
 // addStepList leaves the list out if it could push the config over the size that an import accepts.
 func (e *exporter) addStepList(ctx context.Context) error {
-	list := e.manager.Explainer.StepList(ctx, e.steps.layers, e.steps.isMax)
+	list := explain.StepList(ctx, e.steps.layers, e.steps.isMax)
 	text := list.Encode(compat.MaxCacheDocumentSize - e.steps.configSize)
 	if text == "" || len(list.Steps) == 0 {
 		return nil

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/moby/buildkit/session"
+
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/moby/buildkit/cache"
@@ -53,7 +55,7 @@ func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own o
 	}
 	var converted ocispec.Descriptor
 	if p.started(record.ID(), t.format) != nil { // the job started before an image output gave the layer its own blob
-		converted, _ = p.compressAs(ctx, record.ID(), p.changesOf(record, p.sessions()), t.format, true, []*target{t})
+		converted, _ = p.compressAs(ctx, record.ID(), p.changesOf(record, session.NewGroup(p.build.Session())), t.format, true, []*target{t})
 	} else if isStreamed {
 		converted, _ = p.compressAs(ctx, own.Digest.String(), tarOf(l), t.format, true, []*target{t})
 	}
@@ -130,7 +132,7 @@ func (p *pipeline) variantOf(ctx context.Context, blob digest.Digest, f format) 
 // example, after a change to the step directly above a base image. The copy's diff ID is unverified, so its index is
 // checked against our own tar.
 func (p *pipeline) importedCopy(l layer.Layer, f format) (blobs.Copy, bool) {
-	if p.build == nil || !f.sharesFrames {
+	if !f.sharesFrames {
 		return blobs.Copy{}, false
 	}
 	find, _ := p.copies.LoadOrStore(l.Blob, sync.OnceValues(func() (blobs.Copy, bool) {
@@ -146,7 +148,7 @@ func (p *pipeline) importedCopy(l layer.Layer, f format) (blobs.Copy, bool) {
 
 func (p *pipeline) check(imported blobs.Copy, l layer.Layer) error {
 	ref, _ := chunked.RefOf(imported.Descriptor)
-	opened, err := index.OpenAny(fetch.ReaderAt(p.ctx, imported.Source()), ref)
+	opened, err := index.OpenAny(fetch.ReaderAt(p.build.Context(), imported.Source()), ref)
 	if err != nil {
 		return err
 	}
@@ -155,6 +157,6 @@ func (p *pipeline) check(imported blobs.Copy, l layer.Layer) error {
 		return err
 	}
 	defer file.Close()
-	defer context.AfterFunc(p.ctx, func() { _ = file.Close() })()
+	defer context.AfterFunc(p.build.Context(), func() { _ = file.Close() })()
 	return opened.Check(file)
 }

@@ -8,13 +8,11 @@ import (
 	"sync"
 
 	"github.com/moby/buildkit/cache"
-	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/compression"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/blobs"
-	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -26,6 +24,7 @@ type Sender interface {
 
 // target is one of a build's caches or images that needs zstd:chunked layers.
 type target struct {
+	pipeline  *pipeline
 	format    format
 	sender    Sender // may be nil
 	allStages bool
@@ -35,10 +34,7 @@ type target struct {
 // pipeline is the work for one build.
 type pipeline struct {
 	*Converter
-	build   *builds.Build // nil outside a build
-	ctx     context.Context
-	cancel  context.CancelCauseFunc
-	workers sync.WaitGroup
+	build *builds.Build
 
 	mu      sync.Mutex
 	targets []*target
@@ -50,32 +46,17 @@ type pipeline struct {
 	// lastTurn is closed when the most recently queued early compression has finished.
 	lastTurn <-chan struct{}
 
-	writing syncmap.Map[string, bool] // like queued, for the records that steps are still writing to
 	copies  syncmap.Map[digest.Digest, func() (blobs.Copy, bool)]
 	layouts syncmap.Map[digest.Digest, func() (sharesFrames bool, _ error)]
 }
 
-// Begin must be called with the context of a Solve call. Call end once its exports are over.
-func (c *Converter) Begin(ctx context.Context) (end func()) {
-	p := c.newPipeline(ctx)
-	c.pipelines.Store(p.build, p)
-	return func() {
-		c.pipelines.Delete(p.build)
-		p.end()
-	}
+// Begin is a [builds.Feature].
+func (c *Converter) Begin(build *builds.Build) (builds.State, error) {
+	return &pipeline{Converter: c, build: build, jobs: map[jobKey]*job{}, queued: map[string]bool{}}, nil
 }
 
-func (c *Converter) newPipeline(ctx context.Context) *pipeline {
-	p := &pipeline{Converter: c, build: builds.Exporting(ctx), jobs: map[jobKey]*job{}, queued: map[string]bool{}}
-	p.ctx, p.cancel = context.WithCancelCause(ctx)
-	return p
-}
-
-func (p *pipeline) end() {
-	p.mu.Lock()
-	p.cancel(nil)
-	p.mu.Unlock()
-	p.workers.Wait()
+// End drops the jobs that no other build uses.
+func (p *pipeline) End() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, j := range p.jobs {
@@ -97,11 +78,10 @@ func (c *Converter) ForImage(ctx context.Context, config compression.Config) com
 }
 
 func (c *Converter) addTarget(ctx context.Context, config compression.Config, t *target) compression.Config {
-	if p, ok := c.pipelines.Load(builds.Exporting(ctx)); ok {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		p.targets = append(p.targets, t)
-	}
+	p := builds.StateOf[*pipeline](builds.Exporting(ctx))
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	t.pipeline, p.targets = p, append(p.targets, t)
 	config.Type = compressionType{compression.Zstd, t}
 	return config
 }
@@ -122,7 +102,7 @@ func (p *pipeline) jobFor(source string, f format, targets ...*target) *job {
 	}
 	for _, t := range targets {
 		if _, isSent := t.sent.LoadOrStore(j, struct{}{}); !isSent && t.sender != nil {
-			t.sender.SendEarly(p.ctx, j.blob)
+			t.sender.SendEarly(p.build.CountUploads(p.build.Context()), j.blob)
 		}
 	}
 	return j
@@ -157,13 +137,24 @@ func (c *Converter) leave(j *job) {
 	}
 }
 
-// startEarly queues the layers of a chain that the build's targets will need. The layers are compressed one at a
-// time, lowest first.
-func (p *pipeline) startEarly(ctx context.Context, ref cache.ImmutableRef, isInResult bool) {
+// StartEarly queues the layers of a step's base, or of its result, for the caches and images that will need them. ref
+// is nil for scratch.
+func StartEarly(step builds.Step, ref cache.ImmutableRef) {
+	if ref == nil {
+		return
+	}
+	for _, p := range builds.StatesOf[*pipeline](step.Builds...) {
+		p.queue(ref, p.build.IsInResult(step.Digest))
+	}
+}
+
+// queue compresses a chain's layers one at a time, lowest first.
+func (p *pipeline) queue(ref cache.ImmutableRef, isInResult bool) {
+	ctx := p.build.Context()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	targets := slices.DeleteFunc(slices.Clone(p.targets), func(t *target) bool { return !t.allStages && !isInResult })
-	if wasInResult, isQueued := p.queued[ref.ID()]; len(targets) == 0 || p.ctx.Err() != nil || isQueued && (wasInResult || !isInResult) {
+	if len(targets) == 0 || ctx.Err() != nil || p.isQueued(ref, isInResult) {
 		return
 	}
 	// Prefer an image's layout if there is an image target, because caches accept that layout too.
@@ -172,58 +163,27 @@ func (p *pipeline) startEarly(ctx context.Context, ref cache.ImmutableRef, isInR
 		return // the export reports it
 	}
 	chain, turn, over := ref.LayerChain(), p.lastTurn, make(chan struct{})
-	records := slices.DeleteFunc(slices.Clone(chain), func(record cache.ImmutableRef) bool {
-		wasInResult, isQueued := p.queued[record.ID()]
-		p.queued[record.ID()] = wasInResult || isInResult
-		return isQueued && (wasInResult || !isInResult)
-	})
+	records := slices.DeleteFunc(slices.Clone(chain), func(record cache.ImmutableRef) bool { return p.isQueued(record, isInResult) })
+	for _, record := range records {
+		p.queued[record.ID()] = isInResult
+	}
 	p.lastTurn = over
-	p.workers.Go(func() {
+	p.build.Go(func(ctx context.Context) {
 		defer close(over)
 		defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the chain holds only cloned refs
 		if turn != nil {
 			<-turn
 		}
 		for _, record := range records {
-			if p.ctx.Err() == nil && !isForWindows(chain) {
-				p.prepare(p.ctx, record, f, false, targets...)
+			if ctx.Err() == nil && !isForWindows(chain) {
+				p.prepare(ctx, record, f, false, targets...)
 			}
 		}
 	})
 }
 
-// WrappedRecords returns the cache manager to use instead of the worker's own. The wrapper tells the converter when a
-// step starts.
-func (c *Converter) WrappedRecords() cache.Manager { return records{c.Records, c} }
-
-type records struct {
-	cache.Manager
-	converter *Converter
-}
-
-func (r records) New(ctx context.Context, parent cache.ImmutableRef, group session.Group, options ...cache.RefOption) (cache.MutableRef, error) {
-	made, err := r.Manager.New(ctx, parent, group, options...)
-	if err != nil || !compat.IsStepsRoot(ctx, made) {
-		return made, err
-	}
-	for _, build := range r.converter.Builds.Of(session.AllSessionIDs(group)) {
-		if p, ok := r.converter.pipelines.Load(build); ok {
-			isInResult := build.IsInResult(compat.StepOf(ctx))
-			p.writing.Store(made.ID(), isInResult)
-			if parent != nil {
-				p.startEarly(ctx, parent, isInResult)
-			}
-		}
-	}
-	return made, nil
-}
-
-// StepEnded must be called for each result that BuildKit saves. written is the ID of the record that the step wrote
-// to.
-func (c *Converter) StepEnded(ref cache.ImmutableRef, written string) {
-	for _, p := range c.pipelines.Range {
-		if isInResult, ok := p.writing.LoadAndDelete(written); ok {
-			p.startEarly(p.ctx, ref, isInResult)
-		}
-	}
+// isQueued is false for a record that was queued only for other stages, once it turns out to be part of the result.
+func (p *pipeline) isQueued(record cache.ImmutableRef, isInResult bool) bool {
+	wasInResult, ok := p.queued[record.ID()]
+	return ok && (wasInResult || !isInResult)
 }

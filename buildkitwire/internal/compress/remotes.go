@@ -19,12 +19,10 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/locations"
-	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
 // Layers gives access to data that a lazy worker already has, which saves work during compression.
@@ -43,7 +41,6 @@ type Converter struct {
 	Locations  *locations.Table
 	Blobs      *blobs.Reader
 	Downloader blobs.Downloader
-	Builds     *builds.Tracker
 	// WorkerDir is the worker's directory, which contains Store.
 	WorkerDir string
 	// IsOverlay is set if snapshots are overlayfs directories, and the worker has our [Differ].
@@ -51,9 +48,8 @@ type Converter struct {
 	// Layers is nil if layers cannot be lazy.
 	Layers Layers
 
-	pipelines syncmap.Map[*builds.Build, *pipeline]
-	mu        sync.Mutex
-	jobs      map[jobKey]*job
+	mu   sync.Mutex
+	jobs map[jobKey]*job
 }
 
 // GetRemotes replaces the ref's own GetRemotes method. It never lets BuildKit force zstd:chunked, because forcing
@@ -71,11 +67,7 @@ func (c *Converter) GetRemotes(ctx context.Context, ref cache.ImmutableRef, crea
 		}
 		return compat.WithLazyBlobs(ref.GetRemotes(ctx, create, config, all, group))
 	}
-	p, ok := c.pipelines.Load(builds.Exporting(ctx))
-	if !ok {
-		p = c.newPipeline(ctx)
-		defer p.end()
-	}
+	p := wanted.target.pipeline
 	chain := ref.LayerChain()
 	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the chain holds only cloned refs
 	config.Compression.Force = false
@@ -150,7 +142,7 @@ func (c *Converter) streamedLayer(blob digest.Digest) (layer.Layer, bool) {
 // convertAll to retry.
 func (p *pipeline) prepare(ctx context.Context, record cache.ImmutableRef, f format, isUrgent bool, targets ...*target) (_ ocispec.Descriptor, isOwn bool) {
 	if p.canDiff(record) {
-		desc, err := p.compressAs(ctx, record.ID(), p.changesOf(record, p.sessions()), f, isUrgent, targets)
+		desc, err := p.compressAs(ctx, record.ID(), p.changesOf(record, session.NewGroup(p.build.Session())), f, isUrgent, targets)
 		return desc, err == nil
 	}
 	stored, err := p.Store.Info(ctx, compat.BlobOf(record))
@@ -166,13 +158,6 @@ func (p *pipeline) prepare(ctx context.Context, record cache.ImmutableRef, f for
 		_, _ = p.compressAs(ctx, own.Digest.String(), p.decompressed(own), f, isUrgent, targets)
 	}
 	return ocispec.Descriptor{}, false
-}
-
-func (p *pipeline) sessions() session.Group {
-	if p.build == nil {
-		return nil
-	}
-	return session.NewGroup(p.build.Session())
 }
 
 // compressAs compresses a source in the given format. If the build is already compressing the source for an image, a

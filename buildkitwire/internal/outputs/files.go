@@ -8,7 +8,6 @@ import (
 	"github.com/moby/buildkit/session"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
-	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
 // filesExporter wraps an exporter that reads every file of the mounted layers. It fetches the files in bulk, and
@@ -38,9 +37,9 @@ func (o filesOutput) Export(ctx context.Context, source *exporter.Source, build 
 	map[string]string, exporter.FinalizeFunc, exporter.DescriptorReference, error,
 ) {
 	defer o.outputs.Waits.Show(ctx, builds.Exporting(ctx).Uses)()
-	if fetch := o.outputs.FetchFiles; fetch != nil {
+	if layers := o.outputs.Layers; layers != nil {
 		_ = source.EachRef(func(ref cache.ImmutableRef) error {
-			fetch(ctx, ref, session.NewGroup(build.SessionID), []compat.Selector{{Path: "/"}})
+			layers.FetchAllFiles(ctx, ref, session.NewGroup(build.SessionID))
 			return nil
 		})
 	}

@@ -23,7 +23,6 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/internal/blobs"
-	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
@@ -41,8 +40,14 @@ type Outputs struct {
 	Downloader blobs.Downloader
 	Waits      *blobs.Waits
 	Converter  *compress.Converter
-	// FetchFiles starts fetching files of lazy layers. It is nil if layers cannot be lazy.
-	FetchFiles func(context.Context, cache.ImmutableRef, session.Group, []compat.Selector)
+	// Layers is nil if layers cannot be lazy.
+	Layers Layers
+}
+
+// Layers is what outputs need of a lazy worker.
+type Layers interface {
+	// FetchAllFiles starts downloading all of a ref's files.
+	FetchAllFiles(context.Context, cache.ImmutableRef, session.Group)
 }
 
 // Wrap returns the exporter to use instead of the stock exporter with the given name.

@@ -1,4 +1,4 @@
-// Package disk waits until writes have reached the disk, and tells whether a reboot may have lost them.
+// Package disk syncs files, tells whether a reboot may have lost them, and looks into and empties directories.
 package disk
 
 import (

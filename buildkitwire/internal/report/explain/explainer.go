@@ -1,7 +1,7 @@
 // Package explain says why a step was not cached. An export stores a [steplist.List] in the cache. When a later build
 // has to run a step, the package compares that step with the list, and writes the cause to the progress.
 //
-// Nothing here affects a hit or a result. The comparison runs beside the step, so it does not delay the step's start.
+// Nothing here affects a hit or a result. The comparison runs beside the build, and no step waits for it.
 // A cause is named only if it is certain. Otherwise the line says that we cannot tell.
 package explain
 
@@ -9,12 +9,13 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"sync"
 
-	controlapi "github.com/moby/buildkit/api/services/control"
+	"github.com/moby/buildkit/frontend"
+
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/bklog"
-	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
@@ -22,18 +23,9 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
-// Explainer follows the running builds. It is safe for concurrent use.
-type Explainer struct {
-	Builds *builds.Tracker
-
-	running syncmap.Map[*builds.Build, *Build]
-	sources syncmap.Map[digest.Digest, *sourceState] // by vertex, since builds can share one
-}
-
-// Build is what the explainer knows about one build.
+// Build is what is needed to explain one build's steps.
 type Build struct {
-	tracked   *builds.Build
-	explainer *Explainer
+	tracked *builds.Build
 	// importsCache is set if the client has named a cache. Other builds expect no hits, and get no explanations.
 	importsCache bool
 	exportsCache bool
@@ -42,75 +34,130 @@ type Build struct {
 	instructions instructionIndex
 	imports      []Import
 	steps        map[digest.Digest]*step
-	runs         map[digest.Digest]cause // has an entry for each step that has started to run
+	sources      map[digest.Digest]builds.Source // their files are held until End
+	runs         map[digest.Digest]func() cause  // has an entry for each step that has started to run
 }
 
-// Begin follows a build until end is called.
-func (x *Explainer) Begin(tracked *builds.Build, caches *controlapi.CacheOptions) (_ *Build, end func()) {
-	b := &Build{
-		tracked: tracked, explainer: x, importsCache: len(caches.GetImports()) > 0, exportsCache: len(caches.GetExports()) > 0,
-		instructions: instructionIndex{}, steps: map[digest.Digest]*step{}, runs: map[digest.Digest]cause{},
-	}
-	x.running.Store(tracked, b)
-	return b, func() { x.running.Delete(tracked) }
+// Begin is a [builds.Feature].
+func Begin(tracked *builds.Build) (builds.State, error) {
+	caches := tracked.Request.GetCache()
+	return &Build{
+		tracked: tracked, importsCache: len(caches.GetImports()) > 0, exportsCache: len(caches.GetExports()) > 0,
+		instructions: instructionIndex{}, steps: map[digest.Digest]*step{},
+		sources: map[digest.Digest]builds.Source{}, runs: map[digest.Digest]func() cause{},
+	}, nil
 }
 
-func (x *Explainer) buildsOf(users []*builds.Build) (found []*Build) {
-	for _, tracked := range users {
-		if b, ok := x.running.Load(tracked); ok {
-			found = append(found, b)
+// Of returns a running build's state.
+func Of(tracked *builds.Build) *Build { return builds.StateOf[*Build](tracked) }
+
+// End implements builds.State.
+func (b *Build) End() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, source := range b.sources {
+		if source.Files != nil {
+			_ = source.Files.Release(context.Background()) // garbage collection removes what is left
 		}
 	}
-	return found
+	clear(b.sources)
 }
 
-// stepRuns starts to explain why a step runs. The returned function waits until the line is in the progress.
-func (x *Explainer) stepRuns(ctx context.Context, vertex digest.Digest) (wait func()) {
-	var explained sync.WaitGroup
+// AddInstructions takes the Dockerfile from a frontend's result.
+func (b *Build) AddInstructions(result *frontend.Result, options map[string]string, hasInputs bool) {
+	found := instructionIndex{}
+	_ = result.EachRef(func(ref solver.ResultProxy) error {
+		if ref != nil {
+			found.add(ref.Definition(), requestOf(options, hasInputs))
+		}
+		return nil
+	})
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	maps.Copy(b.instructions, found)
+}
+
+// holdSources keeps the build's sources, because BuildKit may release them before a quick last step is explained.
+func (b *Build) holdSources() {
+	sources := b.tracked.Sources()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, source := range sources {
+		if b.sources[source.Vertex].Files != nil || b.tracked.Context().Err() != nil {
+			continue
+		}
+		if source.Files != nil {
+			source.Files = source.Files.Clone()
+		}
+		b.sources[source.Vertex] = source
+	}
+}
+
+// sourceOf returns the zero value for a step that is no source.
+func (b *Build) sourceOf(v solver.Vertex) builds.Source {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.sources[v.Digest()]
+}
+
+// StepRuns starts to explain why a step runs, and returns at once.
+func StepRuns(running builds.Step) {
 	var shown syncmap.Map[string, struct{}] // builds that share the step also share its progress
-	for _, b := range x.buildsOf(x.Builds.Having(vertex)) {
-		if !b.noteRun(vertex) {
+	for _, b := range builds.StatesOf[*Build](running.Builds...) {
+		v := b.tracked.Vertex(running.Digest)
+		if v == nil {
 			continue
 		}
-		s := b.stepOf(b.tracked.Vertex(vertex))
-		if b.exportsCache && s.kind == steplist.File {
-			explained.Go(func() { s.listFiles(ctx) })
-		}
-		if !b.importsCache {
+		explain := sync.OnceValue(func() (found cause) {
+			if b.importsCache {
+				b.tracked.Try(func() { found = b.causeOf(b.tracked.Context(), b.stepOf(v)) })
+			}
+			return found
+		})
+		if !b.noteRun(running.Digest, explain) || !b.UsesCache() {
 			continue
 		}
-		explained.Go(func() {
-			found := b.causeOf(ctx, s)
-			b.mu.Lock()
-			b.runs[vertex] = found
-			b.mu.Unlock()
-			if _, isShown := shown.LoadOrStore(found.text, struct{}{}); !isShown && found.text != "" {
-				// Name the step, because BuildKit drops one of two equal lines that are written at the same time.
-				line := "lazylayer: " + cmp.Or(s.origin.place().prefix, fmt.Sprintf("[%.12s] ", vertex.Encoded())) + "not cached: " + found.text
-				bklog.G(ctx).Debug(line)
-				_ = progress.OneOff(ctx, line)(nil)
+		b.holdSources()
+		b.tracked.Go(func(ctx context.Context) {
+			s := b.stepOf(v)
+			if text := explain().text; text != "" {
+				if _, isShown := shown.LoadOrStore(text, struct{}{}); !isShown {
+					bklog.G(ctx).Debug(s.lineFor(text))
+					builds.Show(running.WithProgress(ctx), s.lineFor(text))
+				}
+			}
+			if b.exportsCache && s.kind == steplist.File {
+				s.listFiles(ctx)
 			}
 		})
 	}
-	return explained.Wait
+}
+
+// lineFor names the step, because BuildKit drops one of two equal lines that are written at the same time.
+func (s *step) lineFor(cause string) string {
+	return cmp.Or(s.origin.place().prefix, fmt.Sprintf("[%.12s] ", s.vertex.Digest().Encoded())) + "not cached: " + cause
 }
 
 // noteRun returns false if the step has started before.
-func (b *Build) noteRun(vertex digest.Digest) bool {
+func (b *Build) noteRun(vertex digest.Digest, explain func() cause) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	_, hasRun := b.runs[vertex]
-	if !hasRun {
-		b.runs[vertex] = cause{}
+	if b.runs[vertex] != nil {
+		return false
 	}
-	return !hasRun
+	b.runs[vertex] = explain
+	return true
 }
 
+// runOf waits for the cause of a step that has started to run.
 func (b *Build) runOf(v solver.Vertex) (_ cause, hasRun bool) {
 	b.mu.Lock()
-	defer b.mu.Unlock()
-	found, hasRun := b.runs[v.Digest()]
-	return found, hasRun
+	explain := b.runs[v.Digest()]
+	b.mu.Unlock()
+	if explain == nil {
+		return cause{}, false
+	}
+	return explain(), true
 }
 
 // UsesCache reports whether the client has named a cache to import or to export.
@@ -122,8 +169,8 @@ type Outcome struct {
 	// It is empty for a step that comes from no instruction.
 	Name   string
 	HasRun bool
-	// Cause is the explanation that the progress has shown, if any.
-	Cause string
+	// Cause says why the step ran, and Line is how the progress words that. Both may be empty.
+	Cause, Line string
 }
 
 // OutcomeOf returns false for a vertex that is neither a RUN nor a file operation, or that the frontend has added.
@@ -133,5 +180,9 @@ func (b *Build) OutcomeOf(vertex digest.Digest) (_ Outcome, ok bool) {
 		return Outcome{}, false
 	}
 	found, hasRun := b.runOf(v)
-	return Outcome{Name: b.stepOf(v).name(), HasRun: hasRun, Cause: found.text}, true
+	outcome := Outcome{Name: b.stepOf(v).name(), HasRun: hasRun, Cause: found.text}
+	if found.text != "" {
+		outcome.Line = "lazylayer: " + b.stepOf(v).lineFor(found.text)
+	}
+	return outcome, true
 }

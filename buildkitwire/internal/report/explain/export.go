@@ -15,15 +15,20 @@ import (
 )
 
 // StepList describes the build that is exporting with ctx. stored has, by vertex, the layers that the cache gets.
-func (x *Explainer) StepList(ctx context.Context, stored map[digest.Digest][]ocispec.Descriptor, isMax bool) steplist.List {
-	w := listWriter{List: steplist.List{IsMax: isMax, BuildKit: compat.BuildKitVersion()}, stored: stored, positions: map[*step]int{}}
-	var ok bool
-	if w.build, ok = x.running.Load(builds.Exporting(ctx)); !ok {
-		return w.List
-	}
+func StepList(ctx context.Context, stored map[digest.Digest][]ocispec.Descriptor, isMax bool) (list steplist.List) {
+	b := Of(builds.Exporting(ctx))
+	b.holdSources()
+	list = steplist.List{IsMax: isMax, BuildKit: compat.BuildKitVersion()}
+	b.tracked.Try(func() {
+		list = (&listWriter{List: list, build: b, stored: stored, positions: map[*step]int{}}).write(ctx)
+	})
+	return list
+}
+
+func (w *listWriter) write(ctx context.Context) steplist.List {
 	_, w.imported = w.build.imported()
 	var steps []*step
-	for vertex := range stored {
+	for vertex := range w.stored {
 		if v := w.build.tracked.Vertex(vertex); v != nil {
 			steps = append(steps, w.build.stepOf(v))
 		}

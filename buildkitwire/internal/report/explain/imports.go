@@ -22,7 +22,7 @@ type Import struct {
 }
 
 // Imported tells the given builds about a cache.
-func (x *Explainer) Imported(users []*builds.Build, imported Import) {
+func Imported(users []*builds.Build, imported Import) {
 	imported.decoded = sync.OnceValue(func() (lists []*storedList) {
 		for _, text := range imported.StepLists {
 			if list, err := steplist.Decode(text); err == nil { // the explanation reports a damaged list
@@ -31,7 +31,7 @@ func (x *Explainer) Imported(users []*builds.Build, imported Import) {
 		}
 		return lists
 	})
-	for _, b := range x.buildsOf(users) {
+	for _, b := range builds.StatesOf[*Build](users...) {
 		b.mu.Lock()
 		b.imports = append(b.imports, imported)
 		// Imports finish in any order, and the same build should always get the same lines.

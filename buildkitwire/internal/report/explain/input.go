@@ -32,7 +32,7 @@ type input struct {
 	compat.Input
 	user, from *step
 	position   int
-	explainer  *Explainer
+	build      *Build
 
 	mu       sync.Mutex
 	checksum steplist.Hash
@@ -48,21 +48,21 @@ func (in *input) hasFiles() bool {
 func (in *input) content(ctx context.Context) steplist.Hash {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	source := in.explainer.resolved(in.from.vertex)
-	if in.checksum != "" || !in.hasFiles() || source.files == nil {
+	source := in.build.sourceOf(in.from.vertex)
+	if in.checksum != "" || !in.hasFiles() || source.Files == nil {
 		return in.checksum
 	}
 	keys, err := compat.KeysOf(ctx, in.user.vertex)
 	if err != nil || keys.Deps[in.position].ComputeDigestFunc == nil {
 		return ""
 	}
-	if sum, err := keys.Deps[in.position].ComputeDigestFunc(ctx, worker.NewWorkerRefResult(source.files, nil), source.users); err == nil {
+	if sum, err := keys.Deps[in.position].ComputeDigestFunc(ctx, worker.NewWorkerRefResult(source.Files, nil), source.Users); err == nil {
 		in.checksum = steplist.HashOf(sum)
 	}
 	return in.checksum
 }
 
-// listFiles lists a COPY's files while the copy runs, which takes longer, so that the export need not wait for them.
+// listFiles lists a COPY's files while the build goes on, so that the export need not wait for them.
 func (s *step) listFiles(ctx context.Context) {
 	for _, in := range s.inputs {
 		if in.content(ctx) != "" {
@@ -78,7 +78,7 @@ func (in *input) list(ctx context.Context) (_ []steplist.ListedFile, err error) 
 	if in.files != nil {
 		return in.files, nil
 	}
-	source := in.explainer.resolved(in.from.vertex)
+	source := in.build.sourceOf(in.from.vertex)
 	files, seen := []steplist.ListedFile{}, map[string]bool{}
 	add := func(name string, info fs.FileInfo) error {
 		if seen[name] || name == "/" {
@@ -88,7 +88,7 @@ func (in *input) list(ctx context.Context) (_ []steplist.ListedFile, err error) 
 		}
 		file := steplist.ListedFile{Path: name[1:], Mode: uint16(info.Sys().(*syscall.Stat_t).Mode)}
 		if !info.IsDir() {
-			sum, err := contenthash.Checksum(ctx, source.files, name, contenthash.ChecksumOpts{}, source.users)
+			sum, err := contenthash.Checksum(ctx, source.Files, name, contenthash.ChecksumOpts{}, source.Users)
 			if err != nil {
 				return err
 			}
@@ -110,11 +110,11 @@ func (in *input) list(ctx context.Context) (_ []steplist.ListedFile, err error) 
 }
 
 func (in *input) withRoot(ctx context.Context, use func(root string) error) error {
-	source := in.explainer.resolved(in.from.vertex)
-	if source.files == nil {
+	source := in.build.sourceOf(in.from.vertex)
+	if source.Files == nil {
 		return errors.New("the build has released its files")
 	}
-	return compat.WithMount(ctx, source.files, source.users, use)
+	return compat.WithMount(ctx, source.Files, source.Users, use)
 }
 
 // walkSelected visits the files that a selector names, by their paths below root. It follows no link out of root.

@@ -13,6 +13,7 @@ import (
 	"github.com/moby/buildkit/solver/pb"
 	sourcetypes "github.com/moby/buildkit/source/types"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/steplist"
 )
@@ -74,7 +75,7 @@ func (b *Build) stepOfLocked(v solver.Vertex) *step {
 	s := &step{vertex: v, kind: kindOf(v), origin: b.instructions.originOf(v)}
 	s.isHelper = isExecuted(s.kind) && s.origin.file == nil && len(b.instructions) > 0
 	for i, used := range compat.InputsOf(v) {
-		s.inputs = append(s.inputs, &input{Input: used, user: s, position: i, from: b.stepOfLocked(v.Inputs()[i].Vertex), explainer: b.explainer})
+		s.inputs = append(s.inputs, &input{Input: used, user: s, position: i, from: b.stepOfLocked(v.Inputs()[i].Vertex), build: b})
 	}
 	s.scope = sync.OnceValue(func() scope {
 		if position := s.origin.position(); position >= 0 {
@@ -82,7 +83,7 @@ func (b *Build) stepOfLocked(v solver.Vertex) *step {
 		}
 		return scope{}
 	})
-	s.described = sync.OnceValue(func() steplist.Step { return s.describe(b.explainer.resolved(v)) })
+	s.described = sync.OnceValue(func() steplist.Step { return s.describe(b.sourceOf(v)) })
 	s.lineage = sync.OnceValue(func() steplist.Hash {
 		parts := []steplist.Hash{s.described().Key}
 		for _, base := range s.bases() {
@@ -133,9 +134,9 @@ func (s *step) variables() (names []string) {
 	return slices.Compact(names)
 }
 
-func (s *step) describe(source resolvedSource) steplist.Step {
+func (s *step) describe(source builds.Source) steplist.Step {
 	definition := definitionOf(s.vertex)
-	described := steplist.Step{Kind: s.kind, Key: steplist.HashOf(string(s.kind), source.key)}
+	described := steplist.Step{Kind: s.kind, Key: steplist.HashOf(string(s.kind), source.Key)}
 	place := s.origin.place()
 	described.Stage, described.Number, described.Target = place.stage, place.number, place.target
 	if s.origin.file != nil && !s.origin.file.hasComputedNames() {
@@ -152,7 +153,7 @@ func (s *step) describe(source resolvedSource) steplist.Step {
 	case steplist.Context: // its key is new in every session
 		described.Key = steplist.HashOf(s.kind)
 	case steplist.Image, steplist.Git:
-		version := source.pin[strings.IndexByte(source.pin, ':')+1:]
+		version := source.Pin[strings.IndexByte(source.Pin, ':')+1:]
 		described.Version = version[:min(len(version), 12)]
 	case steplist.Run, steplist.File:
 		described.Key, described.Settings = s.key(), s.settings()

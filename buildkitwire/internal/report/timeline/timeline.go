@@ -5,6 +5,7 @@ package timeline
 import (
 	"context"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -58,11 +59,12 @@ type Recorder struct {
 	mu      sync.Mutex
 	entries []*Entry // in the order in which they started
 	byID    map[string]*Entry
+	shown   map[string]bool // our own lines
 }
 
 // Record starts to follow the build with the given ref, which is about to begin.
 func Record(ctx context.Context, server controlapi.ControlServer, ref string) *Recorder {
-	r := &Recorder{done: make(chan struct{}), byID: map[string]*Entry{}}
+	r := &Recorder{done: make(chan struct{}), byID: map[string]*Entry{}, shown: map[string]bool{}}
 	r.ctx, r.stop = context.WithCancel(context.WithoutCancel(ctx))
 	go func() {
 		defer close(r.done)
@@ -84,6 +86,11 @@ func (r *Recorder) SendMsg(message any) error { return r.Send(message.(*controla
 func (r *Recorder) Send(update *controlapi.StatusResponse) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	for _, status := range update.GetStatuses() {
+		if strings.HasPrefix(status.GetID(), "lazylayer: ") {
+			r.shown[status.GetID()] = true
+		}
+	}
 	for _, v := range update.GetVertexes() {
 		if v.GetStarted() == nil {
 			continue
@@ -99,6 +106,13 @@ func (r *Recorder) Send(update *controlapi.StatusResponse) error {
 		}
 	}
 	return nil
+}
+
+// HasShown reports whether the progress has had a line of ours.
+func (r *Recorder) HasShown(line string) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.shown[line]
 }
 
 // Entries waits for the rest of the progress. It is called once the build has ended.

@@ -57,36 +57,12 @@ func (s snapshotter) Mounts(ctx context.Context, key string) (bksnapshot.Mountab
 	if err != nil || info.Kind != snapshots.KindActive {
 		return stock, err
 	}
-	return mountable{stock, s, key}, nil
-}
-
-type mountable struct {
-	bksnapshot.Mountable
-	of  snapshotter
-	key string
-}
-
-func (m mountable) Mount() ([]mount.Mount, func() error, error) {
-	// A step's result stays an active snapshot until something is built on it, but BuildKit only reads it.
-	if compat.IsCacheMount(m.of.records, m.key) || compat.IsCommitted(m.of.records, m.key) {
-		return m.Mountable.Mount()
-	}
-	return m.of.journal.Mount(m.key, m.Mountable.Mount)
-}
-
-// Mount calls doMount, and counts the snapshot as being written to until the mounts are released.
-func (j *Journal) Mount(snapshot string, doMount func() ([]mount.Mount, func() error, error)) ([]mount.Mount, func() error, error) {
-	end, err := j.Begin(snapshot)
-	if err != nil {
-		return nil, nil, err
-	}
-	mounts, release, err := doMount()
-	if err != nil {
-		end()
-		return nil, nil, err
-	}
-	return mounts, func() error {
-		defer end()
-		return release()
-	}, nil
+	return compat.WithMountHook(stock, func(mounts []mount.Mount) ([]mount.Mount, func(), error) {
+		// A step's result stays an active snapshot until something is built on it, but BuildKit only reads it.
+		if compat.IsCacheMount(s.records, key) || compat.IsCommitted(s.records, key) {
+			return mounts, nil, nil
+		}
+		written, err := s.journal.Begin(key)
+		return mounts, written, err
+	}), nil
 }

@@ -33,6 +33,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
+	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
 const (
@@ -103,25 +104,11 @@ func (c *bulkCopy) chooseDirs(ctx context.Context, base cache.ImmutableRef) erro
 	return compat.WithMount(ctx, base, c.group, func(root string) error {
 		choose(func(dir string) bool {
 			dest, err := c.destOf(root, dir)
-			names, listErr := firstNames(dest)
+			names, listErr := disk.FirstNames(dest)
 			return err == nil && len(names) == 0 && (listErr == nil || errors.Is(listErr, os.ErrNotExist))
 		})
 		return nil
 	})
-}
-
-// firstNames returns at most two of the names in dir.
-func firstNames(dir string) ([]string, error) {
-	opened, err := os.OpenFile(dir, unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer opened.Close()
-	names, err := opened.Readdirnames(2)
-	if errors.Is(err, io.EOF) {
-		err = nil
-	}
-	return names, err
 }
 
 // withMarkers calls use with the source's files, in which each chosen directory holds only a marker.
@@ -179,9 +166,9 @@ func (r mountedRef) Mount(ctx context.Context, readonly bool, group session.Grou
 	if err != nil {
 		return nil, err
 	}
-	return hookedMountable{stock, func([]mount.Mount) ([]mount.Mount, func(), error) {
-		return []mount.Mount{{Type: "bind", Source: r.root, Options: []string{"ro", "rbind"}}}, func() {}, nil
-	}}, nil
+	return compat.WithMountHook(stock, func([]mount.Mount) ([]mount.Mount, func(), error) {
+		return []mount.Mount{{Type: "bind", Source: r.root, Options: []string{"ro", "rbind"}}}, nil, nil
+	}), nil
 }
 
 // fill replaces each marker with the files of its directory. This is safe because nothing else has seen the result yet.
@@ -190,7 +177,7 @@ func (c *bulkCopy) fill(ctx context.Context, result cache.ImmutableRef) error {
 	err := compat.WithMount(ctx, result, c.group, func(root string) error {
 		for _, dir := range c.dirs {
 			dest, err := c.destOf(root, dir)
-			names, listErr := firstNames(dest)
+			names, listErr := disk.FirstNames(dest)
 			if err := errors.Join(err, listErr, requireNoXattrs(dest)); err != nil || !slices.Equal(names, []string{c.marker}) {
 				return errors.Join(fmt.Errorf("%.200q has not landed in an empty directory", dir), err)
 			}

@@ -11,13 +11,15 @@ import (
 	"io"
 	"slices"
 
+	"github.com/moby/buildkit/solver"
+
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/bklog"
-	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
@@ -36,7 +38,6 @@ func (w *Worker) withFiles(ctx context.Context, ref cache.ImmutableRef, group se
 	defer releaseMounts()
 	lowers, release := w.snapshotter.Use(mounts)
 	defer release()
-	meterOf(ctx).include(lowers.Chain)
 	for i := 0; i < len(selectors) && len(lowers.Chain) > 0 && err == nil; i++ {
 		err = use(protocol.FilesRequest{Chain: lowers.Chain, Above: dirsAbove(mounts[0], len(lowers.Chain)), Selection: protocol.Selection(selectors[i])})
 	}
@@ -50,9 +51,21 @@ func dirsAbove(m mount.Mount, lowest int) []string {
 	return dirs[min(lowest, len(dirs)):]
 }
 
-// FetchFiles starts downloading files that are about to be read. It ignores errors, because the reader will get them.
-func (w *Worker) FetchFiles(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector) {
-	_ = w.withFiles(ctx, ref, group, selectors, func(request protocol.FilesRequest) error { return w.server.FetchFiles(ctx, request) })
+// FetchAllFiles starts downloading all of a ref's files.
+func (w *Worker) FetchAllFiles(ctx context.Context, ref cache.ImmutableRef, group session.Group) {
+	w.fetchFiles(ctx, ref, group, []compat.Selector{{Path: "/"}})
+}
+
+// fetchFiles starts downloading files that are about to be read, and returns their layers. It ignores errors, because
+// the reader will get them.
+func (w *Worker) fetchFiles(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector) (
+	chain layer.Chain,
+) {
+	_ = w.withFiles(ctx, ref, group, selectors, func(request protocol.FilesRequest) error {
+		chain = request.Chain
+		return w.server.FetchFiles(ctx, request)
+	})
+	return chain
 }
 
 // fallBackToBuildKit drops err so that BuildKit can do the work itself. It returns an error only if a layer is
@@ -64,6 +77,17 @@ func fallBackToBuildKit(ctx context.Context, what string, err error) error {
 		bklog.G(ctx).Infof("a stage's files are %s one by one: %v", what, err)
 	}
 	return nil
+}
+
+// HashInput lists the files that a file operation takes from an input, and then has BuildKit's function hash them.
+func (w *Worker) HashInput(ctx context.Context, input solver.Result, group session.Group, selectors []compat.Selector,
+	hash solver.ResultBasedCacheFunc,
+) (digest.Digest, error) {
+	defer w.showWaits(ctx, group)()
+	if err := w.listForKey(ctx, compat.RefOfResult(input), group, selectors, true); err != nil {
+		return "", err
+	}
+	return hash(ctx, input, group)
 }
 
 // listForKey gives BuildKit the list of selected files, with their digests if withContents is set. It fails only if a
@@ -137,35 +161,9 @@ func (w *Worker) Loaded(ctx context.Context, ref cache.ImmutableRef, group sessi
 	return w.listForKey(ctx, ref, group, selectors, isOnlyUse)
 }
 
-// runningStep is a step whose result a RUN will mount.
-type runningStep struct {
-	ctx   context.Context
-	step  digest.Digest
-	group session.Group
-}
-
-// noteRunning is called for each new record, and remembers the step if a RUN will mount its result.
-func (w *Worker) noteRunning(ctx context.Context, made cache.MutableRef, group session.Group) {
-	step := compat.StepOf(ctx)
-	if selectors, _ := w.builds.MountedOf(step); len(selectors) == 0 || !compat.IsStepsRoot(ctx, made) {
-		return
-	}
-	// The step's own context ends with its command, so keep only its progress. A file operation's meter has the outer context.
-	if meter := meterOf(ctx); meter != nil {
-		ctx = meter.ctx
-	}
-	output, _, _ := progress.NewFromContext(ctx)
-	defer output.Close() // a step's own writer stays usable
-	for _, build := range w.builds.Of(session.AllSessionIDs(group)) {
-		w.running.Store(made.ID(), runningStep{progress.WithProgress(build.Context(), output), step, group})
-		context.AfterFunc(build.Context(), func() { w.running.Delete(made.ID()) })
-	}
-}
-
-// StepEnded is called with each result that BuildKit saves, and the ID of the record that the step wrote to.
-func (w *Worker) StepEnded(ref cache.ImmutableRef, written string) {
-	if running, ok := w.running.LoadAndDelete(written); ok {
-		selectors, _ := w.builds.MountedOf(running.step)
-		_ = w.listForKey(running.ctx, ref, running.group, selectors, true) // BuildKit will get the same error
-	}
+// StepEnded is called with the result of each step that has run.
+func (w *Worker) StepEnded(step builds.Step, result cache.ImmutableRef) {
+	selectors, _ := w.builds.MountedOf(step.Digest)
+	ctx := step.WithProgress(step.Builds[0].Context())
+	_ = w.listForKey(ctx, result, step.Sessions, selectors, true) // BuildKit will get the same error
 }

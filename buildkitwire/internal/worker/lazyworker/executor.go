@@ -11,48 +11,44 @@ import (
 	resourcestypes "github.com/moby/buildkit/executor/resources/types"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
 	"github.com/lazylayer/lazylayer/internal/prefetch"
 	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
-// guardedExecutor fails a step as soon as a read from one of its layers fails. Otherwise the command could ignore the
-// error and exit with 0, and its result would be cached.
-type guardedExecutor struct {
-	executor.Executor
-	worker *Worker
-}
-
-func (e guardedExecutor) Run(ctx context.Context, id string, root executor.Mount, mounts []executor.Mount,
-	process executor.ProcessInfo, started chan<- struct{},
-) (resourcestypes.Recorder, error) {
-	meter := e.worker.startMeter(ctx)
-	defer meter.stop()
-	s := &step{
-		worker: e.worker, meter: meter, programs: programsNamedBy(process.Meta), command: profiles.CommandOf(process.Meta.Args),
-		written: map[string]bool{},
-	}
-	s.running, s.cancel = context.WithCancelCause(ctx)
-	s.is32Bit.Store(builds.Has32BitImage(ctx))
-	root.Src, mounts = watchedSource{root.Src, s, true}, slices.Clone(mounts)
-	for i := range mounts {
-		if mounts[i].Src != nil {
-			mounts[i].Src = watchedSource{mounts[i].Src, s, false}
+// Watched returns a Start that fails the step as soon as a read from one of its layers fails. Otherwise the command
+// could ignore the error and exit with 0, and its result would be cached.
+func (w *Worker) Watched(of builds.Step, start compat.Start) compat.Start {
+	return func(ctx context.Context, c compat.Container) (resourcestypes.Recorder, error) {
+		s := &step{
+			worker: w, meter: w.startMeter(), written: map[string]bool{},
+			programs: programsNamedBy(c.Process.Meta), command: profiles.CommandOf(c.Process.Meta.Args),
 		}
-	}
-	recorder, err := e.Executor.Run(s.running, id, root, mounts, process, started)
-	onlyMountsFailed, failure := s.end()
-	if failure == nil {
-		for i := 0; i < len(s.runs) && err == nil; i++ {
-			s.runs[i].Succeeded()
+		defer s.meter.charge(ctx, of)
+		s.running, s.cancel = context.WithCancelCause(ctx)
+		s.is32Bit.Store(builds.Has32BitImage(ctx))
+		c.Mounts = slices.Clone(c.Mounts)
+		for i, m := range c.Mounts {
+			if m.Src != nil {
+				c.Mounts[i].Src = watchedSource{m.Src, s, i == 0}
+			}
+		}
+		recorder, err := start(s.running, c)
+		onlyMountsFailed, failure := s.end()
+		if failure != nil {
+			// Drop err: it is a cancellation, which would make the solver run the step again.
+			isUndone := onlyMountsFailed && !c.IsInteractive() && s.undoWrites() == nil
+			return recorder, StoppedError{failure, isUndone}
+		}
+		if err == nil {
+			for _, run := range s.runs {
+				run.Succeeded()
+			}
 		}
 		return recorder, err
 	}
-	// Drop err: it is a cancellation, which would make the solver run the step again.
-	// A container that a client talks to cannot be started twice.
-	isUndone := onlyMountsFailed && started == nil && process.Stdin == nil && s.undoWrites() == nil
-	return recorder, StoppedError{failure, isUndone}
 }
 
 // StoppedError is the error of a step that was stopped because a read failed.
@@ -97,12 +93,12 @@ type watch struct {
 	stop   func()
 }
 
-// watch monitors the lazy layers behind one of the container's mounts.
+// watch monitors the lazy layers behind one of the container's mounts. released may be nil.
 func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (released func(), err error) {
 	if len(mounts) == 1 {
 		if overlay, ok := s.worker.overlays.Load(mounts[0].Source); ok {
 			s.watchOverlay(overlay)
-			return func() {}, nil
+			return nil, nil
 		}
 	}
 	uses, err := s.worker.writable.behind(mounts)
@@ -122,7 +118,7 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (re
 		s.worker.localCopies.Step(s.running, u.Chain)
 	}
 	if len(uses) == 0 {
-		return func() {}, nil
+		return nil, nil
 	}
 	var startupFiles []string
 	if isRoot {
@@ -136,7 +132,7 @@ func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (re
 	s.runs = append(s.runs, run)
 	s.mu.Unlock()
 	if !isRoot || direct != nil || !run.HasProfile {
-		return func() {}, nil
+		return nil, nil
 	}
 	return s.worker.server.Warm(mounts[0].Source, uses[0].Dirs), nil
 }
@@ -198,11 +194,11 @@ func (w watchedSource) Mount(ctx context.Context, readonly bool) (executor.Mount
 	if err != nil {
 		return nil, err
 	}
-	return hookedMountable{mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) {
+	return compat.WithMountHook(mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) {
 		released, err := w.step.watch(ctx, mounts, w.isRoot)
 		if err != nil {
 			return nil, nil, err
 		}
 		return w.step.withOneDevice(mounts), released, nil
-	}}, nil
+	}), nil
 }

@@ -2,10 +2,8 @@ package lazyworker
 
 import (
 	"context"
-	"errors"
 
 	"github.com/containerd/containerd/v2/core/mount"
-	bksnapshot "github.com/moby/buildkit/snapshot"
 
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
@@ -30,28 +28,4 @@ func (w *Worker) mountLowers(mounts []mount.Mount) (_ *use, release func(), _ er
 		return nil, release, err
 	}
 	return &use{lowers, server}, release, nil
-}
-
-// hookedMountable passes the result of each Mount call through hook, and calls released when the mounts are released.
-type hookedMountable struct {
-	bksnapshot.Mountable
-	hook func([]mount.Mount) (_ []mount.Mount, released func(), _ error)
-}
-
-func (m hookedMountable) Mount() ([]mount.Mount, func() error, error) {
-	mounts, release, err := m.Mountable.Mount()
-	if err != nil {
-		return nil, nil, err
-	}
-	if release == nil {
-		release = func() error { return nil }
-	}
-	mounts, released, err := m.hook(mounts)
-	if err != nil {
-		return nil, nil, errors.Join(err, release())
-	}
-	return mounts, func() error {
-		released()
-		return release()
-	}, nil
 }

@@ -9,7 +9,6 @@ import (
 
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/client"
-	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
 
@@ -29,14 +28,6 @@ func (r records) handlerFor(blob digest.Digest) *cache.DescHandler {
 		return r.worker.blobs.Handler(described)
 	}
 	return nil
-}
-
-func (r records) New(ctx context.Context, parent cache.ImmutableRef, group session.Group, options ...cache.RefOption) (cache.MutableRef, error) {
-	made, err := r.Manager.New(ctx, parent, group, options...)
-	if err == nil {
-		r.worker.noteRunning(ctx, made, group)
-	}
-	return made, err
 }
 
 func (r records) Get(ctx context.Context, id string, progress progress.Controller, options ...cache.RefOption) (cache.ImmutableRef, error) {

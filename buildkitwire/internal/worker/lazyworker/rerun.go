@@ -3,10 +3,7 @@ package lazyworker
 // A cache mount is only a speed-up. If a read from a stored cache mount fails, the step runs again without it.
 
 import (
-	"errors"
 	"maps"
-	"os"
-	"path/filepath"
 	"slices"
 
 	"github.com/containerd/containerd/v2/core/mount"
@@ -14,6 +11,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
+	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
 // watchOverlay monitors the stored cache mount behind one of the container's mounts.
@@ -41,18 +39,9 @@ func (s *step) undoWrites() error {
 	dirs := slices.Collect(maps.Keys(s.written))
 	s.mu.Unlock()
 	for _, dir := range dirs {
-		if err := EmptyDirectory(dir); err != nil {
+		if err := disk.Empty(dir); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-// EmptyDirectory removes the contents of dir, but not dir itself.
-func EmptyDirectory(dir string) error {
-	entries, err := os.ReadDir(dir)
-	for _, entry := range entries {
-		err = errors.Join(err, os.RemoveAll(filepath.Join(dir, entry.Name())))
-	}
-	return err
 }

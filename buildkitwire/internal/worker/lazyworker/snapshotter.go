@@ -82,7 +82,7 @@ func (s workerSnapshotter) Mounts(ctx context.Context, key string) (bksnapshot.M
 		return nil, err
 	}
 	writer := stepOf(ctx)
-	return hookedMountable{mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) {
+	return compat.WithMountHook(mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) {
 		if writer != nil {
 			writer.noteWritable(key, mounts)
 			mounts = writer.withOneDevice(mounts)
@@ -91,8 +91,8 @@ func (s workerSnapshotter) Mounts(ctx context.Context, key string) (bksnapshot.M
 		if !compat.IsCacheMount(s.records, key) && ctx.Value(listingKey{}) == nil {
 			mounts = asVolatile(mounts)
 		}
-		return mounts, func() {}, nil
-	}}, nil
+		return mounts, nil, nil
+	}), nil
 }
 
 func (s workerSnapshotter) View(ctx context.Context, key, parent string, opts ...snapshots.Opt) (bksnapshot.Mountable, error) {
@@ -104,7 +104,7 @@ func (s workerSnapshotter) guard(mountable bksnapshot.Mountable, err error) (bks
 		return nil, err
 	}
 	// BuildKit keeps a Mountable for as long as its ref, which can outlive the FUSE server.
-	return hookedMountable{mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) {
+	return compat.WithMountHook(mountable, func(mounts []mount.Mount) ([]mount.Mount, func(), error) {
 		u, release, err := s.worker.mountLowers(mounts)
 		if u == nil {
 			return mounts, release, err
@@ -114,5 +114,5 @@ func (s workerSnapshotter) guard(mountable bksnapshot.Mountable, err error) (bks
 			remove()
 			release()
 		}, nil
-	}}, nil
+	}), nil
 }

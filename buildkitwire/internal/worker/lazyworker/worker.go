@@ -1,5 +1,5 @@
-// Package lazyworker is BuildKit's OCI worker with lazy layers. It wraps that worker's
-// snapshotter, executor and image source.
+// Package lazyworker is BuildKit's OCI worker with lazy layers. It supplies that worker's snapshotter and records, and
+// watches the steps that read lazy layers.
 package lazyworker
 
 import (
@@ -42,7 +42,7 @@ type Options struct {
 	Journal *journal.Journal
 	// ChunkCacheSize is zero for the default.
 	ChunkCacheSize int64
-	// Delay is how long idle work waits, and how long a first build may go unsynced.
+	// Delay is how long a first build may go unsynced. Unused layers stay mounted for a multiple of it.
 	Delay time.Duration
 	// CompleteAfter is how long a step runs before its layers are fully downloaded. A negative value means never.
 	CompleteAfter time.Duration
@@ -83,8 +83,7 @@ type Worker struct {
 	writable        *writableOverlays
 	localCopies     *localcopy.Scheduler
 	series          syncmap.Map[nextOffer, *series]
-	overlays        syncmap.Map[string, *Overlay]    // by Dir
-	running         syncmap.Map[string, runningStep] // by the record that it writes to
+	overlays        syncmap.Map[string, *Overlay] // by Dir
 	cacheMountBlobs func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
 	hasStarted      atomic.Bool
 	measured        struct {
@@ -140,7 +139,6 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	stock.ContentStore.Store = countingStore{stock.ContentStore.Store, w}
 	wrapped := stock
 	wrapped.Snapshotter = workerSnapshotter{stock.Snapshotter, w, stock.ContentStore, stock.MetadataStore}
-	wrapped.Executor = guardedExecutor{stock.Executor, w}
 	wrapped.Applier = options.WrapApplier(stock.Applier)
 	if w.Worker, err = base.NewWorker(ctx, wrapped); err != nil {
 		return err
@@ -151,8 +149,8 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 		return err
 	}
 	w.ImageSource.CacheAccessor = imageAccessor{w.ImageSource.CacheAccessor, w.locations, w.blobs}
-	w.localCopies = localcopy.Start(localcopy.Options{
-		Delay: w.delay, CompleteAfter: options.CompleteAfter, Blobs: w.blobs, Downloader: w.downloader, Table: w.table, Server: w.server, Snapshots: stock.Snapshotter, Backend: w.snapshotter,
+	w.localCopies = localcopy.New(localcopy.Options{
+		CompleteAfter: options.CompleteAfter, Blobs: w.blobs, Downloader: w.downloader, Table: w.table, Server: w.server, Snapshots: stock.Snapshotter, Backend: w.snapshotter,
 		Applier: stock.Applier, Leases: stock.LeaseManager, Records: stock.MetadataStore, Refs: w.CacheMgr, CollectGarbage: w.GarbageCollect,
 		Dir: w.root, GCPolicy: stock.GCPolicy, OtherBlobs: options.CacheMountBlobs, Sync: w.journal.Sync,
 	})
@@ -176,9 +174,8 @@ func (w *Worker) dropTorn(ctx context.Context, stock base.WorkerOpt, isLazyCache
 	return w.journal.Recover(func(snapshot string) bool { return isLazyCacheMount(stock.MetadataStore, snapshot) }, drop)
 }
 
-// WhenIdle registers background work to run after layers are extracted. Its context ends when a build or a prune
-// begins.
-func (w *Worker) WhenIdle(work func(context.Context)) { w.localCopies.AlsoWhenIdle(work) }
+// ExtractAll replaces each mounted layer with a directory. Nothing may be using the layers, until ctx ends.
+func (w *Worker) ExtractAll(ctx context.Context) { w.localCopies.ExtractAll(ctx) }
 
 // Dir holds all of the worker's state.
 func (w *Worker) Dir() string { return w.root }
@@ -192,12 +189,6 @@ func (w *Worker) Stop() error { return w.localCopies.Close() }
 // Unmount unmounts every layer, and ends the FUSE server.
 func (w *Worker) Unmount() error { return w.server.Close() }
 
-// BuildBegins pauses background work until ended is called.
-func (w *Worker) BuildBegins() (ended func()) {
-	_, ended = w.localCopies.Busy()
-	return ended
-}
-
 // CopyFromClient stores the deferred layers that a build got from its client, before the client disconnects.
 func (w *Worker) CopyFromClient(ctx context.Context, build *builds.Build) {
 	var chain layer.Chain
@@ -207,11 +198,4 @@ func (w *Worker) CopyFromClient(ctx context.Context, build *builds.Build) {
 		}
 	}
 	w.localCopies.StoreNow(ctx, chain)
-}
-
-// PruneBegins waits until background work has released its layers, because the prune would skip layers in use.
-func (w *Worker) PruneBegins() (ended func()) {
-	stopped, ended := w.localCopies.Busy()
-	<-stopped
-	return ended
 }

@@ -21,8 +21,9 @@ import (
 	"github.com/lazylayer/lazylayer/internal/snapshot"
 )
 
-// makeNative extracts every mounted layer, parents first.
-func (s *Scheduler) makeNative(ctx context.Context) {
+// ExtractAll extracts every mounted layer, parents first. A directory can replace a mount only while nothing uses the
+// mount, so ctx must end before a build or a prune begins.
+func (s *Scheduler) ExtractAll(ctx context.Context) {
 	var mounted []snapshots.Info
 	err := s.Snapshots.Walk(ctx, func(_ context.Context, info snapshots.Info) error {
 		if _, ok := snapshot.LayerOf(info); ok {

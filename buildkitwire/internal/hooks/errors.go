@@ -1,4 +1,4 @@
-package buildkitwire
+package hooks
 
 import (
 	"context"
@@ -15,14 +15,14 @@ import (
 
 // withLayerFailure adds to err which layer made the call fail, and whether a retry can succeed. build is nil outside a
 // Solve.
-func (e *extension) withLayerFailure(ctx context.Context, err error, since time.Time, build *builds.Build) error {
+func (h *Hooks) withLayerFailure(ctx context.Context, err error, since time.Time, build *builds.Build) error {
 	if err == nil {
 		return nil
 	}
 	if layer.ErrorIn(err) == nil {
-		err = e.withReadFailure(err, since, build)
+		err = h.withReadFailure(err, since, build)
 	}
-	if failure := layer.ErrorIn(err); failure != nil && failure.Fault == layer.Unavailable && e.builds.MayWorkNextTime(ctx, failure.Blob) {
+	if failure := layer.ErrorIn(err); failure != nil && failure.Fault == layer.Unavailable && h.Builds.MayWorkNextTime(ctx, failure.Blob) {
 		return layer.WithRetryText(err)
 	}
 	return err
@@ -30,14 +30,14 @@ func (e *extension) withLayerFailure(ctx context.Context, err error, since time.
 
 // withReadFailure adds the cause of a failed read to err. When BuildKit itself reads a layer, as in COPY or an export,
 // it gets only an errno.
-func (e *extension) withReadFailure(err error, since time.Time, build *builds.Build) error {
+func (h *Hooks) withReadFailure(err error, since time.Time, build *builds.Build) error {
 	isErrno := errors.Is(err, syscall.EIO) || errors.Is(err, syscall.ENOTCONN) || errors.Is(err, syscall.ECONNABORTED)
 	// An error that a frontend or the client has handed back has lost its errno.
 	_, wasHandedBack := status.FromError(err)
-	if e.lazy == nil || !isErrno && (!wasHandedBack || build == nil) {
+	if h.Lazy == nil || !isErrno && (!wasHandedBack || build == nil) {
 		return err
 	}
-	cause := e.lazy.ReadFailureSince(since)
+	cause := h.Lazy.ReadFailureSince(since)
 	if cause == nil || !isErrno && !concerns(cause, build) {
 		return err
 	}
