@@ -131,7 +131,8 @@ func (b *Buffered) receiveBlock() (block []byte, err error) {
 		return nil, err
 	}
 	b.blocks.Add(b.bodyNext, block)
-	if b.bodyNext += length; b.bodyNext == b.bodyEnd {
+	b.bodyNext += length
+	if b.bodyNext == b.bodyEnd {
 		b.endRange()
 	}
 	return block, nil

@@ -30,7 +30,7 @@ func (r *Reader) read(ctx context.Context, i int, dest []byte, offset int, ask d
 		if f == nil {
 			f = ask(false)
 		}
-		f.hurry()
+		f.makeUrgent()
 		var encoded []byte
 		if encoded, err = f.wait(ctx); err != nil {
 			return 0, err
@@ -41,7 +41,8 @@ func (r *Reader) read(ctx context.Context, i int, dest []byte, offset int, ask d
 			}
 		}
 		d := &decoded{reader: r, chunk: i}
-		if err = d.decode(encoded); err == nil {
+		err = d.decode(encoded)
+		if err == nil {
 			n := copy(dest, d.data[offset:])
 			d.served.Store(int64(n))
 			if n < chunk.Size {

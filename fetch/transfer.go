@@ -23,22 +23,22 @@ type flight struct {
 	priority *ranges.Priority // the request's priority; nil if the request is urgent
 
 	requested int64         // the request's size in bytes, if a background read of this chunk started it
-	landed    chan struct{} // nil until a reader waits for the chunk
+	finished  chan struct{} // nil until a reader waits for the chunk
 	encoded   []byte
 	err       error
 }
 
 func (f *flight) wait(ctx context.Context) ([]byte, error) {
 	select {
-	case <-f.landed:
+	case <-f.finished:
 		return f.encoded, f.err
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
 }
 
-// hurry raises the request's priority, so that the request does not queue behind speculative requests.
-func (f *flight) hurry() {
+// makeUrgent raises the request's priority, so that the request does not queue behind speculative requests.
+func (f *flight) makeUrgent() {
 	if f.priority != nil {
 		f.priority.Raise()
 	}
@@ -47,8 +47,8 @@ func (f *flight) hurry() {
 // watch returns a flight that the caller can wait on for chunk i, or nil if the chunk is not being downloaded.
 // The caller holds r.mu.
 func (r *Reader) watch(i int) *flight {
-	if f := r.flights[i]; f != nil && f.landed == nil {
-		r.flights[i] = &flight{priority: f.priority, landed: make(chan struct{})}
+	if f := r.flights[i]; f != nil && f.finished == nil {
+		r.flights[i] = &flight{priority: f.priority, finished: make(chan struct{})}
 	}
 	return r.flights[i]
 }
@@ -70,7 +70,7 @@ func (r *Reader) start(wanted []int, isDemand bool, ended func()) {
 		}
 		transfer := func() {
 			unread, err := r.stream(ranges.WithPriority(r.ctx, shared.priority), run)
-			r.land(unread, nil, err)
+			r.finish(unread, nil, err)
 			if left.Add(-1) == 0 && ended != nil {
 				ended()
 			}
@@ -166,7 +166,7 @@ func (r *Reader) receive(body io.Reader, position int64, batch []int) error {
 	}
 	_, _ = binary.Encode(record, binary.LittleEndian, header) // cannot fail: record has room for the header
 	r.cache.put(append(chunks, Chunk{BlobLength: int64(len(record)), SHA256: r.gapsKey(batch[0])}), *buffer)
-	r.land(batch, *buffer, nil)
+	r.finish(batch, *buffer, nil)
 	return nil
 }
 
@@ -175,22 +175,22 @@ func (r *Reader) nextBatch(run []int) []int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	n := 1
-	for n < len(run) && r.flights[run[n-1]].landed == nil && r.blobSpan(run[:n+1]) <= batchSize {
+	for n < len(run) && r.flights[run[n-1]].finished == nil && r.blobSpan(run[:n+1]) <= batchSize {
 		n++
 	}
 	return run[:n]
 }
 
-// land ends the flights of run. encoded is the concatenation of the chunks' bytes. Waiting readers get the
+// finish ends the flights of run. encoded is the concatenation of the chunks' bytes. Waiting readers get the
 // bytes directly, so that reads still work when the cache cannot be written.
-func (r *Reader) land(run []int, encoded []byte, err error) {
+func (r *Reader) finish(run []int, encoded []byte, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, i := range run {
 		length := min(int(r.layout.Chunk(i).BlobLength), len(encoded))
-		if f := r.flights[i]; f.landed != nil {
+		if f := r.flights[i]; f.finished != nil {
 			f.encoded, f.err = bytes.Clone(encoded[:length]), err
-			close(f.landed)
+			close(f.finished)
 		}
 		delete(r.flights, i)
 		r.chunks[i].hasArrived = err == nil

@@ -6,8 +6,9 @@ import (
 	"math"
 	"slices"
 
-	"github.com/lazylayer/lazylayer/index"
 	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/index"
 )
 
 const (
@@ -62,7 +63,8 @@ func parseACL(value string) (acl, error) {
 	var seen, last aclTag
 	for i, rule := range rules {
 		isKnown, isNamed := rule.Tag <= aclOthers && rule.Tag&(rule.Tag-1) == 0, rule.Tag&named != 0
-		if !isKnown || rule.Tag < last || rule.Tag == last && !isNamed || rule.Permissions > 0o7 || isNamed && rule.ID == math.MaxUint32 {
+		isInOrder := rule.Tag > last || rule.Tag == last && isNamed
+		if !isKnown || !isInOrder || rule.Permissions > 0o7 || isNamed && rule.ID == math.MaxUint32 {
 			return nil, errInvalidACL
 		}
 		if !isNamed {
@@ -77,7 +79,8 @@ func parseACL(value string) (acl, error) {
 }
 
 func (a acl) encode() string {
-	value, _ := binary.Append(binary.LittleEndian.AppendUint32(nil, aclVersion), binary.LittleEndian, a) // rules have a fixed size
+	version := binary.LittleEndian.AppendUint32(nil, aclVersion)
+	value, _ := binary.Append(version, binary.LittleEndian, a) // rules have a fixed size
 	return string(value)
 }
 

@@ -68,18 +68,21 @@ func (c *composition) add(entry index.Entry, stored Content) error {
 	case tar.TypeFifo:
 		n.mode |= unix.S_IFIFO
 	case tar.TypeLink:
-		if n = c.nodes[entry.LinkName]; n == nil || n.dir != nil {
+		n = c.nodes[entry.LinkName]
+		if n == nil || n.dir != nil {
 			return errors.New("it links to no file")
 		}
 	case tar.TypeReg:
-		if n.mode, n.content = n.mode|unix.S_IFREG, emptyFile; entry.Size == 0 {
+		n.mode, n.content = n.mode|unix.S_IFREG, emptyFile
+		if entry.Size == 0 {
 			break
 		}
-		l := stored.Layer
-		if stored.Entry >= len(l.entries) || l.entries[stored.Entry].Type != tar.TypeReg || l.entries[stored.Entry].Size != entry.Size {
+		l, i := stored.Layer, stored.Entry
+		if i >= len(l.entries) || l.entries[i].Type != tar.TypeReg || l.entries[i].Size != entry.Size {
 			return fmt.Errorf("it is %w: layer %s lacks it, or has it in another size", index.ErrCorrupt, l.name)
 		}
-		if n.content = (content{l, &l.entries[stored.Entry]}); !slices.Contains(c.tree.layers, l) {
+		n.content = content{l, &l.entries[i]}
+		if !slices.Contains(c.tree.layers, l) {
 			c.tree.layers = append(c.tree.layers, l)
 		}
 	default:

@@ -36,23 +36,28 @@ func ExpectedFiles(trees []*Tree) (files []Expected) {
 			continue
 		}
 		for _, source := range tree.layers {
-			own := tree.expected(i, source)
-			slices.SortFunc(own, func(a, b Expected) int { return cmp.Or(cmp.Compare(a.chunk, b.chunk), cmp.Compare(a.Path, b.Path)) })
-			for i, untilWitness := 0, 0; i < len(own); i++ {
-				if i > 0 && own[i].chunk != own[i-1].chunk {
-					if untilWitness--; untilWitness < 0 {
-						untilWitness = rand.N(2*witnessEvery - 1)
-					}
-				}
-				if untilWitness == 0 {
-					own[i].Size = 0
-				}
-			}
-			files = append(files, own...)
+			files = append(files, withWitnesses(tree.expected(i, source))...)
 		}
 	}
 	slices.SortStableFunc(files, func(a, b Expected) int { return cmp.Compare(a.wave, b.wave) })
 	return files
+}
+
+// withWitnesses sorts one layer's pieces, and empties those in about every sixteenth chunk.
+func withWitnesses(pieces []Expected) []Expected {
+	slices.SortFunc(pieces, func(a, b Expected) int { return cmp.Or(cmp.Compare(a.chunk, b.chunk), cmp.Compare(a.Path, b.Path)) })
+	for i, untilWitness := 0, 0; i < len(pieces); i++ {
+		if i > 0 && pieces[i].chunk != pieces[i-1].chunk {
+			untilWitness--
+		}
+		if untilWitness < 0 {
+			untilWitness = rand.N(2*witnessEvery - 1)
+		}
+		if untilWitness == 0 {
+			pieces[i].Size = 0
+		}
+	}
+	return pieces
 }
 
 func (t *Tree) expected(layer int, source *Layer) (files []Expected) {
@@ -76,7 +81,8 @@ func (t *Tree) expected(layer int, source *Layer) (files []Expected) {
 			case n.is(unix.S_IFREG) && n.content.layer == source:
 				for i := entry.FirstChunk; i < entry.EndChunk; i++ {
 					if waveOf[i] != 0 {
-						files = append(files, Expected{layer, path + name, chunks[i].FileOffset, min(int64(chunks[i].Size), entry.Size), i, waveOf[i]})
+						size := min(int64(chunks[i].Size), entry.Size)
+						files = append(files, Expected{layer, path + name, chunks[i].FileOffset, size, i, waveOf[i]})
 					}
 				}
 			}

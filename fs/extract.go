@@ -52,7 +52,8 @@ func extract(tree *Tree, layer *Layer, host host, lenient bool) error {
 		tree: tree, layer: layer, host: host, lenient: lenient,
 		// As root, containerd bypasses overlayfs and writes directly into the upper directory.
 		upperOnly: tree.parent != nil && !host.rootless,
-		emptied:   map[*node]bool{}, globalHeaders: map[place]bool{}, allowedLabels: map[index.Xattr]bool{}, opened: map[string]*node{},
+		emptied:   map[*node]bool{}, globalHeaders: map[place]bool{},
+		allowedLabels: map[index.Xattr]bool{}, opened: map[string]*node{},
 	}
 	refusal := func(entry *index.Entry, err error) error {
 		return fmt.Errorf("layer %s: %w: %.200q: %w", layer.name, index.ErrUnsupported, entry.Name, err)
@@ -122,10 +123,12 @@ func (x *extraction) locate(entryName string) (parent *node, name string, throug
 		}
 		parentPath, name = path.Split(path.Clean(entryName))
 	}
-	if parent = x.opened[parentPath]; parent == nil {
+	parent = x.opened[parentPath]
+	if parent == nil {
 		cleanParent, _ := path.Split(path.Clean(entryName))
 		var names []string
-		if names, throughLink, err = x.resolveDirectory(cleanParent); err == nil {
+		names, throughLink, err = x.resolveDirectory(cleanParent)
+		if err == nil {
 			parent, err = x.openDirectory(names)
 		}
 		if err != nil {

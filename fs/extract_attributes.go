@@ -6,8 +6,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/lazylayer/lazylayer/index"
 	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/util/overlayfs"
 )
 
 const capabilityXattr = "security.capability"
@@ -75,7 +77,8 @@ func (x *extraction) applyOverlayXattr(n *node, xattr index.Xattr) error {
 		// Since Linux 6.7, overlayfs stores the attribute under an escaped name. Older kernels ignore the
 		// attribute, but they also hide an escaped name, so escaping is right for both.
 		prefix := x.host.overlayPrefix()
-		if xattr.Name = prefix + overlayEscape + xattr.Name[len(prefix):]; len(xattr.Name) > unix.NAME_MAX {
+		xattr.Name = prefix + overlayfs.Escape + xattr.Name[len(prefix):]
+		if len(xattr.Name) > unix.NAME_MAX {
 			return nil
 		}
 	}

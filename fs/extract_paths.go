@@ -50,8 +50,10 @@ func (x *extraction) openDirectory(names []string) (*node, error) {
 			if err := checkName(name); err != nil {
 				return nil, err
 			}
-			if x.implied++; x.implied > maxImpliedDirectories {
-				return nil, fmt.Errorf("the directories that the tar implies but does not list exceed the limit of %d", maxImpliedDirectories)
+			x.implied++
+			if x.implied > maxImpliedDirectories {
+				return nil, fmt.Errorf("the directories that the tar implies but does not list exceed the limit of %d",
+					maxImpliedDirectories)
 			}
 			dir = x.makeDirectory(dir, name)
 			dir.chmod(dir.mode)

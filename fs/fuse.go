@@ -129,7 +129,8 @@ func (p *protocol) list(in *fuse.ReadIn, add func(fuse.DirEntry, *node) bool) {
 			name = names[position-2]
 			n = dir.dir.served(name)
 		case position == 1:
-			if name = ".."; dir.dir.parent != nil {
+			name = ".."
+			if dir.dir.parent != nil {
 				n = dir.dir.parent
 			}
 		}

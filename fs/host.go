@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/util/overlayfs"
 )
 
 // host holds the properties of this process that affect the result of an extraction.
@@ -25,10 +26,12 @@ type host struct {
 
 var currentHost = sync.OnceValues(func() (h host, err error) {
 	h.checkLabel = tryLabel
-	if h.rootless = userns.RunningInUserNS(); !h.rootless {
+	h.rootless = userns.RunningInUserNS()
+	if !h.rootless {
 		return h, nil
 	}
-	if h.uids, err = user.CurrentProcessUIDMap(); err == nil {
+	h.uids, err = user.CurrentProcessUIDMap()
+	if err == nil {
 		h.gids, err = user.CurrentProcessGIDMap()
 	}
 	if err != nil {
@@ -66,23 +69,14 @@ func (h host) canOwn(uid, gid uint32) bool {
 	return !h.rootless || mapped(h.uids, int64(uid)) && mapped(h.gids, int64(gid))
 }
 
-// overlayPrefix returns the prefix of overlayfs's own extended attributes.
-func (h host) overlayPrefix() string {
-	if h.rootless {
-		return "user.overlay."
-	}
-	return "trusted.overlay."
-}
-
-// overlayEscape follows overlayPrefix in an escaped attribute, which overlayfs passes on without acting on it.
-const overlayEscape = "overlay."
+func (h host) overlayPrefix() string { return overlayfs.Prefix(h.rootless) }
 
 func (h host) opaqueXattr() string { return h.overlayPrefix() + "opaque" }
 
 // isOverlays reports whether an attribute belongs to overlayfs, which hides it and leaves it out of a copy-up.
 func (h host) isOverlays(xattr index.Xattr) bool {
 	kind, ok := strings.CutPrefix(xattr.Name, h.overlayPrefix())
-	return ok && !strings.HasPrefix(kind, overlayEscape)
+	return ok && !strings.HasPrefix(kind, overlayfs.Escape)
 }
 
 // changesLookups reports whether an attribute makes overlayfs find files in a way that a Tree does not

@@ -67,7 +67,8 @@ func mountDirectly(dir string, options MountOptions) (device int, err error) {
 	if !options.HonorPrivileges {
 		flags |= unix.MS_NOSUID | unix.MS_NODEV
 	}
-	settings := fmt.Sprintf("fd=%d,rootmode=%o,user_id=0,group_id=%d,max_read=%d,allow_other,default_permissions", device, unix.S_IFDIR, os.Getegid(), maxTransfer)
+	settings := fmt.Sprintf("fd=%d,rootmode=%o,user_id=0,group_id=%d,max_read=%d,allow_other,default_permissions",
+		device, unix.S_IFDIR, os.Getegid(), maxTransfer)
 	if err := unix.Mount("lazylayer", dir, "fuse.lazylayer", flags, settings); err != nil {
 		return 0, errors.Join(err, unix.Close(device))
 	}
@@ -83,7 +84,8 @@ func mountWithHelper(dir string, _ MountOptions) (device int, err error) {
 	defer unix.Close(sockets[0])
 	helpers := os.NewFile(uintptr(sockets[1]), "socket")
 	defer helpers.Close()
-	helper := exec.Command("fusermount3", "-o", fmt.Sprintf("ro,fsname=lazylayer,subtype=lazylayer,max_read=%d", maxTransfer), "--", dir)
+	settings := fmt.Sprintf("ro,fsname=lazylayer,subtype=lazylayer,max_read=%d", maxTransfer)
+	helper := exec.Command("fusermount3", "-o", settings, "--", dir)
 	helper.Env, helper.ExtraFiles = []string{"_FUSE_COMMFD=3"}, []*os.File{helpers}
 	if output, err := helper.CombinedOutput(); err != nil {
 		return 0, fmt.Errorf("%w: %s", err, bytes.TrimSpace(output))

@@ -116,7 +116,8 @@ func mergedNames(dir *node) []string {
 // names returns the sorted names that the kernel sees in a directory. The tree must be finished.
 func (d *directory) names() []string {
 	d.sortOnce.Do(func() {
-		d.sortedNames = slices.DeleteFunc(slices.Sorted(maps.Keys(d.children)), func(name string) bool { return d.served(name) == nil })
+		isHidden := func(name string) bool { return d.served(name) == nil }
+		d.sortedNames = slices.DeleteFunc(slices.Sorted(maps.Keys(d.children)), isHidden)
 	})
 	return d.sortedNames
 }

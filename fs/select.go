@@ -34,14 +34,17 @@ func (t *Tree) Select(name string, followLastLink bool) (files []Selected, err e
 	const maxLinks = 255
 	positions := t.layerPositions()
 	add := func(name string, n *node) {
-		isPlain := n.id != 0 && n != t.root && len(n.xattrs) == 0 && (n.is(unix.S_IFREG) || n.is(unix.S_IFDIR) || n.is(unix.S_IFLNK))
-		isLinked := n.dir == nil && n.links > 1
-		files = append(files, Selected{n.describe(name), isPlain, isLinked, time.Unix(0, n.accessTime), positions[n.content.layer], n.content})
+		hasPlainType := n.is(unix.S_IFREG) || n.is(unix.S_IFDIR) || n.is(unix.S_IFLNK)
+		files = append(files, Selected{
+			File: n.describe(name), AccessTime: time.Unix(0, n.accessTime), Layer: positions[n.content.layer], content: n.content,
+			IsPlain: n.id != 0 && n != t.root && len(n.xattrs) == 0 && hasPlainType, IsLinked: n.dir == nil && n.links > 1,
+		})
 	}
 	at, trail := "/", []*node{t.root}
 	for rest := strings.Split(path.Clean("/"+name), "/"); len(rest) > 0; {
 		part, dir := rest[0], trail[len(trail)-1]
-		switch rest = rest[1:]; {
+		rest = rest[1:]
+		switch {
 		case dir.dir == nil || len(files) > maxLinks:
 			return files, t.diskError()
 		case part == "..":
@@ -52,7 +55,8 @@ func (t *Tree) Select(name string, followLastLink bool) (files []Selected, err e
 		case lookup(dir, part).is(unix.S_IFLNK) && (len(rest) > 0 || followLastLink):
 			link := lookup(dir, part)
 			add(path.Join(at, part), link)
-			if rest = append(strings.Split(link.target, "/"), rest...); path.IsAbs(link.target) {
+			rest = append(strings.Split(link.target, "/"), rest...)
+			if path.IsAbs(link.target) {
 				at, trail = "/", trail[:1]
 			}
 		default:
@@ -98,7 +102,8 @@ func FetchAll(files []Selected) {
 			continue
 		}
 		if places[source] == 0 {
-			plans = append(plans, fetch.Plan{Reader: source.Chunks().Reader, Waves: make([]byte, len(source.Chunks().Index.Chunks))})
+			chunks := source.Chunks()
+			plans = append(plans, fetch.Plan{Reader: chunks.Reader, Waves: make([]byte, len(chunks.Index.Chunks))})
 			places[source] = len(plans)
 		}
 		for i := entry.FirstChunk; i < entry.EndChunk; i++ {

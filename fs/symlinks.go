@@ -106,7 +106,8 @@ func (r *resolver) lstat(name string) (*node, error) {
 	for links := 0; len(pending) > 0; {
 		part := pending[0]
 		pending = pending[1:]
-		if *r.lookups++; *r.lookups > maxLinkLookups {
+		*r.lookups++
+		if *r.lookups > maxLinkLookups {
 			return nil, errTooManyLookups
 		}
 		if err := checkName(part); err != nil {

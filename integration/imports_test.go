@@ -18,7 +18,7 @@ const module = "github.com/lazylayer/lazylayer/"
 // tiers lists every package, lowest first. A package may import only those in tiers before its own.
 // docs/architecture.md has the same order.
 var tiers = [][]string{
-	{"index", "internal/ranges", "internal/util/disk", "internal/util/growing", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/compat", "internal/contentsource", "internal/steplist", "internal/inputs"},
+	{"index", "internal/ranges", "internal/util/disk", "internal/util/growing", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/util/varints", "internal/util/overlayfs", "internal/compat", "internal/contentsource", "internal/steplist", "internal/inputs"},
 	{"fetch"},
 	{"fs", "internal/layer", "internal/profiles", "internal/connect", "internal/oci/manifests"},
 	{"internal/storedmount"},
@@ -44,7 +44,7 @@ var tiers = [][]string{
 
 // onlyImports restricts some packages further, to an explicit list of imports.
 var onlyImports = map[string][]string{
-	"fs":                              {"index", "fetch"},
+	"fs":                              {"index", "fetch", "internal/util/overlayfs"},
 	"fetch":                           {"internal/ranges"},
 	"internal/layer":                  {"index", "fetch", "internal/ranges"},
 	"buildkitwire/internal/buildkitd": {"internal/compat", "internal/util/pemfiles"},

@@ -50,9 +50,9 @@ func (d Downloader) Put(ctx context.Context, blob digest.Digest, size int64, mad
 func (d Downloader) storeFrom(ctx context.Context, desc ocispec.Descriptor, source fetch.Source, dest io.Writer) error {
 	r, blob, size := d.reader, desc.Digest, desc.Size
 	known := r.entry(blob)
-	ref := d.ingestRef(blob)
+	ref, wanted := d.ingestRef(blob), ocispec.Descriptor{Digest: blob, Size: size}
 	// OpenWriter waits for any other writer of the blob, so the two share one download.
-	writer, err := content.OpenWriter(ctx, r.store, content.WithRef(ref), content.WithDescriptor(ocispec.Descriptor{Digest: blob, Size: size}))
+	writer, err := content.OpenWriter(ctx, r.store, content.WithRef(ref), content.WithDescriptor(wanted))
 	switch {
 	case errdefs.IsAlreadyExists(err) && dest == io.Discard:
 		return nil

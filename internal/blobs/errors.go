@@ -14,7 +14,8 @@ import (
 // markError wraps err as a [layer.Error] of the blob's source. It leaves unchanged io.EOF, an error after the
 // caller has cancelled, and an error that already holds a layer.Error.
 func markError(ctx context.Context, blob digest.Digest, err error) error {
-	if err == nil || err == io.EOF || ctx.Err() != nil || layer.ErrorIn(err) != nil { //nolint:errorlint // only the bare one is a clean end
+	isCleanEnd := err == io.EOF //nolint:errorlint // only the bare one is
+	if err == nil || isCleanEnd || ctx.Err() != nil || layer.ErrorIn(err) != nil {
 		return err
 	}
 	return layer.SourceError(blob, err)

@@ -53,14 +53,15 @@ func (r *Reader) heldPieces(ctx context.Context, desc ocispec.Descriptor) (piece
 	if e := r.entry(desc.Digest); r.chunks != nil && e.HasIndex() {
 		l := e.Lazy()
 		for _, part := range r.chunks.HeldParts(ctx, l) {
-			pieces = append(pieces, piece{Part: part, held: func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+			read := func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 				body, err := r.chunks.ReadHeld(ctx, l, part)
 				if err != nil {
 					return nil, err
 				}
 				_, _ = io.CopyN(io.Discard, body, offset-part.Offset) // after an error, the next read fails too
 				return readCloser{io.LimitReader(body, length), body.Close}, nil
-			}})
+			}
+			pieces = append(pieces, piece{Part: part, held: read})
 		}
 	}
 	if tail, ok := r.tails.pieceOf(desc); ok {
@@ -74,8 +75,10 @@ func (r *Reader) heldPieces(ctx context.Context, desc ocispec.Descriptor) (piece
 func cover(wanted layer.Part, held []piece) (pieces []piece) {
 	position := wanted.Offset
 	add := func(end int64, source sourceFunc) {
-		if end = min(end, wanted.End()); end > position {
-			pieces, position = append(pieces, piece{Part: layer.Part{Offset: position, Length: end - position}, held: source}), end
+		end = min(end, wanted.End())
+		if end > position {
+			pieces = append(pieces, piece{Part: layer.Part{Offset: position, Length: end - position}, held: source})
+			position = end
 		}
 	}
 	for _, p := range held {

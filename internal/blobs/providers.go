@@ -56,7 +56,8 @@ func (d Downloader) ForExport(chain *solver.Remote) *solver.Remote { return d.re
 
 func (r *Reader) wrap(chain *solver.Remote, stores bool) *solver.Remote {
 	stock := contentutil.NewMultiProvider(chain.Provider)
-	return &solver.Remote{Descriptors: slices.Clone(chain.Descriptors), Provider: lazyRemote{stock, lazyProvider{r, stock, stores}}}
+	wrapped := lazyRemote{stock, lazyProvider{r, stock, stores}}
+	return &solver.Remote{Descriptors: slices.Clone(chain.Descriptors), Provider: wrapped}
 }
 
 type lazyProvider struct {

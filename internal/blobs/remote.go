@@ -149,7 +149,8 @@ func (s remote) routesAt(ctx context.Context, location locations.Location) []ran
 	}
 	r := s.reader
 	routes := r.client.RegistryRoutes(ranges.Registry{
-		Hosts: r.options.HostsOf(ctx, location), Repository: location.Repository.Name, Blob: s.desc.Digest, MediaType: s.desc.MediaType,
+		Hosts: r.options.HostsOf(ctx, location), Repository: location.Repository.Name,
+		Blob: s.desc.Digest, MediaType: s.desc.MediaType,
 	})
 	routes[len(routes)-1].Served = func() { r.served.Add(servedBlob{s.desc.Digest, location.Repository.Key()}, time.Now()) }
 	return routes

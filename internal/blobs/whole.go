@@ -41,10 +41,11 @@ func (r *Reader) downloadWhole(ctx context.Context, from remote, why error) erro
 		if r.isOnThisMachine(ctx, blob) {
 			return none, nil
 		}
+		source, size := r.plain(from), from.desc.Size
 		if r.store != nil {
-			err = Downloader{r}.storeFrom(ctx, from.desc, r.plain(from), io.Discard)
+			err = Downloader{r}.storeFrom(ctx, from.desc, source, io.Discard)
 		} else {
-			err = r.files.fill(from.desc, func(file io.Writer) error { return copyRange(ctx, file, r.plain(from), 0, from.desc.Size) })
+			err = r.files.fill(from.desc, func(file io.Writer) error { return copyRange(ctx, file, source, 0, size) })
 		}
 		if err == nil {
 			r.options.Costs.DownloadedWhole(blob, why)

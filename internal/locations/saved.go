@@ -113,7 +113,8 @@ func (e Entry) toSaved() savedEntry {
 	saved := savedEntry{Layer: e.Descriptor(), Deferred: e.IsDeferred, Original: e.Original}
 	for _, l := range e.Locations {
 		if l.Store == nil {
-			saved.Locations = append(saved.Locations, savedLocation{Repository: l.Repository.Name.String(), Insecure: l.Repository.Insecure})
+			repository := savedLocation{Repository: l.Repository.Name.String(), Insecure: l.Repository.Insecure}
+			saved.Locations = append(saved.Locations, repository)
 		} else if !l.holdsSecret() {
 			saved.Locations = append(saved.Locations, savedLocation{Store: l.Store.SavedAttributes})
 		}

@@ -106,10 +106,10 @@ func (t *Table) SetSizeAndType(desc ocispec.Descriptor) {
 	})
 }
 
-// ChangeProfile replaces a layer's access profile with the result of change.
-func (t *Table) ChangeProfile(blob digest.Digest, change func(known string) string) {
+// Learn adds one run of a step to a layer's access profile, as [profiles.Learn] does.
+func (t *Table) Learn(blob digest.Digest, command profiles.Command, seen []byte) {
 	if _, ok := t.Describe(blob); ok {
-		t.update(blob, func(e *Entry) { e.Profile = change(e.Profile) })
+		t.update(blob, func(e *Entry) { e.Profile = profiles.Learn(e.Profile, command, seen, time.Now()) })
 	}
 }
 

@@ -6,7 +6,6 @@ import (
 	"context"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/sirupsen/logrus"
 
@@ -62,7 +61,7 @@ func (r Run) Succeeded() {
 			logrus.Warnf("a step's reads are left out of the access profiles: %v", err)
 		}
 		for blob, chunks := range seen {
-			p.Locations.ChangeProfile(blob, func(known string) string { return profiles.Learn(known, r.command, chunks, time.Now()) })
+			p.Locations.Learn(blob, r.command, chunks)
 		}
 	}()
 }

@@ -24,7 +24,8 @@ func CommandOf(arguments []string) Command {
 		arguments = arguments[len(arguments)-1:]
 	}
 	command := Command{}
-	for word := range strings.FieldsFuncSeq(strings.Join(arguments, " "), func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(";&|()<>`'\"=\\", r) }) {
+	isSeparator := func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(";&|()<>`'\"=\\", r) }
+	for word := range strings.FieldsFuncSeq(strings.Join(arguments, " "), isSeparator) {
 		if strings.IndexFunc(word, unicode.IsDigit) == strings.LastIndexFunc(word, unicode.IsDigit) {
 			hash := fnv.New32a()
 			hash.Write([]byte(word))

@@ -69,7 +69,8 @@ func deflate(data []byte) string {
 }
 
 func inflate(text string, limit int64) ([]byte, error) {
-	data, err := io.ReadAll(io.LimitReader(flate.NewReader(base64.NewDecoder(base64.RawStdEncoding, strings.NewReader(text))), limit+1))
+	compressed := base64.NewDecoder(base64.RawStdEncoding, strings.NewReader(text))
+	data, err := io.ReadAll(io.LimitReader(flate.NewReader(compressed), limit+1))
 	if err == nil && int64(len(data)) > limit {
 		err = fmt.Errorf("it inflates past its limit of %d bytes", limit)
 	}

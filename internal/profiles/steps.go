@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/util/varints"
 )
 
 const (
@@ -57,28 +58,21 @@ func parse(profile string) (rows, error) {
 	if err != nil {
 		return nil, err
 	}
-	const fixedSize = 8 + 1
-	count, n := binary.Uvarint(rest)
-	if n <= 0 || count > maxInflated {
-		return nil, errCutShort
-	}
 	var all rows
-	for rest = rest[n:]; len(rest) > 0 && len(all) < maxRows; {
-		if len(rest) < fixedSize || len(rest) < fixedSize+2*int(rest[8])+int(count) {
-			return nil, errCutShort
+	text := varints.Reader{Rest: rest}
+	count := text.Unsigned(maxInflated, "the number of chunks")
+	for len(text.Rest) > 0 && len(all) < maxRows {
+		head := text.Bytes(8 + 1)
+		if text.Err != nil {
+			break
 		}
-		r := row{lastRun: int64(binary.LittleEndian.Uint64(rest)), command: make(Command, rest[8])}
-		rest = rest[fixedSize:]
-		for i := range r.command {
-			r.command[i], rest = binary.LittleEndian.Uint16(rest), rest[2:]
-		}
-		r.chunks, rest = rest[:count], rest[count:]
+		r := row{lastRun: int64(binary.LittleEndian.Uint64(head)), command: make(Command, head[8])}
+		_, _ = binary.Decode(text.Bytes(2*uint64(len(r.command))), binary.LittleEndian, []uint16(r.command)) // see text.Err
+		r.chunks = text.Bytes(count)
 		all = append(all, r)
 	}
-	return all, nil
+	return all, text.Err
 }
-
-var errCutShort = errors.New("it is cut short")
 
 // parseOrNone treats a damaged profile as empty. Only the replay of a profile reports the damage.
 func parseOrNone(profile string) rows {
@@ -97,9 +91,7 @@ func (all rows) String() string {
 	text := binary.AppendUvarint(nil, uint64(len(all[0].chunks)))
 	for _, r := range all {
 		longer := append(binary.LittleEndian.AppendUint64(text, uint64(r.lastRun)), byte(len(r.command)))
-		for _, word := range r.command {
-			longer = binary.LittleEndian.AppendUint16(longer, word)
-		}
+		longer, _ = binary.Append(longer, binary.LittleEndian, []uint16(r.command)) // words have a fixed size
 		longer = append(longer, r.chunks...)
 		if len(longer) <= maxInflated {
 			text = longer
@@ -219,8 +211,8 @@ func Learn(profile string, command Command, seen []byte, now time.Time) string {
 		}
 	}
 	all.capDates(now)
-	all = slices.Insert(slices.DeleteFunc(all, func(r row) bool { return r.command == nil || slices.Equal(r.command, command) }), 0, learnt)
-	return all.trimmed().withoutEmpty().String()
+	others := slices.DeleteFunc(all, func(r row) bool { return r.command == nil || slices.Equal(r.command, command) })
+	return slices.Insert(others, 0, learnt).trimmed().withoutEmpty().String()
 }
 
 // withoutEmpty removes empty rows. It keeps an empty row if its step would otherwise match the row of a similar step.
@@ -242,7 +234,8 @@ func Merge(known, imported string) string {
 // the text is at most maxSize bytes.
 func ForExport(profile string, maxSize int, now time.Time) string {
 	all := parseOrNone(profile)
-	alive := slices.DeleteFunc(slices.Clone(all), func(r row) bool { return r.command != nil && now.Sub(time.Unix(r.lastRun, 0)) > lifetime })
+	hasExpired := func(r row) bool { return r.command != nil && now.Sub(time.Unix(r.lastRun, 0)) > lifetime }
+	alive := slices.DeleteFunc(slices.Clone(all), hasExpired)
 	if alive.capDates(now) || len(alive) != len(all) || len(all) == 0 {
 		profile = alive.String()
 	}

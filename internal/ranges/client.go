@@ -24,10 +24,10 @@ const (
 	DefaultPatience = 2 * time.Minute
 
 	defaultStall = 10 * time.Second
-	// silenceMemory is how long a host is tried last after it has failed to answer.
-	silenceMemory = 5 * time.Minute
-	maxBlobs      = 4096
-	maxHosts      = 256
+	// stallMemory is how long a host is tried last after it has failed to answer.
+	stallMemory = 5 * time.Minute
+	maxBlobs    = 4096
+	maxHosts    = 256
 )
 
 // Brief returns a shorter patience, for a caller that has an alternative to waiting out an outage.
@@ -84,7 +84,7 @@ type Route struct {
 type Request struct {
 	Offset, Length int64
 	isWhole        bool
-	mayGiveUp      bool
+	mayAskForWhole bool
 }
 
 // Blob is a source of one blob's ranges.
@@ -142,7 +142,7 @@ func (c *Client) stateOf(blob digest.Digest, route string) *routeState {
 	return states[route]
 }
 
-func (c *Client) noteSilence(host string) {
+func (c *Client) noteStall(host string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.silent.Add(host, time.Now())
@@ -153,7 +153,7 @@ func (c *Client) lastFailure(blob digest.Digest, route Route) time.Time {
 	failed := c.stateOf(blob, route.ID).lastFailure()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if silent, _ := c.silent.Peek(route.Host); time.Since(silent) < silenceMemory && silent.After(failed) {
+	if silent, _ := c.silent.Peek(route.Host); time.Since(silent) < stallMemory && silent.After(failed) {
 		return silent
 	}
 	return failed

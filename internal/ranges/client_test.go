@@ -78,8 +78,8 @@ func TestAThrottledBlobIsAskedForOnlyWhole(t *testing.T) {
 
 func TestATargetThatFailsInAnyWayIsDropped(t *testing.T) {
 	for name, fault := range map[string]http.HandlerFunc{
-		"503":     func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) },
-		"silence": func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() },
+		"503":        func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) },
+		"stallError": func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() },
 	} {
 		t.Run(name, func(t *testing.T) {
 			first, _ := server(t, func(n int32, w http.ResponseWriter, r *http.Request) {
@@ -101,9 +101,9 @@ func TestATargetThatFailsInAnyWayIsDropped(t *testing.T) {
 
 func TestAMirrorThatHasFailedIsAskedOnlyWhenTheRegistryFailsToo(t *testing.T) {
 	for name, fault := range map[string]http.HandlerFunc{
-		"404":     http.NotFound,
-		"503":     func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) },
-		"silence": func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() },
+		"404":        http.NotFound,
+		"503":        func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) },
+		"stallError": func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() },
 	} {
 		t.Run(name, func(t *testing.T) {
 			var isSwapped atomic.Bool

@@ -26,14 +26,14 @@ type refusal struct{ error }
 
 func (e refusal) Unwrap() error { return e.error }
 
-// maxDoubts is how many doubtful errors in a row count as a refusal.
-const maxDoubts = 3
+// maxBadAnswers is how many bad answers in a row count as a refusal.
+const maxBadAnswers = 3
 
-// doubtful marks a wrong response that a retry may fix. For example, a signed URL has expired, or one server
+// badAnswer marks a wrong response that a retry may fix. For example, a signed URL has expired, or one server
 // among several mishandles ranges.
-type doubtful struct{ error }
+type badAnswer struct{ error }
 
-func (e doubtful) Unwrap() error { return e.error }
+func (e badAnswer) Unwrap() error { return e.error }
 
 // delayed is an error with a Retry-After delay.
 type delayed struct {
@@ -52,10 +52,10 @@ func DelayOf(err error) time.Duration {
 	return found.delay
 }
 
-// silence is the error of a request that received no byte for the given duration.
-type silence time.Duration
+// stallError is the error of a request that received no byte for the given duration.
+type stallError time.Duration
 
-func (s silence) Error() string { return fmt.Sprintf("no data for %s", time.Duration(s)) }
+func (s stallError) Error() string { return fmt.Sprintf("no data for %s", time.Duration(s)) }
 
 // Status is the error for an HTTP response that carries no blob data.
 type Status int
@@ -86,7 +86,7 @@ func isFinal(err error) bool {
 		return true
 	}
 	code := StatusOf(err)
-	return code >= http.StatusMultipleChoices && !IsTemporaryStatus(code) && !errors.As(err, new(doubtful))
+	return code >= http.StatusMultipleChoices && !IsTemporaryStatus(code) && !errors.As(err, new(badAnswer))
 }
 
 // Failure is the error of a failed read. It holds the last error of each route.
@@ -117,7 +117,7 @@ type Wait struct{ Host, Cause string }
 
 func waitFor(host string, err error) Wait {
 	switch code := StatusOf(err); {
-	case err == nil || errors.As(err, new(silence)):
+	case err == nil || errors.As(err, new(stallError)):
 		return Wait{host, "it has not answered"}
 	case code >= http.StatusMultipleChoices:
 		return Wait{host, Status(code).Error()}

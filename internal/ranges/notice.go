@@ -28,7 +28,8 @@ func (n *notice) set(ctx context.Context, report func(context.Context, Wait) fun
 		n.over()
 		n.over = report(ctx, wait)
 	}
-	if n.wait = wait; n.timer == nil {
+	n.wait = wait
+	if n.timer == nil {
 		n.timer = time.AfterFunc(noticeAfter, func() {
 			n.mu.Lock()
 			defer n.mu.Unlock()
@@ -42,7 +43,8 @@ func (n *notice) set(ctx context.Context, report func(context.Context, Wait) fun
 func (n *notice) stop() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.isStopped = true; n.timer != nil {
+	n.isStopped = true
+	if n.timer != nil {
 		n.timer.Stop()
 	}
 	if n.over != nil {

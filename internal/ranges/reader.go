@@ -39,7 +39,8 @@ func (r *reader) Read(dest []byte) (int, error) {
 			}
 		}
 		n, err := r.current.read(dest, r.Client.Stall)
-		switch r.offset += int64(n); {
+		r.offset += int64(n)
+		switch {
 		case r.offset == r.end:
 			return n, r.Close()
 		case n > 0:
@@ -57,7 +58,7 @@ func (r *reader) request() Request {
 	isUntouched := r.offset == r.start // once begun, a range is resumed and never abandoned for a whole download
 	return Request{
 		Offset: r.offset, Length: r.end - r.offset,
-		isWhole: r.offset == 0 && r.end == r.WholeSize, mayGiveUp: r.IsStrict && isUntouched,
+		isWhole: r.offset == 0 && r.end == r.WholeSize, mayAskForWhole: r.IsStrict && isUntouched,
 	}
 }
 
@@ -71,7 +72,8 @@ func (r *reader) takeSlot(wanted *slots) (err error) {
 		r.slots = nil
 	}
 	if wanted != nil {
-		if r.releaseSlot, err = wanted.acquire(r.ctx); err == nil {
+		r.releaseSlot, err = wanted.acquire(r.ctx)
+		if err == nil {
 			r.slots = wanted
 		}
 	}
@@ -101,7 +103,8 @@ type attempt struct {
 
 // open sends the request and waits for the first read of the body, because a host can also stall after its headers.
 func (a *attempt) open(request Request) {
-	if a.body, a.err = a.route.Open(a.ctx, request); a.err != nil {
+	a.body, a.err = a.route.Open(a.ctx, request)
+	if a.err != nil {
 		a.body = nil
 		return
 	}
@@ -120,7 +123,7 @@ func (a *attempt) read(dest []byte, stall time.Duration) (n int, err error) {
 	for n == 0 && a.err == nil {
 		// The watchdog runs only during the read, so that a slow consumer does not count as a stall.
 		if a.watchdog == nil {
-			a.watchdog = time.AfterFunc(stall, func() { a.abort(silence(stall)) })
+			a.watchdog = time.AfterFunc(stall, func() { a.abort(stallError(stall)) })
 		}
 		a.watchdog.Reset(stall)
 		n, err = a.body.Read(dest)

@@ -1,6 +1,7 @@
 package ranges
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,21 +32,21 @@ func (c *Client) RegistryRoutes(registry Registry) (routes []Route) {
 	if err = errors.Join(err, registry.Blob.Validate()); err != nil {
 		hosts = nil
 	}
+	slots := c.slotsOf(domain)
 	for _, host := range hosts {
 		if host.Capabilities.Has(docker.HostCapabilityPull) {
 			name := fmt.Sprintf("registry %s, repository %s", host.Host, reference.Path(registry.Repository))
 			id := host.Scheme + " " + name
 			route := hostRoute{registry, host, c.UserAgent, c.stateOf(registry.Blob, id)}
-			routes = append(routes, Route{Host: "registry " + host.Host, ID: id, Name: name, Open: route.open, slots: c.slotsOf(domain)})
+			routes = append(routes, Route{Host: "registry " + host.Host, ID: id, Name: name, Open: route.open, slots: slots})
 		}
 	}
 	if len(routes) > 0 {
 		return routes
 	}
-	if err == nil {
-		err = errors.New("no host is configured to pull from it")
-	}
-	return []Route{{ID: registry.Repository.Name(), Name: registry.Repository.Name(), Open: func(context.Context, Request) (io.ReadCloser, error) { return nil, Refusal(err) }}}
+	err = Refusal(cmp.Or(err, errors.New("no host is configured to pull from it")))
+	refuse := func(context.Context, Request) (io.ReadCloser, error) { return nil, err }
+	return []Route{{ID: registry.Repository.Name(), Name: registry.Repository.Name(), Open: refuse}}
 }
 
 type hostRoute struct {
@@ -56,7 +57,7 @@ type hostRoute struct {
 }
 
 func (r hostRoute) open(ctx context.Context, request Request) (io.ReadCloser, error) {
-	if request.mayGiveUp && r.state.isThrottled() {
+	if request.mayAskForWhole && r.state.isThrottled() {
 		return nil, Refusal(ErrThrottled)
 	}
 	ctx = docker.WithScope(ctx, "repository:"+reference.Path(r.Repository)+":pull")
@@ -70,7 +71,8 @@ func (r hostRoute) open(ctx context.Context, request Request) (io.ReadCloser, er
 			return bodyOf(response, request)
 		}
 		err = statusError(response, true)
-		if _ = response.Body.Close(); IsTemporaryStatus(response.StatusCode) {
+		_ = response.Body.Close()
+		if IsTemporaryStatus(response.StatusCode) {
 			return nil, err
 		}
 		r.state.noteRefusedTarget(target)
@@ -97,7 +99,8 @@ func (r hostRoute) open(ctx context.Context, request Request) (io.ReadCloser, er
 }
 
 func (r hostRoute) url() string {
-	location := url.URL{Scheme: r.host.Scheme, Host: r.host.Host, Path: path.Join(r.host.Path, reference.Path(r.Repository), "blobs", r.Blob.String())}
+	location := url.URL{Scheme: r.host.Scheme, Host: r.host.Host}
+	location.Path = path.Join(r.host.Path, reference.Path(r.Repository), "blobs", r.Blob.String())
 	if upstream := reference.Domain(r.Repository); r.host.Host != upstream && r.host.Host != "registry-1.docker.io" {
 		location.RawQuery = url.Values{"ns": {upstream}}.Encode() // tells a mirror which registry it is mirroring
 	}
@@ -183,7 +186,7 @@ func WithoutURL(err error) error {
 		err = urlErr.Err
 	}
 	if err != nil && strings.Contains(err.Error(), "Location header") { // net/http quotes the URL in this error
-		return doubtful{errors.New("redirected to a URL that is not valid")}
+		return badAnswer{errors.New("redirected to a URL that is not valid")}
 	}
 	return err
 }

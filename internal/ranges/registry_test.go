@@ -146,7 +146,7 @@ func TestLastingFaultsEndWithTheirCause(t *testing.T) {
 			w.Header().Set("Retry-After", "3600")
 			w.WriteHeader(http.StatusTooManyRequests)
 		}},
-		{`got Content-Range "bytes 100001-`, maxDoubts, true, func(w http.ResponseWriter, r *http.Request) {
+		{`got Content-Range "bytes 100001-`, maxBadAnswers, true, func(w http.ResponseWriter, r *http.Request) {
 			r.Header.Set("Range", "bytes=100001-")
 			serveBlob(w, r)
 		}},

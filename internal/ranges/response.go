@@ -39,7 +39,8 @@ func hasBytes(response *http.Response) bool {
 // refusesRanges reports whether the same request may work without its Range header. A 400 after a redirect does
 // not count, because storage services also answer 400 to an expired signature.
 func refusesRanges(code int, redirected bool) bool {
-	return code == http.StatusRequestedRangeNotSatisfiable || code == http.StatusNotImplemented || code == http.StatusBadRequest && !redirected
+	return code == http.StatusRequestedRangeNotSatisfiable || code == http.StatusNotImplemented ||
+		code == http.StatusBadRequest && !redirected
 }
 
 // badRange is the error for a response that cannot be used as the requested range.
@@ -50,7 +51,7 @@ func (b badRange) Error() string { return string(b) }
 // bodyOf returns a response's bytes from the wanted offset on.
 func bodyOf(response *http.Response, request Request) (io.ReadCloser, error) {
 	start, err := startOfBody(response, request.Offset, request.Length)
-	if err == nil && start == 0 && request.Offset > 0 && request.mayGiveUp {
+	if err == nil && start == 0 && request.Offset > 0 && request.mayAskForWhole {
 		err = Refusal(ErrNoRanges)
 	}
 	if err != nil {
@@ -63,7 +64,7 @@ func bodyOf(response *http.Response, request Request) (io.ReadCloser, error) {
 // startOfBody returns the blob offset at which a response begins, which is at or before offset.
 func startOfBody(response *http.Response, offset, length int64) (start int64, err error) {
 	if coding := response.Header.Get("Content-Encoding"); coding != "" && !strings.EqualFold(coding, "identity") {
-		return 0, doubtful{badRange(fmt.Sprintf("asked for the blob as it is, got Content-Encoding %.100q", coding))}
+		return 0, badAnswer{badRange(fmt.Sprintf("asked for the blob as it is, got Content-Encoding %.100q", coding))}
 	}
 	contentRange := response.Header.Get("Content-Range")
 	switch size := response.ContentLength; {
@@ -78,7 +79,7 @@ func startOfBody(response *http.Response, offset, length int64) (start int64, er
 	case response.StatusCode == http.StatusOK:
 		return 0, nil
 	}
-	return 0, doubtful{badRange(fmt.Sprintf("asked for bytes from %d, got Content-Range %.100q", offset, contentRange))}
+	return 0, badAnswer{badRange(fmt.Sprintf("asked for bytes from %d, got Content-Range %.100q", offset, contentRange))}
 }
 
 // skippingBody discards the bytes before the wanted offset. It discards only a few per Read, so that a long
@@ -105,7 +106,7 @@ func statusError(response *http.Response, redirected bool) error {
 		message = body.Errors[0].Message
 	}
 	err := StatusError(response, message, redirected)
-	if errors.As(err, new(doubtful)) {
+	if errors.As(err, new(badAnswer)) {
 		return fmt.Errorf("after a redirect: %w", err)
 	}
 	return err
@@ -124,7 +125,7 @@ func StatusError(response *http.Response, message string, mayGetNewURL bool) err
 	case IsTemporaryStatus(code):
 		return delayed{err, retryAfter(response.Header.Get("Retry-After"))}
 	case mayGetNewURL && code != http.StatusNotFound:
-		return doubtful{err}
+		return badAnswer{err}
 	default:
 		return Refusal(err)
 	}

@@ -34,12 +34,12 @@ func (r Retry) Do(ctx context.Context, attempt Attempt) error {
 	var shown notice
 	defer shown.stop()
 	var firstFailure time.Time
-	for failures, doubts := 0, 0; ; failures++ {
-		err := untilSilent(ctx, max(defaultStall, r.Patience/2), attempt)
-		if errors.As(err, new(doubtful)) {
-			doubts++
+	for failures, badAnswers := 0, 0; ; failures++ {
+		err := untilStalled(ctx, max(defaultStall, r.Patience/2), attempt)
+		if errors.As(err, new(badAnswer)) {
+			badAnswers++
 		}
-		if err == nil || ctx.Err() != nil || isFinal(err) || doubts == maxDoubts {
+		if err == nil || ctx.Err() != nil || isFinal(err) || badAnswers == maxBadAnswers {
 			return err
 		}
 		if failures == 0 {
@@ -61,10 +61,10 @@ func (r Retry) Do(ctx context.Context, attempt Attempt) error {
 	}
 }
 
-func untilSilent(ctx context.Context, limit time.Duration, attempt Attempt) error {
+func untilStalled(ctx context.Context, limit time.Duration, attempt Attempt) error {
 	ctx, abort := context.WithCancelCause(ctx)
 	defer abort(nil)
-	watchdog := time.AfterFunc(limit, func() { abort(silence(limit)) })
+	watchdog := time.AfterFunc(limit, func() { abort(stallError(limit)) })
 	defer watchdog.Stop()
 	err := attempt(ctx, func() { watchdog.Reset(limit) })
 	if err != nil && ctx.Err() != nil {

@@ -21,11 +21,11 @@ func TestRetry(t *testing.T) {
 		least, most time.Duration
 	}{
 		"a refusal":            {failing(Status(http.StatusForbidden)), "403 Forbidden", 0, 0},
-		"a doubtful answer":    {failing(doubtful{Status(http.StatusForbidden)}), "403 Forbidden", 1, time.Second},
+		"a badAnswer answer":   {failing(badAnswer{Status(http.StatusForbidden)}), "403 Forbidden", 1, time.Second},
 		"a fault that passes":  {failing(io.ErrUnexpectedEOF), "giving up after", 110 * time.Second, 2 * time.Minute},
 		"throttling":           {failing(throttled), "429 Too Many Requests", 10 * time.Minute, 10 * time.Minute},
 		"a pause that is long": {failing(Delayed(Status(http.StatusServiceUnavailable), time.Hour)), "503", 0, 0},
-		"silence": {func(ctx context.Context, _ func()) error {
+		"stallError": {func(ctx context.Context, _ func()) error {
 			<-ctx.Done()
 			return ctx.Err()
 		}, "no data for 1m0s", 2 * time.Minute, 5 * time.Minute},

@@ -39,10 +39,10 @@ type search struct {
 
 type triedRoute struct {
 	Route
-	err       error
-	doubts    int
-	isRefused bool
-	notBefore time.Time
+	err        error
+	badAnswers int
+	isRefused  bool
+	notBefore  time.Time
 	// unanswered is the request that stays open, if there is one.
 	unanswered *attempt
 }
@@ -88,7 +88,8 @@ func (s *search) beginRound() (*attempt, error) {
 			open, isNew, pause = append(open, route), isNew || tried.err == nil, min(pause, time.Until(tried.notBefore))
 		}
 	}
-	if s.rounds++; len(open) == 0 && s.rounds > 1 {
+	s.rounds++
+	if len(open) == 0 && s.rounds > 1 {
 		return nil, s.failure()
 	}
 	if !isNew && s.rounds > 1 {
@@ -144,7 +145,7 @@ func (s *search) try(route Route) (*attempt, error) {
 		return found, err
 	}
 	if found == nil && err == nil {
-		s.noteFailure(route, silence(limit))
+		s.noteFailure(route, stallError(limit))
 		if tried.unanswered == nil {
 			tried.unanswered = a
 			return nil, nil
@@ -189,22 +190,23 @@ func (s *search) await(latest *attempt, limit time.Duration) (found *attempt, la
 
 func (s *search) noteFailure(route Route, err error) {
 	tried := s.of(route)
-	if errors.As(err, new(doubtful)) {
-		tried.doubts++
+	if errors.As(err, new(badAnswer)) {
+		tried.badAnswers++
 	} else {
-		tried.doubts = 0
+		tried.badAnswers = 0
 	}
-	if tried.doubts == maxDoubts && errors.As(err, new(badRange)) && s.request().mayGiveUp {
+	if tried.badAnswers == maxBadAnswers && errors.As(err, new(badRange)) && s.request().mayAskForWhole {
 		err = fmt.Errorf("%w: %w", ErrNoRanges, err)
 	}
-	if tried.isRefused = isFinal(err) || tried.doubts == maxDoubts; route.Name != "" {
+	if tried.isRefused = isFinal(err) || tried.badAnswers == maxBadAnswers; route.Name != "" {
 		err = fmt.Errorf("%s: %w", route.Name, err)
 	}
-	if tried.err = err; DelayOf(err) > 0 {
+	tried.err = err
+	if DelayOf(err) > 0 {
 		tried.notBefore = time.Now().Add(DelayOf(err))
 	}
-	if errors.As(err, new(silence)) {
-		s.Client.noteSilence(route.Host)
+	if errors.As(err, new(stallError)) {
+		s.Client.noteStall(route.Host)
 	}
 	if !errors.Is(err, ErrNoRanges) { // the whole download that follows should use the same route
 		s.Client.stateOf(s.Digest, route.ID).noteFailure()

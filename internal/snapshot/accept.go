@@ -73,8 +73,8 @@ func (o Offer) Accept(table *layer.Table, begin func(), commit func(Acceptance) 
 	begin()
 	defer func(start time.Time) { table.Waited(o.Layer.Blob, time.Since(start)) }(time.Now())
 	err = commit(accepted)
-	if failure := layer.ErrorIn(err); failure != nil && o.Layer.DiffID != "" && (failure.Fault == layer.UnsupportedIndex || failure.Fault == layer.Disproved) {
-		accepted = Acceptance{layer: o.Layer.Streamed(), WhyNotLazy: failure.Error()}
+	if fault := layer.FaultOf(err); o.Layer.DiffID != "" && (fault == layer.UnsupportedIndex || fault == layer.Disproved) {
+		accepted = Acceptance{layer: o.Layer.Streamed(), WhyNotLazy: layer.ErrorIn(err).Error()}
 		err = commit(accepted)
 	}
 	if !errdefs.IsAlreadyExists(err) {

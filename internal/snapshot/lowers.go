@@ -52,7 +52,8 @@ func (s *Snapshotter) Use(mounts []mount.Mount) (lowers Lowers, release func()) 
 			}
 			lowers.add(l, dir)
 		}
-		if lowers = lowers.trimmed(); len(lowers.Chain) > 0 {
+		lowers = lowers.trimmed()
+		if len(lowers.Chain) > 0 {
 			release := s.hold(lowers.Dirs)
 			return lowers, sync.OnceFunc(func() {
 				release()
@@ -93,7 +94,17 @@ func (s *Snapshotter) ancestry(ctx context.Context, key string) (all Lowers, err
 // removed together with the snapshot.
 func tarBeside(dir string) string { return filepath.Join(filepath.Dir(dir), "layer.tar") }
 
-// mountLowers mounts the FUSE layers of a snapshot and its ancestors. release is not nil even after an error.
+// withLowers mounts the FUSE layers of a snapshot and its ancestors, and keeps them mounted while it calls do.
+func (s *Snapshotter) withLowers(ctx context.Context, key string, do func() ([]mount.Mount, error)) ([]mount.Mount, error) {
+	release, err := s.mountLowers(ctx, key)
+	defer release()
+	if err != nil {
+		return nil, err
+	}
+	return do()
+}
+
+// mountLowers returns a release that is not nil, even after an error.
 func (s *Snapshotter) mountLowers(ctx context.Context, key string) (release func(), err error) {
 	s.inUse.RLock()
 	defer s.inUse.RUnlock()

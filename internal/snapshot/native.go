@@ -8,8 +8,6 @@ import (
 	"path/filepath"
 
 	"github.com/containerd/containerd/v2/core/snapshots"
-	"github.com/containerd/containerd/v2/core/snapshots/storage"
-	"github.com/containerd/errdefs"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/internal/util/disk"
@@ -56,21 +54,15 @@ type Labeller interface {
 }
 
 func (s *Snapshotter) findTarget(ctx context.Context, target string) (dir string, blob digest.Digest, err error) {
-	err = s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
-		var keys []string
-		err := storage.WalkInfo(ctx, func(_ context.Context, info snapshots.Info) error {
-			if info.Labels[snapshots.LabelSnapshotRef] == target && info.Labels[layerLabel] != "" {
-				keys = append(keys, info.Name)
-			}
-			return nil
-		})
-		if err != nil || len(keys) != 1 {
-			return errors.Join(fmt.Errorf("%d snapshots are mounted as %s", len(keys), target), err)
+	found := 0
+	err = s.walk(ctx, func(id string, info snapshots.Info) {
+		if info.Labels[snapshots.LabelSnapshotRef] == target && info.Labels[layerLabel] != "" {
+			dir, blob, found = s.dir(id), blobOf(info), found+1
 		}
-		id, info, _, err := storage.GetInfo(ctx, keys[0])
-		dir, blob = s.dir(id), blobOf(info)
-		return err
 	})
+	if err == nil && found != 1 {
+		err = fmt.Errorf("%d snapshots are mounted as %s", found, target)
+	}
 	return dir, blob, err
 }
 
@@ -86,21 +78,11 @@ func (s *Snapshotter) Usage(ctx context.Context, key string) (snapshots.Usage, e
 // TarSizes returns the size of each streamed layer's tar, by blob.
 func (s *Snapshotter) TarSizes(ctx context.Context) (map[digest.Digest]int64, error) {
 	sizes := map[digest.Digest]int64{}
-	err := s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
-		return storage.WalkInfo(ctx, func(ctx context.Context, info snapshots.Info) error {
-			l, _ := LayerOf(info)
-			if !l.IsStreamed() {
-				return nil
-			}
-			id, _, _, err := storage.GetInfo(ctx, info.Name)
-			if tar, missing := os.Stat(tarBeside(s.dir(id))); missing == nil {
+	return sizes, s.walk(ctx, func(id string, info snapshots.Info) {
+		if l, _ := LayerOf(info); l.IsStreamed() {
+			if tar, err := os.Stat(tarBeside(s.dir(id))); err == nil {
 				sizes[l.Blob] = tar.Size()
 			}
-			return err
-		})
+		}
 	})
-	if errdefs.IsNotFound(err) { // there is no snapshot yet
-		err = nil
-	}
-	return sizes, err
 }

@@ -4,18 +4,12 @@ import (
 	"context"
 
 	"github.com/containerd/containerd/v2/core/snapshots"
-	"github.com/containerd/containerd/v2/core/snapshots/storage"
 	"github.com/opencontainers/go-digest"
 )
 
 // Remove implements snapshots.Snapshotter.
 func (s *Snapshotter) Remove(ctx context.Context, key string) error {
-	var id string
-	var info snapshots.Info
-	err := s.records.WithTransaction(ctx, false, func(ctx context.Context) (err error) {
-		id, info, _, err = storage.GetInfo(ctx, key)
-		return err
-	})
+	dir, info, err := s.Locate(ctx, key)
 	if err == nil {
 		err = s.Snapshotter.Remove(ctx, key)
 	}
@@ -23,8 +17,8 @@ func (s *Snapshotter) Remove(ctx context.Context, key string) error {
 		return err
 	}
 	s.layerRemoved.Store(true)
-	s.layersByDir.Delete(s.dir(id))
-	return s.server.Unmount(s.dir(id))
+	s.layersByDir.Delete(dir)
+	return s.server.Unmount(dir)
 }
 
 // Cleanup deletes the directories of removed snapshots, and their layers' chunks.

@@ -39,7 +39,7 @@ type Snapshotter struct {
 	layersByDir syncmap.Map[string, layer.Layer] // mount points that were handed out
 	// inUse is read-locked by everyone who relies on a FUSE mount. Writers use TryLock, and never wait.
 	inUse sync.RWMutex
-	uses  uses
+	uses  *uses
 	// layerRemoved is set from the removal of a layer's snapshot until Cleanup has removed the layer's chunks.
 	layerRemoved atomic.Bool
 }
@@ -50,11 +50,12 @@ func New(root string, server *mountclient.Client) (*Snapshotter, error) {
 	if err != nil {
 		return nil, err
 	}
-	plain, err := overlay.NewSnapshotter(root, overlay.WithMetaStore(records), overlay.AsynchronousRemove, mountOptions(filepath.Dir(root)))
+	options := mountOptions(filepath.Dir(root))
+	plain, err := overlay.NewSnapshotter(root, overlay.WithMetaStore(records), overlay.AsynchronousRemove, options)
 	if err != nil {
 		return nil, err
 	}
-	return &Snapshotter{Snapshotter: plain, root: root, records: records, server: server, uses: uses{byDir: map[string]*use{}}}, nil
+	return &Snapshotter{Snapshotter: plain, root: root, records: records, server: server, uses: newUses()}, nil
 }
 
 // Prepare follows containerd's protocol for remote snapshots if it is given
@@ -74,31 +75,22 @@ func (s *Snapshotter) Prepare(ctx context.Context, key, parent string, opts ...s
 		if l.IsLazy() {
 			stored[compat.RemoteLabel] = "lazylayer"
 		}
-		return nil, s.commitLayer(ctx, key, target, parent, l, stored)
+		return nil, s.CommitLayer(ctx, key, target, parent, Acceptance{layer: l}, stored)
 	}
-	release, err := s.mountLowers(ctx, parent)
-	defer release()
-	if err != nil {
-		return nil, err
-	}
-	return s.Snapshotter.Prepare(ctx, key, parent, opts...)
+	return s.withLowers(ctx, parent, func() ([]mount.Mount, error) { return s.Snapshotter.Prepare(ctx, key, parent, opts...) })
 }
 
 // CommitLayer creates the named snapshot, which FUSE will serve. It signals success by returning ErrAlreadyExists, as
 // in containerd's protocol for remote snapshots.
-func (s *Snapshotter) CommitLayer(ctx context.Context, key, name, parent string, accepted Acceptance, labels map[string]string) error {
-	return s.commitLayer(ctx, key, name, parent, accepted.layer, labels)
-}
-
-func (s *Snapshotter) commitLayer(ctx context.Context, key, name, parent string, l layer.Layer, labels map[string]string) error {
+func (s *Snapshotter) CommitLayer(ctx context.Context, key, name, parent string, a Acceptance, labels map[string]string) error {
 	below, err := s.ancestry(ctx, parent)
 	if err != nil {
 		return err
 	}
-	if err := s.server.Accepts(ctx, append(below.Chain, l)); err != nil {
+	if err := s.server.Accepts(ctx, append(below.Chain, a.layer)); err != nil {
 		return err
 	}
-	labels[layerLabel] = formatLayerLabel(l)
+	labels[layerLabel] = formatLayerLabel(a.layer)
 	err = s.records.WithTransaction(ctx, true, func(ctx context.Context) error {
 		if _, err := storage.CreateSnapshot(ctx, snapshots.KindActive, key, parent); err != nil {
 			return err
@@ -111,22 +103,12 @@ func (s *Snapshotter) commitLayer(ctx context.Context, key, name, parent string,
 
 // View implements snapshots.Snapshotter.
 func (s *Snapshotter) View(ctx context.Context, key, parent string, opts ...snapshots.Opt) ([]mount.Mount, error) {
-	release, err := s.mountLowers(ctx, parent)
-	defer release()
-	if err != nil {
-		return nil, err
-	}
-	return s.Snapshotter.View(ctx, key, parent, opts...)
+	return s.withLowers(ctx, parent, func() ([]mount.Mount, error) { return s.Snapshotter.View(ctx, key, parent, opts...) })
 }
 
 // Mounts implements snapshots.Snapshotter.
 func (s *Snapshotter) Mounts(ctx context.Context, key string) ([]mount.Mount, error) {
-	release, err := s.mountLowers(ctx, key)
-	defer release()
-	if err != nil {
-		return nil, err
-	}
-	return s.Snapshotter.Mounts(ctx, key)
+	return s.withLowers(ctx, key, func() ([]mount.Mount, error) { return s.Snapshotter.Mounts(ctx, key) })
 }
 
 // UpdateRecords runs change in a writable transaction on the snapshots' database.
@@ -141,14 +123,32 @@ func (s *Snapshotter) UpdateRecords(change func(*bolt.Tx) error) error {
 	return transaction.Commit()
 }
 
-// DirOf returns where a snapshot's files are.
-func (s *Snapshotter) DirOf(ctx context.Context, key string) (dir string, err error) {
-	err = s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
-		id, _, _, err := storage.GetInfo(ctx, key)
+// Locate returns where a snapshot's files are, and its labels.
+func (s *Snapshotter) Locate(ctx context.Context, key string) (dir string, info snapshots.Info, err error) {
+	err = s.records.WithTransaction(ctx, false, func(ctx context.Context) (err error) {
+		var id string
+		id, info, _, err = storage.GetInfo(ctx, key)
 		dir = s.dir(id)
 		return err
 	})
-	return dir, err
+	return dir, info, err
+}
+
+// walk calls visit for each snapshot.
+func (s *Snapshotter) walk(ctx context.Context, visit func(id string, info snapshots.Info)) error {
+	err := s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
+		return storage.WalkInfo(ctx, func(ctx context.Context, info snapshots.Info) error {
+			id, _, _, err := storage.GetInfo(ctx, info.Name)
+			if err == nil {
+				visit(id, info)
+			}
+			return err
+		})
+	})
+	if errdefs.IsNotFound(err) { // there is no snapshot yet
+		return nil
+	}
+	return err
 }
 
 // dir is where the overlayfs snapshotter expects a snapshot's files.
@@ -156,17 +156,10 @@ func (s *Snapshotter) dir(id string) string { return filepath.Join(s.root, "snap
 
 // NamesFrom returns BuildKit's names of the snapshots whose directory number is first or higher.
 func (s *Snapshotter) NamesFrom(ctx context.Context, first uint64) (names []string, err error) {
-	err = s.records.WithTransaction(ctx, false, func(ctx context.Context) error {
-		byID, err := storage.IDMap(ctx)
-		for id, name := range byID {
-			if number, _ := strconv.ParseUint(id, 10, 64); number >= first {
-				names = append(names, compat.SnapshotName(name))
-			}
+	err = s.walk(ctx, func(id string, info snapshots.Info) {
+		if number, _ := strconv.ParseUint(id, 10, 64); number >= first {
+			names = append(names, compat.SnapshotName(info.Name))
 		}
-		return err
 	})
-	if errdefs.IsNotFound(err) { // there is no snapshot yet
-		err = nil
-	}
 	return names, err
 }

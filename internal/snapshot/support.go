@@ -46,7 +46,8 @@ func checkUserXattrs(tmpfsDir string) error {
 	}
 	defer file.Close()
 	if err := unix.Fsetxattr(int(file.Fd()), "user.lazylayer", []byte("y"), 0); err != nil {
-		return fmt.Errorf("the state directory is on a tmpfs without user xattrs, which rootless overlayfs needs and Linux 6.6 added: %w", err)
+		const reason = "the state directory is on a tmpfs without user xattrs, which rootless overlayfs needs and Linux 6.6 added"
+		return fmt.Errorf("%s: %w", reason, err)
 	}
 	return nil
 }

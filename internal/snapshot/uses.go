@@ -17,6 +17,8 @@ type uses struct {
 	patience time.Duration
 }
 
+func newUses() *uses { return &uses{byDir: map[string]*use{}} }
+
 type use struct {
 	holders int
 	unmount *time.Timer

@@ -112,12 +112,8 @@ func fetchDocument(ctx context.Context, blob Blob, sources Sources, limit int64)
 	return stored, err
 }
 
-// openDocument returns the first document in a blob.
-func openDocument(blob Blob, stored []byte, limit int64) ([]byte, error) {
-	return openDocumentAt(0, blob, stored, limit)
-}
-
-func openDocumentAt(position int, blob Blob, stored []byte, limit int64) ([]byte, error) {
+// openDocument returns the document at a position in a blob.
+func openDocument(position int, blob Blob, stored []byte, limit int64) ([]byte, error) {
 	if blob.Digest.Algorithm().FromBytes(stored) != blob.Digest {
 		return nil, errWrongDigest
 	}
@@ -150,12 +146,14 @@ func readPack(ctx context.Context, pack Blob, sources Sources, each func(number 
 	archive := tar.NewReader(decompressed)
 	for number := 0; err == nil; number++ {
 		var header *tar.Header
-		if header, err = archive.Next(); err == nil {
+		header, err = archive.Next()
+		if err == nil {
 			err = errors.Join(context.Cause(ctx), each(number, header.Size, archive))
 		}
 	}
 	if err == io.EOF { //nolint:errorlint // the tar's own end, and no error that wraps one
-		if _, err = io.Copy(io.Discard, decompressed); err == nil && !verifier.Verified() {
+		_, err = io.Copy(io.Discard, decompressed)
+		if err == nil && !verifier.Verified() {
 			err = errWrongDigest
 		}
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/util/overlayfs"
 )
 
 // File is an entry of any type in a cache mount's tree.
@@ -82,7 +83,8 @@ func (f *File) withContent() (files []*File) {
 func (f *File) Usage() (names int, size int64) {
 	links := map[uint32]bool{}
 	for _, file := range f.All() {
-		if names++; file.Link == 0 || !links[file.Link] {
+		names++
+		if file.Link == 0 || !links[file.Link] {
 			size, links[file.Link] = size+file.Size, true
 		}
 	}
@@ -93,6 +95,6 @@ func (f *File) Usage() (names int, size int64) {
 // such a tree unchanged.
 func (f *File) HasOverlayXattrs() bool {
 	return slices.ContainsFunc(f.Children, (*File).HasOverlayXattrs) || slices.ContainsFunc(f.Xattrs, func(x index.Xattr) bool {
-		return strings.HasPrefix(x.Name, UserOverlay) || strings.HasPrefix(x.Name, TrustedOverlay)
+		return strings.HasPrefix(x.Name, overlayfs.UserPrefix) || strings.HasPrefix(x.Name, overlayfs.TrustedPrefix)
 	})
 }

@@ -64,7 +64,7 @@ func TestVersion1StillOpens(t *testing.T) {
 
 func FuzzListing(f *testing.F) {
 	stored, blobs := frozen(f)
-	text, err := openDocument(stored.Listing, blobs[stored.Listing.Digest], maxListingBytes)
+	text, err := openDocument(0, stored.Listing, blobs[stored.Listing.Digest], maxListingBytes)
 	require.NoError(f, err)
 	f.Add(text)
 	f.Fuzz(func(t *testing.T, text []byte) {

@@ -3,7 +3,6 @@ package storedmount
 import (
 	"archive/tar"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/inputs"
+	"github.com/lazylayer/lazylayer/internal/util/varints"
 )
 
 // Limits of the format.
@@ -39,7 +39,7 @@ func NewListing(root *File, packs []Pack, recordedInputs []byte) (Blob, []byte, 
 
 // Inputs returns the record of inputs in the blob of the mount's listing. The record is empty if the blob has none.
 func (s Stored) Inputs(blob []byte) *inputs.Record {
-	text, _ := openDocumentAt(1, s.Listing, blob, inputs.MaxEncodedSize)
+	text, _ := openDocument(1, s.Listing, blob, inputs.MaxEncodedSize)
 	return inputs.Decode(text)
 }
 
@@ -104,7 +104,7 @@ func (w *listingWriter) file(f *File) {
 
 // Tree verifies and decodes the blob of the mount's listing. No name in the result can escape its directory.
 func (s Stored) Tree(blob []byte) (*File, error) {
-	text, err := openDocument(s.Listing, blob, maxListingBytes)
+	text, err := openDocument(0, s.Listing, blob, maxListingBytes)
 	if err != nil {
 		return nil, fmt.Errorf("its listing: %w", err)
 	}
@@ -112,22 +112,20 @@ func (s Stored) Tree(blob []byte) (*File, error) {
 }
 
 func decodeListing(text []byte, packs []Pack) (*File, error) {
-	r := listingReader{text: text, packs: packs, next: make([]int, len(packs))}
-	if version := r.number(math.MaxUint8, "its version"); r.err == nil && version != listingVersion {
+	r := listingReader{Reader: varints.Reader{Rest: text}, packs: packs, next: make([]int, len(packs))}
+	if version := r.Unsigned(math.MaxUint8, "its version"); r.Err == nil && version != listingVersion {
 		return nil, fmt.Errorf("this release does not know version %d of a listing", version)
 	}
 	root := r.file(0)
-	r.check(root.Name == "" && root.isDirectory() && len(r.text) == 0, "it is not one directory")
-	if r.err != nil {
-		return nil, fmt.Errorf("its listing is %w: %w", index.ErrCorrupt, r.err)
+	r.Check(root.Name == "" && root.isDirectory() && len(r.Rest) == 0, "it is not one directory")
+	if r.Err != nil {
+		return nil, fmt.Errorf("its listing is %w: %w", index.ErrCorrupt, r.Err)
 	}
 	return root, nil
 }
 
-// listingReader returns zeros after its first error.
 type listingReader struct {
-	text          []byte
-	err           error
+	varints.Reader
 	packs         []Pack
 	names, xattrs int
 	links         uint64
@@ -135,87 +133,57 @@ type listingReader struct {
 	next          []int
 }
 
-func (r *listingReader) check(holds bool, otherwise string) {
-	if !holds && r.err == nil {
-		r.text, r.err = nil, errors.New(otherwise)
-	}
-}
-
-func (r *listingReader) number(limit uint64, what string) uint64 {
-	n, length := binary.Uvarint(r.text)
-	if length <= 0 || n > limit {
-		r.check(length > 0, "it ends too early")
-		r.check(false, what+" is past its limit")
-		return 0
-	}
-	r.text = r.text[length:]
-	return n
-}
-
-func (r *listingReader) signed() int64 {
-	n := r.number(math.MaxUint64, "a number")
-	return int64(n>>1) ^ -int64(n&1)
-}
-
-func (r *listingReader) string(limit uint64, what string) string {
-	length := int(r.number(limit, what))
-	if r.check(length <= len(r.text), "it ends too early"); r.err != nil {
-		return ""
-	}
-	s := string(r.text[:length])
-	r.text = r.text[length:]
-	return s
-}
-
 func (r *listingReader) file(parentLength int) *File {
 	f := &File{}
 	r.names++
-	f.Name = r.string(unix.NAME_MAX, "the length of a name")
-	r.check(r.names <= maxNames+1, "the number of names is past its limit")
-	r.check(parentLength+len(f.Name) <= maxPathLength+1, "the length of a path is past its limit")
-	f.Type, f.Mode = byte(r.number(math.MaxUint8, "a type")), uint32(r.number(0o7777, "a mode"))
-	f.UID, f.GID = uint32(r.number(math.MaxUint32-1, "a user")), uint32(r.number(math.MaxUint32-1, "a group"))
-	r.modTime += r.signed()
-	f.ModTime, f.AccessTime = r.modTime, r.modTime+r.signed()
-	for left := r.number(uint64(maxXattrs-r.xattrs), "the number of extended attributes"); left > 0 && r.err == nil; left-- {
-		xattr := index.Xattr{Name: r.string(unix.NAME_MAX, "the length of a name"), Value: r.string(64<<10, "the size of an extended attribute")}
-		r.check(isStoredXattr(xattr.Name), "an extended attribute is of a kind that is not stored")
-		f.Xattrs, r.xattrs = append(f.Xattrs, xattr), r.xattrs+1
+	f.Name = r.Text(unix.NAME_MAX, "the length of a name")
+	r.Check(r.names <= maxNames+1, "the number of names is past its limit")
+	r.Check(parentLength+len(f.Name) <= maxPathLength+1, "the length of a path is past its limit")
+	f.Type, f.Mode = byte(r.Unsigned(math.MaxUint8, "a type")), uint32(r.Unsigned(0o7777, "a mode"))
+	f.UID, f.GID = uint32(r.Unsigned(math.MaxUint32-1, "a user")), uint32(r.Unsigned(math.MaxUint32-1, "a group"))
+	r.modTime += r.Signed()
+	f.ModTime, f.AccessTime = r.modTime, r.modTime+r.Signed()
+	for left := r.Unsigned(uint64(maxXattrs-r.xattrs), "the number of extended attributes"); left > 0 && r.Err == nil; left-- {
+		name, value := r.Text(unix.NAME_MAX, "the length of a name"), r.Text(64<<10, "the size of an extended attribute")
+		r.Check(isStoredXattr(name), "an extended attribute is of a kind that is not stored")
+		f.Xattrs, r.xattrs = append(f.Xattrs, index.Xattr{Name: name, Value: value}), r.xattrs+1
 	}
 	switch f.Type {
 	case tar.TypeDir:
 		r.children(f, parentLength+len(f.Name)+1)
 	case tar.TypeSymlink:
-		f.LinkName = r.string(unix.PathMax-1, "the length of a link's target")
-		r.check(f.LinkName != "" && !strings.ContainsRune(f.LinkName, 0), "a link's target is not valid")
+		f.LinkName = r.Text(unix.PathMax-1, "the length of a link's target")
+		r.Check(f.LinkName != "" && !strings.ContainsRune(f.LinkName, 0), "a link's target is not valid")
 	case tar.TypeReg:
 		r.content(f)
 	default:
-		r.check(f.Type == tar.TypeFifo, "a type is not known")
+		r.Check(f.Type == tar.TypeFifo, "a type is not known")
 	}
 	return f
 }
 
 func (r *listingReader) children(dir *File, pathLength int) {
 	before := ""
-	for left := r.number(maxNames, "the number of names"); left > 0 && r.err == nil; left-- {
+	for left := r.Unsigned(maxNames, "the number of names"); left > 0 && r.Err == nil; left-- {
 		child := r.file(pathLength)
 		name := child.Name
-		r.check(name > before && name != "." && name != ".." && !strings.ContainsAny(name, "/\x00"), "a name is not valid, or out of order")
+		isValid := name != "." && name != ".." && !strings.ContainsAny(name, "/\x00")
+		r.Check(isValid && name > before, "a name is not valid, or out of order")
 		dir.Children, before = append(dir.Children, child), name
 	}
 }
 
 func (r *listingReader) content(f *File) {
-	link := r.number(r.links+1, "the number of a hard link")
+	link := r.Unsigned(r.links+1, "the number of a hard link")
 	f.Link, r.links = uint32(link), max(r.links, link)
-	if f.Size = int64(r.number(maxFileSize, "a size")); !f.hasContent() {
+	f.Size = int64(r.Unsigned(maxFileSize, "a size"))
+	if !f.hasContent() {
 		return
 	}
-	pack := int(r.number(maxPacks, "the number of a pack"))
-	if r.check(pack < len(r.packs), "a pack is not listed"); r.err == nil {
-		f.Place = Place{r.packs[pack].Digest, r.next[pack] + int(r.signed())}
+	pack := int(r.Unsigned(maxPacks, "the number of a pack"))
+	if r.Check(pack < len(r.packs), "a pack is not listed"); r.Err == nil {
+		f.Place = Place{r.packs[pack].Digest, r.next[pack] + int(r.Signed())}
 		r.next[pack] = f.Place.Number + 1
-		r.check(f.Place.Number >= 0, "a file is not in its pack")
+		r.Check(f.Place.Number >= 0, "a file is not in its pack")
 	}
 }

@@ -70,7 +70,8 @@ func holds(entries []index.Entry, f *File) bool {
 }
 
 func (p *openPack) addLive(f *File) {
-	if p.live[f.Place.Number] = append(p.live[f.Place.Number], f); len(p.live[f.Place.Number]) == 1 {
+	p.live[f.Place.Number] = append(p.live[f.Place.Number], f)
+	if len(p.live[f.Place.Number]) == 1 {
 		p.liveWeight += f.Size + fileOverhead
 	}
 }
@@ -102,7 +103,8 @@ func (all openPacks) choose(newWeight int64) (kept, merged openPacks) {
 	if len(kept)+int(min(newWeight, 1)) <= maxPacks {
 		return kept, merged
 	}
-	for _, p := range slices.SortedStableFunc(slices.Values(kept), func(a, b *openPack) int { return cmp.Compare(a.liveWeight, b.liveWeight) }) {
+	byWeight := func(a, b *openPack) int { return cmp.Compare(a.liveWeight, b.liveWeight) }
+	for _, p := range slices.SortedStableFunc(slices.Values(kept), byWeight) {
 		if len(kept) < maxPacks && p.liveWeight > newWeight {
 			break
 		}

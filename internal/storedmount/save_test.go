@@ -18,6 +18,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/util/overlayfs"
 )
 
 func must[T any](value T, err error) func(*testing.T) T {
@@ -155,7 +156,7 @@ func TestManySmallChangesLeaveALargePackAlone(t *testing.T) {
 		content := noise(random, 10_000)
 		require.NoError(t, os.WriteFile(fmt.Sprint(upper, "/", i), content, 0o644))
 		require.NoError(t, os.WriteFile(fmt.Sprint(dir, "/", i), content, 0o644))
-		saved, _ := blobs.save(t, must(ScanOverlay(t.Context(), upper, UserOverlay, blobs.tree(t, state)))(t), state)
+		saved, _ := blobs.save(t, must(ScanOverlay(t.Context(), upper, overlayfs.UserPrefix, blobs.tree(t, state)))(t), state)
 		state = saved.Stored
 		require.LessOrEqual(t, len(state.Packs), maxPacks)
 		require.Equal(t, first.Packs[0].Digest, state.Packs[0].Digest)
@@ -198,7 +199,7 @@ func TestATouchedFileIsHashedAheadAndAgainOnlyOnceItChanges(t *testing.T) {
 	packs, _ := openAll(t.Context(), first.Packs, blobs.source)
 	write("file", "before")
 	write("new", "other")
-	require.Len(t, HashTouched(t.Context(), must(ScanOverlay(t.Context(), dir, UserOverlay, blobs.tree(t, first.Stored)))(t), nil, nil), 1)
+	require.Len(t, HashTouched(t.Context(), must(ScanOverlay(t.Context(), dir, overlayfs.UserPrefix, blobs.tree(t, first.Stored)))(t), nil, nil), 1)
 	root := must(Scan(t.Context(), dir))(t)
 	hashes := HashTouched(t.Context(), root, first.Known, nil)
 	require.Len(t, hashes, 1)

@@ -15,19 +15,15 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/index"
-)
-
-// The prefixes of overlayfs's own extended attributes, in a user namespace and outside one.
-const (
-	UserOverlay    = "user.overlay."
-	TrustedOverlay = "trusted.overlay."
+	"github.com/lazylayer/lazylayer/internal/util/overlayfs"
 )
 
 // isStoredXattr reports whether an attribute is stored. Security labels such as SELinux's are not, because they
 // are specific to the machine.
 func isStoredXattr(name string) bool {
-	return !strings.ContainsRune(name, 0) && (name == "security.capability" ||
-		slices.ContainsFunc([]string{"user.", "trusted.", "system.posix_acl_"}, func(prefix string) bool { return strings.HasPrefix(name, prefix) }))
+	isOfStoredKind := name == "security.capability" || strings.HasPrefix(name, "system.posix_acl_") ||
+		strings.HasPrefix(name, "user.") || strings.HasPrefix(name, "trusted.")
+	return isOfStoredKind && !strings.ContainsRune(name, 0)
 }
 
 // localFile is a regular file on disk.
@@ -89,7 +85,8 @@ type scanner struct {
 
 // file scans one file. It returns nil for a whiteout or a socket, which are not listed.
 func (s *scanner) file(path, name string, lower *File) (*File, error) {
-	if s.names++; s.names > maxNames+1 {
+	s.names++
+	if s.names > maxNames+1 {
 		return nil, errTooManyNames
 	} else if len(path)-len(s.top) > maxPathLength+1 {
 		return nil, fmt.Errorf("a path in it has more than %d bytes", maxPathLength)
@@ -98,20 +95,22 @@ func (s *scanner) file(path, name string, lower *File) (*File, error) {
 	if err := unix.Lstat(path, &stat); err != nil {
 		return nil, &os.PathError{Op: "lstat", Path: path, Err: err}
 	}
-	f := &File{Entry: index.Entry{Name: name, Mode: stat.Mode & 0o7777, UID: stat.Uid, GID: stat.Gid, ModTime: stat.Mtim.Nano(), AccessTime: stat.Atim.Nano()}}
-	f.changeTime = stat.Ctim.Nano()
+	f := &File{Entry: index.Entry{Name: name, Mode: stat.Mode & 0o7777, UID: stat.Uid, GID: stat.Gid}}
+	f.ModTime, f.AccessTime, f.changeTime = stat.Mtim.Nano(), stat.Atim.Nano(), stat.Ctim.Nano()
 	overlays, isOpaque, err := s.readXattrs(path, f)
 	if err != nil {
 		return nil, err
 	}
 	switch kind := stat.Mode & unix.S_IFMT; {
 	case kind == unix.S_IFDIR:
-		if f.Type = tar.TypeDir; lower != nil && !isOpaque {
+		f.Type = tar.TypeDir
+		if lower != nil && !isOpaque {
 			f.Children = lower.Children
 		}
 		err = s.addChildren(path, f)
 	case kind == unix.S_IFREG:
-		f.Type, f.Size, f.local = tar.TypeReg, stat.Size, &localFile{path, stampOf(&stat), overlays, lower != nil && lower.Size == stat.Size}
+		f.Type, f.Size = tar.TypeReg, stat.Size
+		f.local = &localFile{path, stampOf(&stat), overlays, lower != nil && lower.Size == stat.Size}
 		if stat.Nlink > 1 {
 			// Start above maxNames, so that these numbers cannot collide with those from a listing.
 			f.Link = cmp.Or(s.links[stat.Ino], uint32(maxNames+1+len(s.links)))
@@ -144,7 +143,7 @@ func (s *scanner) addChildren(path string, dir *File) error {
 	below := dir.Children
 	dir.Children = make([]*File, 0, max(len(names), len(below)))
 	for _, name := range names {
-		at, isBelow := slices.BinarySearchFunc(below, name, func(f *File, name string) int { return strings.Compare(f.Name, name) })
+		at, isBelow := slices.BinarySearchFunc(below, name, compareName)
 		dir.Children, below = append(dir.Children, below[:at]...), below[at:]
 		var hidden *File
 		if isBelow {
@@ -160,6 +159,8 @@ func (s *scanner) addChildren(path string, dir *File) error {
 	dir.Children = append(dir.Children, below...)
 	return nil
 }
+
+func compareName(f *File, name string) int { return strings.Compare(f.Name, name) }
 
 func (s *scanner) readXattrs(path string, f *File) (overlays []string, isOpaque bool, _ error) {
 	names, err := sysx.LListxattr(path)
@@ -177,7 +178,7 @@ func (s *scanner) readXattrs(path string, f *File) (overlays []string, isOpaque 
 		}
 		if rest, isOverlays := strings.CutPrefix(name, s.overlay); isOverlays && s.overlay != "" {
 			overlays, isOpaque = append(overlays, name), isOpaque || rest == "opaque" && string(value) == "y"
-			escaped, isEscaped := strings.CutPrefix(rest, "overlay.") // Linux 6.7+ escapes a step's own attributes
+			escaped, isEscaped := strings.CutPrefix(rest, overlayfs.Escape) // a step's own attributes
 			if !isEscaped {
 				continue
 			}

@@ -150,7 +150,7 @@ func NewTable(mounts []Stored) (Blob, []byte, error) {
 func FetchTable(ctx context.Context, blob Blob, sources Sources) ([]Stored, error) {
 	text, err := fetchDocument(ctx, blob, sources, maxTableBytes)
 	if err == nil {
-		text, err = openDocument(blob, text, maxTableBytes/2)
+		text, err = openDocument(0, blob, text, maxTableBytes/2)
 	}
 	var decoded struct {
 		Mounts [MaxMounts + 1]*Stored `json:"mounts"` // a fixed size limits the memory that decoding uses

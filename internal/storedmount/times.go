@@ -104,7 +104,8 @@ func (f *File) remove(name string) {
 	}
 	for dirName, dir := range f.All() {
 		if dirName == path.Dir(name) {
-			dir.Children = slices.DeleteFunc(slices.Clone(dir.Children), func(child *File) bool { return child.Name == path.Base(name) })
+			isIt := func(child *File) bool { return child.Name == path.Base(name) }
+			dir.Children = slices.DeleteFunc(slices.Clone(dir.Children), isIt)
 			return
 		}
 	}

@@ -20,7 +20,7 @@ import (
 func ask[Request, Response any](
 	ctx context.Context, c *Client, call func(context.Context, protocol.Peer, Request) (Response, error), request Request,
 ) (response Response, err error) {
-	p, err := c.provenProcess(ctx)
+	p, err := c.probedProcess(ctx)
 	if err != nil {
 		return response, err
 	}
@@ -29,7 +29,7 @@ func ask[Request, Response any](
 
 // do makes a call that has no response.
 func do[Request any](ctx context.Context, c *Client, action protocol.Action[Request], request Request) error {
-	p, err := c.provenProcess(ctx)
+	p, err := c.probedProcess(ctx)
 	if err != nil {
 		return err
 	}
@@ -120,9 +120,12 @@ func (c *Client) WriteFiles(ctx context.Context, request protocol.WriteRequest) 
 	return do(ctx, c, protocol.WriteFiles, request)
 }
 
-// ListFiles calls visit for each file. visit must read all of the file's content. If the request has neither contents
-// nor patterns, each directory comes directly before everything below it.
-func (c *Client) ListFiles(ctx context.Context, request protocol.FilesRequest, visit func(protocol.ListedFile, io.Reader) error) error {
+// Visitor receives a listed file. It must read all of the file's content.
+type Visitor func(file protocol.ListedFile, content io.Reader) error
+
+// ListFiles calls visit for each file. If the request has neither contents nor patterns, each directory comes directly
+// before everything below it.
+func (c *Client) ListFiles(ctx context.Context, request protocol.FilesRequest, visit Visitor) error {
 	body, err := ask(ctx, c, protocol.ListFiles.Call, request)
 	if err != nil {
 		return err

@@ -189,7 +189,7 @@ func (c *Client) Mount(ctx context.Context, chain layer.Chain, dirs []string) (I
 	if _, declined := c.disproved.First(chain); declined != nil {
 		return Instance{}, fmt.Errorf("%w; `buildctl prune --all` removes what was built on it", declined)
 	}
-	p, err := c.provenProcess(ctx)
+	p, err := c.probedProcess(ctx)
 	if errors.Is(err, errCannotServe) {
 		return Instance{}, fmt.Errorf("%w; `buildctl prune --all` removes what was built on mounted layers", err)
 	} else if err != nil {
@@ -205,7 +205,7 @@ func (c *Client) Mount(ctx context.Context, chain layer.Chain, dirs []string) (I
 
 // MountStored makes sure that a stored cache mount is served at dir. Calls for one directory must not overlap.
 func (c *Client) MountStored(ctx context.Context, stored storedmount.Stored, listing []byte, dir string) (Instance, error) {
-	p, err := c.provenProcess(ctx)
+	p, err := c.probedProcess(ctx)
 	if err != nil || p.unmounted([]string{dir}) == nil {
 		return Instance{p}, err
 	}

@@ -28,7 +28,8 @@ func Probe(dir string) error {
 		return err
 	}
 	defer os.Remove(target)
-	options := fmt.Sprintf("fd=%d,rootmode=%o,user_id=%d,group_id=%d,allow_other", device, unix.S_IFDIR, os.Geteuid(), os.Getegid())
+	options := fmt.Sprintf("fd=%d,rootmode=%o,user_id=%d,group_id=%d,allow_other",
+		device, unix.S_IFDIR, os.Geteuid(), os.Getegid())
 	if err := unix.Mount("lazylayer", target, fuseType, unix.MS_RDONLY, options); err != nil {
 		return fmt.Errorf("mounting %s was refused: %w", fuseDevice, err)
 	}
@@ -61,7 +62,8 @@ func detachAll(root string) error {
 	for i, m := range mounts {
 		if m.FSType == fuseType {
 			group.Go(func() {
-				if errs[i] = detach(m.Mountpoint); errs[i] == nil {
+				errs[i] = detach(m.Mountpoint)
+				if errs[i] == nil {
 					_ = os.Remove(m.Mountpoint)
 				}
 			})

@@ -18,7 +18,8 @@ func (p *process) waitBriefly(ctx context.Context, call func(context.Context) er
 		defer close(done)
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), hungAfter)
 		defer cancel()
-		if err = call(ctx); err != nil && ctx.Err() != nil {
+		err = call(ctx)
+		if err != nil && ctx.Err() != nil {
 			p.killAsHung()
 		}
 	}()

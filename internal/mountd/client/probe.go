@@ -29,12 +29,12 @@ func ProbeOverlay(ctx context.Context, dir string) error {
 	if err != nil {
 		return err
 	}
-	_, err = c.provenProcess(ctx)
+	_, err = c.probedProcess(ctx)
 	return errors.Join(err, c.Close())
 }
 
-// provenProcess is like process, but also waits for the probe, and returns an error if the probe failed.
-func (c *Client) provenProcess(ctx context.Context) (*process, error) {
+// probedProcess is like process, but also waits for the probe, and returns an error if the probe failed.
+func (c *Client) probedProcess(ctx context.Context) (*process, error) {
 	p, err := c.process()
 	if err != nil {
 		return nil, err
@@ -87,7 +87,7 @@ func (d probeDir) try(server protocol.Peer) (wasAsked bool, err error) {
 			return false, err
 		}
 	}
-	mounts := []protocol.TarMount{{Tar: probeTar(probeBottom), Dir: d.path("bottom")}, {Tar: probeTar(probeTop), Dir: d.path("top")}}
+	mounts := []protocol.TarMount{{Tar: tarOf(probeBottom), Dir: d.path("bottom")}, {Tar: tarOf(probeTop), Dir: d.path("top")}}
 	if err := protocol.MountTars.Call(context.Background(), server, mounts); err != nil {
 		return true, err
 	}
@@ -102,7 +102,8 @@ func (d probeDir) overlayOptions() string {
 	escaped := func(name string) string {
 		return strings.NewReplacer(`\`, `\\`, `,`, `\,`, `:`, `\:`).Replace(d.path(name))
 	}
-	options := fmt.Sprintf("lowerdir=%s:%s,upperdir=%s,workdir=%s,index=off,xino=on", escaped("top"), escaped("bottom"), escaped("upper"), escaped("work"))
+	options := fmt.Sprintf("lowerdir=%s:%s,upperdir=%s,workdir=%s,index=off,xino=on",
+		escaped("top"), escaped("bottom"), escaped("upper"), escaped("work"))
 	if userns.RunningInUserNS() {
 		options += ",userxattr"
 	}

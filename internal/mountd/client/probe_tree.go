@@ -12,47 +12,25 @@ import (
 	"strings"
 )
 
-// probeEntry is a directory if its name ends in a slash, a symlink if it has a target, and else a file.
-type probeEntry struct{ name, content, target string }
-
-// The probe's two layers, and what an overlay of them must show once a line is added to dir/appended.
+// The probe's two layers, and what an overlay of them must show once "two" is added to dir/appended. An entry is a
+// directory with a final slash, a symlink as NAME->TARGET, or a file as NAME=CONTENT.
 var (
-	probeBottom = []probeEntry{
-		{name: "dir/"}, {name: "dir/appended", content: "one\n"}, {name: "dir/deleted"}, {name: "dir/lower", content: "lower"},
-		{name: "opaque/"}, {name: "opaque/hidden"},
-	}
-	probeTop = []probeEntry{
-		{name: "dir/"}, {name: "dir/.wh.deleted"}, {name: "link", target: "dir/lower"},
-		{name: "opaque/"}, {name: "opaque/.wh..wh..opq"}, {name: "opaque/upper", content: "upper"},
-	}
-	probeMerged = []probeEntry{
-		{name: "dir/"}, {name: "dir/appended", content: "one\ntwo\n"}, {name: "dir/lower", content: "lower"}, {name: "link", target: "dir/lower"},
-		{name: "opaque/"}, {name: "opaque/upper", content: "upper"},
-	}
+	probeBottom = []string{"dir/", "dir/appended=one", "dir/deleted=", "dir/lower=lower", "opaque/", "opaque/hidden="}
+	probeTop    = []string{"dir/", "dir/.wh.deleted=", "link->dir/lower", "opaque/", "opaque/.wh..wh..opq=", "opaque/upper=upper"}
+	probeMerged = []string{"dir/", "dir/appended=onetwo", "dir/lower=lower", "link->dir/lower", "opaque/", "opaque/upper=upper"}
 )
 
-func (e probeEntry) String() string {
-	switch {
-	case e.target != "":
-		return e.name + "->" + e.target
-	case e.content != "":
-		return fmt.Sprintf("%s=%q", e.name, e.content)
-	}
-	return e.name
-}
-
-func probeTar(entries []probeEntry) []byte {
+func tarOf(entries []string) []byte {
 	var archive bytes.Buffer
 	writer := tar.NewWriter(&archive)
-	for _, e := range entries {
-		header := &tar.Header{Typeflag: tar.TypeReg, Name: e.name, Linkname: e.target, Size: int64(len(e.content)), Mode: 0o755}
-		if strings.HasSuffix(e.name, "/") {
-			header.Typeflag = tar.TypeDir
-		} else if e.target != "" {
-			header.Typeflag = tar.TypeSymlink
+	for _, entry := range entries {
+		name, content, _ := strings.Cut(entry, "=")
+		header := &tar.Header{Name: name, Size: int64(len(content)), Mode: 0o755} // the writer knows a directory by its slash
+		if name, target, isLink := strings.Cut(entry, "->"); isLink {
+			header.Typeflag, header.Name, header.Linkname = tar.TypeSymlink, name, target
 		}
 		_ = writer.WriteHeader(header) // writing these headers to a buffer cannot fail
-		_, _ = writer.Write([]byte(e.content))
+		_, _ = writer.Write([]byte(content))
 	}
 	_ = writer.Close()
 	return archive.Bytes()
@@ -62,7 +40,7 @@ func probeTar(entries []probeEntry) []byte {
 func checkProbeTree(root string) error {
 	file, err := os.OpenFile(filepath.Join(root, "dir/appended"), os.O_WRONLY|os.O_APPEND, 0)
 	if err == nil {
-		_, err = file.WriteString("two\n")
+		_, err = file.WriteString("two")
 		err = errors.Join(err, file.Close())
 	}
 	if err != nil {
@@ -78,24 +56,26 @@ func checkProbeTree(root string) error {
 	return nil
 }
 
-func listTree(tree fs.FS) (found []probeEntry, err error) {
+func listTree(tree fs.FS) (found []string, err error) {
 	err = fs.WalkDir(tree, ".", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || name == "." {
 			return err
 		}
-		e := probeEntry{name: name}
 		switch entry.Type() {
 		case fs.ModeDir:
-			e.name += "/"
+			found = append(found, name+"/")
 		case fs.ModeSymlink:
-			e.target, err = fs.ReadLink(tree, name)
+			target, err := fs.ReadLink(tree, name)
+			found = append(found, name+"->"+target)
+			return err
 		case 0:
-			var content []byte
-			content, err = fs.ReadFile(tree, name)
-			e.content = string(content)
+			content, err := fs.ReadFile(tree, name)
+			found = append(found, name+"="+string(content))
+			return err
+		default: // a whiteout that shows
+			found = append(found, name)
 		}
-		found = append(found, e)
-		return err
+		return nil
 	})
 	return found, err
 }

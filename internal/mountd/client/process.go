@@ -124,7 +124,8 @@ func (p *process) mount(ctx context.Context, chain layer.Chain, dirs []string) e
 		return nil
 	}
 	// Ignore cancellation, so that the server has finished mounting before the lock is released.
-	if err := protocol.Mount.Call(context.WithoutCancel(ctx), p.Peer, protocol.MountRequest{Chain: chain, Dirs: needed}); err != nil {
+	request := protocol.MountRequest{Chain: chain, Dirs: needed}
+	if err := protocol.Mount.Call(context.WithoutCancel(ctx), p.Peer, request); err != nil {
 		return err
 	}
 	for _, dir := range dirs {

@@ -123,7 +123,8 @@ func readIntoCache(path string, offset, size int64) {
 func (job *warming) lookUp(path string) {
 	job.mu.Lock()
 	defer job.mu.Unlock()
-	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV}
+	const stayInside = unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV
+	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: stayInside}
 	if fd, err := unix.Openat2(job.overlay, path, &how); err == nil {
 		_ = unix.Close(fd)
 	}

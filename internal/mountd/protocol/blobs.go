@@ -25,8 +25,8 @@ type DownloadFunc func(ctx context.Context, blob digest.Digest, size int64, dest
 const (
 	readRange Stream[rangeRequest] = "/range"
 	readWhole Stream[rangeRequest] = "/whole"
-	// hurry makes the background range request with a ticket urgent.
-	hurry Action[string] = "/hurry"
+	// makeUrgent raises the priority of the background range request that has a ticket.
+	makeUrgent Action[string] = "/make-urgent"
 )
 
 type rangeRequest struct {
@@ -42,13 +42,13 @@ var copyBuffers = sync.Pool{New: func() any { return new([128 << 10]byte) }}
 func HandleBlobs(mux *http.ServeMux, source SourceFunc, download DownloadFunc) {
 	const maxTickets = 1 << 12
 	tickets, _ := lru.New[string, *ranges.Priority](maxTickets) // the size is positive
-	// A hurry call can arrive before the request that it refers to, so either of the two may create the entry.
+	// A makeUrgent call can arrive before the request that it refers to, so either of the two may create the entry.
 	priorityOf := func(ticket string) *ranges.Priority {
 		fresh := ranges.NewPriority()
 		earlier, _, _ := tickets.PeekOrAdd(ticket, fresh)
 		return cmp.Or(earlier, fresh)
 	}
-	hurry.Handle(mux, func(_ context.Context, ticket string) error {
+	makeUrgent.Handle(mux, func(_ context.Context, ticket string) error {
 		priorityOf(ticket).Raise()
 		return nil
 	})
@@ -94,7 +94,7 @@ func (s BlobSource) ReadRange(ctx context.Context, offset, length int64) (io.Rea
 		go func() {
 			select {
 			case <-priority.Raised():
-				_ = hurry.Call(ctx, s.Daemon, request.Ticket) // if the daemon is gone, the range request fails too
+				_ = makeUrgent.Call(ctx, s.Daemon, request.Ticket) // if the daemon is gone, the range request fails too
 			case <-answered:
 			}
 		}()

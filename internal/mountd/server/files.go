@@ -95,8 +95,9 @@ func (srv *server) listFiles(ctx context.Context, request protocol.FilesRequest,
 	}
 	for i, file := range selected {
 		listed := protocol.ListedFile{
-			Path: file.Name, Target: file.Target, Mode: file.Mode, UID: file.UID, GID: file.GID, Size: file.Size, ModTime: file.ModTime.Unix(),
-			Layer: uint32(file.Layer), IsWhole: file.IsPlain && request.WithContents && i >= len(others), IsCopyable: isCopyable(file),
+			Path: file.Name, Target: file.Target, Mode: file.Mode, UID: file.UID, GID: file.GID, Size: file.Size,
+			ModTime: file.ModTime.Unix(), Layer: uint32(file.Layer), IsCopyable: isCopyable(file),
+			IsWhole: file.IsPlain && request.WithContents && i >= len(others),
 		}
 		err := encoder.Encode(&listed)
 		if err == nil && listed.IsWhole {

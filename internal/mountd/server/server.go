@@ -104,7 +104,8 @@ func (srv *server) open(ctx context.Context, request protocol.OpenRequest) (open
 	for i, l := range slices.Concat(request.Chain, request.Loose) {
 		err := steps[i].wait(ctx)
 		if errors.Is(err, index.ErrUnsupported) {
-			if opened.Declined = layer.Classify(l.Blob, err); l.IsLazy() && layers[i].isReady() && layers[i].err != nil {
+			opened.Declined = layer.Classify(l.Blob, err)
+			if l.IsLazy() && layers[i].isReady() && layers[i].err != nil {
 				opened.Declined.Fault = layer.UnsupportedIndex
 			}
 			break

@@ -66,7 +66,8 @@ func (t *tarFile) linkAt(path string) error {
 	if err := errors.Join(os.RemoveAll(path), os.MkdirAll(filepath.Dir(path), 0o700)); err != nil {
 		return err
 	}
-	if err := unix.Linkat(unix.AT_FDCWD, fmt.Sprintf("/proc/self/fd/%d", t.Fd()), unix.AT_FDCWD, path, unix.AT_SYMLINK_FOLLOW); err != nil {
+	unnamed := fmt.Sprintf("/proc/self/fd/%d", t.Fd())
+	if err := unix.Linkat(unix.AT_FDCWD, unnamed, unix.AT_FDCWD, path, unix.AT_SYMLINK_FOLLOW); err != nil {
 		logrus.WithError(err).Warn("a streamed layer will be made again after a restart")
 	}
 	return nil

@@ -20,7 +20,8 @@ func mountTars(_ context.Context, mounts []protocol.TarMount) error {
 			return err
 		}
 		var server *fs.Server
-		if tree, err = fs.Stack(tree, opened); err == nil {
+		tree, err = fs.Stack(tree, opened)
+		if err == nil {
 			server, err = fs.Mount(mount.Dir, tree, fs.MountOptions{HonorPrivileges: true})
 		}
 		if err != nil {
@@ -40,7 +41,8 @@ func layerInMemory(archive []byte) (opened *fs.Layer, err error) {
 		return nil, os.NewSyscallError("memfd_create", err)
 	}
 	file := os.NewFile(uintptr(fd), "layer")
-	if _, err = file.Write(archive); err == nil {
+	_, err = file.Write(archive)
+	if err == nil {
 		opened, err = fs.ReopenLayer("of the probe", "", file)
 	}
 	if err != nil {

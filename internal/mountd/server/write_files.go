@@ -23,7 +23,8 @@ func (srv *server) writeFiles(ctx context.Context, request protocol.WriteRequest
 		return err
 	}
 	top := request.Files.Selection.Path
-	if len(files) == 0 || files[0].Name != top || slices.ContainsFunc(files[1:], func(file fs.Selected) bool { return !isCopyable(file) }) {
+	needsBuildKit := func(file fs.Selected) bool { return !isCopyable(file) }
+	if len(files) == 0 || files[0].Name != top || slices.ContainsFunc(files[1:], needsBuildKit) {
 		return errors.New("not all of its files are plain")
 	}
 	dest, err := os.Open(request.Dest)
@@ -93,7 +94,8 @@ func (w fileWriter) create(file fs.Selected, buffer []byte) (err error) {
 		err = unix.Symlinkat(file.Target, w.dest, w.nameOf(file))
 	default:
 		var fd int
-		if fd, err = unix.Openat(w.dest, w.nameOf(file), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600); err == nil {
+		fd, err = unix.Openat(w.dest, w.nameOf(file), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+		if err == nil {
 			err = errors.Join(file.CopyTo(descriptor(fd), buffer), unix.Close(fd))
 		}
 	}

@@ -86,13 +86,17 @@ func Annotations(ref index.Ref) map[string]string {
 func Announce(desc ocispec.Descriptor, annotations map[string]string) ocispec.Descriptor {
 	all := map[string]string{}
 	for key, value := range desc.Annotations {
-		if !strings.Contains(key, "zstd-chunked") && !strings.Contains(key, "stargz") && key != ownDigestAnnotation && key != tailSizeAnnotation {
+		if !strings.Contains(key, "zstd-chunked") && !strings.Contains(key, "stargz") && !describesOwnIndex(key) {
 			all[key] = value
 		}
 	}
 	maps.Copy(all, annotations)
 	desc.Annotations = all
 	return desc
+}
+
+func describesOwnIndex(key string) bool {
+	return key == ownDigestAnnotation || key == tailSizeAnnotation
 }
 
 // WithTOCDigest returns desc with the index announced by toc.digest. BuildKit needs that annotation: it is the
@@ -123,7 +127,7 @@ func PodmanAnnotationsOf(desc ocispec.Descriptor) map[string]string {
 	}
 	found := maps.Clone(desc.Annotations)
 	maps.DeleteFunc(found, func(key, _ string) bool {
-		return !strings.HasPrefix(key, podmanPrefix) && key != ownDigestAnnotation && key != tailSizeAnnotation
+		return !strings.HasPrefix(key, podmanPrefix) && !describesOwnIndex(key)
 	})
 	return found
 }
@@ -144,7 +148,8 @@ func PodmanAnnotations(blob io.ReaderAt, ref index.Ref) (map[string]string, erro
 		podmanPrefix + "tarsplit-position": position(sections.TarSplit),
 	}
 	if own, err := index.Describe(blob, ref.BlobSize); err == nil && own.TOCDigest == ref.TOCDigest {
-		annotations[ownDigestAnnotation], annotations[tailSizeAnnotation] = own.TOCDigest.String(), strconv.FormatInt(own.TailSize, 10)
+		annotations[ownDigestAnnotation] = own.TOCDigest.String()
+		annotations[tailSizeAnnotation] = strconv.FormatInt(own.TailSize, 10)
 	}
 	return annotations, nil
 }

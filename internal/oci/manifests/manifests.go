@@ -92,7 +92,8 @@ func (m *Manifest) LongestChain(config *cachetypes.CacheConfig) (chain []ocispec
 	for candidate := range layers {
 		depth := 0
 		for i := candidate; i != -1; i = layers[i].ParentIndex {
-			if depth++; i < 0 || i >= len(layers) || depth > maxDepth {
+			depth++
+			if i < 0 || i >= len(layers) || depth > maxDepth {
 				return nil, fmt.Errorf("the cache's config has a broken chain of layers, or one over the limit of %d", maxDepth)
 			}
 		}

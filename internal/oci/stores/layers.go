@@ -71,7 +71,8 @@ func (l *lister) add(ctx context.Context, desc ocispec.Descriptor) error {
 	if !manifests.Is(desc) {
 		return fmt.Errorf("%s is of type %.100q, and neither an image nor a cache", l.store, desc.MediaType)
 	}
-	if l.manifests++; l.manifests > MaxManifests {
+	l.manifests++
+	if l.manifests > MaxManifests {
 		return fmt.Errorf("%s has more than %d manifests", l.store, MaxManifests)
 	}
 	m, err := ReadJSON[manifests.Manifest](ctx, l.store, desc)
@@ -100,7 +101,7 @@ func (l *lister) choose(candidates []ocispec.Descriptor) (chosen []ocispec.Descr
 			chosen = append(chosen, candidate)
 		case candidate.Platform != nil && !platforms.Only(*l.platform).Match(*candidate.Platform):
 			offered = append(offered, platforms.Format(*candidate.Platform))
-		case chosen == nil || candidate.Platform != nil && (chosen[0].Platform == nil || platforms.Only(*l.platform).Less(*candidate.Platform, *chosen[0].Platform)):
+		case chosen == nil || l.prefers(candidate.Platform, chosen[0].Platform):
 			chosen = []ocispec.Descriptor{candidate}
 		}
 	}
@@ -110,9 +111,13 @@ func (l *lister) choose(candidates []ocispec.Descriptor) (chosen []ocispec.Descr
 	return chosen, nil
 }
 
+func (l *lister) prefers(a, b *ocispec.Platform) bool {
+	return a != nil && (b == nil || platforms.Only(*l.platform).Less(*a, *b))
+}
+
 func (l *lister) addImage(ctx context.Context, manifest *ocispec.Manifest) error {
-	if !images.IsConfigType(manifest.Config.MediaType) {
-		return fmt.Errorf("%s has a config of type %.100q, and is neither an image nor a cache", l.store, manifest.Config.MediaType)
+	if kind := manifest.Config.MediaType; !images.IsConfigType(kind) {
+		return fmt.Errorf("%s has a config of type %.100q, and is neither an image nor a cache", l.store, kind)
 	}
 	config, err := ReadJSON[ocispec.Image](ctx, l.store, manifest.Config)
 	if err != nil {

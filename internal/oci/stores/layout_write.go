@@ -117,7 +117,10 @@ func (l *Layout) retag(index *ocispec.Index, desc ocispec.Descriptor) {
 	tag, found := cmp.Or(l.Name, DefaultTag), false
 	for i := range index.Manifests {
 		if old := &index.Manifests[i]; tagOf(*old) == tag || old.Annotations[images.AnnotationImageName] == tag {
-			*old, found = ocispec.Descriptor{MediaType: desc.MediaType, Digest: desc.Digest, Size: desc.Size, Annotations: old.Annotations, Platform: desc.Platform}, true
+			*old, found = ocispec.Descriptor{
+				MediaType: desc.MediaType, Digest: desc.Digest, Size: desc.Size,
+				Annotations: old.Annotations, Platform: desc.Platform,
+			}, true
 		}
 	}
 	if !found {

@@ -24,7 +24,8 @@ func Hosts(config map[string]resolverconfig.RegistryConfig) docker.RegistryHosts
 	transport := http.DefaultTransport.(*http.Transport).Clone()
 	transport.MaxIdleConnsPerHost = fetch.DefaultConcurrency
 	transport.ResponseHeaderTimeout = time.Minute
-	unconfigured := docker.ConfigureDefaultRegistries(docker.WithClient(&http.Client{Transport: transport}), docker.WithPlainHTTP(docker.MatchLocalhost))
+	client := &http.Client{Transport: transport}
+	unconfigured := docker.ConfigureDefaultRegistries(docker.WithClient(client), docker.WithPlainHTTP(docker.MatchLocalhost))
 
 	type reached struct {
 		hosts []docker.RegistryHost

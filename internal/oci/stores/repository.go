@@ -12,7 +12,6 @@ import (
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/remotes"
 	"github.com/containerd/containerd/v2/core/remotes/docker"
-	remoteerrors "github.com/containerd/containerd/v2/core/remotes/errors"
 	"github.com/containerd/errdefs"
 	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
@@ -70,9 +69,9 @@ func (r *Repository) BlobSize(ctx context.Context, blob digest.Digest) (int64, e
 }
 
 func (r *Repository) explain(err error) error {
-	status, _ := errors.AsType[remoteerrors.ErrUnexpectedStatus](err)
-	if errors.Is(err, docker.ErrInvalidAuthorization) || status.StatusCode == http.StatusUnauthorized || status.StatusCode == http.StatusForbidden {
-		return fmt.Errorf("the registry refused the credentials, or there are none: run `docker login %s`", reference.Domain(r.Name))
+	status, domain := ranges.StatusOf(err), reference.Domain(r.Name)
+	if errors.Is(err, docker.ErrInvalidAuthorization) || status == http.StatusUnauthorized || status == http.StatusForbidden {
+		return fmt.Errorf("the registry refused the credentials, or there are none: run `docker login %s`", domain)
 	}
 	return err
 }

@@ -2,7 +2,7 @@
 // OCI layouts, outside any build. Credentials come from the Docker configuration
 // and its helpers.
 //
-// A [Store]'s sources are unverified. Read through [ReadJSON], [ReadWhole] or an index.
+// A [Store]'s sources are unverified. Read through [ReadJSON], [Verified] or an index.
 package stores
 
 import (
@@ -63,18 +63,6 @@ func readDocument(ctx context.Context, store Store, desc ocispec.Descriptor) ([]
 	}
 	defer body.Close()
 	return io.ReadAll(Verified(body, desc))
-}
-
-// ReadWhole opens a whole blob, and verifies it as [Verified] does.
-func ReadWhole(ctx context.Context, source fetch.Source, desc ocispec.Descriptor) (io.ReadCloser, error) {
-	body, err := source.ReadRange(ctx, 0, desc.Size)
-	if err != nil {
-		return nil, err
-	}
-	return struct {
-		io.Reader
-		io.Closer
-	}{Verified(body, desc), body}, nil
 }
 
 // Verified wraps body so that it returns an error instead of io.EOF if the content does not match desc.

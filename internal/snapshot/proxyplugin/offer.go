@@ -23,8 +23,8 @@ import (
 
 // exportAdvice warns that BuildKit silently leaves some steps out of a cache export. The snapshotter can only log
 // this advice, and cannot prevent the loss.
-const exportAdvice = "a cache export keeps the steps that run on these layers only with compression=zstd,force-compression=true, " +
-	"and only in stages that the target is built FROM"
+const exportAdvice = "a cache export keeps the steps that run on these layers only with " +
+	"compression=zstd,force-compression=true, and only in stages that the target is built FROM"
 
 // offer is a client's request to make the snapshot target without extraction.
 type offer struct {
@@ -52,8 +52,9 @@ func claimOf(labels map[string]string) claim {
 }
 
 func newOffer(key, parent string, labels map[string]string) offer {
-	o := offer{key: key, parent: parent, target: labels[snapshots.LabelSnapshotRef], claim: claimOf(labels), fromBuildKit: compat.IsOfferKey(key)}
-	if o.above = compat.HintsIn(labels).Above; o.above == nil {
+	o := offer{key: key, parent: parent, target: labels[snapshots.LabelSnapshotRef], claim: claimOf(labels)}
+	o.fromBuildKit, o.above = compat.IsOfferKey(key), compat.HintsIn(labels).Above
+	if o.above == nil {
 		o.above = compat.BlobsAbove(labels[snapshotters.TargetImageLayersLabel])
 	}
 	return o
@@ -86,7 +87,8 @@ func (s *Snapshotter) accept(ctx context.Context, o offer) error {
 	case listed.DiffID == "" && !described.Preferred().IsLazy(): // the tag has moved; only labels describe it
 		return fmt.Errorf("%s no longer lists it", o.reference)
 	}
-	accepted, err := described.Accept(s.options.Table, func() { s.anticipate(o, described.Preferred()) }, func(a snapshot.Acceptance) error {
+	begin := func() { s.anticipate(o, described.Preferred()) }
+	accepted, err := described.Accept(s.options.Table, begin, func(a snapshot.Acceptance) error {
 		labels := map[string]string{snapshots.LabelSnapshotRef: o.target, originLabel: originFormat + o.reference}
 		if a.NeedsUserChecks {
 			labels[compat.RemoteLabel] = "lazylayer"
@@ -111,7 +113,8 @@ func (s *Snapshotter) accept(ctx context.Context, o offer) error {
 // findTarget returns the existing snapshot that the client would use as the offer's target.
 func (s *Snapshotter) findTarget(ctx context.Context, o offer) (existing snapshots.Info, found bool) {
 	_ = s.Walk(ctx, func(_ context.Context, info snapshots.Info) error { // the commit reports any failure
-		if !found && info.Kind == snapshots.KindCommitted && info.Parent == o.parent && info.Labels[snapshots.LabelSnapshotRef] == o.target {
+		isTarget := info.Parent == o.parent && info.Labels[snapshots.LabelSnapshotRef] == o.target
+		if !found && isTarget && info.Kind == snapshots.KindCommitted {
 			existing, found = info, true
 		}
 		return nil
@@ -122,10 +125,11 @@ func (s *Snapshotter) findTarget(ctx context.Context, o offer) (existing snapsho
 // describe combines the client's offer with the manifest's description of the layer.
 func (s *Snapshotter) describe(o offer, listed stores.Layer) snapshot.Offer {
 	described := snapshot.Offer{
-		Name: o.target, Parent: o.parent, Layer: chunked.Describe(listed.Descriptor, listed.DiffID), HintedTOCDigest: o.tocDigest, ChecksEachUser: true,
+		Name: o.target, Parent: o.parent, Layer: chunked.Describe(listed.Descriptor, listed.DiffID),
+		HintedTOCDigest: o.tocDigest, ChecksEachUser: true,
 	}
 	if described.Layer.HasIndex() && !o.fromBuildKit && !s.options.TrustDiffIDs {
-		described.WhyNotLazy = "containerd shares it by its diff ID, which only a download can prove; see --trust-diff-ids"
+		described.WhyNotLazy = "containerd shares it by its diff ID, which only a download can verifyDiffID; see --trust-diff-ids"
 	}
 	return described
 }

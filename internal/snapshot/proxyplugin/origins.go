@@ -45,9 +45,9 @@ type listing struct {
 }
 
 func newOrigins(options Options, dir string) *origins {
-	o := &origins{Standalone: blobs.NewStandalone(options.Hosts, ranges.Options{Patience: options.Patience}, options.Table, dir), hosts: options.Hosts}
-	o.listed, _ = lru.New[listing, stores.Layer](maxRemembered) // the size is positive
-	return o
+	reader := blobs.NewStandalone(options.Hosts, ranges.Options{Patience: options.Patience}, options.Table, dir)
+	listed, _ := lru.New[listing, stores.Layer](maxRemembered) // the size is positive
+	return &origins{reader, options.Hosts, listed}
 }
 
 func (o *origins) add(desc ocispec.Descriptor, location string) {
@@ -103,7 +103,8 @@ func (o *origins) lookUp(ctx context.Context, c claim) (stores.Layer, error) {
 	if err != nil {
 		return stores.Layer{}, err
 	}
-	desc := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: c.blob, Size: size, Annotations: chunked.Annotations(index.Ref{TOCDigest: c.tocDigest})}
+	desc := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: c.blob, Size: size}
+	desc.Annotations = chunked.Annotations(index.Ref{TOCDigest: c.tocDigest})
 	o.Add(desc, name)
 	return stores.Layer{Descriptor: desc}, nil
 }

@@ -33,7 +33,7 @@ type watch struct {
 func (s *Snapshotter) watch(ctx context.Context, key string, mounts []mount.Mount) {
 	lowers, release := s.Use(mounts)
 	release()
-	dir, err := s.DirOf(ctx, key)
+	dir, _, err := s.Locate(ctx, key)
 	if len(lowers.Chain) == 0 || err != nil {
 		return
 	}
@@ -60,7 +60,7 @@ func (s *Snapshotter) unwatch(key string) {
 
 func (s *Snapshotter) checkNoReadFailed(ctx context.Context, key string) error {
 	s.server.AwaitDeathReport()
-	dir, err := s.DirOf(ctx, key)
+	dir, _, err := s.Locate(ctx, key)
 	if err != nil {
 		return err
 	}
@@ -71,5 +71,6 @@ func (s *Snapshotter) checkNoReadFailed(ctx context.Context, key string) error {
 		}
 		cause, err = []byte("the snapshotter was killed"), nil
 	}
-	return errors.Join(fmt.Errorf("reading a lazy layer failed while this snapshot was written: %s; remove it with `buildctl prune`", cause), err)
+	mark := fmt.Errorf("reading a lazy layer failed while this snapshot was written: %s; remove it with `buildctl prune`", cause)
+	return errors.Join(mark, err)
 }

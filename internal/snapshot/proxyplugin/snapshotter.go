@@ -61,7 +61,7 @@ type Snapshotter struct {
 
 	advice      sync.Once
 	anticipated syncmap.Map[digest.Digest, struct{}] // the blobs that are being opened or downloaded
-	proofs      syncmap.Map[string, func() error]    // by snapshot name
+	verified    syncmap.Map[string, func() error]    // by snapshot name
 	watches     syncmap.Map[string, *watch]          // by active snapshot key
 	marking     sync.Mutex
 }
@@ -170,7 +170,7 @@ func (s *Snapshotter) Remove(ctx context.Context, key string) error {
 	err := s.Snapshotter.Remove(ctx, key)
 	if err == nil {
 		s.unwatch(key)
-		s.proofs.Delete(key)
+		s.verified.Delete(key)
 	}
 	return err
 }
@@ -197,7 +197,8 @@ func (s *Snapshotter) Update(ctx context.Context, info snapshots.Info, fieldpath
 			}
 		}
 	}
-	fieldpaths = slices.DeleteFunc(fieldpaths, func(path string) bool { return strings.HasPrefix(path, "labels.containerd.io/snapshot") })
+	isHintOrOurs := func(path string) bool { return strings.HasPrefix(path, "labels.containerd.io/snapshot") }
+	fieldpaths = slices.DeleteFunc(fieldpaths, isHintOrOurs)
 	if len(fieldpaths) == 0 {
 		return stored, nil
 	}

@@ -32,7 +32,8 @@ var errPoisoned = errors.New("it is not the layer that its cache or image said i
 func (s *Snapshotter) checkUser(ctx context.Context, stored snapshots.Info, labels map[string]string, fieldpaths []string) error {
 	set := map[string]string{}
 	for _, field := range fieldpaths {
-		if key, ok := strings.CutPrefix(field, "labels."); ok && strings.HasPrefix(key, "containerd.io/snapshot/") && labels[key] != "" {
+		key := strings.TrimPrefix(field, "labels.")
+		if strings.HasPrefix(field, "labels.containerd.io/snapshot/") && labels[key] != "" {
 			set[key] = labels[key]
 		}
 	}
@@ -56,10 +57,10 @@ func (s *Snapshotter) checkClaim(ctx context.Context, stored snapshots.Info, c c
 		s.origins.add(ocispec.Descriptor{Digest: c.blob}, c.reference)
 		return nil
 	}
-	proof, _ := s.proofs.LoadOrStore(stored.Name, sync.OnceValue(func() error { return s.prove(stored, l) }))
-	err := proof()
+	verify, _ := s.verified.LoadOrStore(stored.Name, sync.OnceValue(func() error { return s.verifyDiffID(stored, l) }))
+	err := verify()
 	if err != nil && !errors.Is(err, errPoisoned) {
-		s.proofs.Delete(stored.Name)
+		s.verified.Delete(stored.Name)
 	}
 	if err != nil {
 		return fmt.Errorf("lazy layer %s is wanted under its diff ID: %w", l.Blob, err)
@@ -67,8 +68,8 @@ func (s *Snapshotter) checkClaim(ctx context.Context, stored snapshots.Info, c c
 	return nil
 }
 
-func (s *Snapshotter) prove(stored snapshots.Info, l layer.Layer) error {
-	logrus.Infof("layer %s is downloaded, to prove its diff ID: a build wants it under that alone", l.Blob)
+func (s *Snapshotter) verifyDiffID(stored snapshots.Info, l layer.Layer) error {
+	logrus.Infof("layer %s is downloaded, to verifyDiffID its diff ID: a build wants it under that alone", l.Blob)
 	source := s.origins.Source(l.Blob)
 	opened, err := index.OpenAny(fetch.ReaderAt(s.background, source), l.Index)
 	if err != nil {
@@ -82,7 +83,8 @@ func (s *Snapshotter) prove(stored snapshots.Info, l layer.Layer) error {
 	archive, diffID := index.Decompress(blob), digest.SHA256.Digester()
 	defer archive.Close()
 	err = opened.Check(io.TeeReader(archive, diffID.Hash()))
-	if errors.Is(err, index.ErrCorrupt) || err == nil && !snapshot.MatchesDiffID(stored.Name, stored.Parent, diffID.Digest(), l.Index.TOCDigest) {
+	matches := snapshot.MatchesDiffID(stored.Name, stored.Parent, diffID.Digest(), l.Index.TOCDigest)
+	if errors.Is(err, index.ErrCorrupt) || err == nil && !matches {
 		return errPoisoned
 	}
 	return err

@@ -31,12 +31,14 @@ func inspectMounts(ctx context.Context, layers []layer) (found []InspectedMount,
 		if l.Annotations[manifests.CacheMountAnnotation] != storedmount.TableRole {
 			continue
 		}
-		mounts, err := storedmount.FetchTable(ctx, storedmount.BlobOf(l.Descriptor), func(digest.Digest) fetch.Source { return l.source })
+		source := func(digest.Digest) fetch.Source { return l.source }
+		mounts, err := storedmount.FetchTable(ctx, storedmount.BlobOf(l.Descriptor), source)
 		if err != nil {
 			return nil, err
 		}
 		for _, stored := range mounts {
-			mount := InspectedMount{ID: stored.AsTyped(), Start: stored.Start, Files: stored.Files, Size: stored.Size, Used: stored.Used}
+			mount := InspectedMount{ID: stored.AsTyped(), Start: stored.Start, Files: stored.Files, Size: stored.Size}
+			mount.Used = stored.Used
 			for _, blob := range stored.Blobs() {
 				mount.Blobs, mount.StoredSize = append(mount.Blobs, blob.Digest), mount.StoredSize+blob.Size
 			}

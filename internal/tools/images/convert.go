@@ -14,6 +14,7 @@ import (
 
 	"github.com/google/renameio/v2"
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/index"
 )
@@ -31,9 +32,7 @@ type ConvertOptions struct {
 // Convert rewrites a layer file, an image or a cache with every layer as zstd:chunked, without changing any diff ID.
 // dest is written completely or not at all. Convert returns the digest of the result.
 func Convert(ctx context.Context, source, dest string, options ConvertOptions) (digest.Digest, error) {
-	if options.Level == 0 {
-		options.Level = index.DefaultLevel
-	}
+	options.Level = cmp.Or(options.Level, index.DefaultLevel)
 	source, sourceErr := fromPipelineText(source)
 	dest, destErr := fromPipelineText(dest)
 	if err := cmp.Or(sourceErr, destErr); err != nil {
@@ -79,6 +78,10 @@ type convertedLayer struct {
 	annotations  map[string]string
 }
 
+func (l convertedLayer) descriptor() ocispec.Descriptor {
+	return ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: l.blob, Size: l.index.BlobSize}
+}
+
 // convertLayer takes a tar that is plain, gzip or zstd, and reads it to its end.
 func convertLayer(dest io.Writer, source io.Reader, level int) (convertedLayer, error) {
 	decompressed := index.Decompress(source)
@@ -117,14 +120,15 @@ func checkIsTar(blob io.Reader) error {
 	decompressed := index.Decompress(blob)
 	defer decompressed.Close()
 	tar := bufio.NewReader(decompressed)
-	err := checkTarLength(tar)
-	if err == nil {
-		if _, err = archivetar.NewReader(tar).Next(); err == nil || errors.Is(err, io.EOF) || errors.Is(err, archivetar.ErrInsecurePath) {
-			return nil
-		}
+	if err := checkTarLength(tar); err != nil {
+		return err
 	}
-	if errors.Is(err, archivetar.ErrHeader) {
+	switch _, err := archivetar.NewReader(tar).Next(); {
+	case errors.Is(err, io.EOF) || errors.Is(err, archivetar.ErrInsecurePath):
+		return nil
+	case errors.Is(err, archivetar.ErrHeader):
 		return errNoLayer
+	default:
+		return err
 	}
-	return err
 }

@@ -21,33 +21,35 @@ import (
 // parallelLayers keeps the cores busy while other layers are being transferred.
 const parallelLayers = 3
 
-// findEarlierLayers lists the layers already at the destination, so that a repeated conversion can skip them.
-func (c *conversion) findEarlierLayers(ctx context.Context) {
-	c.earlier = map[digest.Digest]ocispec.Descriptor{}
-	layers, _ := stores.Layers(ctx, c.to, nil) // usually there is no such tag yet
-	for _, l := range layers {
+// survey finds the source's originals, and the layers already at the destination, which a repeated conversion skips.
+func (c *conversion) survey(ctx context.Context) {
+	c.earlier, c.originals = map[digest.Digest]ocispec.Descriptor{}, map[digest.Digest]bool{}
+	earlier, _ := stores.Layers(ctx, c.to, nil) // usually there is no such tag yet
+	for _, l := range earlier {
 		if chunked.Is(l.Descriptor) {
 			c.earlier[l.DiffID] = l.Descriptor
 		}
 	}
-}
-
-func (c *conversion) findOriginals(ctx context.Context) {
-	c.originals = map[digest.Digest]bool{}
 	layers, _ := stores.Layers(ctx, c.from, nil) // the conversion reports the error
 	for _, l := range layers {
-		if chunked.IsOriginal(l.Descriptor) {
-			c.originals[l.Digest] = true
-		}
+		c.originals[l.Digest] = c.originals[l.Digest] || chunked.IsOriginal(l.Descriptor)
 	}
 }
 
-// layer converts one layer. diffID is empty if the manifest gives none.
-func (c *conversion) layer(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, inCache bool) (ocispec.Descriptor, error) {
+// listedBlob is a descriptor, with what its manifest says about it.
+type listedBlob struct {
+	ocispec.Descriptor
+	diffID  digest.Digest // empty if the manifest gives none
+	inCache bool
+}
+
+func (c *conversion) layer(ctx context.Context, listed listedBlob) (ocispec.Descriptor, error) {
+	desc, diffID := listed.Descriptor, listed.diffID
 	if c.originals[desc.Digest] || chunked.IsOriginal(desc) || manifests.IsOfCacheMount(desc) {
 		return desc, c.copyBlob(ctx, desc)
 	}
-	once, _ := c.blobs.LoadOrStore(desc.Digest, sync.OnceValues(func() (convertedLayer, error) { return c.storeLayer(ctx, desc, diffID, inCache) }))
+	store := func() (convertedLayer, error) { return c.storeLayer(ctx, listed) }
+	once, _ := c.blobs.LoadOrStore(desc.Digest, sync.OnceValues(store))
 	converted, err := once()
 	if err == nil && diffID != "" && diffID != converted.diffID {
 		err = fmt.Errorf("its diff ID is %s, but it is listed as %.100q", converted.diffID, diffID)
@@ -55,32 +57,33 @@ func (c *conversion) layer(ctx context.Context, desc ocispec.Descriptor, diffID 
 	if err != nil {
 		return desc, fmt.Errorf("%s: layer %s: %w", c.from, desc.Digest, err)
 	}
-	result := chunked.Announce(desc, converted.annotations)
+	result := converted.descriptor()
+	result.Annotations = chunked.Announce(desc, converted.annotations).Annotations
 	if converted.blob != desc.Digest {
 		delete(result.Annotations, chunked.ProfileAnnotation) // the profile refers to the old blob's chunks
 	}
-	return ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: converted.blob, Size: converted.index.BlobSize, Annotations: result.Annotations}, nil
+	return result, nil
 }
 
-func (c *conversion) storeLayer(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, inCache bool) (convertedLayer, error) {
-	forStargz := inCache || c.options.ForStargz
-	if done, ok := alreadyConverted(ctx, c.from, desc, diffID, inCache, forStargz); ok {
-		return done, c.copyBlob(ctx, desc)
+func (c *conversion) storeLayer(ctx context.Context, listed listedBlob) (convertedLayer, error) {
+	if done, ok := c.alreadyConverted(ctx, c.from, listed); ok {
+		return done, c.copyBlob(ctx, listed.Descriptor)
 	}
-	if done, ok := alreadyConverted(ctx, c.to, c.earlier[diffID], diffID, inCache, forStargz); ok {
+	if done, ok := c.alreadyConverted(ctx, c.to, listedBlob{c.earlier[listed.diffID], listed.diffID, listed.inCache}); ok {
 		return done, nil
 	}
-	c.options.Progress.expect(desc.Size)
+	c.options.Progress.expect(listed.Size)
 	if err := c.slots.Acquire(ctx, 1); err != nil {
 		return convertedLayer{}, err
 	}
 	defer c.slots.Release(1)
-	return c.rewriteLayer(ctx, desc, forStargz)
+	return c.rewriteLayer(ctx, listed.Descriptor, listed.inCache || c.options.ForStargz)
 }
 
 // alreadyConverted recognizes a blob that we wrote. Another tool's blob is converted again, so that it gets the compact
 // table.
-func alreadyConverted(ctx context.Context, store stores.Store, desc ocispec.Descriptor, diffID digest.Digest, inCache, forStargz bool) (convertedLayer, bool) {
+func (c *conversion) alreadyConverted(ctx context.Context, store stores.Store, listed listedBlob) (convertedLayer, bool) {
+	desc, forStargz := listed.Descriptor, listed.inCache || c.options.ForStargz
 	if !chunked.Is(desc) {
 		return convertedLayer{}, false
 	}
@@ -90,12 +93,12 @@ func alreadyConverted(ctx context.Context, store stores.Store, desc ocispec.Desc
 	if err != nil || ref.TOCDigest != announced.TOCDigest {
 		return convertedLayer{}, false
 	}
-	if !inCache {
+	if !listed.inCache {
 		if sharesFrames, err := index.SharesFrames(blob, desc.Size); sharesFrames || err != nil { // other tools cannot read that
 			return convertedLayer{}, false
 		}
 	}
-	done := convertedLayer{blob: desc.Digest, diffID: diffID, index: ref, annotations: chunked.PodmanAnnotationsOf(desc)}
+	done := convertedLayer{blob: desc.Digest, diffID: listed.diffID, index: ref, annotations: chunked.PodmanAnnotationsOf(desc)}
 	if forStargz || done.annotations == nil {
 		done.annotations, err = annotationsFor(blob, ref, forStargz)
 	}
@@ -111,7 +114,7 @@ func annotationsFor(blob io.ReaderAt, ref index.Ref, forStargz bool) (map[string
 
 // rewriteLayer converts a layer into a temporary file first, because storing a blob needs its digest up front.
 func (c *conversion) rewriteLayer(ctx context.Context, desc ocispec.Descriptor, forStargz bool) (convertedLayer, error) {
-	body, err := stores.ReadWhole(ctx, c.from.Source(desc), desc)
+	body, err := c.from.Source(desc).ReadRange(ctx, 0, desc.Size)
 	if err != nil {
 		return convertedLayer{}, err
 	}
@@ -121,14 +124,14 @@ func (c *conversion) rewriteLayer(ctx context.Context, desc ocispec.Descriptor, 
 		return convertedLayer{}, err
 	}
 	defer spool.Close()
-	converted, err := convertLayer(spool, c.options.Progress.watch(ctx, body), c.options.Level)
+	converted, err := convertLayer(spool, c.options.Progress.watch(ctx, stores.Verified(body, desc)), c.options.Level)
 	if err == nil {
 		converted.annotations, err = annotationsFor(spool, converted.index, forStargz)
 	}
 	if err != nil {
 		return converted, err
 	}
-	stored := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: converted.blob, Size: converted.index.BlobSize}
+	stored := converted.descriptor()
 	return converted, c.to.Put(ctx, stored, stores.Reopener(spool, stored.Size))
 }
 

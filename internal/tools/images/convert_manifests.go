@@ -67,8 +67,7 @@ func convertManifests(ctx context.Context, source, dest string, options ConvertO
 	if err := c.settleTag(); err != nil {
 		return "", err
 	}
-	c.findEarlierLayers(ctx)
-	c.findOriginals(ctx)
+	c.survey(ctx)
 	converted, text, err := c.manifest(ctx, top)
 	if err != nil {
 		return "", err
@@ -117,8 +116,8 @@ func (c *conversion) manifest(ctx context.Context, desc ocispec.Descriptor) (oci
 		return desc, nil, err
 	}
 	if m.Subject != nil {
-		if subject, ok := c.renamed.Load(m.Subject.Digest); ok {
-			err = fields.set("subject", ocispec.Descriptor{MediaType: subject.MediaType, Digest: subject.Digest, Size: subject.Size})
+		if to, ok := c.renamed.Load(m.Subject.Digest); ok {
+			err = fields.set("subject", ocispec.Descriptor{MediaType: to.MediaType, Digest: to.Digest, Size: to.Size})
 		}
 	}
 	if err := errors.Join(err, fields.set("mediaType", desc.MediaType)); err != nil {
@@ -153,7 +152,9 @@ func (c *conversion) image(ctx context.Context, m *manifests.Manifest, fields do
 
 // children converts a manifest's children. A cache's config and attestations go last, because they refer to their
 // siblings by digest.
-func (c *conversion) children(ctx context.Context, before []ocispec.Descriptor, diffIDs []digest.Digest, inCache bool) ([]ocispec.Descriptor, error) {
+func (c *conversion) children(
+	ctx context.Context, before []ocispec.Descriptor, diffIDs []digest.Digest, inCache bool,
+) ([]ocispec.Descriptor, error) {
 	after := slices.Clone(before)
 	for _, last := range []bool{false, true} {
 		group, ctx := errgroup.WithContext(ctx)
@@ -167,7 +168,8 @@ func (c *conversion) children(ctx context.Context, before []ocispec.Descriptor, 
 				diffID = diffIDs[i]
 			}
 			group.Go(func() (err error) {
-				if after[i], err = c.child(ctx, desc, diffID, inCache); err == nil {
+				after[i], err = c.child(ctx, listedBlob{desc, diffID, inCache})
+				if err == nil {
 					c.renamed.Store(desc.Digest, after[i])
 				}
 				return err
@@ -180,7 +182,8 @@ func (c *conversion) children(ctx context.Context, before []ocispec.Descriptor, 
 	return after, nil
 }
 
-func (c *conversion) child(ctx context.Context, desc ocispec.Descriptor, diffID digest.Digest, inCache bool) (ocispec.Descriptor, error) {
+func (c *conversion) child(ctx context.Context, listed listedBlob) (ocispec.Descriptor, error) {
+	desc := listed.Descriptor
 	if err := desc.Digest.Validate(); err != nil {
 		return desc, fmt.Errorf("%s lists %.100q: %w", c.from, desc.Digest, err)
 	}
@@ -197,7 +200,7 @@ func (c *conversion) child(ctx context.Context, desc ocispec.Descriptor, diffID 
 	case images.IsNonDistributable(desc.MediaType):
 		return desc, nil
 	case manifests.IsTar(desc):
-		return c.layer(ctx, desc, diffID, inCache)
+		return c.layer(ctx, listed)
 	case desc.MediaType == images.MediaTypeDockerSchema2Config:
 		desc.MediaType = ocispec.MediaTypeImageConfig
 		fallthrough
@@ -229,7 +232,7 @@ func (c *conversion) cacheConfig(ctx context.Context, desc ocispec.Descriptor) (
 	return encode(desc, config)
 }
 
-func encode[Document document | cachetypes.CacheConfig](desc ocispec.Descriptor, value Document) (ocispec.Descriptor, []byte, error) {
+func encode(desc ocispec.Descriptor, value any) (ocispec.Descriptor, []byte, error) {
 	text, err := json.Marshal(value)
 	desc.Digest, desc.Size, desc.Data = digest.FromBytes(text), int64(len(text)), nil
 	return desc, text, err

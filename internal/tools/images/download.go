@@ -53,7 +53,8 @@ func (l layer) download(ctx context.Context, cache *fetch.Cache, progress *Progr
 		return opened, err
 	}
 	blob := func() io.Reader { return (*Progress)(nil).watch(ctx, io.NewSectionReader(spool, 0, l.Size)) }
-	if opened.Layer, err = l.stream(blob()); errors.Is(err, index.ErrUnsupported) {
+	opened.Layer, err = l.stream(blob())
+	if errors.Is(err, index.ErrUnsupported) {
 		return l.rewrite(ctx, blob(), cache)
 	}
 	return opened, err
@@ -132,9 +133,9 @@ func plainHeader(header *tar.Header) *tar.Header {
 		return int(uint32(id) % math.MaxUint32)
 	}
 	plain := &tar.Header{
-		Format: tar.FormatPAX, Typeflag: header.Typeflag, Name: strings.TrimRight(header.Name, "/"), Linkname: header.Linkname, Size: header.Size,
-		Mode: header.Mode & 0o7777, Uid: owner(header.Uid), Gid: owner(header.Gid), ModTime: header.ModTime, AccessTime: header.AccessTime,
-		PAXRecords: maps.Clone(header.PAXRecords),
+		Format: tar.FormatPAX, Typeflag: header.Typeflag, Name: strings.TrimRight(header.Name, "/"), Linkname: header.Linkname,
+		Size: header.Size, Mode: header.Mode & 0o7777, Uid: owner(header.Uid), Gid: owner(header.Gid),
+		ModTime: header.ModTime, AccessTime: header.AccessTime, PAXRecords: maps.Clone(header.PAXRecords),
 	}
 	maps.DeleteFunc(plain.PAXRecords, func(key, _ string) bool { return !strings.HasPrefix(key, "SCHILY.xattr.") })
 	switch header.Typeflag {

@@ -99,17 +99,19 @@ type download struct {
 
 func (x *inspection) open(ctx context.Context, i int) (err error) {
 	l, found := x.layers[i], &x.found[i]
-	*found = Inspected{Number: i + 1, Parent: l.Parent + 1, Digest: l.Digest, DiffID: l.DiffID, Platform: l.ImagePlatform, Size: l.Size, Format: l.compression}
-	if found.IsOriginal = chunked.IsOriginal(l.Descriptor); found.IsOriginal {
+	*found = Inspected{
+		Number: i + 1, Parent: l.Parent + 1, Digest: l.Digest, DiffID: l.DiffID, Platform: l.ImagePlatform, Size: l.Size,
+		Format: l.compression, IsOriginal: chunked.IsOriginal(l.Descriptor),
+	}
+	switch {
+	case found.IsOriginal:
 		found.Reason = "it is another layer's original blob, kept for image outputs"
-		return nil
-	}
-	if found.OfCacheMount = manifests.IsOfCacheMount(l.Descriptor); found.OfCacheMount {
-		found.Reason = "it is no step's layer, but part of the cache mounts"
-		return nil
-	}
-	if l.index.TOCDigest == "" {
+	case manifests.IsOfCacheMount(l.Descriptor):
+		found.OfCacheMount, found.Reason = true, "it is no step's layer, but part of the cache mounts"
+	case l.index.TOCDigest == "":
 		found.Reason = "it has no index, so it is downloaded whole; `lazylayerd convert` adds one"
+	}
+	if found.Reason != "" {
 		return nil
 	}
 	// No chunk is read, so no chunk cache is needed.
@@ -159,7 +161,8 @@ func (x *inspection) whyNeverMounted(top int) string {
 func (x *inspection) judge(i int, rootlessRefusal, rootRefusal error) {
 	l, found := x.layers[i], &x.found[i]
 	found.LazyRootless, found.LazyAsRoot = rootlessRefusal == nil, rootRefusal == nil
-	switch found.Lazy = found.LazyRootless && found.LazyAsRoot; {
+	found.Lazy = found.LazyRootless && found.LazyAsRoot
+	switch {
 	case found.Lazy:
 	case found.LazyAsRoot:
 		found.Reason = "rootless, " + l.reasonFrom(rootlessRefusal)

@@ -36,8 +36,9 @@ func isFile(location string) bool {
 	if _, err := os.Lstat(location); err == nil {
 		return true
 	}
-	return strings.HasPrefix(location, "/") || strings.HasPrefix(location, ".") ||
-		!strings.Contains(location, ":") && slices.Contains([]string{".tar", ".gz", ".tgz", ".zst", ".zstd"}, strings.ToLower(filepath.Ext(location)))
+	hasExtension := slices.Contains([]string{".tar", ".gz", ".tgz", ".zst", ".zstd"}, strings.ToLower(filepath.Ext(location)))
+	isPath := strings.HasPrefix(location, "/") || strings.HasPrefix(location, ".")
+	return isPath || hasExtension && !strings.Contains(location, ":")
 }
 
 // PathOf returns the file or the directory that a location is read from, or "" for a registry.
@@ -126,13 +127,16 @@ func list(ctx context.Context, location, platform string) (found contents, err e
 	for i, l := range listed {
 		ref, _ := chunked.RefOf(l.Descriptor)
 		found.layers = append(found.layers, layer{
-			Layer: l, number: i + 1, name: l.Digest.String(), source: store.Source(l.Descriptor), index: ref, compression: compressionOfType(l.MediaType),
+			Layer: l, number: i + 1, name: l.Digest.String(), source: store.Source(l.Descriptor), index: ref,
+			compression: compressionOfType(l.MediaType),
 		})
 	}
 	return found, err
 }
 
-var compressionNames = map[compression.Compression]string{compression.Uncompressed: "tar", compression.Gzip: "gzip", compression.Zstd: "zstd"}
+var compressionNames = map[compression.Compression]string{
+	compression.Uncompressed: "tar", compression.Gzip: "gzip", compression.Zstd: "zstd",
+}
 
 func compressionOfType(mediaType string) string {
 	for _, name := range []string{"gzip", "zstd"} {
@@ -149,11 +153,13 @@ func describeFile(path string) (layer, error) {
 		return layer{}, err
 	}
 	defer file.Close()
-	l := layer{Layer: stores.Layer{Descriptor: ocispec.Descriptor{Size: size}, Parent: -1}, number: 1, name: path, source: stores.FileSource(path)}
+	l := layer{number: 1, name: path, source: stores.FileSource(path)}
+	l.Size, l.Parent = size, -1
 	magic := make([]byte, 10)
 	_, _ = file.ReadAt(magic, 0) // a failure shows again below
 	l.compression = compressionNames[compression.DetectCompression(magic)]
-	if l.index, err = index.DescribeAny(file, size); errors.Is(err, index.ErrUnsupported) {
+	l.index, err = index.DescribeAny(file, size)
+	if errors.Is(err, index.ErrUnsupported) {
 		l.index, err = index.Ref{}, checkIsTar(io.NewSectionReader(file, 0, size))
 	}
 	if err != nil {

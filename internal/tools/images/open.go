@@ -53,7 +53,8 @@ func describeChain(all []layer, steps []InspectedStep, chain []layer) Chain {
 		}
 	}
 	for _, l := range chain {
-		described.Layers, described.Step, isEnd[l.number-1] = append(described.Layers, l.number), nameOfLayer(steps, l.number), false
+		described.Layers, described.Step = append(described.Layers, l.number), nameOfLayer(steps, l.number)
+		isEnd[l.number-1] = false
 	}
 	described.OtherChains = len(slices.DeleteFunc(isEnd, func(is bool) bool { return !is }))
 	return described
@@ -101,7 +102,8 @@ func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOp
 			return err
 		})
 	}
-	if err = group.Wait(); err == nil {
+	err = group.Wait()
+	if err == nil {
 		layers := make([]*fs.Layer, len(chain))
 		for i, opened := range root.layers {
 			layers[i] = opened.Layer
@@ -130,8 +132,8 @@ func chooseChain(all []layer, steps []InspectedStep, options OpenOptions) (chain
 		return chain, nil
 	}
 	top, err := findLayer(all, options.Top)
-	for _, step := range steps {
-		if strings.EqualFold(step.Stage, options.Top) || strings.EqualFold(step.StageName(), options.Top) { // a name such as "db" also matches digests
+	for _, step := range steps { // a stage comes first, because a name such as "db" also matches digests
+		if strings.EqualFold(step.Stage, options.Top) || strings.EqualFold(step.StageName(), options.Top) {
 			top = step.Top - 1 // the stage's last step wins
 		}
 	}

@@ -45,6 +45,7 @@ func fromPipelineText(location string) (string, error) {
 		}
 		return stores.LayoutPrefix + dir + ":" + cmp.Or(attributes["tag"], stores.DefaultTag), nil
 	default:
-		return "", fmt.Errorf("a cache of type %.20q cannot be opened by this command, which reads type=registry and type=local", kind)
+		return "", fmt.Errorf("a cache of type %.20q cannot be opened by this command, which reads type=registry and type=local",
+			kind)
 	}
 }

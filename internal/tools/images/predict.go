@@ -43,7 +43,8 @@ func (p *prediction) stack(ctx context.Context, i int) (s stacked) {
 	defer func() { p.stacked[i] = s }()
 	var below stacked
 	if parent := p.layers[i].Parent; parent != -1 {
-		if below = p.stack(ctx, parent); below.tree == nil {
+		below = p.stack(ctx, parent)
+		if below.tree == nil {
 			if errors.As(below.refusal, &failureBelow{}) {
 				return below
 			}

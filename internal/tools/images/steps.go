@@ -104,16 +104,19 @@ func stepsOf(source contents) (steps []InspectedStep) {
 		}
 		// The two halves of a COPY --link are one instruction.
 		at := slices.IndexFunc(steps, func(s InspectedStep) bool {
-			return listed.Kind == steplist.Merge && s.Stage == listed.Stage && s.Platform == listed.Target && s.Number == listed.Number
+			isSameInstruction := s.Stage == listed.Stage && s.Platform == listed.Target && s.Number == listed.Number
+			return listed.Kind == steplist.Merge && isSameInstruction
 		})
 		if at < 0 {
 			at, steps = len(steps), append(steps, InspectedStep{
-				Stage: listed.Stage, Platform: listed.Target, Number: listed.Number, Text: listed.Outline, Line: listed.Line, Layers: []int{},
+				Stage: listed.Stage, Platform: listed.Target, Number: listed.Number, Text: listed.Outline, Line: listed.Line,
+				Layers: []int{},
 			})
 		}
 		var added []int
 		for i := top; i != -1 && !claimed[i]; i = source.layers[i].Parent {
-			if claimed[i], added = true, append(added, i+1); !counted[source.layers[i].Digest] {
+			claimed[i], added = true, append(added, i+1)
+			if !counted[source.layers[i].Digest] {
 				counted[source.layers[i].Digest], steps[at].Size = true, steps[at].Size+source.layers[i].Size
 			}
 		}

@@ -35,7 +35,8 @@ type Room struct {
 }
 
 func (r *Room) add(more Room) {
-	r.Files, r.Size, r.StoredSize, r.UnreadSize = r.Files+more.Files, r.Size+more.Size, r.StoredSize+more.StoredSize, r.UnreadSize+more.UnreadSize
+	r.Files, r.Size = r.Files+more.Files, r.Size+more.Size
+	r.StoredSize, r.UnreadSize = r.StoredSize+more.StoredSize, r.UnreadSize+more.UnreadSize
 }
 
 // Usage says what takes the room in a source.
@@ -52,7 +53,9 @@ type Usage struct {
 
 // MeasureUsage returns the count largest directories and files at or below dir. Unless options choose a chain, it covers
 // every layer. It goes by layers and not by the merged tree, since a file that a later step deletes still takes room.
-func MeasureUsage(ctx context.Context, location, dir string, count int, cache *fetch.Cache, options OpenOptions) (usage Usage, _ error) {
+func MeasureUsage(
+	ctx context.Context, location, dir string, count int, cache *fetch.Cache, options OpenOptions,
+) (usage Usage, _ error) {
 	source, err := list(ctx, location, options.Platform)
 	if err != nil {
 		return usage, err
@@ -64,7 +67,8 @@ func MeasureUsage(ctx context.Context, location, dir string, count int, cache *f
 		}
 	}
 	usage = Usage{Total: Room{Path: path.Join("/", dir)}, Directories: []Room{}, Files: []Room{}, Sizes: sizesOf(source.layers)}
-	usage.HasReads = slices.ContainsFunc(source.layers, func(l layer) bool { return l.isOfStep() && l.Annotations[chunked.ProfileAnnotation] != "" })
+	hasProfile := func(l layer) bool { return l.isOfStep() && chunked.ProfileOf(l.Descriptor) != "" }
+	usage.HasReads = slices.ContainsFunc(source.layers, hasProfile)
 	if usage.CacheMounts, err = inspectMounts(ctx, source.layers); err != nil {
 		return usage, err
 	}
@@ -93,8 +97,8 @@ func MeasureUsage(ctx context.Context, location, dir string, count int, cache *f
 			}
 		}
 	}
-	if usage.Total.Files == 0 && usage.Total.Path != "/" {
-		return usage, fmt.Errorf("%s has no file at or below %s; symlinks in that path are not followed", source.name, usage.Total.Path)
+	if top := usage.Total.Path; usage.Total.Files == 0 && top != "/" {
+		return usage, fmt.Errorf("%s has no file at or below %s; symlinks in that path are not followed", source.name, top)
 	}
 	usage.Directories = append(usage.Directories, largest(directoriesOf(usage.Files, usage.Total.Path), count)...)
 	usage.Files = largest(usage.Files, count)
@@ -139,8 +143,8 @@ func (l layer) files(ctx context.Context, withUnread bool, cache *fetch.Cache, p
 	}
 	defer opened.Close()
 	listed := opened.Chunks().Index
-	waveOf, err := profiles.Decode(l.Annotations[chunked.ProfileAnnotation], len(listed.Chunks))
-	if err != nil || waveOf == nil { // a build ignores a damaged profile too
+	waveOf, err := profiles.Decode(chunked.ProfileOf(l.Descriptor), len(listed.Chunks))
+	if err != nil { // a build ignores a damaged profile too
 		waveOf = make([]byte, len(listed.Chunks))
 	}
 	var files []Room
@@ -148,12 +152,14 @@ func (l layer) files(ctx context.Context, withUnread bool, cache *fetch.Cache, p
 		if entry.Type != tar.TypeReg || strings.HasPrefix(path.Base(entry.Name), ".wh.") {
 			continue
 		}
-		file, offset, rest := Room{Path: path.Join("/", entry.Name), Files: 1, Size: entry.Size}, int64(entry.ChunkOffset), entry.Size
+		file := Room{Path: path.Join("/", entry.Name), Files: 1, Size: entry.Size}
+		offset, rest := int64(entry.ChunkOffset), entry.Size
 		for i := entry.FirstChunk; i < entry.EndChunk; i++ {
 			chunk := listed.Chunks[i]
 			held := min(int64(chunk.Size)-offset, rest)
 			stored := int64(chunk.BlobLength) * held / max(int64(chunk.Size), 1)
-			if file.StoredSize, offset, rest = file.StoredSize+stored, 0, rest-held; withUnread && waveOf[i] == 0 {
+			file.StoredSize, offset, rest = file.StoredSize+stored, 0, rest-held
+			if withUnread && waveOf[i] == 0 {
 				file.UnreadSize += stored
 			}
 		}

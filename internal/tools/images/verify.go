@@ -91,7 +91,7 @@ func (l layer) verify(blob io.Reader, opened *index.Index) (Verified, error) {
 	if err := l.checkDiffID(diffID.Digest()); err != nil {
 		return Verified{}, err
 	}
-	return Verified{Digest: cmp.Or(l.Digest, blobDigest.Digest()), DiffID: diffID.Digest(), Size: l.Size, Indexed: opened != nil}, nil
+	return Verified{cmp.Or(l.Digest, blobDigest.Digest()), diffID.Digest(), l.Size, opened != nil}, nil
 }
 
 func (l layer) diffIDDigester() digest.Digester {

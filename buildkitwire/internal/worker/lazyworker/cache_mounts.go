@@ -19,6 +19,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
+	"github.com/lazylayer/lazylayer/internal/util/overlayfs"
 )
 
 // cacheMountsDir holds nothing but mount points.
@@ -102,10 +103,7 @@ type Overlay struct {
 
 // OverlayXattrPrefix returns the prefix of the extended attributes that overlayfs keeps in an upper directory.
 func OverlayXattrPrefix() string {
-	if userns.RunningInUserNS() {
-		return storedmount.UserOverlay
-	}
-	return storedmount.TrustedOverlay
+	return overlayfs.Prefix(userns.RunningInUserNS())
 }
 
 // workDirOf returns the work directory that the snapshotter creates beside each upper directory.
