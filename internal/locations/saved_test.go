@@ -5,11 +5,14 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/index"
 )
@@ -65,4 +68,19 @@ func TestEntriesThatAreDamagedOrPrunedAreRemoved(t *testing.T) {
 	table.UnmarkAllBut(nil, time.Now())
 	require.Zero(t, remaining())
 	require.False(t, table.Get(frozenBlob).IsDeferred)
+}
+
+func TestAReadDoesNotWaitForAFileToBeWritten(t *testing.T) {
+	table, dir := restored(t, map[string]string{fileName(frozenBlob): frozenEntry})
+	pipe := filepath.Join(dir, fileName(frozenBlob)+".new")
+	require.NoError(t, unix.Mkfifo(pipe, 0o600))
+	large := &ocispec.Descriptor{ArtifactType: strings.Repeat("x", 2<<20)} // more than a pipe holds
+	var update sync.WaitGroup
+	update.Go(func() { table.SetOriginal(frozenBlob, large) })
+	written, err := os.Open(pipe) // returns once the write has begun
+	require.NoError(t, err)
+	require.True(t, table.Get(frozenBlob).IsDeferred)
+	require.NoError(t, written.Close())
+	update.Wait()
+	require.Same(t, large, table.Get(frozenBlob).Original)
 }

@@ -164,3 +164,11 @@ func FuzzProfile(f *testing.F) {
 		require.NoError(t, err)
 	})
 }
+
+func TestACommandWithoutWordsHasARow(t *testing.T) {
+	command := shell("./run-2024")
+	require.Empty(t, command)
+	profile := profiles.Learn(profiles.Learn("", lint, []byte{0, 1}, today), command, []byte{1, 0}, today)
+	require.Equal(t, []byte{1, 0}, expected(t, profile, command, 2))
+	require.Equal(t, []byte{0, 1}, expected(t, profile, lint, 2))
+}
