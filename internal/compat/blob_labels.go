@@ -42,7 +42,8 @@ func Variants(ctx context.Context, store content.InfoProvider, blob digest.Diges
 
 // DescriptorOf returns what BuildKit knows of a stored blob.
 func DescriptorOf(info content.Info) ocispec.Descriptor {
-	desc := ocispec.Descriptor{MediaType: info.Labels[mediaTypeLabel], Digest: info.Digest, Size: info.Size, Annotations: map[string]string{}}
+	desc := ocispec.Descriptor{MediaType: info.Labels[mediaTypeLabel], Digest: info.Digest, Size: info.Size}
+	desc.Annotations = map[string]string{}
 	for label, value := range info.Labels {
 		if key, ok := strings.CutPrefix(label, annotationLabelPrefix); ok {
 			desc.Annotations[key] = value
@@ -74,7 +75,9 @@ func DescriptorLabels(mediaType string, annotations map[string]string) map[strin
 
 // AddVariant registers a stored blob as another compression of a record's blob. BuildKit then uses the variant instead
 // of converting the record's blob, counts its size, and prunes it with the record.
-func AddVariant(ctx context.Context, store content.Manager, manager leases.Manager, record cache.RefMetadata, variant ocispec.Descriptor) error {
+func AddVariant(ctx context.Context, store content.Manager, manager leases.Manager, record cache.RefMetadata,
+	variant ocispec.Descriptor,
+) error {
 	if err := holdVariant(ctx, manager, record, variant.Digest); err != nil {
 		return err
 	}

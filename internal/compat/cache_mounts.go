@@ -58,11 +58,14 @@ func LastUsed(record cache.RefMetadata) time.Time {
 // SessionsOf returns the sessions of the builds that share a step, including builds that join later. It reads a private
 // field of the step's bridge, which offers no accessor.
 func SessionsOf(bridge frontend.FrontendLLBBridge) (sessions session.Group) {
-	if field := reflect.Indirect(reflect.ValueOf(bridge)).FieldByName("builder"); field.IsValid() && field.Type() == reflect.TypeFor[solver.Builder]() {
-		_ = (*(*solver.Builder)(unsafe.Pointer(field.UnsafeAddr()))).InContext(context.Background(), func(_ context.Context, job solver.JobContext) error {
-			sessions = job.Session()
-			return nil
-		})
+	field := reflect.Indirect(reflect.ValueOf(bridge)).FieldByName("builder")
+	if !field.IsValid() || field.Type() != reflect.TypeFor[solver.Builder]() {
+		return nil
 	}
+	builder := *(*solver.Builder)(unsafe.Pointer(field.UnsafeAddr()))
+	_ = builder.InContext(context.Background(), func(_ context.Context, job solver.JobContext) error {
+		sessions = job.Session()
+		return nil
+	})
 	return sessions
 }

@@ -39,7 +39,8 @@ func (d *FileDigests) Add(path string, mode fs.FileMode, target string, sum dige
 	case mode&fs.ModeSymlink != 0:
 		record.Type, record.Linkname = contenthash.CacheRecordTypeSymlink, target
 	case mode.IsDir():
-		d.records.Paths = append(d.records.Paths, &contenthash.CacheRecordWithPath{Path: key, Record: &contenthash.CacheRecord{Type: contenthash.CacheRecordTypeDir}})
+		dir := &contenthash.CacheRecord{Type: contenthash.CacheRecordTypeDir}
+		d.records.Paths = append(d.records.Paths, &contenthash.CacheRecordWithPath{Path: key, Record: dir})
 		record.Type, key = contenthash.CacheRecordTypeDirHeader, key+"\x00"
 	}
 	d.records.Paths = append(d.records.Paths, &contenthash.CacheRecordWithPath{Path: key, Record: record})

@@ -71,7 +71,9 @@ func ImageLayerHandler(options solver.CacheOpts, blob digest.Digest) *cache.Desc
 }
 
 // pulledLayers finds, under a stored manifest or index, the layers that BuildKit made handlers for.
-func pulledLayers(ctx context.Context, store content.Provider, root ocispec.Descriptor, options solver.CacheOpts) []ocispec.Descriptor {
+func pulledLayers(ctx context.Context, store content.Provider, root ocispec.Descriptor,
+	options solver.CacheOpts,
+) []ocispec.Descriptor {
 	var manifest struct{ Layers, Manifests []ocispec.Descriptor }
 	if text, err := content.ReadBlob(ctx, store, root); err != nil || json.Unmarshal(text, &manifest) != nil {
 		return nil // another platform's manifest, which was not pulled

@@ -33,9 +33,9 @@ func (p ImportedPart) SelectorsFrom(key digest.Digest) (selectors []string) {
 		WalkLinksAll(id string, visit func(id string, link solver.CacheInfoLink) error) error
 	}
 	if keys, ok := p.Keys.(linkWalker); ok {
-		_ = keys.WalkLinksAll(RootRecordDigest(key).String(), func(_ string, link solver.CacheInfoLink) error { // only visit could fail
+		_ = keys.WalkLinksAll(RootRecordDigest(key).String(), func(_ string, link solver.CacheInfoLink) error {
 			selectors = append(selectors, link.Selector.String())
-			return nil
+			return nil // so the walk cannot fail
 		})
 	}
 	return selectors

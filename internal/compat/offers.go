@@ -50,7 +50,10 @@ func HintsIn(labels map[string]string) Hints {
 
 // HintLabels returns the labels that a handler needs so that BuildKit sends Hints for its layer.
 func HintLabels(reference string, blob, tocDigest digest.Digest) map[string]string {
-	return map[string]string{hintPrefix + "reference": reference, hintPrefix + "digest": blob.String(), estargz.TOCJSONDigestAnnotation: tocDigest.String()}
+	return map[string]string{
+		hintPrefix + "reference": reference, hintPrefix + "digest": blob.String(),
+		estargz.TOCJSONDigestAnnotation: tocDigest.String(),
+	}
 }
 
 // hint returns a label's value. It prefers the exact key, which BuildKit sets itself, over the suffixed keys that a

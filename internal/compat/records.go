@@ -91,7 +91,8 @@ func recordOf(item *metadata.StorageItem) Record {
 		ID: item.ID(), chainID: stored[string](item, chainKey),
 		IsWindows: stored[string](item, layerTypeKey) == "windows", IsExtracted: !stored[bool](item, blobOnlyKey),
 		Layer: ocispec.Descriptor{
-			MediaType: stored[string](item, mediaTypeKey), Digest: stored[digest.Digest](item, blobKey), Size: stored[int64](item, blobSizeKey),
+			MediaType: stored[string](item, mediaTypeKey), Digest: stored[digest.Digest](item, blobKey),
+			Size:        stored[int64](item, blobSizeKey),
 			Annotations: map[string]string{labels.LabelUncompressed: stored[string](item, diffIDKey)},
 		},
 	}
@@ -128,7 +129,9 @@ func ForgetSize(record cache.RefMetadata) error { return record.ClearValueAndInd
 // OpenWith calls open. If BuildKit reports missing handlers for lazy blobs, it retries with the handlers that
 // handlerFor supplies. It merges them with the caller's handlers, because BuildKit uses only the first set among the
 // options.
-func OpenWith[Ref cache.Ref](options []cache.RefOption, handlerFor func(digest.Digest) *cache.DescHandler, open func(...cache.RefOption) (Ref, error)) (Ref, error) {
+func OpenWith[Ref cache.Ref](options []cache.RefOption, handlerFor func(digest.Digest) *cache.DescHandler,
+	open func(...cache.RefOption) (Ref, error),
+) (Ref, error) {
 	ref, err := open(options...)
 	missing, _ := errors.AsType[cache.NeedsRemoteProviderError](err)
 	handlers := cache.DescHandlers{}

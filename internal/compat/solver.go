@@ -12,6 +12,7 @@ import (
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/solver/llbsolver/errdefs"
 	"github.com/moby/buildkit/solver/pb"
+	"github.com/moby/buildkit/util/compression"
 	"github.com/moby/buildkit/util/contentutil"
 	"github.com/moby/buildkit/worker"
 	"github.com/opencontainers/go-digest"
@@ -31,7 +32,34 @@ const (
 // that embeds only worker.Worker hides it.
 type Worker interface {
 	worker.Worker
-	GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error)
+	GetRemotes(_ context.Context, _ cache.ImmutableRef, create bool, _ cacheconfig.RefConfig, all bool, _ session.Group) (
+		[]*solver.Remote, error)
+}
+
+// BlobsRequest is BuildKit's request for the blobs of a ref's layers.
+type BlobsRequest struct {
+	Ref cache.ImmutableRef
+	cacheconfig.RefConfig
+	// Create makes the blobs that do not exist yet. All asks for each combination of the layers' compressions too.
+	Create, All bool
+	Sessions    session.Group
+}
+
+// Stock has BuildKit answer the request.
+func (r BlobsRequest) Stock(ctx context.Context) ([]*solver.Remote, error) {
+	return r.Ref.GetRemotes(ctx, r.Create, r.RefConfig, r.All, r.Sessions)
+}
+
+// Unforced returns a request that converts no layer.
+func (r BlobsRequest) Unforced() BlobsRequest {
+	r.Compression.Force = false
+	return r
+}
+
+// With returns a request for a single chain with another compression.
+func (r BlobsRequest) With(config compression.Config) BlobsRequest {
+	r.Compression, r.All = config, false
+	return r
 }
 
 // HintingProvider has the optional method that BuildKit needs to send [Hints] with an imported cache's offers.

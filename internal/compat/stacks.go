@@ -29,5 +29,6 @@ func chainOf(lower, upper digest.Digest) digest.Digest {
 // HasRecord reports whether BuildKit would reuse an existing record for the stack. That record may be a merge.
 func (s Stack) HasRecord(ctx context.Context, records cache.MetadataStore) bool {
 	found, _ := records.Search(ctx, blobChainIndex+s.blobChainID.String(), false) // after an error, BuildKit makes a new record
-	return slices.ContainsFunc(found, func(record cache.RefMetadata) bool { return record.GetString(chainKey) == s.chainID.String() })
+	isSameChain := func(record cache.RefMetadata) bool { return record.GetString(chainKey) == s.chainID.String() }
+	return slices.ContainsFunc(found, isSameChain)
 }

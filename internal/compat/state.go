@@ -57,6 +57,11 @@ func MountsOf(ctx context.Context, ref cache.ImmutableRef, group session.Group) 
 	}, err
 }
 
+// Release releases a ref or a chain, even if ctx has ended. If that fails, garbage collection removes what is left.
+func Release(ctx context.Context, held interface{ Release(context.Context) error }) {
+	_ = held.Release(context.WithoutCancel(ctx))
+}
+
 // WithMount mounts a ref read-only while use runs. The ref must not be nil.
 func WithMount(ctx context.Context, ref cache.ImmutableRef, group session.Group, use func(root string) error) error {
 	mountable, err := ref.Mount(ctx, true, group)

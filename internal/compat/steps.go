@@ -36,9 +36,10 @@ type Input struct {
 // InputsOf returns one Input for each of v.Inputs.
 func InputsOf(v solver.Vertex) []Input {
 	definition, _ := v.Sys().(*pb.Op)
+	isMerge := definition.GetMerge() != nil
 	inputs := make([]Input, len(v.Inputs()))
 	for i, edge := range v.Inputs() {
-		input := Input{Step: edge.Vertex.Digest(), IsBase: definition.GetMerge() != nil, IsMounted: definition.GetMerge() == nil && definition.GetDiff() == nil}
+		input := Input{Step: edge.Vertex.Digest(), IsBase: isMerge, IsMounted: !isMerge && definition.GetDiff() == nil}
 		for _, m := range definition.GetExec().GetMounts() {
 			if m.Input == int64(i) && m.MountType == pb.MountType_BIND {
 				input.IsBase = input.IsBase || m.Output == 0
@@ -51,8 +52,8 @@ func InputsOf(v solver.Vertex) []Input {
 			input.IsBase = input.IsBase || action.Input == int64(i)
 			if c := action.GetCopy(); c != nil && action.SecondaryInput == int64(i) {
 				input.Selected = append(input.Selected, Selector{
-					Path: path.Join("/", c.Src), FollowsLink: c.FollowSymlink,
-					HasWildcard: c.AllowWildcard && strings.ContainsAny(c.Src, "*?["), Include: c.IncludePatterns, Exclude: c.ExcludePatterns,
+					Path: path.Join("/", c.Src), Include: c.IncludePatterns, Exclude: c.ExcludePatterns,
+					FollowsLink: c.FollowSymlink, HasWildcard: c.AllowWildcard && strings.ContainsAny(c.Src, "*?["),
 				})
 			}
 		}
@@ -90,8 +91,8 @@ func DirectoryCopyOf(v solver.Vertex) (_ DirectoryCopy, ok bool) {
 	if len(actions) != 1 || actions[0].GetCopy() == nil {
 		return DirectoryCopy{}, false
 	}
-	c := actions[0].GetCopy()
-	found := DirectoryCopy{Source: int(actions[0].SecondaryInput), Base: int(actions[0].Input), Dest: c.Dest, SetsOwner: c.Owner != nil}
+	action, c := actions[0], actions[0].GetCopy()
+	found := DirectoryCopy{Source: int(action.SecondaryInput), Base: int(action.Input), Dest: c.Dest, SetsOwner: c.Owner != nil}
 	if found.Source < 0 || max(found.Source, found.Base) >= len(v.Inputs()) {
 		return found, false
 	}

@@ -142,7 +142,7 @@ func (b *Build) Try(work func()) {
 	defer func() {
 		if cause := recover(); cause != nil {
 			bklog.G(b.ctx).Errorf("panic: %v\n%s", cause, debug.Stack())
-			b.Warn(fmt.Sprintf("optional work was skipped after an internal error, which the daemon has logged: %.200q", fmt.Sprint(cause)))
+			b.Warn(fmt.Sprintf("an internal error stopped optional work; see the daemon's log: %.200q", fmt.Sprint(cause)))
 		}
 	}()
 	work()

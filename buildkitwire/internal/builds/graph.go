@@ -90,7 +90,8 @@ func WillMount(ctx context.Context, users []*Build) bool {
 	}
 	step := compat.StepOf(ctx)
 	return step == "" || len(users) == 0 || slices.ContainsFunc(users, func(b *Build) bool {
-		return b.graph.leadsTo(step, func(use) bool { return true }, func(u use) bool { return u.IsMounted }, b.WritesFiles.Load())
+		always, isMounted := func(use) bool { return true }, func(u use) bool { return u.IsMounted }
+		return b.graph.leadsTo(step, always, isMounted, b.WritesFiles.Load())
 	})
 }
 

@@ -59,7 +59,8 @@ func (b *Build) Reach(ctx context.Context, layer digest.Digest, blob ocispec.Des
 
 // MayBeConverted reports whether a layer may have had another blob before a cache made it zstd:chunked.
 func (b *Build) MayBeConverted(desc ocispec.Descriptor) bool {
-	return b.locations.IsChunked(desc) || chunked.IsZstd(desc) && (b.locations.Get(desc.Digest).Original != nil || slices.ContainsFunc(b.imported(), Cache.IsChunked))
+	fromChunkedCache := b.locations.Get(desc.Digest).Original != nil || slices.ContainsFunc(b.imported(), Cache.IsChunked)
+	return b.locations.IsChunked(desc) || chunked.IsZstd(desc) && fromChunkedCache
 }
 
 // UnmadeOriginal describes a gzip original that no cache stores. An output that needs it must compress the layer.
@@ -74,9 +75,12 @@ const inPlaceOfGzipLabel = "lazylayer.in-place-of-gzip.v1"
 
 // Original looks for the original blob of a layer that this or an earlier build made. An original that a cache lists
 // may since have been garbage collected. Only the media type of the result is then useful.
-func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store content.InfoReaderProvider) (found blobs.Copy, isAvailable bool) {
+func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store content.InfoReaderProvider) (
+	found blobs.Copy, isAvailable bool,
+) {
 	use := func(original blobs.Copy, probe func() error) bool {
-		if found = original; original.Digest == "" {
+		found = original
+		if original.Digest == "" {
 			return false
 		} else if b.blobs.IsStored(ctx, original.Digest) {
 			return true
@@ -98,7 +102,8 @@ func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store con
 	if stored.Labels[labels.LabelUncompressed] != "" && !b.locations.Get(held.Digest).IsDeferred {
 		return found, false // the layer's step has since run here and produced the same blob
 	}
-	if earlier := b.locations.Get(held.Digest).Original; found.MediaType == "" && earlier != nil && manifests.DiffID(*earlier) == manifests.DiffID(held) {
+	earlier := b.locations.Get(held.Digest).Original
+	if found.MediaType == "" && earlier != nil && manifests.DiffID(*earlier) == manifests.DiffID(held) {
 		isAvailable = use(b.blobs.CopyAt(*earlier, nil), func() error { return b.Reach(ctx, held.Digest, *earlier) })
 	}
 	return found, isAvailable
@@ -129,7 +134,8 @@ func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, stor
 			}
 			lostType := original.MediaType
 			if !isAvailable && lostType != "" { // an output may have recreated it, and provenance must name that blob too
-				original, isAvailable = b.StoredVariant(ctx, desc, store, func(variant ocispec.Descriptor) bool { return variant.MediaType == lostType })
+				hasLostType := func(variant ocispec.Descriptor) bool { return variant.MediaType == lostType }
+				original, isAvailable = b.StoredVariant(ctx, desc, store, hasLostType)
 			}
 			mu.Lock()
 			defer mu.Unlock()
@@ -145,7 +151,9 @@ func (b *Build) OriginalsOf(ctx context.Context, held []ocispec.Descriptor, stor
 }
 
 // StoredVariant returns the first blob that matches among a layer's other compressions in the content store.
-func (b *Build) StoredVariant(ctx context.Context, held ocispec.Descriptor, store content.InfoProvider, matches func(ocispec.Descriptor) bool) (blobs.Copy, bool) {
+func (b *Build) StoredVariant(ctx context.Context, held ocispec.Descriptor, store content.InfoProvider,
+	matches func(ocispec.Descriptor) bool,
+) (blobs.Copy, bool) {
 	for _, variant := range compat.Variants(ctx, store, held.Digest) {
 		if matches(variant) {
 			variant.Annotations[labels.LabelUncompressed] = manifests.DiffID(held).String()

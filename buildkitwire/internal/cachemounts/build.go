@@ -96,7 +96,7 @@ func (b *Build) End() {
 func (b *Build) CopyFromClient(ctx context.Context) {
 	for _, m := range b.openedMounts() {
 		if s, _ := stateOf(m.record); s.Below != nil && b.manager.Locations.Get(s.Below.Listing.Digest).IsOnlyOnClients() {
-			m.completeIfFree(ctx, false, func(stored storedmount.Stored) error { return b.manager.Lazy.CheckRoomFor(ctx, stored) })
+			m.completeIfFree(ctx, false)
 		}
 	}
 }

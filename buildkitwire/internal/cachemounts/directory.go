@@ -30,7 +30,8 @@ func (m *mount) nameIn(ctx context.Context, sessions session.Group) (name stored
 		return *known, nil
 	}
 	id, parent := compat.CacheMountID(m.record)
-	if name.ID = id; id == "" {
+	name.ID = id
+	if id == "" {
 		return name, errGone
 	} else if m.manager.Snapshots.IdentityMapping() != nil {
 		return name, errors.New("worker.oci.userRemapUnsupported is set")
@@ -50,7 +51,7 @@ func (m *mount) startOf(ctx context.Context, parent string, sessions session.Gro
 	if err != nil {
 		return start, err
 	}
-	defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the mount also holds a reference
+	defer compat.Release(ctx, ref)
 	err = compat.WithMount(ctx, ref, sessions, func(root string) error {
 		start, err = startIn(root)
 		return err
@@ -60,12 +61,13 @@ func (m *mount) startOf(ctx context.Context, parent string, sessions session.Gro
 
 func startIn(root string) (start storedmount.Start, err error) {
 	names, err := disk.FirstNames(root)
-	var stat unix.Stat_t
-	if err != nil || len(names) != 1 || unix.Lstat(filepath.Join(root, names[0]), &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFDIR {
+	if err != nil || len(names) != 1 {
 		return start, errors.Join(errHasSource, err)
 	}
-	if inside, err := disk.FirstNames(filepath.Join(root, names[0])); err != nil || len(inside) > 0 {
-		return start, errors.Join(errHasSource, err)
+	var stat unix.Stat_t
+	only := filepath.Join(root, names[0])
+	if inside, err := disk.FirstNames(only); err != nil || len(inside) > 0 || unix.Lstat(only, &stat) != nil {
+		return start, errHasSource // also if it is no directory
 	}
 	return storedmount.Start{Directory: names[0], Mode: stat.Mode & 0o7777, UID: stat.Uid, GID: stat.Gid}, nil
 }
@@ -135,7 +137,8 @@ func (m *mount) discard(ctx context.Context) error {
 		return err
 	}
 	// overlayfs leaves its own attributes on the root. If they were exported, no later build could mount the files lazily.
-	return errors.Join(m.saveState(state{}), disk.Empty(dir.path), storedmount.RemoveXattrs(dir.path), compat.ForgetSize(m.record))
+	return errors.Join(m.saveState(state{}), disk.Empty(dir.path), storedmount.RemoveXattrs(dir.path),
+		compat.ForgetSize(m.record))
 }
 
 // empty resets the mount to the contents that a new mount has in stock.

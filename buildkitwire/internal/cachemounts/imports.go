@@ -124,8 +124,7 @@ func (b *Build) rankOf(cache Cache) int {
 	return len(b.Request.GetCache().GetImports())
 }
 
-// register tells the location table where a blob is. A location without sessions gets the build's session, so that the location table
-// keeps the location while the build runs.
+// register notes where a blob is. A location without sessions gets the build's, so that it is kept while the build runs.
 func (b *Build) register(blob ocispec.Descriptor, location locations.Location) {
 	if len(location.Sessions) == 0 {
 		location.Sessions = []string{b.Session()}
@@ -171,8 +170,8 @@ func (m *Manager) candidatesFor(ctx context.Context, mount *mount, users []*Buil
 			if c.ID != id || slices.ContainsFunc(users, func(b *Build) bool { return !b.mayUse(c.Stored) }) {
 				continue
 			}
-			isRepeat := slices.ContainsFunc(found, func(other candidate) bool { return other.Listing == c.Listing && other.cache.name == c.cache.name })
-			if name, err := mount.nameIn(ctx, sessions); err == nil && name == c.Name && !isRepeat {
+			isSame := func(other candidate) bool { return other.Listing == c.Listing && other.cache.name == c.cache.name }
+			if name, err := mount.nameIn(ctx, sessions); err == nil && name == c.Name && !slices.ContainsFunc(found, isSame) {
 				found = append(found, c)
 			}
 		}

@@ -177,10 +177,10 @@ func (m *Manager) ForgetPruned(ctx context.Context) {
 		delete(known, record.ID())
 	}
 	for id, gone := range known {
-		if err == nil && gone.tryAlone() {
+		if err == nil && gone.tryLockUnused() {
 			gone.dropSeed(ctx)
 			m.mounts.Delete(id)
-			gone.endTurn()
+			gone.unlock()
 		}
 	}
 }

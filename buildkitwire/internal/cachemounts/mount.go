@@ -19,7 +19,7 @@ import (
 
 // mount tracks one of BuildKit's cache mount records.
 //
-// The turn channel is the mount's lock. Exports and idle work hold this lock to keep steps out. They must not open
+// Exports and idle work hold the mount's lock to keep steps out. They must not open
 // the record for that purpose, because a step that finds the record open creates a new, empty mount for itself.
 type mount struct {
 	manager *Manager
@@ -33,8 +33,8 @@ type mount struct {
 	refilling *semaphore.Weighted
 	noting    sync.Mutex // held while its notes change
 
-	turn chan struct{}
-	// Guarded by turn.
+	locked chan struct{} // a lock for which a caller can stop waiting
+	// Guarded by locked.
 	steps          int
 	unused         chan struct{} // closed when steps gets to zero
 	seed           *seed
@@ -48,28 +48,28 @@ type mount struct {
 }
 
 func newMount(manager *Manager, record cache.RefMetadata) *mount {
-	return &mount{manager: manager, record: record, turn: make(chan struct{}, 1), refilling: semaphore.NewWeighted(1)}
+	return &mount{manager: manager, record: record, locked: make(chan struct{}, 1), refilling: semaphore.NewWeighted(1)}
 }
 
-func (m *mount) takeTurn(ctx context.Context) error {
+func (m *mount) lock(ctx context.Context) error {
 	select {
-	case m.turn <- struct{}{}:
+	case m.locked <- struct{}{}:
 		return nil
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
 }
 
-func (m *mount) endTurn() { <-m.turn }
+func (m *mount) unlock() { <-m.locked }
 
 // lockWhenUnused locks the mount once no step is using it.
 func (m *mount) lockWhenUnused(ctx context.Context) error {
 	for {
-		if err := m.takeTurn(ctx); err != nil || m.steps == 0 {
+		if err := m.lock(ctx); err != nil || m.steps == 0 {
 			return err
 		}
 		unused := m.unused
-		m.endTurn()
+		m.unlock()
 		select {
 		case <-unused:
 		case <-ctx.Done():
@@ -81,19 +81,19 @@ func (m *mount) lockWhenUnused(ctx context.Context) error {
 func (m *mount) awaitUnused(ctx context.Context) error {
 	err := m.lockWhenUnused(ctx)
 	if err == nil {
-		m.endTurn()
+		m.unlock()
 	}
 	return err
 }
 
-// tryAlone locks the mount only if it is unlocked and no step is using it. It never waits.
-func (m *mount) tryAlone() bool {
+// tryLockUnused locks the mount only if it is unlocked and no step is using it. It never waits.
+func (m *mount) tryLockUnused() bool {
 	select {
-	case m.turn <- struct{}{}:
+	case m.locked <- struct{}{}:
 		if m.steps == 0 {
 			return true
 		}
-		m.endTurn()
+		m.unlock()
 	default:
 	}
 	return false

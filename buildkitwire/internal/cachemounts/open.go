@@ -37,7 +37,8 @@ func (m *mount) open(ctx context.Context, sessions session.Group, isWritable boo
 	}
 	overlay, err = m.openNow(ctx, step, isWritable)
 	for errors.Is(err, errInUse) && !step.canStartAgain() {
-		if err = m.awaitUnused(ctx); err == nil {
+		err = m.awaitUnused(ctx)
+		if err == nil {
 			overlay, err = m.openNow(ctx, step, isWritable)
 		}
 	}
@@ -53,10 +54,10 @@ func (m *mount) open(ctx context.Context, sessions session.Group, isWritable boo
 }
 
 func (m *mount) openNow(ctx context.Context, step *attempt, isWritable bool) (overlay string, _ error) {
-	if err := m.takeTurn(ctx); err != nil {
+	if err := m.lock(ctx); err != nil {
 		return "", err
 	}
-	defer m.endTurn()
+	defer m.unlock()
 	written, err := m.manager.Journal.Begin(m.record.ID())
 	if err != nil {
 		return "", err
@@ -68,7 +69,8 @@ func (m *mount) openNow(ctx context.Context, step *attempt, isWritable bool) (ov
 			return "", err
 		}
 	}
-	if m.steps++; m.steps == 1 {
+	m.steps++
+	if m.steps == 1 {
 		m.unused = make(chan struct{})
 	}
 	step.opened = append(step.opened, openedMount{
@@ -134,9 +136,10 @@ func (m *mount) forgetUnreliableStamps(ctx context.Context) {
 
 func (m openedMount) close(ctx context.Context) {
 	defer m.written()
-	_ = m.takeTurn(ctx) // cannot fail, because ctx is never cancelled
-	defer m.endTurn()
-	if m.steps--; m.steps > 0 {
+	_ = m.lock(ctx) // cannot fail, because ctx is never cancelled
+	defer m.unlock()
+	m.steps--
+	if m.steps > 0 {
 		return
 	}
 	defer close(m.unused)

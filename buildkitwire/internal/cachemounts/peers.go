@@ -22,7 +22,8 @@ func (m *mount) pairWithOthers(ctx context.Context, step *attempt, users []*Buil
 		}
 		err := m.pairWith(other.mount, other.hasEarlierFiles && m.ages.newest != noTime)
 		if errors.Is(err, errOtherHistory) {
-			if err = m.emptyForTimes(ctx, users, fmt.Errorf("%w of cache mount %s", err, other.label())); err == nil {
+			err = m.emptyForTimes(ctx, users, fmt.Errorf("%w of cache mount %s", err, other.label()))
+			if err == nil {
 				err = m.pairWith(other.mount, false)
 			}
 		}

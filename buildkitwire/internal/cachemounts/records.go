@@ -42,8 +42,8 @@ func (r newRef) SetString(key, value, index string) error {
 		return nil
 	}
 	users[0].Go(func(context.Context) {
-		if m.takeTurn(r.step) == nil {
-			defer m.endTurn()
+		if m.lock(r.step) == nil {
+			defer m.unlock()
 			if written, err := r.mounts.Journal.Begin(r.ID()); err == nil {
 				defer written()
 				_ = m.startIfNew(r.step, r.sessions) // the step tries again

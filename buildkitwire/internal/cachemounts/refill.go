@@ -120,7 +120,9 @@ func (r Runner) refill(ctx context.Context, emptied *mount, waiting compat.Conta
 			return context.Cause(ctx)
 		} else if err != nil {
 			// Leave the cause's type behind, because it is not the waiting step's exit code.
-			return layer.WithRetryText(fmt.Errorf("cache mount %s: %w, and that step has now failed: %s", emptied.label(), errEmptied, err.Error()))
+			failure := fmt.Errorf("cache mount %s: %w, and that step has now failed: %s",
+				emptied.label(), errEmptied, err.Error())
+			return layer.WithRetryText(failure)
 		}
 		r.mu.Lock()
 		w.resets[emptied] = resets
@@ -134,7 +136,8 @@ func (r Runner) refill(ctx context.Context, emptied *mount, waiting compat.Conta
 
 // repeat runs a step again on new snapshots, and shows its output as part of the waiting container's.
 func (r Runner) repeat(ctx context.Context, w *writer, waiting compat.Container) error {
-	again := compat.Container{Process: executor.ProcessInfo{Meta: w.meta, Stdout: waiting.Process.Stdout, Stderr: waiting.Process.Stderr}}
+	var again compat.Container
+	again.Process = executor.ProcessInfo{Meta: w.meta, Stdout: waiting.Process.Stdout, Stderr: waiting.Process.Stderr}
 	for _, saved := range w.mounts {
 		held := slices.IndexFunc(waiting.Mounts, func(m executor.Mount) bool {
 			ref, _ := compat.RefOf(m)
@@ -147,7 +150,7 @@ func (r Runner) repeat(ctx context.Context, w *writer, waiting compat.Container)
 			if err != nil {
 				return err
 			}
-			defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // garbage collection removes what is left
+			defer compat.Release(ctx, ref)
 			saved.Src = gateway.MountWithSession(ref, w.sessions).Src
 		}
 		again.Mounts = append(again.Mounts, saved.Mount)
@@ -169,7 +172,7 @@ func (r Runner) reopen(ctx context.Context, saved savedMount, sessions session.G
 		if parent, err = r.Records.Get(ctx, saved.parent, nil); err != nil {
 			return nil, err
 		}
-		defer parent.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the child holds its own reference
+		defer compat.Release(ctx, parent)
 	}
 	if saved.cacheID == "" {
 		return r.Records.New(ctx, parent, sessions)
@@ -212,6 +215,6 @@ func (b *Build) markLostWriters(ctx context.Context) {
 // HasLostWrites reports whether a result is, or is built on, that of a step whose writes to a cache mount were lost.
 func HasLostWrites(ctx context.Context, result cache.ImmutableRef) bool {
 	chain := result.LayerChain()
-	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // only clones
+	defer compat.Release(ctx, chain)
 	return slices.ContainsFunc(chain, func(record cache.ImmutableRef) bool { return record.GetString(lostWritesKey) != "" })
 }

@@ -59,7 +59,7 @@ func (b *Build) save(ctx context.Context, m *mount, name storedmount.Name, earli
 		if err := m.awaitSteps(ctx, name); err != nil {
 			return storedmount.Saved{}, err
 		}
-		defer m.endTurn()
+		defer m.unlock()
 		b.saving.Lock()
 		defer b.saving.Unlock()
 		saved, err := b.saveInTurn(ctx, m, name, earlier, storedmount.SaveOptions{MaxSize: key.maxSize, MayTrim: key.mayTrim})
@@ -74,7 +74,7 @@ func (b *Build) save(ctx context.Context, m *mount, name storedmount.Name, earli
 // awaitSteps waits until no step is using the mount, and locks it. Saving a mount while a step writes to it could
 // store a partly written file.
 func (m *mount) awaitSteps(ctx context.Context, name storedmount.Name) error {
-	if m.tryAlone() {
+	if m.tryLockUnused() {
 		return nil
 	}
 	builds.Show(ctx, "cache mount "+name.String()+" is in use by another build; waiting")

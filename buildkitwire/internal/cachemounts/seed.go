@@ -1,12 +1,11 @@
 package cachemounts
 
-// This file fills a new mount from a stored mount, and later makes it independent of the stored mount.
+// This file fills a new mount from a stored mount.
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"time"
 
@@ -72,7 +71,8 @@ func (m *mount) startIfNew(ctx context.Context, sessions session.Group) error {
 		cause := c.cache.build.failureOf(c.Stored)
 		if cause == nil {
 			var how started
-			if how, cause = m.startFrom(ctx, c); cause == nil {
+			how, cause = m.startFrom(ctx, c)
+			if cause == nil {
 				m.isNew.Store(false)
 				noteStarted(ctx, users, c, how)
 				return m.changeNotes(func(n *notes) { *n = notes{union(n.Targets, c.Targets), c.Peers, unrestored} })
@@ -110,7 +110,8 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 		return how, err
 	}
 	defer manager.Waits.Show(ctx, c.has)()
-	if how.whyNotLazy = c.whyNotLazy(); how.whyNotLazy == nil {
+	how.whyNotLazy = c.whyNotLazy()
+	if how.whyNotLazy == nil {
 		manager.Lazy.PrefetchStored(ctx, c.Stored)
 	}
 	listing, err := c.FetchListing(ctx, manager.Blobs.Source)
@@ -211,85 +212,10 @@ func checkReach(ctx context.Context, stored storedmount.Stored, users []*Build) 
 				return b.Check(blob.Digest, func() error { return b.Reach(ctx, blob.Digest, blob.Descriptor()) })
 			})
 		}
-		if err = probes.Wait(); err == nil {
+		err = probes.Wait()
+		if err == nil {
 			return nil
 		}
 	}
 	return err
-}
-
-// CompleteAll turns each lazy cache mount into a plain directory, as in stock. It stops when ctx ends.
-func (m *Manager) CompleteAll(ctx context.Context) {
-	for _, mount := range m.allMounts(ctx) {
-		mount.completeIfFree(ctx, true, func(stored storedmount.Stored) error { return m.Lazy.FetchStored(ctx, stored) })
-	}
-}
-
-// completeIfFree fully extracts the mount, unless the mount is in use. It calls before first, and skips the
-// extraction if before returns an error.
-func (m *mount) completeIfFree(ctx context.Context, isIdle bool, before func(storedmount.Stored) error) {
-	if s, _ := stateOf(m.record); s.Below == nil || ctx.Err() != nil || !m.tryAlone() {
-		return
-	}
-	defer m.endTurn()
-	s, _ := stateOf(m.record)
-	if s.Below == nil {
-		return
-	}
-	err := m.loadSeed(ctx, s, nil)
-	if err == nil {
-		if err = before(*s.Below); err == nil {
-			err = m.complete(ctx, isIdle)
-		}
-	}
-	if err == nil {
-		bklog.G(ctx).Infof("cache mount %s is a native directory", s.Below.Name)
-	} else if ctx.Err() == nil {
-		bklog.G(ctx).Warnf("cache mount %s still depends on its cache: %v", s.Below.Name, err)
-		if m.seed != nil {
-			m.seed.unmount(ctx)
-		}
-	}
-}
-
-// complete extracts the whole mount into a sibling of its directory, and then swaps the two directories. An idle
-// daemon syncs first, so that a power cut does not cost a mount that was on disk.
-func (m *mount) complete(ctx context.Context, isIdle bool) (err error) {
-	dir, err := m.directory(ctx)
-	if err != nil {
-		return err
-	}
-	root, _, err := dir.scan(ctx, m.seed.Name, m.seed)
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(os.RemoveAll(dir.sibling()), os.Mkdir(dir.sibling(), 0o700)); err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, os.RemoveAll(dir.sibling())) }()
-	known, err := storedmount.Extract(ctx, root, dir.sibling(), m.seed.Packs, m.manager.Blobs.BulkSource)
-	if err != nil {
-		return err
-	}
-	written := func() {}
-	if isIdle {
-		err = m.manager.Journal.Sync()
-	} else {
-		written, err = m.manager.Journal.Begin(m.record.ID())
-	}
-	if err != nil {
-		return err
-	}
-	defer written()
-	if err := m.checkExists(ctx); err != nil {
-		return err
-	}
-	s, _ := stateOf(m.record)
-	m.dropSeed(ctx)
-	if err := m.swap(dir, s); err != nil {
-		return err
-	}
-	m.known, m.since = known, time.Now()
-	m.manager.noteWay(*s.Below, layer.Native)
-	return nil
 }

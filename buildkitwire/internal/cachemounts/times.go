@@ -124,7 +124,9 @@ func (m *mount) ageFor(ctx context.Context, step *attempt, users []*Build, targe
 }
 
 // makeOlder backdates the mount. It empties the mount if that fails, or if listErr says that the changes are not known.
-func (m *mount) makeOlder(ctx context.Context, name storedmount.Name, users []*Build, changes inputs.Changes, listErr error) error {
+func (m *mount) makeOlder(ctx context.Context, name storedmount.Name, users []*Build, changes inputs.Changes,
+	listErr error,
+) error {
 	if m.ages.newest == noTime {
 		m.inputs, m.areInputsSaved = &inputs.Record{}, false
 		return nil
@@ -136,7 +138,8 @@ func (m *mount) makeOlder(ctx context.Context, name storedmount.Name, users []*B
 		date := time.Unix(changes.Oldest, 0).UTC().Format(time.RFC3339)
 		err := m.backdate(ctx, name, changes.Oldest)
 		if err == nil {
-			builds.Tell(ctx, fmt.Sprintf("cache mount %s is made older than %.200q, which has changed and is dated %s", name, changes.OldestPath, date))
+			builds.Tell(ctx, fmt.Sprintf("cache mount %s is made older than %.200q, which has changed and is dated %s",
+				name, changes.OldestPath, date))
 			return nil
 		} else if ctx.Err() != nil {
 			return err

@@ -13,6 +13,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/blobs"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -170,7 +171,7 @@ func (p *pipeline) queue(ref cache.ImmutableRef, isInResult bool) {
 	p.lastTurn = over
 	p.build.Go(func(ctx context.Context) {
 		defer close(over)
-		defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the chain holds only cloned refs
+		defer compat.Release(ctx, chain)
 		if turn != nil {
 			<-turn
 		}

@@ -11,7 +11,6 @@ import (
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/leases"
 	"github.com/moby/buildkit/cache"
-	cacheconfig "github.com/moby/buildkit/cache/config"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/contentutil"
@@ -54,34 +53,33 @@ type Converter struct {
 
 // GetRemotes replaces the ref's own GetRemotes method. It never lets BuildKit force zstd:chunked, because forcing
 // costs several database commits for every layer of every record, even if no layer needs conversion.
-func (c *Converter) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group) (_ []*solver.Remote, err error) {
+func (c *Converter) GetRemotes(ctx context.Context, request compat.BlobsRequest) (_ []*solver.Remote, err error) {
+	ref := request.Ref
 	if ref == nil {
 		return nil, nil
 	}
-	wanted, isChunked := config.Compression.Type.(compressionType)
+	wanted, isChunked := request.Compression.Type.(compressionType)
 	if !isChunked {
-		if config.Compression.Force {
-			if config.Compression.Type, err = c.prepareKeptLayers(ctx, ref, config.Compression.Type); err != nil {
+		if request.Compression.Force {
+			if request.Compression.Type, err = c.prepareDeferredLayers(ctx, ref, request.Compression.Type); err != nil {
 				return nil, err
 			}
 		}
-		return compat.WithLazyBlobs(ref.GetRemotes(ctx, create, config, all, group))
+		return compat.WithLazyBlobs(request.Stock(ctx))
 	}
-	p := wanted.target.pipeline
-	chain := ref.LayerChain()
-	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the chain holds only cloned refs
-	config.Compression.Force = false
-	making := ctx
-	if create {
+	p, chain := wanted.target.pipeline, ref.LayerChain()
+	defer compat.Release(ctx, chain)
+	making, request := ctx, request.With(request.Compression).Unforced()
+	if request.Create {
 		if err := ref.Finalize(ctx); err != nil {
 			return nil, err
 		}
 		if made := p.prepareAll(ctx, chain, wanted.target); len(made) > 0 {
 			supplied := supply{wanted, made, wanted.target.format}
-			making, config.Compression.Type = supplied.in(ctx), supplied
+			making, request.Compression.Type = supplied.in(ctx), supplied
 		}
 	}
-	remotes, err := ref.GetRemotes(making, create, config, false, group)
+	remotes, err := request.Stock(making)
 	if err != nil {
 		return nil, err
 	}

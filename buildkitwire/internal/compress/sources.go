@@ -32,7 +32,7 @@ func (c *Converter) changesOf(record cache.ImmutableRef, group session.Group) ta
 			if err != nil {
 				return err
 			}
-			defer parent.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the record also holds a reference
+			defer compat.Release(ctx, parent)
 			mounts, release, err := compat.MountsOf(ctx, parent, group)
 			if err != nil {
 				return err

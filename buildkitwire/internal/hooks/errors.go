@@ -22,7 +22,8 @@ func (h *Hooks) withLayerFailure(ctx context.Context, err error, since time.Time
 	if layer.ErrorIn(err) == nil {
 		err = h.withReadFailure(err, since, build)
 	}
-	if failure := layer.ErrorIn(err); failure != nil && failure.Fault == layer.Unavailable && h.Builds.MayWorkNextTime(ctx, failure.Blob) {
+	failure := layer.ErrorIn(err)
+	if failure != nil && failure.Fault == layer.Unavailable && h.Builds.MayWorkNextTime(ctx, failure.Blob) {
 		return layer.WithRetryText(err)
 	}
 	return err

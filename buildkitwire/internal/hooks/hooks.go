@@ -80,7 +80,7 @@ func (w hookedWorker) LoadRef(ctx context.Context, id string, hidden bool) (cach
 func (w hookedWorker) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig,
 	all bool, group session.Group,
 ) ([]*solver.Remote, error) {
-	return w.hooks.Outputs.GetRemotes(ctx, ref, create, config, all, group)
+	return w.hooks.Outputs.GetRemotes(ctx, compat.BlobsRequest{Ref: ref, RefConfig: config, Create: create, All: all, Sessions: group})
 }
 
 func (w hookedWorker) Exporter(name string, sessions *session.Manager) (exporter.Exporter, error) {

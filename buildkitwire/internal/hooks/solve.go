@@ -26,7 +26,9 @@ func (h *Hooks) Intercept(ctx context.Context, request any, info *grpc.UnaryServ
 }
 
 // InterceptStream handles each streaming call to the daemon.
-func (h *Hooks) InterceptStream(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+func (h *Hooks) InterceptStream(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo,
+	handler grpc.StreamHandler,
+) error {
 	switch info.FullMethod {
 	case controlapi.Control_Status_FullMethodName:
 		return h.Reporter.Summaries.Serve(server, stream, handler)

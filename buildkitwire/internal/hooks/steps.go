@@ -12,7 +12,6 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/worker"
-	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
@@ -71,9 +70,7 @@ func (o fileOp) CacheMap(ctx context.Context, job solver.JobContext, index int) 
 	keys.Opts = builds.WithUsers(keys.Opts, job)
 	for i, input := range compat.InputsOf(o.vertex) {
 		if hash := keys.Deps[i].ComputeDigestFunc; hash != nil && o.hooks.Lazy != nil {
-			keys.Deps[i].ComputeDigestFunc = func(ctx context.Context, result solver.Result, group session.Group) (digest.Digest, error) {
-				return o.hooks.Lazy.HashInput(ctx, result, group, input.Selected, hash)
-			}
+			keys.Deps[i].ComputeDigestFunc = o.hooks.Lazy.WithListing(hash, input.Selected)
 		}
 	}
 	return keys, done, nil

@@ -6,8 +6,6 @@ import (
 	"slices"
 
 	"github.com/moby/buildkit/cache"
-	cacheconfig "github.com/moby/buildkit/cache/config"
-	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/compression"
 	"github.com/opencontainers/go-digest"
@@ -21,39 +19,38 @@ import (
 
 // GetRemotes replaces a ref's own GetRemotes method for everything that a build writes other than its images:
 // provenance, an inline cache, and caches with any compression.
-func (o *Outputs) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error) {
-	build := builds.Exporting(ctx)
-	if ref == nil || build == nil || config.Compression.Type == nil {
-		return o.Converter.GetRemotes(ctx, ref, create, config, all, group)
-	}
-	if compress.IsByPosition(config.Compression) {
-		config.Compression.Force = false
+func (o *Outputs) GetRemotes(ctx context.Context, request compat.BlobsRequest) ([]*solver.Remote, error) {
+	build, wanted := builds.Exporting(ctx), request.Compression
+	upgraded, isUpgraded := wanted.Type.(*compress.GzipWithCopies)
+	switch {
+	case request.Ref == nil || build == nil || wanted.Type == nil:
+		return o.Converter.GetRemotes(ctx, request)
+	case compress.IsByPosition(wanted):
 		// Ask for no variants, because an inline cache drops a step whose variant is not in the image.
-		return ref.GetRemotes(ctx, create, config, false, group)
-	}
-	if upgraded, ok := config.Compression.Type.(*compress.GzipWithCopies); ok {
+		return request.With(wanted).Unforced().Stock(ctx)
+	case isUpgraded:
 		// Make the gzip blobs first, so that they become the layers' own, as in stock.
-		config.Compression.Type = upgraded.Type
-		remotes, err := o.originalRemotes(ctx, build, ref, create, config, all, group, nil)
+		request.Compression.Type = upgraded.Type
+		remotes, err := o.originalRemotes(ctx, request, nil)
 		if err != nil {
 			return nil, err
 		}
-		copies, err := o.Converter.GetRemotes(ctx, ref, create, cacheconfig.RefConfig{Compression: upgraded.Chunked}, false, group)
+		request.PreferNonDistributable = false
+		copies, err := o.Converter.GetRemotes(ctx, request.With(upgraded.Chunked))
 		if err != nil {
 			return nil, err
 		}
 		upgraded.Offer(copies[0])
 		return remotes, nil
-	}
-	if compress.IsChunked(config.Compression) {
-		remotes, err := o.Converter.GetRemotes(ctx, ref, create, config, all, group)
+	case compress.IsChunked(wanted):
+		remotes, err := o.Converter.GetRemotes(ctx, request)
 		if err == nil {
-			noteConversions(ctx, build, ref, remotes[0].Descriptors)
+			noteConversions(ctx, build, request.Ref, remotes[0].Descriptors)
 		}
 		return remotes, err
 	}
-	remotes, err := o.originalRemotes(ctx, build, ref, create, config, all, group, nil)
-	if isForProvenance := !create && !all; isForProvenance {
+	remotes, err := o.originalRemotes(ctx, request, nil)
+	if isForProvenance := !request.Create && !request.All; isForProvenance {
 		remotes = build.AsInImages(remotes)
 	}
 	return remotes, err
@@ -67,7 +64,7 @@ func hasCompression(desc ocispec.Descriptor, wanted compression.Type) bool {
 
 func noteConversions(ctx context.Context, build *builds.Build, ref cache.ImmutableRef, layers []ocispec.Descriptor) {
 	chain := ref.LayerChain()
-	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the chain holds only cloned refs
+	defer compat.Release(ctx, chain)
 	for i, record := range chain {
 		if own := compat.BlobOf(record); own != layers[i].Digest {
 			build.Converted.Store(layers[i].Digest, own)
@@ -77,54 +74,54 @@ func noteConversions(ctx context.Context, build *builds.Build, ref cache.Immutab
 
 // originalRemotes returns the blobs that stock would have if the cache had been plain zstd. The layers at the
 // positions in forced are always converted.
-func (o *Outputs) originalRemotes(ctx context.Context, build *builds.Build, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, all bool, group session.Group,
-	forced []int,
-) ([]*solver.Remote, error) {
-	wanted, unforced := config.Compression, config
-	unforced.Compression.Force = false
-	remotes, err := o.Converter.GetRemotes(ctx, ref, create, unforced, all && !wanted.Force, group)
+func (o *Outputs) originalRemotes(ctx context.Context, request compat.BlobsRequest, forced []int) ([]*solver.Remote, error) {
+	wanted, unforced := request.Compression, request.Unforced()
+	unforced.All = request.All && !wanted.Force
+	remotes, err := o.Converter.GetRemotes(ctx, unforced)
 	if err != nil {
 		return nil, err
 	}
 	held := remotes[0].Descriptors
-	originals := build.OriginalsOf(ctx, held, o.Store)
-	if !wanted.Force && len(forced) == 0 && slices.Contains(slices.Collect(maps.Values(originals.Lost)), compression.Gzip.MediaType()) && wanted.Type != compression.Gzip {
+	originals := builds.Exporting(ctx).OriginalsOf(ctx, held, o.Store)
+	hasLostGzip := slices.Contains(slices.Collect(maps.Values(originals.Lost)), compression.Gzip.MediaType())
+	if hasLostGzip && !wanted.Force && len(forced) == 0 && wanted.Type != compression.Gzip {
 		wanted = compression.New(compression.Gzip) // stock would reuse its gzip blobs, whatever was requested
 	}
 	conversion := &compress.Sparing{Type: wanted.Type, Spared: map[digest.Digest]bool{}}
 	for i, desc := range held {
-		if original, ok := originals.Found[i]; slices.Contains(forced, i) {
-			delete(originals.Found, i)
-		} else if ok && wanted.Force && !hasCompression(original.Descriptor, wanted.Type) {
-			if isWrong, err := wanted.Type.NeedsConversion(ctx, o.Store, original.Descriptor); err != nil {
+		original, hasOriginal := originals.Found[i]
+		isForced := slices.Contains(forced, i)
+		isWrong := isForced
+		if hasOriginal && !isForced && wanted.Force && !hasCompression(original.Descriptor, wanted.Type) {
+			if isWrong, err = wanted.Type.NeedsConversion(ctx, o.Store, original.Descriptor); err != nil {
 				return nil, err
-			} else if isWrong {
-				delete(originals.Found, i)
 			}
 		}
-		_, isReplaced := originals.Found[i]
-		isMadeAgain := create && originals.Lost[i] == wanted.Type.MediaType() || slices.Contains(forced, i)
-		if isReplaced || !wanted.Force && !isMadeAgain {
+		if isWrong {
+			delete(originals.Found, i)
+		}
+		isMadeAgain := isForced || request.Create && originals.Lost[i] == wanted.Type.MediaType()
+		if hasOriginal && !isWrong || !wanted.Force && !isMadeAgain {
 			conversion.Spared[desc.Digest] = true
 		}
 	}
 	if slices.ContainsFunc(held, func(desc ocispec.Descriptor) bool { return !conversion.Spared[desc.Digest] }) {
-		config.Compression = compression.Config{Type: conversion, Force: true, Level: wanted.Level}
-		if remotes, err = o.Converter.GetRemotes(ctx, ref, create, config, false, group); err != nil {
+		converting := request.With(compression.Config{Type: conversion, Force: true, Level: wanted.Level})
+		if remotes, err = o.Converter.GetRemotes(ctx, converting); err != nil {
 			return nil, err
 		}
 	}
 	if len(originals.Found) == 0 {
-		// BuildKit also returns every combination of the layers' variant blobs. Drop the combinations with a
-		// zstd:chunked variant, because stock would not have them.
-		own := remotes[0].Descriptors
-		return slices.DeleteFunc(remotes, func(remote *solver.Remote) bool {
-			return !slices.EqualFunc(remote.Descriptors, own, func(other, desc ocispec.Descriptor) bool { return other.Digest == desc.Digest || !chunked.Is(other) })
-		}), nil
+		return withoutChunkedVariants(remotes), nil
 	}
-	layers := slices.Clone(remotes[0].Descriptors)
-	for i, original := range originals.Found {
-		layers[i] = original.InPlaceOf(layers[i])
+	return []*solver.Remote{o.withOriginals(ctx, request.Ref, remotes[0], originals.Found)}, nil
+}
+
+// withoutChunkedVariants drops the combinations of a chain's blobs that stock would not have. The chain itself is first.
+func withoutChunkedVariants(remotes []*solver.Remote) []*solver.Remote {
+	own := remotes[0].Descriptors
+	stockHas := func(variant, desc ocispec.Descriptor) bool {
+		return variant.Digest == desc.Digest || !chunked.Is(variant)
 	}
-	return []*solver.Remote{{Descriptors: layers, Provider: o.newShipment(ctx, ref, remotes[0].Provider, layers, originals.Found)}}, nil
+	return slices.DeleteFunc(remotes, func(r *solver.Remote) bool { return !slices.EqualFunc(r.Descriptors, own, stockHas) })
 }

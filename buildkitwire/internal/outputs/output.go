@@ -80,48 +80,50 @@ type outputRef struct {
 	output *output
 }
 
-func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconfig.RefConfig, all bool, group session.Group) ([]*solver.Remote, error) {
-	var remotes []*solver.Remote
-	var err error
+func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconfig.RefConfig, _ bool, group session.Group) (
+	remotes []*solver.Remote, err error,
+) {
+	o, request := r.output, compat.BlobsRequest{Ref: r.ImmutableRef, RefConfig: config, Create: create, Sessions: group}
 	switch {
-	case r.output.chunked != nil:
-		config.Compression = *r.output.chunked
-		remotes, err = r.output.Converter.GetRemotes(ctx, r.ImmutableRef, create, config, all, group)
-	case r.output.isReproducible:
-		remotes, err = r.output.reproducibleRemotes(ctx, r.ImmutableRef, create, config, group)
+	case o.chunked != nil:
+		remotes, err = o.Converter.GetRemotes(ctx, request.With(*o.chunked))
+	case o.isReproducible:
+		remotes, err = o.reproducibleRemotes(ctx, request)
 	default:
-		remotes, err = r.output.shippedRemotes(ctx, r.ImmutableRef, create, config, group)
+		remotes, err = o.shippedRemotes(ctx, request)
 	}
 	if err != nil {
 		return nil, err
 	}
+	return remotes, o.annotate(ctx, remotes[0])
+}
+
+// annotate gives each layer the index annotations that the image must have.
+func (o *output) annotate(ctx context.Context, remote *solver.Remote) error {
 	const parallelLayers = 4
 	layers, ctx := errgroup.WithContext(ctx)
 	layers.SetLimit(parallelLayers)
-	for _, remote := range remotes {
-		remote.Descriptors = slices.Clone(remote.Descriptors)
-		base := r.output.build.BaseLayers(remote.Descriptors)
-		for i, desc := range remote.Descriptors {
-			if r.output.chunked == nil && chunked.Is(desc) && base[i].Digest != desc.Digest {
-				remote.Descriptors[i] = chunked.Announce(desc, nil) // hide the index, so that clients see plain zstd
-				continue
-			}
-			if r.output.chunked != nil {
-				r.output.build.ForImages.Store(manifests.DiffID(desc), desc)
-			}
-			layers.Go(func() error {
-				annotations, err := r.output.annotationsFor(ctx, remote, desc)
-				if err != nil {
-					return fmt.Errorf("layer %s: %w", desc.Digest, err)
-				}
-				if annotations != nil {
-					remote.Descriptors[i] = chunked.Announce(desc, maps.Clone(annotations))
-				}
-				return nil
-			})
+	remote.Descriptors = slices.Clone(remote.Descriptors)
+	base := o.build.BaseLayers(remote.Descriptors)
+	for i, desc := range remote.Descriptors {
+		if o.chunked != nil {
+			o.build.ForImages.Store(manifests.DiffID(desc), desc)
+		} else if chunked.Is(desc) && base[i].Digest != desc.Digest {
+			remote.Descriptors[i] = chunked.Announce(desc, nil) // hide the index, so that clients see plain zstd
+			continue
 		}
+		layers.Go(func() error {
+			annotations, err := o.annotationsFor(ctx, remote, desc)
+			if err != nil {
+				return fmt.Errorf("layer %s: %w", desc.Digest, err)
+			}
+			if annotations != nil {
+				remote.Descriptors[i] = chunked.Announce(desc, maps.Clone(annotations))
+			}
+			return nil
+		})
 	}
-	return remotes, layers.Wait()
+	return layers.Wait()
 }
 
 // LayerChain returns the layers in which BuildKit looks up an SBOM's files.

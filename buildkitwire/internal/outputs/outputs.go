@@ -70,7 +70,8 @@ func ApplyInlineCompression(request *controlapi.SolveRequest) error {
 		switch own := output.GetAttrs()["compression"]; {
 		case !slices.Contains(imageOutputs, output.GetType()) || own == compress.Name:
 		case own != "":
-			return fmt.Errorf("an inline cache has its image's layers, so it cannot be %s while the output has compression=%s", compress.Name, own)
+			return fmt.Errorf("an inline cache has its image's layers, so it cannot be %s while the output has compression=%s",
+				compress.Name, own)
 		case output.Attrs == nil:
 			output.Attrs = map[string]string{"compression": compress.Name}
 		default:
@@ -108,10 +109,11 @@ func (o *output) takeChunked(ctx context.Context) (map[string]string, error) {
 	}
 	switch dialect := o.attrs[annotationsAttribute]; {
 	case isSetTo(o.attrs, "oci-mediatypes", false):
-		return nil, fmt.Errorf("compression=%s cannot be combined with oci-mediatypes=false: only an OCI manifest can announce an index", compress.Name)
+		return nil, fmt.Errorf("compression=%s cannot be combined with oci-mediatypes=false: only an OCI manifest can announce an index",
+			compress.Name)
 	case isSetTo(o.attrs, "rewrite-timestamp", true):
-		return nil, fmt.Errorf("compression=%s cannot be combined with rewrite-timestamp=true, for which BuildKit compresses each layer itself: "+
-			"run `lazylayerd convert` on the image instead", compress.Name)
+		return nil, fmt.Errorf("compression=%s cannot be combined with rewrite-timestamp=true, "+
+			"for which BuildKit compresses each layer itself: run `lazylayerd convert` on the image instead", compress.Name)
 	case dialect != "" && dialect != "podman" && dialect != "stargz":
 		return nil, fmt.Errorf("%s=%q is neither podman nor stargz", annotationsAttribute, dialect)
 	default:

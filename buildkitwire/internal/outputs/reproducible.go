@@ -8,17 +8,15 @@ import (
 	"strings"
 
 	"github.com/containerd/containerd/v2/core/content"
-	"github.com/moby/buildkit/cache"
-	cacheconfig "github.com/moby/buildkit/cache/config"
 	"github.com/moby/buildkit/exporter"
 	"github.com/moby/buildkit/exporter/exptypes"
-	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/compression"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
 
@@ -36,12 +34,9 @@ func (o *output) hasEpoch(source *exporter.Source) bool {
 }
 
 // reproducibleRemotes returns the blobs that the image would have with no cache.
-func (o *output) reproducibleRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, group session.Group) (
-	[]*solver.Remote, error,
-) {
-	wanted, unforced := config.Compression.Type, config
-	unforced.Compression.Force = false
-	remotes, err := o.Converter.GetRemotes(ctx, ref, create, unforced, false, group)
+func (o *output) reproducibleRemotes(ctx context.Context, request compat.BlobsRequest) ([]*solver.Remote, error) {
+	wanted := request.Compression.Type
+	remotes, err := o.Converter.GetRemotes(ctx, request.Unforced())
 	if err != nil {
 		return nil, err
 	}
@@ -62,9 +57,9 @@ func (o *output) reproducibleRemotes(ctx context.Context, ref cache.ImmutableRef
 		}
 	}
 	if wanted == compression.Zstd {
-		config.Compression.Type = plain
+		request.Compression.Type = plain
 	}
-	if remotes, err = o.originalRemotes(ctx, o.build, ref, create, config, false, group, remade); err != nil {
+	if remotes, err = o.originalRemotes(ctx, request, remade); err != nil {
 		return nil, err
 	}
 	if !isRewritten {

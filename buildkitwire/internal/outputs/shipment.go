@@ -3,9 +3,11 @@ package outputs
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/contentutil"
 	"github.com/moby/buildkit/util/progress"
 	"github.com/moby/buildkit/util/progress/logs"
@@ -27,14 +29,20 @@ type shipment struct {
 	originals map[int]blobs.Copy // by position
 }
 
-func (o *Outputs) newShipment(ctx context.Context, ref cache.ImmutableRef, held content.InfoReaderProvider, layers []ocispec.Descriptor, originals map[int]blobs.Copy) *shipment {
-	s := &shipment{InfoReaderProvider: held, outputs: o, layers: layers, originals: originals}
+// withOriginals returns a ref's chain with some of its blobs replaced, by position.
+func (o *Outputs) withOriginals(ctx context.Context, ref cache.ImmutableRef, held *solver.Remote,
+	originals map[int]blobs.Copy,
+) *solver.Remote {
+	s := &shipment{InfoReaderProvider: held.Provider, outputs: o, layers: slices.Clone(held.Descriptors), originals: originals}
+	for i, original := range originals {
+		s.layers[i] = original.InPlaceOf(s.layers[i])
+	}
 	chain := ref.LayerChain()
-	defer chain.Release(context.WithoutCancel(ctx)) //nolint:errcheck // the chain holds only cloned refs
+	defer compat.Release(ctx, chain)
 	for _, record := range chain {
 		s.records = append(s.records, record)
 	}
-	return s
+	return &solver.Remote{Descriptors: s.layers, Provider: s}
 }
 
 func (s *shipment) positionOf(blob digest.Digest) (position int, isOriginal bool) {
@@ -77,7 +85,8 @@ func (s *shipment) store(ctx context.Context, position int) error {
 		return err
 	}
 	done := progress.OneOff(ctx, "downloading "+original.Digest.String())
-	return done(contentutil.Copy(ctx, o.Store, original, original.Descriptor, original.Annotations[compat.SourceRefAnnotation], logs.LoggerFromContext(ctx)))
+	source := original.Annotations[compat.SourceRefAnnotation]
+	return done(contentutil.Copy(ctx, o.Store, original, original.Descriptor, source, logs.LoggerFromContext(ctx)))
 }
 
 // Unlazy is called by exporters that need every blob.

@@ -7,19 +7,17 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/moby/buildkit/cache"
-	cacheconfig "github.com/moby/buildkit/cache/config"
 	"github.com/moby/buildkit/client"
 	"github.com/moby/buildkit/exporter"
 	"github.com/moby/buildkit/exporter/containerimage"
 	"github.com/moby/buildkit/identity"
-	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/moby/buildkit/util/compression"
 	"github.com/moby/buildkit/util/progress"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
 
@@ -47,19 +45,19 @@ func (o *output) unaskedZstd(remote *solver.Remote, wanted compression.Type) (po
 
 // shippedRemotes is like originalRemotes, but warns about layers that are zstd only because of the cache. With
 // Docker's media types, which do not support zstd, it converts those layers instead.
-func (o *output) shippedRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig, group session.Group) ([]*solver.Remote, error) {
-	remotes, err := o.originalRemotes(ctx, o.build, ref, create, config, false, group, nil)
+func (o *output) shippedRemotes(ctx context.Context, request compat.BlobsRequest) ([]*solver.Remote, error) {
+	remotes, err := o.originalRemotes(ctx, request, nil)
 	if err != nil {
 		return nil, err
 	}
-	held, positions := remotes[0], o.unaskedZstd(remotes[0], config.Compression.Type)
+	held, positions := remotes[0], o.unaskedZstd(remotes[0], request.Compression.Type)
 	if len(positions) == 0 {
 		return remotes, nil
 	} else if !o.isDocker {
-		o.warnOnce.Do(func() { o.warnOfZstd(ctx, len(positions), config.Compression.Type) })
+		o.warnOnce.Do(func() { o.warnOfZstd(ctx, len(positions), request.Compression.Type) })
 		return remotes, nil
 	}
-	if remotes, err = o.originalRemotes(ctx, o.build, ref, create, config, false, group, positions); err != nil {
+	if remotes, err = o.originalRemotes(ctx, request, positions); err != nil {
 		return nil, err
 	}
 	o.noteRemade(held.Descriptors, remotes[0].Descriptors, positions)

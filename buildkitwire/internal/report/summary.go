@@ -125,7 +125,8 @@ func (s *Summary) addSteps(report *timeline.Report) {
 			}
 			continue
 		}
-		step := account.Step{Name: outcome.Name, Result: resultOf(entry, outcome), Seconds: timeline.Duration(entry).Seconds(), Cause: outcome.Cause}
+		step := account.Step{Name: outcome.Name, Result: resultOf(entry, outcome), Cause: outcome.Cause}
+		step.Seconds = timeline.Duration(entry).Seconds()
 		step.Cost, _ = s.build.StepCosts.Load(entry.Vertex)
 		step.WaitedSeconds = min(step.WaitedSeconds, step.Seconds) // reads can wait at the same time
 		report.Steps[entry.Vertex], report.Summary.Steps = step, append(report.Summary.Steps, step)

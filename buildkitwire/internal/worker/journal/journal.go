@@ -105,7 +105,8 @@ func (j *Journal) Begin(snapshot string) (end func(), _ error) {
 	return sync.OnceFunc(func() {
 		j.mu.Lock()
 		defer j.mu.Unlock()
-		if e.writers--; e.writers > 0 {
+		e.writers--
+		if e.writers > 0 {
 			return
 		}
 		_ = j.append(closedLine, snapshot, false) // without this line, a restart only assumes the worst
@@ -128,7 +129,8 @@ func (j *Journal) append(kind, snapshot string, mustSync bool) (err error) {
 			return err
 		}
 	}
-	if _, err = fmt.Fprintln(j.file, kind, snapshot); err == nil && mustSync {
+	_, err = fmt.Fprintln(j.file, kind, snapshot)
+	if err == nil && mustSync {
 		err = j.file.Sync()
 	}
 	if err != nil {

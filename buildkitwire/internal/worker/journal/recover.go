@@ -41,7 +41,8 @@ func (j *Journal) Recover(needsDaemon func(snapshot string) bool, drop func(snap
 func Drop(ctx context.Context, worker base.WorkerOpt, snapshots []string) error {
 	records, err := compat.DropRecordsOn(ctx, worker, snapshots)
 	if records > 0 {
-		logrus.Warnf("the daemon or the machine went down before the latest steps were written to disk: %d records are dropped", records)
+		logrus.Warnf("the daemon or the machine went down before the latest steps were written to disk: %d records are dropped",
+			records)
 	}
 	for _, snapshot := range snapshots {
 		// BuildKit would reuse a layer's snapshot even without a record.

@@ -142,8 +142,8 @@ func (c *bulkCopy) cover(dir, stub string) error {
 	}
 	return errors.Join(
 		os.Mkdir(stub, 0o700), os.WriteFile(filepath.Join(stub, c.marker), nil, 0o600), requireNoXattrs(stub),
-		os.Chown(stub, int(stat.Uid), int(stat.Gid)), unix.Chmod(stub, stat.Mode&0o7777), unix.UtimesNano(stub, []unix.Timespec{stat.Atim, stat.Mtim}),
-		unix.Mount(stub, dir, "", unix.MS_BIND, ""))
+		os.Chown(stub, int(stat.Uid), int(stat.Gid)), unix.Chmod(stub, stat.Mode&0o7777),
+		unix.UtimesNano(stub, []unix.Timespec{stat.Atim, stat.Mtim}), unix.Mount(stub, dir, "", unix.MS_BIND, ""))
 }
 
 // requireNoXattrs rules out a default ACL, which would affect the files created in dir.
@@ -214,7 +214,8 @@ func (c *bulkCopy) fillDir(ctx context.Context, dir, dest string) error {
 		return err
 	}
 	request := protocol.WriteRequest{Files: c.files, Dest: dest}
-	if request.Files.Selection = (protocol.Selection{Path: dir}); c.SetsOwner {
+	request.Files.Selection = protocol.Selection{Path: dir}
+	if c.SetsOwner {
 		request.Owner = &protocol.Owner{UID: marked.Uid, GID: marked.Gid} // BuildKit resolved the names for the marker
 	}
 	if !utf8.ValidString(dest) {

@@ -116,7 +116,8 @@ func (m *StoredMount) Overlay(ctx context.Context, upper string) (*Overlay, erro
 		return nil, err
 	}
 	o := &Overlay{Dir: m.merged(), of: m, work: workDirOf(upper), server: server}
-	options := []string{"lowerdir=" + m.lower(), "upperdir=" + upper, "workdir=" + o.work, "index=off", "metacopy=off", "redirect_dir=nofollow"}
+	options := []string{"lowerdir=" + m.lower(), "upperdir=" + upper, "workdir=" + o.work}
+	options = append(options, "index=off", "metacopy=off", "redirect_dir=nofollow")
 	if userns.RunningInUserNS() {
 		options = append(options, "userxattr")
 	}

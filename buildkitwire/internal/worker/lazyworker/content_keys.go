@@ -13,7 +13,6 @@ import (
 
 	"github.com/moby/buildkit/solver"
 
-	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/bklog"
@@ -27,7 +26,9 @@ import (
 )
 
 // withFiles calls use for each selector, unless FUSE serves none of a ref's layers.
-func (w *Worker) withFiles(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector, use func(protocol.FilesRequest) error) error {
+func (w *Worker) withFiles(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector,
+	use func(protocol.FilesRequest) error,
+) error {
 	if ref == nil || len(selectors) == 0 {
 		return nil
 	}
@@ -38,17 +39,19 @@ func (w *Worker) withFiles(ctx context.Context, ref cache.ImmutableRef, group se
 	defer releaseMounts()
 	lowers, release := w.snapshotter.Use(mounts)
 	defer release()
-	for i := 0; i < len(selectors) && len(lowers.Chain) > 0 && err == nil; i++ {
-		err = use(protocol.FilesRequest{Chain: lowers.Chain, Above: dirsAbove(mounts[0], len(lowers.Chain)), Selection: protocol.Selection(selectors[i])})
+	if len(lowers.Chain) == 0 {
+		return nil
 	}
-	return err
-}
-
-// dirsAbove returns a read-only mount's layer directories from bottom to top, skipping the given number of lowest ones.
-func dirsAbove(m mount.Mount, lowest int) []string {
-	dirs := snapshot.LowerDirs(m)
+	dirs := snapshot.LowerDirs(mounts[0])
 	slices.Reverse(dirs)
-	return dirs[min(lowest, len(dirs)):]
+	request := protocol.FilesRequest{Chain: lowers.Chain, Above: dirs[min(len(lowers.Chain), len(dirs)):]}
+	for _, selector := range selectors {
+		request.Selection = protocol.Selection(selector)
+		if err := use(request); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // FetchAllFiles starts downloading all of a ref's files.
@@ -79,20 +82,22 @@ func fallBackToBuildKit(ctx context.Context, what string, err error) error {
 	return nil
 }
 
-// HashInput lists the files that a file operation takes from an input, and then has BuildKit's function hash them.
-func (w *Worker) HashInput(ctx context.Context, input solver.Result, group session.Group, selectors []compat.Selector,
-	hash solver.ResultBasedCacheFunc,
-) (digest.Digest, error) {
-	defer w.showWaits(ctx, group)()
-	if err := w.listForKey(ctx, compat.RefOfResult(input), group, selectors, true); err != nil {
-		return "", err
+// WithListing returns a function that lists the files that a file operation takes from an input, and then calls hash.
+func (w *Worker) WithListing(hash solver.ResultBasedCacheFunc, selectors []compat.Selector) solver.ResultBasedCacheFunc {
+	return func(ctx context.Context, input solver.Result, group session.Group) (digest.Digest, error) {
+		defer w.showWaits(ctx, group)()
+		if err := w.listForKey(ctx, compat.RefOfResult(input), group, selectors, true); err != nil {
+			return "", err
+		}
+		return hash(ctx, input, group)
 	}
-	return hash(ctx, input, group)
 }
 
 // listForKey gives BuildKit the list of selected files, with their digests if withContents is set. It fails only if a
 // file's contents are unavailable.
-func (w *Worker) listForKey(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector, withContents bool) error {
+func (w *Worker) listForKey(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector,
+	withContents bool,
+) error {
 	endEntry := func() {}
 	defer func() { endEntry() }()
 	err := w.withFiles(ctx, ref, group, selectors, func(request protocol.FilesRequest) error {

@@ -40,8 +40,9 @@ func (s *step) withOneDevice(mounts []mount.Mount) []mount.Mount {
 // programsNamedBy returns the paths in a command line, which may be a script for a shell.
 func programsNamedBy(meta executor.Meta) (paths []string) {
 	const maxPaths = 32
+	endsWord := func(r rune) bool { return strings.ContainsRune(" \t\n;&|()<>`'\"", r) }
 	for _, argument := range meta.Args {
-		for word := range strings.FieldsFuncSeq(argument, func(r rune) bool { return strings.ContainsRune(" \t\n;&|()<>`'\"", r) }) {
+		for word := range strings.FieldsFuncSeq(argument, endsWord) {
 			// Skip /bin/sh: it always has its image's platform, and reading it here would delay every step.
 			if !strings.Contains(word, "/") || word == "/bin/sh" || len(paths) == maxPaths {
 				continue

@@ -52,7 +52,7 @@ func (w *Worker) showWaits(ctx context.Context, group session.Group) (stop func(
 
 func releaseAll(ctx context.Context, results []solver.Result) {
 	for _, result := range results {
-		_ = result.Release(context.WithoutCancel(ctx))
+		compat.Release(ctx, result)
 	}
 }
 

@@ -23,7 +23,9 @@ type imageAccessor struct {
 	blobs     *blobs.Reader
 }
 
-func (a imageAccessor) GetByBlob(ctx context.Context, desc ocispec.Descriptor, parent cache.ImmutableRef, opts ...cache.RefOption) (cache.ImmutableRef, error) {
+func (a imageAccessor) GetByBlob(ctx context.Context, desc ocispec.Descriptor, parent cache.ImmutableRef,
+	opts ...cache.RefOption,
+) (cache.ImmutableRef, error) {
 	a.locations.Add(desc)
 	opts = slices.Clone(opts)
 	for i, opt := range opts {
@@ -42,7 +44,8 @@ func (a imageAccessor) adapted(handlers cache.DescHandlers) cache.DescHandlers {
 		changed := *handler
 		changed.Provider = func(group session.Group) content.Provider { return a.blobs.ProviderBefore(handler.Provider(group)) }
 		if described, _ := a.locations.Describe(blob); described.PodmanAnnotations != nil {
-			changed.Annotations = chunked.WithTOCDigest(ocispec.Descriptor{MediaType: described.MediaType, Annotations: handler.Annotations}).Annotations
+			desc := ocispec.Descriptor{MediaType: described.MediaType, Annotations: handler.Annotations}
+			changed.Annotations = chunked.WithTOCDigest(desc).Annotations
 		}
 		handlers[blob] = &changed
 	}

@@ -21,7 +21,9 @@ func ForListing(ctx context.Context) context.Context {
 
 // LazyInputs returns how many of a mount's lowest layers to list with list, which asks the FUSE server instead of
 // walking them. names has the layers' snapshots, lowest first. Call release afterwards.
-func (w *Worker) LazyInputs(mounts []mount.Mount, names []string) (count int, list func(context.Context) (*inputs.File, error), release func()) {
+func (w *Worker) LazyInputs(mounts []mount.Mount, names []string) (
+	count int, list func(context.Context) (*inputs.File, error), release func(),
+) {
 	lowers, release := w.snapshotter.Use(mounts)
 	return len(lowers.Chain), func(ctx context.Context) (*inputs.File, error) {
 		var tree inputs.Builder

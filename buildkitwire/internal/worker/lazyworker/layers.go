@@ -15,7 +15,8 @@ import (
 func (w *Worker) OpenIndexes(ctx context.Context, chain layer.Chain) error {
 	var bottom, loose []layer.Layer
 	for i, l := range chain {
-		switch l.Profile = ""; {
+		l = withoutProfile(l)
+		switch {
 		case !l.IsLazy() || w.blobs.IsStored(ctx, l.Blob):
 		case i == len(bottom):
 			bottom = append(bottom, l)

@@ -59,7 +59,9 @@ func (s workerSnapshotter) answer(ctx context.Context, o offer) error {
 	return fmt.Errorf("lazy snapshot %q: %w", o.target, errdefs.ErrAlreadyExists)
 }
 
-func (s workerSnapshotter) accept(ctx context.Context, o offer, records []compat.Record, offers *series) (snapshot.Acceptance, error) {
+func (s workerSnapshotter) accept(ctx context.Context, o offer, records []compat.Record, offers *series) (
+	snapshot.Acceptance, error,
+) {
 	described, ok := s.worker.locations.Describe(o.Blob)
 	if o.Blob == digest.FromBytes(nil) {
 		return snapshot.Acceptance{}, &layer.Error{Fault: layer.Unsupported, Blob: o.Blob, Err: errors.New("it has no bytes")}
@@ -73,7 +75,8 @@ func (s workerSnapshotter) accept(ctx context.Context, o offer, records []compat
 	if len(records) > 0 && o.parent != "" {
 		offered.Parent = records[0].ParentName
 	}
-	return offered.Accept(s.worker.table, func() { s.anticipate(ctx, o, offers, offered.Preferred()) }, func(a snapshot.Acceptance) error {
+	anticipate := func() { s.anticipate(ctx, o, offers, offered.Preferred()) }
+	return offered.Accept(s.worker.table, anticipate, func(a snapshot.Acceptance) error {
 		defer s.worker.waits.Show(ctx, layer.Chain{a.Layer()}.Has)()
 		if a.Layer().IsStreamed() {
 			defer s.showProgress(ctx, a.Layer())()
@@ -118,7 +121,7 @@ func (s workerSnapshotter) noteDeclined(o offer, cause error) {
 	for _, blob := range o.upcoming() {
 		described, _ := s.worker.locations.Describe(blob)
 		s.worker.table.Declined(blob, described.Index.BlobSize, reason)
-		reason = "a layer below it is"
+		reason = "a layer below it is extracted"
 	}
 }
 
@@ -138,13 +141,19 @@ func (s workerSnapshotter) anticipate(ctx context.Context, o offer, offers *seri
 		}
 	}
 	server := s.worker.server
+	users := s.worker.builds.Of(o.Sessions)
+	if len(users) == 0 {
+		return
+	}
 	if len(upcoming) > 0 {
-		go server.Anticipate(ctx, upcoming) //nolint:errcheck // each layer's own offer reports the error
+		users[0].Go(func(context.Context) { _ = server.Anticipate(ctx, upcoming) }) // each layer's own offer reports the error
 	}
 	if o.parent == "" && first.IsLazy() {
 		// Prefetch a shell's start-up files now: a step nearly always follows, and recording the higher layers takes a
 		// while.
-		go server.Prefetch(context.WithoutCancel(ctx), layer.Chain{withoutProfile(first)}, prefetch.StartupFiles) //nolint:errcheck // best effort
+		users[0].Go(func(ctx context.Context) {
+			_, _ = server.Prefetch(ctx, layer.Chain{withoutProfile(first)}, prefetch.StartupFiles) // best effort
+		})
 	}
 }
 

@@ -7,10 +7,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/moby/buildkit/util/bklog"
 	"github.com/moby/buildkit/util/progress"
 	"github.com/opencontainers/go-digest"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/snapshot"
@@ -73,12 +73,11 @@ func (s *series) summarize(ctx context.Context, extraction string) {
 	case s.streamed > 0:
 		parts = []string{fmt.Sprintf("%s downloaded and mounted without extraction (%s)", layers(s.streamed), s.whyStreamed)}
 	}
-	if parts = append(parts, s.extracted...); extraction != "" {
+	parts = append(parts, s.extracted...)
+	if extraction != "" {
 		parts = append(parts, extraction)
 	}
-	line := "lazylayer: " + strings.Join(parts, "; ")
-	bklog.G(ctx).Info(line)
-	_ = progress.OneOff(ctx, line)(nil)
+	builds.Tell(ctx, strings.Join(parts, "; "))
 }
 
 func layers(count int) string {
@@ -102,7 +101,8 @@ func (s workerSnapshotter) showProgress(ctx context.Context, l layer.Layer) (sto
 			case <-stopping:
 				status.Completed = new(time.Now())
 			}
-			if status.Current = int(s.worker.downloader.DownloadedBytes(ctx, l.Blob)); s.worker.blobs.IsStored(ctx, l.Blob) {
+			status.Current = int(s.worker.downloader.DownloadedBytes(ctx, l.Blob))
+			if s.worker.blobs.IsStored(ctx, l.Blob) {
 				status.Current = status.Total
 			}
 			_ = output.Write(id, status)

@@ -30,7 +30,9 @@ func (r records) handlerFor(blob digest.Digest) *cache.DescHandler {
 	return nil
 }
 
-func (r records) Get(ctx context.Context, id string, progress progress.Controller, options ...cache.RefOption) (cache.ImmutableRef, error) {
+func (r records) Get(ctx context.Context, id string, progress progress.Controller, options ...cache.RefOption) (
+	cache.ImmutableRef, error,
+) {
 	return compat.OpenWith(options, r.handlerFor, func(options ...cache.RefOption) (cache.ImmutableRef, error) {
 		return r.Manager.Get(ctx, id, progress, options...)
 	})

@@ -53,7 +53,8 @@ func (w *Worker) measuring(ctx context.Context) (context.Context, error) {
 		blob := record.Layer.Digest
 		extra := chunksOf(blob.String()) + tars[blob]
 		if w.locations.Get(blob).IsDeferred {
-			extra += w.sizeOf(ctx, slices.DeleteFunc(compat.HeldBlobs(ctx, w.LeaseManager(), record), func(held digest.Digest) bool { return held == blob })...)
+			held := compat.HeldBlobs(ctx, w.LeaseManager(), record)
+			extra += w.sizeOf(ctx, slices.DeleteFunc(held, func(other digest.Digest) bool { return other == blob })...)
 		} else if extra == 0 && record.IsExtracted {
 			continue
 		}

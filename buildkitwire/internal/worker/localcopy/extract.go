@@ -80,7 +80,7 @@ func (s *Scheduler) extract(ctx context.Context, mounted snapshots.Info, l layer
 	if err != nil {
 		return err
 	}
-	defer ref.Release(context.WithoutCancel(ctx)) //nolint:errcheck // nothing can be done about a failure here
+	defer compat.Release(ctx, ref)
 
 	if !s.Blobs.IsStored(ctx, l.Blob) {
 		if err := s.CheckRoom(ctx, l.Size()); err != nil {
@@ -120,7 +120,8 @@ func (s *Scheduler) ExtractAs(ctx context.Context, name, parent string, record c
 	if err := s.Downloader.Download(ctx, record.Layer.Digest, record.Layer.Size, io.Discard); err != nil {
 		return err
 	}
-	err := s.extractThen(ctx, parent, record.Layer, func(ctx context.Context, key, _ string) error { return s.Snapshots.Commit(ctx, name, key) })
+	commit := func(ctx context.Context, key, _ string) error { return s.Snapshots.Commit(ctx, name, key) }
+	err := s.extractThen(ctx, parent, record.Layer, commit)
 	if err != nil && !errdefs.IsAlreadyExists(err) { // another build may have created it first
 		return err
 	}
@@ -129,7 +130,9 @@ func (s *Scheduler) ExtractAs(ctx context.Context, name, parent string, record c
 
 // extractThen extracts a stored blob into a temporary snapshot, and passes that snapshot to finish. No build sees the
 // snapshot before then, so the extraction can be interrupted at any time.
-func (s *Scheduler) extractThen(ctx context.Context, parent string, desc ocispec.Descriptor, finish func(ctx context.Context, key, dir string) error) error {
+func (s *Scheduler) extractThen(ctx context.Context, parent string, desc ocispec.Descriptor,
+	finish func(ctx context.Context, key, dir string) error,
+) error {
 	ctx, dropLease, err := leaseutil.WithLease(ctx, s.Leases, leaseutil.MakeTemporary)
 	if err != nil {
 		return err

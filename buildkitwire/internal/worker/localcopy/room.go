@@ -110,7 +110,8 @@ func (s *Scheduler) DropChunks(ctx context.Context) {
 		}
 		return nil
 	})
-	if err = errors.Join(err, othersErr); err == nil {
+	err = errors.Join(err, othersErr)
+	if err == nil {
 		err = s.Server.DropAllBut(ctx, mounted)
 	}
 	if err != nil {

@@ -28,10 +28,12 @@ func (s *Sparing) NeedsConversion(ctx context.Context, store content.Store, desc
 	return s.Type.NeedsConversion(ctx, store, desc)
 }
 
-// prepareKeptLayers downloads the lazy layers that are about to be converted, and excludes the other lazy layers from
+// prepareDeferredLayers downloads the lazy layers that are about to be converted, and excludes the other lazy layers from
 // conversion. BuildKit itself would download with the handlers with which each record below ref was created, but
 // their client may have disconnected, and after a restart there are no handlers.
-func (c *Converter) prepareKeptLayers(ctx context.Context, ref cache.ImmutableRef, wanted compression.Type) (compression.Type, error) {
+func (c *Converter) prepareDeferredLayers(ctx context.Context, ref cache.ImmutableRef, wanted compression.Type) (
+	compression.Type, error,
+) {
 	sparing := &Sparing{wanted, map[digest.Digest]bool{}}
 	downloads, downloading := errgroup.WithContext(ctx)
 	for _, described := range c.Downloader.UnstoredLayers(ctx, ref) {
