@@ -7,23 +7,15 @@ import (
 	"context"
 	"errors"
 	"os"
-	"time"
-
-	"github.com/moby/buildkit/util/bklog"
-
-	"context"
-	"errors"
-	"os"
 	"path/filepath"
-
-	"github.com/lazylayer/lazylayer/internal/layer"
-	"github.com/lazylayer/lazylayer/internal/storedmount"
-	"github.com/lazylayer/lazylayer/internal/util/disk"
+	"time"
 
 	"github.com/moby/buildkit/util/bklog"
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 

@@ -62,8 +62,8 @@ func (m *mount) lock(ctx context.Context) error {
 
 func (m *mount) unlock() { <-m.locked }
 
-// lockWhenUnused locks the mount once no step is using it.
-func (m *mount) lockWhenUnused(ctx context.Context) error {
+// lockUnused locks the mount once no step is using it.
+func (m *mount) lockUnused(ctx context.Context) error {
 	for {
 		if err := m.lock(ctx); err != nil || m.steps == 0 {
 			return err
@@ -79,7 +79,7 @@ func (m *mount) lockWhenUnused(ctx context.Context) error {
 }
 
 func (m *mount) awaitUnused(ctx context.Context) error {
-	err := m.lockWhenUnused(ctx)
+	err := m.lockUnused(ctx)
 	if err == nil {
 		m.unlock()
 	}

@@ -80,7 +80,7 @@ func (m *mount) awaitSteps(ctx context.Context, name storedmount.Name) error {
 	builds.Show(ctx, "cache mount "+name.String()+" is in use by another build; waiting")
 	ctx, cancel := context.WithTimeoutCause(ctx, maxWaitForSteps, fmt.Errorf("another build has been using it for %v", maxWaitForSteps))
 	defer cancel()
-	return m.lockWhenUnused(ctx)
+	return m.lockUnused(ctx)
 }
 
 func (b *Build) saveInTurn(ctx context.Context, m *mount, name storedmount.Name, earlier storedmount.Stored, options storedmount.SaveOptions) (saved storedmount.Saved, err error) {
