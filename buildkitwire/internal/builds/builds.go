@@ -137,6 +137,14 @@ func (b *Build) Go(work func(context.Context)) {
 	}
 }
 
+// GoWith is Go for work that belongs to a step, which other builds may share. The work's context has ctx's values, and
+// ends with ctx or with the build.
+func (b *Build) GoWith(ctx context.Context, work func(context.Context)) {
+	ctx, cancel := context.WithCancel(ctx)
+	context.AfterFunc(b.ctx, cancel)
+	b.Go(func(context.Context) { work(ctx) })
+}
+
 // Try runs optional work at once. A panic becomes a warning.
 func (b *Build) Try(work func()) {
 	defer func() {

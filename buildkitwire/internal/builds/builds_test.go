@@ -38,6 +38,7 @@ func TestABuildEndsItsGoroutinesAndThenItsFeatures(t *testing.T) {
 		<-ctx.Done()
 		note("goroutine")()
 	})
+	b.GoWith(t.Context(), func(ctx context.Context) { <-ctx.Done() }) // a step that another build goes on with
 	require.Equal(t, []*builds.Build{b}, tracker.Of([]string{"s"}))
 	b.End()
 	require.Equal(t, []string{"goroutine", "second", "first"}, events)

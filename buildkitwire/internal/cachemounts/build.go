@@ -39,7 +39,6 @@ type Build struct {
 	retired  map[string]bool         // by ID
 	failures map[digest.Digest]error // why each stored blob could not be used
 	reports  []*report
-	unsaid   []string // the warnings that the progress output has not shown yet
 	scratch  []io.Closer
 }
 
@@ -164,26 +163,5 @@ func warn(ctx context.Context, users []*Build, what string, cause error) {
 	builds.Show(ctx, line)
 	for _, b := range users {
 		b.Warn(line)
-	}
-}
-
-// warnLater records a warning about work that belongs to no step, and so has no progress output. The warning is shown
-// when a step or an export first needs the result of that work.
-func (b *Build) warnLater(what string, cause error) {
-	line := warning(what, cause)
-	bklog.G(b.Context()).Warn(line)
-	b.Warn(line)
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.unsaid = append(b.unsaid, line)
-}
-
-func (b *Build) flushWarnings(ctx context.Context) {
-	b.mu.Lock()
-	lines := b.unsaid
-	b.unsaid = nil
-	b.mu.Unlock()
-	for _, line := range lines {
-		builds.Show(ctx, line)
 	}
 }

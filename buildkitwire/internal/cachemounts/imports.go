@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/moby/buildkit/session"
+	"github.com/moby/buildkit/util/bklog"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -41,36 +42,37 @@ type importedCache struct {
 	options importOptions
 	table   ocispec.Descriptor
 
-	mu        sync.Mutex
-	isFetched bool
-	stored    []storedmount.Stored
-	// outage is why the table could not be fetched, unless it is damaged.
-	outage error
+	fetching sync.Once
+	stored   []storedmount.Stored
+	err      error // why the table could not be fetched
+	showing  sync.Once
 }
 
 // mounts waits for the cache's table of mounts. It returns no mounts if the table cannot be fetched.
 func (c *importedCache) mounts() []storedmount.Stored {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.isFetched {
-		return c.stored
-	}
-	b := c.build
-	stored, err := storedmount.FetchTable(b.Context(), storedmount.BlobOf(c.table), b.manager.Blobs.Source)
-	b.manager.Table.InCacheMount(c.table.Digest, c.table.Size, layer.Unused, "the table of cache mounts")
-	c.isFetched, c.stored = true, stored
-	if err != nil {
-		b.warnLater("the cache mounts in "+c.name+" cannot be used", err)
-		if !isDamage(err) {
-			c.outage = err
+	c.fetching.Do(func() {
+		b := c.build
+		c.stored, c.err = storedmount.FetchTable(b.Context(), storedmount.BlobOf(c.table), b.manager.Blobs.Source)
+		b.manager.Table.InCacheMount(c.table.Digest, c.table.Size, layer.Unused, "the table of cache mounts")
+		if c.err != nil && b.Context().Err() == nil {
+			bklog.G(b.Context()).Warn(c.warning())
+			b.Warn(c.warning())
 		}
-	}
+	})
 	return c.stored
 }
 
+func (c *importedCache) warning() string {
+	return warning("the cache mounts in "+c.name+" cannot be used", c.err)
+}
+
+// failure returns why the table could not be fetched, unless it is damaged.
 func (c *importedCache) failure() error {
 	c.mounts()
-	return c.outage
+	if c.err == nil || isDamage(c.err) {
+		return nil
+	}
+	return c.err
 }
 
 func (b *Build) importedCaches() []*importedCache {
@@ -147,8 +149,10 @@ func (b *Build) candidates(ctx context.Context) (all []candidate) {
 				all = append(all, candidate{stored, cache})
 			}
 		}
+		if cache.err != nil { // the fetch belongs to no step, so it had no progress to write to
+			cache.showing.Do(func() { builds.Show(ctx, cache.warning()) })
+		}
 	}
-	b.flushWarnings(ctx)
 	return all
 }
 

@@ -37,20 +37,22 @@ func (r newRef) SetString(key, value, index string) error {
 	}
 	m := r.mounts.mountOf(r.MutableRef)
 	m.isNew.Store(true)
-	users := r.mounts.buildsOf(r.sessions)
-	if len(users) == 0 {
-		return nil
+	if users := r.mounts.buildsOf(r.sessions); len(users) > 0 {
+		users[0].GoWith(r.step, func(ctx context.Context) { m.startEarly(ctx, r.sessions) })
 	}
-	users[0].Go(func(context.Context) {
-		if m.lock(r.step) == nil {
-			defer m.unlock()
-			if written, err := r.mounts.Journal.Begin(r.ID()); err == nil {
-				defer written()
-				_ = m.startIfNew(r.step, r.sessions) // the step tries again
-			}
-		}
-	})
 	return nil
+}
+
+// startEarly ignores errors, because the step tries again.
+func (m *mount) startEarly(ctx context.Context, sessions session.Group) {
+	if m.lock(ctx) != nil {
+		return
+	}
+	defer m.unlock()
+	if written, err := m.manager.Journal.Begin(m.record.ID()); err == nil {
+		defer written()
+		_ = m.startIfNew(ctx, sessions)
+	}
 }
 
 type ref struct {

@@ -146,7 +146,8 @@ func (s workerSnapshotter) anticipate(ctx context.Context, o offer, offers *seri
 		return
 	}
 	if len(upcoming) > 0 {
-		users[0].Go(func(context.Context) { _ = server.Anticipate(ctx, upcoming) }) // each layer's own offer reports the error
+		// Each layer's own offer reports the error.
+		users[0].GoWith(ctx, func(ctx context.Context) { _ = server.Anticipate(ctx, upcoming) })
 	}
 	if o.parent == "" && first.IsLazy() {
 		// Prefetch a shell's start-up files now: a step nearly always follows, and recording the higher layers takes a
