@@ -26,7 +26,7 @@ func TestTokensAndSignedURLsAreReusedUntilTheyExpire(t *testing.T) {
 			var redirects, reads, epoch atomic.Int32
 			storage := s.faultyFront(func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 				if r.URL.Query().Get("signature") != fmt.Sprint("s3cr3t", epoch.Load()) {
-					w.WriteHeader(http.StatusForbidden)
+					harness.Fail(w, r, http.StatusForbidden)
 					return
 				}
 				reads.Add(1)
@@ -98,7 +98,7 @@ func TestRepeated429sBecomeOneDownload(t *testing.T) {
 				func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 					if r.Header.Get("Range") != "" {
 						refused.Add(1)
-						w.WriteHeader(http.StatusTooManyRequests)
+						harness.Fail(w, r, http.StatusTooManyRequests)
 						return
 					}
 					downloads.Add(1)

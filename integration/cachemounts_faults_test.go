@@ -144,7 +144,7 @@ func TestTheRestOfTheCacheIsWrittenIfItsMountsCannotBe(t *testing.T) {
 		require.Empty(s, linesAfter("found", s.buildAndStop(s.stock(), build.Dockerfile, harness.ImportFlags(ref)...)))
 	}
 	s.run("a refused manifest", func(s *scene) {
-		front := s.limitedRegistry(http.StatusBadRequest, func(_ ocispec.Manifest, text []byte) bool { return !strings.Contains(string(text), mountAnnotation) })
+		front := s.limitedRegistry(refuseWith(harness.ManifestTooLarge), func(_ ocispec.Manifest, text []byte) bool { return !strings.Contains(string(text), mountAnnotation) })
 		build := s.buildAndStop(s.ours(), s.onBase(mountStep("", fillMount)), harness.CacheFlags(front+"/cache", withMounts)...)
 		require.Contains(s, build.Progress, "lazylayer: the cache is exported without its cache mounts")
 		requireHit(s, build, s.ref("cache"))

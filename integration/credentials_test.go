@@ -127,7 +127,7 @@ func (d *detour) arrive(w http.ResponseWriter, r *http.Request, behind http.Hand
 	switch {
 	case r.URL.Path == "/token":
 		d.note("a login", r)
-		w.WriteHeader(http.StatusForbidden)
+		harness.Fail(w, r, http.StatusForbidden)
 		return
 	case isUpload(r) && d.isBroken.Load():
 		d.note("an upload to "+place, r)

@@ -95,28 +95,94 @@ func TestModeMinSendsNoByteOfAnotherStage(t *testing.T) {
 	require.Less(t, s.bigLayer().Size, int64(20<<20))
 }
 
-func TestTheExportSendsWhatCouldNotBeSentEarly(t *testing.T) {
+func isPatch(r *http.Request) bool { return r.Method == http.MethodPatch }
+
+// afterAMegabyte lets an upload begin before it meets a fault.
+func afterAMegabyte(play fault) fault {
+	return func(w http.ResponseWriter, r *http.Request, behind http.Handler) {
+		_, _ = io.CopyN(io.Discard, r.Body, 1<<20)
+		play(w, r, behind)
+	}
+}
+
+// takeAndHang reads a whole request, and never answers.
+func takeAndHang(w http.ResponseWriter, r *http.Request, behind http.Handler) {
+	_, _ = io.Copy(io.Discard, r.Body)
+	hang(w, r, behind)
+}
+
+func TestALayerThatCannotBeStreamedIsSentOnceItIsComplete(t *testing.T) {
 	s := newScene(t)
 	for name, play := range map[string]fault{
-		"refused": answerWith(http.StatusMethodNotAllowed),
-		"reset":   reset,
-		"too large": func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
-			_, _ = io.CopyN(io.Discard, r.Body, 1<<20)
-			w.WriteHeader(http.StatusRequestEntityTooLarge)
-		},
+		"refused":        answerWith(http.StatusMethodNotAllowed),
+		"reset":          reset,
+		"too large":      afterAMegabyte(answerWith(http.StatusRequestEntityTooLarge)),
+		"idle too long":  afterAMegabyte(answerWith(http.StatusRequestTimeout)),
+		"never answered": takeAndHang,
 	} {
 		s.run(name, func(s *scene) {
 			repository, daemon := strings.ReplaceAll(name, " ", "-"), s.ours()
-			front := s.faultyFront(onlyWhile(func(r *http.Request) bool { return r.Method == http.MethodPatch }, play))
-			// Wait for an early upload to fail. Otherwise the export could take over the layers before one has started.
-			awaitFailure := midStep(s.T, func() {
-				assert.Eventually(s, func() bool { return strings.Contains(daemon.Log(), "a layer is left for the export to send") }, time.Minute, 10*time.Millisecond)
-			})
-			stamp := stampOf(s.T, s.build(daemon, "RUN "+awaitFailure, harness.CacheFlags(front+"/"+repository, chunked)...))
+			var sent uploads
+			front := s.faultyFront(firstOf(onlyWhile(isPatch, play), sent.count))
+			stamp := stampOf(s.T, s.build(daemon, "RUN "+sent.await(s.T, 4), harness.CacheFlags(front+"/"+repository, chunked)...))
+			require.Contains(s, daemon.Log(), "a layer is sent only once it is complete")
 			s.requireChunked(must(s.registry.Manifest(repository, "latest"))(s.T).Layers)
 			requireLazyHit(s.T, s.build(s.ours(), printStamp, harness.ImportFlags(s.ref(repository))...), stamp)
 		})
 	}
+}
+
+// An upload's URL holds its offset. Version 3 of Distribution refuses a URL whose offset is out of date, even for a
+// DELETE, and gives the current URL to a GET. Debian has version 2, so a front plays that part.
+func TestACancelledUploadIsDeleted(t *testing.T) {
+	s := newScene(t)
+	var begun, deleted atomic.Int32
+	front := s.faultyFront(onlyWhile(isUpload, func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+		switch {
+		case isPatch(r):
+			begun.Add(1)
+			takeAndHang(w, r, registry)
+		case r.Method == http.MethodGet:
+			answerWith(http.StatusNoContent, "Location", r.URL.String()+"&current", "Range", "0-1048575")(w, r, registry)
+		case r.Method == http.MethodDelete && !r.URL.Query().Has("current"):
+			harness.Fail(w, r, http.StatusRequestedRangeNotSatisfiable)
+		case r.Method == http.MethodDelete:
+			defer deleted.Add(1)
+			fallthrough
+		default:
+			registry.ServeHTTP(w, r)
+		}
+	}))
+	awaitUpload := midStep(t, func() {
+		assert.Eventually(t, func() bool { return begun.Load() > 0 }, time.Minute, 10*time.Millisecond)
+	})
+	build, err := s.ours().Build(s.dockerfile("RUN "+awaitUpload+" && exit 7"), harness.CacheFlags(front+"/cache", chunked)...)
+	requireFailure(t, build, err, "exit code: 7")
+	require.Eventually(t, func() bool { return deleted.Load() >= begun.Load() }, 20*time.Second, 10*time.Millisecond)
+}
+
+func TestEachExportGetsItsOwnCompressionLevel(t *testing.T) {
+	s := newScene(t)
+	dockerfile, flags := s.onBase("RUN seq 300000 > /numbers\n"), pushTo(s.ref("app"))
+	for _, level := range []string{"1", "12"} {
+		flags = append(flags, harness.ExportFlags(s.ref("level"+level), "compression=zstd:chunked,compression-level="+level)...)
+	}
+	s.buildAndStop(s.ours(), dockerfile, flags...)
+	image := s.layersOf("app")
+	diffID := s.diffIDsOf(must(s.registry.Manifest("app", "latest"))(t))[2]
+	blobs := map[digest.Digest]bool{}
+	for _, repository := range []string{"level1", "level12"} {
+		layers := must(s.registry.Manifest(repository, "latest"))(t).Layers
+		layers = slices.DeleteFunc(layers, func(layer ocispec.Descriptor) bool {
+			return layer.Annotations[diffIDKey] != diffID.String() || layer.Annotations[tocAnnotation] == ""
+		})
+		s.requireChunked(layers)
+		blobs[layers[0].Digest] = true
+		_, executed := s.buildAndStop(s.ours(), dockerfile, append(harness.ImportFlags(s.ref(repository)), pushTo(s.ref("app"))...)...).Runs()
+		require.Zero(t, executed)
+		require.Equal(t, image, s.layersOf("app"), "each cache keeps the image's own blobs")
+	}
+	require.Len(t, blobs, 2)
 }
 
 func TestABaseIsNotSentAgainWhenTheStepAboveItChanges(t *testing.T) {

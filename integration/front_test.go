@@ -20,6 +20,8 @@ import (
 	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
 // fault handles a request at a front. It may forward the request to the registry or answer by itself.
@@ -153,14 +155,25 @@ func atFirstTry() func(*http.Request) bool {
 	}
 }
 
+// answerWith answers in the server's place. An error has the body that the real service would send.
 func answerWith(status int, header ...string) fault {
-	return func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+	return func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
 		for i := 0; i < len(header); i += 2 {
 			w.Header().Set(header[i], header[i+1])
 		}
-		w.WriteHeader(status)
+		if status >= http.StatusBadRequest {
+			harness.Fail(w, r, status)
+		} else {
+			w.WriteHeader(status)
+		}
 	}
 }
+
+func refuseWith(refusal harness.RegistryError) fault {
+	return func(w http.ResponseWriter, r *http.Request, _ http.Handler) { refusal.ServeHTTP(w, r) }
+}
+
+var slowDown = answerWith(http.StatusServiceUnavailable)
 
 // askInstead rewrites the Range header before forwarding a request. An empty header asks for the whole blob.
 func askInstead(change func(first, last int64) string) fault {

@@ -5,7 +5,6 @@ package integration
 
 import (
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"path"
@@ -43,11 +42,6 @@ func (o *outage) applies(r *http.Request) bool {
 	}
 	o.began.CompareAndSwap(nil, new(time.Now()))
 	return time.Since(*o.began.Load()) < 6*time.Second
-}
-
-func slowDown(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
-	w.WriteHeader(http.StatusServiceUnavailable)
-	_, _ = io.WriteString(w, "<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>")
 }
 
 func TestAStepOutlastsAnOutage(t *testing.T) {

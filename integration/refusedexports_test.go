@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -20,8 +21,8 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// limitedRegistry starts a front that refuses a cache manifest with the given status unless fits returns true.
-func (s *scene) limitedRegistry(status int, fits func(manifest ocispec.Manifest, text []byte) bool) string {
+// limitedRegistry starts a front that refuses a cache manifest unless fits returns true.
+func (s *scene) limitedRegistry(refuse fault, fits func(manifest ocispec.Manifest, text []byte) bool) string {
 	return s.faultyFront(onlyWhile(func(r *http.Request) bool {
 		if r.Method != http.MethodPut || !strings.Contains(r.URL.Path, "/cache/manifests/") {
 			return false
@@ -31,12 +32,18 @@ func (s *scene) limitedRegistry(status int, fits func(manifest ocispec.Manifest,
 		var manifest ocispec.Manifest
 		assert.NoError(s, json.Unmarshal(text, &manifest))
 		return !fits(manifest, text)
-	}, answerWith(status)))
+	}, refuse))
+}
+
+func (s *scene) registryWithReferenceLimit(limit int) string {
+	return s.limitedRegistry(refuseWith(harness.TooManyReferences), func(manifest ocispec.Manifest, _ []byte) bool {
+		return len(manifest.Layers)+1 <= limit
+	})
 }
 
 func TestARegistryThatLimitsReferencesGetsNoOriginals(t *testing.T) {
 	s := newScene(t)
-	front := s.limitedRegistry(http.StatusBadRequest, func(manifest ocispec.Manifest, _ []byte) bool { return len(manifest.Layers)+1 <= 12 })
+	front := s.registryWithReferenceLimit(12)
 	dockerfile := "FROM " + s.ref("base") + "\n"
 	for i := range 8 {
 		dockerfile += fmt.Sprintf("RUN cat /proc/sys/kernel/random/uuid > /%d\n", i)
@@ -57,7 +64,7 @@ func TestARegistryThatLimitsSizeGetsNoProfilesAndThenNoIndexes(t *testing.T) {
 		{"lazylayer.profile", "without its access profiles", "lazy lazy lazy lazy"},
 		{tocAnnotation, "without its indexes", "streamed streamed streamed streamed"},
 	} {
-		front := s.limitedRegistry(http.StatusRequestEntityTooLarge, func(_ ocispec.Manifest, text []byte) bool { return !bytes.Contains(text, []byte(c.refused)) })
+		front := s.limitedRegistry(refuseWith(harness.ManifestTooLarge), func(_ ocispec.Manifest, text []byte) bool { return !bytes.Contains(text, []byte(c.refused)) })
 		require.Contains(t, s.buildAndStop(s.ours(), s.dockerfile(readBig), harness.CacheFlags(front+"/cache", chunked)...).Progress, c.warning)
 		daemon := s.ours()
 		requireLazyHit(t, s.build(daemon, printStamp, s.importFlags()...), stamp)
@@ -66,9 +73,64 @@ func TestARegistryThatLimitsSizeGetsNoProfilesAndThenNoIndexes(t *testing.T) {
 	}
 }
 
+func TestMountsStayIfDroppingProfilesCuresARefusal(t *testing.T) {
+	s := newScene(t)
+	s.fill(s.ours(), chunked)
+	front := s.limitedRegistry(answerWith(http.StatusRequestEntityTooLarge), func(_ ocispec.Manifest, text []byte) bool {
+		return !bytes.Contains(text, []byte("lazylayer.profile"))
+	})
+	build := s.buildAndStop(s.ours(), s.dockerfile(readBig+mountStep("", "touch x")), harness.CacheFlags(front+"/cache", withMounts)...)
+	require.Contains(t, build.Progress, "without its access profiles")
+	require.Equal(t, []string{"/c"}, s.storedIDs("cache"))
+}
+
+func TestMountsAreDroppedOneAtATimeAndTheIndexesStay(t *testing.T) {
+	s := newScene(t)
+	// The config, five layers and the table of mounts leave room for two mounts of two blobs each.
+	front := s.registryWithReferenceLimit(11)
+	dockerfile := s.onBase(mountStep(",id=oldest", "echo 1 > x"), mountStep(",id=older", "echo 2 > x"), mountStep(",id=newest", "echo 3 > x"))
+	build := s.buildAndStop(s.ours(), strings.ReplaceAll(dockerfile, "describe left", "echo $RANDOM $RANDOM > /own"), harness.CacheFlags(front+"/cache", withMounts)...)
+	require.Contains(t, build.Progress, `cache mount "oldest" is not exported`)
+	require.NotContains(t, build.Progress, "exported without")
+	require.ElementsMatch(t, []string{"older", "newest"}, s.storedIDs("cache"))
+	s.requireChunked(slices.DeleteFunc(s.cacheLayers(), func(blob ocispec.Descriptor) bool { return blob.Annotations[mountAnnotation] != "" }))
+}
+
+func TestALayerThatIsRefusedIsSentOnce(t *testing.T) {
+	s := newScene(t)
+	var puts atomic.Int32
+	front := s.faultyFront(onlyWhile(func(r *http.Request) bool {
+		if r.ContentLength > 20_000_000 {
+			puts.Add(1)
+		}
+		return r.Method == http.MethodPatch || r.ContentLength > 20_000_000
+	}, answerWith(http.StatusRequestEntityTooLarge)))
+	build, err := s.ours().Build(s.dockerfile(mountStep("", "touch x")), harness.CacheFlags(front+"/cache", withMounts)...)
+	requireFailure(t, build, err, "413")
+	require.EqualValues(t, 1, puts.Load())
+}
+
+func TestACacheIsCutDownToTheSizeThatImportersAccept(t *testing.T) {
+	s := newScene(t)
+	s.buildAndStop(s.ours(), s.onBase(mountStep(",id=a", "echo 1 > x"), mountStep(",id=b", "echo 2 > x")), harness.ExportFlags(s.ref("mounts"), withMounts)...)
+	dockerfile := s.onBase(newStamp)
+	s.buildAndStop(s.ours(), dockerfile, s.cacheFlags(chunked)...)
+	// An export keeps a hit's annotations, so padding stands in for the thousands of layers that fill a real manifest.
+	padded := must(s.registry.Manifest("cache", "latest"))(t).Manifest
+	own := slices.MinFunc(padded.Layers, func(a, b ocispec.Descriptor) int { return int(a.Size - b.Size) })
+	own.Annotations["padding"] = strings.Repeat("x", 1<<20-600-len(must(json.Marshal(padded))(t)))
+	require.NoError(t, s.registry.PutManifest("cache", "latest", padded))
+
+	flags := slices.Concat(s.importFlags(), harness.ImportFlags(s.ref("mounts")), harness.ExportFlags(s.ref("full"), withMounts))
+	build := s.buildAndStop(s.ours(), dockerfile, flags...)
+	cached, executed := s.buildAndStop(s.stock(), dockerfile, harness.ImportFlags(s.ref("full"))...).Runs()
+	require.Equal(t, [2]int{1, 0}, [2]int{cached, executed})
+	require.Contains(t, build.Progress, "importers accept")
+}
+
 func TestARegistryThatRefusesEveryManifestFailsTheExport(t *testing.T) {
 	s := newScene(t)
-	front := s.limitedRegistry(http.StatusForbidden, func(ocispec.Manifest, []byte) bool { return false })
+	front := s.limitedRegistry(answerWith(http.StatusForbidden), func(ocispec.Manifest, []byte) bool { return false })
 	build, err := s.ours().Build(s.smallDockerfile(""), harness.CacheFlags(front+"/cache", chunked)...)
 	requireFailure(t, build, err, "403 Forbidden")
 }

@@ -71,7 +71,7 @@ func TestReadsGoOnThroughFaultsOfTheRegistry(t *testing.T) {
 	s.run("HEAD is refused", func(s *scene) {
 		s.requireAllRead(s.ours(), s.faultyFront(func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 			if r.Method == http.MethodHead {
-				w.WriteHeader(http.StatusMethodNotAllowed)
+				harness.Fail(w, r, http.StatusMethodNotAllowed)
 				return
 			}
 			registry.ServeHTTP(w, r)
@@ -131,16 +131,16 @@ type tokenGate struct {
 	current         atomic.Int32
 	refused, issued atomic.Int32
 	// refuse answers a request whose token has expired. The WWW-Authenticate header is already set.
-	refuse func(http.ResponseWriter)
+	refuse http.HandlerFunc
 }
 
 const tokenPrefix = "s3cr3t-token-"
 
-func newTokenGate(t *testing.T, refuse func(http.ResponseWriter)) *tokenGate {
+func newTokenGate(t *testing.T, refuse http.HandlerFunc) *tokenGate {
 	g := &tokenGate{refuse: refuse}
 	realm := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if _, basic, _ := r.BasicAuth(); basic != password && r.FormValue("password") != password {
-			w.WriteHeader(http.StatusUnauthorized)
+			harness.Fail(w, r, http.StatusUnauthorized)
 			return
 		}
 		g.issued.Add(1)
@@ -162,23 +162,23 @@ func (g *tokenGate) before(next fault) fault {
 		}
 		w.Header().Set("WWW-Authenticate", fmt.Sprintf(`Bearer realm=%q,service="test",scope="repository:cache:pull"`, g.realm))
 		if shown == "" {
-			w.WriteHeader(http.StatusUnauthorized)
+			harness.Fail(w, r, http.StatusUnauthorized)
 			return
 		}
 		g.refused.Add(1)
-		g.refuse(w)
+		g.refuse(w, r)
 	}
 }
 
-var tokenRefusals = map[string]func(http.ResponseWriter){
-	"401 that says why": func(w http.ResponseWriter) {
+var tokenRefusals = map[string]http.HandlerFunc{
+	"401 that says why": func(w http.ResponseWriter, r *http.Request) {
 		w.Header()["Www-Authenticate"][0] += `,error="invalid_token"`
-		w.WriteHeader(http.StatusUnauthorized)
+		harness.Fail(w, r, http.StatusUnauthorized)
 	},
-	"bare 401": func(w http.ResponseWriter) { w.WriteHeader(http.StatusUnauthorized) },
-	"403": func(w http.ResponseWriter) {
+	"bare 401": func(w http.ResponseWriter, r *http.Request) { harness.Fail(w, r, http.StatusUnauthorized) },
+	"403": func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Del("WWW-Authenticate")
-		w.WriteHeader(http.StatusForbidden)
+		harness.Fail(w, r, http.StatusForbidden)
 	},
 }
 
@@ -244,9 +244,9 @@ func TestSignedURLsExpireAndSeeNoCredentials(t *testing.T) {
 	root, gate := s.fillAndDescribe(), newTokenGate(t, tokenRefusals["403"])
 	var leaked, expired atomic.Int32
 	refusals := []int{http.StatusForbidden, http.StatusBadRequest, http.StatusUnauthorized}
-	expiring := onRanges(&expired, atFirstTry(), func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+	expiring := onRanges(&expired, atFirstTry(), func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
 		w.Header().Set("WWW-Authenticate", `Basic realm="storage"`)
-		w.WriteHeader(refusals[int(expired.Load())%len(refusals)])
+		harness.Fail(w, r, refusals[int(expired.Load())%len(refusals)])
 	})
 	storage := s.faultyFront(func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
 		if _, _, ours := wanted(r); ours && r.Header.Get("Authorization") != "" {

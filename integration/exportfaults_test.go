@@ -1,0 +1,91 @@
+package integration
+
+// These tests check that an export outlasts passing faults, and loses nothing to them.
+
+import (
+	"net/http"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/internal/harness"
+)
+
+// onRegistryAndBucket runs a test on an empty cache of each type, behind a front.
+func onRegistryAndBucket(t *testing.T, test func(s *scene, through func(fault) testCache)) {
+	t.Parallel()
+	t.Run("registry", func(t *testing.T) {
+		s := newScene(t)
+		test(s, func(play fault) testCache {
+			attributes := "type=registry,ref=" + s.faultyFront(play) + "/cache"
+			return testCache{from: attributes, to: attributes}
+		})
+	})
+	t.Run("s3", func(t *testing.T) {
+		s := newScene(t)
+		b := s.startBucket()
+		test(s, func(play fault) testCache {
+			attributes := b.at(s.faultyFrontOf(b.Address, play)).attributes
+			return testCache{from: attributes, to: attributes}
+		})
+	})
+}
+
+func isManifestPut(r *http.Request) bool {
+	return r.Method == http.MethodPut && strings.Contains(r.URL.Path, "/manifests/")
+}
+
+func TestAPassingFaultCostsACacheNothing(t *testing.T) {
+	onRegistryAndBucket(t, func(s *scene, through func(fault) testCache) {
+		for _, attributes := range []string{withMounts, "cache-mounts=true"} {
+			var faults atomic.Int32
+			var sent sync.Map
+			cache := through(firstOf(
+				onlyWhile(func(r *http.Request) bool { return isManifestPut(r) && faults.Add(1) <= 3 }, answerWith(http.StatusBadGateway)),
+				func(w http.ResponseWriter, r *http.Request, behind http.Handler) {
+					if r.Method == http.MethodPut && !isManifestPut(r) {
+						_, again := sent.LoadOrStore(r.URL.Query().Get("digest")+strings.Split(r.URL.Path, "/uploads/")[0], true)
+						assert.False(s, again, "%s is sent twice", r.URL)
+					}
+					behind.ServeHTTP(w, r)
+				}))
+			daemon := start(s.T, withRealPatience(harness.DaemonOptions{}))
+			build := s.buildAndStop(daemon, s.onBase(mountStep("", "date +%N >> log")), cache.flags(attributes)...)
+			require.NotContains(s, build.Progress, "exported without")
+			requireFinds(s.T, s.buildAndStop(s.ours(), s.onBase(mountStep("", "true")), cache.importFlags()...), build)
+		}
+	})
+}
+
+func TestAnExportRepeatsARequestThatIsNeverAnswered(t *testing.T) {
+	onRegistryAndBucket(t, func(s *scene, through func(fault) testCache) {
+		var blobHung, manifestHung atomic.Bool
+		cache := through(onlyWhile(func(r *http.Request) bool {
+			if isManifestPut(r) {
+				return !manifestHung.Swap(true)
+			}
+			return r.Method == http.MethodPut && !blobHung.Swap(true)
+		}, takeAndHang))
+		daemon := s.ours()
+		daemon.Patience = 90 * time.Second
+		stamp := stampOf(s.T, s.buildAndStop(daemon, s.smallDockerfile(changedStep(0)), cache.flags(chunked)...))
+		requireLazyHit(s.T, s.buildAndStop(s.ours(), s.smallDockerfile(changedStep(1)), cache.importFlags()...), stamp)
+	})
+}
+
+func TestAMountThatTheDiskHasNoRoomToPackIsLeftOut(t *testing.T) {
+	s := newScene(t)
+	daemon := start(t, harness.DaemonOptions{
+		Wrapper: after(`mkdir "$HOME/state"; mount -t tmpfs -o size=150m none "$HOME/state"`), Flags: []string{"--oci-worker-gc=false"},
+	})
+	dockerfile := s.onBase(mountStep("", "head -c 70000000 /dev/urandom > big"), mountStep(",id=small", "echo x > x"))
+	build := must(daemon.Build(dockerfile, s.cacheFlags(withMounts)...))(t)
+	require.Regexp(t, `cache mount "/c" is not exported: .*no room`, build.Progress)
+	require.Equal(t, []string{"small"}, s.storedIDs("cache"))
+	require.Empty(t, linesAfter("found", s.buildAndStop(s.stock(), dockerfile, s.importFlags()...)))
+}
