@@ -1,62 +1,47 @@
 package buildkitwire
 
 import (
+	"github.com/containerd/containerd/v2/core/content"
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/cache/remotecache/signing"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/azblob"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/gha"
-	localcache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/local"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches/objects"
-	registrycache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/registry"
-	s3cache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/s3"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend/azblob"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend/gha"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend/local"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend/objects"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend/registry"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend/s3"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/exporter"
 	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
-// WrapCache replaces stock's importer and exporter for a cache type with those of our backend.
-func (e *extension) WrapCache(cacheType string, importer remotecache.ResolveCacheImporterFunc, exporter remotecache.ResolveCacheExporterFunc) (
-	remotecache.ResolveCacheImporterFunc, remotecache.ResolveCacheExporterFunc,
-) {
-	stock := caches.Stock{Importer: importer, Exporter: exporter}
-	var ours caches.Backend = stock
-	switch cacheType {
-	case "azblob":
-		ours, stock = e.objectBackend(azblob.Service{Retry: e.retry()}, stock)
-	case "gha":
-		ours, stock = e.objectBackend(e.gitHub(), stock)
-	case "local":
-		ours = localcache.Backend{Stock: stock, Sessions: e.daemon.Sessions, Blobs: e.blobs}
-	case "registry":
-		ours = registrycache.New(e.registries, e.blobs, e.Worker().ContentStore())
-	case "s3":
-		backend := s3cache.Backend{Stock: stock, Blobs: e.blobs}
-		ours, stock = backend, backend.Plain()
-	}
-	wrapped := e.Caches.Add(cacheType, stock, ours)
-	return wrapped.Importer, wrapped.Exporter
-}
-
-func (e *extension) objectBackend(service objects.Service, stock caches.Stock) (ours caches.Backend, plain caches.Stock) {
-	backend := &objects.Backend{Service: service, Stock: stock, Blobs: e.blobs, ScratchDir: e.daemon.Config.Root}
-	return backend, backend.Plain()
-}
-
-func (e *extension) gitHub() *gha.Service {
-	service := &gha.Service{Retry: e.retry()}
+// backends returns the backend for each type of cache. store is the worker's content store.
+func (e *extension) backends(store content.Store) map[string]backend.Backend {
+	retry := ranges.Retry{Patience: e.settings.patience, Waiting: e.waits.Report}
+	gitHub := &gha.Service{Retry: retry}
 	if rules := e.daemon.Config.Cache.GHA; rules != nil {
-		service.Signing, service.Verifier = *rules, signing.NewVerifier(rules.Verify.Policy, e.daemon.Verifier)
+		gitHub.Signing, gitHub.Verifier = *rules, signing.NewVerifier(rules.Verify.Policy, e.daemon.Verifier)
 	}
-	return service
+	return map[string]backend.Backend{
+		"azblob":   objects.Backend{Open: azblob.Service{Retry: retry}.Open, Blobs: e.blobs},
+		"gha":      objects.Backend{Open: gitHub.Open, Blobs: e.blobs},
+		"local":    local.Backend{Sessions: e.daemon.Sessions, Blobs: e.blobs, Retry: retry},
+		"registry": &registry.Backend{Registries: e.registries, Blobs: e.blobs, Store: store, Retry: retry},
+		"s3":       objects.Backend{Open: s3.Service{Retry: retry}.Open, Blobs: e.blobs},
+	}
 }
 
-func (e *extension) retry() ranges.Retry {
-	return ranges.Retry{Patience: e.settings.patience, Waiting: e.waits.Report}
+// WrapCache replaces stock's importer and exporter for a type of cache.
+func (e *extension) WrapCache(cacheType string, imports remotecache.ResolveCacheImporterFunc,
+	exports remotecache.ResolveCacheExporterFunc,
+) (remotecache.ResolveCacheImporterFunc, remotecache.ResolveCacheExporterFunc) {
+	return e.Importer.Wrap(cacheType, imports), e.Exporter.Wrap(cacheType, exports)
 }
 
 func (e *extension) WrapInlineCache(stock remotecache.ResolveCacheExporterFunc) remotecache.ResolveCacheExporterFunc {
-	return caches.InlineByDiffID(stock)
+	return exporter.InlineByDiffID(stock)
 }
 
 // reopenStore restores access to an azblob or s3 cache's blobs after a restart, from the saved settings.
@@ -64,5 +49,5 @@ func reopenStore(saved map[string]string) *locations.Store {
 	if azblob.HasSaved(saved) {
 		return azblob.Reopen(saved)
 	}
-	return s3cache.Reopen(saved)
+	return s3.Reopen(saved)
 }

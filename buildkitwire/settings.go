@@ -14,7 +14,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/exporter"
 	"github.com/lazylayer/lazylayer/internal/account"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
@@ -47,7 +47,7 @@ var errTurnedOff = errors.New(lazyVariable + " turns them off")
 type settings struct {
 	cacheSize   int64 // zero for the default
 	lazy        bool
-	upgrade     caches.Upgrade
+	upgrade     exporter.Upgrade
 	summaryFile string
 	cacheMounts cachemounts.Defaults
 	delay       time.Duration // how long background work waits

@@ -12,9 +12,10 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/exporter"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/hooks"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/importer"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/report"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/idle"
@@ -69,12 +70,17 @@ func (e *extension) featuresOf(ctx context.Context, w ociWorker) hooks.Features 
 		Store: store, Leases: w.LeaseManager(), Records: w.CacheMgr, Locations: e.locations, Blobs: e.blobs, Downloader: downloader,
 		WorkerDir: w.Root, IsOverlay: w.isOverlay, Layers: layers,
 	}
+	backends := e.backends(store)
 	return hooks.Features{
 		Builds: &e.builds, Locations: e.locations, Blobs: e.blobs, Journal: w.journal, Idle: idle.Start(e.settings.delay, idleTasks...), Lazy: w.lazy,
 		Mounts: mounts, Converter: converter,
-		Caches: &caches.Manager{
-			Locations: e.locations, Blobs: e.blobs, Downloader: downloader, Builds: &e.builds, Store: store, Mounts: mounts, Converter: converter,
-			Upgrade: e.settings.upgrade, Layers: layers, NotLazy: w.notLazy,
+		Importer: &importer.Importer{
+			Backends: backends, Locations: e.locations, Blobs: e.blobs, Downloader: downloader, Builds: &e.builds, Store: store,
+			Mounts: mounts, Layers: layers, NotLazy: w.notLazy,
+		},
+		Exporter: &exporter.Exporter{
+			Backends: backends, Locations: e.locations, Blobs: e.blobs, Downloader: downloader, Store: store, Mounts: mounts,
+			Converter: converter, Upgrade: e.settings.upgrade, ScratchDir: e.daemon.Config.Root, Layers: layers,
 		},
 		Outputs: &outputs.Outputs{
 			Store: store, Leases: w.LeaseManager(), Locations: e.locations, Blobs: e.blobs, Downloader: downloader,
@@ -86,7 +92,8 @@ func (e *extension) featuresOf(ctx context.Context, w ociWorker) hooks.Features 
 
 // lazyLayers is what the other features need of a lazy worker. It stays nil without one.
 type lazyLayers interface {
-	caches.Layers
+	importer.Layers
+	exporter.Layers
 	compress.Layers
 	outputs.Layers
 }

@@ -47,13 +47,14 @@ func TestAPassingFaultCostsACacheNothing(t *testing.T) {
 			var sent sync.Map
 			cache := through(firstOf(
 				onlyWhile(func(r *http.Request) bool { return isManifestPut(r) && faults.Add(1) <= 3 }, answerWith(http.StatusBadGateway)),
-				func(w http.ResponseWriter, r *http.Request, behind http.Handler) {
-					if r.Method == http.MethodPut && !isManifestPut(r) {
+				tamper(func(w http.ResponseWriter, r *http.Request, status int, body []byte) {
+					if r.Method == http.MethodPut && !isManifestPut(r) && status < http.StatusMultipleChoices {
 						_, again := sent.LoadOrStore(r.URL.Query().Get("digest")+strings.Split(r.URL.Path, "/uploads/")[0], true)
 						assert.False(s, again, "%s is sent twice", r.URL)
 					}
-					behind.ServeHTTP(w, r)
-				}))
+					w.WriteHeader(status)
+					_, _ = w.Write(body)
+				})))
 			daemon := start(s.T, withRealPatience(harness.DaemonOptions{}))
 			build := s.buildAndStop(daemon, s.onBase(mountStep("", "date +%N >> log")), cache.flags(attributes)...)
 			require.NotContains(s, build.Progress, "exported without")
@@ -76,6 +77,58 @@ func TestAnExportRepeatsARequestThatIsNeverAnswered(t *testing.T) {
 		stamp := stampOf(s.T, s.buildAndStop(daemon, s.smallDockerfile(changedStep(0)), cache.flags(chunked)...))
 		requireLazyHit(s.T, s.buildAndStop(s.ours(), s.smallDockerfile(changedStep(1)), cache.importFlags()...), stamp)
 	})
+}
+
+func TestAnExportLogsInAgainAndObeysRetryAfter(t *testing.T) {
+	s := newScene(t)
+	gate := newTokenGate(t, tokenRefusals["401 that says why"])
+	expireOnce := sync.OnceFunc(gate.expire)
+	front := s.faultyFront(gate.before(func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+		if r.Method == http.MethodPost { // the upload's PUT then has an expired token
+			expireOnce()
+		}
+		registry.ServeHTTP(w, r)
+	}))
+	daemon := s.loggedIn(front, harness.DaemonOptions{})
+	must(daemon.Build(s.smallDockerfile(""), harness.ExportFlags(front+"/cache", chunked)...))(t)
+	require.Positive(t, gate.refused.Load())
+	s.requireChunked(s.cacheLayers())
+
+	var throttled atomic.Int32
+	front = s.faultyFront(onlyWhile(func(r *http.Request) bool { return isManifestPut(r) && throttled.Add(1) > 0 },
+		answerWith(http.StatusTooManyRequests, "Retry-After", "3600")))
+	build, err := daemon.Build(s.smallDockerfile(""), harness.ExportFlags(front+"/other", chunked)...)
+	requireFailure(t, build, err, "429 Too Many Requests")
+	require.EqualValues(t, 1, throttled.Load())
+}
+
+func TestAnExportMountsBlobsFromAnotherRepository(t *testing.T) {
+	s := newScene(t)
+	dockerfile := s.lazyBase() + newStamp
+	s.link.TakeTraffic()
+	s.buildAndStop(s.ours(), dockerfile, s.cacheFlags(chunked)...)
+	require.Less(t, s.link.TakeTraffic().BytesUp, int64(64<<10))
+	require.Subset(t, digestsOf(s.cacheLayers()), digestsOf(s.layersOf("base")))
+}
+
+func TestABucketsOldBlobsAreTouched(t *testing.T) {
+	s := newScene(t)
+	var copies atomic.Int32
+	b := s.startBucket()
+	b = b.at(s.faultyFrontOf(b.Address, func(w http.ResponseWriter, r *http.Request, bucket http.Handler) {
+		if r.Header.Get("X-Amz-Copy-Source") != "" {
+			copies.Add(1)
+		}
+		bucket.ServeHTTP(w, r)
+	}))
+	daemon, dockerfile := s.ours(), s.smallDockerfile("")
+	for range 2 {
+		must(daemon.Build(dockerfile, b.flags(chunked)...))(t)
+	}
+	require.Zero(t, copies.Load())
+	must(daemon.Build(dockerfile, b.flags(chunked+",touch_refresh=0s")...))(t)
+	require.EqualValues(t, 4, copies.Load())
+	requireLazyHit(t, s.buildAndStop(s.ours(), dockerfile+"RUN sha256sum /base/unread", "--import-cache", b.attributes), unreadSum)
 }
 
 func TestAMountThatTheDiskHasNoRoomToPackIsLeftOut(t *testing.T) {

@@ -8,12 +8,14 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 
+	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -114,11 +116,14 @@ func TestACacheIsCutDownToTheSizeThatImportersAccept(t *testing.T) {
 	s := newScene(t)
 	s.buildAndStop(s.ours(), s.onBase(mountStep(",id=a", "echo 1 > x"), mountStep(",id=b", "echo 2 > x")), harness.ExportFlags(s.ref("mounts"), withMounts)...)
 	dockerfile := s.onBase(newStamp)
-	s.buildAndStop(s.ours(), dockerfile, s.cacheFlags(chunked)...)
-	// An export keeps a hit's annotations, so padding stands in for the thousands of layers that fill a real manifest.
+	s.buildAndStop(s.stock(), dockerfile, s.cacheFlags(usersFlags)...)
+	// An export keeps a hit's links, so one long selector stands in for the thousands of steps that fill a real config.
 	padded := must(s.registry.Manifest("cache", "latest"))(t).Manifest
-	own := slices.MinFunc(padded.Layers, func(a, b ocispec.Descriptor) int { return int(a.Size - b.Size) })
-	own.Annotations["padding"] = strings.Repeat("x", 1<<20-600-len(must(json.Marshal(padded))(t)))
+	config := decode[cachetypes.CacheConfig](t, must(os.ReadFile(s.registry.BlobPath(padded.Config.Digest)))(t))
+	step := config.Records[slices.IndexFunc(config.Records, func(r cachetypes.CacheRecord) bool { return len(r.Results) > 0 && len(r.Inputs) > 0 })]
+	padding := strings.Repeat("x", 1<<20-400-int(padded.Config.Size))
+	step.Inputs[0] = append(step.Inputs[0], cachetypes.CacheInput{Selector: padding, LinkIndex: step.Inputs[0][0].LinkIndex})
+	padded.Config = must(s.registry.PutBlob("cache", padded.Config.MediaType, must(json.Marshal(config))(t)))(t)
 	require.NoError(t, s.registry.PutManifest("cache", "latest", padded))
 
 	flags := slices.Concat(s.importFlags(), harness.ImportFlags(s.ref("mounts")), harness.ExportFlags(s.ref("full"), withMounts))

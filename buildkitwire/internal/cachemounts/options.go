@@ -69,8 +69,8 @@ func (m *Manager) ParseExport(attrs map[string]string) (*ExportOptions, error) {
 		return nil, err
 	}
 	o := &ExportOptions{
-		include: parsePatterns(attrs[includeAttribute]), exclude: parseExclusion(attrs[excludeAttribute] + ";" + m.Defaults.Exclude),
-		trim: parsePatterns(defaultTrim), maxSize: defaultMaxSize,
+		include: parsePatterns(attrs[includeAttribute]), trim: parsePatterns(defaultTrim), maxSize: defaultMaxSize,
+		exclude: parseExclusion(attrs[excludeAttribute] + ";" + m.Defaults.Exclude),
 	}
 	if text, isSet := attrs[includeAttribute]; isSet && len(o.include) == 0 { // probably an unset shell variable
 		return nil, fmt.Errorf("%s=%q names no cache mount", includeAttribute, text)
@@ -79,8 +79,10 @@ func (m *Manager) ParseExport(attrs map[string]string) (*ExportOptions, error) {
 		o.trim = parsePatterns(text)
 	}
 	if text, isSet := attrs[maxSizeAttribute]; isSet {
-		if o.maxSize, err = units.RAMInBytes(strings.TrimSpace(text)); err != nil || o.maxSize < minMaxSize {
-			return nil, fmt.Errorf("%s=%q is not a size of %s or more, such as 2GiB", maxSizeAttribute, text, units.BytesSize(minMaxSize))
+		o.maxSize, err = units.RAMInBytes(strings.TrimSpace(text))
+		if err != nil || o.maxSize < minMaxSize {
+			return nil, fmt.Errorf("%s=%q is not a size of %s or more, such as 2GiB",
+				maxSizeAttribute, text, units.BytesSize(minMaxSize))
 		}
 	}
 	if !isOn {

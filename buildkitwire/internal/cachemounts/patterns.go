@@ -14,8 +14,8 @@ type patterns []*regexp.Regexp
 func itemsOf(list string) (items []string) {
 	isSeparator := func(r rune) bool { return strings.ContainsRune(";,\n", r) }
 	for item := range strings.FieldsFuncSeq(strings.ToValidUTF8(list, "*"), isSeparator) {
-		if item = strings.TrimSpace(item); item != "" {
-			items = append(items, item)
+		if trimmed := strings.TrimSpace(item); trimmed != "" {
+			items = append(items, trimmed)
 		}
 	}
 	return items

@@ -35,7 +35,8 @@ func (b *Build) change(name storedmount.Name, edit func(*report)) {
 	defer b.mu.Unlock()
 	i := slices.IndexFunc(b.reports, func(r *report) bool { return r.name == name })
 	if i < 0 {
-		i, b.reports = len(b.reports), append(b.reports, &report{CacheMount: account.CacheMount{ID: name.AsTyped(), Way: layer.Unused}, name: name})
+		added := &report{CacheMount: account.CacheMount{ID: name.AsTyped(), Way: layer.Unused}, name: name}
+		i, b.reports = len(b.reports), append(b.reports, added)
 	}
 	edit(b.reports[i])
 }
@@ -105,7 +106,8 @@ func (m *Manager) noteEmpty(ctx context.Context, mount *mount, users []*Build, s
 	why := "no imported cache has it"
 	for _, b := range users {
 		b.change(name, func(r *report) {
-			if r.Way, r.From, r.Files, r.Size = wayEmpty, "", 0, 0; b.retired[name.ID] {
+			r.Way, r.From, r.Files, r.Size = wayEmpty, "", 0, 0
+			if b.retired[name.ID] {
 				why = "a step with it has no-cache"
 			} else if len(b.failures) > 0 {
 				why = "no imported copy could be used"
@@ -132,7 +134,8 @@ func (b *Build) noteOpened(ctx context.Context, m *mount, sessions session.Group
 	}
 	wasHere := false
 	b.change(name, func(r *report) {
-		if wasHere = r.Way == layer.Unused; wasHere {
+		wasHere = r.Way == layer.Unused
+		if wasHere {
 			r.Way = wayKept
 		}
 		if m.seed != nil {

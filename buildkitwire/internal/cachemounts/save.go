@@ -4,12 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/bklog"
+	"github.com/moby/buildkit/util/disk"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
@@ -53,7 +56,9 @@ func (b *Build) mountsToSave(ctx context.Context, isWanted func(id string) bool)
 }
 
 // save stores a mount. earlier is the mount's imported copy, or the zero value if no import has the mount.
-func (b *Build) save(ctx context.Context, m *mount, name storedmount.Name, earlier storedmount.Stored, options *ExportOptions) (storedmount.Saved, error) {
+func (b *Build) save(ctx context.Context, m *mount, name storedmount.Name, earlier storedmount.Stored, options *ExportOptions) (
+	storedmount.Saved, error,
+) {
 	key := saveKey{m, earlier.Listing.Digest, options.maxSize, options.trim.match(name.ID)}
 	once, _ := b.saves.LoadOrStore(key, sync.OnceValues(func() (storedmount.Saved, error) {
 		if err := m.awaitSteps(ctx, name); err != nil {
@@ -62,9 +67,10 @@ func (b *Build) save(ctx context.Context, m *mount, name storedmount.Name, earli
 		defer m.unlock()
 		b.saving.Lock()
 		defer b.saving.Unlock()
-		saved, err := b.saveInTurn(ctx, m, name, earlier, storedmount.SaveOptions{MaxSize: key.maxSize, MayTrim: key.mayTrim})
+		saved, err := b.saveInTurn(ctx, key, name, earlier)
 		if errors.Is(err, storedmount.ErrTooLarge) {
-			err = fmt.Errorf("%w of %s, so the next fresh builder starts it empty; see %s and %s", err, size(key.maxSize), maxSizeAttribute, trimAttribute)
+			err = fmt.Errorf("%w of %s, so the next fresh builder starts it empty; see %s and %s",
+				err, size(key.maxSize), maxSizeAttribute, trimAttribute)
 		}
 		return saved, err
 	}))
@@ -78,13 +84,17 @@ func (m *mount) awaitSteps(ctx context.Context, name storedmount.Name) error {
 		return nil
 	}
 	builds.Show(ctx, "cache mount "+name.String()+" is in use by another build; waiting")
-	ctx, cancel := context.WithTimeoutCause(ctx, maxWaitForSteps, fmt.Errorf("another build has been using it for %v", maxWaitForSteps))
+	tooLong := fmt.Errorf("another build has been using it for %v", maxWaitForSteps)
+	ctx, cancel := context.WithTimeoutCause(ctx, maxWaitForSteps, tooLong)
 	defer cancel()
 	return m.lockUnused(ctx)
 }
 
-func (b *Build) saveInTurn(ctx context.Context, m *mount, name storedmount.Name, earlier storedmount.Stored, options storedmount.SaveOptions) (saved storedmount.Saved, err error) {
-	manager := b.manager
+func (b *Build) saveInTurn(ctx context.Context, key saveKey, name storedmount.Name, earlier storedmount.Stored) (
+	saved storedmount.Saved, err error,
+) {
+	m, manager := key.mount, b.manager
+	options := storedmount.SaveOptions{MaxSize: key.maxSize, MayTrim: key.mayTrim, Sources: manager.Blobs.BulkSource}
 	if s, isSet := stateOf(m.record); m.isNew.Load() || isSet && s.Below == nil {
 		return saved, errNothingToSave
 	} else if isSet {
@@ -92,7 +102,8 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name storedmount.Name,
 			return saved, err
 		}
 		options.Packs, options.RecordedAt = m.seed.Packs, b.Start
-		if options.Recorded, err = manager.Lazy.Reads(ctx, m.seed.Layers()); err != nil {
+		options.Recorded, err = manager.Lazy.Reads(ctx, m.seed.Layers())
+		if err != nil {
 			bklog.G(ctx).Warnf("cache mount %s keeps its old access profile: %v", name, err)
 		}
 	}
@@ -107,21 +118,19 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name storedmount.Name,
 	if recorded := m.recordedInputs(); recorded != nil {
 		options.Inputs = recorded.Encode(manager.byDigests(ctx))
 	}
-	if options.Scratch, err = scratch.File(manager.ScratchDir); err != nil {
-		return saved, err
-	}
 	b.mu.Lock()
-	if b.scratch = append(b.scratch, options.Scratch); len(b.failures) > 0 {
+	if len(b.failures) > 0 {
 		options.Salt = start
 	}
 	b.mu.Unlock()
-	options.Packs, options.Sources, options.Known = slices.Concat(options.Packs, earlier.Packs), manager.Blobs.BulkSource, m.known
+	options.Packs, options.Known = slices.Concat(options.Packs, earlier.Packs), m.known
 	if len(options.Packs) > 0 {
 		options.Since = m.since
 		b.change(name, func(r *report) { r.reads(earlier) })
 	}
 	options.Hashes, m.hashing = m.stopHashing(), nil
-	if saved, err = storedmount.Save(ctx, root, options); err != nil {
+	saved, err = b.pack(ctx, root, options)
+	if err != nil {
 		return saved, err
 	}
 	m.known, m.since = saved.Known, start
@@ -131,6 +140,47 @@ func (b *Build) saveInTurn(ctx context.Context, m *mount, name storedmount.Name,
 		delete(saved.New, blob.Digest)
 	}
 	return saved, m.checkExists(ctx)
+}
+
+var errNoRoomToPack = errors.New("the disk has no room for a compressed copy of its new files")
+
+// pack saves a tree to a scratch file, which lasts until the build ends. It gives up, and frees the file, before the file
+// takes the room that the rest of the export and other builds need.
+func (b *Build) pack(ctx context.Context, root *storedmount.File, options storedmount.SaveOptions) (storedmount.Saved, error) {
+	file, err := scratch.File(b.manager.ScratchDir)
+	if err != nil {
+		return storedmount.Saved{}, err
+	}
+	options.Scratch = file
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	b.Go(func(context.Context) {
+		for ctx.Err() == nil {
+			if fillsDisk(file, b.manager.ScratchDir) {
+				stop(errNoRoomToPack)
+			}
+			time.Sleep(5 * time.Millisecond)
+		}
+	})
+	saved, err := storedmount.Save(ctx, root, options)
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(context.Cause(ctx), errNoRoomToPack) {
+		err = errNoRoomToPack
+	}
+	if err != nil {
+		return saved, errors.Join(err, file.Close())
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.scratch = append(b.scratch, file)
+	return saved, nil
+}
+
+// fillsDisk reports whether a file has grown into the last tenth of the disk, or its last 512 MiB if that is less. A file
+// that is smaller than what is left does no harm even there.
+func fillsDisk(file *os.File, dir string) bool {
+	info, err := file.Stat()
+	space, spaceErr := disk.GetDiskStat(dir)
+	return err == nil && spaceErr == nil && space.Available < min(space.Total/10, 512<<20, info.Size())
 }
 
 // checkMayReplace protects a sound stored mount from a mount that could not start from it. Later builds on this daemon

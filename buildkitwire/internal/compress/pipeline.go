@@ -4,11 +4,14 @@ package compress
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 
 	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/compression"
+	"github.com/moby/buildkit/util/contentutil"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
@@ -30,6 +33,11 @@ type target struct {
 	sender    Sender // may be nil
 	allStages bool
 	sent      syncmap.Map[*job, struct{}]
+}
+
+// takes reports whether the target can use a job's blob as it is. A cache shares an image's blob whatever its level.
+func (t *target) takes(j *job) bool {
+	return !t.format.sharesFrames || !j.format.sharesFrames || j.format.level == t.format.level
 }
 
 // pipeline is the work for one build.
@@ -102,11 +110,40 @@ func (p *pipeline) jobFor(source string, f format, targets ...*target) *job {
 		p.jobs[key] = j
 	}
 	for _, t := range targets {
-		if _, isSent := t.sent.LoadOrStore(j, struct{}{}); !isSent && t.sender != nil {
+		if _, isSent := t.sent.LoadOrStore(j, struct{}{}); !isSent && t.sender != nil && t.takes(j) {
 			t.sender.SendEarly(p.build.CountUploads(p.build.Context()), j.blob)
 		}
 	}
 	return j
+}
+
+// applyLevel compresses again the blobs of a chain that were just made for a cache with another level.
+func (p *pipeline) applyLevel(ctx context.Context, chain cache.RefList, remote *solver.Remote, t *target) error {
+	hasOtherLevel := map[digest.Digest]bool{}
+	p.mu.Lock()
+	for _, j := range p.jobs {
+		if made, ok := j.blob.Descriptor(); ok && !t.takes(j) {
+			hasOtherLevel[made.Digest] = true
+		}
+	}
+	p.mu.Unlock()
+	for i, desc := range remote.Descriptors {
+		if !hasOtherLevel[desc.Digest] {
+			continue
+		}
+		source := fmt.Sprintf("%s at level %d", desc.Digest, t.format.level)
+		own, err := p.compressAs(ctx, source, p.decompressed(desc), t.format, true, []*target{t})
+		if err == nil && own.Digest != desc.Digest {
+			err = compat.AddVariant(ctx, p.Store, p.Leases, chain[i], own)
+		}
+		if err != nil {
+			return err
+		}
+		provider := contentutil.NewMultiProvider(remote.Provider)
+		provider.Add(own.Digest, p.Store)
+		remote.Descriptors[i], remote.Provider = compat.WithCreationTimeOf(desc, own), provider
+	}
+	return nil
 }
 
 func (c *Converter) join(key jobKey, f format) *job {

@@ -83,7 +83,10 @@ func (c *Converter) GetRemotes(ctx context.Context, request compat.BlobsRequest)
 	if err != nil {
 		return nil, err
 	}
-	return remotes, p.convertAll(ctx, chain, remotes[0], wanted.target)
+	if err := p.convertAll(ctx, chain, remotes[0], wanted.target); err != nil {
+		return nil, err
+	}
+	return remotes, p.applyLevel(ctx, chain, remotes[0], wanted.target)
 }
 
 // prepareAll compresses the chain's layers in parallel, and returns the new blobs of the records that had none.

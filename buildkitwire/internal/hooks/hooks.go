@@ -18,8 +18,9 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	cacheexporter "github.com/lazylayer/lazylayer/buildkitwire/internal/exporter"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/importer"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/report"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/idle"
@@ -39,7 +40,8 @@ type Features struct {
 	Idle      *idle.Runner
 	// Lazy is nil if layers cannot be lazy.
 	Lazy      *lazyworker.Worker
-	Caches    *caches.Manager
+	Importer  *importer.Importer
+	Exporter  *cacheexporter.Exporter
 	Mounts    *cachemounts.Manager
 	Converter *compress.Converter
 	Outputs   *outputs.Outputs
@@ -74,7 +76,7 @@ type hookedWorker struct {
 var _ compat.Worker = hookedWorker{}
 
 func (w hookedWorker) LoadRef(ctx context.Context, id string, hidden bool) (cache.ImmutableRef, error) {
-	return w.hooks.Caches.LoadRef(ctx, w.Worker, id, hidden)
+	return w.hooks.Importer.LoadRef(ctx, w.Worker, id, hidden)
 }
 
 func (w hookedWorker) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig,

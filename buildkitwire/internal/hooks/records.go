@@ -11,8 +11,8 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/caches"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/importer"
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
@@ -53,7 +53,7 @@ func (r records) Prune(ctx context.Context, pruned chan client.UsageInfo, rules 
 
 // WrapResults wraps the storage behind the daemon's own cache keys.
 func (h *Hooks) WrapResults(stock solver.CacheResultStorage) solver.CacheResultStorage {
-	return results{caches.Results{CacheResultStorage: stock}, h}
+	return results{importer.Results{CacheResultStorage: stock}, h}
 }
 
 type results struct {

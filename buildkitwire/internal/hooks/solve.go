@@ -7,9 +7,9 @@ import (
 	controlapi "github.com/moby/buildkit/api/services/control"
 	"google.golang.org/grpc"
 
+	localcache "github.com/lazylayer/lazylayer/buildkitwire/internal/backend/local"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
-	localcache "github.com/lazylayer/lazylayer/buildkitwire/internal/caches/local"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/report/explain"
 )
@@ -56,7 +56,8 @@ func (h *Hooks) solve(ctx context.Context, server controlapi.ControlServer, requ
 	}
 	_, resume := h.Idle.Pause()
 	defer resume()
-	build, err := h.Builds.Begin(ctx, request, h.Locations, h.Blobs, explain.Begin, h.Converter.Begin, h.Mounts.Begin)
+	build, err := h.Builds.Begin(ctx, request, h.Locations, h.Blobs,
+		explain.Begin, h.Converter.Begin, h.Mounts.Begin, h.Importer.Begin)
 	if err != nil {
 		return nil, err
 	}
@@ -64,9 +65,7 @@ func (h *Hooks) solve(ctx context.Context, server controlapi.ControlServer, requ
 
 	ctx = build.Context()
 	summary := h.Reporter.Begin(server, build)
-	for _, cache := range request.GetCache().GetImports() {
-		h.Caches.Anticipate(ctx, build, cache.GetType(), cache.GetAttrs())
-	}
+	h.Importer.Anticipate(build)
 	response, err := h.runBuild(build, handler)
 	solved := time.Now()
 	if h.Lazy != nil && keepsLayers {

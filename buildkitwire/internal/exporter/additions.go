@@ -1,0 +1,229 @@
+package exporter
+
+// This file adds lazylayer's own parts to a plan that has BuildKit's records.
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/pkg/labels"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/contentutil"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/report/explain"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/profiles"
+	"github.com/lazylayer/lazylayer/internal/steplist"
+)
+
+// maxProfileBytes limits how much profiles add to a manifest, because every import downloads the manifest.
+const maxProfileBytes = 256 << 10
+
+func (e *export) completePlan(ctx context.Context) (cachemounts.Export, error) {
+	p := &e.plan
+	if !p.isChunked {
+		return e.addMounts(ctx), nil
+	}
+	p.optional = []part{profilesPart, stepListPart, originalsPart, indexesPart, compressionsPart}
+	if compress.IsChunked(e.compression) {
+		e.preferIndexedBlobs(ctx)
+		e.addOriginals(ctx)
+	} else {
+		e.addIndexedCopies()
+	}
+	p.records = append(p.records, record{part: compressionsPart, key: backend.ChunkedRecord})
+	e.addAnnotations(ctx)
+	mounts := e.addMounts(ctx)
+
+	// The last two parts shrink to the room that the others leave.
+	listing, err := p.listing(ctx)
+	if err != nil && !isRefusal(err) {
+		return mounts, err
+	}
+	e.addStepList(ctx, listing)
+	e.addProfiles(listing)
+	return mounts, nil
+}
+
+func oneBlob(desc ocispec.Descriptor, provider content.InfoReaderProvider) *solver.Remote {
+	return &solver.Remote{Descriptors: []ocispec.Descriptor{desc}, Provider: provider}
+}
+
+// preferIndexedBlobs replaces plain layers with the indexed blob of the same tar. BuildKit compares only media types
+// when it re-exports imported results, so it mistakes plain zstd for zstd:chunked. The function also prefers the blobs
+// of this build's zstd:chunked images, so that later builds need not convert them.
+func (e *export) preferIndexedBlobs(ctx context.Context) {
+	indexed, seen := map[digest.Digest]*solver.Remote{}, map[digest.Digest]bool{} // by diff ID, and by blob
+	for _, chain := range e.plan.chains() {
+		for _, desc := range chain.Descriptors {
+			if !seen[desc.Digest] && chunked.Is(desc) && e.isMadeHere(ctx, desc) {
+				indexed[manifests.DiffID(desc)] = oneBlob(desc, chain.Provider)
+			}
+			seen[desc.Digest] = seen[desc.Digest] || chunked.Is(desc)
+		}
+	}
+	betterThan := func(desc ocispec.Descriptor) *solver.Remote {
+		ofImage, ok := builds.Exporting(ctx).ForImages.Load(manifests.DiffID(desc))
+		if ok && ofImage.Digest != desc.Digest && e.isMadeHere(ctx, ofImage) {
+			return oneBlob(ofImage, e.Store)
+		} else if chunked.Is(desc) {
+			return nil
+		}
+		return indexed[manifests.DiffID(desc)]
+	}
+	for _, chain := range e.plan.chains() { // Add has made these copies, and nothing else points to them
+		provider := contentutil.NewMultiProvider(chain.Provider)
+		for i, desc := range chain.Descriptors {
+			if better := betterThan(desc); better != nil {
+				chain.Descriptors[i], chain.Provider = better.Descriptors[0], provider
+				provider.Add(better.Descriptors[0].Digest, better.Provider)
+			}
+		}
+	}
+}
+
+// isMadeHere reports whether this daemon compressed the blob. Only then is its diff ID verified rather than claimed.
+func (e *export) isMadeHere(ctx context.Context, desc ocispec.Descriptor) bool {
+	info, err := e.Store.Info(ctx, desc.Digest)
+	proved := digest.Digest(info.Labels[labels.LabelUncompressed])
+	return err == nil && proved != "" && proved == manifests.DiffID(desc)
+}
+
+// offerCopies notes a chain's zstd:chunked blobs, for addIndexedCopies.
+func (e *export) offerCopies(chain *solver.Remote) {
+	for _, desc := range chain.Descriptors {
+		if chunked.Is(desc) {
+			e.copies.Store(manifests.DiffID(desc), e.Downloader.ForExport(oneBlob(desc, chain.Provider)))
+		}
+	}
+}
+
+// addIndexedCopies adds a record for each listed layer that has no index of its own.
+func (e *export) addIndexedCopies() {
+	for _, chain := range e.plan.chains() {
+		for _, desc := range slices.DeleteFunc(slices.Clone(chain.Descriptors), chunked.Is) {
+			diffID := manifests.DiffID(desc)
+			if indexed, ok := e.copies.LoadAndDelete(diffID); ok {
+				e.plan.records = append(e.plan.records, blobRecord(indexesPart, manifests.IndexedCopyRecord(diffID), indexed))
+			}
+		}
+	}
+}
+
+// addAnnotations gives each blob one set of annotations, and restores those that BuildKit does not store.
+func (e *export) addAnnotations(ctx context.Context) {
+	annotations, isIndexed := map[digest.Digest]map[string]string{}, map[digest.Digest]bool{}
+	for _, chain := range e.plan.chains() {
+		for _, desc := range chain.Descriptors {
+			if chunked.Is(desc) && !isIndexed[desc.Digest] {
+				ref, _ := chunked.RefOf(desc)
+				ref = e.Blobs.WithTailSize(ctx, desc.Digest, ref)
+				annotations[desc.Digest] = chunked.Announce(desc, chunked.Annotations(ref)).Annotations
+				isIndexed[desc.Digest] = true
+			} else if annotations[desc.Digest] == nil {
+				annotations[desc.Digest] = maps.Clone(desc.Annotations)
+			}
+			delete(annotations[desc.Digest], chunked.ProfileAnnotation)
+		}
+	}
+	e.plan.annotations = annotations
+}
+
+// addMounts makes each cache mount a part. They are worth the most, and the one that was used last is the last to go.
+func (e *export) addMounts(ctx context.Context) cachemounts.Export {
+	if e.mountOptions == nil {
+		return cachemounts.Export{}
+	}
+	recordsOf := func(of part, stored ...cachemounts.Record) (records []record) {
+		for _, r := range stored {
+			var provider content.InfoReaderProvider = madeBlob{r.Made}
+			if r.Made == nil {
+				provider = e.Blobs.CopyAt(r.Blob, nil)
+			}
+			records = append(records, blobRecord(of, compat.RootRecordDigest(r.Key), oneBlob(r.Blob, provider)))
+		}
+		return records
+	}
+	p, mounts := &e.plan, cachemounts.Of(builds.Exporting(ctx)).Export(ctx, e.mountOptions)
+	if len(mounts.Unread) > 0 {
+		p.records, p.optional = append(p.records, recordsOf(mountsPart, mounts.Unread...)...), append(p.optional, mountsPart)
+	}
+	for i, saved := range slices.Backward(mounts.Mounts) {
+		own := part("cache mount " + saved.String())
+		p.mounts, p.optional = append(p.mounts, mount{own, i, recordsOf(own, saved.Records()...)}), append(p.optional, own)
+	}
+	p.tableOf = func(kept []mount) (record, error) {
+		var listed []cachemounts.Exported
+		for _, m := range kept {
+			listed = append(listed, mounts.Mounts[m.number])
+		}
+		table, err := cachemounts.TableOf(listed)
+		return recordsOf(required, table)[0], err
+	}
+	return mounts
+}
+
+// addStepList stores the list as the selector of a link between two records.
+func (e *export) addStepList(ctx context.Context, others backend.Listing) {
+	layers := map[digest.Digest][]ocispec.Descriptor{} // by step
+	for _, r := range e.plan.records {
+		for _, result := range r.results {
+			if result.EdgeVertex != "" && result.EdgeIndex == 0 {
+				layers[result.EdgeVertex] = result.Result.Descriptors
+			}
+		}
+	}
+	const recordsSize = 1 << 10
+	config, _ := json.Marshal(others.Config) // encoding this type cannot fail
+	list := explain.StepList(ctx, layers, e.isMax)
+	text := list.Encode(compat.MaxCacheDocumentSize - len(config) - recordsSize)
+	if text == "" || len(list.Steps) == 0 {
+		return
+	}
+	anchor := len(e.plan.records)
+	e.plan.records = append(e.plan.records,
+		record{part: stepListPart, key: compat.RootRecordDigest(steplist.AnchorKey)},
+		record{part: stepListPart, key: steplist.RecordDigest, inputs: [][]link{{{anchor, text}}}})
+}
+
+// addProfiles annotates each layer with what steps have read of it, here and in the builds that the imports came from.
+func (e *export) addProfiles(others backend.Listing) {
+	const envelopeSize, keySize = 4 << 10, len(`,"":""` + chunked.ProfileAnnotation)
+	room, mentions := compat.MaxCacheDocumentSize-envelopeSize, map[digest.Digest]int{}
+	for _, listed := range others.Config.Layers { // a blob is listed once for each chain that ends in it
+		encoded, _ := json.Marshal(others.Blobs[listed.Blob].Descriptor)
+		room -= len(encoded) + len(",")
+		mentions[listed.Blob]++
+	}
+	room = min(room, maxProfileBytes)
+	if e.Layers != nil {
+		e.Layers.AwaitProfiles()
+	}
+	for _, chain := range e.plan.chains() { // lower layers first, because more steps read them
+		for _, desc := range chain.Descriptors {
+			count, annotations := mentions[desc.Digest], e.plan.annotations[desc.Digest]
+			delete(mentions, desc.Digest)
+			if count == 0 || annotations == nil {
+				continue
+			}
+			described, _ := e.Locations.Describe(desc.Digest)
+			profile := profiles.ForExport(string(described.Profile), room/count-keySize, time.Now())
+			if profile != "" && described.HasIndex() {
+				annotations[chunked.ProfileAnnotation] = profile
+				room -= count * (keySize + len(profile))
+			}
+		}
+	}
+}

@@ -1,0 +1,236 @@
+package exporter
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	v1 "github.com/moby/buildkit/cache/remotecache/v1"
+	"github.com/moby/buildkit/solver"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+)
+
+// part is something that a cache can do without. Its text completes "the cache is exported without".
+type part string
+
+const (
+	required      part = ""
+	profilesPart  part = "its access profiles"
+	stepListPart  part = "its list of steps"
+	originalsPart part = "the image's own blobs"
+	indexesPart   part = "its indexes"
+	// compressionsPart has the records that say which layers a later output must compress again.
+	compressionsPart part = "its notes on the image's compression"
+	// mountsPart has the mounts of an import that could not be read. Any other mount is a part of its own.
+	mountsPart part = "its cache mounts"
+)
+
+// plan is everything that an export would like to write. Only the methods that add to it change it. The others return
+// a changed copy, so an attempt leaves no trace in the next one.
+//
+// A plan is a [solver.CacheExporterTarget], so [v1.ParseConfig] can add another cache's records to it.
+type plan struct {
+	records []record // each after its inputs
+	// annotations replaces the annotations of the blobs that it lists.
+	annotations map[digest.Digest]map[string]string
+	isChunked   bool
+	mounts      []mount
+	// tableOf returns the record that lists the mounts that are left.
+	tableOf func([]mount) (record, error)
+
+	// optional lists the parts that can be left out, the least valuable first.
+	optional []part
+	// leftOut and lost say why a part or a blob is not written.
+	leftOut map[part]error
+	lost    map[digest.Digest]error
+}
+
+// record is a cache key with its results. A result is a chain of blobs.
+type record struct {
+	part    part
+	key     digest.Digest
+	inputs  [][]link
+	results []solver.CacheExportResult
+}
+
+type link struct {
+	record   int
+	selector string
+}
+
+// mount is a cache mount. It is written with all of its records or not at all.
+type mount struct {
+	part    part
+	number  int // its position in the list from cachemounts
+	records []record
+}
+
+// handle is how BuildKit refers to a record that it has added.
+type handle struct {
+	solver.CacheExporterRecordBase
+	record int
+}
+
+// Add adds a required record.
+func (p *plan) Add(key digest.Digest, deps [][]solver.CacheLink, results []solver.CacheExportResult) (
+	solver.CacheExporterRecord, bool, error,
+) {
+	if strings.HasPrefix(key.String(), "random:") { // as in stock, because such a key can never match
+		return nil, false, nil
+	}
+	added := record{key: key, inputs: make([][]link, len(deps)), results: results}
+	for i, links := range deps {
+		for _, l := range links {
+			added.inputs[i] = append(added.inputs[i], link{l.Src.(*handle).record, l.Selector})
+		}
+	}
+	p.records = append(p.records, added)
+	return &handle{record: len(p.records) - 1}, true, nil
+}
+
+// blobRecord returns a record without inputs, whose result is one blob.
+func blobRecord(of part, key digest.Digest, blob *solver.Remote) record {
+	return record{part: of, key: key, results: []solver.CacheExportResult{{Result: blob}}}
+}
+
+// chains returns the result of each record.
+func (p *plan) chains() (all []*solver.Remote) {
+	for _, r := range p.records {
+		for _, result := range r.results {
+			all = append(all, result.Result)
+		}
+	}
+	return all
+}
+
+func (r record) needs(blob digest.Digest) bool {
+	return slices.ContainsFunc(r.results, func(result solver.CacheExportResult) bool {
+		return slices.ContainsFunc(result.Result.Descriptors, func(desc ocispec.Descriptor) bool { return desc.Digest == blob })
+	})
+}
+
+// partOf returns the part that a blob is written for. ok is false for the config and the table of mounts, which depend
+// on the whole plan.
+func (p plan) partOf(blob digest.Digest) (found part, ok bool) {
+	all := slices.Clone(p.records)
+	for _, m := range p.mounts {
+		all = append(all, m.records...)
+	}
+	for _, r := range all {
+		if r.needs(blob) && (!ok || r.part == required) {
+			found, ok = r.part, true
+		}
+	}
+	return found, ok
+}
+
+func (p plan) without(omitted part, cause error) plan {
+	p.leftOut = merged(p.leftOut, map[part]error{omitted: cause})
+	return p
+}
+
+func (p plan) with(restored part) plan {
+	p.leftOut = maps.Clone(p.leftOut)
+	delete(p.leftOut, restored)
+	return p
+}
+
+func (p plan) withoutBlobs(lost map[digest.Digest]error) plan {
+	p.lost = merged(p.lost, lost)
+	return p
+}
+
+func merged[Key comparable](old, added map[Key]error) map[Key]error {
+	all := maps.Clone(added)
+	maps.Copy(all, old)
+	return all
+}
+
+// lossOf returns why a mount is not written, or nil.
+func (p plan) lossOf(m mount) error {
+	loss := p.leftOut[m.part]
+	for _, r := range m.records {
+		loss = cmp.Or(loss, p.lossIn(r.results[0]))
+	}
+	return loss
+}
+
+func (p plan) lossIn(result solver.CacheExportResult) (loss error) {
+	for _, desc := range result.Result.Descriptors {
+		loss = cmp.Or(loss, p.lost[desc.Digest])
+	}
+	return loss
+}
+
+// listing returns what is left of the plan. BuildKit's own code merges and sorts the records, as it does for stock.
+func (p plan) listing(ctx context.Context) (backend.Listing, error) {
+	records, err := p.withMountRecords()
+	if err != nil {
+		return backend.Listing{}, err
+	}
+	chains, added := v1.NewCacheChains(), make([]solver.CacheExporterRecord, len(records))
+	for i, r := range records {
+		if p.leftOut[r.part] != nil {
+			continue
+		}
+		deps := make([][]solver.CacheLink, len(r.inputs))
+		for j, links := range r.inputs {
+			for _, l := range links {
+				deps[j] = append(deps[j], solver.CacheLink{Src: added[l.record], Selector: l.selector})
+			}
+		}
+		isLost := func(result solver.CacheExportResult) bool { return p.lossIn(result) != nil }
+		added[i], _, err = chains.Add(r.key, deps, slices.DeleteFunc(slices.Clone(r.results), isLost))
+		if err != nil {
+			return backend.Listing{}, err
+		}
+	}
+	config, blobs, err := chains.Marshal(ctx)
+	if err != nil {
+		return backend.Listing{}, err
+	}
+	for blob, listed := range blobs {
+		listed.Descriptor = p.annotated(listed.Descriptor)
+		blobs[blob] = listed
+	}
+	return backend.Listing{Config: *config, Blobs: blobs, IsChunked: p.isChunked}, nil
+}
+
+func (p plan) withMountRecords() ([]record, error) {
+	kept := slices.DeleteFunc(slices.Clone(p.mounts), func(m mount) bool { return p.lossOf(m) != nil })
+	if len(kept) == 0 {
+		return p.records, nil
+	}
+	table, err := p.tableOf(kept)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", backend.ErrTooLarge, err)
+	}
+	all := append(slices.Clone(p.records), table)
+	for _, m := range kept {
+		all = append(all, m.records...)
+	}
+	return all, nil
+}
+
+func (p plan) annotated(desc ocispec.Descriptor) ocispec.Descriptor {
+	annotations, ok := p.annotations[desc.Digest]
+	if !ok {
+		return desc
+	}
+	desc.Annotations = maps.Clone(annotations)
+	losesIndex := p.leftOut[indexesPart] != nil && chunked.Is(desc)
+	if losesIndex {
+		desc = chunked.Announce(desc, nil)
+	}
+	if losesIndex || p.leftOut[profilesPart] != nil {
+		delete(desc.Annotations, chunked.ProfileAnnotation)
+	}
+	return desc
+}

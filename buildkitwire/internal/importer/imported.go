@@ -1,0 +1,108 @@
+package importer
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	"github.com/moby/buildkit/solver"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/blobs"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/locations"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+)
+
+// importedCache implements builds.Cache.
+type importedCache struct {
+	parts    []compat.ImportedPart
+	reader   *blobs.Reader
+	location *locations.Location
+	blobs    func() map[digest.Digest]blobs.Copy
+}
+
+func importedFrom(ctx context.Context, records solver.CacheManager, reader *blobs.Reader, at *locations.Location) importedCache {
+	c := importedCache{parts: compat.PartsOf(records), reader: reader, location: at}
+	c.blobs = sync.OnceValue(func() map[digest.Digest]blobs.Copy { return c.listBlobs(ctx) })
+	return c
+}
+
+func (c importedCache) Blobs() map[digest.Digest]blobs.Copy { return c.blobs() }
+
+// copiesOf returns a chain's blobs, with this cache as their source.
+func (c importedCache) copiesOf(remote *solver.Remote) (copies []blobs.Copy) {
+	location := c.locationOf(remote)
+	for _, desc := range remote.Descriptors {
+		copies = append(copies, c.reader.CopyAt(desc, location))
+	}
+	return copies
+}
+
+func (c importedCache) locationOf(remote *solver.Remote) *locations.Location {
+	if c.location != nil {
+		return c.location
+	}
+	return locations.OfProvider(remote.Provider, "the imported cache")
+}
+
+func (c importedCache) Location() *locations.Location { return c.location }
+
+func (c importedCache) isOnClient() bool { return c.location != nil && c.location.IsOnClient() }
+
+func (c importedCache) IsChunked() bool {
+	return slices.ContainsFunc(c.parts, func(part compat.ImportedPart) bool {
+		return part.Keys.Exists(backend.ChunkedRecord.String())
+	})
+}
+
+func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (blobs.Copy, bool) {
+	diffID := manifests.DiffID(held)
+	if indexed, original := c.indexedCopy(ctx, diffID); indexed != nil && c.blobs()[held.Digest].Digest != "" {
+		return original, true
+	}
+	key := backend.OriginalRecord(diffID).String()
+	for _, part := range c.parts {
+		if !part.Keys.Exists(key) || c.blobs()[held.Digest].Digest == "" {
+			continue
+		}
+		remotes := remotesOf(ctx, part, key)
+		if len(remotes) == 0 {
+			return builds.UnmadeOriginal(diffID), true
+		}
+		for _, remote := range remotes {
+			layers := remote.Descriptors
+			if len(layers) == 1 && backend.CanBeOriginal(layers[0]) && manifests.DiffID(layers[0]) == diffID {
+				return c.copiesOf(remote)[0], true
+			}
+		}
+	}
+	return blobs.Copy{}, false
+}
+
+func (c importedCache) listBlobs(ctx context.Context) map[digest.Digest]blobs.Copy {
+	all := map[digest.Digest]blobs.Copy{}
+	for _, part := range c.parts {
+		_ = part.Keys.Walk(func(key string) error { // only the callback can return an error
+			for _, remote := range remotesOf(ctx, part, key) {
+				for _, listed := range c.copiesOf(remote) {
+					all[listed.Digest] = listed
+				}
+			}
+			return nil
+		})
+	}
+	return all
+}
+
+func remotesOf(ctx context.Context, part compat.ImportedPart, key string) (all []*solver.Remote) {
+	_ = part.Keys.WalkResults(key, func(result solver.CacheResult) error { // treat an error as no results
+		remotes, err := part.Results.LoadRemotes(ctx, result, nil, nil)
+		all = append(all, remotes...)
+		return err
+	})
+	return all
+}
