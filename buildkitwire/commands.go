@@ -36,7 +36,8 @@ func DaemonCommand(ownVersion string) *cli.Command {
 		Flags:                     buildkitd.Flags(settingsFlags()...),
 		Action: func(_ context.Context, command *cli.Command) error {
 			if command.Bool("version") {
-				_, err := fmt.Fprintln(command.Root().Writer, "buildkitd", version.Package, version.Version, "(lazylayerd "+ownVersion+")")
+				ours := "(lazylayerd " + ownVersion + ")"
+				_, err := fmt.Fprintln(command.Root().Writer, "buildkitd", version.Package, version.Version, ours)
 				return err
 			}
 			return runDaemon(appcontext.Context(), command)
@@ -55,9 +56,7 @@ func runDaemon(ctx context.Context, command *cli.Command) error {
 	if err != nil {
 		return err
 	}
-	return buildkitd.Run(ctx, command, cfg, warnings, func(ctx context.Context, d *buildkitd.Daemon) (buildkitd.Extension, error) {
-		return newExtension(ctx, d, own)
-	})
+	return buildkitd.Run(ctx, command, cfg, warnings, own.newExtension)
 }
 
 // MountServerCommand returns the hidden command that runs the FUSE server. The daemon and the snapshotter start it as a

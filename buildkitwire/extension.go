@@ -2,7 +2,6 @@ package buildkitwire
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/containerd/containerd/v2/core/remotes/docker"
@@ -10,57 +9,115 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/exporter"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/hooks"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/importer"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/report"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/idle"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/account"
 	"github.com/lazylayer/lazylayer/internal/blobs"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/locations"
 )
 
-// extension holds everything that lazylayerd adds to buildkitd. It implements buildkitd.Extension.
-type extension struct {
-	daemon   *buildkitd.Daemon
-	settings settings
-
+// setup has the parts of the daemon that exist before its worker does.
+type setup struct {
+	daemon     *buildkitd.Daemon
+	settings   settings
 	table      *layer.Table
 	registries *locations.Registries
-	locations  *locations.Table
-	blobs      *blobs.Reader
 	waits      blobs.Waits
 	builds     builds.Tracker
+}
 
+// extension is everything that lazylayerd adds to buildkitd. It implements buildkitd.Extension.
+type extension struct {
+	*setup
 	*hooks.Hooks
 }
 
-func newExtension(ctx context.Context, d *buildkitd.Daemon, own settings) (e *extension, err error) {
-	e = &extension{daemon: d, settings: own}
-	if e.table, err = startTable(d.Config.Root, d.Started); err != nil {
+func (own settings) newExtension(ctx context.Context, d *buildkitd.Daemon) (buildkitd.Extension, error) {
+	ctx = context.WithoutCancel(ctx)
+	table, err := startTable(d.Config.Root, d.Started)
+	if err != nil {
 		return nil, err
 	}
-	e.registries = locations.NewRegistries(d.Config.Registries, d.Sessions)
-	if err := e.startWorker(context.WithoutCancel(ctx)); err != nil {
+	s := &setup{daemon: d, settings: own, table: table, registries: locations.NewRegistries(d.Config.Registries, d.Sessions)}
+	w, err := s.startWorker(ctx)
+	if err != nil {
 		return nil, fmt.Errorf("starting the OCI worker: %w", err)
 	}
-	return e, nil
+	installed, err := hooks.Install(w.Worker, s.featuresOf(ctx, w))
+	return extension{s, installed}, err
 }
 
-func (e *extension) RegistryHosts() docker.RegistryHosts { return e.registries.Hosts() }
+func (s *setup) featuresOf(ctx context.Context, w ociWorker) hooks.Features {
+	store, downloader := w.ContentStore(), blobs.NewDownloader(w.blobs)
+	mounts := cachemounts.New(ctx, cachemounts.Options{
+		Defaults: s.settings.cacheMounts, Locations: w.locations, Blobs: w.blobs, Waits: &s.waits, Table: s.table,
+		Builds: &s.builds, Records: w.CacheMgr, Snapshots: w.Snapshotter, ScratchDir: s.daemon.Config.Root,
+		Lazy: w.lazy, NotLazy: w.notLazy, Journal: w.journal,
+		Layers: compat.SnapshotTree{Records: w.MetadataStore, Snapshots: w.Snapshotter},
+	})
+	var layers lazyLayers
+	var idleTasks []idle.Task
+	if w.lazy != nil {
+		layers, idleTasks = w.lazy, []idle.Task{w.lazy.ExtractAll, mounts.CompleteAll}
+	}
+	converter := &compress.Converter{
+		Store: store, Leases: w.LeaseManager(), Records: w.CacheMgr, Locations: w.locations, Blobs: w.blobs,
+		Downloader: downloader, WorkerDir: w.Root, IsOverlay: w.isOverlay, Layers: layers,
+	}
+	backends := s.backends(store, w.blobs)
+	return hooks.Features{
+		Builds: &s.builds, Locations: w.locations, Blobs: w.blobs, Journal: w.journal, Lazy: w.lazy,
+		Idle: idle.Start(s.settings.delay, idleTasks...), Mounts: mounts, Converter: converter,
+		Importer: &importer.Importer{
+			Backends: backends, Locations: w.locations, Blobs: w.blobs, Downloader: downloader, Builds: &s.builds, Store: store,
+			Mounts: mounts, Layers: layers, NotLazy: w.notLazy,
+		},
+		Exporter: &exporter.Exporter{
+			Backends: backends, Locations: w.locations, Blobs: w.blobs, Downloader: downloader, Store: store, Mounts: mounts,
+			Converter: converter, Upgrade: s.settings.upgrade, ScratchDir: s.daemon.Config.Root, Layers: layers,
+		},
+		Outputs: &outputs.Outputs{
+			Store: store, Leases: w.LeaseManager(), Locations: w.locations, Blobs: w.blobs, Downloader: downloader,
+			Waits: &s.waits, Converter: converter, Layers: layers,
+		},
+		Reporter: &report.Reporter{Table: s.table, File: s.settings.summaryFile},
+	}
+}
+
+// lazyLayers is what the other features need of a lazy worker. It stays nil without one.
+type lazyLayers interface {
+	importer.Layers
+	exporter.Layers
+	compress.Layers
+	outputs.Layers
+}
+
+func (e extension) RegistryHosts() docker.RegistryHosts { return e.registries.Hosts() }
 
 // DatabaseDir keeps a lazy worker's databases apart from stock's. If they were shared, each daemon would drop the
 // other's cache keys, and its build records would name blobs that the other does not have.
-func (e *extension) DatabaseDir() string {
+func (e extension) DatabaseDir() string {
 	if e.Lazy != nil {
-		return e.Lazy.Dir()
+		return lazyworker.DirIn(e.daemon.Config.Root)
 	}
 	return e.daemon.Config.Root
 }
 
-func (e *extension) Register(server *grpc.Server) { account.RegisterStatus(server, e.table) }
+func (e extension) Register(server *grpc.Server) { account.RegisterStatus(server, e.table) }
 
-func (e *extension) Stop() error {
+func (e extension) Stop() error {
 	e.Idle.Stop()
-	if e.Lazy == nil {
-		return e.Journal.Close()
+	if e.Lazy != nil {
+		e.Lazy.Stop()
 	}
-	return errors.Join(e.Lazy.Stop(), e.Journal.Close())
+	return e.Journal.Close()
 }

@@ -48,8 +48,8 @@ func (w meteredWriter) Write(p []byte) (int, error) {
 }
 
 // meterExtractions records BuildKit's own extractions, and how long builds wait for them.
-func (e *extension) meterExtractions(stock diff.Applier) diff.Applier {
-	return meteredApplier{stock, e.table}
+func (s *setup) meterExtractions(stock diff.Applier) diff.Applier {
+	return meteredApplier{stock, s.table}
 }
 
 type meteredApplier struct {
@@ -57,7 +57,9 @@ type meteredApplier struct {
 	table *layer.Table
 }
 
-func (a meteredApplier) Apply(ctx context.Context, desc ocispec.Descriptor, mounts []mount.Mount, opts ...diff.ApplyOpt) (ocispec.Descriptor, error) {
+func (a meteredApplier) Apply(ctx context.Context, desc ocispec.Descriptor, mounts []mount.Mount, opts ...diff.ApplyOpt) (
+	ocispec.Descriptor, error,
+) {
 	a.table.ExtractedByBuildKit(desc.Digest, desc.Size)
 	defer func(start time.Time) { a.table.Waited(desc.Digest, time.Since(start)) }(time.Now())
 	return a.Applier.Apply(ctx, desc, mounts, opts...)

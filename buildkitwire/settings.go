@@ -56,6 +56,10 @@ type settings struct {
 	completeAfter time.Duration
 }
 
+func usageError(format string, values ...any) error {
+	return cli.Exit(fmt.Sprintf(format, values...), buildkitd.ExitUsage)
+}
+
 func cacheSizeFlag() cli.Flag {
 	return &cli.StringFlag{
 		Name: cacheSizeName, Sources: cli.EnvVars("LAZYLAYER_CHUNK_CACHE_SIZE"),
@@ -66,16 +70,24 @@ func cacheSizeFlag() cli.Flag {
 func settingsFlags() []cli.Flag {
 	return []cli.Flag{
 		cacheSizeFlag(),
-		&cli.BoolFlag{Name: upgradeZstdName, Usage: "export a cache that asks for compression=zstd as zstd:chunked [$" + upgradeZstdVariable + "]"},
-		&cli.StringFlag{Name: summaryFileName, Sources: cli.EnvVars("LAZYLAYER_SUMMARY_FILE"), Usage: "append a line of JSON to `FILE` for each build"},
+		&cli.BoolFlag{
+			Name:  upgradeZstdName,
+			Usage: "export a cache that asks for compression=zstd as zstd:chunked [$" + upgradeZstdVariable + "]",
+		},
+		&cli.StringFlag{
+			Name: summaryFileName, Sources: cli.EnvVars("LAZYLAYER_SUMMARY_FILE"),
+			Usage: "append a line of JSON to `FILE` for each build",
+		},
 	}
 }
 
 // layerSettings reads the settings that the daemon and the snapshotter share.
 func layerSettings(command *cli.Command) (s settings, err error) {
 	if text := strings.TrimSpace(command.String(cacheSizeName)); text != "" {
-		if s.cacheSize, err = units.RAMInBytes(text); err != nil || s.cacheSize < minCacheSize {
-			return s, cli.Exit(fmt.Sprintf("--%s: %q is not a size of %s or more, such as 2GiB", cacheSizeName, text, units.BytesSize(minCacheSize)), buildkitd.ExitUsage)
+		s.cacheSize, err = units.RAMInBytes(text)
+		if err != nil || s.cacheSize < minCacheSize {
+			least := units.BytesSize(minCacheSize)
+			return s, usageError("--%s: %q is not a size of %s or more, such as 2GiB", cacheSizeName, text, least)
 		}
 	}
 	if s.patience, err = durationIn(patienceVariable, ranges.DefaultPatience); err != nil {
@@ -89,7 +101,8 @@ func daemonSettings(command *cli.Command) (s settings, err error) {
 	if s, err = layerSettings(command); err != nil {
 		return s, err
 	}
-	if s.upgrade.Zstd = command.Bool(upgradeZstdName); !command.IsSet(upgradeZstdName) {
+	s.upgrade.Zstd = command.Bool(upgradeZstdName)
+	if !command.IsSet(upgradeZstdName) {
 		if s.upgrade.Zstd, err = switchIn(upgradeZstdVariable, false); err != nil {
 			return s, err
 		}
@@ -110,7 +123,8 @@ func daemonSettings(command *cli.Command) (s settings, err error) {
 		return s, err
 	}
 	if path := strings.TrimSpace(command.String(summaryFileName)); path != "" {
-		if s.summaryFile, err = filepath.Abs(path); err == nil {
+		s.summaryFile, err = filepath.Abs(path)
+		if err == nil {
 			err = account.AppendToFile(s.summaryFile, nil)
 		}
 		if err != nil {
@@ -126,7 +140,7 @@ func exclusion() (string, error) {
 		name, _, _ := strings.Cut(setting, "=")
 		rest, isOurs := strings.CutPrefix(strings.ToUpper(name), "LAZYLAYER")
 		if isOurs && name != mountsVariable && name != excludeVariable && cachemounts.MeantForMounts.MatchString(rest) {
-			return "", cli.Exit(fmt.Sprintf("%.100q is neither %s nor %s", name, mountsVariable, excludeVariable), buildkitd.ExitUsage)
+			return "", usageError("%.100q is neither %s nor %s", name, mountsVariable, excludeVariable)
 		}
 	}
 	return os.Getenv(excludeVariable), nil
@@ -140,14 +154,14 @@ func completionDelay() (time.Duration, error) {
 	if isOn, switchErr := switchIn(completeVariable, true); switchErr == nil && !isOn {
 		return -1, nil
 	}
-	return 0, cli.Exit(err.Error()+", nor off", buildkitd.ExitUsage)
+	return 0, usageError("%v, nor off", err)
 }
 
 func durationIn(variable string, fallback time.Duration) (time.Duration, error) {
 	text := os.Getenv(variable)
 	duration, err := time.ParseDuration(cmp.Or(strings.ToLower(strings.TrimSpace(text)), fallback.String()))
 	if err != nil || duration < 0 {
-		return 0, cli.Exit(fmt.Sprintf("%s=%q is not a duration such as 90s or 5m", variable, text), buildkitd.ExitUsage)
+		return 0, usageError("%s=%q is not a duration such as 90s or 5m", variable, text)
 	}
 	return duration, nil
 }
@@ -163,6 +177,6 @@ func switchIn(variable string, fallback bool) (bool, error) {
 	case "off", "false", "no", "0":
 		return false, nil
 	default:
-		return false, cli.Exit(fmt.Sprintf("%s=%q is neither on nor off", variable, text), buildkitd.ExitUsage)
+		return false, usageError("%s=%q is neither on nor off", variable, text)
 	}
 }

@@ -43,14 +43,20 @@ func SnapshotterCommand() *cli.Command {
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "address", Usage: "listen on the unix socket `SOCK`"},
 			&cli.StringFlag{Name: "root", Usage: "keep state in `DIR`"},
-			&cli.StringFlag{Name: buildkitd.ConfigFlag, Usage: "take mirrors and TLS settings of registries from the buildkitd.toml in `FILE`"},
+			&cli.StringFlag{
+				Name:  buildkitd.ConfigFlag,
+				Usage: "take mirrors and TLS settings of registries from the buildkitd.toml in `FILE`",
+			},
 			&cli.StringFlag{Name: "debugaddr", Usage: "serve profiles and metrics on `ADDRESS`"},
 			cacheSizeFlag(),
-			&cli.BoolFlag{Name: "trust-diff-ids", Usage: "mount lazily for containerd too; an image that lies can then change another's layers"},
+			&cli.BoolFlag{
+				Name:  "trust-diff-ids",
+				Usage: "mount lazily for containerd too; an image that lies can then change another's layers",
+			},
 		},
 		Action: func(_ context.Context, command *cli.Command) error {
 			if command.String("address") == "" || command.String("root") == "" {
-				return cli.Exit("snapshotter needs --address SOCK and --root DIR; see `lazylayerd snapshotter --help`", buildkitd.ExitUsage)
+				return usageError("snapshotter needs --address SOCK and --root DIR; see `lazylayerd snapshotter --help`")
 			}
 			var started buildkitd.Closers
 			err := runSnapshotter(command, &started)
@@ -129,9 +135,13 @@ func snapshotterOptions(command *cli.Command, started *buildkitd.Closers) (optio
 		return options, err
 	}
 	if os.Geteuid() != 0 {
-		return options, errors.New("the snapshotter must run as root, or as the root of its client's user namespace: try `rootlesskit lazylayerd snapshotter`")
+		return options, errors.New("the snapshotter must run as root, or as the root of its client's user namespace: " +
+			"try `rootlesskit lazylayerd snapshotter`")
 	}
-	options = proxyplugin.Options{Hosts: stores.Hosts(cfg.Registries), Patience: own.patience, CacheSize: own.cacheSize, TrustDiffIDs: command.Bool("trust-diff-ids")}
+	options = proxyplugin.Options{
+		Hosts: stores.Hosts(cfg.Registries), Patience: own.patience, CacheSize: own.cacheSize,
+		TrustDiffIDs: command.Bool("trust-diff-ids"),
+	}
 	if options.Root, err = filepath.Abs(command.String("root")); err != nil {
 		return options, err
 	}
@@ -144,7 +154,8 @@ func snapshotterOptions(command *cli.Command, started *buildkitd.Closers) (optio
 	if err := overlayutils.Supported(options.Root); err != nil {
 		return options, fmt.Errorf("overlayfs does not work in %s: %w", options.Root, err)
 	}
-	if options.NotLazy = errTurnedOff; own.lazy {
+	options.NotLazy = errTurnedOff
+	if own.lazy {
 		options.NotLazy = snapshot.Supported(options.Root)
 	}
 	if options.NotLazy != nil {

@@ -147,13 +147,24 @@ func (b *Build) GoWith(ctx context.Context, work func(context.Context)) {
 
 // Try runs optional work at once. A panic becomes a warning.
 func (b *Build) Try(work func()) {
+	err := CatchPanic(func() error {
+		work()
+		return nil
+	})
+	if err != nil {
+		b.Warn("optional work has stopped: " + err.Error())
+	}
+}
+
+// CatchPanic returns work's error. If work panics, it logs the stack and returns an error too.
+func CatchPanic(work func() error) (err error) {
 	defer func() {
 		if cause := recover(); cause != nil {
-			bklog.G(b.ctx).Errorf("panic: %v\n%s", cause, debug.Stack())
-			b.Warn(fmt.Sprintf("an internal error stopped optional work; see the daemon's log: %.200q", fmt.Sprint(cause)))
+			bklog.L.Errorf("panic: %v\n%s", cause, debug.Stack())
+			err = fmt.Errorf("internal error; the daemon's log has details: %.200q", fmt.Sprint(cause))
 		}
 	}()
-	work()
+	return work()
 }
 
 // StatesOf returns one feature's state in each of the given builds.

@@ -11,8 +11,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/moby/buildkit/session"
-
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/moby/buildkit/cache"
@@ -34,9 +32,9 @@ var conversions = make(chan struct{}, parallelLayers())
 
 // convert returns the layer's blob in the target's format, and the provider of that blob. If the layer's own blob
 // already has that format, convert returns it unchanged.
-func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own ocispec.Descriptor, held content.InfoReaderProvider, t *target) (
-	ocispec.Descriptor, content.InfoReaderProvider, error,
-) {
+func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own ocispec.Descriptor,
+	held content.InfoReaderProvider, t *target,
+) (ocispec.Descriptor, content.InfoReaderProvider, error) {
 	if fits, err := p.fits(ctx, own, t.format); fits || err != nil {
 		return own, held, err
 	}
@@ -55,9 +53,9 @@ func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own o
 	}
 	var converted ocispec.Descriptor
 	if p.started(record.ID(), t.format) != nil { // the job started before an image output gave the layer its own blob
-		converted, _ = p.compressAs(ctx, record.ID(), p.changesOf(record, session.NewGroup(p.build.Session())), t.format, true, []*target{t})
+		converted, _ = p.compressFor(ctx, p.changesOf(record), t.now())
 	} else if isStreamed {
-		converted, _ = p.compressAs(ctx, own.Digest.String(), tarOf(l), t.format, true, []*target{t})
+		converted, _ = p.compressFor(ctx, tarOf(l), t.now())
 	}
 	if converted.Digest == "" || manifests.DiffID(converted) != diffID {
 		var err error
@@ -72,7 +70,9 @@ func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own o
 	return compat.DescriptorOf(info), p.Store, err
 }
 
-func (p *pipeline) convertBlob(ctx context.Context, own ocispec.Descriptor, held content.Provider, t *target) (ocispec.Descriptor, error) {
+func (p *pipeline) convertBlob(ctx context.Context, own ocispec.Descriptor, held content.Provider, t *target) (
+	ocispec.Descriptor, error,
+) {
 	// Download a lazy layer through our reader. BuildKit would use the handlers with which the record was created,
 	// but their client may have disconnected, and after a restart there are no handlers.
 	if p.Locations.Get(own.Digest).IsDeferred && !p.Blobs.IsStored(ctx, own.Digest) {
@@ -92,7 +92,7 @@ func (p *pipeline) convertBlob(ctx context.Context, own ocispec.Descriptor, held
 	case <-ctx.Done():
 		return own, context.Cause(ctx)
 	}
-	return p.compressAs(ctx, own.Digest.String(), p.decompressed(own), t.format, true, []*target{t})
+	return p.compressFor(ctx, p.decompressed(own), t.now())
 }
 
 // fits reports whether a blob already has the given format. It reads only the end of the blob, and only if the format

@@ -13,6 +13,7 @@ import (
 	"github.com/moby/buildkit/util/compression"
 	"github.com/moby/buildkit/util/contentutil"
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/blobs"
@@ -39,6 +40,16 @@ type target struct {
 func (t *target) takes(j *job) bool {
 	return !t.format.sharesFrames || !j.format.sharesFrames || j.format.level == t.format.level
 }
+
+// demand is what a layer is compressed for.
+type demand struct {
+	format  format
+	targets []*target
+	// isUrgent is set if an export waits for the blob.
+	isUrgent bool
+}
+
+func (t *target) now() demand { return demand{t.format, []*target{t}, true} }
 
 // pipeline is the work for one build.
 type pipeline struct {
@@ -69,10 +80,10 @@ func (p *pipeline) End() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, j := range p.jobs {
-		p.leave(j)
+		p.shared.leave(j)
 	}
 	for _, j := range p.failed {
-		p.leave(j)
+		p.shared.leave(j)
 	}
 }
 
@@ -95,9 +106,33 @@ func (c *Converter) addTarget(ctx context.Context, config compression.Config, t 
 	return config
 }
 
+// compressFor compresses a source. If the build is already compressing it for an image, a cache reuses that blob.
+func (p *pipeline) compressFor(ctx context.Context, source tarSource, d demand) (ocispec.Descriptor, error) {
+	if j := p.started(source.name, d.format); j != nil {
+		d.format = j.format
+	}
+	j := p.jobFor(source.name, d.format, d.targets)
+	if d.isUrgent {
+		j.isUrgent.Store(true)
+	}
+	return j.run(ctx, source.release, func() (ocispec.Descriptor, error) { return p.compress(j, source) })
+}
+
+// started returns the build's existing job for a source, if that job's layout is acceptable for f, and otherwise nil.
+func (p *pipeline) started(source string, f format) *job {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, sharesFrames := range []bool{false, f.sharesFrames} {
+		if j := p.jobs[jobKey{source, sharesFrames}]; j != nil && !j.hasFailed() {
+			return j
+		}
+	}
+	return nil
+}
+
 // jobFor returns the job for a source, and starts sending the job's blob to the given targets. The job may not have
 // been started yet.
-func (p *pipeline) jobFor(source string, f format, targets ...*target) *job {
+func (p *pipeline) jobFor(source string, f format, targets []*target) *job {
 	key := jobKey{source, f.sharesFrames}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -106,7 +141,7 @@ func (p *pipeline) jobFor(source string, f format, targets ...*target) *job {
 		j, p.failed = nil, append(p.failed, j)
 	}
 	if j == nil {
-		j = p.join(key, f)
+		j = p.shared.join(key, f)
 		p.jobs[key] = j
 	}
 	for _, t := range targets {
@@ -131,8 +166,9 @@ func (p *pipeline) applyLevel(ctx context.Context, chain cache.RefList, remote *
 		if !hasOtherLevel[desc.Digest] {
 			continue
 		}
-		source := fmt.Sprintf("%s at level %d", desc.Digest, t.format.level)
-		own, err := p.compressAs(ctx, source, p.decompressed(desc), t.format, true, []*target{t})
+		source := p.decompressed(desc)
+		source.name += fmt.Sprintf(" at level %d", t.format.level)
+		own, err := p.compressFor(ctx, source, t.now())
 		if err == nil && own.Digest != desc.Digest {
 			err = compat.AddVariant(ctx, p.Store, p.Leases, chain[i], own)
 		}
@@ -146,35 +182,6 @@ func (p *pipeline) applyLevel(ctx context.Context, chain cache.RefList, remote *
 	return nil
 }
 
-func (c *Converter) join(key jobKey, f format) *job {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	j := c.jobs[key]
-	if j == nil || j.hasFailed() {
-		j = &job{key: key, format: f, blob: newBlob(), done: make(chan struct{})}
-		j.ctx, j.cancel = context.WithCancelCause(context.Background())
-		if c.jobs == nil {
-			c.jobs = map[jobKey]*job{}
-		}
-		c.jobs[key] = j
-	}
-	j.users++
-	return j
-}
-
-func (c *Converter) leave(j *job) {
-	c.mu.Lock()
-	j.users--
-	isLast := j.users == 0
-	if isLast && c.jobs[j.key] == j {
-		delete(c.jobs, j.key)
-	}
-	c.mu.Unlock()
-	if isLast {
-		j.drop()
-	}
-}
-
 // StartEarly queues the layers of a step's base, or of its result, for the caches and images that will need them. ref
 // is nil for scratch.
 func StartEarly(step builds.Step, ref cache.ImmutableRef) {
@@ -182,7 +189,7 @@ func StartEarly(step builds.Step, ref cache.ImmutableRef) {
 		return
 	}
 	for _, p := range builds.StatesOf[*pipeline](step.Builds...) {
-		p.queue(ref, p.build.IsInResult(step.Digest))
+		p.build.Try(func() { p.queue(ref, p.build.IsInResult(step.Digest)) })
 	}
 }
 
@@ -201,7 +208,7 @@ func (p *pipeline) queue(ref cache.ImmutableRef, isInResult bool) {
 		return // the export reports it
 	}
 	chain, turn, over := ref.LayerChain(), p.lastTurn, make(chan struct{})
-	records := slices.DeleteFunc(slices.Clone(chain), func(record cache.ImmutableRef) bool { return p.isQueued(record, isInResult) })
+	records := slices.DeleteFunc(slices.Clone(chain), func(r cache.ImmutableRef) bool { return p.isQueued(r, isInResult) })
 	for _, record := range records {
 		p.queued[record.ID()] = isInResult
 	}
@@ -214,7 +221,7 @@ func (p *pipeline) queue(ref cache.ImmutableRef, isInResult bool) {
 		}
 		for _, record := range records {
 			if ctx.Err() == nil && !isForWindows(chain) {
-				p.prepare(ctx, record, f, false, targets...)
+				p.prepare(ctx, record, demand{f, targets, false})
 			}
 		}
 	})

@@ -1,8 +1,11 @@
 package compress
 
 import (
+	"cmp"
 	"io"
 	"sync"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 )
 
 const pipeBlockSize = 256 << 10
@@ -17,7 +20,8 @@ func relay(write func(io.Writer) error) io.ReadCloser {
 	go func() {
 		defer close(r.full)
 		w := &relayWriter{reader: r}
-		if r.err = write(w); r.err == nil {
+		r.err = builds.CatchPanic(func() error { return write(w) })
+		if r.err == nil {
 			r.err = w.flush()
 		}
 	}()
@@ -35,7 +39,8 @@ func (w *relayWriter) Write(p []byte) (int, error) {
 			w.block = pipeBlocks.Get().(*[pipeBlockSize]byte)[:0]
 		}
 		n := min(len(rest), pipeBlockSize-len(w.block))
-		if w.block, rest = append(w.block, rest[:n]...), rest[n:]; len(w.block) == pipeBlockSize {
+		w.block, rest = append(w.block, rest[:n]...), rest[n:]
+		if len(w.block) == pipeBlockSize {
 			if err := w.flush(); err != nil {
 				return 0, err
 			}
@@ -71,10 +76,9 @@ func (r *relayReader) Read(dest []byte) (int, error) {
 		if r.block != nil {
 			pipeBlocks.Put((*[pipeBlockSize]byte)(r.block[:pipeBlockSize]))
 		}
-		if r.block, r.read = <-r.full, 0; r.block == nil && r.err != nil {
-			return 0, r.err
-		} else if r.block == nil {
-			return 0, io.EOF
+		r.block, r.read = <-r.full, 0
+		if r.block == nil {
+			return 0, cmp.Or(r.err, io.EOF)
 		}
 	}
 	n := copy(dest, r.block[r.read:])

@@ -11,7 +11,6 @@ import (
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/leases"
 	"github.com/moby/buildkit/cache"
-	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/contentutil"
 	"github.com/opencontainers/go-digest"
@@ -47,8 +46,7 @@ type Converter struct {
 	// Layers is nil if layers cannot be lazy.
 	Layers Layers
 
-	mu   sync.Mutex
-	jobs map[jobKey]*job
+	shared jobTable
 }
 
 // GetRemotes replaces the ref's own GetRemotes method. It never lets BuildKit force zstd:chunked, because forcing
@@ -91,19 +89,19 @@ func (c *Converter) GetRemotes(ctx context.Context, request compat.BlobsRequest)
 
 // prepareAll compresses the chain's layers in parallel, and returns the new blobs of the records that had none.
 func (p *pipeline) prepareAll(ctx context.Context, chain cache.RefList, t *target) map[string]ocispec.Descriptor {
+	if isForWindows(chain) {
+		return nil
+	}
 	var mu sync.Mutex
 	made := map[string]ocispec.Descriptor{}
 	var layers errgroup.Group
 	layers.SetLimit(parallelLayers())
-	if isForWindows(chain) {
-		return nil
-	}
 	for _, record := range slices.Backward(chain) { // top first, because a step's own layer is the slowest per byte
 		if _, isStreamed := p.streamedLayer(compat.BlobOf(record)); !isStreamed && !p.canDiff(record) {
 			continue
 		}
 		layers.Go(func() error {
-			if desc, ok := p.prepare(ctx, record, t.format, true, t); ok {
+			if desc, ok := p.prepare(ctx, record, t.now()); ok {
 				mu.Lock()
 				defer mu.Unlock()
 				made[record.ID()] = desc
@@ -141,49 +139,24 @@ func (c *Converter) streamedLayer(blob digest.Digest) (layer.Layer, bool) {
 // prepare compresses one layer, without downloading it. For a step's layer that has no blob yet, it returns the new
 // blob. For a layer whose blob is stored, it only runs the conversion. Failures are left for BuildKit's differ or
 // convertAll to retry.
-func (p *pipeline) prepare(ctx context.Context, record cache.ImmutableRef, f format, isUrgent bool, targets ...*target) (_ ocispec.Descriptor, isOwn bool) {
+func (p *pipeline) prepare(ctx context.Context, record cache.ImmutableRef, d demand) (_ ocispec.Descriptor, isOwn bool) {
 	if p.canDiff(record) {
-		desc, err := p.compressAs(ctx, record.ID(), p.changesOf(record, session.NewGroup(p.build.Session())), f, isUrgent, targets)
+		desc, err := p.compressFor(ctx, p.changesOf(record), d)
 		return desc, err == nil
 	}
 	stored, err := p.Store.Info(ctx, compat.BlobOf(record))
 	own := compat.DescriptorOf(stored)
-	if _, hasVariant := p.variantOf(ctx, own.Digest, f); err != nil || hasVariant || p.Locations.IsChunked(own) {
+	if _, hasVariant := p.variantOf(ctx, own.Digest, d.format); err != nil || hasVariant || p.Locations.IsChunked(own) {
 		return ocispec.Descriptor{}, false
 	}
 	if l, isStreamed := p.streamedLayer(own.Digest); isStreamed {
-		if _, isImported := p.importedCopy(l, f); !isImported {
-			_, _ = p.compressAs(ctx, own.Digest.String(), tarOf(l), f, isUrgent, targets)
+		if _, isImported := p.importedCopy(l, d.format); !isImported {
+			_, _ = p.compressFor(ctx, tarOf(l), d)
 		}
-	} else if needsIndex(own) && p.started(record.ID(), f) == nil {
-		_, _ = p.compressAs(ctx, own.Digest.String(), p.decompressed(own), f, isUrgent, targets)
+	} else if needsIndex(own) && p.started(record.ID(), d.format) == nil {
+		_, _ = p.compressFor(ctx, p.decompressed(own), d)
 	}
 	return ocispec.Descriptor{}, false
-}
-
-// compressAs compresses a source in the given format. If the build is already compressing the source for an image, a
-// cache reuses that blob.
-func (p *pipeline) compressAs(ctx context.Context, name string, source tarSource, f format, isUrgent bool, targets []*target) (ocispec.Descriptor, error) {
-	if j := p.started(name, f); j != nil {
-		f = j.format
-	}
-	j := p.jobFor(name, f, targets...)
-	if isUrgent {
-		j.isUrgent.Store(true)
-	}
-	return p.run(ctx, j, source)
-}
-
-// started returns the build's existing job for a source, if that job's layout is acceptable for f, and otherwise nil.
-func (p *pipeline) started(name string, f format) *job {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for _, sharesFrames := range []bool{false, f.sharesFrames} {
-		if j := p.jobs[jobKey{name, sharesFrames}]; j != nil && !j.hasFailed() {
-			return j
-		}
-	}
-	return nil
 }
 
 // convertAll replaces each of a chain's blobs that is not in the target's format.

@@ -21,8 +21,10 @@ type yieldingWriter struct {
 
 func (w *yieldingWriter) Write(p []byte) (int, error) {
 	const checkEvery, pause = 512 << 10, time.Millisecond
-	if w.unchecked += len(p); w.unchecked >= checkEvery {
-		for w.unchecked = 0; !w.isUrgent.Load() && w.ctx.Err() == nil && runnableThreads() > runtime.NumCPU(); {
+	w.unchecked += len(p)
+	if w.unchecked >= checkEvery {
+		w.unchecked = 0
+		for !w.isUrgent.Load() && w.ctx.Err() == nil && runnableThreads() > runtime.NumCPU() {
 			time.Sleep(pause)
 		}
 	}

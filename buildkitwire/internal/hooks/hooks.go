@@ -2,7 +2,7 @@
 // works out which builds and which step a call is for, and calls the features in order. It has no logic of its own.
 //
 // The files follow a build: solve.go has the request, frontend.go the Dockerfile, sources.go its images and contexts,
-// steps.go its steps, records.go their layers, and this file the cache hits and the outputs.
+// caches.go its imports and exports, steps.go its steps, records.go their layers, and this file its hits and outputs.
 package hooks
 
 import (
@@ -82,7 +82,8 @@ func (w hookedWorker) LoadRef(ctx context.Context, id string, hidden bool) (cach
 func (w hookedWorker) GetRemotes(ctx context.Context, ref cache.ImmutableRef, create bool, config cacheconfig.RefConfig,
 	all bool, group session.Group,
 ) ([]*solver.Remote, error) {
-	return w.hooks.Outputs.GetRemotes(ctx, compat.BlobsRequest{Ref: ref, RefConfig: config, Create: create, All: all, Sessions: group})
+	request := compat.BlobsRequest{Ref: ref, RefConfig: config, Create: create, All: all, Sessions: group}
+	return w.hooks.Outputs.GetRemotes(ctx, request)
 }
 
 func (w hookedWorker) Exporter(name string, sessions *session.Manager) (exporter.Exporter, error) {

@@ -109,8 +109,8 @@ func (o *output) takeChunked(ctx context.Context) (map[string]string, error) {
 	}
 	switch dialect := o.attrs[annotationsAttribute]; {
 	case isSetTo(o.attrs, "oci-mediatypes", false):
-		return nil, fmt.Errorf("compression=%s cannot be combined with oci-mediatypes=false: only an OCI manifest can announce an index",
-			compress.Name)
+		return nil, fmt.Errorf("compression=%s cannot be combined with oci-mediatypes=false: "+
+			"only an OCI manifest can announce an index", compress.Name)
 	case isSetTo(o.attrs, "rewrite-timestamp", true):
 		return nil, fmt.Errorf("compression=%s cannot be combined with rewrite-timestamp=true, "+
 			"for which BuildKit compresses each layer itself: run `lazylayerd convert` on the image instead", compress.Name)

@@ -42,7 +42,7 @@ type Options struct {
 	Journal *journal.Journal
 	// ChunkCacheSize is zero for the default.
 	ChunkCacheSize int64
-	// Delay is how long a first build may go unsynced. Unused layers stay mounted for a multiple of it.
+	// Delay is the daemon's delay before background work.
 	Delay time.Duration
 	// CompleteAfter is how long a step runs before its layers are fully downloaded. A negative value means never.
 	CompleteAfter time.Duration
@@ -53,8 +53,8 @@ type Options struct {
 	Table  *layer.Table
 	Builds *builds.Tracker
 
-	// Stock returns the options that buildkitd would give a worker with that root and snapshotter.
-	Stock func(root string, snapshotter runc.SnapshotterFactory) (base.WorkerOpt, error)
+	// Stock returns the options that buildkitd would give a worker in Dir with that snapshotter.
+	Stock func(runc.SnapshotterFactory) (base.WorkerOpt, error)
 	// WrapApplier wraps the applier with which BuildKit extracts layers. Background work does not use the wrapper.
 	WrapApplier func(diff.Applier) diff.Applier
 	// CacheMountBlobs returns the blobs that the records of cache mounts still need.
@@ -68,7 +68,6 @@ type Worker struct {
 	*base.Worker
 
 	root       string
-	delay      time.Duration
 	locations  *locations.Table
 	blobs      *blobs.Reader
 	downloader blobs.Downloader
@@ -99,7 +98,7 @@ func DirIn(stateDir string) string { return filepath.Join(stateDir, "lazylayer-v
 // BuildKit closes the worker, and [Worker.Unmount] after.
 func New(ctx context.Context, options Options) (_ *Worker, err error) {
 	w := &Worker{
-		root: options.Dir, journal: options.Journal, delay: options.Delay, locations: options.Blobs.Locations, waits: options.Blobs.Waits,
+		root: options.Dir, journal: options.Journal, locations: options.Blobs.Locations, waits: options.Blobs.Waits,
 		table: options.Table, builds: options.Builds, cacheMountBlobs: options.CacheMountBlobs,
 	}
 	if w.server, err = mountclient.Start(w.root, options.ChunkCacheSize, w.table); err != nil {
@@ -115,10 +114,11 @@ func New(ctx context.Context, options Options) (_ *Worker, err error) {
 }
 
 func (w *Worker) start(ctx context.Context, options Options) error {
-	stock, err := options.Stock(w.root, runc.SnapshotterFactory{Name: compat.SnapshotterName, New: func(root string) (_ snapshots.Snapshotter, err error) {
+	newSnapshotter := func(root string) (_ snapshots.Snapshotter, err error) {
 		w.snapshotter, err = snapshot.New(root, w.server)
 		return w.snapshotter, err
-	}})
+	}
+	stock, err := options.Stock(runc.SnapshotterFactory{Name: compat.SnapshotterName, New: newSnapshotter})
 	if err != nil {
 		return err
 	}
@@ -135,7 +135,7 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	w.writable = &writableOverlays{poolDir: stock.MountPoolRoot, uses: map[string][]*use{}}
 	w.profiler = &prefetch.Profiler{Locations: w.locations, Server: w.server}
 
-	w.snapshotter.UnmountUnusedAfter(delaysBeforeUnmount * w.delay)
+	w.snapshotter.UnmountUnusedAfter(delaysBeforeUnmount * options.Delay)
 	stock.ContentStore.Store = countingStore{stock.ContentStore.Store, w}
 	wrapped := stock
 	wrapped.Snapshotter = workerSnapshotter{stock.Snapshotter, w, stock.ContentStore, stock.MetadataStore}
@@ -145,14 +145,16 @@ func (w *Worker) start(ctx context.Context, options Options) error {
 	}
 	w.hasStarted.Store(true)
 	w.CacheMgr = records{w.CacheMgr, w}
-	if err := errors.Join(compat.DropOrphanedLeases(ctx, stock.LeaseManager, stock.MetadataStore), w.forgetPruned(ctx)); err != nil {
+	err = errors.Join(compat.DropOrphanedLeases(ctx, stock.LeaseManager, stock.MetadataStore), w.forgetPruned(ctx))
+	if err != nil {
 		return err
 	}
 	w.ImageSource.CacheAccessor = imageAccessor{w.ImageSource.CacheAccessor, w.locations, w.blobs}
 	w.localCopies = localcopy.New(localcopy.Options{
-		CompleteAfter: options.CompleteAfter, Blobs: w.blobs, Downloader: w.downloader, Table: w.table, Server: w.server, Snapshots: stock.Snapshotter, Backend: w.snapshotter,
-		Applier: stock.Applier, Leases: stock.LeaseManager, Records: stock.MetadataStore, Refs: w.CacheMgr, CollectGarbage: w.GarbageCollect,
-		Dir: w.root, GCPolicy: stock.GCPolicy, OtherBlobs: options.CacheMountBlobs, Sync: w.journal.Sync,
+		CompleteAfter: options.CompleteAfter, Dir: w.root, Blobs: w.blobs, Downloader: w.downloader, Table: w.table,
+		Server: w.server, Snapshots: stock.Snapshotter, Backend: w.snapshotter, Applier: stock.Applier,
+		Leases: stock.LeaseManager, Records: stock.MetadataStore, Refs: w.CacheMgr, CollectGarbage: w.GarbageCollect,
+		GCPolicy: stock.GCPolicy, OtherBlobs: options.CacheMountBlobs, Sync: w.journal.Sync,
 	})
 	return nil
 }
@@ -177,14 +179,11 @@ func (w *Worker) dropTorn(ctx context.Context, stock base.WorkerOpt, isLazyCache
 // ExtractAll replaces each mounted layer with a directory. Nothing may be using the layers, until ctx ends.
 func (w *Worker) ExtractAll(ctx context.Context) { w.localCopies.ExtractAll(ctx) }
 
-// Dir holds all of the worker's state.
-func (w *Worker) Dir() string { return w.root }
-
 // Blobs returns the reader of the worker's blobs.
 func (w *Worker) Blobs() *blobs.Reader { return w.blobs }
 
 // Stop ends the background work.
-func (w *Worker) Stop() error { return w.localCopies.Close() }
+func (w *Worker) Stop() { w.localCopies.Close() }
 
 // Unmount unmounts every layer, and ends the FUSE server.
 func (w *Worker) Unmount() error { return w.server.Close() }

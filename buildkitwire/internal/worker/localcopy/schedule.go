@@ -71,12 +71,11 @@ func New(options Options) *Scheduler {
 }
 
 // Close abandons the downloads under way.
-func (s *Scheduler) Close() error {
+func (s *Scheduler) Close() {
 	s.mu.Lock()
 	s.close()
 	s.mu.Unlock()
 	s.tasks.Wait()
-	return nil
 }
 
 // Step fully downloads a chain if the step that runs on it turns out to be long, because the registry might delete
