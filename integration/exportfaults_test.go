@@ -102,6 +102,19 @@ func TestAnExportLogsInAgainAndObeysRetryAfter(t *testing.T) {
 	require.EqualValues(t, 1, throttled.Load())
 }
 
+func TestAnExportOutlastsAFaultOfABlobsSource(t *testing.T) {
+	s := newScene(t)
+	stamp, big := s.fill(s.ours(), chunked), s.bigLayer().Digest.String()
+	var hasFailed atomic.Bool
+	front := s.faultyFront(onlyWhile(func(r *http.Request) bool {
+		return strings.HasSuffix(r.URL.Path, big) && !isProbe(r.Header.Get("Range")) && !hasFailed.Swap(true)
+	}, answerWith(http.StatusBadGateway)))
+	other := startRegistry(t, t.TempDir()).Address + "/cache"
+	s.buildAndStop(s.ours(), s.dockerfile(""), append(harness.ImportFlags(front+"/cache"), harness.ExportFlags(other, chunked)...)...)
+	require.True(t, hasFailed.Load())
+	requireLazyHit(t, s.build(s.ours(), printStamp, harness.ImportFlags(other)...), stamp)
+}
+
 func TestAnExportMountsBlobsFromAnotherRepository(t *testing.T) {
 	s := newScene(t)
 	dockerfile := s.lazyBase() + newStamp

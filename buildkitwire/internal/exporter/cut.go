@@ -31,8 +31,7 @@ func isRefusal(err error) bool {
 	return errors.Is(err, backend.ErrTooLarge) || isRefused && !errors.As(err, new(requiredBlobError))
 }
 
-// writeWhatFits writes as much of a plan as the store accepts, and returns what it has written last. If the store
-// refuses even the required records, it returns the first refusal.
+// writeWhatFits writes as much of a plan as the store accepts, and returns what it has written last.
 //
 // It leaves out one part after another until an attempt succeeds. A refusal rarely says what is wrong, so it then tries to
 // put back each earlier part. A refused attempt leaves the stored cache as it was.
@@ -47,14 +46,12 @@ func writeWhatFits(whole plan, write func(plan) error) (plan, error) {
 			p = p.withoutBlobs(lost)
 		}
 	}
-	current, first := attempt(whole)
-	err, cuts := first, 0
+	current, err := attempt(whole)
+	cuts := 0
 	for ; isRefusal(err) && cuts < len(whole.optional); cuts++ {
 		current, err = attempt(current.without(whole.optional[cuts], err))
 	}
-	if isRefusal(err) {
-		return current, first
-	} else if err != nil || cuts == 0 {
+	if err != nil || cuts == 0 {
 		return current, err
 	}
 	for _, earlier := range slices.Backward(whole.optional[:cuts-1]) {

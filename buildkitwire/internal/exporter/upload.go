@@ -13,6 +13,7 @@ import (
 
 	v1 "github.com/moby/buildkit/cache/remotecache/v1"
 	"github.com/moby/buildkit/util/progress"
+	"github.com/moby/buildkit/util/resolver/retryhandler"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
@@ -20,6 +21,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
@@ -111,16 +113,17 @@ func (u *uploader) sendAll(ctx context.Context, p plan, layers v1.DescriptorProv
 	}
 	var mu sync.Mutex
 	lost := lostBlobs{}
-	for blob, layer := range layers {
+	for blob, listed := range layers {
 		group.Go(func() error {
-			err := u.send(ctx, queue, layer, "layer", false)
+			err := u.send(ctx, queue, listed, "layer", false)
 			if err == nil || queue.Err() != nil {
 				return err
 			}
-			switch of, ok := p.partOf(blob); {
-			case !ok:
+			of, isPlanned := p.partOf(blob)
+			hasSourceLostIt := ranges.IsRefusal(err)
+			if !isPlanned {
 				return err
-			case of == required && !ranges.IsRefusal(err): // that is a failed read: the blob's source no longer has it
+			} else if of == required && !hasSourceLostIt {
 				return requiredBlobError{err}
 			}
 			mu.Lock()
@@ -179,7 +182,16 @@ func (u *uploader) isKnownToBeThere(blob digest.Digest, isEarly bool) bool {
 	return since.IsZero() && u.target.JustServed != nil && u.target.JustServed(blob)
 }
 
+// put starts again, as stock does, if one of BuildKit's own providers fails. Our reads have already had their retries.
 func (u *uploader) put(ctx context.Context, blob v1.DescriptorProviderPair, isEarly bool) error {
+	isProvidersFault := func(err error) bool { return layer.ErrorIn(err) != nil && !errors.As(err, new(*ranges.Failure)) }
+	_, err := retryhandler.WithRetryIf(ctx, nil, func(ctx context.Context) (any, error) {
+		return nil, u.putOnce(ctx, blob, isEarly)
+	}, isProvidersFault)
+	return err
+}
+
+func (u *uploader) putOnce(ctx context.Context, blob v1.DescriptorProviderPair, isEarly bool) error {
 	var opened *source
 	open := func() (_ *io.SectionReader, err error) {
 		opened, err = u.open(ctx, blob, !u.target.ChecksDigests)

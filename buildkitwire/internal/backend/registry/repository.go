@@ -127,7 +127,6 @@ func (r repository) Stream(ctx context.Context, body func(context.Context) io.Re
 			return err
 		}
 		filled, err = r.send(ctx, http.MethodPatch, upload.next, func(request *http.Request) {
-			request.Header.Set("Content-Type", blobType)
 			request.Body, request.ContentLength = io.NopCloser(backend.Watched(body(ctx), moved)), -1
 		})
 		return err
@@ -207,6 +206,9 @@ func (r repository) send(ctx context.Context, method string, target *url.URL, op
 		return answer{}, ranges.Refusal(ranges.WithoutURL(err))
 	}
 	request.Header.Set("User-Agent", version.UserAgent())
+	if method == http.MethodPut || method == http.MethodPatch {
+		request.Header.Set("Content-Type", blobType)
+	}
 	for _, apply := range options {
 		apply(request)
 	}

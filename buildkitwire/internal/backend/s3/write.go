@@ -109,7 +109,8 @@ func (o object) write(ctx context.Context, content *io.SectionReader) error {
 	size := content.Size()
 	if size <= 2*minPartSize {
 		return o.call(ctx, size, func(ctx context.Context, moved func()) error {
-			_, err := o.client.PutObject(ctx, &s3.PutObjectInput{Bucket: &o.name, Key: &o.key, Body: backend.Body(content, moved)})
+			body := backend.Body(content, moved)
+			_, err := o.client.PutObject(ctx, &s3.PutObjectInput{Bucket: &o.name, Key: &o.key, Body: body})
 			return err
 		})
 	}
