@@ -10,7 +10,6 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
@@ -41,13 +40,6 @@ type Store struct {
 
 // Opener asks a store for a range of a blob.
 type Opener func(ctx context.Context, blob ocispec.Descriptor, request ranges.Request) (io.ReadCloser, error)
-
-// OpenerOf returns an Opener for a store that provides a fetch.Source for each blob.
-func OpenerOf(source func(blob ocispec.Descriptor) fetch.Source) Opener {
-	return func(ctx context.Context, blob ocispec.Descriptor, request ranges.Request) (io.ReadCloser, error) {
-		return source(blob).ReadRange(ctx, request.Offset, request.Length)
-	}
-}
 
 // IsOnClient reports whether the location is on a client's machine, and so disappears when the client disconnects.
 func (l Location) IsOnClient() bool { return l.Store != nil && l.Store.ClientHasGone != nil }
