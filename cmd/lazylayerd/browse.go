@@ -20,12 +20,13 @@ import (
 )
 
 func lsCommand() *cli.Command {
+	recursive := &cli.BoolFlag{Name: "recursive", Aliases: []string{"R"}, Usage: "also list everything below the directory"}
 	return &cli.Command{
 		Name:        "ls",
 		Usage:       "list a directory of a layer, an image or a cache",
 		ArgsUsage:   "SOURCE [PATH]",
 		Description: treeHelp + "  lazylayerd ls localhost:5000/app:cache /etc",
-		Flags:       append(treeFlags(), &cli.BoolFlag{Name: "recursive", Aliases: []string{"R"}, Usage: "also list everything below the directory"}, jsonFlag()),
+		Flags:       append(treeFlags(), recursive, jsonFlag()),
 		Action:      withArguments(1, 2, ls),
 	}
 }
@@ -42,21 +43,15 @@ type listedFile struct {
 }
 
 var fileTypes = map[uint32]string{
-	unix.S_IFREG: "file", unix.S_IFDIR: "dir", unix.S_IFLNK: "symlink", unix.S_IFCHR: "char", unix.S_IFBLK: "block", unix.S_IFIFO: "fifo",
+	unix.S_IFREG: "file", unix.S_IFDIR: "dir", unix.S_IFLNK: "symlink",
+	unix.S_IFCHR: "char", unix.S_IFBLK: "block", unix.S_IFIFO: "fifo",
 }
 
 func ls(ctx context.Context, command *cli.Command) error {
 	return withRoot(ctx, command, func(root *images.Root) error {
-		files, err := root.Tree.List(command.Args().Get(1))
-		if err == nil && command.Bool("recursive") {
-			files, err = withAllBelow(root.Tree, command.Args().Get(1), "", files, nil)
-		}
+		listed, err := list(root.Tree, command.Args().Get(1), "", command.Bool("recursive"))
 		if err != nil {
 			return err
-		}
-		listed := make([]listedFile, len(files))
-		for i, f := range files {
-			listed[i] = listedFile{f.Name, fileTypes[f.Mode&unix.S_IFMT], fmt.Sprintf("%04o", f.Mode&^unix.S_IFMT), f.UID, f.GID, f.Size, f.ModTime.UTC(), f.Target}
 		}
 		if command.Bool("json") {
 			return printJSON(struct {
@@ -70,28 +65,29 @@ func ls(ctx context.Context, command *cli.Command) error {
 			if f.Target != "" {
 				f.Name += " -> " + f.Target
 			}
-			rows[i] = []string{f.Type, f.Mode, fmt.Sprintf("%d:%d", f.UID, f.GID), strconv.FormatInt(f.Size, 10), f.ModTime.Format(time.DateTime), f.Name}
+			owner := fmt.Sprintf("%d:%d", f.UID, f.GID)
+			rows[i] = []string{f.Type, f.Mode, owner, strconv.FormatInt(f.Size, 10), f.ModTime.Format(time.DateTime), f.Name}
 		}
 		return printTable(rows)
 	})
 }
 
-// withAllBelow appends files, the contents of dir below top, each followed by what it contains. Names are relative to top.
-func withAllBelow(tree *fs.Tree, top, dir string, files, all []fs.File) ([]fs.File, error) {
-	for _, file := range files {
-		file.Name = path.Join(dir, file.Name)
-		if all = append(all, file); file.Mode&unix.S_IFMT != unix.S_IFDIR {
-			continue
-		}
-		below, err := tree.List(top + "/" + file.Name)
-		if err == nil {
-			all, err = withAllBelow(tree, top, file.Name, below, all)
-		}
-		if err != nil {
-			return nil, err
+// list returns the contents of dir, with prefix before each name. With isRecursive, each directory is followed by its contents.
+func list(tree *fs.Tree, dir, prefix string, isRecursive bool) ([]listedFile, error) {
+	files, err := tree.List(dir)
+	listed := []listedFile{}
+	for _, f := range files {
+		name, kind, mode := path.Join(prefix, f.Name), f.Mode&unix.S_IFMT, fmt.Sprintf("%04o", f.Mode&^unix.S_IFMT)
+		listed = append(listed, listedFile{name, fileTypes[kind], mode, f.UID, f.GID, f.Size, f.ModTime.UTC(), f.Target})
+		if isRecursive && kind == unix.S_IFDIR {
+			below, err := list(tree, dir+"/"+f.Name, name, true)
+			if err != nil {
+				return nil, err
+			}
+			listed = append(listed, below...)
 		}
 	}
-	return all, nil
+	return listed, err
 }
 
 func catCommand() *cli.Command {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/opencontainers/go-digest"
 	"github.com/urfave/cli/v3"
 
 	"github.com/lazylayer/lazylayer/index"
@@ -22,22 +21,22 @@ func convertCommand() *cli.Command {
 			"  lazylayerd convert layer.tar.gz layer.tar.zst\n" +
 			"  lazylayerd convert oci:./cache localhost:5000/app:cache",
 		Flags: []cli.Flag{
-			&cli.IntFlag{Name: "compression-level", Usage: "zstd `LEVEL`, from 1 to 22", Value: index.DefaultLevel, Validator: func(level int) error {
-				if level < 1 || level > 22 {
-					return errors.New("it must be from 1 to 22")
-				}
-				return nil
-			}},
-			&cli.StringFlag{Name: "annotations", Usage: "announce an image's indexes to `READER`: podman or stargz", Value: "podman", Validator: func(reader string) error {
-				if reader != "podman" && reader != "stargz" {
-					return errors.New("it must be podman or stargz")
-				}
-				return nil
-			}},
+			numberFlag("compression-level", "zstd `LEVEL`, from 1 to 22", index.DefaultLevel, 1, 22),
+			&cli.StringFlag{
+				Name: "annotations", Usage: "announce an image's indexes to `READER`: podman or stargz",
+				Value: "podman", Validator: checkAnnotations,
+			},
 			jsonFlag(),
 		},
 		Action: withArguments(2, 2, convert),
 	}
+}
+
+func checkAnnotations(reader string) error {
+	if reader != "podman" && reader != "stargz" {
+		return errors.New("it must be podman or stargz")
+	}
+	return nil
 }
 
 func convert(ctx context.Context, command *cli.Command) error {
@@ -50,9 +49,7 @@ func convert(ctx context.Context, command *cli.Command) error {
 		return err
 	}
 	if command.Bool("json") {
-		return printJSON(struct {
-			Digest digest.Digest `json:"digest"`
-		}{result})
+		return printJSON(map[string]any{"digest": result})
 	}
 	_, err = fmt.Println(result)
 	return err

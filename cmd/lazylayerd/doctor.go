@@ -18,7 +18,7 @@ func doctorCommand() *cli.Command {
 		ArgsUsage: "[REFERENCE]",
 		Description: "Run it as the user who runs the daemon. Given an image or a cache, it checks its registry too.\n\n" +
 			"  lazylayerd doctor localhost:5000/app:cache",
-		Flags:  []cli.Flag{&cli.StringFlag{Name: "root", Usage: "check for a daemon that keeps its state in `DIR`"}, jsonFlag()},
+		Flags:  []cli.Flag{textFlag("root", "check for a daemon that keeps its state in `DIR`"), jsonFlag()},
 		Action: withArguments(0, 1, examine),
 	}
 }
@@ -41,13 +41,12 @@ func examine(ctx context.Context, command *cli.Command) (err error) {
 		if check.OK {
 			rows = append(rows, []string{"ok", check.Name, check.Detail})
 		} else {
-			rows, failed = append(rows, []string{"FAILED", check.Name, check.Detail}, []string{"", "", "remedy: " + check.Remedy}), append(failed, check.Name)
+			rows = append(rows, []string{"FAILED", check.Name, check.Detail}, []string{"", "", "remedy: " + check.Remedy})
+			failed = append(failed, check.Name)
 		}
 	}
 	if command.Bool("json") {
-		err = printJSON(struct {
-			Checks []doctor.Check `json:"checks"`
-		}{checks})
+		err = printJSON(map[string]any{"checks": checks})
 	} else {
 		err = printTable(rows)
 	}

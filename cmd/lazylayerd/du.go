@@ -3,8 +3,8 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
+	"math"
 	"strconv"
 
 	"github.com/urfave/cli/v3"
@@ -19,19 +19,15 @@ func duCommand() *cli.Command {
 		Name:      "du",
 		Usage:     "show which directories and files take the room in a cache or an image",
 		ArgsUsage: "SOURCE [PATH]",
-		Description: sourceHelp + "\nEvery layer counts, so files that a later step deletes are included. UNREAD is the share that\n" +
+		Description: sourceHelp + "\n" +
+			"Every layer counts, so files that a later step deletes are included. UNREAD is the share that\n" +
 			"no RUN step has read after a hit, according to the cache's access profiles.\n\n" +
 			"  lazylayerd du type=registry,ref=localhost:5000/app:cache /usr",
 		Flags: []cli.Flag{
-			&cli.IntFlag{Name: "top", Usage: "show the `N` largest directories, and as many files", Value: 10, Validator: func(count int) error {
-				if count < 1 {
-					return errors.New("it must be at least 1")
-				}
-				return nil
-			}},
-			&cli.StringFlag{Name: "chain", Usage: "count only the chain that ends in `LAYER`, or that of a stage"},
-			&cli.StringFlag{Name: "layer", Usage: "count only `LAYER`"},
-			&cli.StringFlag{Name: "platform", Usage: "count only an index's image for `PLATFORM`"},
+			numberFlag("top", "show the `N` largest directories, and as many files", 10, 1, math.MaxInt),
+			textFlag("chain", "count only the chain that ends in `LAYER`, or that of a stage"),
+			textFlag("layer", "count only `LAYER`"),
+			textFlag("platform", "count only an index's image for `PLATFORM`"),
 			jsonFlag(),
 		},
 		Action: withArguments(1, 2, du),
@@ -57,8 +53,8 @@ func du(ctx context.Context, command *cli.Command) error {
 		}
 		return append([]string{size(room.StoredSize), size(room.Size), unread}, rest...)
 	}
-	dirs := [][]string{{"STORED", "SIZE", "UNREAD", "FILES", "DIRECTORY"}, row(usage.Total, strconv.Itoa(usage.Total.Files), usage.Total.Path)}
-	for _, dir := range usage.Directories {
+	dirs := [][]string{{"STORED", "SIZE", "UNREAD", "FILES", "DIRECTORY"}}
+	for _, dir := range append([]images.Room{usage.Total}, usage.Directories...) {
 		dirs = append(dirs, row(dir, strconv.Itoa(dir.Files), dir.Path))
 	}
 	files := [][]string{{"STORED", "SIZE", "UNREAD", "LAYER", "FILE", "STEP"}}

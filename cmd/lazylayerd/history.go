@@ -30,7 +30,7 @@ func historyCommand() *cli.Command {
 				"  lazylayerd history export --addr tcp://builder:1234 --tlsdir ./certs -o build.dockerbuild",
 			Flags: append([]cli.Flag{
 				&cli.StringFlag{Name: "output", Aliases: []string{"o"}, Usage: "write to `FILE` (default: standard output)"},
-				&cli.BoolFlag{Name: "all", Usage: "export every finished build"},
+				switchFlag("all", "export every finished build"),
 				&cli.BoolFlag{Name: "finalize", Hidden: true}, // buildx's flag for what we always do
 			}, builderFlags()...),
 			Action: withArguments(0, math.MaxInt, exportHistory),

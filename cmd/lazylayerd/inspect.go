@@ -15,7 +15,7 @@ import (
 )
 
 func everyLayerFlags() []cli.Flag {
-	return []cli.Flag{&cli.StringFlag{Name: "platform", Usage: "take only an index's image for `PLATFORM`"}, jsonFlag()}
+	return []cli.Flag{textFlag("platform", "take only an index's image for `PLATFORM`"), jsonFlag()}
 }
 
 func inspectCommand() *cli.Command {
@@ -23,10 +23,11 @@ func inspectCommand() *cli.Command {
 		Name:      "inspect",
 		Usage:     "show a cache's stages and steps with their sizes, and whether each layer can be lazy",
 		ArgsUsage: "SOURCE",
-		Description: sourceHelp + "\nAn image, or a cache that names no steps, is shown by its layers. Only indexes are fetched.\n" +
+		Description: sourceHelp + "\n" +
+			"An image, or a cache that names no steps, is shown by its layers. Only indexes are fetched.\n" +
 			"A layer without an index is downloaded only if the answer for another layer depends on it.\n\n" +
 			"  lazylayerd inspect type=registry,ref=localhost:5000/app:cache",
-		Flags:  append(everyLayerFlags(), &cli.BoolFlag{Name: "layers", Usage: "show a row for each layer, and not for each step"}),
+		Flags:  append(everyLayerFlags(), switchFlag("layers", "show a row for each layer, and not for each step")),
 		Action: withArguments(1, 1, inspect),
 	}
 }
@@ -63,35 +64,38 @@ func laziness(l images.Inspected) string {
 func layerRows(layers []images.Inspected) [][]string {
 	rows := [][]string{{"LAYER", "ON", "DIGEST", "PLATFORM", "SIZE", "FORMAT", "LAZY"}}
 	for _, l := range layers {
-		parent := "-"
+		if l.OfCacheMount {
+			continue
+		}
+		number, parent, platform := strconv.Itoa(l.Number), "-", cmp.Or(l.Platform, "-")
 		if l.Parent != 0 {
 			parent = strconv.Itoa(l.Parent)
 		}
-		if !l.OfCacheMount {
-			rows = append(rows, []string{strconv.Itoa(l.Number), parent, shortDigest(l.Digest), cmp.Or(l.Platform, "-"), size(l.Size), l.Format, laziness(l)})
-		}
+		rows = append(rows, []string{number, parent, shortDigest(l.Digest), platform, size(l.Size), l.Format, laziness(l)})
 	}
 	return rows
 }
 
 func stepRows(found images.Inspection) [][]string {
-	rows, stageSizes, unnamed := [][]string{{"SIZE", "LAYER", "STEP", "LAZY"}}, map[string]int64{}, found.Sizes.Layers
+	stageSizes, unnamed := map[string]int64{}, found.Sizes.Layers
 	for _, step := range found.Steps {
-		stageSizes[step.StageName()], unnamed = stageSizes[step.StageName()]+step.Size, unnamed-step.Size
+		stageSizes[step.StageName()] += step.Size
+		unnamed -= step.Size
 	}
-	var indent string
-	if len(stageSizes) > 1 {
-		indent = "  "
-	}
+	rows := [][]string{{"SIZE", "LAYER", "STEP", "LAZY"}}
 	for i, step := range found.Steps {
-		if len(stageSizes) > 1 && (i == 0 || found.Steps[i-1].StageName() != step.StageName()) {
-			rows = append(rows, []string{size(stageSizes[step.StageName()]), "-", "stage " + cmp.Or(step.StageName(), "(none)"), "-"})
+		name, stage := printable.Short(step.Name()), step.StageName()
+		if len(stageSizes) > 1 {
+			name = "  " + name
+			if i == 0 || found.Steps[i-1].StageName() != stage {
+				rows = append(rows, []string{size(stageSizes[stage]), "-", "stage " + cmp.Or(stage, "(none)"), "-"})
+			}
 		}
 		shown := step.Top
 		if at := slices.IndexFunc(step.Layers, func(number int) bool { return !found.Layers[number-1].Lazy }); at >= 0 {
 			shown = step.Layers[at]
 		}
-		rows = append(rows, []string{size(step.Size), strconv.Itoa(step.Top), indent + printable.Short(step.Name()), laziness(found.Layers[shown-1])})
+		rows = append(rows, []string{size(step.Size), strconv.Itoa(step.Top), name, laziness(found.Layers[shown-1])})
 	}
 	if unnamed > 0 {
 		rows = append(rows, []string{size(unnamed), "-", "layers of no listed step; see --layers", "-"})
@@ -109,7 +113,8 @@ func mountRows(mounts []images.InspectedMount) (rows [][]string) {
 		if m.Start.Directory != "" {
 			owner = fmt.Sprintf("%d:%d %04o", m.Start.UID, m.Start.GID, m.Start.Mode)
 		}
-		rows = append(rows, []string{m.ID, owner, strconv.Itoa(m.Files), size(m.Size), size(m.StoredSize), strconv.Itoa(len(m.Blobs)), m.Used.Format(time.RFC3339)})
+		files, blobs := strconv.Itoa(m.Files), strconv.Itoa(len(m.Blobs))
+		rows = append(rows, []string{m.ID, owner, files, size(m.Size), size(m.StoredSize), blobs, m.Used.Format(time.RFC3339)})
 	}
 	return rows
 }
@@ -119,7 +124,8 @@ func sizeRows(sizes images.Sizes) (rows [][]string) {
 		rows = append(rows, []string{size(sizes.Layers), "layers"})
 	}
 	if sizes.Originals > 0 {
-		rows = append(rows, []string{size(sizes.Originals), "originals: the same layers as the image has them, kept so that its digests stay the same"})
+		const what = "originals: the same layers as the image has them, kept so that its digests stay the same"
+		rows = append(rows, []string{size(sizes.Originals), what})
 	}
 	if sizes.CacheMounts > 0 {
 		rows = append(rows, []string{size(sizes.CacheMounts), "cache mounts"})

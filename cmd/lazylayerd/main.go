@@ -21,6 +21,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/lazylayer/lazylayer/buildkitwire"
+	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
 const (
@@ -57,13 +58,14 @@ func rootCommand() *cli.Command {
 		Description: "Run `lazylayerd buildkitd` in place of buildkitd, and export caches with compression=zstd:chunked.\n\n" +
 			"  lazylayerd doctor\n" +
 			"  rootlesskit lazylayerd buildkitd",
-		Version:                         versions(),
+		Version:                         fmt.Sprintf("%s (BuildKit %s)", ownVersion(), compat.BuildKitVersion()),
 		DisableSliceFlagSeparator:       true,
 		EnableShellCompletion:           true,
 		ConfigureShellCompletionCommand: describeCompletion,
 		Commands: []*cli.Command{
-			buildkitwire.DaemonCommand(ownVersion()), buildkitwire.SnapshotterCommand(), convertCommand(), mountCommand(), lsCommand(), catCommand(),
-			inspectCommand(), duCommand(), verifyCommand(), statusCommand(), doctorCommand(), historyCommand(), relayCommand(),
+			buildkitwire.DaemonCommand(ownVersion()), buildkitwire.SnapshotterCommand(),
+			convertCommand(), mountCommand(), lsCommand(), catCommand(), inspectCommand(), duCommand(), verifyCommand(),
+			statusCommand(), doctorCommand(), historyCommand(), relayCommand(),
 			buildkitwire.MountServerCommand(), probeCommand(),
 		},
 		ExitErrHandler: func(context.Context, *cli.Command, error) {}, // main prints and exits

@@ -36,7 +36,8 @@ func mount(ctx context.Context, command *cli.Command) error {
 	// Looking up the chunk cache or the source through our own mount would deadlock.
 	for _, path := range []string{cmp.Or(command.String("root"), os.TempDir()), images.PathOf(command.Args().First())} {
 		if inside, err := isInside(path, dir); path != "" && (err != nil || inside) {
-			return cmp.Or(err, fmt.Errorf("%s, which holds the source or its chunks (see --root), lies under the mount point", path))
+			const problem = "which holds the source or its chunks (see --root), lies under the mount point"
+			return cmp.Or(err, fmt.Errorf("%s, %s", path, problem))
 		}
 	}
 	return withRoot(ctx, command, func(root *images.Root) error {

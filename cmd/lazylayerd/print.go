@@ -11,12 +11,9 @@ import (
 
 	"github.com/docker/go-units"
 	"github.com/opencontainers/go-digest"
-	"github.com/urfave/cli/v3"
 
 	"github.com/lazylayer/lazylayer/internal/util/printable"
 )
-
-func jsonFlag() cli.Flag { return &cli.BoolFlag{Name: "json", Usage: "print the result as JSON"} }
 
 // printError writes one line.
 func printError(err error) {
@@ -24,7 +21,7 @@ func printError(err error) {
 }
 
 // printJSON prints result as JSON, and also escapes the control characters that JSON allows unescaped.
-func printJSON[Result any](result Result) error {
+func printJSON(result any) error {
 	text, err := json.Marshal(result)
 	if err != nil {
 		return err

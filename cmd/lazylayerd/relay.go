@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,12 +23,15 @@ func relayCommand() *cli.Command {
 			"  lazylayerd relay --listen unix:///tmp/relay.sock --addr tcp://builder:1234 --tlsdir ./certs &\n" +
 			"  docker buildx create --use --driver remote unix:///tmp/relay.sock",
 		Flags: append([]cli.Flag{
-			&cli.StringFlag{Name: "listen", Usage: "listen on `ADDRESS` (default: lazylayer/relay.sock in $XDG_RUNTIME_DIR, or else in ~/.cache)"},
-			&cli.BoolFlag{Name: "allow-open-port", Usage: "listen on TCP, with no authentication, although the builder has some"},
+			textFlag("listen", "listen on `ADDRESS` (default: lazylayer/relay.sock in $XDG_RUNTIME_DIR, or else in ~/.cache)"),
+			switchFlag("allow-open-port", "listen on TCP, with no authentication, although the builder has some"),
 		}, builderFlags()...),
 		Action: withArguments(0, 0, runRelay),
 	}
 }
+
+var errOpenPort = errors.New(
+	"a TCP port would let anyone use the builder with your rights: listen on unix://PATH, or give --allow-open-port")
 
 func runRelay(ctx context.Context, command *cli.Command) error {
 	endpoint := endpointOf(command)
@@ -37,7 +41,7 @@ func runRelay(ctx context.Context, command *cli.Command) error {
 	}
 	isTCP := strings.HasPrefix(address, "tcp://")
 	if isTCP && !endpoint.IsOpen() && !command.Bool("allow-open-port") {
-		return usageError(command, errors.New("a TCP port would let anyone use the builder with your rights: listen on unix://PATH, or give --allow-open-port"))
+		return usageError(command, errOpenPort)
 	}
 	// Connect before listening, so that a relay can never connect to itself.
 	connection, err := endpoint.Connect(ctx)
@@ -56,15 +60,14 @@ func runRelay(ctx context.Context, command *cli.Command) error {
 	return relay.Serve(ctx, listener, connection)
 }
 
-func relayAddress(command *cli.Command) (address string, err error) {
-	if address = command.String("listen"); address != "" {
+func relayAddress(command *cli.Command) (string, error) {
+	if address := command.String("listen"); address != "" {
 		return address, nil
 	}
-	dir := os.Getenv("XDG_RUNTIME_DIR")
+	cacheDir, err := os.UserCacheDir()
+	dir := cmp.Or(os.Getenv("XDG_RUNTIME_DIR"), cacheDir)
 	if dir == "" {
-		if dir, err = os.UserCacheDir(); err != nil {
-			return "", usageError(command, fmt.Errorf("--listen is needed: %w", err))
-		}
+		return "", usageError(command, fmt.Errorf("--listen is needed: %w", err))
 	}
 	return "unix://" + filepath.Join(dir, "lazylayer", "relay.sock"), nil
 }

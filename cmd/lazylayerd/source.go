@@ -24,24 +24,27 @@ const (
 // treeFlags returns the flags that withRoot reads.
 func treeFlags() []cli.Flag {
 	return []cli.Flag{
-		&cli.StringFlag{Name: "chain", Usage: "show the chain that ends in `LAYER`"},
-		&cli.StringFlag{Name: "layer", Usage: "show `LAYER` alone"},
-		&cli.StringFlag{Name: "platform", Usage: "show an index's image for `PLATFORM` (default: this machine's)"},
-		&cli.StringFlag{Name: "root", Usage: "keep fetched chunks in `DIR` (default: a temporary directory)"},
+		textFlag("chain", "show the chain that ends in `LAYER`"),
+		textFlag("layer", "show `LAYER` alone"),
+		textFlag("platform", "show an index's image for `PLATFORM` (default: this machine's)"),
+		textFlag("root", "keep fetched chunks in `DIR` (default: a temporary directory)"),
 	}
 }
 
 // withChunkCache reads the flags that choose layers, and opens a chunk cache for as long as use runs.
-func withChunkCache(command *cli.Command, use func(_ *fetch.Cache, _ images.OpenOptions, stopProgress func()) error) (err error) {
-	if command.String("chain") != "" && command.String("layer") != "" {
+func withChunkCache(command *cli.Command, use func(_ *fetch.Cache, _ images.OpenOptions, stopProgress func()) error) error {
+	chain, layer := command.String("chain"), command.String("layer")
+	if chain != "" && layer != "" {
 		return usageError(command, errors.New("--chain and --layer exclude each other"))
 	}
 	stateDir := command.String("root")
 	if stateDir == "" {
-		if stateDir, err = os.MkdirTemp("", "lazylayer-chunks-"); err != nil {
+		temporary, err := os.MkdirTemp("", "lazylayer-chunks-")
+		if err != nil {
 			return err
 		}
-		defer os.RemoveAll(stateDir)
+		defer os.RemoveAll(temporary)
+		stateDir = temporary
 	}
 	cache, err := fetch.OpenCache(stateDir, 0)
 	if err != nil {
@@ -49,16 +52,16 @@ func withChunkCache(command *cli.Command, use func(_ *fetch.Cache, _ images.Open
 	}
 	defer cache.Close()
 	progress, stop := showProgress("downloading layers without an index")
-	return use(cache, images.OpenOptions{
-		Platform: command.String("platform"), Top: cmp.Or(command.String("chain"), command.String("layer")), Alone: command.String("layer") != "", Progress: progress,
-	}, stop)
+	platform, top := command.String("platform"), cmp.Or(chain, layer)
+	return use(cache, images.OpenOptions{Platform: platform, Top: top, Alone: layer != "", Progress: progress}, stop)
 }
 
 // withRoot opens the command's first argument for as long as use runs.
 func withRoot(ctx context.Context, command *cli.Command, use func(*images.Root) error) error {
 	return withChunkCache(command, func(cache *fetch.Cache, options images.OpenOptions, stopProgress func()) error {
 		root, err := images.Open(ctx, command.Args().First(), cache, options)
-		if stopProgress(); err != nil {
+		stopProgress()
+		if err != nil {
 			return err
 		}
 		defer root.Close()
@@ -72,9 +75,10 @@ func printChain(chain images.Chain) {
 	if len(chain.Layers) == 0 || chain.Step == "" && chain.OtherChains == 0 {
 		return
 	}
-	line := fmt.Sprintf("showing layer %d", chain.Layers[len(chain.Layers)-1])
+	top := chain.Layers[len(chain.Layers)-1]
+	line := fmt.Sprintf("showing layer %d", top)
 	if len(chain.Layers) > 1 {
-		line = fmt.Sprintf("showing the chain of %d layers that ends in layer %d", len(chain.Layers), chain.Layers[len(chain.Layers)-1])
+		line = fmt.Sprintf("showing the chain of %d layers that ends in layer %d", len(chain.Layers), top)
 	}
 	if chain.Step != "" {
 		line += ", from " + printable.Text(chain.Step)

@@ -27,9 +27,7 @@ func verify(ctx context.Context, command *cli.Command) error {
 		return err
 	}
 	if command.Bool("json") {
-		return printJSON(struct {
-			Layers []images.Verified `json:"layers"`
-		}{layers})
+		return printJSON(map[string]any{"layers": layers})
 	}
 	rows := [][]string{{"DIGEST", "DIFF ID", "SIZE", "RESULT"}}
 	for _, l := range layers {

@@ -2,10 +2,7 @@ package main
 
 import (
 	"cmp"
-	"fmt"
 	"runtime/debug"
-
-	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
 // release is set by hack/release. `go install` records a version by itself.
@@ -16,8 +13,4 @@ func ownVersion() string {
 		return cmp.Or(release, build.Main.Version)
 	}
 	return cmp.Or(release, "devel")
-}
-
-func versions() string {
-	return fmt.Sprintf("%s (BuildKit %s)", ownVersion(), compat.BuildKitVersion())
 }

@@ -11,23 +11,23 @@ import (
 
 // No metric has a per-layer label, because the number of layers is unbounded.
 var (
-	enabledMetric  = prometheus.NewDesc("lazylayer_enabled", "1 if layers can be lazy.", nil, nil)
-	layersMetric   = prometheus.NewDesc("lazylayer_layers_total", "Layers that came to be served in each way.", []string{"way"}, nil)
-	bytesMetric    = prometheus.NewDesc("lazylayer_fetched_bytes_total", "Bytes of layers fetched.", nil, nil)
-	requestsMetric = prometheus.NewDesc("lazylayer_requests_total", "Ranges of layers asked for.", nil, nil)
-	waitMetric     = prometheus.NewDesc("lazylayer_wait_seconds_total", "Time that builds and their reads waited for layers.", nil, nil)
-	failuresMetric = prometheus.NewDesc("lazylayer_read_failures_total", "Reads from lazy layers that failed.", nil, nil)
+	enabledMetric  = metric("lazylayer_enabled", "1 if layers can be lazy.")
+	layersMetric   = metric("lazylayer_layers_total", "Layers that came to be served in each way.", "way")
+	bytesMetric    = metric("lazylayer_fetched_bytes_total", "Bytes of layers fetched.")
+	requestsMetric = metric("lazylayer_requests_total", "Ranges of layers asked for.")
+	waitMetric     = metric("lazylayer_wait_seconds_total", "Time that builds and their reads waited for layers.")
+	failuresMetric = metric("lazylayer_read_failures_total", "Reads from lazy layers that failed.")
 )
+
+func metric(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc(name, help, labels, nil)
+}
 
 // Metrics is a prometheus.Collector.
 type Metrics struct{ Table *layer.Table }
 
 // Describe implements prometheus.Collector.
-func (Metrics) Describe(descs chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{enabledMetric, layersMetric, bytesMetric, requestsMetric, waitMetric, failuresMetric} {
-		descs <- desc
-	}
-}
+func (m Metrics) Describe(descs chan<- *prometheus.Desc) { prometheus.DescribeByCollect(m, descs) }
 
 // Collect implements prometheus.Collector.
 func (m Metrics) Collect(metrics chan<- prometheus.Metric) {
@@ -38,13 +38,14 @@ func (m Metrics) Collect(metrics chan<- prometheus.Metric) {
 		enabled = 1
 	}
 	metrics <- prometheus.MustNewConstMetric(enabledMetric, prometheus.GaugeValue, enabled)
-	for desc, value := range map[*prometheus.Desc]float64{
-		bytesMetric: float64(report.Total.Bytes), requestsMetric: float64(report.Total.Requests),
-		waitMetric: report.Total.WaitedSeconds, failuresMetric: float64(report.ReadFailures),
-	} {
-		metrics <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, value)
+	count := func(desc *prometheus.Desc, value float64, labels ...string) {
+		metrics <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, value, labels...)
 	}
+	count(bytesMetric, float64(report.Total.Bytes))
+	count(requestsMetric, float64(report.Total.Requests))
+	count(waitMetric, report.Total.WaitedSeconds)
+	count(failuresMetric, float64(report.ReadFailures))
 	for _, state := range []layer.State{layer.Lazy, layer.Streamed, layer.Downloaded, layer.Native, layer.Extracted} {
-		metrics <- prometheus.MustNewConstMetric(layersMetric, prometheus.CounterValue, float64(report.Entered[state]), string(state))
+		count(layersMetric, float64(report.Entered[state]), string(state))
 	}
 }

@@ -34,13 +34,15 @@ func RegisterStatus(server *grpc.Server, table *layer.Table) {
 		text, err := json.Marshal(table.Report(ctx))
 		return wrapperspb.Bytes(text), err
 	}
-	server.RegisterService(&grpc.ServiceDesc{ServiceName: serviceName, Methods: []grpc.MethodDesc{{MethodName: methodName, Handler: get}}}, nil)
+	methods := []grpc.MethodDesc{{MethodName: methodName, Handler: get}}
+	server.RegisterService(&grpc.ServiceDesc{ServiceName: serviceName, Methods: methods}, nil)
 }
 
 // AskStatus is the client of RegisterStatus.
 func AskStatus(ctx context.Context, connection *grpc.ClientConn) (report layer.Report, err error) {
 	var text wrapperspb.BytesValue
-	if err = connection.Invoke(ctx, "/"+serviceName+"/"+methodName, &emptypb.Empty{}, &text, grpc.MaxCallRecvMsgSize(64<<20)); err == nil {
+	err = connection.Invoke(ctx, "/"+serviceName+"/"+methodName, &emptypb.Empty{}, &text, grpc.MaxCallRecvMsgSize(64<<20))
+	if err == nil {
 		err = json.Unmarshal(text.GetValue(), &report)
 	}
 	return report, err

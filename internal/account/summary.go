@@ -96,7 +96,8 @@ func BeginSummary(table *layer.Table) (end func(context.Context, Build) Summary)
 	return func(ctx context.Context, build Build) Summary {
 		report := table.Report(ctx)
 		s := Summary{
-			Ref: build.Ref, Started: build.Started.UTC(), Seconds: time.Since(build.Started).Seconds(), Succeeded: build.Succeeded, Lazy: report.Lazy,
+			Ref: build.Ref, Started: build.Started.UTC(), Seconds: time.Since(build.Started).Seconds(),
+			Succeeded: build.Succeeded, Lazy: report.Lazy,
 			Ways: map[layer.State]int{}, Fallbacks: []string{}, Layers: []layer.Status{}, Steps: []Step{},
 		}
 		if !report.Lazy {
@@ -152,13 +153,15 @@ func (s Summary) String() string {
 		ways = []string{"none"}
 	}
 	line := fmt.Sprintf("build summary: layers: %s; fetched %s in %d requests; waited %.2f s",
-		strings.Join(ways, ", "), units.HumanSize(float64(s.Total.Bytes)), s.Total.Requests, s.Total.WaitedSeconds)
+		strings.Join(ways, ", "), size(s.Total.Bytes), s.Total.Requests, s.Total.WaitedSeconds)
 	for _, m := range s.CacheMounts {
 		line += fmt.Sprintf("; cache mount %.200q: %s, %s, fetched %s, sent %s",
-			m.ID, m.Way, units.HumanSize(float64(m.Size)), units.HumanSize(float64(m.Bytes)), units.HumanSize(float64(m.SentBytes)))
+			m.ID, m.Way, size(m.Size), size(m.Bytes), size(m.SentBytes))
 	}
 	return strings.Join(append([]string{line}, s.Fallbacks...), "; ")
 }
+
+func size(bytes int64) string { return units.HumanSize(float64(bytes)) }
 
 // JSON returns the summary as one line, without a trailing newline.
 func (s Summary) JSON() []byte {

@@ -94,7 +94,8 @@ func (e Endpoint) Connect(ctx context.Context) (*grpc.ClientConn, error) {
 	return connection, nil
 }
 
-var errAddressForm = errors.New("it must be unix://PATH, tcp://HOST:PORT, or begin with ssh://, docker-container://, podman-container://, nerdctl-container:// or kube-pod://")
+var errAddressForm = errors.New("it must be unix://PATH, tcp://HOST:PORT, " +
+	"or begin with ssh://, docker-container://, podman-container://, nerdctl-container:// or kube-pod://")
 
 func parseAddress(text string) (*url.URL, error) {
 	if strings.HasPrefix(text, "/") {

@@ -28,22 +28,16 @@ func (t TLS) credentials() (_ credentials.TransportCredentials, err error) {
 		return insecure.NewCredentials(), nil
 	}
 	if t.Dir != "" {
-		if t, err = t.findInDir(); err != nil {
-			return nil, err
-		}
+		t, err = t.findInDir()
 	}
 	config := &tls.Config{}
-	if t.CACert != "" {
-		if config.RootCAs, err = pemfiles.Authorities(t.CACert); err != nil {
-			return nil, err
-		}
+	if err == nil && t.CACert != "" {
+		config.RootCAs, err = pemfiles.Authorities(t.CACert)
 	}
-	if t.Cert != "" || t.Key != "" {
-		if config.Certificates, err = pemfiles.Identity(t.Cert, t.Key); err != nil {
-			return nil, err
-		}
+	if err == nil && (t.Cert != "" || t.Key != "") {
+		config.Certificates, err = pemfiles.Identity(t.Cert, t.Key)
 	}
-	return credentials.NewTLS(config), nil
+	return credentials.NewTLS(config), err
 }
 
 func (t TLS) findInDir() (TLS, error) {

@@ -27,7 +27,8 @@ type Source struct {
 // ReadRange implements fetch.Source.
 func (s Source) ReadRange(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 	ctx, cancel := context.WithCancel(metadata.NewOutgoingContext(ctx, s.Header))
-	stream, err := contentapi.NewContentClient(s.Connection).Read(ctx, &contentapi.ReadContentRequest{Digest: s.Blob.String(), Offset: offset, Size: length})
+	request := &contentapi.ReadContentRequest{Digest: s.Blob.String(), Offset: offset, Size: length}
+	stream, err := contentapi.NewContentClient(s.Connection).Read(ctx, request)
 	if err != nil {
 		cancel()
 		return nil, s.explain(err)

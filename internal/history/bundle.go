@@ -1,7 +1,6 @@
 package history
 
 import (
-	"encoding/json"
 	"maps"
 	"slices"
 
@@ -38,7 +37,10 @@ type part struct {
 // partsOf returns a record's blobs without duplicates, in the order of the layers in the record's manifest.
 func partsOf(record *record) (parts []part) {
 	add := func(role role, stored *controlapi.Descriptor) {
-		blob := ocispec.Descriptor{MediaType: stored.GetMediaType(), Digest: digest.Digest(stored.GetDigest()), Size: stored.GetSize(), Annotations: stored.GetAnnotations()}
+		blob := ocispec.Descriptor{
+			MediaType: stored.GetMediaType(), Digest: digest.Digest(stored.GetDigest()),
+			Size: stored.GetSize(), Annotations: stored.GetAnnotations(),
+		}
 		if stored == nil || slices.ContainsFunc(parts, func(p part) bool { return p.blob.Digest == blob.Digest }) {
 			return
 		}
@@ -80,7 +82,7 @@ func describe(blobs *spool, records []*record, platform string) (ocispec.Descrip
 	index := ocispec.Index{Versioned: version, MediaType: ocispec.MediaTypeImageIndex}
 	for _, record := range records {
 		scrubRecord(record)
-		stored, err := addDocument(blobs, recordMediaType, config{record, platform, readBuildxState(record.GetRef())})
+		stored, err := blobs.addDocument(recordMediaType, config{record, platform, readBuildxState(record.GetRef())})
 		if err != nil {
 			return stored, err
 		}
@@ -88,17 +90,12 @@ func describe(blobs *spool, records []*record, platform string) (ocispec.Descrip
 		for _, p := range partsOf(record) {
 			manifest.Layers = append(manifest.Layers, p.blob)
 		}
-		entry, err := addDocument(blobs, manifest.MediaType, manifest)
+		entry, err := blobs.addDocument(manifest.MediaType, manifest)
 		if err != nil || len(records) == 1 {
 			return entry, err
 		}
 		entry.Annotations = map[string]string{refAnnotation: record.GetRef()}
 		index.Manifests = append(index.Manifests, entry)
 	}
-	return addDocument(blobs, index.MediaType, index)
-}
-
-func addDocument[Document config | ocispec.Manifest | ocispec.Index](blobs *spool, mediaType string, document Document) (ocispec.Descriptor, error) {
-	text, err := json.MarshalIndent(document, "", "  ")
-	return ocispec.Descriptor{MediaType: mediaType, Digest: blobs.addBytes(text), Size: int64(len(text))}, err
+	return blobs.addDocument(index.MediaType, index)
 }

@@ -25,11 +25,10 @@ type selection struct {
 
 // choose returns the records that options selects, without duplicates and with their traces.
 func (r remote) choose(ctx context.Context, options Options) (chosen selection, err error) {
-	switch {
-	case options.All || len(options.Refs) == 0:
+	if options.All || len(options.Refs) == 0 {
 		chosen, err = r.newest(ctx, options.All)
-	default:
-		chosen.records, err = eachAtOnce(ctx, options.Refs, r.named)
+	} else {
+		chosen.records, err = lookUpAll(ctx, options.Refs, r.named)
 	}
 	if err != nil {
 		return chosen, err
@@ -39,11 +38,11 @@ func (r remote) choose(ctx context.Context, options Options) (chosen selection, 
 		repeated, seen[found.GetRef()] = seen[found.GetRef()], true
 		return repeated
 	})
-	chosen.records, err = eachAtOnce(ctx, chosen.records, r.finalized)
+	chosen.records, err = lookUpAll(ctx, chosen.records, r.finalized)
 	return chosen, err
 }
 
-func eachAtOnce[Key any](ctx context.Context, keys []Key, lookUp func(context.Context, Key) (*record, error)) ([]*record, error) {
+func lookUpAll[Key any](ctx context.Context, keys []Key, lookUp func(context.Context, Key) (*record, error)) ([]*record, error) {
 	records := make([]*record, len(keys))
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(maxLookups)

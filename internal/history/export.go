@@ -58,7 +58,8 @@ func ExportFile(ctx context.Context, builder grpc.ClientConnInterface, path stri
 		path = target
 	}
 	dir := filepath.Dir(path)
-	out, err := renameio.NewPendingFile(path, renameio.WithTempDir(dir), renameio.WithPermissions(0o666), renameio.WithExistingPermissions())
+	out, err := renameio.NewPendingFile(path,
+		renameio.WithTempDir(dir), renameio.WithPermissions(0o666), renameio.WithExistingPermissions())
 	if err != nil {
 		return Result{}, fmt.Errorf("cannot write %s: %w", path, errors.Unwrap(err))
 	}
@@ -70,8 +71,8 @@ func ExportFile(ctx context.Context, builder grpc.ClientConnInterface, path stri
 	return result, out.CloseAtomicallyReplace()
 }
 
-func export(ctx context.Context, builder grpc.ClientConnInterface, out io.Writer, tempDir string, options Options) (Result, error) {
-	blobs := newSpool(tempDir)
+func export(ctx context.Context, builder grpc.ClientConnInterface, out io.Writer, dir string, options Options) (Result, error) {
+	blobs := newSpool(dir)
 	defer blobs.close()
 	found, err := receive(ctx, builder, blobs, options)
 	if err != nil {
@@ -82,7 +83,8 @@ func export(ctx context.Context, builder grpc.ClientConnInterface, out io.Writer
 		return Result{}, err
 	}
 	compressed := gzip.NewWriter(out)
-	if err = archive.Export(ctx, blobs, compressed, archive.WithManifest(root), archive.WithSkipDockerManifest()); err == nil {
+	err = archive.Export(ctx, blobs, compressed, archive.WithManifest(root), archive.WithSkipDockerManifest())
+	if err == nil {
 		err = compressed.Close()
 	}
 	if err != nil {

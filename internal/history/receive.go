@@ -50,7 +50,8 @@ func receive(ctx context.Context, connection grpc.ClientConnInterface, into *spo
 	if patience <= 0 {
 		patience = math.MaxInt64
 	}
-	watchdog := time.AfterFunc(patience, func() { abort(fmt.Errorf("the connection to the builder was lost: it was silent for %s", patience)) })
+	silence := fmt.Errorf("the connection to the builder was lost: it was silent for %s", patience)
+	watchdog := time.AfterFunc(patience, func() { abort(silence) })
 	defer watchdog.Stop()
 	builder := remote{connection, controlapi.NewControlClient(connection), func(expected, arrived int64) {
 		watchdog.Reset(patience)
@@ -65,12 +66,14 @@ func receive(ctx context.Context, connection grpc.ClientConnInterface, into *spo
 		return err
 	})
 	group.Go(func() (err error) {
-		if found.selection, err = builder.choose(groupCtx, options); err != nil {
+		found.selection, err = builder.choose(groupCtx, options)
+		if err != nil {
 			return err
 		}
 		return builder.receiveBlobs(groupCtx, found.records, into)
 	})
-	if err = group.Wait(); err != nil && ctx.Err() != nil {
+	err = group.Wait()
+	if err != nil && ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
 	return found, err
@@ -148,7 +151,8 @@ func distinctParts(records []*record) (distinct []part, err error) {
 	for _, record := range records {
 		for _, p := range partsOf(record) {
 			if p.blob.Digest.Validate() != nil || p.blob.Size < 0 {
-				return nil, fmt.Errorf("record %s is damaged: its %s has the digest %q and %d bytes", p.ref, p.role, p.blob.Digest, p.blob.Size)
+				return nil, fmt.Errorf("record %s is damaged: its %s has the digest %q and %d bytes",
+					p.ref, p.role, p.blob.Digest, p.blob.Size)
 			}
 			if !seen[p.blob.Digest] {
 				seen[p.blob.Digest], distinct = true, append(distinct, p)
@@ -165,10 +169,14 @@ func (r remote) receivePart(ctx context.Context, p part, into *spool) (kept ocis
 	if err != nil {
 		return kept, err
 	}
-	blob := fetch.NewBuffered(ctx, contentsource.Source{Connection: r.connection, Blob: p.blob.Digest, Explain: explain}, p.blob.Size)
+	source := contentsource.Source{Connection: r.connection, Blob: p.blob.Digest, Explain: explain}
+	blob := fetch.NewBuffered(ctx, source, p.blob.Size)
 	defer blob.Close()
-	verified := &verifyingReader{blob: io.NewSectionReader(blob, 0, p.blob.Size), want: p.blob, got: p.blob.Digest.Algorithm().Digester(), heard: r.heard}
-	if kept = p.blob; p.role == roleTrace {
+	verified := &verifyingReader{
+		blob: io.NewSectionReader(blob, 0, p.blob.Size), want: p.blob, got: p.blob.Digest.Algorithm().Digester(), heard: r.heard,
+	}
+	kept = p.blob
+	if p.role == roleTrace {
 		kept, err = writeScrubbed(file, verified)
 	} else {
 		_, err = io.Copy(file, verified)

@@ -3,6 +3,7 @@ package history
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"fmt"
 	"io"
 	"os"
@@ -39,10 +40,11 @@ func (s *spool) newFile() (*os.File, error) {
 	return file, nil
 }
 
-func (s *spool) addBytes(data []byte) digest.Digest {
-	name := digest.FromBytes(data)
-	s.keep(name, bytes.NewReader(data))
-	return name
+func (s *spool) addDocument(mediaType string, document any) (ocispec.Descriptor, error) {
+	text, err := json.MarshalIndent(document, "", "  ")
+	desc := ocispec.Descriptor{MediaType: mediaType, Digest: digest.FromBytes(text), Size: int64(len(text))}
+	s.keep(desc.Digest, bytes.NewReader(text))
+	return desc, err
 }
 
 func (s *spool) keep(name digest.Digest, blob io.ReaderAt) {

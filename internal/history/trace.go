@@ -70,20 +70,23 @@ func scrubTrace(out io.Writer, trace io.Reader) error {
 }
 
 func (a *attribute) scrub() (err error) {
-	switch value := &a.Value.Value; a.Value.Type {
+	var value any
+	switch a.Value.Type {
 	case "STRING":
-		var text string
-		if err = json.Unmarshal(*value, &text); err == nil {
-			*value, err = json.Marshal(scrub(text))
-		}
+		value = new(scrubbedText)
 	case "STRINGSLICE": // buildx does not scrub these, but buildctl's command line is a string slice
-		var texts []string
-		if err = json.Unmarshal(*value, &texts); err == nil {
-			for i := range texts {
-				texts[i] = scrub(texts[i])
-			}
-			*value, err = json.Marshal(texts)
-		}
+		value = new([]scrubbedText)
+	default:
+		return nil
 	}
+	if err := json.Unmarshal(a.Value.Value, value); err != nil {
+		return err
+	}
+	a.Value.Value, err = json.Marshal(value)
 	return err
 }
+
+// scrubbedText is a string whose secrets are masked when it is encoded.
+type scrubbedText string
+
+func (t scrubbedText) MarshalText() ([]byte, error) { return []byte(scrub(string(t))), nil }

@@ -10,6 +10,7 @@ import (
 	"encoding/binary"
 	"path"
 	"slices"
+	"sort"
 	"strconv"
 	"strings"
 
@@ -56,7 +57,7 @@ func (f *File) finish() {
 }
 
 func (f *File) search(name string) (at int, isThere bool) {
-	return slices.BinarySearchFunc(f.children, name, func(child *File, name string) int { return strings.Compare(child.Name, name) })
+	return sort.Find(len(f.children), func(i int) int { return strings.Compare(name, f.children[i].Name) })
 }
 
 // child returns nil if f is nil or has no such child.

@@ -81,7 +81,8 @@ func (l List) hasTooManyNames() bool {
 
 // isWithinLimits bounds the memory that decoding takes. An array of steps can also hold null in place of an object.
 func isWithinLimits(document []byte) bool {
-	return len(document) <= maxDecodedSize && bytes.Count(document, []byte("{"))+bytes.Count(document, []byte("null")) <= maxObjects
+	objects := bytes.Count(document, []byte("{")) + bytes.Count(document, []byte("null"))
+	return len(document) <= maxDecodedSize && objects <= maxObjects
 }
 
 // SelectorIn returns the place in a cache's config that holds the encoded list, or nil if there is none.
@@ -100,7 +101,8 @@ func Decode(text string) (*List, error) {
 		return nil, fmt.Errorf("the step list has %d bytes, and the limit is %d", len(text), MaxEncodedSize)
 	}
 	var list List
-	document, err := io.ReadAll(io.LimitReader(flate.NewReader(base64.NewDecoder(base64.RawURLEncoding, strings.NewReader(text))), maxDecodedSize+1))
+	inflated := flate.NewReader(base64.NewDecoder(base64.RawURLEncoding, strings.NewReader(text)))
+	document, err := io.ReadAll(io.LimitReader(inflated, maxDecodedSize+1))
 	if err == nil && !isWithinLimits(document) {
 		return nil, fmt.Errorf("the step list is over the limit of %d bytes or %d JSON objects", maxDecodedSize, maxObjects)
 	} else if err == nil {

@@ -28,10 +28,13 @@ const (
 )
 
 func entryOf(file ListedFile) (e entry) {
-	dir, name, checksum := sha256.Sum256([]byte(path.Dir(file.Path))), sha256.Sum256([]byte(file.Path)), sha256.Sum256([]byte(file.Checksum))
-	copy(e[:pathOffset], dir[:])
-	copy(e[pathOffset:checksumOffset], name[:])
-	copy(e[checksumOffset:modeOffset], checksum[:])
+	hashInto := func(field []byte, text string) {
+		sum := sha256.Sum256([]byte(text))
+		copy(field, sum[:])
+	}
+	hashInto(e[:pathOffset], path.Dir(file.Path))
+	hashInto(e[pathOffset:checksumOffset], file.Path)
+	hashInto(e[checksumOffset:modeOffset], file.Checksum)
 	binary.BigEndian.PutUint16(e[modeOffset:], file.Mode)
 	return e
 }
@@ -177,7 +180,8 @@ func (f *Files) subtract(now map[entry]ListedFile) (onlyOld, onlyNow []entry, is
 			}
 		}
 		added, subtracted, isEmptied := t.recoverEntries()
-		if onlyOld, onlyNow = append(onlyOld, added...), append(onlyNow, subtracted...); isEmptied {
+		onlyOld, onlyNow = append(onlyOld, added...), append(onlyNow, subtracted...)
+		if isEmptied {
 			return onlyOld, onlyNow, i == 0
 		}
 	}

@@ -36,7 +36,9 @@ func (t table) recoverEntries() (added, subtracted []entry, isEmptied bool) {
 		e, count := t.findSingleEntry()
 		if count == 0 {
 			break
-		} else if t.add(e, -count); count > 0 {
+		}
+		t.add(e, -count)
+		if count > 0 {
 			added = append(added, e)
 		} else {
 			subtracted = append(subtracted, e)

@@ -2,6 +2,7 @@ package buildkitd
 
 import (
 	"errors"
+	"slices"
 )
 
 // Closers holds the functions that undo the start-up steps. They run in reverse order.
@@ -12,8 +13,8 @@ func (c *Closers) Add(closer func() error) { *c = append(*c, closer) }
 
 // Close runs all the functions, last one first, and joins their errors.
 func (c *Closers) Close() (err error) {
-	for i := len(*c) - 1; i >= 0; i-- {
-		err = errors.Join(err, (*c)[i]())
+	for _, closer := range slices.Backward(*c) {
+		err = errors.Join(err, closer())
 	}
 	return err
 }

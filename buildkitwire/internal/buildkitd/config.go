@@ -49,7 +49,8 @@ func LoadConfig(command *cli.Command) (*config.Config, Warnings, error) {
 		warnings.ignored("--"+ConfigFlag+" "+path, "there is no such file")
 	}
 	for _, argument := range command.Args().Slice() {
-		warnings.ignored(fmt.Sprintf("the argument %q", argument), "buildkitd takes only flags, and a switch is turned off as --name=false")
+		warnings.ignored(fmt.Sprintf("the argument %q", argument),
+			"buildkitd takes only flags, and a switch is turned off as --name=false")
 	}
 	cfg.Workers.OCI.Rootless = cfg.Workers.OCI.Rootless || userns.RunningInUserNS()
 	for _, o := range overrides(cfg, &warnings) {
@@ -84,7 +85,8 @@ func ParseConfig(text []byte) (*config.Config, Warnings, error) {
 	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
 		for _, key := range unknown.Errors {
 			line, _ := key.Position()
-			warnings.ignored(fmt.Sprintf("%q, in line %d of the configuration,", strings.Join(key.Key(), "."), line), "this release of BuildKit has no such key")
+			setting := fmt.Sprintf("%q, in line %d of the configuration,", strings.Join(key.Key(), "."), line)
+			warnings.ignored(setting, "this release of BuildKit has no such key")
 		}
 	}
 	return &cfg, warnings, nil
@@ -111,7 +113,8 @@ func fillDefaults(cfg *config.Config) (err error) {
 	}
 
 	oci := &cfg.Workers.OCI
-	if oci.Mode = cmp.Or(oci.Mode, "auto"); oci.Mode == "auto" && oci.Rootless {
+	oci.Mode = cmp.Or(oci.Mode, "auto")
+	if oci.Mode == "auto" && oci.Rootless {
 		oci.Mode = "host"
 	}
 	oci.CNIConfigPath = cmp.Or(oci.CNIConfigPath, cniConfig)

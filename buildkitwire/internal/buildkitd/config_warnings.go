@@ -38,7 +38,8 @@ func dropIgnored(cfg *config.Config, w *Warnings) {
 		}
 	}
 	if oci.Snapshotter == stargzName && oci.ProxySnapshotterPath == "" {
-		w.ignored("--oci-worker-snapshotter or worker.oci.snapshotter", "lazylayerd mounts layers itself in place of stargz, eStargz layers too")
+		w.ignored("--oci-worker-snapshotter or worker.oci.snapshotter",
+			"lazylayerd mounts layers itself in place of stargz, eStargz layers too")
 		oci.Snapshotter = "auto"
 	}
 	if oci.StargzSnapshotterConfig != nil {

@@ -53,7 +53,8 @@ func (d *Daemon) newController(ctx context.Context, extension Extension, t *tele
 		options.Entitlements = append(options.Entitlements, "device")
 	}
 	d.addCacheBackends(&options, extension)
-	if err := errors.Join(d.addFrontends(&options), d.addProvenanceEnv(&options), d.addDatabases(&options, extension)); err != nil {
+	err := errors.Join(d.addFrontends(&options), d.addProvenanceEnv(&options), d.addDatabases(&options, extension))
+	if err != nil {
 		return nil, err
 	}
 	for name, stock := range options.Frontends {
@@ -133,7 +134,8 @@ func (d *Daemon) addProvenanceEnv(options *control.Opt) error {
 
 func (d *Daemon) addDatabases(options *control.Opt, extension Extension) (err error) {
 	dir := extension.DatabaseDir()
-	if options.CacheStore, err = bboltcachestorage.NewStore(filepath.Join(dir, "cache.db"), d.compaction...); err != nil {
+	options.CacheStore, err = bboltcachestorage.NewStore(filepath.Join(dir, "cache.db"), d.compaction...)
+	if err != nil {
 		return err
 	}
 	results := extension.WrapResults(worker.NewCacheResultStorage(options.WorkerController))

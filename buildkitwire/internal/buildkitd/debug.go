@@ -9,8 +9,6 @@ import (
 	"strings"
 	"time"
 
-	_ "github.com/moby/buildkit/util/tracing/childprocess"
-	_ "github.com/moby/buildkit/util/tracing/detect/jaeger"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
 

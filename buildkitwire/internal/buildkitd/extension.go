@@ -37,7 +37,8 @@ func newDaemon(cfg *config.Config, t *telemetry, started *Closers) (d *Daemon, e
 	// Detecting platforms runs a program for each, which is most of the start-up.
 	d.platforms = sync.OnceValues(func() ([]ocispec.Platform, error) { return workerPlatforms(cfg.Workers.OCI.Platforms) })
 	go d.platforms() //nolint:errcheck // WorkerOptions asks again
-	if d.compaction, err = compactionPolicy(cfg, t); err != nil {
+	d.compaction, err = compactionPolicy(cfg, t)
+	if err != nil {
 		return nil, err
 	}
 	if rules := cfg.Cache.GHA; rules != nil && (rules.Sign != nil || rules.Verify.Required) {

@@ -12,14 +12,13 @@ import (
 )
 
 func parsed(name, usage string, set func(string) error, environment ...string) override {
-	return override{
-		&cli.StringFlag{Name: name, Usage: usage, Sources: cli.EnvVars(environment...)},
-		func(c *cli.Command) error { return set(c.String(name)) },
-	}
+	flag := &cli.StringFlag{Name: name, Usage: usage, Sources: cli.EnvVars(environment...)}
+	return override{flag, func(c *cli.Command) error { return set(c.String(name)) }}
 }
 
 func list(name, usage string, set func([]string) error) override {
-	return override{&cli.StringSliceFlag{Name: name, Usage: usage}, func(c *cli.Command) error { return set(c.StringSlice(name)) }}
+	flag := &cli.StringSliceFlag{Name: name, Usage: usage}
+	return override{flag, func(c *cli.Command) error { return set(c.StringSlice(name)) }}
 }
 
 func toggle(name, usage string, set func(bool) error) override {
@@ -27,7 +26,8 @@ func toggle(name, usage string, set func(bool) error) override {
 }
 
 func number(name, usage string, set func(int) error) override {
-	return override{&cli.IntFlag{Name: name, Usage: usage, HideDefault: true}, func(c *cli.Command) error { return set(c.Int(name)) }}
+	flag := &cli.IntFlag{Name: name, Usage: usage, HideDefault: true}
+	return override{flag, func(c *cli.Command) error { return set(c.Int(name)) }}
 }
 
 func assign[T any](field *T) func(T) error {
@@ -54,7 +54,8 @@ func assignPointer(field **bool) func(bool) error {
 
 func assignBoolOrAuto(field **bool) func(string) error {
 	return func(text string) error {
-		if *field = nil; text == "" || strings.EqualFold(text, "auto") {
+		*field = nil
+		if text == "" || strings.EqualFold(text, "auto") {
 			return nil
 		}
 		value, err := strconv.ParseBool(text)
@@ -63,6 +64,17 @@ func assignBoolOrAuto(field **bool) func(string) error {
 		}
 		*field = &value
 		return nil
+	}
+}
+
+func assignEntitlements(field *[]string) func([]string) error {
+	return func(names []string) error {
+		for _, name := range names {
+			if err := checkEntitlement(name); err != nil {
+				return err
+			}
+		}
+		return assign(field)(names)
 	}
 }
 

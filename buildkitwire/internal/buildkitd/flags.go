@@ -24,7 +24,10 @@ type override struct {
 // Flags returns buildkitd's flags. The flags in more are inserted after the first few.
 func Flags(more ...cli.Flag) []cli.Flag {
 	all := []cli.Flag{
-		&cli.StringFlag{Name: ConfigFlag, Usage: "read `FILE` as buildkitd.toml", Value: defaultConfigPath(), Sources: cli.EnvVars("BUILDKITD_CONFIG")},
+		&cli.StringFlag{
+			Name: ConfigFlag, Usage: "read `FILE` as buildkitd.toml",
+			Value: defaultConfigPath(), Sources: cli.EnvVars("BUILDKITD_CONFIG"),
+		},
 		&cli.BoolFlag{Name: saveCacheDebugFlag, Usage: "keep what cache keys were computed from, in cache-debug.db"},
 		&cli.BoolFlag{Name: "version", Aliases: []string{"v"}, Usage: "print BuildKit's version, and ours"},
 	}
@@ -54,14 +57,8 @@ func overrides(cfg *config.Config, warnings *Warnings) []override {
 		parsed("log-format", "log as `FORMAT`: text or json", assign(&cfg.Log.Format)),
 		parsed("debugaddr", "serve profiles and metrics on `ADDRESS`", assign(&cfg.GRPC.DebugAddress), "BUILDKITD_DEBUGADDR"),
 		parsed("otel-socket-path", "collect traces from steps on the socket `PATH`", assign(&cfg.OTEL.SocketPath)),
-		list("allow-insecure-entitlement", "let builds ask for `NAME`: "+strings.Join(knownEntitlements, ", "), func(names []string) error {
-			for _, name := range names {
-				if err := checkEntitlement(name); err != nil {
-					return err
-				}
-			}
-			return assign(&cfg.Entitlements)(names)
-		}),
+		list("allow-insecure-entitlement", "let builds ask for `NAME`: "+strings.Join(knownEntitlements, ", "),
+			assignEntitlements(&cfg.Entitlements)),
 		toggle("proxy-network", "send the traffic of all builds through BuildKit's proxy", assign(&cfg.ProxyNetwork)),
 		toggle("cdi-disabled", "turn the Container Device Interface off", assignPointer(&cfg.CDI.Disabled)),
 		list("cdi-spec-dir", "look for CDI specifications in `DIR`", assign(&cfg.CDI.SpecDirs)),
@@ -69,30 +66,35 @@ func overrides(cfg *config.Config, warnings *Warnings) []override {
 
 		parsed("oci-worker", "`WHETHER` to run the OCI worker: true or auto", assignBoolOrAuto(&oci.Enabled)),
 		toggle("oci-worker-rootless", "like --rootless", func(on bool) error {
-			if oci.Rootless = on; on && !userns.RunningInUserNS() {
+			oci.Rootless = on
+			if on && !userns.RunningInUserNS() {
 				return errors.New("this is not a user namespace: start the daemon with rootlesskit")
 			}
 			return nil
 		}),
-		toggle("oci-worker-no-process-sandbox", "run steps in the daemon's PID namespace, where they can kill it", assign(&oci.NoProcessSandbox)),
-		parsed("oci-worker-snapshotter", "snapshotter `NAME`: auto and overlayfs are lazy, native and fuse-overlayfs are not", assign(&oci.Snapshotter)),
-		parsed("oci-worker-proxy-snapshotter-path", "use the snapshotter at `SOCKET`, and not lazylayer's", assign(&oci.ProxySnapshotterPath)),
-		list("oci-worker-labels", "label the worker with `KEY=VALUE`", func(pairs []string) error { return addLabels(&oci.Labels, pairs) }),
+		toggle("oci-worker-no-process-sandbox", "run steps in the daemon's PID namespace, where they can kill it",
+			assign(&oci.NoProcessSandbox)),
+		parsed("oci-worker-snapshotter", "snapshotter `NAME`: auto and overlayfs are lazy, native and fuse-overlayfs are not",
+			assign(&oci.Snapshotter)),
+		parsed("oci-worker-proxy-snapshotter-path", "use the snapshotter at `SOCKET`, and not lazylayer's",
+			assign(&oci.ProxySnapshotterPath)),
+		list("oci-worker-labels", "label the worker with `KEY=VALUE`",
+			func(pairs []string) error { return addLabels(&oci.Labels, pairs) }),
 		list("oci-worker-platform", "offer `PLATFORM` instead of the detected ones", assign(&oci.Platforms)),
 		parsed("oci-worker-binary", "run containers with `PROGRAM` instead of runc", assign(&oci.Binary)),
 		parsed("oci-worker-apparmor-profile", "confine steps with the AppArmor profile `NAME`", assign(&oci.ApparmorProfile)),
 		toggle("oci-worker-selinux", "give steps SELinux labels", assign(&oci.SELinux)),
 		toggle("oci-worker-gc", "collect garbage automatically (default: on)", assignPointer(&oci.GC)),
-		parsed("oci-worker-gc-keepstorage", "`RESERVED[,FREE[,MAXIMUM]]` megabytes for garbage collection", func(sizes string) error {
-			return setGCSizes(&oci.GCConfig, sizes)
-		}),
+		parsed("oci-worker-gc-keepstorage", "`RESERVED[,FREE[,MAXIMUM]]` megabytes for garbage collection",
+			func(sizes string) error { return setGCSizes(&oci.GCConfig, sizes) }),
 		parsed("oci-worker-net", "network `MODE` of steps: auto, bridge, cni or host", assign(&oci.Mode)),
 		parsed("oci-cni-config-path", "read the CNI configuration from `FILE`", assign(&oci.CNIConfigPath)),
 		parsed("oci-cni-binary-dir", "find CNI plugins in `DIR`", assign(&oci.CNIBinaryPath)),
 		number("oci-cni-pool-size", "keep `N` network namespaces ready", assign(&oci.CNIPoolSize)),
 		number("oci-max-parallelism", "run `N` steps at a time at most", assign(&oci.MaxParallelism)),
 
-		parsed("containerd-worker", "`WHETHER` to run the containerd worker: ignored, since there is none", assignBoolOrAuto(&cfg.Workers.Containerd.Enabled)),
+		parsed("containerd-worker", "`WHETHER` to run the containerd worker: ignored, since there is none",
+			assignBoolOrAuto(&cfg.Workers.Containerd.Enabled)),
 	}
 	return append(all, containerdWorkerFlags(warnings)...)
 }
@@ -106,7 +108,8 @@ func containerdWorkerFlags(warnings *Warnings) (all []override) {
 		}}
 	}
 	for name := range strings.FieldsSeq(`worker-addr worker-labels worker-platform worker-namespace worker-runtime worker-net
-		worker-snapshotter worker-apparmor-profile worker-gc-keepstorage cni-config-path cni-binary-dir cni-pool-size max-parallelism`) {
+		worker-snapshotter worker-apparmor-profile worker-gc-keepstorage
+		cni-config-path cni-binary-dir cni-pool-size max-parallelism`) {
 		all = append(all, ignore(&cli.StringFlag{Name: "containerd-" + name, Hidden: true}))
 	}
 	for name := range strings.FieldsSeq("worker-rootless worker-selinux worker-gc worker-hyperv-isolation") {

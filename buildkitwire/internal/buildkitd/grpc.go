@@ -22,6 +22,7 @@ import (
 )
 
 func newGRPCServer(controller *control.Controller, extension Extension, t *telemetry) *grpc.Server {
+	propagator := propagation.NewCompositeTextMapPropagator(propagation.TraceContext{}, propagation.Baggage{})
 	server := grpc.NewServer(
 		grpc.MaxRecvMsgSize(defaults.DefaultMaxRecvMsgSize),
 		grpc.MaxSendMsgSize(defaults.DefaultMaxSendMsgSize),
@@ -30,7 +31,7 @@ func newGRPCServer(controller *control.Controller, extension Extension, t *telem
 		grpc.StatsHandler(tracing.ServerStatsHandler(
 			otelgrpc.WithTracerProvider(t.traces),
 			otelgrpc.WithMeterProvider(t.metrics),
-			otelgrpc.WithPropagators(propagation.NewCompositeTextMapPropagator(propagation.TraceContext{}, propagation.Baggage{})),
+			otelgrpc.WithPropagators(propagator),
 		)),
 	)
 	controller.Register(server)

@@ -38,7 +38,8 @@ func Run(ctx context.Context, command *cli.Command, cfg *config.Config, warnings
 	extend func(context.Context, *Daemon) (Extension, error),
 ) (err error) {
 	if os.Geteuid() != 0 {
-		return errors.New("buildkitd must run as root, or as the root of a user namespace: try `rootlesskit lazylayerd buildkitd`")
+		return errors.New("buildkitd must run as root, or as the root of a user namespace: " +
+			"try `rootlesskit lazylayerd buildkitd`")
 	}
 	if err := applyProcessSettings(cfg); err != nil {
 		return err

@@ -107,6 +107,8 @@ type spanReceiver struct {
 	destination sdktrace.SpanExporter
 }
 
-func (r spanReceiver) Export(ctx context.Context, request *collector.ExportTraceServiceRequest) (*collector.ExportTraceServiceResponse, error) {
+func (r spanReceiver) Export(
+	ctx context.Context, request *collector.ExportTraceServiceRequest,
+) (*collector.ExportTraceServiceResponse, error) {
 	return &collector.ExportTraceServiceResponse{}, r.destination.ExportSpans(ctx, transform.Spans(request.GetResourceSpans()))
 }

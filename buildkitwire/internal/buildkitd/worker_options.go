@@ -28,7 +28,9 @@ import (
 )
 
 // WorkerOptions returns the options of the OCI worker, which keeps its state under root.
-func (d *Daemon) WorkerOptions(root string, snapshotter runc.SnapshotterFactory, hosts docker.RegistryHosts) (options base.WorkerOpt, err error) {
+func (d *Daemon) WorkerOptions(
+	root string, snapshotter runc.SnapshotterFactory, hosts docker.RegistryHosts,
+) (options base.WorkerOpt, err error) {
 	settings := d.Config.Workers.OCI
 	devices, err := deviceManager(d.Config.CDI)
 	if err != nil {
@@ -62,7 +64,8 @@ func (d *Daemon) WorkerOptions(root string, snapshotter runc.SnapshotterFactory,
 	if err != nil {
 		return options, err
 	}
-	if options.Platforms, err = d.platforms(); err != nil {
+	options.Platforms, err = d.platforms()
+	if err != nil {
 		return options, err
 	}
 	if len(settings.Platforms) > 0 {
@@ -71,7 +74,8 @@ func (d *Daemon) WorkerOptions(root string, snapshotter runc.SnapshotterFactory,
 	options.RegistryHosts = hosts
 	options.GCPolicy = gcPolicy(settings.GCConfig, d.Config.Root)
 	options.BuildkitVersion = client.BuildkitVersion{
-		Package: version.Package, Version: version.Version, Revision: version.Revision, DockerfileVersion: dockerfileversion.Version(),
+		Package: version.Package, Version: version.Version, Revision: version.Revision,
+		DockerfileVersion: dockerfileversion.Version(),
 	}
 	return options, nil
 }
@@ -121,11 +125,12 @@ func gcPolicy(settings config.GCConfig, root string) (policy []client.PruneInfo)
 		rules = config.DefaultGCPolicy(settings, space)
 	}
 	for _, rule := range rules {
+		reserved := cmp.Or(rule.ReservedSpace, rule.KeepBytes) //nolint:staticcheck // old files still have keepBytes
 		policy = append(policy, client.PruneInfo{
 			All:           rule.All,
 			Filter:        rule.Filters,
 			KeepDuration:  rule.KeepDuration.Duration,
-			ReservedSpace: cmp.Or(rule.ReservedSpace, rule.KeepBytes).AsBytes(space), //nolint:staticcheck // old files still have keepBytes
+			ReservedSpace: reserved.AsBytes(space),
 			MinFreeSpace:  rule.MinFreeSpace.AsBytes(space),
 			MaxUsedSpace:  rule.MaxUsedSpace.AsBytes(space),
 		})

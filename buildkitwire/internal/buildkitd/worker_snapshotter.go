@@ -31,7 +31,7 @@ var (
 	overlayfsSnapshotter = runc.SnapshotterFactory{Name: "overlayfs", New: func(root string) (snapshots.Snapshotter, error) {
 		return overlay.NewSnapshotter(root, overlay.AsynchronousRemove)
 	}}
-	fuseOverlayfsSnapshotter = runc.SnapshotterFactory{Name: "fuse-overlayfs", New: func(root string) (snapshots.Snapshotter, error) {
+	fuseSnapshotter = runc.SnapshotterFactory{Name: "fuse-overlayfs", New: func(root string) (snapshots.Snapshotter, error) {
 		return fuseoverlayfs.NewSnapshotter(root)
 	}}
 	nativeSnapshotter = runc.SnapshotterFactory{Name: "native", New: native.NewSnapshotter}
@@ -46,8 +46,8 @@ func Snapshotter(cfg *config.Config) (factory runc.SnapshotterFactory, notOverla
 		return proxySnapshotter(oci), errors.New("a proxy snapshotter is configured")
 	case oci.Snapshotter == nativeSnapshotter.Name:
 		return nativeSnapshotter, errors.New("the native snapshotter is configured")
-	case oci.Snapshotter == fuseOverlayfsSnapshotter.Name:
-		return fuseOverlayfsSnapshotter, errors.New("the fuse-overlayfs snapshotter is configured")
+	case oci.Snapshotter == fuseSnapshotter.Name:
+		return fuseSnapshotter, errors.New("the fuse-overlayfs snapshotter is configured")
 	}
 	if err := overlayutils.Supported(cfg.Root); err != nil {
 		notOverlayfs = fmt.Errorf("overlayfs does not work in %s: %w", cfg.Root, err)
@@ -55,7 +55,7 @@ func Snapshotter(cfg *config.Config) (factory runc.SnapshotterFactory, notOverla
 		case oci.Snapshotter == overlayfsSnapshotter.Name:
 			return overlayfsSnapshotter, notOverlayfs
 		case fuseoverlayfs.Supported(cfg.Root) == nil:
-			return fuseOverlayfsSnapshotter, notOverlayfs
+			return fuseSnapshotter, notOverlayfs
 		default:
 			return nativeSnapshotter, notOverlayfs
 		}

@@ -41,7 +41,8 @@ func pass(client grpc.ServerStream, connection grpc.ClientConnInterface, request
 	ctx, cancel := context.WithCancel(metadata.NewOutgoingContext(client.Context(), headerOf(client)))
 	defer cancel()
 	method, _ := grpc.MethodFromServerStream(client)
-	builder, err := connection.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, method, grpc.ForceCodecV2(newCodec()))
+	bothWays := &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}
+	builder, err := connection.NewStream(ctx, bothWays, method, grpc.ForceCodecV2(newCodec()))
 	if err != nil {
 		return err
 	}

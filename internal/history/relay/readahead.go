@@ -54,7 +54,7 @@ func newReadAhead(ctx context.Context, builder grpc.ClientConnInterface) *readAh
 
 // info always forwards the call to the builder. Clients call Info before they read, so the relay learns the
 // blob's size here.
-func (r *readAhead) info(client grpc.ServerStream) error {
+func (r *readAhead) info(_ any, client grpc.ServerStream) error {
 	var request contentapi.InfoRequest
 	if err := client.RecvMsg(&request); err != nil {
 		return err
@@ -67,7 +67,8 @@ func (r *readAhead) info(client grpc.ServerStream) error {
 }
 
 func (r *readAhead) askInfo(client grpc.ServerStream, request *contentapi.InfoRequest) (*contentapi.InfoResponse, error) {
-	response, err := contentapi.NewContentClient(r.builder).Info(metadata.NewOutgoingContext(client.Context(), headerOf(client)), request)
+	ctx := metadata.NewOutgoingContext(client.Context(), headerOf(client))
+	response, err := contentapi.NewContentClient(r.builder).Info(ctx, request)
 	if err != nil {
 		r.sizes.Remove(request.GetDigest())
 		return nil, err
@@ -76,7 +77,7 @@ func (r *readAhead) askInfo(client grpc.ServerStream, request *contentapi.InfoRe
 	return response, nil
 }
 
-func (r *readAhead) read(client grpc.ServerStream) error {
+func (r *readAhead) read(_ any, client grpc.ServerStream) error {
 	var encoded frame
 	if err := client.RecvMsg(&encoded); err != nil {
 		return err

@@ -48,8 +48,8 @@ func Serve(ctx context.Context, listener net.Listener, builder grpc.ClientConnIn
 	server.RegisterService(&grpc.ServiceDesc{
 		ServiceName: contentapi.Content_ServiceDesc.ServiceName,
 		Streams: []grpc.StreamDesc{
-			{StreamName: "Info", Handler: func(_ any, client grpc.ServerStream) error { return ahead.info(client) }},
-			{StreamName: "Read", ServerStreams: true, Handler: func(_ any, client grpc.ServerStream) error { return ahead.read(client) }},
+			{StreamName: "Info", Handler: ahead.info},
+			{StreamName: "Read", ServerStreams: true, Handler: ahead.read},
 		},
 	}, nil)
 	context.AfterFunc(ctx, server.Stop)

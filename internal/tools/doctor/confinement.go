@@ -31,16 +31,19 @@ func confinements(proc fs.FS) (found []string) {
 		profile = read("self/attr/current") // before Linux 5.8, and shared with SELinux
 	}
 	name, isEnforced := strings.CutSuffix(profile, " (enforce)")
+	isRestricted := read("sys/kernel/apparmor_restrict_unprivileged_userns") == "1"
 	switch {
 	case isEnforced && !strings.Contains(name, "unprivileged_userns"):
 		found = append(found, fmt.Sprintf("the AppArmor profile %q is the likely cause: "+
 			"give a container `--security-opt apparmor=unconfined`, or a pod the appArmorProfile Unconfined", name))
-	case isEnforced || read("sys/kernel/apparmor_restrict_unprivileged_userns") == "1" && !strings.HasSuffix(profile, " (unconfined)"):
-		found = append(found, "AppArmor's restriction of user namespaces is the likely cause: run this under the distribution's rootlesskit, "+
-			"which has a profile, or as root `sysctl kernel.apparmor_restrict_unprivileged_userns=0`")
+	case isEnforced || isRestricted && !strings.HasSuffix(profile, " (unconfined)"):
+		found = append(found, "AppArmor's restriction of user namespaces is the likely cause: "+
+			"run this under the distribution's rootlesskit, which has a profile, "+
+			"or as root `sysctl kernel.apparmor_restrict_unprivileged_userns=0`")
 	}
 	if seccompFilter.MatchString(read("self/status")) {
-		found = append(found, "a seccomp filter is the likely cause: give a container `--security-opt seccomp=unconfined`, or a pod the seccompProfile Unconfined")
+		found = append(found, "a seccomp filter is the likely cause: "+
+			"give a container `--security-opt seccomp=unconfined`, or a pod the seccompProfile Unconfined")
 	}
 	return found
 }

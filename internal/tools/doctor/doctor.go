@@ -47,12 +47,15 @@ func Examine(ctx context.Context, stateDir, reference string) []Check {
 	return checks
 }
 
+// isRealRoot is false for the root of a user namespace.
+func isRealRoot() bool { return os.Geteuid() == 0 && !userns.RunningInUserNS() }
+
 // idsNeeded covers the user and group IDs that images use, up to the user "nobody".
 const idsNeeded = 65536
 
 func checkSubordinateIDs() Check {
 	const name = "subordinate IDs"
-	if os.Geteuid() == 0 && !userns.RunningInUserNS() {
+	if isRealRoot() {
 		return passed(name, "root needs none")
 	}
 	if os.Geteuid() == 0 {
@@ -60,7 +63,8 @@ func checkSubordinateIDs() Check {
 		gids, gidErr := subids.CurrentProcessGIDMap()
 		count := min(mapped(uids), mapped(gids))
 		if err := errors.Join(uidErr, gidErr); err != nil || count < idsNeeded {
-			return failed(name, errors.Join(fmt.Errorf("this user namespace has only %d IDs", count), err), "make the namespace with rootlesskit, as a user with 65536 subordinate IDs")
+			return failed(name, errors.Join(fmt.Errorf("this user namespace has only %d IDs", count), err),
+				"make the namespace with rootlesskit, as a user with 65536 subordinate IDs")
 		}
 		return passed(name, fmt.Sprintf("this user namespace has %d", count))
 	}
@@ -120,7 +124,8 @@ func checkRanges(ctx context.Context, reference string) Check {
 	case err == nil:
 		return passed(name, "the registry sends parts of blobs")
 	case errors.Is(err, fetch.ErrNoRanges):
-		return failed(name, err, "have it, and any proxy or storage behind it, answer Range with 206; until then each layer is downloaded whole")
+		return failed(name, err,
+			"have it, and any proxy or storage behind it, answer Range with 206; until then each layer is downloaded whole")
 	default:
 		return failed(name, err, "name an image or a cache that exists, and that your Docker configuration lets you pull")
 	}

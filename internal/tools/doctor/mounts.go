@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -40,11 +41,12 @@ func untried(cause error, remedy string) probed {
 // make there, and writes its findings to output.
 func Probe(output io.Writer, arguments []string) error {
 	if len(arguments) > 1 {
-		return playProgram(output, arguments[0], arguments[1])
+		return runAs(output, arguments[0], arguments[1])
 	}
 	dir := arguments[0]
 	logrus.SetOutput(io.Discard)
-	found := probed{FUSE: passed(fuseCheck, "it can be mounted"), Overlayfs: passed(overlayCheck, "it works in "+filepath.Dir(dir))}
+	stateDir := filepath.Dir(dir)
+	found := probed{FUSE: passed(fuseCheck, "it can be mounted"), Overlayfs: passed(overlayCheck, "it works in "+stateDir)}
 	if err := mountclient.Probe(dir); err != nil {
 		found.FUSE = failed(fuseCheck, err, fuseRemedy(err))
 	}
@@ -53,8 +55,9 @@ func Probe(output io.Writer, arguments []string) error {
 		err = snapshot.SupportsOverlays(dir)
 	}
 	if err != nil {
-		found.Overlayfs = failed(overlayCheck, fmt.Errorf("in %s: %w", filepath.Dir(dir), err),
-			orConfinement(err, "give the daemon a --root on ext4, xfs, btrfs or tmpfs (in a container, a volume); rootless, it needs Linux 5.11, and 6.6 on tmpfs"))
+		const remedy = "give the daemon a --root on ext4, xfs, btrfs or tmpfs (in a container, a volume); " +
+			"rootless, it needs Linux 5.11, and 6.6 on tmpfs"
+		found.Overlayfs = failed(overlayCheck, fmt.Errorf("in %s: %w", stateDir, err), orConfinement(err, remedy))
 	}
 	if !found.FUSE.OK || !found.Overlayfs.OK {
 		found.Programs = failed(programCheck, errors.New("not tried, for want of FUSE or overlayfs"), "see those")
@@ -92,7 +95,8 @@ func checkMounts(ctx context.Context, stateDir string) (namespaces Check, found 
 	}
 	dir, err := os.MkdirTemp(nearestDirectory(stateDir), ".lazylayer-doctor-")
 	if err != nil {
-		return namespaces, untried(fmt.Errorf("not tried: %w", err), "name a state directory that this user can write with --root")
+		const remedy = "name a state directory that this user can write with --root"
+		return namespaces, untried(fmt.Errorf("not tried: %w", err), remedy)
 	}
 	defer os.RemoveAll(dir)
 
@@ -103,14 +107,15 @@ func checkMounts(ctx context.Context, stateDir string) (namespaces Check, found 
 		err = json.Unmarshal(output, &found)
 	}
 	if err != nil {
-		namespaces = failed(namespaceCheck, fmt.Errorf("a process with mounts of its own cannot be started: %w", err), orConfinement(err, namespaceRemedy()))
+		namespaces = failed(namespaceCheck, fmt.Errorf("a process with mounts of its own cannot be started: %w", err),
+			orConfinement(err, namespaceRemedy()))
 		found = untried(errors.New("not tried, for want of a namespace"), "see "+namespaceCheck)
 	}
 	return namespaces, found
 }
 
 func namespaceRemedy() string {
-	if os.Geteuid() == 0 && !userns.RunningInUserNS() {
+	if isRealRoot() {
 		return "give a container `--privileged`, or run rootless"
 	}
 	return "as root: sysctl user.max_user_namespaces=15000, and where it exists kernel.unprivileged_userns_clone=1"
@@ -118,11 +123,10 @@ func namespaceRemedy() string {
 
 // nearestDirectory returns the state directory if it exists, and otherwise its nearest existing ancestor.
 func nearestDirectory(stateDir string) string {
-	if stateDir == "" {
-		if stateDir = appdefaults.UserRoot(); os.Geteuid() == 0 && !userns.RunningInUserNS() {
-			stateDir = appdefaults.Root
-		}
+	if isRealRoot() {
+		stateDir = cmp.Or(stateDir, appdefaults.Root)
 	}
+	stateDir = cmp.Or(stateDir, appdefaults.UserRoot())
 	for stateDir != filepath.Dir(stateDir) {
 		if _, err := os.Stat(stateDir); err == nil {
 			break

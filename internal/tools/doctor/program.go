@@ -28,9 +28,10 @@ const (
 	greeting     = "ran"
 )
 
-func playProgram(output io.Writer, role, argument string) (err error) {
+func runAs(output io.Writer, role, argument string) (err error) {
 	if role == launcherRole {
-		errno, _ := errors.AsType[syscall.Errno](syscall.Exec(argument, []string{"lazylayerd", ProbeCommand, programRole, greeting}, nil))
+		failure := syscall.Exec(argument, []string{"lazylayerd", ProbeCommand, programRole, greeting}, nil)
+		errno, _ := errors.AsType[syscall.Errno](failure)
 		argument = strconv.Itoa(int(errno))
 	}
 	_, err = io.WriteString(output, argument)
@@ -41,7 +42,8 @@ func playProgram(output io.Writer, role, argument string) (err error) {
 // from a FUSE layer under overlayfs.
 func checkProgram(dir string) Check {
 	if err := mountclient.ProbeOverlay(context.Background(), filepath.Join(dir, "server")); err != nil {
-		return failed(programCheck, err, orConfinement(err, "use a kernel that can, which is Linux 5.1 or later and not gVisor; until then layers are extracted"))
+		const remedy = "use a kernel that can, which is Linux 5.1 or later and not gVisor; until then layers are extracted"
+		return failed(programCheck, err, orConfinement(err, remedy))
 	}
 	layer, err := layerOfThisProgram(filepath.Join(dir, "layer.tar"))
 	if err != nil {
@@ -55,7 +57,7 @@ func checkProgram(dir string) Check {
 }
 
 func runThroughMounts(dir string, layer *fs.Layer) error {
-	lower, upper, work, merged := filepath.Join(dir, "lower"), filepath.Join(dir, "upper"), filepath.Join(dir, "work"), filepath.Join(dir, "merged")
+	lower, upper, work, merged := dir+"/lower", dir+"/upper", dir+"/work", dir+"/merged"
 	for _, made := range []string{lower, upper, work, merged} {
 		if err := os.Mkdir(made, 0o700); err != nil {
 			return err
@@ -107,7 +109,8 @@ func layerOfThisProgram(path string) (*fs.Layer, error) {
 		return nil, err
 	}
 	archive := tar.NewWriter(file)
-	if err = archive.WriteHeader(&tar.Header{Name: "program", Mode: 0o755, Size: info.Size()}); err == nil {
+	err = archive.WriteHeader(&tar.Header{Name: "program", Mode: 0o755, Size: info.Size()})
+	if err == nil {
 		_, err = io.Copy(archive, program)
 	}
 	if err := errors.Join(err, archive.Close()); err != nil {

@@ -17,14 +17,11 @@ import (
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
-// Report lists the layers that a daemon has seen since it started.
-type Report = layer.Report
-
 // OfRoot requests the report of the daemon or snapshotter whose --root is dir.
-func OfRoot(ctx context.Context, dir string, timeout time.Duration) (Report, error) {
+func OfRoot(ctx context.Context, dir string, timeout time.Duration) (layer.Report, error) {
 	opened, err := os.Open(dir)
 	if err != nil {
-		return Report{}, err
+		return layer.Report{}, err
 	}
 	defer opened.Close()
 	report, err := Of(ctx, connect.Endpoint{Address: account.SocketIn(opened), Timeout: timeout})
@@ -35,10 +32,10 @@ func OfRoot(ctx context.Context, dir string, timeout time.Duration) (Report, err
 }
 
 // Of requests the report of a daemon or snapshotter at the address that its clients use.
-func Of(ctx context.Context, daemon connect.Endpoint) (Report, error) {
+func Of(ctx context.Context, daemon connect.Endpoint) (layer.Report, error) {
 	connection, err := daemon.Connect(ctx)
 	if err != nil {
-		return Report{}, err
+		return layer.Report{}, err
 	}
 	defer connection.Close()
 	if daemon.Timeout > 0 {

@@ -58,9 +58,11 @@ func (s *Summaries) Serve(server any, stream grpc.ServerStream, handler grpc.Str
 		return nil
 	}
 	id, now := digest.FromString("lazylayer summary "+watched.ref).String(), timestamppb.Now()
-	update := &controlapi.StatusResponse{Vertexes: []*controlapi.Vertex{{Digest: id, Name: "lazylayer: where the time went", Started: now, Completed: now}}}
+	heading := &controlapi.Vertex{Digest: id, Name: "lazylayer: where the time went", Started: now, Completed: now}
+	update := &controlapi.StatusResponse{Vertexes: []*controlapi.Vertex{heading}}
 	for _, line := range expected.lines {
-		update.Statuses = append(update.Statuses, &controlapi.VertexStatus{ID: line, Vertex: id, Timestamp: now, Started: now, Completed: now})
+		row := &controlapi.VertexStatus{ID: line, Vertex: id, Timestamp: now, Started: now, Completed: now}
+		update.Statuses = append(update.Statuses, row)
 	}
 	return stream.SendMsg(update)
 }
