@@ -116,6 +116,7 @@ func TestCopiesFromALazyStageAndTheirKeysAreAsInStock(t *testing.T) {
 			build := s.buildAndStop(daemon, dockerfile(1), append(harness.ExportFlags(s.ref(ours+"-cache"), chunked), pushTo(s.ref(ours))...)...)
 			require.False(s, build.Extracted(), build.Progress)
 			require.NotContains(s, daemon.Log(), "one by one")
+			require.DirExists(s, daemon.StateDir+"/lazylayer-v1/copy-markers", "only a bulk copy creates it")
 			require.Equal(s, s.layerFiles(stocks), s.layerFiles(ours))
 			require.Empty(s, must(filepath.Glob(daemon.StateDir+"/*/copy-markers/*"))(s.T))
 

@@ -158,6 +158,9 @@ func newSequence(seed uint64) sequence {
 	p.addBuilds(filling)
 	p.add(oneOf(d, freshState, freshState, pruneAll))
 	p.addEdits(75)
+	if seed%3 == 0 && len(p.project.stages) > 1 { // random edits rarely meet all the conditions of a bulk copy
+		p.actions = append(p.actions, action{kind: edit, change: p.project.addLargeCopy()})
+	}
 	p.addBuilds(p.newRequest(p.pickImports(100)))
 
 	mayIdle := d.percent(40)

@@ -38,6 +38,7 @@ fi
 paths=$(find /data /out /bound /copy-* 2>/dev/null | sort)
 sum=$({ stat -c '%N %f %u:%g' $paths; cat $paths; } 2>/dev/null | md5sum)
 set -e
+echo $2 > /tree/many/$1
 mkdir /out/$1
 cd /out/$1
 echo "$1 $2 $sum" > file
@@ -89,9 +90,15 @@ func programsLayer(base string, busybox []byte) []byte {
 	return harness.Tar(entries...)
 }
 
-// dataLayer holds files for steps to change, whichever user they run as.
+// dataLayer holds files for steps to change, whichever user they run as. /tree/many is large enough for a bulk copy.
 func dataLayer(base string) []byte {
-	return harness.Tar(
+	entries := []harness.TarEntry{
 		harness.Dir("data", 0o777), harness.File("data/a", 0o666, []byte(base)), harness.File("data/b", 0o666, harness.Content(1, 20_000)),
-		harness.Dir("data/dir", 0o777), harness.File("data/dir/c", 0o640, []byte("c")), harness.Symlink("data/link", "dir/c"))
+		harness.Dir("data/dir", 0o777), harness.File("data/dir/c", 0o640, []byte("c")), harness.Symlink("data/link", "dir/c"),
+		harness.Dir("tree", 0o755), harness.Dir("tree/many", 0o777), harness.Symlink("tree/many/link", "0"),
+	}
+	for i := range 40 {
+		entries = append(entries, harness.File(fmt.Sprint("tree/many/", i), 0o666, fmt.Append(nil, base, i)))
+	}
+	return harness.Tar(entries...)
 }

@@ -118,5 +118,6 @@ func TestSequencesAgainstAWarmBuilder(t *testing.T) {
 		count, started.Load(), seen.Load(), copied.Load())
 	if count >= 5 {
 		require.GreaterOrEqual(t, started.Load(), int64(count/2), "too few mounts came from a cache")
+		require.LessOrEqual(t, copied.Load(), int64(1+count/5), "too many hard links became copies")
 	}
 }

@@ -14,6 +14,7 @@ type aspect string
 const (
 	failure     aspect = "an action failed"
 	stepsRun    aspect = "steps that ran"
+	extraHit    aspect = "a hit with no documented cause"
 	stepsSaw    aspect = "what steps saw"
 	outputFiles aspect = "the output's files"
 	imageLayers aspect = "the image's layers"
@@ -48,8 +49,9 @@ type verdict struct {
 	// differences belong to the first action that has any, and last is the index of that action.
 	differences []difference
 	last        int
-	// extraHits are steps that were cache hits for us while stock ran them. This difference is allowed.
+	// extraHits are steps that were cache hits for us while stock ran them, each with its documented cause.
 	extraHits []string
+	excuses
 	// hasExtraInlineResults is set if our inline cache lists more steps than stock's. This is allowed too, because
 	// stock drops a step whose blob has a different compression from the image.
 	hasExtraInlineResults bool
@@ -58,12 +60,12 @@ type verdict struct {
 	stockKeepsZstd, shippedOriginal bool
 	// stockErr is the error of an action that failed on stock, which ends the comparison early.
 	stockErr error
-	// compared counts stock's lines, by aspect.
-	compared map[aspect]int
+	// compared counts stock's lines by aspect, and excused those that could not be compared because of an extra hit.
+	compared, excused map[aspect]int
 }
 
 func compare(s sequence, stock, ours recording) (v verdict) {
-	v.compared = map[aspect]int{}
+	v.compared, v.excused, v.excuses = map[aspect]int{}, map[aspect]int{}, newExcuses()
 	for i := range min(len(stock.outcomes), len(ours.outcomes)) {
 		want, got := stock.outcomes[i], ours.outcomes[i]
 		v.last, v.stockKeepsZstd = i, s.importsForcedZstdBy(i)
@@ -78,55 +80,87 @@ func compare(s sequence, stock, ours recording) (v verdict) {
 		if len(v.differences) > 0 {
 			return v
 		}
+		v.excuses.learnFrom(s.actions[i], want, got)
 	}
 	return v
 }
 
-// compareBuilds compares the builds of one action. After an extra hit on our side, it compares only the output files,
-// because the two daemons then hold different records, blobs and cache mounts, which affect everything else.
+// note compares two sets of lines.
+func (v *verdict) note(a aspect, build int, want, got []string) {
+	v.compared[a] += len(want)
+	if d := (difference{a, build, without(want, got), without(got, want)}); len(d.onlyStock)+len(d.onlyOurs) > 0 {
+		v.differences = append(v.differences, d)
+	}
+}
+
+// noteExcept is like note, but leaves out the lines that an extra hit has excused.
+func (v *verdict) noteExcept(a aspect, build int, want, got []string, isExcused func(line string) bool) {
+	kept := slices.DeleteFunc(slices.Clone(want), isExcused)
+	v.excused[a] += len(want) - len(kept)
+	v.note(a, build, kept, slices.DeleteFunc(slices.Clone(got), isExcused))
+}
+
+// compareBuilds compares the builds of one action.
 func (v *verdict) compareBuilds(s sequence, want, got outcome) {
-	note := func(a aspect, build int, want, got []string) {
-		v.compared[a] += len(want)
-		if d := (difference{a, build, without(want, got), without(got, want)}); len(d.onlyStock)+len(d.onlyOurs) > 0 {
-			v.differences = append(v.differences, d)
+	a := s.actions[v.last]
+	for i := range want.builds {
+		v.note(outputFiles, i, want.builds[i].files, got.builds[i].files)
+	}
+	if !v.compareSteps(a, want.ran(), got.ran()) {
+		return
+	}
+	v.noteExcept(stepsSaw, 0, want.saw(), got.saw(), func(line string) bool { return v.excuses.coverSight(a, line, want, got) })
+	for i := range want.builds {
+		v.compareImages(s, i, want.builds[i].contents, got.builds[i].contents)
+	}
+}
+
+// compareSteps reports whether the same steps ran on both daemons, but for those that have an excuse.
+func (v *verdict) compareSteps(a action, want, got []string) bool {
+	v.excuses.noteImports(a)
+	onlyStock, onlyOurs := without(want, got), without(got, want)
+	v.compared[stepsRun] += len(want) - len(onlyStock)
+	v.excused[stepsRun] += len(onlyStock) + len(onlyOurs)
+	var unexplained []string
+	for _, step := range onlyStock {
+		if cause := v.excuses.causeOfHit(step); cause == "" {
+			unexplained = append(unexplained, step)
+		} else {
+			v.extraHits = append(v.extraHits, fmt.Sprintf("%s in action %d, because %s", step, v.last, cause))
 		}
 	}
-	for i := range want.builds {
-		note(outputFiles, i, want.builds[i].files, got.builds[i].files)
+	// An extra hit on a later step spares us the earlier ones, but does not give us their results. Stock has those now.
+	extraRuns := slices.DeleteFunc(slices.Clone(onlyOurs), func(step string) bool { return v.excuses.spared[step] })
+	if len(extraRuns) > 0 {
+		v.differences = append(v.differences, difference{aspect: stepsRun, onlyStock: unexplained, onlyOurs: extraRuns})
+	} else if len(unexplained) > 0 {
+		v.differences = append(v.differences, difference{aspect: extraHit, onlyStock: unexplained})
 	}
-	if len(v.extraHits) > 0 {
+	v.excuses.noteRuns(a, onlyStock, onlyOurs)
+	return len(extraRuns)+len(unexplained) == 0
+}
+
+func (v *verdict) compareImages(s sequence, build int, want, got contents) {
+	a := s.actions[v.last]
+	isBorrowed := func(line string) bool { return v.excuses.coverLayer(a, want, layerIn(line)) }
+	v.noteExcept(imageLayers, build, want.layers, v.withStocksZstd(want.layers, got.layers), isBorrowed)
+	extra := without(got.inlineCache, want.inlineCache)
+	v.hasExtraInlineResults = v.hasExtraInlineResults || len(extra) > 0
+	// BuildKit leaves a step out of an inline cache if its blob has another compression than the image.
+	v.noteExcept(inlineHits, build, want.inlineCache, without(got.inlineCache, extra), isBorrowed)
+	// Provenance names the blobs from before a forced conversion, and only our side has to convert plain zstd. So
+	// skip the comparison after such a conversion.
+	convertsZstd := a.builds[build].output.compression == chunked && s.anyBuildBy(v.last, request.makesPlainZstd)
+	if v.stockKeepsZstd || convertsZstd {
 		return
 	}
-	v.compared[stepsRun] += len(want.ran())
-	if len(without(got.ran(), want.ran())) > 0 {
-		note(stepsRun, 0, want.ran(), got.ran())
-		return
+	named := got.provenance
+	// Our provenance can name extra layers in two cases: after a hit on an image whose inline cache has extra
+	// steps, and after a hit on an upgraded cache that was made from a zstd cache.
+	if v.hasExtraInlineResults || *onGitHub && s.anyBuildBy(v.last, request.importsLocal) {
+		named = likeStocks(want.provenance, named, s.anyBuildBy(v.last, request.importsInline))
 	}
-	for _, step := range without(want.ran(), got.ran()) {
-		v.extraHits = append(v.extraHits, fmt.Sprintf("%s in action %d", step, v.last))
-	}
-	if len(v.extraHits) > 0 {
-		return
-	}
-	note(stepsSaw, 0, want.saw(), got.saw())
-	for i := range want.builds {
-		note(imageLayers, i, want.builds[i].layers, v.withStocksZstd(want.builds[i].layers, got.builds[i].layers))
-		extra := without(got.builds[i].inlineCache, want.builds[i].inlineCache)
-		v.hasExtraInlineResults = v.hasExtraInlineResults || len(extra) > 0
-		note(inlineHits, i, want.builds[i].inlineCache, without(got.builds[i].inlineCache, extra))
-		// Provenance names the blobs from before a forced conversion, and only our side has to convert plain zstd. So
-		// skip the comparison after such a conversion.
-		convertsZstd := s.actions[v.last].builds[i].output.compression == chunked && s.anyBuildBy(v.last, request.makesPlainZstd)
-		if !v.stockKeepsZstd && !convertsZstd {
-			named := got.builds[i].provenance
-			// Our provenance can name extra layers in two cases: after a hit on an image whose inline cache has extra
-			// steps, and after a hit on an upgraded cache that was made from a zstd cache.
-			if v.hasExtraInlineResults || *onGitHub && s.anyBuildBy(v.last, request.importsLocal) {
-				named = likeStocks(want.builds[i].provenance, named, s.anyBuildBy(v.last, request.importsInline))
-			}
-			note(provenance, i, want.builds[i].provenance, named)
-		}
-	}
+	v.note(provenance, build, want.provenance, named)
 }
 
 // likeStocks returns stock's provenance lines that we have too. If an inline cache has given us a second result for a

@@ -5,6 +5,7 @@ package sequences
 import (
 	"fmt"
 	"math/rand/v2"
+	"regexp"
 	"strings"
 )
 
@@ -25,7 +26,31 @@ type source struct {
 	dockerfile string
 	// versions holds the content of each of contextFiles.
 	versions [len(contextFiles)]int
+	// steps has each RUN and COPY by its name, such as "s0.1". A stage's name stands for its last step.
+	steps map[string]*node
 }
+
+// node is a RUN or a COPY in the graph of a Dockerfile.
+type node struct {
+	// label is how a recording lists the step if it ran.
+	label         string
+	stage         string
+	hasCacheMount bool
+	inputs        []*node
+}
+
+// needs returns the labels of the step and of all the steps that a hit on it spares.
+func (n *node) needs() (labels []string) {
+	if n == nil {
+		return nil
+	}
+	for _, input := range n.inputs {
+		labels = append(labels, input.needs()...)
+	}
+	return without(append(labels, n.label), nil)
+}
+
+var fromFlag = regexp.MustCompile(`from=(s\d+)`)
 
 type instruction struct {
 	// text is the whole line, except for a RUN's call of stepScript.
@@ -90,13 +115,26 @@ func newProject(d dice, mountsTravel bool) *project {
 
 func (p *project) source() source {
 	var text strings.Builder
+	steps := map[string]*node{}
 	for _, s := range p.stages {
 		fmt.Fprintf(&text, "FROM %s AS %s\n", s.from, s.name)
-		for _, i := range s.instructions {
+		steps[s.name] = steps[s.from]
+		for position, i := range s.instructions {
 			fmt.Fprintln(&text, i)
+			if strings.HasPrefix(i.text, "USER") {
+				continue
+			}
+			n := &node{label: i.text, stage: s.name, hasCacheMount: strings.Contains(i.text, "type=cache"), inputs: []*node{steps[s.name]}}
+			if i.step != "" {
+				n.label = fmt.Sprintf("%s v%d", i.step, i.version)
+			}
+			for _, match := range fromFlag.FindAllStringSubmatch(i.text, -1) {
+				n.inputs = append(n.inputs, steps[match[1]])
+			}
+			steps[fmt.Sprint(s.name, ".", position)], steps[s.name] = n, n
 		}
 	}
-	return source{text.String(), p.versions}
+	return source{text.String(), p.versions, steps}
 }
 
 // target picks a random stage to build, usually the last.
@@ -140,6 +178,14 @@ func (p *project) addInstruction(index int) {
 	s.instructions = append(s.instructions, next)
 }
 
+// addLargeCopy makes the last stage copy many files from the stage before it, and describes that edit.
+func (p *project) addLargeCopy() string {
+	from, s := p.stages[len(p.stages)-2], p.stages[len(p.stages)-1]
+	next := instruction{text: fmt.Sprintf("COPY --from=%s /tree /copy-%s", from.name, s.nextName())}
+	s.instructions = append(s.instructions, next)
+	return fmt.Sprintf("add to %s: %s", s.name, next)
+}
+
 // nextName returns a unique name, so that no two instructions have the same cache key.
 func (s *stage) nextName() string { return fmt.Sprint(s.name, ".", len(s.instructions)) }
 
@@ -155,7 +201,7 @@ func (p *project) newCopy(index int) instruction {
 	if index > 0 && p.percent(75) {
 		s := oneOf(p.dice, p.stages[:index]...)
 		step := "/out/" + oneOf(p.dice, s.steps()...).step
-		from = "--from=" + s.name + " " + oneOf(p.dice, "/out", step, step+"/file")
+		from = "--from=" + s.name + " " + oneOf(p.dice, "/out", step, step+"/file", "/tree", "/tree/many")
 	}
 	return instruction{text: fmt.Sprintf("%s %s /copy-%s", text, from, p.stages[index].nextName())}
 }
@@ -165,6 +211,7 @@ func (p *project) newCopy(index int) instruction {
 var changes = []string{
 	"rm /data/a", "rm -r /data/dir", "rm -r /data/dir; mkdir -m 777 /data/dir", "rm -r /copy-*",
 	"echo more >> /data/b", "chmod 604 /data/b", "mv /data/b /data/moved", "ln /data/a /data/hard",
+	"rm /tree/many/1; chmod 604 /tree/many/2",
 }
 
 func (p *project) newRun(index int) instruction {

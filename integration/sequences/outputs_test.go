@@ -13,7 +13,9 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	containerdcompression "github.com/containerd/containerd/v2/pkg/archive/compression"
@@ -27,6 +29,8 @@ import (
 // contents describes an output. The fields other than files are set only for images.
 type contents struct {
 	files, layers, inlineCache, provenance []string
+	// layerSteps names the step that made each layer. The name is empty for a base image's layer.
+	layerSteps []string
 }
 
 func listTar(archive io.Reader) (lines []string, err error) {
@@ -137,7 +141,7 @@ func (w *world) describeImage(read blobReader, root digest.Digest) (c contents, 
 		if err != nil {
 			return c, fmt.Errorf("layer %d: %w", i, err)
 		}
-		diffIDs = append(diffIDs, listing.diffID)
+		diffIDs, c.layerSteps = append(diffIDs, listing.diffID), append(c.layerSteps, listing.step())
 		for _, line := range listing.files {
 			c.files = append(c.files, fmt.Sprintf("layer %d: %s", i, line))
 		}
@@ -164,6 +168,17 @@ type layerListing struct {
 	// format is what the blob's first bytes say, whatever its media type claims.
 	format compression
 	files  []string
+}
+
+// ownPath matches the path that only one step creates.
+var ownPath = regexp.MustCompile(`(?m)^(?:out/|copy-)(s\d+\.\d+)`)
+
+// step names the step that made the layer, or nothing for a base image's layer.
+func (l layerListing) step() string {
+	if match := ownPath.FindStringSubmatch(strings.Join(l.files, "\n")); match != nil {
+		return match[1]
+	}
+	return ""
 }
 
 func (w *world) listLayer(read blobReader, blob digest.Digest) (listing layerListing, err error) {
@@ -211,6 +226,15 @@ func describeInlineCache(text []byte) (lines []string, err error) {
 		}
 	}
 	return lines, nil
+}
+
+var layerPosition = regexp.MustCompile(`(\d+)(:|]? are a result)`)
+
+// layerIn returns the position of the layer that a line of contents.layers describes, or that of the last layer in a
+// line of contents.inlineCache.
+func layerIn(line string) int {
+	position, _ := strconv.Atoi(layerPosition.FindStringSubmatch(line)[1]) // the pattern has only digits
+	return position
 }
 
 // describeProvenance returns a line for each chain of layers in the provenance, with the positions of those layers in

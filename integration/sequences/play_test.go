@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/moby/buildkit/client"
+	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
@@ -45,6 +46,10 @@ type outcome struct {
 	copied []string
 	// wentNative says that an idle daemon replaced mounts with directories.
 	wentNative bool
+	// copiedInBulk says that the FUSE server wrote the files of a COPY.
+	copiedInBulk bool
+	// stored has the layers whose blobs the daemon holds after a build, by a digest that is the same on every daemon.
+	stored map[digest.Digest]layerListing
 }
 
 // recording holds the outcomes of a sequence on one daemon. It ends at the first action that failed.
@@ -106,6 +111,7 @@ func (p *player) act(ctx context.Context, a action, later []action) (o outcome) 
 		began := time.Now()
 		if o.builds, o.err = p.buildAll(ctx, a); o.err == nil {
 			o.copied, o.err = p.copiedSince(ctx, began)
+			o.copiedInBulk, o.stored = p.copiedInBulkSince(began), p.storedLayers()
 		}
 	case pruneAll:
 		o.err = p.prune(ctx)
@@ -190,6 +196,32 @@ func (p *player) copiedSince(ctx context.Context, began time.Time) (steps []stri
 		}
 	}
 	return steps, err
+}
+
+// copiedInBulkSince relies on the directory in which each bulk copy creates and removes its markers. A bulk copy that
+// then gives up says so in the log, which fails the test.
+func (p *player) copiedInBulkSince(began time.Time) bool {
+	markers, err := os.Stat(filepath.Join(p.daemon.StateDir, "lazylayer-v1/copy-markers"))
+	return err == nil && markers.ModTime().After(began)
+}
+
+// storedLayers reads the daemon's content store, which is the only place that shows what a daemon has downloaded.
+func (p *player) storedLayers() map[digest.Digest]layerListing {
+	worker := "lazylayer-v1/runc-stargz"
+	if p.program == harness.Buildkitd {
+		worker = "runc-overlayfs"
+	}
+	dir := filepath.Join(p.daemon.StateDir, worker, "content/blobs/sha256")
+	read := func(blob digest.Digest) ([]byte, error) { return os.ReadFile(filepath.Join(dir, blob.Encoded())) }
+	layers := map[digest.Digest]layerListing{}
+	blobs, _ := os.ReadDir(dir) // a daemon that has stored nothing lacks the directory
+	for _, blob := range blobs {
+		// Most other blobs are JSON, and any blob may be collected meanwhile.
+		if listing, err := p.listLayer(read, digest.NewDigestFromEncoded(digest.SHA256, blob.Name())); err == nil {
+			layers[digest.FromString(strings.Join(listing.files, "\n"))] = listing
+		}
+	}
+	return layers
 }
 
 func (p *player) contextDir() string { return filepath.Join(p.clientDir, "context") }

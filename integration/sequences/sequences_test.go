@@ -6,10 +6,12 @@ import (
 	"maps"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
@@ -39,7 +41,7 @@ func TestSequences(t *testing.T) {
 		require.NoError(t, err)
 	}
 
-	total := tally{seeds: map[string][]uint64{}, compared: map[aspect]int{}}
+	total := tally{seeds: map[string][]uint64{}, compared: map[aspect]int{}, excused: map[aspect]int{}}
 	began := time.Now()
 	// Avoid t.Parallel here: TestGrowth mostly waits, and would occupy one of the few parallel slots.
 	var running errgroup.Group
@@ -53,22 +55,32 @@ func TestSequences(t *testing.T) {
 	}
 	require.NoError(t, running.Wait())
 
-	t.Logf("%d sequences with %d builds, %.1f s each. %d built again after a lazy mount, and %d went native.",
-		total.sequences, total.builds, time.Since(began).Seconds()/float64(total.sequences), total.builtOnLazy, total.wentNative)
+	t.Logf("%d sequences with %d builds, %.1f s each. %d built again after a lazy mount, %d went native, and %d copied in bulk.",
+		total.sequences, total.builds, time.Since(began).Seconds()/float64(total.sequences), total.builtOnLazy, total.wentNative, total.copiedInBulk)
 	t.Logf("Lines compared: %v", total.compared)
+	t.Logf("Lines excused by an extra hit: %v", total.excused)
 	for _, event := range slices.Sorted(maps.Keys(total.seeds)) {
 		t.Logf("%s: seeds %v", event, slices.Sorted(slices.Values(total.seeds[event])))
 	}
-	if total.sequences >= 10 {
-		require.LessOrEqual(t, len(total.seeds[stockFailed]), total.sequences/10, "too few sequences were compared to their end")
-		for _, a := range []aspect{stepsRun, stepsSaw, outputFiles, imageLayers, inlineHits, provenance} {
-			require.Positive(t, total.compared[a], "no sequence had anything to compare of %s", a)
-		}
-		if !*stockTwice {
-			require.Greater(t, total.builtOnLazy, total.sequences/3, "too few sequences had lazily mounted layers")
-		}
+	if total.sequences < 10 {
+		return
+	}
+	for event, percent := range maxExcusedPercent {
+		require.LessOrEqual(t, len(total.seeds[event]), 1+total.sequences*percent/100, "too many sequences in which %s", event)
+	}
+	for _, a := range []aspect{stepsRun, stepsSaw, outputFiles, imageLayers, inlineHits, provenance} {
+		require.Positive(t, total.compared[a], "no sequence had anything to compare of %s", a)
+		require.LessOrEqual(t, total.excused[a], total.compared[a]/5, "extra hits excused too much of %s", a)
+	}
+	if !*stockTwice {
+		require.Greater(t, total.builtOnLazy, total.sequences/3, "too few sequences had lazily mounted layers")
+		require.Greater(t, total.copiedInBulk, total.sequences/15, "too few sequences had a bulk copy")
 	}
 }
+
+// maxExcusedPercent caps the share of sequences with each allowed difference, so that a fault cannot hide behind one.
+// A run may have one more sequence than that, because short runs vary.
+var maxExcusedPercent = map[string]int{stockFailed: 3, stockVaries: 10, extraHits: 12, extraInline: 30, shippedOriginal: 5}
 
 const (
 	stockFailed     = "stock failed"
@@ -116,7 +128,10 @@ func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *t
 	}
 	if len(v.extraHits) > 0 {
 		total.note(extraHits, s.seed)
-		t.Logf("%s\nWe cached what stock ran: %q", s.describe(v.last), v.extraHits)
+		t.Logf("%s\nWe cached what stock ran:\n%s", s.describe(v.last), strings.Join(v.extraHits, "\n"))
+	}
+	for line := range strings.Lines(ours.log) {
+		assert.NotContains(t, line, "one by one", "a bulk copy gave up.\n%s", s.describe(v.last))
 	}
 	if v.shippedOriginal {
 		total.note(shippedOriginal, s.seed)
@@ -134,11 +149,11 @@ func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *t
 
 // tally collects the counts for the summary of a run.
 type tally struct {
-	mu                                         sync.Mutex
-	sequences, builds, builtOnLazy, wentNative int
+	mu                                                       sync.Mutex
+	sequences, builds, builtOnLazy, wentNative, copiedInBulk int
 	// seeds lists, for each event, the seeds in which it happened.
-	seeds    map[string][]uint64
-	compared map[aspect]int
+	seeds             map[string][]uint64
+	compared, excused map[aspect]int
 }
 
 func (t *tally) note(event string, seed uint64) {
@@ -156,6 +171,9 @@ func (t *tally) count(r recording, v verdict) {
 	for a, lines := range v.compared {
 		t.compared[a] += lines
 	}
+	for a, lines := range v.excused {
+		t.excused[a] += lines
+	}
 	for _, o := range r.outcomes {
 		t.builds += len(o.builds)
 	}
@@ -167,5 +185,8 @@ func (t *tally) count(r recording, v verdict) {
 	}
 	if slices.ContainsFunc(r.outcomes, func(o outcome) bool { return o.wentNative }) {
 		t.wentNative++
+	}
+	if slices.ContainsFunc(r.outcomes, func(o outcome) bool { return o.copiedInBulk }) {
+		t.copiedInBulk++
 	}
 }
