@@ -2,8 +2,10 @@ package index
 
 import (
 	"archive/tar"
+	"bufio"
 	"context"
 	"crypto/sha256"
+	"io"
 	"runtime"
 	"slices"
 	"sync"
@@ -59,7 +61,8 @@ func (b *batch) compress(encoder *zstd.Encoder, stored StoredFrames) {
 	var reusable [][sha256.Size]byte
 	for i := range b.frames {
 		f := &b.frames[i]
-		if f.chunk.SHA256 = sha256.Sum256(b.tar[f.tarStart:][:f.chunk.Size]); f.isReusable {
+		f.chunk.SHA256 = sha256.Sum256(b.tar[f.tarStart:][:f.chunk.Size])
+		if f.isReusable {
 			reusable = append(reusable, f.chunk.SHA256)
 		}
 	}
@@ -87,6 +90,8 @@ func (b *batch) compress(encoder *zstd.Encoder, stored StoredFrames) {
 type batcher struct {
 	submit func(*batch) error
 	batch  *batch
+	// tarOffset is how many bytes all frames so far hold.
+	tarOffset int64
 }
 
 func (s *batcher) startFrame(f frame) error {
@@ -105,45 +110,57 @@ func (s *batcher) startFrame(f frame) error {
 func (s *batcher) extendFrame(n int) []byte {
 	b := s.batch
 	start := len(b.tar)
+	s.tarOffset += int64(n)
 	b.tar = slices.Grow(b.tar, n)[:start+n]
 	b.frames[len(b.frames)-1].tarEnd = len(b.tar)
 	return b.tar[start:]
 }
 
-func (s *batcher) finish() error {
-	if len(s.batch.frames) == 0 { // an empty input still has to be a zstd stream
-		s.batch.frames = append(s.batch.frames, frame{})
+// readFrame starts a frame, fills it with its chunk from content, and returns those bytes.
+func (s *batcher) readFrame(content io.Reader, f frame) ([]byte, error) {
+	if err := s.startFrame(f); err != nil {
+		return nil, err
 	}
-	return s.submit(s.batch)
+	piece := s.extendFrame(int(f.chunk.Size))
+	_, err := io.ReadFull(content, piece)
+	return piece, err
 }
 
 // sharedSlots limits the batches in progress across all writers, because an export converts every layer at
 // once. Each writer also has one slot of its own, so that a stalled writer cannot block the others.
 var sharedSlots = make(chan struct{}, 2*runtime.GOMAXPROCS(0))
 
-// writeBatches takes the batches that scan submits, compresses them on all cores, and writes them in order.
-func writeBatches(scan func(submit func(*batch) error) error, compress func(*batch), write func(*batch) error) error {
+// run has a layout cut a tar into this batcher's frames. It compresses the batches on all cores, and writes them in order.
+func (s *batcher) run(tar io.Reader, l layout, compress func(*batch), write func(*batch) error) error {
 	group, failed := errgroup.WithContext(context.Background())
 	ownSlot := make(chan struct{}, 1)
 	inOrder := make(chan *batch, cap(sharedSlots)+cap(ownSlot))
+	s.batch = newBatch()
+	s.submit = func(b *batch) error {
+		select {
+		case ownSlot <- struct{}{}:
+			b.slots = ownSlot
+		case sharedSlots <- struct{}{}:
+			b.slots = sharedSlots
+		case <-failed.Done():
+			return context.Cause(failed)
+		}
+		go func() {
+			defer close(b.compressed)
+			compress(b)
+		}()
+		inOrder <- b
+		return nil
+	}
 	group.Go(func() error {
 		defer close(inOrder)
-		return scan(func(b *batch) error {
-			select {
-			case ownSlot <- struct{}{}:
-				b.slots = ownSlot
-			case sharedSlots <- struct{}{}:
-				b.slots = sharedSlots
-			case <-failed.Done():
-				return context.Cause(failed)
-			}
-			go func() {
-				defer close(b.compressed)
-				compress(b)
-			}()
-			inOrder <- b
-			return nil
-		})
+		if err := scan(bufio.NewReaderSize(tar, 32<<10), l); err != nil {
+			return err
+		}
+		if len(s.batch.frames) == 0 { // an empty input still has to be a zstd stream
+			s.batch.frames = append(s.batch.frames, frame{})
+		}
+		return s.submit(s.batch)
 	})
 	group.Go(func() error {
 		for b := range inOrder {
@@ -163,28 +180,3 @@ func writeBatches(scan func(submit func(*batch) error) error, compress func(*bat
 	}
 	return err
 }
-
-var (
-	encodersMu sync.Mutex
-	encoders   = map[zstd.EncoderLevel]*zstd.Encoder{}
-)
-
-// frameEncoder returns the process-wide encoder for a level. The encoder runs one EncodeAll per core.
-func frameEncoder(level zstd.EncoderLevel) (*zstd.Encoder, error) {
-	encodersMu.Lock()
-	defer encodersMu.Unlock()
-	if encoder := encoders[level]; encoder != nil {
-		return encoder, nil
-	}
-	encoder, err := zstd.NewWriter(nil, zstd.WithEncoderLevel(level), zstd.WithEncoderCRC(false),
-		zstd.WithWindowSize(2*chunkSize), zstd.WithZeroFrames(true), zstd.WithAllLitEntropyCompression(true))
-	if err == nil {
-		encoders[level] = encoder
-	}
-	return encoder, err
-}
-
-// strictDecoder rejects a frame that needs more memory than the frames that this package writes.
-var strictDecoder = sync.OnceValues(func() (*zstd.Decoder, error) {
-	return zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true), zstd.WithDecoderMaxWindow(ownFrameSize))
-})

@@ -25,14 +25,17 @@ func (x *Index) Check(archive io.Reader) error {
 		if len(unseen) == 0 {
 			return disagrees(entry.Name)
 		}
-		if x.SharesFrames && entry.Size > 0 && entry.TarOffset != places.startOf(x.Chunks, unseen[0].FirstChunk)+int64(unseen[0].ChunkOffset) {
+		listed := unseen[0]
+		unseen = unseen[1:]
+		if x.SharesFrames && entry.Size > 0 && entry.TarOffset != places.startOf(x.Chunks, listed) {
 			return disagrees(entry.Name)
 		}
-		entry.FirstChunk, entry.EndChunk, entry.ChunkOffset, entry.TarOffset = unseen[0].FirstChunk, unseen[0].EndChunk, unseen[0].ChunkOffset, 0
-		if !reflect.DeepEqual(entry, unseen[0]) && !reflect.DeepEqual(x.coarsened(entry), unseen[0]) {
+		entry.FirstChunk, entry.EndChunk = listed.FirstChunk, listed.EndChunk
+		entry.ChunkOffset, entry.TarOffset = listed.ChunkOffset, 0
+		if !reflect.DeepEqual(entry, listed) && !reflect.DeepEqual(x.coarsened(entry), listed) {
 			return disagrees(entry.Name)
 		}
-		if unseen = unseen[1:]; x.SharesFrames {
+		if x.SharesFrames { // frames checks the content
 			return nil
 		}
 		return x.checkContent(&entry, content, &buffer)
@@ -75,7 +78,8 @@ func (x *Index) checkContent(entry *Entry, content io.Reader, buffer *[]byte) er
 		if isChunk && sha256.Sum256(data) != chunks[0].SHA256 || !isChunk && bytes.Count(data, []byte{0}) != len(data) {
 			return disagrees(entry.Name)
 		}
-		if *buffer, fileOffset = data, fileOffset+size; isChunk {
+		*buffer, fileOffset = data, fileOffset+size
+		if isChunk {
 			chunks = chunks[1:]
 		}
 	}

@@ -9,11 +9,7 @@ import (
 	"sync"
 
 	"github.com/klauspost/compress/gzip"
-	"github.com/klauspost/compress/zstd"
 )
-
-// maxWindowSize is the largest window that a zstd stream may require of its decoder.
-const maxWindowSize = 32 << 20
 
 // Chunk is a piece of one file, stored at the start of one zstd frame or gzip member. With
 // [Index.SharesFrames], a chunk is a whole frame, which may hold several files and their headers.
@@ -62,10 +58,7 @@ func (c *Chunk) decompress(frame, scratch []byte) ([]byte, error) {
 	}
 	// stargz-snapshotter puts any number of tar headers after the chunk in the same frame. Decode the frame as
 	// a stream, so that those headers are never decompressed.
-	stream, err := newZstdStream(frame)
-	if err != nil {
-		return nil, err
-	}
+	stream := newZstdStream(frame)
 	defer stream.Close()
 	data, err := c.readPiece(stream, scratch)
 	if err == nil && sha256.Sum256(data) != c.SHA256 {
@@ -83,29 +76,4 @@ func (c *Chunk) readPiece(stream io.Reader, scratch []byte) ([]byte, error) {
 	data := slices.Grow(scratch[:0], int(c.Size))[:c.Size]
 	_, err := io.ReadFull(stream, data)
 	return data, err
-}
-
-func newZstdStream(stored []byte) (io.ReadCloser, error) {
-	stream, err := zstd.NewReader(bytes.NewReader(stored), zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxWindowSize))
-	if err != nil {
-		return nil, err
-	}
-	return stream.IOReadCloser(), nil
-}
-
-var sharedDecoder = sync.OnceValues(func() (*zstd.Decoder, error) {
-	return zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true))
-})
-
-// decompress refuses to produce much more than limit bytes.
-func decompress(frame, scratch []byte, limit int) ([]byte, error) {
-	decoder, err := sharedDecoder()
-	if err != nil {
-		return nil, err
-	}
-	const slack = 64 // lets the decoder use its wide copies up to the end
-	if cap(scratch) < limit+slack {
-		scratch = make([]byte, limit+slack)
-	}
-	return decoder.DecodeAll(frame, scratch[:0:limit+slack])
 }

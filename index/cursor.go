@@ -32,12 +32,19 @@ func (c *cursor) number(largest uint64) uint64 {
 }
 
 func (c *cursor) limited(what string, limit uint64) uint64 {
-	value := c.number(math.MaxUint64)
-	if err := checkLimit(what, value, limit); err != nil {
-		c.fail(err)
-		return 0
+	if value := c.number(math.MaxUint64); c.isWithin(what, value, limit) {
+		return value
 	}
-	return value
+	return 0
+}
+
+// isWithin fails the cursor if a value exceeds its limit.
+func (c *cursor) isWithin(what string, value, limit uint64) bool {
+	err := checkLimit(what, value, limit)
+	if err != nil {
+		c.fail(err)
+	}
+	return err == nil
 }
 
 func (c *cursor) id() uint32 { return uint32(c.number(math.MaxUint32 - 1)) }

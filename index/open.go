@@ -95,12 +95,8 @@ func DescribeAny(blob io.ReaderAt, blobSize int64) (Ref, error) {
 	if err != nil {
 		return Ref{}, err
 	}
-	toc, err := readTOC(last)
-	if err != nil {
-		return Ref{}, err
-	}
-	tocDigest, _, err := toc.measure(io.Discard)
-	return Ref{TOCDigest: tocDigest, BlobSize: blobSize}, err
+	toc, err := readTOC(last, io.Discard)
+	return Ref{TOCDigest: toc.textDigest, BlobSize: blobSize}, err
 }
 
 // tail is a blob whose last bytes have already been read.

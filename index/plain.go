@@ -22,8 +22,8 @@ func List(archive io.Reader) ([]Entry, error) {
 			textBytes += uint64(len(xattr.Name) + len(xattr.Value))
 		}
 		entries, xattrs = append(entries, entry), xattrs+uint64(len(entry.Xattrs))
-		return cmp.Or(checkLimit("entries", uint64(len(entries)), maxEntries), checkLimit("bytes of names", textBytes, maxSectionSize),
-			checkLimit("extended attributes", xattrs, maxXattrs))
+		return cmp.Or(checkLimit("entries", uint64(len(entries)), maxEntries),
+			checkLimit("bytes of names", textBytes, maxSectionSize), checkLimit("extended attributes", xattrs, maxXattrs))
 	})
 	return entries, err
 }
@@ -31,28 +31,22 @@ func List(archive io.Reader) ([]Entry, error) {
 // walk calls visit for each entry, and then reads any bytes that follow the last entry.
 func walk(archive io.Reader, visit func(entry Entry, content io.Reader) error) error {
 	input := &skipper{Reader: bufio.NewReaderSize(archive, 256<<10)}
-	headers := tar.NewReader(input)
-	for {
-		header, err := headers.Next()
-		if errors.Is(err, io.EOF) {
-			_, err = input.WriteTo(io.Discard)
-			return err
-		}
-		if err != nil && !errors.Is(err, tar.ErrInsecurePath) {
-			return fmt.Errorf("reading the tar: %w", err)
-		}
+	err := eachEntry(input, func(header *tar.Header, content io.Reader) error {
 		if problem := unrepresentable(header); problem != "" {
 			return fmt.Errorf("%w: %.200q %s", ErrUnsupported, header.Name, problem)
 		}
-		if err := visit(entryOf(header, input.offset), headers); err != nil {
-			return err
-		}
+		return visit(entryOf(header, input.offset), content)
+	})
+	if err == nil {
+		_, err = input.WriteTo(io.Discard)
 	}
+	return err
 }
 
 // entryOf converts a tar header to an Entry. It clones the strings, which could keep a large PAX header in memory.
 func entryOf(header *tar.Header, contentOffset int64) Entry {
-	entry := Entry{Type: header.Typeflag, Name: strings.Clone(header.Name), Mode: uint32(header.Mode & 0o7777), UID: uint32(header.Uid), GID: uint32(header.Gid)}
+	entry := Entry{Type: header.Typeflag, Name: strings.Clone(header.Name), Mode: uint32(header.Mode & 0o7777)}
+	entry.UID, entry.GID = uint32(header.Uid), uint32(header.Gid)
 	entry.ModTime, entry.AccessTime = extractedTimes(header)
 	xattrs := xattrsOf(header)
 	for _, name := range slices.Sorted(maps.Keys(xattrs)) {

@@ -27,14 +27,15 @@ func PodmanSections(blob io.ReaderAt, ref Ref) (Sections, error) {
 	if err != nil {
 		return Sections{}, err
 	}
-	toc, _, textSize, err := verifiedTOC(last, ref)
+	toc, err := verifiedTOC(last, ref)
 	if err != nil {
 		return Sections{}, err
 	}
-	if err := suitsPodman(toc, textSize); err != nil {
+	if err := suitsPodman(toc); err != nil {
 		return Sections{}, err
 	}
-	sections := Sections{TOC: Section{toc.offset, int64(len(toc.stored)), textSize}, StoredTOCDigest: digest.FromBytes(toc.stored)}
+	sections := Sections{StoredTOCDigest: digest.FromBytes(toc.stored)}
+	sections.TOC = Section{toc.offset, int64(len(toc.stored)), toc.textSize}
 	if toc.format == Podman {
 		field := func(i int) int64 { return int64(binary.LittleEndian.Uint64(last.last(podmanFooterSize)[8*i:])) }
 		sections.TarSplit = Section{field(4), field(5), field(6)}
@@ -53,13 +54,14 @@ func PodmanSections(blob io.ReaderAt, ref Ref) (Sections, error) {
 	return sections, err
 }
 
-func suitsPodman(toc storedTOC, textSize int64) error {
+func suitsPodman(toc storedTOC) error {
 	const podmansLimit = 150 << 20
 	if toc.format != Lazylayer && toc.format != Podman {
 		return fmt.Errorf("%w by podman: it has no tar-split", ErrUnsupported)
 	}
 	paths := map[string]bool{}
-	return errors.Join(checkLimit("bytes of a table of contents", uint64(textSize), podmansLimit), toc.walk(func(entry *tocEntry) error {
+	tooLarge := checkLimit("bytes of a table of contents", uint64(toc.textSize), podmansLimit)
+	return errors.Join(tooLarge, toc.walk(func(entry *tocEntry) error {
 		if entry.Type == "chunk" {
 			return nil
 		}

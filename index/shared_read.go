@@ -18,7 +18,8 @@ func (p *rowParser) frames() {
 // sharedContent finds a file's frames from the file's offset in the tar.
 func (p *rowParser) sharedContent(e *Entry) {
 	const maxTarSize = maxChunks * maxChunkSize
-	if e.Size = int64(p.number(maxTarSize)); e.Size == 0 {
+	e.Size = int64(p.number(maxTarSize))
+	if e.Size == 0 {
 		return
 	}
 	chunks := p.index.Chunks
@@ -37,22 +38,23 @@ func (p *rowParser) sharedContent(e *Entry) {
 		chunks[p.frame].FileOffset = covered
 		covered += int64(chunks[p.frame].Size)
 	}
-	if e.EndChunk = int32(p.frame); p.inFrame != 0 || covered != e.Size {
+	e.EndChunk = int32(p.frame)
+	if p.inFrame != 0 || covered != e.Size {
 		p.fail(malformed("a file neither lies in one frame nor fills its frames"))
 	}
 }
 
-// tarPlaces computes where chunks start in the tar. Calls to startOf must come in chunk order.
+// tarPlaces computes where files start in the tar. Calls to startOf must come in tar order.
 type tarPlaces struct {
 	chunk int32
 	start int64
 }
 
-func (t *tarPlaces) startOf(chunks []Chunk, chunk int32) int64 {
-	for ; t.chunk < chunk; t.chunk++ {
+func (t *tarPlaces) startOf(chunks []Chunk, file Entry) int64 {
+	for ; t.chunk < file.FirstChunk; t.chunk++ {
 		t.start += int64(chunks[t.chunk].Size)
 	}
-	return t.start
+	return t.start + int64(file.ChunkOffset)
 }
 
 // frameChecker is a writer that verifies that the tar written to it is exactly the concatenation of the chunks.
@@ -68,7 +70,8 @@ func (c *frameChecker) Write(p []byte) (int, error) {
 	for len(c.unseen) > 0 && !c.differs {
 		n := min(len(rest), int(c.unseen[0].Size-c.hashed))
 		c.hash.Write(rest[:n])
-		if rest, c.hashed = rest[n:], c.hashed+int32(n); c.hashed < c.unseen[0].Size {
+		rest, c.hashed = rest[n:], c.hashed+int32(n)
+		if c.hashed < c.unseen[0].Size {
 			break
 		}
 		c.differs = [sha256.Size]byte(c.hash.Sum(nil)) != c.unseen[0].SHA256
@@ -80,7 +83,8 @@ func (c *frameChecker) Write(p []byte) (int, error) {
 }
 
 func (c *frameChecker) verdict() error {
-	if _, _ = c.Write(nil); c.differs || len(c.unseen) > 0 {
+	_, _ = c.Write(nil) // checks any empty chunks at the end
+	if c.differs || len(c.unseen) > 0 {
 		return malformed("its chunks do not add up to the tar")
 	}
 	return nil

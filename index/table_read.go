@@ -18,7 +18,8 @@ func parseTable(table []byte, ref Ref, lastVersion uint64) (*Index, error) {
 	head := cursor{data: table}
 	version := head.number(math.MaxUint64)
 	if head.err == nil && (version < firstTableVersion || version > lastVersion) {
-		return nil, fmt.Errorf("%w: its index has version %d, and this release reads versions %d to %d", ErrUnsupported, version, firstTableVersion, lastVersion)
+		return nil, fmt.Errorf("%w: its index has version %d, and this release reads versions %d to %d",
+			ErrUnsupported, version, firstTableVersion, lastVersion)
 	}
 	chunkSize := head.limited("bytes in a chunk", maxChunkSize)
 	entries := head.limited("entries", maxEntries)
@@ -47,19 +48,16 @@ func parseTable(table []byte, ref Ref, lastVersion uint64) (*Index, error) {
 		return nil, malformed("its entries are not the size claimed")
 	}
 
-	parser := rowParser{
-		cursor:    cursor{data: rows},
-		index:     &Index{Ref: ref, Format: Lazylayer, Entries: make([]Entry, entries), Chunks: make([]Chunk, 0, len(digests)/sha256.Size)},
-		digests:   digests,
-		chunkSize: int64(chunkSize),
-		nameBytes: int(nameBytes),
-	}
+	x := &Index{Ref: ref, Format: Lazylayer, SharesFrames: version == sharedFramesVersion}
+	x.Entries, x.Chunks = make([]Entry, entries), make([]Chunk, 0, len(digests)/sha256.Size)
+	parser := rowParser{index: x, digests: digests, chunkSize: int64(chunkSize), nameBytes: int(nameBytes)}
+	parser.data = rows
 	parser.names.Grow(int(nameBytes))
-	if parser.index.SharesFrames = version == sharedFramesVersion; parser.index.SharesFrames {
+	if x.SharesFrames {
 		parser.frames()
 	}
-	for i := 0; i < len(parser.index.Entries) && parser.err == nil; i++ {
-		parser.entry(&parser.index.Entries[i])
+	for i := 0; i < len(x.Entries) && parser.err == nil; i++ {
+		parser.entry(&x.Entries[i])
 	}
 	if parser.err != nil {
 		return nil, parser.err
@@ -67,7 +65,7 @@ func parseTable(table []byte, ref Ref, lastVersion uint64) (*Index, error) {
 	if len(parser.rest()) > 0 || len(parser.digests) > 0 {
 		return nil, malformed("it has bytes left over")
 	}
-	return parser.index, nil
+	return x, nil
 }
 
 type rowParser struct {
@@ -92,8 +90,7 @@ func (p *rowParser) entry(e *Entry) {
 	shared := p.lastName[:p.number(uint64(len(p.lastName)))]
 	suffix := p.bytes()
 	length := len(shared) + len(suffix)
-	if err := checkLimit("bytes in a name", uint64(length), maxNameLength); err != nil {
-		p.fail(err)
+	if !p.isWithin("bytes in a name", uint64(length), maxNameLength) {
 		return
 	}
 	if p.names.Len()+length > p.nameBytes {
@@ -115,8 +112,7 @@ func (p *rowParser) entry(e *Entry) {
 	}
 	xattrs := p.limited("extended attributes on an entry", maxEntryXattrs)
 	p.xattrs += xattrs
-	if err := checkLimit("extended attributes", p.xattrs, maxXattrs); err != nil {
-		p.fail(err)
+	if !p.isWithin("extended attributes", p.xattrs, maxXattrs) {
 		return
 	}
 	e.Xattrs = slices.Grow(e.Xattrs, int(xattrs))
@@ -126,12 +122,9 @@ func (p *rowParser) entry(e *Entry) {
 
 	switch e.Type {
 	case tar.TypeLink, tar.TypeSymlink:
-		target := p.bytes()
-		if err := checkLimit("bytes in a link target", uint64(len(target)), maxNameLength); err != nil {
-			p.fail(err)
-			return
+		if target := p.bytes(); p.isWithin("bytes in a link target", uint64(len(target)), maxNameLength) {
+			e.LinkName = string(target)
 		}
-		e.LinkName = string(target)
 	case tar.TypeChar, tar.TypeBlock:
 		e.DevMajor, e.DevMinor = p.id(), p.id()
 	case tar.TypeReg:

@@ -8,7 +8,6 @@ import (
 	"runtime"
 	"testing"
 
-	"github.com/klauspost/compress/zstd"
 	"github.com/stretchr/testify/require"
 )
 
@@ -23,8 +22,7 @@ func varints(values ...uint64) (b []byte) {
 
 func tableOf(t testing.TB, header *tar.Header, chunks ...Chunk) []byte {
 	t.Helper()
-	encoder, err := frameEncoder(zstd.SpeedFastest)
-	require.NoError(t, err)
+	encoder := frameEncoder(1)
 	var table tableWriter
 	table.add(header, chunks)
 	return table.finish(encoder)
@@ -57,8 +55,7 @@ func TestHostileTablesAreRefusedCheaply(t *testing.T) {
 // tableWithRows returns a table with the given rows and a header that matches them.
 func tableWithRows(t testing.TB, entries, chunks int, rows []byte) []byte {
 	t.Helper()
-	encoder, err := frameEncoder(zstd.SpeedFastest)
-	require.NoError(t, err)
+	encoder := frameEncoder(1)
 	table := tableWriter{rows: rows, digests: make([]byte, chunks*sha256.Size), entries: entries, nameBytes: min(entries*maxNameLength, 1<<20)}
 	return table.finish(encoder)
 }
@@ -83,8 +80,7 @@ func TestRowsPastALimitAreRefused(t *testing.T) {
 // sharedTable returns a table with frames of the given sizes and one file.
 func sharedTable(t testing.TB, frames []uint64, offset, size int64) []byte {
 	t.Helper()
-	encoder, err := frameEncoder(zstd.SpeedFastest)
-	require.NoError(t, err)
+	encoder := frameEncoder(1)
 	table := tableWriter{sharesFrames: true, digests: make([]byte, len(frames)*sha256.Size)}
 	for _, frame := range frames {
 		table.rows = append(table.rows, varints(frame, 20)...)

@@ -18,57 +18,47 @@ type tarSplitWriter struct {
 	position int
 }
 
-func newTarSplitWriter() (*tarSplitWriter, error) {
-	s, err := newSection()
-	if err != nil {
-		return nil, err
-	}
-	return &tarSplitWriter{section: s, encoder: json.NewEncoder(s)}, nil
+func newTarSplitWriter() *tarSplitWriter {
+	s := newSection()
+	return &tarSplitWriter{section: s, encoder: json.NewEncoder(s)}
 }
 
-// Write records bytes that are not file content.
-func (t *tarSplitWriter) Write(p []byte) (int, error) {
+// addOther records bytes that are not file content.
+func (t *tarSplitWriter) addOther(p []byte) {
 	const maxSegment = 4 << 20 // larger than the headers of any one entry, which must stay in one segment
 	t.segment = append(t.segment, p...)
 	if len(t.segment) > maxSegment {
-		return len(p), t.endSegment()
+		t.endSegment()
 	}
-	return len(p), nil
 }
 
-func (t *tarSplitWriter) endSegment() error {
-	if len(t.segment) == 0 {
-		return nil
+func (t *tarSplitWriter) endSegment() {
+	if len(t.segment) > 0 {
+		t.add(storage.Entry{Type: storage.SegmentType, Payload: t.segment})
+		t.segment = t.segment[:0]
 	}
-	err := t.add(storage.Entry{Type: storage.SegmentType, Payload: t.segment})
-	t.segment = t.segment[:0]
-	return err
 }
 
 // addFile records a file, and is called after the file's headers are written. crc is nil if the file's content
 // was not split off into chunks.
-func (t *tarSplitWriter) addFile(header *tar.Header, crc []byte) error {
-	if err := t.endSegment(); err != nil {
-		return err
-	}
+func (t *tarSplitWriter) addFile(header *tar.Header, crc []byte) {
+	t.endSegment()
 	entry := storage.Entry{Type: storage.FileType, Payload: crc}
 	entry.SetName(header.Name)
 	if crc != nil {
 		entry.Size = header.Size
 	}
-	return t.add(entry)
+	t.add(entry)
 }
 
-func (t *tarSplitWriter) add(entry storage.Entry) error {
+func (t *tarSplitWriter) add(entry storage.Entry) {
 	entry.Position = t.position
 	t.position++
-	return t.encoder.Encode(entry)
+	_ = t.encoder.Encode(entry) // no field can fail
 }
 
-func (t *tarSplitWriter) finish() ([]byte, error) {
-	if err := t.endSegment(); err != nil {
-		return nil, err
-	}
+func (t *tarSplitWriter) finish() []byte {
+	t.endSegment()
 	return t.section.finish()
 }
 
@@ -91,7 +81,8 @@ func (x *Index) readTarSplit(blob io.ReaderAt) (stored []byte, offset int64, err
 		return nil, 0, err
 	}
 	for ; len(rest) >= skippableHeaderSize; rest = rest[1:] {
-		if binary.LittleEndian.Uint32(rest) == skippableMagic && int(binary.LittleEndian.Uint32(rest[4:])) == len(rest)-skippableHeaderSize {
+		magic, size := binary.LittleEndian.Uint32(rest), binary.LittleEndian.Uint32(rest[4:])
+		if magic == skippableMagic && int(size) == len(rest)-skippableHeaderSize {
 			return rest[skippableHeaderSize:], end - int64(len(rest)) + skippableHeaderSize, nil
 		}
 	}

@@ -26,7 +26,8 @@ func (c *tocCounter) Write(text []byte) (int, error) {
 		case c.inString:
 			c.escaped = b == '\\'
 		case b == '{' || b == '[':
-			if c.depth++; c.depth == entryDepth {
+			c.depth++
+			if c.depth == entryDepth {
 				c.entries++
 			}
 		case b == '}' || b == ']':
@@ -35,5 +36,6 @@ func (c *tocCounter) Write(text []byte) (int, error) {
 			c.xattrs++
 		}
 	}
-	return len(text), cmp.Or(checkLimit("entries and chunks", c.entries, maxEntries), checkLimit("extended attributes", c.xattrs, maxXattrs))
+	return len(text), cmp.Or(
+		checkLimit("entries and chunks", c.entries, maxEntries), checkLimit("extended attributes", c.xattrs, maxXattrs))
 }

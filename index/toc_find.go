@@ -24,10 +24,14 @@ type storedTOC struct {
 	format Format
 	offset int64
 	stored []byte
+	// textDigest and textSize describe the JSON text.
+	textDigest digest.Digest
+	textSize   int64
 }
 
-// readTOC detects the blob's format from its footer, and reads the table of contents that the footer points to.
-func readTOC(last tail) (toc storedTOC, err error) {
+// readTOC detects the blob's format from its footer, and reads and measures the table of contents that the footer
+// points to. It also streams the JSON text to check, which may refuse it.
+func readTOC(last tail, check io.Writer) (toc storedTOC, err error) {
 	var size int64
 	field := func(footerSize, i int) int64 { return int64(binary.LittleEndian.Uint64(last.last(footerSize)[8*i:])) }
 	switch string(last.last(len(footerMagic))) {
@@ -39,12 +43,16 @@ func readTOC(last tail) (toc storedTOC, err error) {
 	case podmanFooterMagic:
 		toc.format, toc.offset, size = Podman, field(podmanFooterSize, 0), field(podmanFooterSize, 1)
 	default:
-		if toc.offset, err = eStargzTOCOffset(last.last(estargz.FooterSize)); err != nil {
+		toc.offset, err = eStargzTOCOffset(last.last(estargz.FooterSize))
+		if err != nil {
 			return toc, err
 		}
 		toc.format, size = EStargz, last.blobSize-estargz.FooterSize-toc.offset
 	}
 	toc.stored, err = last.section(toc.offset, size)
+	if err == nil {
+		toc.textDigest, toc.textSize, err = toc.measure(check)
+	}
 	return toc, err
 }
 
@@ -64,7 +72,7 @@ func eStargzTOCOffset(footer []byte) (offset int64, err error) {
 // open returns the JSON text.
 func (t storedTOC) open() (io.ReadCloser, error) {
 	if t.format != EStargz {
-		return newZstdStream(t.stored)
+		return newZstdStream(t.stored), nil
 	}
 	member, err := gzip.NewReader(bytes.NewReader(t.stored))
 	if err != nil {
@@ -93,13 +101,11 @@ func (t storedTOC) measure(also io.Writer) (digest.Digest, int64, error) {
 	return digester.Digest(), size, checkLimit("bytes of a table of contents", uint64(size), maxSectionSize)
 }
 
-// verifiedTOC returns the table of contents, with the digest and size of its text.
-func verifiedTOC(last tail, ref Ref) (toc storedTOC, textDigest digest.Digest, textSize int64, err error) {
-	if toc, err = readTOC(last); err != nil {
-		return toc, "", 0, err
-	}
-	if textDigest, textSize, err = toc.measure(&tocCounter{}); err == nil && textDigest != ref.TOCDigest && digest.FromBytes(toc.stored) != ref.TOCDigest {
+// verifiedTOC accepts the digest of the text, or that of its compressed form.
+func verifiedTOC(last tail, ref Ref) (storedTOC, error) {
+	toc, err := readTOC(last, &tocCounter{})
+	if err == nil && toc.textDigest != ref.TOCDigest && digest.FromBytes(toc.stored) != ref.TOCDigest {
 		err = mismatch(ref)
 	}
-	return toc, textDigest, textSize, err
+	return toc, err
 }

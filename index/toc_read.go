@@ -20,7 +20,7 @@ import (
 
 // openTOC reads the JSON table of contents, for a blob without a compact table.
 func openTOC(last tail, ref Ref) (*Index, error) {
-	toc, textDigest, textSize, err := verifiedTOC(last, ref)
+	toc, err := verifiedTOC(last, ref)
 	if err != nil {
 		return nil, err
 	}
@@ -33,7 +33,7 @@ func openTOC(last tail, ref Ref) (*Index, error) {
 		return nil, err
 	}
 	if toc.format == EStargz && slices.ContainsFunc(parser.index.Entries, isLandmark) {
-		return parser.index, parser.addOwnEntry(toc, textDigest, textSize)
+		return parser.index, parser.addOwnEntry(toc)
 	}
 	return parser.index, nil
 }
@@ -68,7 +68,8 @@ func (t storedTOC) walk(visit func(*tocEntry) error) error {
 			for start, err = decoder.Token(); start == json.Delim('[') && err == nil && decoder.More(); {
 				var entry tocEntry
 				limited.N = maxValueSize
-				if err = decoder.Decode(&entry); err == nil {
+				err = decoder.Decode(&entry)
+				if err == nil {
 					if err := visit(&entry); err != nil {
 						return err
 					}
@@ -177,11 +178,12 @@ func (p *tocParser) appendChunk(listed *tocEntry, chunk Chunk, size, blobEnd int
 	return nil
 }
 
-func (p *tocParser) addOwnEntry(toc storedTOC, textDigest digest.Digest, textSize int64) error {
+func (p *tocParser) addOwnEntry(toc storedTOC) error {
 	next := int32(len(p.index.Chunks))
-	p.index.Entries = append(p.index.Entries, Entry{Type: tar.TypeReg, Name: estargz.TOCTarName, Size: textSize, FirstChunk: next, EndChunk: next})
+	entry := Entry{Type: tar.TypeReg, Name: estargz.TOCTarName, Size: toc.textSize, FirstChunk: next, EndChunk: next}
+	p.index.Entries = append(p.index.Entries, entry)
 	chunk := Chunk{BlobOffset: toc.offset, afterHeader: true}
-	return p.appendChunk(&tocEntry{Name: estargz.TOCTarName}, chunk, textSize, toc.offset+int64(len(toc.stored)), textDigest)
+	return p.appendChunk(&tocEntry{Name: entry.Name}, chunk, toc.textSize, toc.offset+int64(len(toc.stored)), toc.textDigest)
 }
 
 func (e *tocEntry) unsupported(problem string) error {
@@ -191,7 +193,8 @@ func (e *tocEntry) unsupported(problem string) error {
 // header returns the tar header that the entry stands for.
 func (e *tocEntry) header() (*tar.Header, error) {
 	header := &tar.Header{
-		Name: e.Name, Linkname: e.LinkName, Mode: e.Mode, Size: e.Size, Uid: e.UID, Gid: e.GID, Devmajor: e.DevMajor, Devminor: e.DevMinor,
+		Name: e.Name, Linkname: e.LinkName, Mode: e.Mode, Size: e.Size, Uid: e.UID, Gid: e.GID,
+		Devmajor: e.DevMajor, Devminor: e.DevMinor,
 	}
 	for flag, name := range tocTypes {
 		if name == e.Type {

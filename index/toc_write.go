@@ -4,8 +4,8 @@ import (
 	"archive/tar"
 	"crypto/sha256"
 	"encoding/json"
-	"fmt"
 	"hash"
+	"io"
 	"time"
 
 	"github.com/opencontainers/go-digest"
@@ -13,30 +13,30 @@ import (
 
 // tocWriter builds the JSON table of contents that other tools read.
 type tocWriter struct {
-	section   *section
+	dest      io.Writer // in memory, so writing cannot fail
 	hash      hash.Hash
 	size      int64
 	separator string
+
+	// table is the compact table, and proof ties it to the hash. finish sets both.
+	table []byte
+	proof proof
 }
 
-func newTOCWriter() (*tocWriter, error) {
-	s, err := newSection()
-	if err != nil {
-		return nil, err
-	}
-	t := &tocWriter{section: s, hash: sha256.New()}
-	return t, t.write([]byte(`{"version":1,"entries":[`))
+func newTOCWriter(dest io.Writer, start string) *tocWriter {
+	t := &tocWriter{dest: dest, hash: sha256.New()}
+	t.write([]byte(start))
+	return t
 }
 
-func (t *tocWriter) write(p []byte) error {
+func (t *tocWriter) write(p []byte) {
 	t.hash.Write(p)
 	t.size += int64(len(p))
-	_, err := t.section.Write(p)
-	return err
+	_, _ = t.dest.Write(p)
 }
 
 // add appends one tar entry. fileDigest is needed only for a file of several chunks.
-func (t *tocWriter) add(header *tar.Header, chunks []Chunk, fileDigest digest.Digest) error {
+func (t *tocWriter) add(header *tar.Header, chunks []Chunk, fileDigest digest.Digest) {
 	entry := tocEntry{
 		Type: tocTypes[header.Typeflag], Name: header.Name, LinkName: header.Linkname,
 		Mode: header.Mode, Size: header.Size, UID: header.Uid, GID: header.Gid,
@@ -49,7 +49,8 @@ func (t *tocWriter) add(header *tar.Header, chunks []Chunk, fileDigest digest.Di
 		entry.Type = "unsupported"
 	}
 	if len(chunks) == 0 {
-		return t.writeEntry(&entry)
+		t.writeEntry(&entry)
+		return
 	}
 	last := chunks[len(chunks)-1]
 	for i, chunk := range chunks {
@@ -66,42 +67,24 @@ func (t *tocWriter) add(header *tar.Header, chunks []Chunk, fileDigest digest.Di
 		if i == 0 || i == len(chunks)-1 {
 			entry.EndOffset = last.BlobOffset + int64(last.BlobLength)
 		}
-		if err := t.writeEntry(&entry); err != nil {
-			return err
-		}
+		t.writeEntry(&entry)
 	}
-	return nil
 }
 
-func (t *tocWriter) writeEntry(entry *tocEntry) error {
-	encoded, err := json.Marshal(entry)
-	if err != nil {
-		return err
-	}
-	if err := t.write([]byte(t.separator)); err != nil {
-		return err
-	}
+func (t *tocWriter) writeEntry(entry *tocEntry) {
+	encoded, _ := json.Marshal(entry) // no field can fail
+	t.write([]byte(t.separator))
+	t.write(encoded)
 	t.separator = ","
-	return t.write(encoded)
 }
 
-// finish ends the JSON with the digests of the tar-split and the compact table.
-func (t *tocWriter) finish(tarSplit, table []byte) (stored []byte, p proof, err error) {
-	text := fmt.Appendf(nil, `],"tarSplitDigest":"sha256:%x",`, sha256.Sum256(tarSplit))
-	for (t.size+int64(len(text)))%sha256.BlockSize != 0 {
-		text = append(text, ' ')
+// finish pads the JSON to a whole block of the hash, and ends it with the digest of the compact table.
+func (t *tocWriter) finish(table []byte) {
+	for t.size%sha256.BlockSize != 0 {
+		t.write([]byte(" "))
 	}
-	if err := t.write(text); err != nil {
-		return nil, proof{}, err
-	}
-	if p, err = newProof(t.hash, t.size); err != nil {
-		return nil, proof{}, err
-	}
-	if err := t.write(tocEnding(table)); err != nil {
-		return nil, proof{}, err
-	}
-	stored, err = t.section.finish()
-	return stored, p, err
+	t.table, t.proof = table, newProof(t.hash, t.size)
+	t.write(tocEnding(table))
 }
 
 func tocTime(t time.Time) string {

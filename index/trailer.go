@@ -88,12 +88,9 @@ type proof struct {
 // stateMagic starts crypto/sha256's marshalled state.
 const stateMagic = "sha\x03"
 
-func newProof(h hash.Hash, hashed int64) (proof, error) {
-	state, err := h.(encoding.BinaryMarshaler).MarshalBinary()
-	if err != nil {
-		return proof{}, err
-	}
-	return proof{hashed: uint64(hashed), state: [sha256.Size]byte(state[len(stateMagic):])}, nil
+func newProof(h hash.Hash, hashed int64) proof {
+	state, _ := h.(encoding.BinaryMarshaler).MarshalBinary() // SHA-256's never fails
+	return proof{hashed: uint64(hashed), state: [sha256.Size]byte(state[len(stateMagic):])}
 }
 
 func tocEnding(table []byte) []byte {
