@@ -16,8 +16,9 @@ import (
 )
 
 const (
-	// chunkSize trades the compression ratio against the cost of a small read.
-	chunkSize = 256 << 10
+	// ChunkSize is the size of the chunks into which [Write] cuts files. It trades the
+	// compression ratio against the cost of a small read.
+	ChunkSize = 256 << 10
 	// batchSize is how much of the tar one core compresses at a time.
 	batchSize = 512 << 10
 )

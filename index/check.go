@@ -65,7 +65,7 @@ func (x *Index) coarsened(entry Entry) Entry {
 func (x *Index) checkContent(entry *Entry, content io.Reader, buffer *[]byte) error {
 	chunks := x.Chunks[entry.FirstChunk:entry.EndChunk]
 	for fileOffset := int64(0); fileOffset < entry.Size; {
-		size, isChunk := min(entry.Size-fileOffset, chunkSize), len(chunks) > 0 && chunks[0].FileOffset == fileOffset
+		size, isChunk := min(entry.Size-fileOffset, ChunkSize), len(chunks) > 0 && chunks[0].FileOffset == fileOffset
 		if isChunk {
 			size = int64(chunks[0].Size)
 		} else if len(chunks) > 0 {

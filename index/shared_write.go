@@ -90,7 +90,8 @@ func (l *sharedLayout) addEntry(header *tar.Header, content io.Reader) error {
 	}
 	l.frameRoom = 0
 	for left := header.Size; left > 0; left -= ownFrameSize {
-		if _, err := l.readFrame(content, frame{chunk: Chunk{Size: int32(min(ownFrameSize, left))}, isReusable: true}); err != nil {
+		own := frame{chunk: Chunk{Size: int32(min(ownFrameSize, left))}, isReusable: true}
+		if _, err := l.readFrame(content, own); err != nil {
 			return err
 		}
 	}

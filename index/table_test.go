@@ -33,15 +33,15 @@ func TestHostileTablesAreRefusedCheaply(t *testing.T) {
 	for want, table := range map[string][]byte{
 		"has version 4":                        varints(4),
 		"bytes in a chunk exceed the limit":    varints(1, 1<<40, 1, 1, 9, 0, 0),
-		"entries exceed the limit of 4194304":  varints(1, chunkSize, 1<<40, 1, 9, 0, 0),
-		"bytes of names exceed the limit":      varints(1, chunkSize, 1, 1<<40, 9, 0, 0),
-		"bytes of entries exceed the limit":    varints(1, chunkSize, 1, 1, 1<<40, 0, 0),
-		"its counts disagree":                  varints(1, chunkSize, maxEntries, 0, 9, 0, 0),
-		"it is cut short":                      varints(1, chunkSize, 1, 1, 9, 0, 1<<30),
-		"its entries are not the size claimed": varints(1, chunkSize, maxEntries, maxSectionSize, maxSectionSize, 0, 0),
+		"entries exceed the limit of 4194304":  varints(1, ChunkSize, 1<<40, 1, 9, 0, 0),
+		"bytes of names exceed the limit":      varints(1, ChunkSize, 1, 1<<40, 9, 0, 0),
+		"bytes of entries exceed the limit":    varints(1, ChunkSize, 1, 1, 1<<40, 0, 0),
+		"its counts disagree":                  varints(1, ChunkSize, maxEntries, 0, 9, 0, 0),
+		"it is cut short":                      varints(1, ChunkSize, 1, 1, 9, 0, 1<<30),
+		"its entries are not the size claimed": varints(1, ChunkSize, maxEntries, maxSectionSize, maxSectionSize, 0, 0),
 		"a frame is empty":                     tableOf(t, file, Chunk{}),
 		"out of range":                         tableOf(t, file, Chunk{BlobOffset: roomyBlob.BlobSize - 20, BlobLength: 10}),
-		"cannot be read lazily: ?[2J":          append(varints(1, chunkSize, 0, 0, 0, 4), "\x1b[2J\x00"...),
+		"cannot be read lazily: ?[2J":          append(varints(1, ChunkSize, 0, 0, 0, 4), "\x1b[2J\x00"...),
 	} {
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)

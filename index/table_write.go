@@ -117,7 +117,7 @@ func (t *tableWriter) text(s string) {
 }
 
 func (t *tableWriter) finish(encoder *zstd.Encoder) []byte {
-	version, largestChunk := firstTableVersion, chunkSize
+	version, largestChunk := firstTableVersion, ChunkSize
 	if t.sharesFrames {
 		version, largestChunk = sharedFramesVersion, ownFrameSize
 	} else if t.hasGlobalHeader {

@@ -73,18 +73,18 @@ func (l *perFileLayout) addEntry(header *tar.Header, content io.Reader) (err err
 
 func (l *perFileLayout) cutContent(content io.Reader, entry *scannedEntry) (crc []byte, err error) {
 	size, checksum, whole := entry.header.Size, crc64.New(storage.CRCTable), digest.SHA256.Digester()
-	for offset := int64(0); offset < size; offset += chunkSize {
-		piece, err := l.readFrame(content, frame{chunk: Chunk{FileOffset: offset, Size: int32(min(chunkSize, size-offset))}})
+	for offset := int64(0); offset < size; offset += ChunkSize {
+		piece, err := l.readFrame(content, frame{chunk: Chunk{FileOffset: offset, Size: int32(min(ChunkSize, size-offset))}})
 		if err != nil {
 			return nil, err
 		}
 		checksum.Write(piece)
-		if size > chunkSize {
+		if size > ChunkSize {
 			whole.Hash().Write(piece)
 		}
 		entry.chunks++
 	}
-	if size > chunkSize {
+	if size > ChunkSize {
 		entry.fileDigest = whole.Digest()
 	}
 	l.frameRoom = maxFrameTail
@@ -99,7 +99,7 @@ func (l *perFileLayout) addOther(p []byte) error {
 			if err := l.startFrame(frame{}); err != nil {
 				return err
 			}
-			l.frameRoom = chunkSize
+			l.frameRoom = ChunkSize
 		}
 		n := copy(l.extendFrame(min(len(p), l.frameRoom)), p)
 		l.frameRoom -= n

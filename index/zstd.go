@@ -18,7 +18,7 @@ var encoders = sync.OnceValue(func() map[zstd.EncoderLevel]*zstd.Encoder {
 	all := map[zstd.EncoderLevel]*zstd.Encoder{}
 	for level := zstd.SpeedFastest; level <= zstd.SpeedBestCompression; level++ {
 		all[level], _ = zstd.NewWriter(nil, zstd.WithEncoderLevel(level), zstd.WithEncoderCRC(false),
-			zstd.WithWindowSize(2*chunkSize), zstd.WithZeroFrames(true), zstd.WithAllLitEntropyCompression(true))
+			zstd.WithWindowSize(2*ChunkSize), zstd.WithZeroFrames(true), zstd.WithAllLitEntropyCompression(true))
 	}
 	return all
 })

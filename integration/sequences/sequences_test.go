@@ -66,15 +66,15 @@ func TestSequences(t *testing.T) {
 		return
 	}
 	for event, percent := range maxExcusedPercent {
-		require.LessOrEqual(t, len(total.seeds[event]), 1+total.sequences*percent/100, "too many sequences in which %s", event)
+		assert.LessOrEqual(t, len(total.seeds[event]), 1+total.sequences*percent/100, "too many sequences in which %s", event)
 	}
 	for _, a := range []aspect{stepsRun, stepsSaw, outputFiles, imageLayers, inlineHits, provenance} {
-		require.Positive(t, total.compared[a], "no sequence had anything to compare of %s", a)
-		require.LessOrEqual(t, total.excused[a], total.compared[a]/5, "extra hits excused too much of %s", a)
+		assert.Positive(t, total.compared[a], "no sequence had anything to compare of %s", a)
+		assert.LessOrEqual(t, total.excused[a], total.compared[a]/5, "extra hits excused too much of %s", a)
 	}
 	if !*stockTwice {
-		require.Greater(t, total.builtOnLazy, total.sequences/3, "too few sequences had lazily mounted layers")
-		require.Greater(t, total.copiedInBulk, total.sequences/15, "too few sequences had a bulk copy")
+		assert.Greater(t, total.builtOnLazy, total.sequences/3, "too few sequences had lazily mounted layers")
+		assert.Greater(t, total.copiedInBulk, total.sequences/15, "too few sequences had a bulk copy")
 	}
 }
 
