@@ -29,16 +29,6 @@ func (r *Reader) Complete(ctx context.Context, bytesPerSecond int64) error {
 	return nil
 }
 
-// Peek returns chunk i. Unlike ReadChunk, it does not record the read in the access profile.
-func (r *Reader) Peek(ctx context.Context, i int) ([]byte, error) {
-	if err := context.Cause(ctx); err != nil {
-		return nil, err
-	}
-	data := make([]byte, r.layout.Chunk(i).Size)
-	_, err := r.read(ctx, i, data, 0, func(tryCache bool) *flight { return r.background(i, tryCache, r.missing) })
-	return data, err
-}
-
 // background is the demand function for reads that do not come from a step. Such reads earn no read-ahead credit.
 func (r *Reader) background(i int, tryCache bool, alsoWanted func(int) bool) *flight {
 	r.mu.Lock()

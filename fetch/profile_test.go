@@ -108,9 +108,8 @@ func TestCompleteFetchesOnlyWhatIsMissingAndLeavesNoProfile(t *testing.T) {
 	b := newBlob(1, 600)
 	reader := fetch.NewReader("blob", b, b.layout, cache)
 	require.NoError(t, reader.Complete(t.Context(), 0))
-	data, err := reader.Peek(t.Context(), 599)
-	require.NoError(t, errors.Join(err, reader.Close()))
-	require.Equal(t, b.piece(599), data)
+	require.True(t, reader.IsCached(599))
+	require.NoError(t, reader.Close())
 	require.Equal(t, 100*pieceSize, b.sent)
 	require.Empty(t, profileOf(reader))
 }

@@ -6,14 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
-	"path/filepath"
 	"runtime"
 	"testing"
 
 	"github.com/containerd/stargz-snapshotter/estargz"
 	"github.com/klauspost/compress/zstd"
-	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/index"
@@ -39,9 +36,7 @@ func FuzzBlob(f *testing.F) {
 	writer := estargz.NewWriterLevel(&gzipped, 0)
 	appendErr := writer.AppendTar(bytes.NewReader(smallTar()))
 	_, closeErr := writer.Close()
-	rebuilt, createErr := os.Create(filepath.Join(f.TempDir(), "blob"))
-	require.NoError(f, errors.Join(appendErr, closeErr, createErr))
-	defer rebuilt.Close()
+	require.NoError(f, errors.Join(appendErr, closeErr))
 	f.Add(gzipped.Bytes(), int64(200))
 	f.Fuzz(func(t *testing.T, data []byte, tailSize int64) {
 		blob := bytes.NewReader(data)
@@ -55,25 +50,14 @@ func FuzzBlob(f *testing.F) {
 		if err != nil {
 			return
 		}
-		chunk := func(i int) ([]byte, error) {
-			c := opened.Chunks[i]
-			piece, err := c.Decode(data[c.BlobOffset:][:c.BlobLength], nil)
-			if err == nil && sha256.Sum256(piece) != c.SHA256 {
-				panic("a chunk that does not match its digest was returned")
+		for _, c := range opened.Chunks {
+			if piece, err := c.Decode(data[c.BlobOffset:][:c.BlobLength], nil); err == nil {
+				require.Equal(t, c.SHA256, sha256.Sum256(piece))
 			}
-			return piece, err
-		}
-		for i := range opened.Chunks {
-			_, _ = chunk(i)
 		}
 		archive := index.Decompress(bytes.NewReader(data))
 		defer archive.Close()
 		_ = opened.Check(io.LimitReader(archive, 1<<20))
-		if opened.Rebuild(rebuilt, digest.FromBytes(data), blob, chunk) == nil {
-			got, err := os.ReadFile(rebuilt.Name())
-			require.NoError(t, err)
-			require.Equal(t, data, got)
-		}
 	})
 }
 

@@ -4,13 +4,10 @@ import (
 	"archive/tar"
 	"bytes"
 	"io"
-	"os"
-	"path/filepath"
 	"slices"
 	"testing"
 
 	"github.com/klauspost/compress/zstd"
-	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/index"
@@ -71,40 +68,5 @@ func TestCheckFindsAnyDisagreementWithTheTar(t *testing.T) {
 		"an entry more": harness.Tar(first, second, harness.Dir("c", 0o755)),
 	} {
 		require.ErrorIs(t, opened.Check(bytes.NewReader(archive)), index.ErrCorrupt, name)
-	}
-}
-
-type meteredReader struct {
-	io.ReaderAt
-	bytes int
-}
-
-func (r *meteredReader) ReadAt(p []byte, offset int64) (int, error) {
-	r.bytes += len(p)
-	return r.ReaderAt.ReadAt(p, offset)
-}
-
-func TestRebuildGivesTheSameBlobAtEveryLevel(t *testing.T) {
-	for _, level := range []int{1, 3, 9, 19} {
-		var written bytes.Buffer
-		ref, err := index.Write(&written, bytes.NewReader(sampleTar()), level)
-		require.NoError(t, err)
-		blob := written.Bytes()
-		opened := open(t, blob, ref)
-		chunk := func(i int) ([]byte, error) {
-			c := opened.Chunks[i]
-			return c.Decode(blob[c.BlobOffset:][:c.BlobLength], nil)
-		}
-		dest, err := os.Create(filepath.Join(t.TempDir(), "blob"))
-		require.NoError(t, err)
-		defer dest.Close()
-		source := &meteredReader{ReaderAt: bytes.NewReader(blob)}
-		require.NoError(t, opened.Rebuild(dest, digest.FromBytes(blob), source, chunk))
-		rebuilt, err := io.ReadAll(dest)
-		require.NoError(t, err)
-		require.True(t, bytes.Equal(blob, rebuilt))
-		require.Less(t, source.bytes, len(blob)/20)
-
-		require.ErrorContains(t, opened.Rebuild(dest, digest.FromString("another"), source, chunk), "gives another blob")
 	}
 }

@@ -6,14 +6,12 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"path/filepath"
 	"slices"
 	"testing"
 
 	"github.com/containerd/stargz-snapshotter/estargz"
 	"github.com/containerd/stargz-snapshotter/estargz/zstdchunked"
 	"github.com/klauspost/compress/zstd"
-	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/index"
@@ -111,20 +109,6 @@ func TestCheckFindsAnyByteThatSharedFramesDoNotHave(t *testing.T) {
 	require.ErrorContains(t, opened.Check(bytes.NewReader(append(honest, 0))), "do not add up to the tar")
 	opened.Entries[1].ChunkOffset++
 	require.Error(t, opened.Check(bytes.NewReader(honest)))
-}
-
-func TestABlobOfSharedFramesIsRebuiltFromItsChunks(t *testing.T) {
-	blob, ref := writeShared(t, sampleTar(), nil)
-	opened := open(t, blob, ref)
-	file, err := os.Create(filepath.Join(t.TempDir(), "blob"))
-	require.NoError(t, err)
-	defer file.Close()
-	require.NoError(t, opened.Rebuild(file, digest.FromBytes(blob), bytes.NewReader(blob), func(i int) ([]byte, error) {
-		return opened.Chunks[i].Decode(blob[opened.Chunks[i].BlobOffset:][:opened.Chunks[i].BlobLength], nil)
-	}))
-	rebuilt, err := os.ReadFile(file.Name())
-	require.NoError(t, err)
-	require.Equal(t, digest.FromBytes(blob), digest.FromBytes(rebuilt))
 }
 
 // The fixture is frozen. It holds the same tar as the version 1 fixture.

@@ -141,7 +141,7 @@ func TestACacheCollectedTooSoonFailsWithTheRetryText(t *testing.T) {
 	}
 }
 
-func TestRebuiltLayerFetchesOnlyWhatIsNew(t *testing.T) {
+func TestAStepFetchesOnlyWhatIsNewInARebuiltLayer(t *testing.T) {
 	s := newScene(t)
 	modules := []harness.TarEntry{harness.Dir("modules", 0o755)}
 	for i := range 60 {
@@ -161,9 +161,9 @@ func TestRebuiltLayerFetchesOnlyWhatIsNew(t *testing.T) {
 	readAll := "FROM " + s.ref("new") + "\nRUN cat /modules/* | wc -c"
 	requireLazyHit(t, must(daemon.Build(readAll))(t), "26000000")
 	require.Equal(t, 1, lazyMounts(t, daemon), "a layer must be lazy on top of a native one")
-	awaitNative(t, daemon, 2)
 	growth := sizeOf(must(s.registry.Manifest("new", "latest"))(t).Layers) - sizeOf(must(s.registry.Manifest("old", "latest"))(t).Layers)
 	require.Less(t, s.link.TakeTraffic().BytesDown, growth+200_000)
+	awaitNative(t, daemon, 2)
 	requireLazyHit(t, must(daemon.Build(readAll+" && true"))(t), "26000000")
 }
 

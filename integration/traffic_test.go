@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -59,6 +60,9 @@ func (b *sentBytes) of(blob digest.Digest) int64 {
 // readHereAndThere reads a third of the large file, at scattered offsets.
 const readHereAndThere = "for at in 14 2 20 8; do dd if=/app/big of=/dev/null bs=1000000 skip=$at count=2; done 2>/dev/null; cat /app/numbers > /dev/null"
 
+// indexSize returns the size of the only part of a layer that is fetched twice: to open the layer, and with the rest.
+func (s *scene) indexSize(layer ocispec.Descriptor) int64 { return s.indexOf(layer).Ref.TailSize }
+
 func TestALayerThatEndsUpWholeIsFetchedOnce(t *testing.T) {
 	s := newScene(t)
 	s.fill(s.ours(), chunked)
@@ -83,7 +87,7 @@ func TestALayerThatEndsUpWholeIsFetchedOnce(t *testing.T) {
 			var sent sentBytes
 			makeWhole(s, harness.ImportFlags(s.faultyFront(sent.count)+"/cache"))
 			for _, layer := range layers {
-				require.Equal(s, layer.Size, sent.of(layer.Digest))
+				require.Equal(s, layer.Size+s.indexSize(layer), sent.of(layer.Digest))
 			}
 		})
 	}
@@ -130,7 +134,8 @@ func TestAStepOfSomeSecondsFetchesOnlyWhatItReads(t *testing.T) {
 			await := midStep(t, func() { assert.NoError(t, daemon.AwaitLog(" is local", 4, 2*time.Minute)) })
 			s.build(daemon, "RUN "+readHereAndThere+"; "+await, cache.importFlags()...)
 			for _, layer := range statusOf(t, daemon).Layers {
-				require.Equal(t, layer.Size, layer.Bytes, "a longer step completes each layer, with no byte fetched twice")
+				require.GreaterOrEqual(t, layer.Bytes, layer.Size, "a longer step completes each layer")
+				require.Less(t, layer.Bytes-layer.Size, int64(8<<10), "only the index is fetched twice")
 			}
 		})
 	}
@@ -153,7 +158,7 @@ func TestCompletionCanBeTurnedOff(t *testing.T) {
 	}
 }
 
-func TestTheToolsFetchNothingTwice(t *testing.T) {
+func TestTheToolsFetchOnlyIndexesTwice(t *testing.T) {
 	s := newScene(t)
 	s.fill(s.ours(), chunked)
 	noRanges := onRanges(new(atomic.Int32), always, answerWith(http.StatusNotImplemented))
@@ -175,7 +180,7 @@ func TestTheToolsFetchNothingTwice(t *testing.T) {
 			printed(s.T, slices.Insert(slices.Clone(c.arguments), 1, front+"/cache")...)
 			require.Greater(s, sent.of(s.bigLayer().Digest), int64(24_000_000))
 			for _, layer := range s.cacheLayers() {
-				require.LessOrEqual(s, sent.of(layer.Digest), layer.Size+min(layer.Size, c.abandoned))
+				require.LessOrEqual(s, sent.of(layer.Digest), layer.Size+s.indexSize(layer)+min(layer.Size, c.abandoned))
 			}
 		})
 	}

@@ -38,15 +38,6 @@ func (d Downloader) Download(ctx context.Context, blob digest.Digest, size int64
 	return err
 }
 
-// Put verifies and stores a blob as Download does, for a blob that was made on this machine.
-func (d Downloader) Put(ctx context.Context, blob digest.Digest, size int64, made io.Reader) error {
-	source := sourceFunc(func(_ context.Context, offset, _ int64) (io.ReadCloser, error) {
-		_, err := io.CopyN(io.Discard, made, offset)
-		return io.NopCloser(made), err
-	})
-	return d.storeFrom(ctx, ocispec.Descriptor{Digest: blob, Size: size}, source, io.Discard)
-}
-
 func (d Downloader) storeFrom(ctx context.Context, desc ocispec.Descriptor, source fetch.Source, dest io.Writer) error {
 	r, blob, size := d.reader, desc.Digest, desc.Size
 	known := r.entry(blob)

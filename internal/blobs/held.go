@@ -64,9 +64,6 @@ func (r *Reader) heldPieces(ctx context.Context, desc ocispec.Descriptor) (piece
 			pieces = append(pieces, piece{Part: part, held: read})
 		}
 	}
-	if tail, ok := r.tails.pieceOf(desc); ok {
-		pieces = append(pieces, tail)
-	}
 	return pieces
 }
 

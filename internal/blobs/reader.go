@@ -57,7 +57,6 @@ type Reader struct {
 	chunks  Chunks
 
 	files    *files
-	tails    *tails
 	failures *lru.Cache[digest.Digest, readFailure]
 	served   *lru.Cache[servedBlob, time.Time]
 	// partial maps the blobs whose start is in the store to their ingest references.
@@ -70,7 +69,7 @@ type Reader struct {
 func NewReader(options Options, store content.Store, chunks Chunks) *Reader {
 	r := &Reader{
 		options: options, client: ranges.NewClient(options.Ranges), store: store, chunks: chunks,
-		files: newFiles(options.ScratchDir), tails: newTails(),
+		files: newFiles(options.ScratchDir),
 	}
 	r.failures, _ = lru.New[digest.Digest, readFailure](maxRemembered) // the size is positive
 	r.served, _ = lru.New[servedBlob, time.Time](maxRemembered)
@@ -85,12 +84,11 @@ func (r *Reader) Source(blob digest.Digest) fetch.Source {
 	})
 }
 
-// BulkSource is like Source, for long ranges and for reading an index again. It does not fetch the parts that
-// are already on this machine. The caller must verify what it reads.
+// BulkSource is like Source, for long ranges. It does not fetch the parts that are already on this machine.
+// The caller must verify what it reads.
 func (r *Reader) BulkSource(blob digest.Digest) fetch.Source {
 	return sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-		from := r.remoteOf(blob)
-		return r.tails.keepFromWhole(from.desc, r.entry(blob).Index.TailSize, r.bulk(from)).ReadRange(ctx, offset, length)
+		return r.bulk(r.remoteOf(blob)).ReadRange(ctx, offset, length)
 	})
 }
 
@@ -103,11 +101,11 @@ func (r *Reader) plain(from remote) fetch.Source {
 func (r *Reader) ranged(from remote) fetch.Source {
 	strict := from
 	strict.isStrict = from.desc.Size > 0
-	return r.storedOr(from.desc.Digest, r.orWhole(from, r.tails.keep(from.desc, r.orRemade(strict))))
+	return r.storedOr(from.desc.Digest, r.orWhole(from, r.orRemade(strict)))
 }
 
-// bulk is like plain, but reuses the chunks and the index that are already on this machine. The caller must
-// verify the blob's digest.
+// bulk is like plain, but reuses the chunks that are already on this machine. The caller must verify
+// the blob's digest.
 func (r *Reader) bulk(from remote) fetch.Source {
 	return r.storedOr(from.desc.Digest, r.heldOr(from.desc, r.plain(from)))
 }
@@ -141,7 +139,6 @@ func (r *Reader) release(blob digest.Digest, isStored bool) {
 		r.client.Forget(blob)
 	}
 	if !isNeeded || isStored {
-		r.tails.remove(blob)
 		r.files.Remove(blob)
 	}
 }

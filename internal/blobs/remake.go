@@ -2,6 +2,8 @@ package blobs
 
 // A zstd:chunked blob that is gone from its source can be recreated from any other blob of the same tar, such
 // as the base image's own blob. The same tar, layout and level always give the same blob.
+//
+// This saves no time. It keeps a build from failing when a registry deletes a blob that a running step still needs.
 
 import (
 	"bufio"
@@ -136,7 +138,8 @@ type boundedWriter struct {
 }
 
 func (w *boundedWriter) Write(p []byte) (int, error) {
-	if w.wanted.Size -= int64(len(p)); w.wanted.Size < 0 {
+	w.wanted.Size -= int64(len(p))
+	if w.wanted.Size < 0 {
 		return 0, mismatch(w.wanted.Digest)
 	} else if w.ctx.Err() != nil {
 		return 0, context.Cause(w.ctx)

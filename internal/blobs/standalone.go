@@ -37,14 +37,12 @@ func (s Standalone) Add(desc ocispec.Descriptor, repository reference.Named) {
 // Source is [Reader.Source].
 func (s Standalone) Source(blob digest.Digest) fetch.Source { return s.reader.Source(blob) }
 
-// SourceForOneUse is like Source, for a short-lived command. It does not fetch an index twice.
+// SourceForOneUse is like Source, for a short-lived command. It never keeps a copy of a large blob that is read whole.
 func (s Standalone) SourceForOneUse(blob digest.Digest) fetch.Source {
 	return sourceFunc(func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 		from := s.reader.remoteOf(blob)
-		if tail, ok := s.reader.tails.pieceOf(from.desc); ok && offset >= tail.Offset {
-			return tail.held(ctx, offset, length)
-		} else if length == from.desc.Size && (ok || length > maxSmallBlob) {
-			return s.reader.bulk(from).ReadRange(ctx, offset, length)
+		if length == from.desc.Size && length > maxSmallBlob {
+			return s.reader.plain(from).ReadRange(ctx, offset, length)
 		}
 		return s.reader.ranged(from).ReadRange(ctx, offset, length)
 	})
@@ -55,6 +53,6 @@ const maxSmallBlob = 64 << 10
 
 // Download writes a whole blob to dest, and fails unless it matches its digest.
 func (s Standalone) Download(ctx context.Context, blob digest.Digest, size int64, dest io.Writer) error {
-	source := s.reader.bulk(s.reader.remoteOf(blob).withSize(size))
+	source := s.reader.plain(s.reader.remoteOf(blob).withSize(size))
 	return writeVerified(dest, blob, func(dest io.Writer) error { return copyRange(ctx, dest, source, 0, size) })
 }

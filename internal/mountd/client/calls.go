@@ -52,10 +52,9 @@ func (c *Client) FetchRemaining(ctx context.Context, l layer.Layer) error {
 	return do(ctx, c, protocol.FetchRemaining, l)
 }
 
-// RebuildBlob recreates a lazy layer's blob by compressing its chunks again. It fails unless most of the chunks were
-// already fetched for other layers. It opens the layer in either case.
-func (c *Client) RebuildBlob(ctx context.Context, l layer.Layer) (io.ReadCloser, error) {
-	return ask(ctx, c, protocol.RebuildBlob.Call, l)
+// Reopen opens a lazy layer that the server may have closed, so that [Client.HeldParts] finds its chunks.
+func (c *Client) Reopen(ctx context.Context, l layer.Layer) error {
+	return do(ctx, c, protocol.Reopen, l)
 }
 
 // HeldParts lists the parts of an open layer's blob that are in the chunk cache. If the server fails or is slow, the

@@ -46,6 +46,7 @@ const (
 	FetchFiles     Action[FilesRequest]                              = "/fetch-files"
 	WriteFiles     Action[WriteRequest]                              = "/write-files"
 	FetchRemaining Action[layer.Layer]                               = "/fetch-remaining"
+	Reopen         Action[layer.Layer]                               = "/reopen"
 	HeldParts      Method[layer.Layer, []layer.Part]                 = "/held-parts"
 	DropAllBut     Action[[]digest.Digest]                           = "/drop-all-but"
 	Drop           Action[[]layer.Layer]                             = "/drop"
@@ -56,7 +57,6 @@ const (
 	ExpectedFiles Stream[[]string]     = "/expected"
 	ListFiles     Stream[FilesRequest] = "/list-files"
 	StoredFrames  Stream[[][]byte]     = "/stored-frames"
-	RebuildBlob   Stream[layer.Layer]  = "/rebuild"
 	ReadHeld      Stream[HeldRequest]  = "/read-held"
 )
 

@@ -9,12 +9,10 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
-	"github.com/lazylayer/lazylayer/internal/util/scratch"
 )
 
 func (srv *server) fetchRemaining(ctx context.Context, l layer.Layer) error {
@@ -47,38 +45,8 @@ func (srv *server) readHeld(_ context.Context, request protocol.HeldRequest, w i
 	return opened.Chunks().WriteHeld(w, request.Part.Offset, request.Part.Length)
 }
 
-// sharedBytes returns how many bytes of a blob are in the chunk cache because other layers fetched them.
-func sharedBytes(chunks *fs.Chunks) (shared int64) {
-	for i, chunk := range chunks.Index.Chunks {
-		if chunks.IsCached(i) {
-			shared += int64(chunk.BlobLength)
-		}
-	}
-	for _, length := range chunks.Held() {
-		shared -= length
-	}
-	return shared
-}
-
-// rebuildBlob recreates a blob by compressing its chunks again, if that saves at least half of the download.
-func (srv *server) rebuildBlob(ctx context.Context, l layer.Layer, w io.Writer) error {
-	chunks, err := srv.chunksOf(ctx, l)
-	if err != nil {
-		return err
-	}
-	if sharedBytes(chunks) < l.Size()/2 {
-		return errors.New("it shares too little with other layers")
-	}
-	file, err := scratch.File(srv.layers.stateDir)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	blob := fetch.ReaderAt(ctx, protocol.BlobSource{Daemon: srv.daemon, Blob: l.Blob})
-	if err := chunks.Index.Rebuild(file, l.Blob, blob, func(i int) ([]byte, error) { return chunks.Peek(ctx, i) }); err != nil {
-		return err
-	}
-	_, err = io.Copy(w, io.NewSectionReader(file, 0, l.Size()))
+func (srv *server) reopen(ctx context.Context, l layer.Layer) error {
+	_, err := srv.chunksOf(ctx, l)
 	return err
 }
 

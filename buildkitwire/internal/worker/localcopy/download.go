@@ -87,16 +87,8 @@ func (p *pacer) Write(data []byte) (int, error) {
 }
 
 // storeBlob puts a lazy layer's blob into the content store. Without the blob, BuildKit would keep depending on the
-// cache that the layer came from. If the blob has to be downloaded, it is also written to dest.
+// cache that the layer came from. The blob is also written to dest.
 func (s *Scheduler) storeBlob(ctx context.Context, l layer.Layer, dest io.Writer) error {
-	rebuilt, err := s.Server.RebuildBlob(ctx, l)
-	if err == nil {
-		defer rebuilt.Close()
-		err = s.Downloader.Put(ctx, l.Blob, l.Size(), rebuilt)
-	}
-	if err == nil || ctx.Err() != nil {
-		return err
-	}
-	logrus.Debugf("the rest of layer %s is downloaded: %v", l.Blob, err)
+	_ = s.Server.Reopen(ctx, l) // if it fails, the layer's chunks are downloaded again
 	return s.Downloader.Download(ctx, l.Blob, l.Size(), dest)
 }
