@@ -18,8 +18,8 @@ const module = "github.com/lazylayer/lazylayer/"
 // tiers lists every package, lowest first. A package may import only those in tiers before its own.
 // docs/architecture.md has the same order.
 var tiers = [][]string{
-	{"index", "internal/ranges", "internal/util/disk", "internal/util/growing", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/util/varints", "internal/util/overlayfs", "internal/compat", "internal/contentsource", "internal/steplist", "internal/inputs"},
-	{"fetch"},
+	{"index", "internal/ranges", "internal/util/disk", "internal/util/growing", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/util/varints", "internal/util/overlayfs", "internal/compat", "internal/contentsource", "internal/steplist"},
+	{"fetch", "internal/inputs"},
 	{"fs", "internal/layer", "internal/profiles", "internal/connect", "internal/oci/manifests"},
 	{"internal/storedmount"},
 	{"internal/oci/chunked", "internal/account", "internal/mountd/protocol", "internal/history", "internal/history/relay"},

@@ -3,12 +3,11 @@ package inputs
 // docs/format.md describes this encoding.
 
 import (
-	"bytes"
 	"encoding/binary"
-	"errors"
-	"io"
 	"maps"
 	"slices"
+
+	"github.com/lazylayer/lazylayer/internal/util/varints"
 )
 
 const (
@@ -49,55 +48,26 @@ func appendName(text []byte, name string) []byte {
 
 // Decode returns an empty record for text that is damaged or has another version. Every input then counts as changed.
 func Decode(text []byte) *Record {
-	d := decoder{text: bytes.NewReader(text)}
-	if d.number(version) != version {
-		return &Record{}
-	}
+	r := varints.Reader{Rest: text}
+	r.Check(r.Unsigned(version, "the version") == version, "the version is unknown")
+	name := func() string { return r.Text(maxNameLength, "a name") }
 	entries, sources, pathHash := map[uint64]entry{}, []Source{{}}, uint64(0)
-	for left := d.number(maxEntries); left > 0 && d.err == nil; left-- {
-		pathHash += d.number(1 << pathHashBits)
-		flags := d.number(uint64(len(sources))<<1 | 1)
+	for left := r.Unsigned(maxEntries, "the count"); left > 0 && r.Err == nil; left-- {
+		pathHash += r.Unsigned(1<<pathHashBits, "a path")
+		flags := r.Unsigned(uint64(len(sources))<<1|1, "a source")
 		if int(flags>>1) == len(sources) {
-			sources = append(sources, Source{d.name(), d.name(), d.name()})
+			sources = append(sources, Source{name(), name(), name()})
 		}
 		e := entry{source: sources[flags>>1]}
 		if flags&1 != 0 {
-			e.content, e.time = binary.LittleEndian.Uint64(d.bytes(8)), d.signed()
+			var content [8]byte
+			copy(content[:], r.Bytes(8))
+			e.content, e.time = binary.LittleEndian.Uint64(content[:]), r.Signed()
 		}
 		entries[pathHash] = e
 	}
-	if d.err != nil || d.text.Len() > 0 {
+	if r.Err != nil || len(r.Rest) > 0 {
 		return &Record{}
 	}
 	return &Record{entries}
 }
-
-// decoder remembers whether anything has failed, and returns harmless values if so.
-type decoder struct {
-	text *bytes.Reader
-	err  error
-}
-
-func (d *decoder) number(limit uint64) uint64 {
-	n, err := binary.ReadUvarint(d.text)
-	if err != nil || n > limit {
-		d.err = errors.New("a number is missing or past its limit")
-		return 0
-	}
-	return n
-}
-
-func (d *decoder) signed() int64 {
-	n, err := binary.ReadVarint(d.text)
-	d.err = errors.Join(d.err, err)
-	return n
-}
-
-func (d *decoder) bytes(length uint64) []byte {
-	found := make([]byte, length)
-	_, err := io.ReadFull(d.text, found)
-	d.err = errors.Join(d.err, err)
-	return found
-}
-
-func (d *decoder) name() string { return string(d.bytes(d.number(maxNameLength))) }
