@@ -135,14 +135,6 @@ func (c *Cache) get(sum [sha256.Size]byte) *[]byte {
 	return encoded
 }
 
-// Encoded returns the bytes stored under the digest of a chunk's content, or nil. The bytes are not verified.
-func (c *Cache) Encoded(sum [sha256.Size]byte) []byte {
-	if encoded := c.get(sum); encoded != nil {
-		return *encoded
-	}
-	return nil
-}
-
 func (c *Cache) forget(sum [sha256.Size]byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -31,7 +31,7 @@ var ours = format{name: "zstd:chunked", mediaType: ocispec.MediaTypeImageLayerZs
 }}
 
 var ourCaches = format{name: "shared frames", mediaType: ocispec.MediaTypeImageLayerZstd, pack: func(blob io.Writer, archive []byte) (digest.Digest, error) {
-	ref, err := index.WriteShared(blob, bytes.NewReader(archive), 1, nil)
+	ref, err := index.WriteShared(blob, bytes.NewReader(archive), 1)
 	return ref.TOCDigest, err
 }}
 

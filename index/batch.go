@@ -37,7 +37,6 @@ type batch struct {
 type frame struct {
 	tarStart, tarEnd int   // in batch.tar
 	chunk            Chunk // Size is zero if the frame holds no chunk
-	isReusable       bool  // the frame holds a piece of one file and nothing else
 }
 
 type scannedEntry struct {
@@ -58,31 +57,12 @@ func newBatch() *batch {
 
 // compress encodes each frame on its own, so that the output does not depend on how the work was divided among
 // cores. The chunks' offsets are left relative to b.blob.
-func (b *batch) compress(encoder *zstd.Encoder, stored StoredFrames) {
-	var reusable [][sha256.Size]byte
+func (b *batch) compress(encoder *zstd.Encoder) {
 	for i := range b.frames {
 		f := &b.frames[i]
 		f.chunk.SHA256 = sha256.Sum256(b.tar[f.tarStart:][:f.chunk.Size])
-		if f.isReusable {
-			reusable = append(reusable, f.chunk.SHA256)
-		}
-	}
-	var offered [][]byte
-	if stored != nil && len(reusable) > 0 {
-		offered = stored(reusable)
-	}
-	for i := range b.frames {
-		f := &b.frames[i]
-		var candidate []byte
-		if f.isReusable && len(offered) > 0 {
-			candidate, offered = offered[0], offered[1:]
-		}
 		f.chunk.BlobOffset = int64(len(b.blob))
-		if content := b.tar[f.tarStart:f.tarEnd]; isFrameOf(candidate, content) {
-			b.blob = append(b.blob, candidate...)
-		} else {
-			b.blob = encoder.EncodeAll(content, b.blob)
-		}
+		b.blob = encoder.EncodeAll(b.tar[f.tarStart:f.tarEnd], b.blob)
 		f.chunk.BlobLength = int32(int64(len(b.blob)) - f.chunk.BlobOffset)
 	}
 }
@@ -95,15 +75,14 @@ type batcher struct {
 	tarOffset int64
 }
 
-func (s *batcher) startFrame(f frame) error {
+func (s *batcher) startFrame(chunk Chunk) error {
 	if len(s.batch.tar) >= batchSize {
 		if err := s.submit(s.batch); err != nil {
 			return err
 		}
 		s.batch = newBatch()
 	}
-	f.tarStart, f.tarEnd = len(s.batch.tar), len(s.batch.tar)
-	s.batch.frames = append(s.batch.frames, f)
+	s.batch.frames = append(s.batch.frames, frame{len(s.batch.tar), len(s.batch.tar), chunk})
 	return nil
 }
 
@@ -118,11 +97,11 @@ func (s *batcher) extendFrame(n int) []byte {
 }
 
 // readFrame starts a frame, fills it with its chunk from content, and returns those bytes.
-func (s *batcher) readFrame(content io.Reader, f frame) ([]byte, error) {
-	if err := s.startFrame(f); err != nil {
+func (s *batcher) readFrame(content io.Reader, chunk Chunk) ([]byte, error) {
+	if err := s.startFrame(chunk); err != nil {
 		return nil, err
 	}
-	piece := s.extendFrame(int(f.chunk.Size))
+	piece := s.extendFrame(int(chunk.Size))
 	_, err := io.ReadFull(content, piece)
 	return piece, err
 }
@@ -132,7 +111,7 @@ func (s *batcher) readFrame(content io.Reader, f frame) ([]byte, error) {
 var sharedSlots = make(chan struct{}, 2*runtime.GOMAXPROCS(0))
 
 // run has a layout cut a tar into this batcher's frames. It compresses the batches on all cores, and writes them in order.
-func (s *batcher) run(tar io.Reader, l layout, compress func(*batch), write func(*batch) error) error {
+func (s *batcher) run(tar io.Reader, l layout, encoder *zstd.Encoder, write func(*batch) error) error {
 	group, failed := errgroup.WithContext(context.Background())
 	ownSlot := make(chan struct{}, 1)
 	inOrder := make(chan *batch, cap(sharedSlots)+cap(ownSlot))
@@ -148,7 +127,7 @@ func (s *batcher) run(tar io.Reader, l layout, compress func(*batch), write func
 		}
 		go func() {
 			defer close(b.compressed)
-			compress(b)
+			b.compress(encoder)
 		}()
 		inOrder <- b
 		return nil

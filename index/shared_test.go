@@ -2,26 +2,23 @@ package index_test
 
 import (
 	"bytes"
-	"crypto/sha256"
 	"fmt"
 	"io"
 	"os"
-	"slices"
 	"testing"
 
 	"github.com/containerd/stargz-snapshotter/estargz"
 	"github.com/containerd/stargz-snapshotter/estargz/zstdchunked"
-	"github.com/klauspost/compress/zstd"
 	"github.com/stretchr/testify/require"
 
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-func writeShared(t *testing.T, archive []byte, stored index.StoredFrames) ([]byte, index.Ref) {
+func writeShared(t *testing.T, archive []byte) ([]byte, index.Ref) {
 	t.Helper()
 	var blob bytes.Buffer
-	ref, err := index.WriteShared(&blob, bytes.NewReader(archive), 1, stored)
+	ref, err := index.WriteShared(&blob, bytes.NewReader(archive), 1)
 	require.NoError(t, err)
 	require.Equal(t, int64(blob.Len()), ref.BlobSize)
 	return blob.Bytes(), ref
@@ -36,7 +33,7 @@ func TestSmallFilesShareFramesAndStayCheapToRead(t *testing.T) {
 		entries = append(entries, harness.File(name, 0o644, files[name]))
 	}
 	archive := harness.Tar(entries...)
-	blob, ref := writeShared(t, archive, nil)
+	blob, ref := writeShared(t, archive)
 	separate, _ := write(t, archive)
 	require.Less(t, 3*len(blob), len(separate))
 
@@ -57,7 +54,7 @@ func TestSmallFilesShareFramesAndStayCheapToRead(t *testing.T) {
 // A reader that assumed each chunk belongs to one file would serve wrong bytes. A reader that found no entries
 // would serve an empty layer.
 func TestReadersThatKnowNoSharedFramesRefuseThem(t *testing.T) {
-	blob, ref := writeShared(t, sampleTar(), nil)
+	blob, ref := writeShared(t, sampleTar())
 	_, err := index.Open(bytes.NewReader(blob), ref)
 	require.ErrorIs(t, err, index.ErrUnsupported)
 	_, err = estargz.Open(io.NewSectionReader(bytes.NewReader(blob), 0, ref.BlobSize), estargz.WithDecompressors(new(zstdchunked.Decompressor)))
@@ -65,40 +62,9 @@ func TestReadersThatKnowNoSharedFramesRefuseThem(t *testing.T) {
 	require.Equal(t, sampleFiles(), contents(t, blob, open(t, blob, ref)))
 }
 
-func TestOnlyASoundStoredFrameIsUsedAgain(t *testing.T) {
-	content := bytes.Repeat(harness.Content(1, 1000), 200)
-	archive := harness.Tar(harness.File("large", 0o644, content))
-	fresh, _ := writeShared(t, archive, nil)
-	best, err := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedBestCompression), zstd.WithEncoderCRC(true), zstd.WithSingleSegment(false))
-	require.NoError(t, err)
-	sound := best.EncodeAll(content, nil)
-	require.False(t, bytes.Contains(fresh, sound))
-	for name, frame := range map[string][]byte{
-		"sound":         sound,
-		"none":          nil,
-		"other content": best.EncodeAll(content[1:], nil),
-		"cut short":     sound[:len(sound)-1],
-		"with more":     slices.Concat(sound, sound),
-		"gzip":          harness.Gzip(content),
-	} {
-		blob, ref := writeShared(t, archive, func(sums [][sha256.Size]byte) (frames [][]byte) {
-			if slices.Equal(sums, [][sha256.Size]byte{sha256.Sum256(content)}) {
-				frames = append(frames, frame)
-			}
-			return frames
-		})
-		if name == "sound" {
-			require.True(t, bytes.Contains(blob, sound))
-			require.Equal(t, content, contents(t, blob, open(t, blob, ref))["large"])
-		} else {
-			require.Equal(t, fresh, blob, name)
-		}
-	}
-}
-
 func TestCheckFindsAnyByteThatSharedFramesDoNotHave(t *testing.T) {
 	honest := smallTar()
-	blob, ref := writeShared(t, honest, nil)
+	blob, ref := writeShared(t, honest)
 	opened := open(t, blob, ref)
 	require.NoError(t, opened.Check(bytes.NewReader(honest)))
 	for offset := 0; offset < len(honest); offset += 13 {

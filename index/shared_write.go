@@ -6,10 +6,8 @@ package index
 import (
 	"archive/tar"
 	"bytes"
-	"crypto/sha256"
 	"encoding/binary"
 	"io"
-	"sync"
 )
 
 // These sizes trade the compression ratio against the cost of a small read. Halving them makes a cache 2 to 10% larger.
@@ -20,21 +18,14 @@ const (
 	ownFrameSize      = 512 << 10
 )
 
-// StoredFrames returns, for each digest, a zstd frame that may have that content, or nil. The result may be
-// shorter than sums. The function is called from several goroutines.
-type StoredFrames func(sums [][sha256.Size]byte) [][]byte
-
 // WriteShared is like [Write], for a layer that only lazylayer needs to read lazily. Small files share frames
 // and there is no table for other tools, so the blob is smaller and quicker to make. Only [OpenAny] opens the
 // blob.
-//
-// If stored returns a valid frame for a chunk of a large file, that frame is reused instead of compressing the
-// chunk again. stored may be nil, and then the same tar and level always give the same blob.
-func WriteShared(blob io.Writer, tar io.Reader, level int, stored StoredFrames) (Ref, error) {
+func WriteShared(blob io.Writer, tar io.Reader, level int) (Ref, error) {
 	encoder, out, table := frameEncoder(level), &blobWriter{dest: blob}, &tableWriter{sharesFrames: true}
 	frames := &sharedLayout{table: table}
 	var sizes, digests []byte
-	err := frames.run(tar, frames, func(b *batch) { b.compress(encoder, stored) }, func(b *batch) error {
+	err := frames.run(tar, frames, encoder, func(b *batch) error {
 		for _, f := range b.frames {
 			sizes = binary.AppendUvarint(binary.AppendUvarint(sizes, uint64(f.chunk.Size)), uint64(f.chunk.BlobLength))
 			digests = append(digests, f.chunk.SHA256[:]...)
@@ -65,7 +56,7 @@ type sharedLayout struct {
 // share reserves between least and most bytes in a shared frame, and returns them for the caller to fill.
 func (l *sharedLayout) share(least, most int) ([]byte, error) {
 	if l.frameRoom < least {
-		if err := l.startFrame(frame{}); err != nil {
+		if err := l.startFrame(Chunk{}); err != nil {
 			return nil, err
 		}
 		l.frameRoom = sharedFrameSize
@@ -90,8 +81,7 @@ func (l *sharedLayout) addEntry(header *tar.Header, content io.Reader) error {
 	}
 	l.frameRoom = 0
 	for left := header.Size; left > 0; left -= ownFrameSize {
-		own := frame{chunk: Chunk{Size: int32(min(ownFrameSize, left))}, isReusable: true}
-		if _, err := l.readFrame(content, own); err != nil {
+		if _, err := l.readFrame(content, Chunk{Size: int32(min(ownFrameSize, left))}); err != nil {
 			return err
 		}
 	}
@@ -110,19 +100,3 @@ func (l *sharedLayout) addOther(p []byte) error {
 }
 
 func (*sharedLayout) endEntries() {}
-
-// isFrameOf reports whether an untrusted frame decodes to content, within limits that any decoder accepts.
-func isFrameOf(frame, content []byte) bool {
-	if len(frame) == 0 || len(frame) > len(content)+len(content)/64+64 {
-		return false
-	}
-	scratch := frameBuffers.Get().(*frameBuffer)
-	defer frameBuffers.Put(scratch)
-	decoded, err := strictDecoder().DecodeAll(frame, scratch[:0])
-	return err == nil && bytes.Equal(decoded, content)
-}
-
-// frameBuffer holds a decoded frame, plus slack for the decoder's wide copies.
-type frameBuffer [ownFrameSize + 64]byte
-
-var frameBuffers = sync.Pool{New: func() any { return new(frameBuffer) }}

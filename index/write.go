@@ -26,7 +26,7 @@ func Write(blob io.Writer, tar io.Reader, level int) (Ref, error) {
 	frames, storedTOC := &perFileLayout{tarSplit: newTarSplitWriter()}, newSection()
 	toc := newTOCWriter(storedTOC, `{"version":1,"entries":[`)
 	var unlisted []Chunk // an entry is listed once the offsets of all its chunks are known
-	err := frames.run(tar, frames, func(b *batch) { b.compress(encoder, nil) }, func(b *batch) error {
+	err := frames.run(tar, frames, encoder, func(b *batch) error {
 		for _, f := range b.frames {
 			if f.chunk.Size > 0 {
 				f.chunk.BlobOffset += out.size
@@ -74,7 +74,7 @@ func (l *perFileLayout) addEntry(header *tar.Header, content io.Reader) (err err
 func (l *perFileLayout) cutContent(content io.Reader, entry *scannedEntry) (crc []byte, err error) {
 	size, checksum, whole := entry.header.Size, crc64.New(storage.CRCTable), digest.SHA256.Digester()
 	for offset := int64(0); offset < size; offset += ChunkSize {
-		piece, err := l.readFrame(content, frame{chunk: Chunk{FileOffset: offset, Size: int32(min(ChunkSize, size-offset))}})
+		piece, err := l.readFrame(content, Chunk{FileOffset: offset, Size: int32(min(ChunkSize, size-offset))})
 		if err != nil {
 			return nil, err
 		}
@@ -96,7 +96,7 @@ func (l *perFileLayout) addOther(p []byte) error {
 	l.tarSplit.addOther(p)
 	for len(p) > 0 {
 		if l.frameRoom == 0 {
-			if err := l.startFrame(frame{}); err != nil {
+			if err := l.startFrame(Chunk{}); err != nil {
 				return err
 			}
 			l.frameRoom = ChunkSize

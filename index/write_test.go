@@ -50,12 +50,7 @@ func sampleTar() []byte {
 	return harness.Tar(entries...)
 }
 
-var layouts = []func(blob io.Writer, tar io.Reader, level int) (index.Ref, error){
-	index.Write,
-	func(blob io.Writer, tar io.Reader, level int) (index.Ref, error) {
-		return index.WriteShared(blob, tar, level, nil)
-	},
-}
+var layouts = []func(blob io.Writer, tar io.Reader, level int) (index.Ref, error){index.Write, index.WriteShared}
 
 func write(t *testing.T, archive []byte) ([]byte, index.Ref) {
 	t.Helper()
@@ -121,7 +116,7 @@ func TestBlobDecompressesToTheSameTar(t *testing.T) {
 			require.NoError(t, err)
 			want := contents(t, blob, opened)
 
-			blob, ref = writeShared(t, archive, nil)
+			blob, ref = writeShared(t, archive)
 			require.Equal(t, digest.FromBytes(archive), digest.FromBytes(decompress(t, blob)))
 			opened = open(t, blob, ref)
 			require.Equal(t, want, contents(t, blob, opened))

@@ -48,18 +48,10 @@ func newZstdStream(stored []byte) io.ReadCloser {
 	return stream.IOReadCloser()
 }
 
-func sharedDecoder(options ...zstd.DOption) func() *zstd.Decoder {
-	return sync.OnceValue(func() *zstd.Decoder {
-		decoder, _ := zstd.NewReader(nil, append(options, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true))...)
-		return decoder
-	})
-}
-
-var (
-	frameDecoder = sharedDecoder()
-	// strictDecoder rejects a frame that needs more memory than the frames that this package writes.
-	strictDecoder = sharedDecoder(zstd.WithDecoderMaxWindow(ownFrameSize))
-)
+var frameDecoder = sync.OnceValue(func() *zstd.Decoder {
+	decoder, _ := zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true))
+	return decoder
+})
 
 // decompress refuses to produce much more than limit bytes.
 func decompress(frame, scratch []byte, limit int) ([]byte, error) {

@@ -196,31 +196,6 @@ func TestABaseIsNotSentAgainWhenTheStepAboveItChanges(t *testing.T) {
 	require.Len(t, slices.DeleteFunc(digestsOf(s.cacheLayers()), func(blob digest.Digest) bool { return slices.Contains(before, blob) }), 1)
 }
 
-func TestAFileThatAStepHasOnlyTouchedKeepsItsFrames(t *testing.T) {
-	s := newScene(t)
-	const numbers = "RUN seq 1000000 > /numbers\n"
-	s.buildAndStop(s.ours(), s.onBase(numbers), s.cacheFlags("compression=zstd:chunked,compression-level=19")...)
-	frames := func() (all map[[32]byte][]int32) {
-		all = map[[32]byte][]int32{}
-		for _, layer := range s.cacheLayers() {
-			for _, chunk := range s.indexOf(layer).Chunks {
-				all[chunk.SHA256] = append(all[chunk.SHA256], chunk.BlobLength)
-			}
-		}
-		return all
-	}
-	s.buildAndStop(s.ours(), s.onBase(numbers, "RUN chown 1:1 /numbers"), s.cacheFlags(chunked)...)
-	twice := 0
-	for _, lengths := range frames() {
-		if len(lengths) == 2 {
-			require.Equal(t, lengths[0], lengths[1], "level 1 would make another frame")
-			twice++
-		}
-	}
-	require.Equal(t, 14, twice)
-	s.requireChunked(s.cacheLayers())
-}
-
 func (s *scene) indexOf(layer ocispec.Descriptor) *index.Index {
 	blob := bytes.NewReader(must(os.ReadFile(s.registry.BlobPath(layer.Digest)))(s.T))
 	return must(index.OpenAny(blob, must(index.Describe(blob, blob.Size()))(s.T)))(s.T)

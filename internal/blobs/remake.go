@@ -111,11 +111,8 @@ func (r *Reader) remakeFrom(ctx context.Context, wanted ocispec.Descriptor, othe
 	if err := copyRange(ctx, spool, other.Source(), 0, other.Size); err != nil {
 		return err
 	}
-	writeShared := func(blob io.Writer, tar io.Reader, level int) (index.Ref, error) {
-		return index.WriteShared(blob, tar, level, nil)
-	}
 	for _, level := range distinctLevels {
-		for _, write := range []func(io.Writer, io.Reader, int) (index.Ref, error){writeShared, index.Write} {
+		for _, write := range []func(io.Writer, io.Reader, int) (index.Ref, error){index.WriteShared, index.Write} {
 			err = r.files.fill(wanted, func(file io.Writer) error {
 				archive := index.Decompress(bufio.NewReader(io.NewSectionReader(spool, 0, other.Size)))
 				defer archive.Close()

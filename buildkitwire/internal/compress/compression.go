@@ -72,9 +72,9 @@ func formatOf(config compression.Config, sharesFrames bool) format {
 	return format{*config.Level, sharesFrames}
 }
 
-func (f format) write(blob io.Writer, tar io.Reader, stored index.StoredFrames) (index.Ref, error) {
+func (f format) write(blob io.Writer, tar io.Reader) (index.Ref, error) {
 	if f.sharesFrames {
-		return index.WriteShared(blob, tar, f.level, stored)
+		return index.WriteShared(blob, tar, f.level)
 	}
 	return index.Write(blob, tar, f.level)
 }
@@ -111,7 +111,7 @@ func newBlobWriter(dest io.Writer, f format) *blobWriter {
 	w := &blobWriter{PipeWriter: input, done: make(chan struct{})}
 	go func() {
 		defer close(w.done)
-		w.ref, w.err = f.write(dest, tar, nil)
+		w.ref, w.err = f.write(dest, tar)
 		tar.CloseWithError(w.err)
 	}()
 	return w

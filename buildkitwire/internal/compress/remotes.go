@@ -2,7 +2,6 @@ package compress
 
 import (
 	"context"
-	"crypto/sha256"
 	"os"
 	"runtime"
 	"slices"
@@ -27,8 +26,6 @@ import (
 type Layers interface {
 	// StreamedLayer finds a blob whose verified tar is on disk.
 	StreamedLayer(blob digest.Digest) (layer.Layer, bool)
-	// StoredFrames is an index.StoredFrames on the chunk cache.
-	StoredFrames(ctx context.Context, sums [][sha256.Size]byte) [][]byte
 }
 
 // Converter returns a ref's blobs, and creates the blobs that must be zstd:chunked.

@@ -5,7 +5,6 @@ package compress
 import (
 	"bufio"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"io"
 	"os"
@@ -32,8 +31,6 @@ type tarSource struct {
 	release func()
 	// diffID is what the tar must hash to, if that is known.
 	diffID digest.Digest
-	// mayBeStored is set if the chunk cache may already hold compressed frames of the tar's files.
-	mayBeStored bool
 }
 
 // changesOf produces the same tar as BuildKit's own differ. The record must be finalized.
@@ -41,7 +38,7 @@ func (p *pipeline) changesOf(record cache.ImmutableRef) tarSource {
 	record = record.Clone()
 	write := func(ctx context.Context, dest io.Writer) error { return p.writeChanges(ctx, record, dest) }
 	release := func() { compat.Release(p.build.Context(), record) }
-	return tarSource{name: record.ID(), mayBeStored: true, write: write, release: release}
+	return tarSource{name: record.ID(), write: write, release: release}
 }
 
 func (p *pipeline) writeChanges(ctx context.Context, record cache.ImmutableRef, dest io.Writer) error {
@@ -98,13 +95,4 @@ func (c *Converter) decompressed(desc ocispec.Descriptor) tarSource {
 		_, err = io.Copy(dest, archive)
 		return err
 	}}
-}
-
-// storedFrames returns the lookup for frames to reuse from the chunk cache. It returns nil for a conversion, so that
-// the converted blob is reproducible if it is lost.
-func (c *Converter) storedFrames(ctx context.Context, source tarSource) index.StoredFrames {
-	if c.Layers == nil || !source.mayBeStored {
-		return nil
-	}
-	return func(sums [][sha256.Size]byte) [][]byte { return c.Layers.StoredFrames(ctx, sums) }
 }

@@ -49,7 +49,7 @@ func (c *Converter) compress(j *job, source tarSource) (desc ocispec.Descriptor,
 	}), digest.SHA256.Digester()
 	defer archive.Close()
 	dest := &growingWriter{dest: writer, file: file, blob: j.blob}
-	written, err := j.format.write(dest, io.TeeReader(archive, diffID.Hash()), c.storedFrames(ctx, source))
+	written, err := j.format.write(dest, io.TeeReader(archive, diffID.Hash()))
 	if err != nil {
 		return desc, err
 	}

@@ -3,7 +3,6 @@ package client
 import (
 	"bufio"
 	"context"
-	"crypto/sha256"
 	"encoding/gob"
 	"errors"
 	"io"
@@ -142,36 +141,6 @@ func (c *Client) ListFiles(ctx context.Context, request protocol.FilesRequest, v
 			return err
 		}
 	}
-}
-
-// StoredFrames returns the frame that the chunk cache holds for each digest, without verifying it. It returns fewer
-// frames if the server fails or is slow.
-func (c *Client) StoredFrames(ctx context.Context, sums [][sha256.Size]byte) (frames [][]byte) {
-	p := c.latest()
-	if p.hasEnded() || p.overdue.Load() > 0 {
-		return nil
-	}
-	var request [][]byte
-	for i := range sums {
-		request = append(request, sums[i][:])
-	}
-	received := make(chan [][]byte, 1)
-	_ = p.waitBriefly(ctx, func(ctx context.Context) error {
-		body, err := protocol.StoredFrames.Call(ctx, p.Peer, request)
-		if err != nil {
-			return err
-		}
-		defer body.Close()
-		var all [][]byte
-		err = gob.NewDecoder(body).Decode(&all)
-		received <- all
-		return err
-	})
-	select {
-	case frames = <-received:
-	default:
-	}
-	return frames
 }
 
 // collectWaits moves the wait times that the server has measured into the layer table. It never starts a server.

@@ -56,7 +56,6 @@ const (
 
 	ExpectedFiles Stream[[]string]     = "/expected"
 	ListFiles     Stream[FilesRequest] = "/list-files"
-	StoredFrames  Stream[[][]byte]     = "/stored-frames"
 	ReadHeld      Stream[HeldRequest]  = "/read-held"
 )
 

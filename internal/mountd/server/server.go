@@ -70,7 +70,6 @@ func Serve(stateDir, encodedSettings string) error {
 	protocol.FetchFiles.Handle(mux, srv.fetchFiles)
 	protocol.WriteFiles.Handle(mux, srv.writeFiles)
 	protocol.ListFiles.Handle(mux, srv.listFiles)
-	protocol.StoredFrames.Handle(mux, srv.storedFrames)
 	protocol.FetchRemaining.Handle(mux, srv.fetchRemaining)
 	protocol.CheckIndex.Handle(mux, srv.checkIndex)
 	protocol.DropAllBut.Handle(mux, srv.dropAllBut)

@@ -3,8 +3,6 @@ package server
 import (
 	"archive/tar"
 	"context"
-	"crypto/sha256"
-	"encoding/gob"
 	"errors"
 	"fmt"
 	"io"
@@ -81,12 +79,4 @@ func (srv *server) chunksOf(ctx context.Context, l layer.Layer) (*fs.Chunks, err
 		return nil, err
 	}
 	return opened.Chunks(), nil
-}
-
-func (srv *server) storedFrames(_ context.Context, sums [][]byte, w io.Writer) error {
-	frames := make([][]byte, len(sums))
-	for i, sum := range sums {
-		frames[i] = srv.layers.cache.Encoded([sha256.Size]byte(sum))
-	}
-	return gob.NewEncoder(w).Encode(frames)
 }

@@ -2,7 +2,6 @@ package lazyworker
 
 import (
 	"context"
-	"crypto/sha256"
 	"slices"
 
 	"github.com/opencontainers/go-digest"
@@ -45,11 +44,6 @@ func (w *Worker) Reads(ctx context.Context, layers []layer.Layer) (map[digest.Di
 
 // AwaitProfiles returns once the profiles have the reads of all steps that have ended.
 func (w *Worker) AwaitProfiles() { w.profiler.Await() }
-
-// StoredFrames returns what the chunk cache has under each digest, unverified.
-func (w *Worker) StoredFrames(ctx context.Context, sums [][sha256.Size]byte) [][]byte {
-	return w.server.StoredFrames(ctx, sums)
-}
 
 // StreamedLayer finds a blob among the streamed layers that are being served, whose tars have been verified.
 func (w *Worker) StreamedLayer(blob digest.Digest) (layer.Layer, bool) {
