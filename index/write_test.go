@@ -278,3 +278,12 @@ func TestTarSplitRebuildsTheTar(t *testing.T) {
 	require.NoError(t, asm.WriteOutputTarStream(files, storage.NewJSONUnpacker(bytes.NewReader(decompress(t, stored))), rebuilt.Hash()))
 	require.Equal(t, digest.FromBytes(archive), rebuilt.Digest())
 }
+
+// A lost blob can be made again only by a release that writes the same bytes. Change these digests only on purpose,
+// as for a new version of the zstd encoder.
+func TestBlobsAreThoseOfEarlierReleases(t *testing.T) {
+	perFile, _ := write(t, sampleTar())
+	shared, _ := writeShared(t, sampleTar())
+	require.EqualValues(t, "sha256:041182ec9772d6893013e1628895a9a940bc88a380594a05fa1aa50f9fe91461", digest.FromBytes(perFile))
+	require.EqualValues(t, "sha256:06e4f2501c643c25b580ca1b385bc087e59c120e2f2bc208bbab8e45f61cfd97", digest.FromBytes(shared))
+}
