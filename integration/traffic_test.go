@@ -99,13 +99,14 @@ func TestADownloadThatABuildInterruptsIsResumed(t *testing.T) {
 	big, daemon := s.bigLayer(), start(t, harness.DaemonOptions{Env: []string{"LAZYLAYER_TEST_DELAY=1s"}})
 	var interrupted atomic.Bool
 	var resumedAt atomic.Int64
-	front := s.faultyFront(onRanges(new(atomic.Int32), func(r *http.Request) bool {
-		first, last, ok := rangeOf(r, big.Digest)
-		if ok && last-first > big.Size/4 && interrupted.Swap(true) {
+	front := s.faultyFront(onlyWhile(func(r *http.Request) bool {
+		first, last, isRange := wanted(r)
+		isLong := r.Method == http.MethodGet && path.Base(r.URL.Path) == big.Digest.String() && (!isRange || last-first > big.Size/4)
+		if isLong && interrupted.Swap(true) {
 			resumedAt.Store(first)
 			return false
 		}
-		return ok && last-first > big.Size/4
+		return isLong
 	}, tamper(func(w http.ResponseWriter, r *http.Request, status int, body []byte) {
 		sendHalf(w, status, body)
 		_, err := daemon.Build("FROM scratch")
