@@ -16,9 +16,6 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
-// chunkSize is the size of the chunks into which index.Write cuts files.
-const chunkSize = 256 << 10
-
 // Known maps files on disk to where their contents are stored, so that the files need not be read again.
 type Known map[stamp]Place
 
@@ -47,8 +44,8 @@ func keyOfFile(ctx context.Context, f *File, buffer []byte) (contentKey, error) 
 	}
 	defer file.Close()
 	all := sha256.New()
-	for left := f.Size; left > 0; left -= chunkSize {
-		chunk := buffer[:min(left, chunkSize)]
+	for left := f.Size; left > 0; left -= index.ChunkSize {
+		chunk := buffer[:min(left, index.ChunkSize)]
 		if _, err := io.ReadFull(file, chunk); err != nil || ctx.Err() != nil {
 			return contentKey{}, cmp.Or(err, context.Cause(ctx))
 		}
@@ -87,7 +84,7 @@ func hashAll(ctx context.Context, files []*File, earlier Hashes) (Hashes, error)
 	group, ctx := errgroup.WithContext(ctx)
 	for range min(runtime.GOMAXPROCS(0), len(files)) {
 		group.Go(func() (err error) {
-			buffer := make([]byte, chunkSize)
+			buffer := make([]byte, index.ChunkSize)
 			for i := int(taken.Add(1)) - 1; i < len(files) && err == nil; i = int(taken.Add(1)) - 1 {
 				if keys[i] == (contentKey{}) {
 					keys[i], err = keyOfFile(ctx, files[i], buffer)

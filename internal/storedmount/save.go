@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/index"
 )
 
 // ErrTooLarge means that a cache mount exceeds its size limit, and that dropping individual files is not allowed.
@@ -126,7 +128,8 @@ func sortByPlace(files []*File, packs openPacks) (fresh [][]*File, weight int64)
 
 // writePack writes the new pack, and updates the Place of each file in it.
 func writePack(ctx context.Context, merged openPacks, fresh [][]*File, uses fileWaves, options SaveOptions) (Pack, error) {
-	w := packWriter{header: tar.Header{Mode: 0o600, ModTime: options.Salt.Truncate(time.Second)}, buffer: make([]byte, chunkSize)}
+	header := tar.Header{Mode: 0o600, ModTime: options.Salt.Truncate(time.Second)}
+	w := packWriter{header: header, buffer: make([]byte, index.ChunkSize)}
 	blob, ref, err := writeBlob(options.Scratch, func(archive *tar.Writer) (err error) {
 		w.archive = archive
 		for i := 0; err == nil && i < len(merged); i++ {

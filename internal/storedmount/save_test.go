@@ -113,7 +113,7 @@ func change(random *rand.Rand, dir string) (written int) {
 			_, _ = os.Chmod(path, 0o700|os.FileMode(random.IntN(0o100))), unix.Setxattr(path, "user.note", []byte("\x00note"), 0)
 		}
 	default:
-		written = []int{0, 1, 3000, chunkSize, chunkSize + 1, 900_000}[random.IntN(6)]
+		written = []int{0, 1, 3000, index.ChunkSize, index.ChunkSize + 1, 900_000}[random.IntN(6)]
 		_ = os.WriteFile(path, noise(random, written), 0o644)
 	}
 	return written

@@ -12,6 +12,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
@@ -26,7 +27,7 @@ const (
 // fileWaves has the wave of each chunk of each file. Files that were not read are left out.
 type fileWaves map[*File][]byte
 
-func chunksIn(size int64) int { return int((size + chunkSize - 1) / chunkSize) }
+func chunksIn(size int64) int { return int((size + index.ChunkSize - 1) / index.ChunkSize) }
 
 // wavesOf returns the files' waves, from each pack's recorded reads or else from the profile stored with the
 // pack. It also gives each file that was read from its pack the access time that relatime would have set.
