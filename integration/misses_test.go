@@ -352,3 +352,17 @@ RUN --mount=source=dir$PIN/file,target=/mounted true` + last,
 		require.Equal(t, first, listWith("52342", last))
 	}
 }
+
+// The last step may be over before its thousands of files have been compared, and no export keeps the progress open.
+func TestAQuickLastStepIsStillExplainedOnce(t *testing.T) {
+	s := newScene(t)
+	p := project{dockerfile: "FROM " + s.ref("base") + "\nRUN --mount=target=/src true", files: map[string]projectFile{}}
+	for i := range 5000 {
+		p.files[fmt.Sprintf("%d/%d", i%50, i)] = projectFile{"text", 0o644}
+	}
+	s.buildOnFreshDaemon(p, s.cacheFlags(chunked)...)
+	p.files["7/7"] = projectFile{"other", 0o644}
+	build := s.buildOnFreshDaemon(p, s.importFlags()...)
+	require.Len(t, causeLine.FindAllString(build.Progress, -1), 1, build.Progress)
+	require.Contains(t, causesIn(build)["stage-0 2"], "files that it mounts have changed", build.Progress)
+}
