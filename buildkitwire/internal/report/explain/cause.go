@@ -21,6 +21,10 @@ type cause struct {
 	isUnchanged bool
 }
 
+func because(format string, arguments ...any) cause {
+	return cause{text: fmt.Sprintf(format, arguments...)}
+}
+
 func (b *Build) causeOf(ctx context.Context, s *step) cause {
 	if s.isHelper {
 		return cause{}
@@ -62,7 +66,7 @@ func (b *Build) firstCause(ctx context.Context, s *step, ran []*step) cause {
 	case len(imports) > 0 && !slices.ContainsFunc(imports, func(i Import) bool { return !i.IsMissing }):
 		return cause{text: whyNoList(imports)}
 	case len(ran) > 0:
-		return cause{text: fmt.Sprintf("it builds on %s, which ran", stageName(ran[0].stage()))}
+		return because("it builds on %s, which ran", stageName(ran[0].stage()))
 	case failure != nil:
 		return cause{text: whyUnusable(failure)}
 	case len(lists) == 0:
@@ -93,24 +97,25 @@ func whyUnusable(failure error) string {
 }
 
 func whyNoList(imports []Import) string {
-	var reasons []string
-	isCertain := len(imports) > 0
-	for _, imported := range imports {
-		switch {
-		case imported.IsMissing:
-			reasons = append(reasons, imported.Name+" was not found")
-		case imported.HasFailed:
-			reasons = append(reasons, imported.Name+" could not be imported")
-		case len(imported.StepLists) > 0:
-			reasons, isCertain = append(reasons, imported.Name+" has a damaged step list"), false
-		default:
-			reasons, isCertain = append(reasons, imported.Name+" has no step list, which lazylayerd adds to zstd:chunked exports"), false
-		}
-	}
-	if isCertain {
-		return strings.Join(reasons, "; ")
-	} else if len(reasons) == 0 {
+	if len(imports) == 0 {
 		return "cannot tell why: BuildKit has imported no cache"
 	}
-	return "cannot tell why: " + strings.Join(reasons, "; ")
+	var reasons []string
+	var doubt string
+	for _, imported := range imports {
+		reason := "has no step list, which lazylayerd adds to zstd:chunked exports"
+		switch {
+		case imported.IsMissing:
+			reason = "was not found"
+		case imported.HasFailed:
+			reason = "could not be imported"
+		case len(imported.StepLists) > 0:
+			reason = "has a damaged step list"
+		}
+		if !imported.IsMissing && !imported.HasFailed {
+			doubt = "cannot tell why: "
+		}
+		reasons = append(reasons, imported.Name+" "+reason)
+	}
+	return doubt + strings.Join(reasons, "; ")
 }

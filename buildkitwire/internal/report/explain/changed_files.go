@@ -37,7 +37,8 @@ func (in *input) changedFiles(ctx context.Context, old *steplist.Files) string {
 	case more > 0:
 		named = append(named, fmt.Sprintf("%d more", more))
 	}
-	if named = append(named, removals(difference.Removed)...); len(named) == 0 {
+	named = append(named, removals(difference.Removed)...)
+	if len(named) == 0 {
 		return start + "; cannot tell which"
 	}
 	return start + ": " + strings.Join(named, ", ")
@@ -69,7 +70,8 @@ func (in *input) howChanged(ctx context.Context, change steplist.Change) string 
 	// BuildKit's checksum covers both the mode and the content. To separate them, hash the file with its old mode.
 	var asNow, asBefore string
 	err := in.withRoot(ctx, func(root string) (err error) {
-		if asBefore, err = checksumWithMode(root, change.Path, change.OldMode); err == nil && !change.HadChecksum(asBefore) {
+		asBefore, err = checksumWithMode(root, change.Path, change.OldMode)
+		if err == nil && !change.HadChecksum(asBefore) {
 			asNow, err = checksumWithMode(root, change.Path, change.Mode)
 		}
 		return err

@@ -28,11 +28,12 @@ func (c *comparison) cause(ctx context.Context, s *step) cause {
 	case changed == s || changed.kind == steplist.Image:
 		return cause{text: c.changeOf(ctx, changed)}
 	default: // a hit from another cache, or from this daemon's own
-		return cause{text: fmt.Sprintf("the earlier step %.200q differs from the cache's: %s", changed.name(), c.changeOf(ctx, changed))}
+		return because("the earlier step %.200q differs from the cache's: %s", changed.name(), c.changeOf(ctx, changed))
 	}
 	twin := c.twinOf(s)
 	if len(s.inputs) == 0 {
-		return cause{text: "BuildKit exports no result for a step without inputs, such as a first WORKDIR on scratch", isUnchanged: true}
+		const text = "BuildKit exports no result for a step without inputs, such as a first WORKDIR on scratch"
+		return cause{text: text, isUnchanged: true}
 	} else if twin.Layers == "" && !c.IsMax {
 		return cause{text: "the cache was exported with mode=min, and lacks " + stageName(s.stage()), isUnchanged: true}
 	}
@@ -43,13 +44,13 @@ func (c *comparison) cause(ctx context.Context, s *step) cause {
 		case twin.TextHash != s.described().TextHash: // the key covers neither the stage nor the directory that it copies from
 			return cause{text: changedCommand(twin)}
 		case in.from.kind == steplist.Image && c.twinOf(in.from) == nil:
-			return cause{text: fmt.Sprintf("the image that it %s from has changed: %s", in.verb(), c.versionsOf(in.from, c.inputOf(twin, i)))}
+			return because("the image that it %s from has changed: %s", in.verb(), versionsOf(in.from, c.inputOf(twin, i)))
 		case in.from.kind == steplist.Download && c.twinOf(in.from) == nil:
 			return cause{text: "the file that it downloads has changed"}
 		case hasRun || len(c.build.ranBelow(in.from)) > 0:
-			return cause{text: fmt.Sprintf("it %s files from %s, which ran", in.verb(), stageName(in.from.stage()))}
+			return because("it %s files from %s, which ran", in.verb(), stageName(in.from.stage()))
 		case c.hasAnyChange(ctx, in.from):
-			return cause{text: fmt.Sprintf("it %s files from %s, which has changed", in.verb(), stageName(in.from.stage()))}
+			return because("it %s files from %s, which has changed", in.verb(), stageName(in.from.stage()))
 		}
 	}
 	if twin.Layers == "" {
@@ -128,7 +129,7 @@ func (c *comparison) changeOf(ctx context.Context, s *step) string {
 	if in == nil { // a checksum that failed before has now succeeded
 		return "cannot tell why"
 	} else if in.content(ctx) == "" || twin.Inputs[in.position].Content == "" {
-		return "its Git source has changed: " + c.versionsOf(in.from, c.inputOf(twin, in.position))
+		return "its Git source has changed: " + versionsOf(in.from, c.inputOf(twin, in.position))
 	}
 	return in.changedFiles(ctx, twin.Inputs[in.position].Files)
 }
@@ -147,7 +148,7 @@ func storedName(old *steplist.Step) string {
 	return fmt.Sprintf("%q on line %d", old.Outline, old.Line)
 }
 
-func (c *comparison) versionsOf(s *step, old steplist.Step) string {
+func versionsOf(s *step, old steplist.Step) string {
 	return fmt.Sprintf("it is now %.12q, and was %.12q", s.described().Version, old.Version)
 }
 
@@ -157,9 +158,10 @@ func (c *comparison) changedStep(s *step) string {
 	isInStage := func(old steplist.Step) bool { return isExecuted(old.Kind) && old.Stage == now.Stage && old.Number > 0 }
 	// The steps of one stage are told from those of another by their stage's name, unless that name is new.
 	isNewStage := !slices.ContainsFunc(c.Steps, isInStage)
-	old := c.mostSimilar(s, c.positionsOf(func(old steplist.Step) bool {
-		return isExecuted(old.Kind) && c.hasSameBase(old, s) && (isInStage(old) || isNewStage && old.TextHash == now.TextHash || now.TextHash == "")
-	}))
+	old := c.mostSimilarOf(s, func(old steplist.Step) bool {
+		isComparable := isInStage(old) || isNewStage && old.TextHash == now.TextHash || now.TextHash == ""
+		return isExecuted(old.Kind) && c.hasSameBase(old, s) && isComparable
+	})
 	hasSameText := func(old steplist.Step) bool { return isInStage(old) && old.TextHash == now.TextHash }
 	switch {
 	case old != nil && now.TextHash == "":
@@ -182,9 +184,9 @@ func (c *comparison) changedStep(s *step) string {
 // changedImage explains a base image that the list lacks.
 func (c *comparison) changedImage(s *step) string {
 	now := s.described()
-	old := c.mostSimilar(s, c.positionsOf(func(old steplist.Step) bool {
+	old := c.mostSimilarOf(s, func(old steplist.Step) bool {
 		return old.Kind == steplist.Image && (old.TextHash == now.TextHash || old.Number > 0 && old.Stage == now.Stage)
-	}))
+	})
 	switch {
 	case now.TextHash == "": // as for an image from --build-context
 		return "its base image is not in the cache; cannot tell whether the image has moved, or another one was chosen"
@@ -199,11 +201,12 @@ func (c *comparison) changedImage(s *step) string {
 	name, _, _ = strings.Cut(name, "@")
 	certain, possible := c.changedVariables(s, old)
 	if len(certain) > 0 {
-		return listOf(certain, "and") + verbFor(certain) + " changed, and with it the base image"
+		return saying(certain, "changed")[0] + ", and with it the base image"
 	} else if len(possible) > 0 {
-		return fmt.Sprintf("the base image has changed; cannot tell whether %.200q has moved, or %s has changed", name, listOf(possible, "or"))
+		return fmt.Sprintf("the base image has changed; cannot tell whether %.200q has moved, or %s has changed",
+			name, listOf(possible, "or"))
 	}
-	return fmt.Sprintf("the base image %.200q has moved: %s", name, c.versionsOf(s, *old))
+	return fmt.Sprintf("the base image %.200q has moved: %s", name, versionsOf(s, *old))
 }
 
 func otherPlatform(old *steplist.Step) string {

@@ -79,9 +79,8 @@ func (d *dockerfile) has(text steplist.Hash) bool {
 
 // hasComputedNames reports whether a variable's name contains a variable. Such a name would reveal that variable's value.
 func (d *dockerfile) hasComputedNames() bool {
-	return slices.ContainsFunc(d.nodes(), func(node *parser.Node) bool {
-		return slices.ContainsFunc(definitionsIn(node), func(defined definition) bool { return strings.Contains(defined.name, "$") })
-	})
+	isComputed := func(defined definition) bool { return strings.Contains(defined.name, "$") }
+	return slices.ContainsFunc(d.nodes(), func(n *parser.Node) bool { return slices.ContainsFunc(definitionsIn(n), isComputed) })
 }
 
 // hasComputedSources reports whether an instruction has a variable in the paths that it copies or mounts.
@@ -125,7 +124,15 @@ func (o origin) position() int {
 	if o.file == nil {
 		return -1
 	}
-	return slices.IndexFunc(o.file.nodes(), func(node *parser.Node) bool { return node.StartLine <= o.line && o.line <= node.EndLine })
+	return slices.IndexFunc(o.file.nodes(), func(n *parser.Node) bool { return n.StartLine <= o.line && o.line <= n.EndLine })
+}
+
+// node returns the instruction, or nil.
+func (o origin) node() *parser.Node {
+	if position := o.position(); position >= 0 {
+		return o.file.nodes()[position]
+	}
+	return nil
 }
 
 // progressPrefix matches "[linux/arm64 build  2/10] ".
@@ -185,7 +192,9 @@ func (index instructionIndex) add(definition *pb.Definition, r request) {
 	for _, info := range definition.GetSource().GetInfos() {
 		// Older versions of the Dockerfile frontend name no language.
 		file := newDockerfile(info.GetData(), r)
-		if language := info.GetLanguage(); language != "Dockerfile" && (language != "" || !slices.ContainsFunc(file.nodes(), isFrom)) {
+		language := info.GetLanguage()
+		isDockerfile := language == "Dockerfile" || language == "" && slices.ContainsFunc(file.nodes(), isFrom)
+		if !isDockerfile {
 			file = nil
 		}
 		files = append(files, file)

@@ -35,7 +35,7 @@ func (w *listWriter) write(ctx context.Context) steplist.List {
 	}
 	// The order of the Dockerfile is the easiest to read, and gives the same list for the same build.
 	slices.SortFunc(steps, func(a, b *step) int {
-		return cmp.Or(cmp.Compare(a.origin.line, b.origin.line), cmp.Compare(a.name(), b.name()), cmp.Compare(a.lineage(), b.lineage()))
+		return cmp.Or(a.origin.line-b.origin.line, cmp.Compare(a.name(), b.name()), cmp.Compare(a.lineage(), b.lineage()))
 	})
 	for _, s := range steps {
 		w.add(ctx, s)
@@ -66,8 +66,7 @@ func (w *listWriter) add(ctx context.Context, s *step) int {
 		described := steplist.Input{Step: w.add(ctx, in.from), IsBase: in.IsBase}
 		if in.hasFiles() {
 			// The cache must reveal neither the files of a stage that it leaves out, nor an argument that is part of a path.
-			position := s.origin.position()
-			withEachFile := len(layers) > 0 && position >= 0 && !hasComputedSources(s.origin.file.nodes()[position])
+			withEachFile := len(layers) > 0 && s.origin.node() != nil && !hasComputedSources(s.origin.node())
 			described.Content, described.Files = w.filesOf(ctx, in, withEachFile)
 		}
 		listed.Inputs = append(listed.Inputs, described)
@@ -78,7 +77,7 @@ func (w *listWriter) add(ctx context.Context, s *step) int {
 			w.noteImageLayers(bases[0], layers)
 		}
 	}
-	if file := s.origin.file; file != nil && !slices.ContainsFunc(w.Dockerfiles, func(d steplist.Dockerfile) bool { return d.Whole == file.hash }) {
+	if file := s.origin.file; file != nil && !hasDockerfile(w.Dockerfiles, file.hash) {
 		w.Dockerfiles = append(w.Dockerfiles, file.stored())
 	}
 	w.positions[s], w.Steps = len(w.Steps), append(w.Steps, listed)

@@ -85,8 +85,12 @@ func (l *storedList) mostSimilar(s *step, positions []int) (best *steplist.Step)
 	now, bestScore := s.described(), -1
 	for _, position := range positions {
 		old, score := &l.Steps[position], 0
-		for _, isSame := range []bool{old.TextHash == now.TextHash, old.Stage == now.Stage, old.Platform == now.Platform, old.Target == now.Target, old.Number == now.Number} {
-			if score *= 2; isSame {
+		for _, isSame := range []bool{
+			old.TextHash == now.TextHash, old.Stage == now.Stage,
+			old.Platform == now.Platform, old.Target == now.Target, old.Number == now.Number,
+		} {
+			score *= 2
+			if isSame {
 				score++
 			}
 		}
@@ -97,20 +101,22 @@ func (l *storedList) mostSimilar(s *step, positions []int) (best *steplist.Step)
 	return best
 }
 
-// positionsOf returns the positions of the steps that match.
-func (l *storedList) positionsOf(matches func(steplist.Step) bool) (positions []int) {
+// mostSimilarOf is mostSimilar among the steps that match.
+func (l *storedList) mostSimilarOf(s *step, matches func(steplist.Step) bool) *steplist.Step {
+	var positions []int
 	for i, old := range l.Steps {
 		if matches(old) {
 			positions = append(positions, i)
 		}
 	}
-	return positions
+	return l.mostSimilar(s, positions)
 }
 
 // hasSameBase reports whether a stored step lies directly on the same steps as s does.
 func (l *storedList) hasSameBase(old steplist.Step, s *step) bool {
 	bases := slices.DeleteFunc(slices.Clone(old.Inputs), func(in steplist.Input) bool { return !in.IsBase })
-	return slices.EqualFunc(bases, s.bases(), func(in steplist.Input, base *step) bool { return l.lineages[in.Step] == base.lineage() })
+	isSame := func(in steplist.Input, base *step) bool { return l.lineages[in.Step] == base.lineage() }
+	return slices.EqualFunc(bases, s.bases(), isSame)
 }
 
 // sharedSteps counts the steps at and below s that the list has too. Of several caches, the one with the most is compared.

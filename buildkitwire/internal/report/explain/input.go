@@ -56,7 +56,8 @@ func (in *input) content(ctx context.Context) steplist.Hash {
 	if err != nil || keys.Deps[in.position].ComputeDigestFunc == nil {
 		return ""
 	}
-	if sum, err := keys.Deps[in.position].ComputeDigestFunc(ctx, worker.NewWorkerRefResult(source.Files, nil), source.Users); err == nil {
+	sum, err := keys.Deps[in.position].ComputeDigestFunc(ctx, worker.NewWorkerRefResult(source.Files, nil), source.Users)
+	if err == nil {
 		in.checksum = steplist.HashOf(sum)
 	}
 	return in.checksum
@@ -83,7 +84,9 @@ func (in *input) list(ctx context.Context) (_ []steplist.ListedFile, err error) 
 	add := func(name string, info fs.FileInfo) error {
 		if seen[name] || name == "/" {
 			return nil
-		} else if seen[name] = true; len(seen) > maxListedFiles {
+		}
+		seen[name] = true
+		if len(seen) > maxListedFiles {
 			return errors.New("there are too many files")
 		}
 		file := steplist.ListedFile{Path: name[1:], Mode: uint16(info.Sys().(*syscall.Stat_t).Mode)}
@@ -159,7 +162,8 @@ func matchesOf(root string, selector compat.Selector) ([]string, error) {
 			for _, name := range names {
 				match, err := filepath.Join(dir, name), error(nil)
 				if i < len(parts)-1 || selector.FollowsLink {
-					if match, err = rootedpaths.RootPath(root, match[len(root):]); err != nil {
+					match, err = rootedpaths.RootPath(root, match[len(root):])
+					if err != nil {
 						return nil, err
 					}
 				}

@@ -68,12 +68,14 @@ func (d *dockerfile) scopeOf(position int, environment []string) scope {
 	for i, node := range earlier {
 		keyword := keywordOf(node)
 		// A relative WORKDIR builds on the previous one. Of USER and SHELL, only the last one counts.
-		if keyword == "WORKDIR" || (keyword == "USER" || keyword == "SHELL" && keywordOf(nodes[position]) == "RUN") && s.settings[keyword] == "" {
+		onlyLastCounts := keyword == "USER" || keyword == "SHELL" && keywordOf(nodes[position]) == "RUN"
+		if keyword == "WORKDIR" || onlyLastCounts && s.settings[keyword] == "" {
 			s.settings[keyword] = steplist.HashOf(s.settings[keyword], hashOfText(node))
 			want(referencesIn(node.Original))
 		}
 		// A FROM with a variable chooses among the earlier stages, which can differ in their variables alone.
-		if base, _ := stageNamesOf(node); keyword == "FROM" && variableStage.MatchString(base) && slices.ContainsFunc(earlier[i+1:], isFrom) {
+		base, _ := stageNamesOf(node)
+		if keyword == "FROM" && variableStage.MatchString(base) && slices.ContainsFunc(earlier[i+1:], isFrom) {
 			want(referencesIn(node.Original))
 		}
 		for _, defined := range slices.Backward(definitionsIn(node)) {

@@ -75,7 +75,8 @@ func (b *Build) stepOfLocked(v solver.Vertex) *step {
 	s := &step{vertex: v, kind: kindOf(v), origin: b.instructions.originOf(v)}
 	s.isHelper = isExecuted(s.kind) && s.origin.file == nil && len(b.instructions) > 0
 	for i, used := range compat.InputsOf(v) {
-		s.inputs = append(s.inputs, &input{Input: used, user: s, position: i, from: b.stepOfLocked(v.Inputs()[i].Vertex), build: b})
+		from := b.stepOfLocked(v.Inputs()[i].Vertex)
+		s.inputs = append(s.inputs, &input{Input: used, user: s, position: i, from: from, build: b})
 	}
 	s.scope = sync.OnceValue(func() scope {
 		if position := s.origin.position(); position >= 0 {
@@ -111,11 +112,11 @@ const maxTextLength = 120
 
 // text returns the start of the instruction, on one line. It is for this build's own messages, and is never stored.
 func (s *step) text() string {
-	position := s.origin.position()
-	if position < 0 {
+	node := s.origin.node()
+	if node == nil {
 		return ""
 	}
-	text := []rune(strings.Join(strings.Fields(s.origin.file.nodes()[position].Original), " "))
+	text := []rune(strings.Join(strings.Fields(node.Original), " "))
 	if len(text) > maxTextLength {
 		return string(text[:maxTextLength-3]) + "..."
 	}
@@ -142,8 +143,7 @@ func (s *step) describe(source builds.Source) steplist.Step {
 	if s.origin.file != nil && !s.origin.file.hasComputedNames() {
 		described.Variables = s.variables()
 	}
-	if position := s.origin.position(); position >= 0 {
-		node := s.origin.file.nodes()[position]
+	if node := s.origin.node(); node != nil {
 		described.Outline, described.Line, described.TextHash = steplist.Outline(node.Original), node.StartLine, hashOfText(node)
 	}
 	if platform := definition.GetPlatform(); platform != nil && (s.kind == steplist.Run || s.kind == steplist.Image) {

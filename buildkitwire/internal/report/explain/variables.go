@@ -60,11 +60,7 @@ func (c *comparison) changedSettings(s *step, old *steplist.Step) string {
 	if len(certain) > 0 && len(possible) > 0 { // the edit may only have reformatted the line
 		changes, certain = append(changes, "the line that sets "+certain[0].String()+" has changed"), nil
 	}
-	for i, variables := range [][]variable{added, removed, certain} {
-		if len(variables) > 0 {
-			changes = append(changes, listOf(variables, "and")+verbFor(variables)+[]string{" been added", " been removed", " changed"}[i])
-		}
-	}
+	changes = slices.Concat(changes, saying(added, "been added"), saying(removed, "been removed"), saying(certain, "changed"))
 	if len(changes) > 0 {
 		return strings.Join(changes, "; ")
 	}
@@ -106,15 +102,15 @@ func (c *comparison) changedVariables(s *step, old *steplist.Step) (certain, pos
 		return nil, nil
 	}
 	isGiven := func(name string) bool { return slices.Contains(file.arguments, name) || c.wasArgument(name) }
-	isSameFile := slices.ContainsFunc(c.Dockerfiles, func(d steplist.Dockerfile) bool { return d.Whole == file.hash })
+	isSameFile := hasDockerfile(c.Dockerfiles, file.hash)
 	// The only edit may be a removed line, which is not among the nodes.
-	hasOneEdit := slices.ContainsFunc(c.Dockerfiles, func(d steplist.Dockerfile) bool { return slices.Contains(d.Without, file.hash) })
+	hasOneEdit := hasShortened(c.Dockerfiles, file.hash)
 	unchanged := c.unchangedVariables(s)
 	edited := map[int]bool{} // by line
 	for _, node := range file.nodes() {
 		if !isSameFile && len(definitionsIn(node)) > 0 {
 			rest := file.hashWithout(node)
-			edited[node.StartLine] = slices.ContainsFunc(c.Dockerfiles, func(d steplist.Dockerfile) bool { return d.Whole == rest || slices.Contains(d.Without, rest) })
+			edited[node.StartLine] = hasDockerfile(c.Dockerfiles, rest) || hasShortened(c.Dockerfiles, rest)
 			hasOneEdit = hasOneEdit || edited[node.StartLine]
 		}
 	}
@@ -122,7 +118,7 @@ func (c *comparison) changedVariables(s *step, old *steplist.Step) (certain, pos
 		v, isEdited := variable{defined.name, defined.isArgument}, edited[defined.node.StartLine]
 		canBeGiven := v.isArgument && (isGiven(v.name) || file.hasOtherBuilds)
 		switch {
-		case unchanged[definitionKey{v.name, defined.node.StartLine}] || slices.Contains(certain, v) || slices.Contains(possible, v):
+		case unchanged[defined] || slices.Contains(certain, v) || slices.Contains(possible, v):
 		case isEdited && !canBeGiven && len(definitionsIn(defined.node)) == 1:
 			certain = append(certain, v)
 		case isEdited || canBeGiven || !isSameFile && !hasOneEdit:
@@ -142,34 +138,30 @@ func (c *comparison) changedVariables(s *step, old *steplist.Step) (certain, pos
 }
 
 func affectsWithoutDeclaration(name string, kind steplist.Kind) bool {
-	return kind == steplist.File && name == "SOURCE_DATE_EPOCH" || kind == steplist.Run && (name == "BUILDKIT_SANDBOX_HOSTNAME" || name == "BUILDKIT_CACHE_MOUNT_NS")
-}
-
-type definitionKey struct {
-	name string
-	line int
+	return kind == steplist.File && name == "SOURCE_DATE_EPOCH" ||
+		kind == steplist.Run && (name == "BUILDKIT_SANDBOX_HOSTNAME" || name == "BUILDKIT_CACHE_MOUNT_NS")
 }
 
 // unchangedVariables returns the definitions that an earlier RUN has in its environment. That RUN has the same key as
 // in the cache, so these variables have the same values.
-func (c *comparison) unchangedVariables(s *step) map[definitionKey]bool {
-	unchanged := map[definitionKey]bool{}
+func (c *comparison) unchangedVariables(s *step) map[definition]bool {
+	unchanged := map[definition]bool{}
 	for below := s.bases(); len(below) > 0; below = below[0].bases() {
 		if run := below[0]; run.kind == steplist.Run && run.origin.file == s.origin.file && c.twinOf(run) != nil {
 			names := run.variables()
 			for _, defined := range run.scope().definitions {
 				if i := slices.Index(names, defined.name); i >= 0 { // only the nearest definition is in the environment
-					unchanged[definitionKey{defined.name, defined.node.StartLine}], names = true, slices.Delete(names, i, i+1)
+					unchanged[defined], names = true, slices.Delete(names, i, i+1)
 				}
 			}
 		}
 	}
 	// A global ARG reaches a step only through the stage's own ARG of that name.
 	for _, defined := range s.scope().definitions {
-		if defined.isArgument && defined.value == "" && unchanged[definitionKey{defined.name, defined.node.StartLine}] {
+		if defined.isArgument && defined.value == "" && unchanged[defined] {
 			for _, outer := range s.scope().definitions {
 				if outer.isArgument && outer.name == defined.name && outer.node.StartLine < defined.node.StartLine {
-					unchanged[definitionKey{outer.name, outer.node.StartLine}] = true
+					unchanged[outer] = true
 				}
 			}
 		}
@@ -198,8 +190,10 @@ func (l *storedList) allArguments(file *dockerfile) []string {
 
 // hasOtherPlatforms reports whether a step uses TARGETARCH or the like, and the cache was built for other targets.
 func (l *storedList) hasOtherPlatforms(s *step) bool {
-	usesTarget := slices.ContainsFunc(slices.Collect(maps.Keys(s.scope().undefined)), func(name string) bool { return strings.HasPrefix(name, "TARGET") })
-	return usesTarget && !slices.ContainsFunc(l.Dockerfiles, func(d steplist.Dockerfile) bool { return d.Platforms == s.origin.file.platforms })
+	isOfTarget := func(name string) bool { return strings.HasPrefix(name, "TARGET") }
+	hasSame := func(d steplist.Dockerfile) bool { return d.Platforms == s.origin.file.platforms }
+	usesTarget := slices.ContainsFunc(slices.Collect(maps.Keys(s.scope().undefined)), isOfTarget)
+	return usesTarget && !slices.ContainsFunc(l.Dockerfiles, hasSame)
 }
 
 // listOf returns "a, b and c".
@@ -217,9 +211,22 @@ func listOf[Item string | variable](items []Item, conjunction string) string {
 	return names[0]
 }
 
-func verbFor(subjects []variable) string {
-	if len(subjects) > 1 {
-		return " have"
+// saying returns the sentence "a and b have done", or none if there are no subjects.
+func saying(subjects []variable, done string) []string {
+	switch len(subjects) {
+	case 0:
+		return nil
+	case 1:
+		return []string{subjects[0].String() + " has " + done}
 	}
-	return " has"
+	return []string{listOf(subjects, "and") + " have " + done}
+}
+
+func hasDockerfile(stored []steplist.Dockerfile, whole steplist.Hash) bool {
+	return slices.ContainsFunc(stored, func(d steplist.Dockerfile) bool { return d.Whole == whole })
+}
+
+// hasShortened reports whether removing one ARG or ENV instruction from a stored Dockerfile gives the hash.
+func hasShortened(stored []steplist.Dockerfile, rest steplist.Hash) bool {
+	return slices.ContainsFunc(stored, func(d steplist.Dockerfile) bool { return slices.Contains(d.Without, rest) })
 }
