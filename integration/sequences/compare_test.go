@@ -51,7 +51,7 @@ type verdict struct {
 	last        int
 	// extraHits are steps that were cache hits for us while stock ran them, each with its documented cause.
 	extraHits []string
-	excuses
+	excuses   excuses
 	// hasExtraInlineResults is set if our inline cache lists more steps than stock's. This is allowed too, because
 	// stock drops a step whose blob has a different compression from the image.
 	hasExtraInlineResults bool
