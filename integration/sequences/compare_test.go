@@ -80,7 +80,7 @@ func compare(s sequence, stock, ours recording) (v verdict) {
 		if len(v.differences) > 0 {
 			return v
 		}
-		v.excuses.learnFrom(s.actions[i], want, got)
+		v.excuses.learnFrom(s.actions[i], want, got, v.stockKeepsZstd)
 	}
 	return v
 }

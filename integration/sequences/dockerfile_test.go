@@ -36,7 +36,8 @@ type node struct {
 	label         string
 	stage         string
 	hasCacheMount bool
-	inputs        []*node
+	// inputs starts with the step below, which is nil for the first step on an image.
+	inputs []*node
 }
 
 // needs returns the labels of the step and of all the steps that a hit on it spares.

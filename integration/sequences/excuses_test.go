@@ -13,6 +13,8 @@ import (
 type excuses struct {
 	// converted has the steps that are spared by an imported layer that we downloaded to convert it, and stock did not.
 	converted map[string]bool
+	// mounted has the steps on an imported base that we mounted, where stock reused its snapshot of the base image's own blobs.
+	mounted map[string]bool
 	// listed has, for each image, the steps that are spared by a result that only our inline cache lists.
 	listed map[cache][]string
 	// imported has those steps, once a build has imported the image.
@@ -27,7 +29,9 @@ type excuses struct {
 
 func newExcuses() excuses {
 	set := func() map[string]bool { return map[string]bool{} }
-	return excuses{converted: set(), listed: map[cache][]string{}, imported: set(), spared: set(), borrowed: set(), mounts: set()}
+	return excuses{
+		converted: set(), mounted: set(), listed: map[cache][]string{}, imported: set(), spared: set(), borrowed: set(), mounts: set(),
+	}
 }
 
 // causeOfHit returns "" for a hit that nothing explains.
@@ -35,6 +39,8 @@ func (e excuses) causeOfHit(step string) string {
 	switch {
 	case e.converted[step]:
 		return "we downloaded a layer to convert it"
+	case e.mounted[step]:
+		return "we mounted an imported base whose blobs stock did not download"
 	case e.imported[step]:
 		return "our inline cache listed more steps"
 	case e.spared[step]:
@@ -44,26 +50,51 @@ func (e excuses) causeOfHit(step string) string {
 }
 
 // learnFrom adds the excuses that an action gives to later ones, and drops those whose cause it removes.
-func (e excuses) learnFrom(a action, want, got outcome) {
+func (e excuses) learnFrom(a action, want, got outcome, hasImportedZstdBase bool) {
 	switch a.kind {
 	case freshState, pruneAll:
 		clear(e.converted)
+		clear(e.mounted)
 		clear(e.mounts)
 	case pruneCacheMounts:
 		clear(e.mounts)
 	}
 	if slices.ContainsFunc(a.builds, request.mayConvertImports) {
-		for content, listing := range got.stored {
-			step := a.source.steps[listing.step()]
+		for content, blobs := range got.stored {
+			step := a.source.steps[blobs[0].step()]
 			if _, stockHasIt := want.stored[content]; step != nil && !stockHasIt && !slices.Contains(got.ran(), step.label) {
 				addAll(e.converted, step.needs())
 			}
 		}
 	}
 	for i, r := range a.builds {
+		if hasImportedZstdBase && len(r.imports) > 0 && got.builds[i].mountedLazily && want.hasBaseOnlyAsGzip() {
+			e.noteMounted(a, r, got.ran())
+		}
 		for _, line := range without(got.builds[i].inlineCache, want.builds[i].inlineCache) {
 			top := a.source.steps[got.builds[i].layerSteps[layerIn(line)]]
 			e.listed[r.export.cache] = append(e.listed[r.export.cache], top.needs()...)
+		}
+	}
+}
+
+func (o outcome) hasBaseOnlyAsGzip() bool {
+	for _, blobs := range o.stored {
+		if len(blobs) == 1 && blobs[0].format == gzipped && blobs[0].step() == "" {
+			return true
+		}
+	}
+	return false
+}
+
+// noteMounted excuses the steps of a build that were hits, or that lie on top of one.
+func (e excuses) noteMounted(a action, r request, ran []string) {
+	needed := a.source.steps[r.target].needs()
+	for _, step := range a.source.steps {
+		for below := step; below != nil && slices.Contains(needed, step.label); below = below.inputs[0] {
+			if !slices.Contains(ran, below.label) {
+				addAll(e.mounted, step.needs())
+			}
 		}
 	}
 }

@@ -48,8 +48,8 @@ type outcome struct {
 	wentNative bool
 	// copiedInBulk says that the FUSE server wrote the files of a COPY.
 	copiedInBulk bool
-	// stored has the layers whose blobs the daemon holds after a build, by a digest that is the same on every daemon.
-	stored map[digest.Digest]layerListing
+	// stored has the blobs of the layers that the daemon holds after a build, by a digest that is the same on every daemon.
+	stored map[digest.Digest][]layerListing
 }
 
 // recording holds the outcomes of a sequence on one daemon. It ends at the first action that failed.
@@ -144,6 +144,8 @@ func (p *player) start(ctx context.Context, coming []action) (err error) {
 		}
 	}
 	p.daemon, err = host.StartDaemon(harness.DaemonOptions{
+		// Garbage collection measures an unused cache mount by opening it. A step that starts then gets a new mount, in stock too.
+		Flags:   []string{"--oci-worker-gc=false"},
 		Program: p.program, Dir: p.daemonDir, Env: append([]string{"LAZYLAYER_TEST_DELAY=" + delay.String(), "LAZYLAYER_COMPLETE_AFTER=" + delay.String(), collectRarely,
 			fmt.Sprint("LAZYLAYER_UPGRADE_CACHE=", p.azurite != nil)}, onlyLoopback...),
 	})
@@ -206,19 +208,20 @@ func (p *player) copiedInBulkSince(began time.Time) bool {
 }
 
 // storedLayers reads the daemon's content store, which is the only place that shows what a daemon has downloaded.
-func (p *player) storedLayers() map[digest.Digest]layerListing {
+func (p *player) storedLayers() map[digest.Digest][]layerListing {
 	worker := "lazylayer-v1/runc-stargz"
 	if p.program == harness.Buildkitd {
 		worker = "runc-overlayfs"
 	}
 	dir := filepath.Join(p.daemon.StateDir, worker, "content/blobs/sha256")
 	read := func(blob digest.Digest) ([]byte, error) { return os.ReadFile(filepath.Join(dir, blob.Encoded())) }
-	layers := map[digest.Digest]layerListing{}
+	layers := map[digest.Digest][]layerListing{}
 	blobs, _ := os.ReadDir(dir) // a daemon that has stored nothing lacks the directory
 	for _, blob := range blobs {
 		// Most other blobs are JSON, and any blob may be collected meanwhile.
 		if listing, err := p.listLayer(read, digest.NewDigestFromEncoded(digest.SHA256, blob.Name())); err == nil {
-			layers[digest.FromString(strings.Join(listing.files, "\n"))] = listing
+			content := digest.FromString(strings.Join(listing.files, "\n"))
+			layers[content] = append(layers[content], listing)
 		}
 	}
 	return layers
