@@ -186,17 +186,18 @@ func (e Export) Report(ctx context.Context, losses []error) {
 }
 
 func (b *Build) noteExported(ctx context.Context, mount Exported) {
-	var sent int64
+	var sent, fetched int64
 	for _, record := range mount.Records() {
 		if record.Made != nil {
 			sent += record.Blob.Size
 		}
 	}
+	costs := b.manager.Table.Costs()
 	b.change(mount.Name, func(r *report) {
 		r.Files, r.Size, r.Exported, r.SentBytes = mount.Files, mount.Size, true, r.SentBytes+sent
-		r.From = cmp.Or(r.From, mount.passedOnFrom)
+		r.From, fetched = cmp.Or(r.From, mount.passedOnFrom), b.costOf(r, costs).Bytes
 	})
-	outcome := fmt.Sprintf("%s fetched, %s sent", size(b.fetchedFor(mount.Name)), size(sent))
+	outcome := fmt.Sprintf("%s fetched, %s sent", size(fetched), size(sent))
 	if mount.passedOnFrom != "" {
 		outcome = "passed on from " + mount.passedOnFrom
 	} else if mount.Trimmed > 0 {

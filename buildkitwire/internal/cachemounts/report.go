@@ -9,6 +9,7 @@ import (
 
 	"github.com/docker/go-units"
 	"github.com/moby/buildkit/session"
+	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/account"
@@ -154,21 +155,16 @@ func (b *Build) Summary() (mounts []account.CacheMount) {
 	defer b.mu.Unlock()
 	for _, r := range b.reports {
 		mount := r.CacheMount
-		for _, blob := range r.read {
-			mount.Cost = mount.Plus(costs[blob.Digest].Since(b.costsBefore[blob.Digest]))
-		}
+		mount.Cost = b.costOf(r, costs)
 		mounts = append(mounts, mount)
 	}
 	return mounts
 }
 
-// fetchedFor returns the number of bytes fetched for one mount so far, as Summary would report it.
-func (b *Build) fetchedFor(name storedmount.Name) (bytes int64) {
-	costs := b.manager.Table.Costs()
-	b.change(name, func(r *report) {
-		for _, blob := range r.read {
-			bytes += costs[blob.Digest].Since(b.costsBefore[blob.Digest]).Bytes
-		}
-	})
-	return bytes
+// costOf returns what the build has fetched for one mount, given the daemon's current costs.
+func (b *Build) costOf(r *report, costs map[digest.Digest]layer.Cost) (cost layer.Cost) {
+	for _, blob := range r.read {
+		cost = cost.Plus(costs[blob.Digest].Since(b.costsBefore[blob.Digest]))
+	}
+	return cost
 }

@@ -219,7 +219,7 @@ func (e *export) addProfiles(others backend.Listing) {
 				continue
 			}
 			described, _ := e.Locations.Describe(desc.Digest)
-			profile := profiles.ForExport(string(described.Profile), room/count-keySize, time.Now())
+			profile := profiles.ForExport(described.Profile, room/count-keySize, time.Now())
 			if profile != "" && described.HasIndex() {
 				annotations[chunked.ProfileAnnotation] = profile
 				room -= count * (keySize + len(profile))

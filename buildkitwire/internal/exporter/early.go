@@ -32,7 +32,7 @@ func (u *uploader) SendEarly(ctx context.Context, blob *compress.Blob) {
 		if err != nil {
 			return // the export reports it
 		}
-		err = u.send(ctx, ctx, v1.DescriptorProviderPair{Descriptor: desc, Provider: madeBlob{data}}, "layer", true)
+		err = u.send(ctx, ctx, v1.DescriptorProviderPair{Descriptor: desc, Provider: madeBlob{data}}, true)
 		if err != nil && ctx.Err() == nil {
 			bklog.G(ctx).Infof("a layer is left for the export to send: %v", err)
 		}

@@ -22,6 +22,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
@@ -109,13 +110,13 @@ func (u *uploader) sendAll(ctx context.Context, p plan, layers v1.DescriptorProv
 	group, queue := errgroup.WithContext(ctx)
 	if config.Text != nil {
 		blob := v1.DescriptorProviderPair{Descriptor: config.Descriptor, Provider: madeBlob{bytes.NewReader(config.Text)}}
-		group.Go(func() error { return u.send(ctx, queue, blob, "config", false) })
+		group.Go(func() error { return u.send(ctx, queue, blob, false) })
 	}
 	var mu sync.Mutex
 	lost := lostBlobs{}
 	for blob, listed := range layers {
 		group.Go(func() error {
-			err := u.send(ctx, queue, listed, "layer", false)
+			err := u.send(ctx, queue, listed, false)
 			if err == nil || queue.Err() != nil {
 				return err
 			}
@@ -139,7 +140,7 @@ func (u *uploader) sendAll(ctx context.Context, p plan, layers v1.DescriptorProv
 }
 
 // send uploads a blob unless the store has it. It stops waiting for its turn when queue ends.
-func (u *uploader) send(ctx, queue context.Context, blob v1.DescriptorProviderPair, kind string, isEarly bool) error {
+func (u *uploader) send(ctx, queue context.Context, blob v1.DescriptorProviderPair, isEarly bool) error {
 	desc, state := blob.Descriptor, u.stateOf(blob.Descriptor.Digest)
 	u.awaitStream(queue, desc.Digest)
 	if err := state.lock.Acquire(queue, 1); err != nil {
@@ -149,7 +150,9 @@ func (u *uploader) send(ctx, queue context.Context, blob v1.DescriptorProviderPa
 	if state.refusal != nil || u.isKnownToBeThere(desc.Digest, isEarly) {
 		return state.refusal
 	}
-	if kind != "config" { // it is small, and must not wait for large layers
+	kind := "config"
+	if !manifests.IsCacheConfig(desc) { // the config is small, and must not wait for large layers
+		kind = "layer"
 		if err := u.target.Slots.Acquire(queue, 1); err != nil {
 			return err
 		}

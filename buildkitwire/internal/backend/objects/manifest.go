@@ -158,7 +158,7 @@ func (indexes Indexes) Describe(layer cachetypes.CacheLayer) ocispec.Descriptor 
 	listed, annotations := layer.Annotations, map[string]string{}
 	if stored, ok := indexes[layer.Blob]; ok && stored.TOCDigest.Validate() == nil {
 		annotations = chunked.Annotations(index.Ref{TOCDigest: stored.TOCDigest, TailSize: stored.TailSize})
-		annotations[chunked.ProfileAnnotation] = string(stored.Profile)
+		annotations[chunked.ProfileAnnotation] = stored.Profile
 		if stored.TarSize != "" {
 			annotations[estargz.StoreUncompressedSizeAnnotation] = stored.TarSize
 		}
