@@ -160,6 +160,11 @@ func (v *verdict) compareImages(s sequence, build int, want, got contents) {
 	if v.hasExtraInlineResults || *onGitHub && s.anyBuildBy(v.last, request.importsLocal) {
 		named = likeStocks(want.provenance, named, s.anyBuildBy(v.last, request.importsInline))
 	}
+	// Provenance lists only the steps that have blobs. A hit has them, and a step that has just run may not.
+	if extra := without(named, want.provenance); len(extra) <= v.excuses.borrowedBy(a, a.builds[build]) {
+		named = without(named, extra)
+		v.excused[provenance] += len(extra)
+	}
 	v.note(provenance, build, want.provenance, named)
 }
 

@@ -149,6 +149,11 @@ func (e excuses) coverLayer(a action, image contents, position int) bool {
 	return false
 }
 
+// borrowedBy counts the steps of a build that are in the chain of an extra hit, or that such a hit has spared.
+func (e excuses) borrowedBy(a action, r request) int {
+	return len(slices.DeleteFunc(a.source.steps[r.target].needs(), func(label string) bool { return !e.borrowed[label] }))
+}
+
 func addAll(set map[string]bool, labels []string) {
 	for _, label := range labels {
 		set[label] = true
