@@ -41,7 +41,7 @@ func TestSequences(t *testing.T) {
 		require.NoError(t, err)
 	}
 
-	total := tally{seeds: map[string][]uint64{}, compared: map[aspect]int{}, excused: map[aspect]int{}}
+	total := newTally()
 	began := time.Now()
 	// Avoid t.Parallel here: TestGrowth mostly waits, and would occupy one of the few parallel slots.
 	var running errgroup.Group
@@ -49,7 +49,7 @@ func TestSequences(t *testing.T) {
 	for i := range *sequenceCount {
 		s := newSequence(*firstSeed + i)
 		running.Go(func() error {
-			t.Run(fmt.Sprint("seed ", s.seed), func(t *testing.T) { w.check(t, s, tested, &total) })
+			t.Run(fmt.Sprint("seed ", s.seed), func(t *testing.T) { w.check(t, s, tested, total) })
 			return nil
 		})
 	}
@@ -76,6 +76,18 @@ func TestSequences(t *testing.T) {
 		assert.Greater(t, total.builtOnLazy, total.sequences/3, "too few sequences had lazily mounted layers")
 		assert.Greater(t, total.copiedInBulk, total.sequences/15, "too few sequences had a bulk copy")
 	}
+}
+
+// Extra hits are rare, so this plays one seed for each cause. A change to the generator may need other seeds.
+func TestTheChecksGoOnAfterAnExtraHit(t *testing.T) {
+	t.Parallel()
+	w := &world{registry: startRegistry(t)}
+	w.bases = pushBases(t, w.registry)
+	total := newTally()
+	for _, seed := range []uint64{86, 161, 275} {
+		w.check(t, newSequence(seed), harness.Lazylayerd, total)
+	}
+	require.NotEmpty(t, total.seeds[extraHits])
 }
 
 // maxExcusedPercent caps the share of sequences with each allowed difference, so that a fault cannot hide behind one.
@@ -154,6 +166,10 @@ type tally struct {
 	// seeds lists, for each event, the seeds in which it happened.
 	seeds             map[string][]uint64
 	compared, excused map[aspect]int
+}
+
+func newTally() *tally {
+	return &tally{seeds: map[string][]uint64{}, compared: map[aspect]int{}, excused: map[aspect]int{}}
 }
 
 func (t *tally) note(event string, seed uint64) {
