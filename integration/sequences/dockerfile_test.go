@@ -36,6 +36,7 @@ type node struct {
 	label         string
 	stage         string
 	hasCacheMount bool
+	isOnGzipBase  bool
 	// inputs starts with the step below, which is nil for the first step on an image.
 	inputs []*node
 }
@@ -126,6 +127,7 @@ func (p *project) source() source {
 				continue
 			}
 			n := &node{label: i.text, stage: s.name, hasCacheMount: strings.Contains(i.text, "type=cache"), inputs: []*node{steps[s.name]}}
+			n.isOnGzipBase = strings.HasSuffix(s.from, gzipBase) || n.inputs[0] != nil && n.inputs[0].isOnGzipBase
 			if i.step != "" {
 				n.label = fmt.Sprintf("%s v%d", i.step, i.version)
 			}

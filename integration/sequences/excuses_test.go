@@ -87,12 +87,12 @@ func (o outcome) hasBaseOnlyAsGzip() bool {
 	return false
 }
 
-// noteMounted excuses the steps of a build that were hits, or that lie on top of one.
+// noteMounted excuses the steps on the gzip base image that were hits in a build, or that lie on top of one.
 func (e excuses) noteMounted(a action, r request, ran []string) {
 	needed := a.source.steps[r.target].needs()
 	for _, step := range a.source.steps {
 		for below := step; below != nil && slices.Contains(needed, step.label); below = below.inputs[0] {
-			if !slices.Contains(ran, below.label) {
+			if below.isOnGzipBase && !slices.Contains(ran, below.label) {
 				addAll(e.mounted, step.needs())
 			}
 		}
