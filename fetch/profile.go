@@ -6,9 +6,6 @@ import (
 	"slices"
 )
 
-// Profile is the text of an access profile.
-type Profile = string
-
 // A chunk's wave says how early a step reads the chunk, from 1 to LastWave. Zero means that the step does not read it.
 // [ReadsSince] may give one of the other values instead, if a higher cache has hidden whether the step read the chunk.
 const (

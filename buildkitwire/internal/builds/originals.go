@@ -63,15 +63,15 @@ func (b *Build) MayBeConverted(desc ocispec.Descriptor) bool {
 	return b.locations.IsChunked(desc) || chunked.IsZstd(desc) && fromChunkedCache
 }
 
-// UnmadeOriginal describes a gzip original that no cache stores. An output that needs it must compress the layer.
-func UnmadeOriginal(diffID digest.Digest) blobs.Copy {
+// GzipToRecreate describes a gzip original that no cache stores. An output that needs it must compress the layer.
+func GzipToRecreate(diffID digest.Digest) blobs.Copy {
 	annotations := map[string]string{labels.LabelUncompressed: diffID.String()}
 	return blobs.Copy{Descriptor: ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Annotations: annotations}}
 }
 
-// inPlaceOfGzipLabel is part of the stored state. Earlier releases put it on a blob that stock would have written as
-// gzip, and its layer then has an [UnmadeOriginal].
-const inPlaceOfGzipLabel = "lazylayer.in-place-of-gzip.v1"
+// stockWouldGzipLabel is part of the stored state. Earlier releases put it on a blob that stock would have written as
+// gzip, and its layer then has an [GzipToRecreate].
+const stockWouldGzipLabel = "lazylayer.in-place-of-gzip.v1"
 
 // Original looks for the original blob of a layer that this or an earlier build made. An original that a cache lists
 // may since have been garbage collected. Only the media type of the result is then useful.
@@ -96,8 +96,8 @@ func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store con
 		}
 	}
 	stored, _ := store.Info(ctx, held.Digest)
-	if found.MediaType == "" && stored.Labels[inPlaceOfGzipLabel] != "" {
-		return UnmadeOriginal(manifests.DiffID(held)), false
+	if found.MediaType == "" && stored.Labels[stockWouldGzipLabel] != "" {
+		return GzipToRecreate(manifests.DiffID(held)), false
 	}
 	if stored.Labels[labels.LabelUncompressed] != "" && !b.locations.Get(held.Digest).IsDeferred {
 		return found, false // the layer's step has since run here and produced the same blob

@@ -7,6 +7,6 @@ import (
 )
 
 // The label is frozen: state directories hold it.
-func TestVersion1InPlaceOfGzipLabel(t *testing.T) {
-	require.Equal(t, "lazylayer.in-place-of-gzip.v1", inPlaceOfGzipLabel)
+func TestVersion1OfTheLabelOnBlobsThatStockWouldGzip(t *testing.T) {
+	require.Equal(t, "lazylayer.in-place-of-gzip.v1", stockWouldGzipLabel)
 }

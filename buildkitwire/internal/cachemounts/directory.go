@@ -31,11 +31,12 @@ func (m *mount) nameIn(ctx context.Context, sessions session.Group) (name stored
 	}
 	id, parent := compat.CacheMountID(m.record)
 	name.ID = id
-	if id == "" {
+	switch {
+	case id == "":
 		return name, errGone
-	} else if m.manager.Snapshots.IdentityMapping() != nil {
+	case m.manager.Snapshots.IdentityMapping() != nil:
 		return name, errors.New("worker.oci.userRemapUnsupported is set")
-	} else if parent != "" {
+	case parent != "":
 		if name.Start, err = m.startOf(ctx, parent, sessions); err != nil {
 			return name, err
 		}

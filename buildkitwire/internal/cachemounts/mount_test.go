@@ -10,7 +10,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/containerd/v2/plugins/snapshots/native"
 	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/cache"
@@ -51,9 +50,7 @@ type daemon struct {
 }
 
 func newDaemon(t *testing.T) *daemon {
-	factory := runc.SnapshotterFactory{Name: "native", New: func(root string) (snapshots.Snapshotter, error) {
-		return native.NewSnapshotter(root)
-	}}
+	factory := runc.SnapshotterFactory{Name: "native", New: native.NewSnapshotter}
 	options, err := runc.NewWorkerOpt(t.TempDir(), factory, userns.RunningInUserNS(), oci.ProcessSandbox, nil, nil,
 		netproviders.Opt{Mode: "host"}, nil, "", "", false, nil, "", "", nil)
 	require.NoError(t, err)

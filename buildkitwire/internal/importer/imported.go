@@ -71,7 +71,7 @@ func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (b
 		}
 		remotes := remotesOf(ctx, part, key)
 		if len(remotes) == 0 {
-			return builds.UnmadeOriginal(diffID), true
+			return builds.GzipToRecreate(diffID), true
 		}
 		for _, remote := range remotes {
 			layers := remote.Descriptors

@@ -17,7 +17,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
-	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
@@ -136,7 +135,7 @@ type Indexes map[digest.Digest]Index
 type Index struct {
 	TOCDigest digest.Digest `json:"tocDigest"`
 	TailSize  int64         `json:"tailSize,omitempty"`
-	Profile   fetch.Profile `json:"profile,omitempty"`
+	Profile   string        `json:"profile,omitempty"`
 	// TarSize is an annotation of an eStargz layer, which an image needs to keep its digest.
 	TarSize string `json:"tarSize,omitempty"`
 }
