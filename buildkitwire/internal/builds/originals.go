@@ -70,7 +70,7 @@ func GzipToRecreate(diffID digest.Digest) blobs.Copy {
 }
 
 // stockWouldGzipLabel is part of the stored state. Earlier releases put it on a blob that stock would have written as
-// gzip, and its layer then has an [GzipToRecreate].
+// gzip, and its layer then has a [GzipToRecreate].
 const stockWouldGzipLabel = "lazylayer.in-place-of-gzip.v1"
 
 // Original looks for the original blob of a layer that this or an earlier build made. An original that a cache lists
@@ -80,11 +80,12 @@ func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store con
 ) {
 	use := func(original blobs.Copy, probe func() error) bool {
 		found = original
-		if original.Digest == "" {
+		switch {
+		case original.Digest == "":
 			return false
-		} else if b.blobs.IsStored(ctx, original.Digest) {
+		case b.blobs.IsStored(ctx, original.Digest):
 			return true
-		} else if b.Check(original.Digest, probe) != nil {
+		case b.Check(original.Digest, probe) != nil:
 			return false
 		}
 		b.Use(original)

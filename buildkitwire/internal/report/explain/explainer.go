@@ -86,7 +86,9 @@ func (b *Build) holdSources() {
 		if b.sources[source.Vertex].Files != nil || b.tracked.Context().Err() != nil {
 			continue
 		}
-		if source.Files != nil {
+		if source.Image != nil {
+			source.Files = nil // no explanation reads an image
+		} else if source.Files != nil {
 			source.Files = source.Files.Clone()
 		}
 		b.sources[source.Vertex] = source
