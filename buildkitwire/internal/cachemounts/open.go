@@ -114,7 +114,7 @@ func (m *mount) prepare(ctx context.Context, step *attempt, users []*Build) erro
 	if m.seed == nil {
 		return nil
 	}
-	err := m.seed.mountOverlay(ctx, m)
+	err := m.seed.mountOverlay(ctx, m, users)
 	if err == nil || ctx.Err() != nil {
 		return err
 	}

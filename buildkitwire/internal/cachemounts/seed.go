@@ -26,9 +26,16 @@ type seed struct {
 	served  *lazyworker.StoredMount // nil until a step needs it
 }
 
-func (s *seed) mountOverlay(ctx context.Context, m *mount) (err error) {
+// prefetch returns at once. Its requests end with the step or the build.
+func (b *Build) prefetch(ctx context.Context, stored storedmount.Stored) {
+	b.GoWith(ctx, func(ctx context.Context) { b.manager.Lazy.PrefetchStored(ctx, stored) })
+}
+
+func (s *seed) mountOverlay(ctx context.Context, m *mount, users []*Build) (err error) {
 	if s.served == nil {
-		m.manager.Lazy.PrefetchStored(ctx, s.Stored)
+		if len(users) > 0 {
+			users[0].prefetch(ctx, s.Stored)
+		}
 		if s.served, err = m.manager.Lazy.ServeStored(ctx, s.Stored, s.listing); err != nil {
 			return err
 		}
@@ -112,7 +119,7 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 	defer manager.Waits.Show(ctx, c.has)()
 	how.whyNotLazy = c.whyNotLazy()
 	if how.whyNotLazy == nil {
-		manager.Lazy.PrefetchStored(ctx, c.Stored)
+		c.cache.build.prefetch(ctx, c.Stored)
 	}
 	listing, err := c.FetchListing(ctx, manager.Blobs.Source)
 	if err != nil {

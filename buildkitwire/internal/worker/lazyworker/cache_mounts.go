@@ -33,9 +33,9 @@ type StoredMount struct {
 	dir     string
 }
 
-// PrefetchStored starts downloading a stored mount's indexes, and the chunks that its profiles list.
+// PrefetchStored downloads a stored mount's indexes, and starts on the chunks that its profiles list.
 func (w *Worker) PrefetchStored(ctx context.Context, stored storedmount.Stored) {
-	go w.server.Anticipate(ctx, stored.Layers()) //nolint:errcheck // ServeStored reports any error
+	_ = w.server.Anticipate(ctx, stored.Layers()) // ServeStored reports any error
 }
 
 // ServeStored verifies a stored mount's indexes, and mounts it.
