@@ -34,6 +34,9 @@ type Target struct {
 	ChecksDigests bool
 	// TakesEarlyBlobs is set if blobs may be uploaded while the build's steps still run.
 	TakesEarlyBlobs bool
+	// EvictsBlobs is set if the current cache can lose blobs, so that an export must do without the steps that need them.
+	// Elsewhere a blob goes only once a newer cache has the name, and an incomplete one must not replace that.
+	EvictsBlobs bool
 	// JustServed, if set, reports whether the store has just served a blob, which saves asking for it.
 	JustServed func(digest.Digest) bool
 }

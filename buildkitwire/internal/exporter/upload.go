@@ -121,10 +121,10 @@ func (u *uploader) sendAll(ctx context.Context, p plan, layers v1.DescriptorProv
 				return err
 			}
 			of, isPlanned := p.partOf(blob)
-			hasSourceLostIt := ranges.IsRefusal(err)
+			wasEvicted := u.target.EvictsBlobs && ranges.IsRefusal(err)
 			if !isPlanned {
 				return err
-			} else if of == required && !hasSourceLostIt {
+			} else if of == required && !wasEvicted {
 				return requiredBlobError{err}
 			}
 			mu.Lock()

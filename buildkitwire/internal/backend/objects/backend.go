@@ -68,5 +68,5 @@ func (b Backend) Export(ctx context.Context, _ session.Group, attrs map[string]s
 func InAzure(store backend.Store, name string) backend.Target {
 	const parallelBlobs = 16
 	slots := semaphore.NewWeighted(parallelBlobs)
-	return backend.Target{Store: store, Name: name, Slots: slots, IsGzipOnly: true, TakesEarlyBlobs: true}
+	return backend.Target{Store: store, Name: name, Slots: slots, IsGzipOnly: true, TakesEarlyBlobs: true, EvictsBlobs: true}
 }
