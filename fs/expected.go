@@ -1,14 +1,11 @@
 package fs
 
 import (
-	"bytes"
 	"cmp"
 	"math/rand/v2"
 	"slices"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/lazylayer/lazylayer/fetch"
 )
 
 // witnessEvery makes the warmer skip about one chunk in this many, so that the step reads it through FUSE. The
@@ -65,9 +62,6 @@ func (t *Tree) expected(layer int, source *Layer) (files []Expected) {
 		return nil
 	}
 	waveOf := source.Chunks().Waves()
-	if t.isComposed { // there, the last wave is only a guess, and the page cache would hide whether it was right
-		waveOf = bytes.ReplaceAll(waveOf, []byte{fetch.LastWave}, []byte{0})
-	}
 	if !slices.ContainsFunc(waveOf, func(wave byte) bool { return wave != 0 }) {
 		return nil
 	}

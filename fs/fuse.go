@@ -5,6 +5,8 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/fs/internal/fuseconn"
 )
 
 const (
@@ -21,7 +23,7 @@ type protocol struct {
 	tree       *Tree
 	options    MountOptions
 	firstInode uint64
-	inodeFlags uint32
+	inodeFlags fuseconn.InodeFlags
 	// generation differs for each mount. overlayfs stores the node ID of each file that it copies up, and would
 	// otherwise take another file of a later mount for that one.
 	generation uint32
@@ -88,6 +90,8 @@ func (p *protocol) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fuse.
 	return []byte(p.node(in.NodeId).target), fuse.OK
 }
 
+func (p *protocol) IsQuick(in *fuse.ReadIn) bool { return p.node(in.NodeId).content.isQuick() }
+
 // Read ignores interrupts, because a process that has mapped the file would get SIGBUS from EINTR. The source's
 // timeout limits the wait instead.
 func (p *protocol) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
@@ -142,24 +146,17 @@ func (p *protocol) list(in *fuse.ReadIn, add func(fuse.DirEntry, *node) bool) {
 
 func (p *protocol) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
 	if value, ok := p.node(in.NodeId).xattr(name); ok {
-		return sizedReply(dest, value)
+		return fuseconn.SizedReply(dest, value)
 	}
 	return 0, fuse.ENODATA
 }
 
 func (p *protocol) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, dest []byte) (uint32, fuse.Status) {
-	var names []byte
-	for _, xattr := range p.node(in.NodeId).xattrs {
-		names = append(append(names, xattr.Name...), 0)
-	}
-	return sizedReply(dest, string(names))
+	return fuseconn.ListXattrs(dest, p.node(in.NodeId).xattrs)
 }
 
-func sizedReply(dest []byte, value string) (uint32, fuse.Status) {
-	if copy(dest, value) < len(value) {
-		return uint32(len(value)), fuse.ERANGE
-	}
-	return uint32(len(value)), fuse.OK
+func (p *protocol) Ioctl(_ <-chan struct{}, in *fuse.IoctlIn, _ []byte, _ *fuse.IoctlOut, reply []byte) fuse.Status {
+	return p.inodeFlags.Answer(in, reply)
 }
 
 func (p *protocol) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {

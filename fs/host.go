@@ -3,6 +3,7 @@ package fs
 import (
 	"errors"
 	"fmt"
+	"iter"
 	"os"
 	"slices"
 	"strings"
@@ -67,6 +68,17 @@ func (h host) canOwn(uid, gid uint32) bool {
 		return slices.ContainsFunc(ranges, func(r user.IDMap) bool { return r.ID <= id && id < r.ID+r.Count })
 	}
 	return !h.rootless || mapped(h.uids, int64(uid)) && mapped(h.gids, int64(gid))
+}
+
+// CheckOwners returns an error unless this process can give files to each of the users, with their groups.
+func CheckOwners(owners iter.Seq2[uint32, uint32]) error {
+	h, err := currentHost()
+	for uid, gid := range owners {
+		if err == nil && !h.canOwn(uid, gid) {
+			return fmt.Errorf("the owner %d:%d is outside the user namespace", uid, gid)
+		}
+	}
+	return err
 }
 
 func (h host) overlayPrefix() string { return overlayfs.Prefix(h.rootless) }

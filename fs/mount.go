@@ -11,6 +11,8 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/fs/internal/fuseconn"
 )
 
 // MountOptions changes how a tree is served.
@@ -38,7 +40,7 @@ func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
 	if isRoot {
 		mount = mountDirectly
 	}
-	inodeFlags := inodeFlagsOnDisk(filepath.Dir(dir))
+	inodeFlags := fuseconn.InodeFlagsOf(filepath.Dir(dir))
 	device, err := mount(dir, options)
 	if err != nil {
 		return nil, fmt.Errorf("mounting FUSE at %s: %w", dir, err)
@@ -51,7 +53,11 @@ func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
 	// Checking ACLs costs a request for each file, so enable it only for a tree that has an ACL. Leave it off
 	// under fusermount3, where it would also turn on permission checks against the only user who can access the
 	// mount.
-	done := serve(device, answers, tree.hasACLs && isRoot)
+	var capabilities uint64
+	if tree.hasACLs && isRoot {
+		capabilities = fuse.CAP_POSIX_ACL
+	}
+	done := fuseconn.Serve(device, answers, capabilities)
 	go func() {
 		<-done
 		release()
@@ -60,19 +66,11 @@ func Mount(dir string, tree *Tree, options MountOptions) (*Server, error) {
 }
 
 func mountDirectly(dir string, options MountOptions) (device int, err error) {
-	if device, err = unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0); err != nil {
-		return 0, &os.PathError{Op: "open", Path: "/dev/fuse", Err: err}
-	}
 	flags := uintptr(unix.MS_RDONLY)
 	if !options.HonorPrivileges {
 		flags |= unix.MS_NOSUID | unix.MS_NODEV
 	}
-	settings := fmt.Sprintf("fd=%d,rootmode=%o,user_id=0,group_id=%d,max_read=%d,allow_other,default_permissions",
-		device, unix.S_IFDIR, os.Getegid(), maxTransfer)
-	if err := unix.Mount("lazylayer", dir, "fuse.lazylayer", flags, settings); err != nil {
-		return 0, errors.Join(err, unix.Close(device))
-	}
-	return device, nil
+	return fuseconn.Mount(dir, flags)
 }
 
 // mountWithHelper gets the open device from fusermount3, over a socket.
@@ -84,7 +82,7 @@ func mountWithHelper(dir string, _ MountOptions) (device int, err error) {
 	defer unix.Close(sockets[0])
 	helpers := os.NewFile(uintptr(sockets[1]), "socket")
 	defer helpers.Close()
-	settings := fmt.Sprintf("ro,fsname=lazylayer,subtype=lazylayer,max_read=%d", maxTransfer)
+	settings := fmt.Sprintf("ro,fsname=lazylayer,subtype=lazylayer,max_read=%d", fuseconn.MaxTransfer)
 	helper := exec.Command("fusermount3", "-o", settings, "--", dir)
 	helper.Env, helper.ExtraFiles = []string{"_FUSE_COMMFD=3"}, []*os.File{helpers}
 	if output, err := helper.CombinedOutput(); err != nil {

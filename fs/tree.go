@@ -14,13 +14,11 @@ import (
 type Tree struct {
 	root    *node
 	parent  *Tree
-	layers  []*Layer  // the layers that hold the tree's own files, if Stack or Compose made the tree
+	layers  []*Layer  // the layers that hold the tree's own files, if Stack made the tree
 	nodes   []*node   // by ID, from 1
 	disk    *diskTree // set for an extracted layer
 	created int64     // used as the time of extraction
 	hasACLs bool
-
-	isComposed bool
 }
 
 // Stack returns the overlayfs directory that containerd would produce if this process extracted layer on top of

@@ -28,6 +28,7 @@ func duCommand() *cli.Command {
 			textFlag("chain", "count only the chain that ends in `LAYER`, or that of a stage"),
 			textFlag("layer", "count only `LAYER`"),
 			textFlag("platform", "count only an index's image for `PLATFORM`"),
+			cacheMountFlag(),
 			jsonFlag(),
 		},
 		Action: withArguments(1, 2, du),
@@ -35,9 +36,14 @@ func duCommand() *cli.Command {
 }
 
 func du(ctx context.Context, command *cli.Command) error {
+	mount, err := chosenCacheMount(command)
+	if err != nil {
+		return err
+	}
 	var usage images.Usage
-	err := withChunkCache(command, func(cache *fetch.Cache, options images.OpenOptions, stopProgress func()) (err error) {
+	err = withChunkCache(command, func(cache *fetch.Cache, options images.OpenOptions, stopProgress func()) (err error) {
 		defer stopProgress()
+		options.Mount = mount
 		usage, err = images.MeasureUsage(ctx, command.Args().First(), command.Args().Get(1), command.Int("top"), cache, options)
 		return err
 	})
@@ -59,7 +65,11 @@ func du(ctx context.Context, command *cli.Command) error {
 	}
 	files := [][]string{{"STORED", "SIZE", "UNREAD", "LAYER", "FILE", "STEP"}}
 	for _, file := range usage.Files {
-		files = append(files, row(file, strconv.Itoa(file.Layer), file.Path, printable.Short(cmp.Or(file.Step, "-"))))
+		layer := "-"
+		if mount == "" {
+			layer = strconv.Itoa(file.Layer)
+		}
+		files = append(files, row(file, layer, file.Path, printable.Short(cmp.Or(file.Step, "-"))))
 	}
 	return printTables(dirs, files, mountRows(usage.CacheMounts), sizeRows(usage.Sizes))
 }

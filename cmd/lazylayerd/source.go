@@ -31,6 +31,28 @@ func treeFlags() []cli.Flag {
 	}
 }
 
+func cacheMountFlag() cli.Flag {
+	return textFlag("mount", "look inside the cache mount with this `ID` or target, instead of the layers")
+}
+
+// chosenCacheMount returns the value of cacheMountFlag.
+func chosenCacheMount(command *cli.Command) (string, error) {
+	name := command.String("mount")
+	if name != "" && cmp.Or(command.String("chain"), command.String("layer"), command.String("platform")) != "" {
+		return "", usageError(command, errors.New("--mount excludes --chain, --layer and --platform"))
+	}
+	return name, nil
+}
+
+// openCacheMount returns nil if the command has no --mount.
+func openCacheMount(ctx context.Context, command *cli.Command) (*images.Mount, error) {
+	name, err := chosenCacheMount(command)
+	if name == "" {
+		return nil, err
+	}
+	return images.OpenMount(ctx, command.Args().First(), name)
+}
+
 // withChunkCache reads the flags that choose layers, and opens a chunk cache for as long as use runs.
 func withChunkCache(command *cli.Command, use func(_ *fetch.Cache, _ images.OpenOptions, stopProgress func()) error) error {
 	chain, layer := command.String("chain"), command.String("layer")

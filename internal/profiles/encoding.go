@@ -11,14 +11,7 @@ import (
 	"sync"
 
 	"github.com/klauspost/compress/flate"
-
-	"github.com/lazylayer/lazylayer/fetch"
 )
-
-// Guessed is the wave, in a cache mount's pack, of a chunk that is expected but that no build has been seen to
-// read. Such a chunk is prefetched but not put in the page cache, because the page cache would hide whether the
-// chunk is used.
-const Guessed = fetch.LastWave
 
 const version = "v1:"
 

@@ -179,19 +179,6 @@ func InferWarmed(seen, expected []byte) []byte {
 	return inferred
 }
 
-// OfMount is like [InferWarmed], for a cache mount's pack. A chunk that was read is no longer [Guessed].
-func OfMount(seen, expected []byte) []byte {
-	waveOf := InferWarmed(seen, expected)
-	for i, wave := range waveOf {
-		if wave == fetch.ReadBefore {
-			waveOf[i] = expected[i]
-		} else {
-			waveOf[i] = min(wave, Guessed-1)
-		}
-	}
-	return waveOf
-}
-
 // Learn returns the profile updated with one run of a step. seen comes from [fetch.ReadsSince].
 func Learn(profile string, command Command, seen []byte, now time.Time) string {
 	all := parseOrNone(profile)

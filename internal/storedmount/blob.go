@@ -4,6 +4,7 @@ import (
 	"archive/tar"
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -55,28 +56,45 @@ func (b Blob) isValid() bool {
 
 var errWrongDigest = fmt.Errorf("it is %w: it does not match its digest", index.ErrCorrupt)
 
-// writeBlob compresses the files that fill adds.
-func writeBlob(dest io.Writer, fill func(*tar.Writer) error) (Blob, index.Ref, error) {
-	blobHash, tarHash := digest.SHA256.Digester(), digest.SHA256.Digester()
+// blobWriter compresses the files that are added to it.
+type blobWriter struct {
+	archive           *tar.Writer
+	buffered          *bufio.Writer
+	pipe              *io.PipeWriter
+	blobHash, tarHash digest.Digester
+	compressing       errgroup.Group
+	ref               index.Ref
+}
+
+func newBlobWriter(dest io.Writer) *blobWriter {
 	reader, writer := io.Pipe()
-	var ref index.Ref
-	var group errgroup.Group
-	group.Go(func() (err error) {
-		ref, err = index.Write(io.MultiWriter(dest, blobHash.Hash()), reader, index.DefaultLevel)
+	w := &blobWriter{pipe: writer, blobHash: digest.SHA256.Digester(), tarHash: digest.SHA256.Digester()}
+	w.compressing.Go(func() (err error) {
+		w.ref, err = index.Write(io.MultiWriter(dest, w.blobHash.Hash()), reader, index.DefaultLevel)
 		reader.CloseWithError(err)
 		return err
 	})
-	buffered := bufio.NewWriterSize(io.MultiWriter(writer, tarHash.Hash()), 256<<10)
-	archive := tar.NewWriter(buffered)
-	err := fill(archive)
-	if err == nil {
-		err = errors.Join(archive.Close(), buffered.Flush())
+	w.buffered = bufio.NewWriterSize(io.MultiWriter(writer, w.tarHash.Hash()), 256<<10)
+	w.archive = tar.NewWriter(w.buffered)
+	return w
+}
+
+func (w *blobWriter) add(header *tar.Header, content []byte) error {
+	if err := w.archive.WriteHeader(header); err != nil {
+		return err
 	}
-	writer.CloseWithError(err)
-	if compressErr := group.Wait(); err == nil {
-		err = compressErr
+	_, err := w.archive.Write(content)
+	return err
+}
+
+// finish must always be called. It returns failure, unless that is nil.
+func (w *blobWriter) finish(failure error) (Blob, index.Ref, error) {
+	if failure == nil {
+		failure = errors.Join(w.archive.Close(), w.buffered.Flush())
 	}
-	return Blob{blobHash.Digest(), ref.BlobSize, tarHash.Digest()}, ref, err
+	w.pipe.CloseWithError(failure)
+	err := w.compressing.Wait()
+	return Blob{w.blobHash.Digest(), w.ref.BlobSize, w.tarHash.Digest()}, w.ref, cmp.Or(failure, err)
 }
 
 // document is a file in a blob that is always read whole.
@@ -88,17 +106,13 @@ type document struct {
 // newDocuments returns a blob that holds the documents, and the blob's bytes.
 func newDocuments(documents ...document) (Blob, []byte, error) {
 	var stored bytes.Buffer
-	blob, _, err := writeBlob(&stored, func(archive *tar.Writer) error {
-		for _, d := range documents {
-			if err := archive.WriteHeader(&tar.Header{Name: d.name, Mode: 0o600, Size: int64(len(d.text))}); err != nil {
-				return err
-			}
-			if _, err := archive.Write(d.text); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
+	var err error
+	w := newBlobWriter(&stored)
+	for i := 0; err == nil && i < len(documents); i++ {
+		d := documents[i]
+		err = w.add(&tar.Header{Name: d.name, Mode: 0o600, Size: int64(len(d.text))}, d.text)
+	}
+	blob, _, err := w.finish(err)
 	return blob, stored.Bytes(), err
 }
 
@@ -129,36 +143,7 @@ func openDocument(position int, blob Blob, stored []byte, limit int64) ([]byte, 
 	} else if header.Size > limit {
 		return nil, fmt.Errorf("it has %d bytes, and the limit is %d", header.Size, limit)
 	}
-	return io.ReadAll(archive)
-}
-
-// readPack calls each for every file of a pack, in order. The contents passed to each are not verified until
-// readPack has returned nil.
-func readPack(ctx context.Context, pack Blob, sources Sources, each func(number int, size int64, content io.Reader) error) error {
-	body, err := sources(pack.Digest).ReadRange(ctx, 0, pack.Size)
-	if err != nil {
-		return err
-	}
-	defer body.Close()
-	verifier := pack.Digest.Verifier()
-	decompressed := index.Decompress(io.TeeReader(body, verifier))
-	defer decompressed.Close()
-	archive := tar.NewReader(decompressed)
-	for number := 0; err == nil; number++ {
-		var header *tar.Header
-		header, err = archive.Next()
-		if err == nil {
-			err = errors.Join(context.Cause(ctx), each(number, header.Size, archive))
-		}
-	}
-	if err == io.EOF { //nolint:errorlint // the tar's own end, and no error that wraps one
-		_, err = io.Copy(io.Discard, decompressed)
-		if err == nil && !verifier.Verified() {
-			err = errWrongDigest
-		}
-	}
-	if err != nil {
-		return fmt.Errorf("pack %s: %w", pack.Digest, err)
-	}
-	return nil
+	text := make([]byte, header.Size)
+	_, err = io.ReadFull(archive, text)
+	return text, err
 }

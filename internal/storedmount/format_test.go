@@ -9,14 +9,15 @@ import (
 	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/require"
 
+	"github.com/lazylayer/lazylayer/fs/writable"
 	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
-// frozen returns a cache mount in format version 1, as written by a release.
-func frozen(t testing.TB) (Stored, store) {
+// frozen returns a cache mount as a release wrote it, by the version of its listing.
+func frozen(t testing.TB, version string) (Stored, store) {
 	blobs := store{}
-	paths, _ := filepath.Glob("testdata/v1/*.tar.zst")
+	paths, _ := filepath.Glob("testdata/" + version + "/*.tar.zst")
 	var table Blob
 	for _, path := range paths {
 		content, err := os.ReadFile(path)
@@ -31,25 +32,32 @@ func frozen(t testing.TB) (Stored, store) {
 	return mounts[0], blobs
 }
 
+func extractAsThisUser(t *testing.T, tree *Tree, blobs store) (dir string) {
+	for _, f := range tree.Root.All() {
+		f.UID, f.GID = uint32(os.Getuid()), uint32(os.Getgid())
+	}
+	dir = t.TempDir()
+	_, _, err := Extract(t.Context(), tree, dir, blobs.source)
+	require.NoError(t, err)
+	return dir
+}
+
 func TestVersion1StillOpens(t *testing.T) {
 	require.Equal(t, digest.FromString("lazylayer cache mounts v1"), TableKey)
 	require.Equal(t, digest.FromString("lazylayer cache mount blob v1 sha256:ab"), BlobKey("sha256:ab"))
 
-	stored, blobs := frozen(t)
+	stored, blobs := frozen(t, "v1")
 	require.Equal(t, Name{"//root/.cache", Start{"cache", 0o775, 12, 34}}, stored.Name)
 	require.Equal(t, time.Date(2026, 12, 1, 2, 3, 4, 5, time.UTC), stored.Used)
 	require.Equal(t, time.Date(2026, 12, 2, 0, 0, 0, 0, time.UTC), stored.Wanted)
 	require.Equal(t, []int64{7, 300_006, 2}, []int64{int64(stored.Files), stored.Size, int64(len(stored.Packs))})
 	require.Equal(t, []byte{16}, must(profiles.Decode(stored.Packs[1].Profile, 1))(t))
 
-	root := blobs.tree(t, stored)
+	tree := blobs.tree(t, stored)
+	root := tree.Root
 	require.Equal(t, []uint32{12, 34}, []uint32{root.Children[0].UID, root.Children[0].GID})
-	require.EqualValues(t, 1700000001_000000002, root.Children[0].Children[0].AccessTime)
-	for _, f := range root.All() { // so that any user can extract it
-		f.UID, f.GID = uint32(os.Getuid()), uint32(os.Getgid())
-	}
-	dir := t.TempDir()
-	must(Extract(t.Context(), root, dir, stored.Packs, blobs.source))(t)
+	require.Equal(t, writable.Time{Seconds: 1700000001, Nanos: 2}, root.Children[0].Children[0].Accessed)
+	dir := extractAsThisUser(t, tree, blobs)
 	require.Equal(t, []string{
 		`"" 40755 1700000000000000001 "" `,
 		`"/cache" 40775 1700000000000000001 "/cache" `,
@@ -62,30 +70,57 @@ func TestVersion1StillOpens(t *testing.T) {
 	}, describe(t, dir))
 }
 
+func TestVersion2StillOpens(t *testing.T) {
+	stored, blobs := frozen(t, "v2")
+	require.Equal(t, []int64{6, 300_006, 2, MinPackSize}, []int64{int64(stored.Files), stored.Size, int64(len(stored.Packs)), stored.PackSize})
+	tree := blobs.tree(t, stored)
+	big := tree.Root.Children[0]
+	require.Equal(t, []int64{4711, 2, 12, 34, 1700000003}, []int64{int64(big.Number), int64(big.Links), int64(big.UID), int64(big.GID), big.Used})
+	require.Equal(t, []writable.Time{{Seconds: 1700000001, Nanos: 2}, {Seconds: 1700000002, Nanos: 3}}, []writable.Time{big.Accessed, big.Changed})
+	require.Len(t, big.Extents, 4, "a few bytes have been replaced")
+	sparse := tree.Root.Children[4]
+	require.Equal(t, []int64{10413792000, 2 << 20, 6}, []int64{sparse.Modified.Seconds, sparse.Size, SizeOf(sparse.Inode)})
+	sparse.Modified = big.Modified // not every disk can hold the year 2300
+	require.Equal(t, []string{
+		`"" 40755 1700000000000000001 "" `,
+		`"/big" 100644 1700000000000000001 "/big" de3b0d2b "note"`,
+		`"/hard" 100644 1700000000000000001 "/big" de3b0d2b "note"`,
+		`"/socket" 140700 1700000000000000001 "/socket" `,
+		`"/soft" 120777 1700000000000000001 "/soft" big`,
+		`"/sparse" 100600 1700000000000000001 "/sparse" 6ce504a3 ""`,
+		`"/\xff pipe" 10640 1700000000000000001 "/\xff pipe" `,
+	}, describe(t, extractAsThisUser(t, tree, blobs)))
+}
+
 func FuzzListing(f *testing.F) {
-	stored, blobs := frozen(f)
-	text, err := openDocument(0, stored.Listing, blobs[stored.Listing.Digest], maxListingBytes)
-	require.NoError(f, err)
-	f.Add(text)
+	var stored Stored
+	for _, version := range []string{"v1", "v2"} {
+		var blobs store
+		stored, blobs = frozen(f, version)
+		text, err := openDocument(0, stored.Listing, blobs[stored.Listing.Digest], maxListingBytes)
+		require.NoError(f, err)
+		f.Add(text)
+	}
 	f.Fuzz(func(t *testing.T, text []byte) {
-		root, err := decodeListing(text, stored.Packs)
+		tree, err := stored.decode(text, false)
 		if err != nil {
 			return
 		}
-		for path := range root.All() {
+		for path := range tree.Root.All() {
 			require.True(t, filepath.IsLocal(path) && filepath.Clean(path) == path, "%q", path)
 		}
-		require.Equal(t, root, must(decodeListing(encodeListing(root, stored.Packs), stored.Packs))(t))
+		text = Encode(tree.Root)
+		require.Equal(t, text, Encode(must(stored.decode(text, false))(t).Root))
 	})
 }
 
 func TestAListingCanHoldARecordOfInputs(t *testing.T) {
-	stored, blobs := frozen(t)
+	stored, blobs := frozen(t, "v1")
 	asIs := func(s inputs.Source) inputs.Source { return s }
 	require.Equal(t, []byte{1, 0}, stored.Inputs(blobs[stored.Listing.Digest]).Encode(asIs), "version 1 had none")
 
 	want, blob := blobs.tree(t, stored), must(os.ReadFile("testdata/listing-with-inputs.tar.zst"))(t)
 	stored.Listing.Digest = digest.FromBytes(blob)
-	require.Equal(t, want, must(stored.Tree(blob))(t))
+	require.Equal(t, regularFiles(want), regularFiles(must(stored.Tree(blob))(t)))
 	require.Equal(t, []byte{1, 1, 5, 0}, stored.Inputs(blob).Encode(asIs))
 }

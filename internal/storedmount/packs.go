@@ -1,178 +1,127 @@
 package storedmount
 
-// This file decides which packs a new state of a cache mount keeps, and writes the pack that the new state adds.
+// This file decides which packs a new state of a cache mount keeps, and writes the packs that the new state adds.
 
 import (
 	"archive/tar"
 	"cmp"
-	"context"
-	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strconv"
-	"sync"
-
-	"github.com/opencontainers/go-digest"
-
-	"github.com/lazylayer/lazylayer/fetch"
-	"github.com/lazylayer/lazylayer/index"
 )
 
 const (
-	// fileOverhead is added to each file's size for its headers, so that many small files still count for something.
-	fileOverhead = 512
+	// DefaultPackSize keeps a pack below the 100 MB that some proxies allow in a request, even if it cannot be compressed.
+	DefaultPackSize = 88 << 20
+	// MinPackSize is the lowest limit worth trying. It fits two chunks.
+	MinPackSize = 768 << 10
+
+	// chunkOverhead is added to each chunk's size for its headers. The sum is the chunk's weight.
+	chunkOverhead = 512
 	// toleratedDeadBytes is how many unused bytes any pack may hold, so that a small pack is not uploaded again
 	// just to drop a few files.
 	toleratedDeadBytes = 1 << 20
+	// maxSmallPacks is how many packs may be less than half full.
+	maxSmallPacks = 8
 )
 
-// openPack is a pack of an earlier state, with its verified index.
-type openPack struct {
-	Pack
-	index *index.Index
-	// live has the files of the new tree whose contents are in this pack, by their number in the pack.
-	live       map[int][]*File
-	liveWeight int64
+func compareByPlace(a, b liveExtent) int {
+	return cmp.Or(cmp.Compare(a.Chunk, b.Chunk), cmp.Compare(a.At, b.At), cmp.Compare(a.Size, b.Size))
 }
 
-type openPacks []*openPack
-
-// openAll opens the indexes of packs. It leaves out the packs that cannot be opened, and returns the error for each.
-func openAll(ctx context.Context, packs []Pack, sources Sources) (opened openPacks, failures map[digest.Digest]error) {
-	for _, pack := range packs {
-		if opened.find(pack.Digest) == nil {
-			opened = append(opened, &openPack{Pack: pack, live: map[int][]*File{}})
+// liveWeight counts the bytes that several files share only once.
+func (p *openPack) liveWeight() (weight int64) {
+	for i, e := range p.live {
+		if i == 0 || compareByPlace(e, p.live[i-1]) != 0 {
+			weight += e.Size + chunkOverhead
 		}
 	}
-	errs := make([]error, len(opened))
-	var group sync.WaitGroup
-	for i, p := range opened {
-		group.Go(func() { p.index, errs[i] = index.Open(fetch.ReaderAt(ctx, sources(p.Digest)), p.Layer().Index) })
-	}
-	group.Wait()
-	failures = map[digest.Digest]error{}
-	for i, p := range opened {
-		failures[p.Digest] = errs[i]
-	}
-	return slices.DeleteFunc(opened, func(p *openPack) bool { return failures[p.Digest] != nil }), failures
+	return weight
 }
 
-func (all openPacks) find(blob digest.Digest) *openPack {
-	if i := slices.IndexFunc(all, func(p *openPack) bool { return p.Digest == blob }); i >= 0 {
-		return all[i]
+func (p *openPack) isMostlyDead(liveWeight int64) bool {
+	dead := -liveWeight
+	for i := range p.chunks {
+		dead += int64(p.chunks[i].Size) + chunkOverhead
 	}
-	return nil
+	return dead > max(liveWeight, toleratedDeadBytes)
 }
 
-// holds reports whether a pack's entries have a regular file of f's size at f's place.
-func holds(entries []index.Entry, f *File) bool {
-	return f.Place.Number < len(entries) && entries[f.Place.Number].Type == tar.TypeReg && entries[f.Place.Number].Size == f.Size
-}
-
-func (p *openPack) addLive(f *File) {
-	p.live[f.Place.Number] = append(p.live[f.Place.Number], f)
-	if len(p.live[f.Place.Number]) == 1 {
-		p.liveWeight += f.Size + fileOverhead
-	}
-}
-
-func (p *openPack) isMostlyDead() bool {
-	dead := -p.liveWeight
-	for i := range p.index.Entries {
-		dead += p.index.Entries[i].Size + fileOverhead
-	}
-	return dead > max(p.liveWeight, toleratedDeadBytes)
-}
-
-// choose decides which packs are kept, and which have their live files merged into the new pack. newWeight is
-// the weight of the new pack before any merging.
+// toMerge returns the packs whose live extents should move to the new pack, which has newWeight so far.
 //
-// A pack that is mostly dead is merged. If there are too many packs, the smallest are merged, and so is every
-// pack that is no larger than the new pack has become. So each time a file is uploaded again for that reason,
+// A pack that is mostly dead is merged. If there are too many small packs, the smallest are merged, and so is every
+// small pack that is no larger than the new pack has become. So each time a file is uploaded again for that reason,
 // its pack at least doubles in size.
-func (all openPacks) choose(newWeight int64) (kept, merged openPacks) {
-	for _, p := range all {
+func toMerge(packs []*openPack, newWeight, packSize int64, mustGo func(*openPack) bool) (merged []*openPack) {
+	var small []*openPack
+	weights := map[*openPack]int64{}
+	for _, p := range packs {
+		weights[p] = p.liveWeight()
 		switch {
 		case len(p.live) == 0:
-		case p.isMostlyDead():
-			merged, newWeight = append(merged, p), newWeight+p.liveWeight
-		default:
-			kept = append(kept, p)
+		case mustGo(p) || p.isMostlyDead(weights[p]):
+			merged, newWeight = append(merged, p), newWeight+weights[p]
+		case weights[p] < packSize/2:
+			small = append(small, p)
 		}
 	}
-	if len(kept)+int(min(newWeight, 1)) <= maxPacks {
-		return kept, merged
+	if len(small)+int(min(newWeight, 1)) <= maxSmallPacks {
+		return merged
 	}
-	byWeight := func(a, b *openPack) int { return cmp.Compare(a.liveWeight, b.liveWeight) }
-	for _, p := range slices.SortedStableFunc(slices.Values(kept), byWeight) {
-		if len(kept) < maxPacks && p.liveWeight > newWeight {
-			break
-		}
-		kept = slices.DeleteFunc(kept, func(other *openPack) bool { return other == p })
-		merged, newWeight = append(merged, p), newWeight+p.liveWeight
+	slices.SortStableFunc(small, func(a, b *openPack) int { return cmp.Compare(weights[a], weights[b]) })
+	for len(small) >= maxSmallPacks || len(small) > 0 && weights[small[0]] <= newWeight && newWeight < packSize/2 {
+		merged, newWeight, small = append(merged, small[0]), newWeight+weights[small[0]], small[1:]
 	}
-	return kept, merged
+	return merged
 }
 
-// packWriter adds contents to a new pack.
+// packWriter writes new packs to a file, one after another. Each chunk is a file of its pack's tar.
 type packWriter struct {
-	archive *tar.Writer
+	scratch *os.File
 	header  tar.Header
-	buffer  []byte
-	// files lists, for each content in the new pack, the files that share that content. The files still have
-	// their old places.
-	files [][]*File
+	maxSize int64
+
+	done []newPack
+	end  int64 // of the finished packs in the file
+
+	// These describe the unfinished pack.
+	blob   *blobWriter
+	weight int64
+	waves  []byte
 }
 
-func (w *packWriter) add(files []*File, content io.Reader) error {
-	w.header.Name, w.header.Size = strconv.Itoa(len(w.files)), files[0].Size
-	w.files = append(w.files, files)
-	if err := w.archive.WriteHeader(&w.header); err != nil {
-		return err
-	}
-	_, err := io.CopyBuffer(w.archive, struct{ io.Reader }{content}, w.buffer) // a file's WriteTo would allocate each time
-	return err
+type newPack struct {
+	Pack
+	bytes io.ReaderAt
+	waves []byte
 }
 
-func (w *packWriter) addLocal(ctx context.Context, files []*File) error {
-	if err := context.Cause(ctx); err != nil {
-		return err
-	}
-	file, err := openWithoutAtime(files[slices.IndexFunc(files, isLocal)].local.path)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	return w.add(files, file)
-}
-
-func isLocal(f *File) bool { return f.local != nil }
-
-// addLiveFilesOf copies the live files of p into the new pack. It downloads p only if one of the files is not on disk.
-func (w *packWriter) addLiveFilesOf(ctx context.Context, p *openPack, sources Sources) error {
-	areLocal := true
-	for _, files := range p.live {
-		areLocal = areLocal && slices.ContainsFunc(files, isLocal)
-	}
-	if areLocal {
-		for number := range p.index.Entries {
-			if files := p.live[number]; files != nil {
-				if err := w.addLocal(ctx, files); err != nil {
-					return err
-				}
-			}
+// add returns the number of the chunk's pack among the new ones, and its number in that pack.
+func (w *packWriter) add(data []byte, wave byte) (pack, chunk int32, _ error) {
+	weight := int64(len(data)) + chunkOverhead
+	if w.weight+weight > w.maxSize {
+		if err := w.finish(nil); err != nil {
+			return 0, 0, err
 		}
-		return nil
 	}
-	before := len(w.files)
-	err := readPack(ctx, p.Blob, sources, func(number int, size int64, content io.Reader) error {
-		if files := p.live[number]; files != nil && files[0].Size == size {
-			return w.add(files, content)
-		}
-		return nil
-	})
-	if err == nil && len(w.files)-before != len(p.live) {
-		return fmt.Errorf("pack %s is %w: its index disagrees with its tar", p.Digest, index.ErrCorrupt)
+	if w.blob == nil {
+		w.blob = newBlobWriter(w.scratch)
 	}
+	pack, chunk = int32(len(w.done)), int32(len(w.waves))
+	w.header.Name, w.header.Size = strconv.Itoa(len(w.waves)), int64(len(data))
+	w.weight, w.waves = w.weight+weight, append(w.waves, wave)
+	return pack, chunk, w.blob.add(&w.header, data)
+}
+
+// finish ends the unfinished pack, if there is one. With a failure, it only abandons the pack.
+func (w *packWriter) finish(failure error) error {
+	if w.blob == nil {
+		return failure
+	}
+	blob, ref, err := w.blob.finish(failure)
+	pack := Pack{Blob: blob, TOCDigest: ref.TOCDigest, TailSize: ref.TailSize}
+	w.done = append(w.done, newPack{pack, io.NewSectionReader(w.scratch, w.end, blob.Size), w.waves})
+	w.blob, w.weight, w.waves, w.end = nil, 0, nil, w.end+blob.Size
 	return err
 }

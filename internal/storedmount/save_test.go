@@ -2,6 +2,7 @@ package storedmount
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -17,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/fs/writable"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/util/overlayfs"
 )
@@ -34,11 +36,15 @@ type store map[digest.Digest][]byte
 
 func (s store) source(blob digest.Digest) fetch.Source { return fetch.File(bytes.NewReader(s[blob])) }
 
-// save saves a tree, and also returns the size of the new pack.
-func (s store) save(t *testing.T, root *File, earlier Stored) (saved Saved, sent int64) {
+// save saves a tree, and also returns the size of the new packs.
+func (s store) save(t *testing.T, tree *Tree, earlier Stored, changes ...func(*SaveOptions)) (saved Saved, sent int64) {
 	scratch := must(os.CreateTemp(t.TempDir(), ""))(t)
 	defer scratch.Close()
-	saved = must(Save(t.Context(), root, SaveOptions{Packs: earlier.Packs, Sources: s.source, MaxSize: 1 << 30, Scratch: scratch}))(t)
+	options := SaveOptions{Reusable: earlier.Packs, Sources: s.source, MaxSize: 1 << 30, PackSize: DefaultPackSize, Scratch: scratch}
+	for _, change := range changes {
+		change(&options)
+	}
+	saved = must(Save(t.Context(), tree, options))(t)
 	for _, blob := range saved.Blobs() {
 		if made := saved.New[blob.Digest]; made != nil {
 			if s[blob.Digest] = must(io.ReadAll(io.NewSectionReader(made, 0, blob.Size)))(t); blob != saved.Listing {
@@ -49,14 +55,37 @@ func (s store) save(t *testing.T, root *File, earlier Stored) (saved Saved, sent
 	return saved, sent
 }
 
-func (s store) tree(t *testing.T, stored Stored) *File {
+func (s store) tree(t *testing.T, stored Stored) *Tree {
 	return must(stored.Tree(must(stored.FetchListing(t.Context(), s.source))(t)))(t)
 }
 
 func (s store) extract(t *testing.T, stored Stored) string {
 	dir := t.TempDir()
-	must(Extract(t.Context(), s.tree(t, stored), dir, stored.Packs, s.source))(t)
+	_, damage, err := Extract(t.Context(), s.tree(t, stored), dir, s.source)
+	require.NoError(t, err)
+	require.Zero(t, damage.Files)
 	return dir
+}
+
+func scan(t *testing.T, dir string) *Tree { return must(Scan(t.Context(), dir))(t) }
+
+// directoryWith returns a directory with a file of noise at each path.
+func directoryWith(t *testing.T, size int, paths ...string) string {
+	dir, random := t.TempDir(), rand.New(rand.NewPCG(1, 1))
+	for _, path := range paths {
+		require.NoError(t, os.MkdirAll(filepath.Dir(dir+"/"+path), 0o755))
+		require.NoError(t, os.WriteFile(dir+"/"+path, noise(random, size), 0o644))
+	}
+	return dir
+}
+
+func regularFiles(tree *Tree) (paths []string) {
+	for path, f := range tree.Root.All() {
+		if f.Type() == unix.S_IFREG {
+			paths = append(paths, path)
+		}
+	}
+	return paths
 }
 
 // describe lists a directory using system calls directly, so that the result does not depend on Scan.
@@ -95,7 +124,7 @@ func change(random *rand.Rand, dir string) (written int) {
 	if info, err := os.Lstat(path); err == nil && !info.IsDir() && !info.Mode().IsRegular() {
 		_ = os.Remove(path) // a write would follow a symlink or block on a FIFO
 	}
-	switch random.IntN(12) {
+	switch random.IntN(14) {
 	case 0:
 		_ = os.RemoveAll(path)
 	case 1:
@@ -108,6 +137,11 @@ func change(random *rand.Rand, dir string) (written int) {
 		_, _ = os.Symlink("../../outside", path), unix.Mkfifo(pick(), 0o640)
 	case 5:
 		_ = os.Chtimes(path, time.Time{}, time.Unix(random.Int64N(1<<31), random.Int64N(1e9)))
+	case 7:
+		_ = os.Truncate(path, random.Int64N(2<<20))
+	case 8:
+		written = 5000
+		_ = writeAt(path, random.Int64N(2<<20), noise(random, written))
 	case 6:
 		if info, err := os.Lstat(path); err == nil && info.Mode().IsRegular() {
 			_, _ = os.Chmod(path, 0o700|os.FileMode(random.IntN(0o100))), unix.Setxattr(path, "user.note", []byte("\x00note"), 0)
@@ -128,7 +162,7 @@ func TestEveryStateComesBackAndThePacksStayBounded(t *testing.T) {
 			for range 1 + random.IntN(6) {
 				written += int64(change(random, dir))
 			}
-			saved, size := blobs.save(t, must(Scan(t.Context(), dir))(t), state)
+			saved, size := blobs.save(t, scan(t, dir), state)
 			state, sent = saved.Stored, sent+size
 			want := describe(t, dir)
 			dir = blobs.extract(t, state)
@@ -138,27 +172,27 @@ func TestEveryStateComesBackAndThePacksStayBounded(t *testing.T) {
 			for _, pack := range state.Packs {
 				stored += pack.Size
 			}
-			require.LessOrEqual(t, len(state.Packs), maxPacks)
+			require.LessOrEqual(t, len(state.Packs), maxSmallPacks)
 			require.Less(t, stored, 2*state.Size+int64(len(state.Packs))*(toleratedDeadBytes+10_000)+1)
 		}
-		require.Less(t, sent, 2*written, "merges must not send the same files again and again")
+		require.Less(t, sent, 3*written, "merges must not send the same files again and again")
 	}
 }
 
 func TestManySmallChangesLeaveALargePackAlone(t *testing.T) {
 	random, blobs, dir := rand.New(rand.NewPCG(1, 1)), store{}, t.TempDir()
 	require.NoError(t, os.WriteFile(dir+"/large", noise(random, 5<<20), 0o644))
-	first, _ := blobs.save(t, must(Scan(t.Context(), dir))(t), Stored{})
+	first, _ := blobs.save(t, scan(t, dir), Stored{})
 	state := first.Stored
 	for i := range 50 {
-		// The earlier files are not on disk, as under an overlay, so a merge must read their packs.
+		// The earlier files are not on disk, as in a lazy mount, so a merge must read their packs.
 		upper := t.TempDir()
 		content := noise(random, 10_000)
 		require.NoError(t, os.WriteFile(fmt.Sprint(upper, "/", i), content, 0o644))
 		require.NoError(t, os.WriteFile(fmt.Sprint(dir, "/", i), content, 0o644))
-		saved, _ := blobs.save(t, must(ScanOverlay(t.Context(), upper, overlayfs.UserPrefix, blobs.tree(t, state)))(t), state)
+		saved, _ := blobs.save(t, must(ScanUpper(t.Context(), upper, overlayfs.UserPrefix, blobs.tree(t, state)))(t), state)
 		state = saved.Stored
-		require.LessOrEqual(t, len(state.Packs), maxPacks)
+		require.LessOrEqual(t, len(state.Packs), maxSmallPacks)
 		require.Equal(t, first.Packs[0].Digest, state.Packs[0].Digest)
 	}
 	extracted := blobs.extract(t, state)
@@ -168,74 +202,94 @@ func TestManySmallChangesLeaveALargePackAlone(t *testing.T) {
 }
 
 func TestAFileThatIsKnownIsReadAgainOnlyOnceItChanges(t *testing.T) {
-	blobs, dir := store{}, t.TempDir()
-	require.NoError(t, os.WriteFile(dir+"/file", []byte("before"), 0o644))
-	first, _ := blobs.save(t, must(Scan(t.Context(), dir))(t), Stored{})
-	place := func() Place {
-		root := must(Scan(t.Context(), dir))(t)
-		packs, _ := openAll(t.Context(), first.Packs, blobs.source)
-		root.Children[0].local.path += " cannot be read"
-		if placeLocalFiles(t.Context(), root.Children, packs, first.Known, nil) != nil {
-			return Place{}
-		}
-		return root.Children[0].Place
+	blobs, dir := store{}, directoryWith(t, 6, "file")
+	first, _ := blobs.save(t, scan(t, dir), Stored{})
+	unreadFiles := func() []string {
+		tree := scan(t, dir)
+		tree.dir += " cannot be read"
+		saved, _ := blobs.save(t, tree, first.Stored, func(o *SaveOptions) { o.Known = first.Known })
+		return regularFiles(blobs.tree(t, saved.Stored))
 	}
-	require.Equal(t, Place{first.Packs[0].Digest, 0}, place())
+	require.Equal(t, []string{"file"}, unreadFiles())
 	modified := must(os.Stat(dir + "/file"))(t).ModTime()
 	time.Sleep(20 * time.Millisecond) // the kernel's clock for files is coarse
 	require.NoError(t, os.WriteFile(dir+"/file", []byte("after!"), 0o644))
 	require.NoError(t, os.Chtimes(dir+"/file", modified, modified))
-	require.Zero(t, place())
+	require.Empty(t, unreadFiles())
 }
 
-func TestATouchedFileIsHashedAheadAndAgainOnlyOnceItChanges(t *testing.T) {
-	blobs, dir := store{}, t.TempDir()
-	write := func(name, text string) {
-		time.Sleep(20 * time.Millisecond) // the kernel's clock for files is coarse
-		require.NoError(t, os.WriteFile(dir+"/"+name, []byte(text), 0o644))
-	}
-	write("file", "before")
-	first, _ := blobs.save(t, must(Scan(t.Context(), dir))(t), Stored{})
-	packs, _ := openAll(t.Context(), first.Packs, blobs.source)
-	write("file", "before")
-	write("new", "other")
-	require.Len(t, HashTouched(t.Context(), must(ScanOverlay(t.Context(), dir, overlayfs.UserPrefix, blobs.tree(t, first.Stored)))(t), nil, nil), 1)
-	root := must(Scan(t.Context(), dir))(t)
-	hashes := HashTouched(t.Context(), root, first.Known, nil)
-	require.Len(t, hashes, 1)
+func TestAChangeInALargeFileSendsOneChunk(t *testing.T) {
+	blobs, dir := store{}, directoryWith(t, 5<<20, "large")
+	first, _ := blobs.save(t, scan(t, dir), Stored{})
+	require.NoError(t, writeAt(dir+"/large", 3_000_000, []byte("row")))
+	second, sent := blobs.save(t, scan(t, dir), first.Stored)
+	require.InDelta(t, index.ChunkSize, sent, 2000)
+	require.Equal(t, describe(t, dir), describe(t, blobs.extract(t, second.Stored)))
+}
 
-	root.Children[0].local.path += " cannot be read"
-	require.NoError(t, placeLocalFiles(t.Context(), root.Children, packs, first.Known, hashes))
-	require.Equal(t, Place{first.Packs[0].Digest, 0}, root.Children[0].Place)
-	write("file", "after!")
-	root = must(Scan(t.Context(), dir))(t)
-	require.NoError(t, placeLocalFiles(t.Context(), root.Children, packs, first.Known, hashes))
-	require.Zero(t, root.Children[0].Place)
+func TestPacksStayWithinTheirSize(t *testing.T) {
+	blobs, dir := store{}, directoryWith(t, 3<<20, "a", "b")
+	first, _ := blobs.save(t, scan(t, dir), Stored{})
+	require.Len(t, first.Packs, 1)
+	smaller, _ := blobs.save(t, blobs.tree(t, first.Stored), Stored{}, func(o *SaveOptions) {
+		o.PackSize, o.Refused = MinPackSize, []digest.Digest{first.Packs[0].Digest}
+	})
+	for _, pack := range smaller.Packs {
+		require.LessOrEqual(t, pack.Size, int64(MinPackSize))
+	}
+	require.Equal(t, describe(t, dir), describe(t, blobs.extract(t, smaller.Stored)))
+	_, sent := blobs.save(t, scan(t, dir), smaller.Stored, func(o *SaveOptions) { o.PackSize = MinPackSize })
+	require.Zero(t, sent, "full packs are not merged")
+}
+
+func TestFilesThatAreBeingWrittenAreLeftOut(t *testing.T) {
+	start := writable.TimeOf(time.Now().Add(-time.Second))
+	blobs, dir := store{}, directoryWith(t, 10, "closed", "open", "rewritten", "removed")
+	open := must(os.OpenFile(dir+"/open", os.O_WRONLY, 0))(t)
+	defer open.Close()
+	tree := scan(t, dir)
+	require.Equal(t, 1, tree.LeaveOutUnfinished(start))
+	require.NoError(t, errors.Join(os.WriteFile(dir+"/rewritten", nil, 0), os.Remove(dir+"/removed")))
+	saved, _ := blobs.save(t, tree, Stored{})
+	require.Equal(t, 2, saved.Unfinished)
+	require.Equal(t, []string{"closed"}, regularFiles(blobs.tree(t, saved.Stored)))
 }
 
 func TestAListingCannotLeadOutOfItsDirectory(t *testing.T) {
+	directory := func() *writable.Inode { return &writable.Inode{Mode: unix.S_IFDIR} }
 	for _, names := range [][]string{{".."}, {"."}, {""}, {"a/b"}, {"a\x00"}, {"a", "a"}, {"b", "a"}, {strings.Repeat("n", 256)}} {
-		root := Directory("", 0o755, 0, 0)
+		root := directory()
 		for _, name := range names {
-			root.Children = append(root.Children, Directory(name, 0o755, 0, 0))
+			root.Children = append(root.Children, writable.Entry{Name: name, Inode: directory()})
 		}
-		_, err := decodeListing(encodeListing(root, nil), nil)
+		_, err := Stored{}.decode(Encode(root), false)
 		require.ErrorIs(t, err, index.ErrCorrupt, "%q", names)
 	}
-	_, err := decodeListing([]byte{2}, nil)
-	require.ErrorContains(t, err, "does not know version 2")
+	_, err := Stored{}.decode([]byte{3}, false)
+	require.ErrorContains(t, err, "does not know version 3")
+}
+
+func TestOnlyThisMachinesListingsReachDevicesAndLocalBytes(t *testing.T) {
+	for _, f := range []*writable.Inode{
+		{Mode: unix.S_IFBLK}, {Mode: unix.S_IFCHR, Device: 259},
+		{Mode: unix.S_IFREG, Size: 1, Extents: []writable.Extent{{Size: 1, Pack: writable.Local}}},
+	} {
+		text := Encode(&writable.Inode{Mode: unix.S_IFDIR, Children: []writable.Entry{{Name: "f", Inode: f}}})
+		_, err := Stored{}.decode(text, false)
+		require.ErrorIs(t, err, index.ErrCorrupt)
+		must(Decode(text, nil))(t)
+	}
 }
 
 func TestAListingThatDisagreesWithItsPackIsRefused(t *testing.T) {
-	blobs, dir := store{}, t.TempDir()
-	require.NoError(t, os.WriteFile(dir+"/file", []byte("content"), 0o644))
-	saved, _ := blobs.save(t, must(Scan(t.Context(), dir))(t), Stored{})
-	for _, lie := range []func(*File){func(f *File) { f.Size++ }, func(f *File) { f.Place.Number++ }} {
-		root := blobs.tree(t, saved.Stored)
-		lie(root.Children[0])
-		_, err := Extract(t.Context(), root, t.TempDir(), saved.Packs, blobs.source)
+	blobs, dir := store{}, directoryWith(t, 7, "file")
+	saved, _ := blobs.save(t, scan(t, dir), Stored{})
+	for _, lie := range []writable.Extent{{Size: 8}, {Size: 7, At: 1}, {Size: 7, Chunk: 1}} {
+		tree := blobs.tree(t, saved.Stored)
+		tree.Root.Children[0].Extents[0] = lie
+		_, _, err := Extract(t.Context(), tree, t.TempDir(), blobs.source)
 		require.ErrorIs(t, err, index.ErrCorrupt)
-		_, err = Save(t.Context(), root, SaveOptions{Packs: saved.Packs, Sources: blobs.source, MaxSize: 1 << 20})
+		_, err = Save(t.Context(), tree, SaveOptions{Sources: blobs.source, MaxSize: 1 << 20})
 		require.ErrorIs(t, err, index.ErrCorrupt)
 	}
 }

@@ -1,19 +1,17 @@
 package storedmount
 
 import (
-	"archive/tar"
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/containerd/continuity/sysx"
 	"golang.org/x/sys/unix"
 
+	"github.com/lazylayer/lazylayer/fs/writable"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/util/overlayfs"
 )
@@ -26,158 +24,152 @@ func isStoredXattr(name string) bool {
 	return isOfStoredKind && !strings.ContainsRune(name, 0)
 }
 
-// localFile is a regular file on disk.
-type localFile struct {
-	path  string
-	stamp stamp
-	// overlayXattrs lists the file's overlayfs attributes, which Scan left out.
-	overlayXattrs []string
-	// hidesSameSize is set if the file hides a lower file of the same size, and so may be overlayfs's copy of
-	// that file.
-	hidesSameSize bool
+func sortXattrs(f *writable.Inode) {
+	slices.SortFunc(f.Xattrs, func(a, b index.Xattr) int { return strings.Compare(a.Name, b.Name) })
 }
 
-// stamp changes whenever a file's content does.
-type stamp struct {
-	inode            uint64
-	size, changeTime int64
+// Scan lists a directory. It reads no content, and leaves out a file that is removed meanwhile.
+func Scan(ctx context.Context, dir string) (*Tree, error) { return ScanUpper(ctx, dir, "", &Tree{}) }
+
+// ScanUpper lists what an overlay would show with dir as its upper directory and lower beneath it. The result takes
+// over lower's files.
+func ScanUpper(ctx context.Context, dir, xattrPrefix string, lower *Tree) (*Tree, error) {
+	s := scanner{ctx: ctx, top: dir, overlay: xattrPrefix, linked: map[uint64]*writable.Inode{}}
+	tree := *lower
+	var err error
+	tree.dir = dir
+	tree.Root, err = s.file(unix.AT_FDCWD, dir, dir, lower.Root)
+	return &tree, err
 }
-
-// isReliable is false if the filesystem's times may be too coarse to show a change.
-func (s stamp) isReliable() bool { return s.changeTime%int64(time.Second) != 0 }
-
-// ShowsAllWrites reports whether every write to a file in dir changes its stamp. On other filesystems, such as tmpfs, a
-// write through a shared memory map may not.
-func ShowsAllWrites(dir string) bool {
-	var stat unix.Statfs_t
-	return unix.Statfs(dir, &stat) == nil &&
-		slices.Contains([]int64{unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC}, stat.Type)
-}
-
-func stampOf(stat *unix.Stat_t) stamp { return stamp{stat.Ino, stat.Size, stat.Ctim.Nano()} }
-
-// Scan lists a directory, which must not change during the scan. It reads no content.
-func Scan(ctx context.Context, dir string) (*File, error) { return ScanOverlay(ctx, dir, "", nil) }
-
-// ScanOverlay lists what an overlay would show with dir as its upper directory and lower beneath it. The result
-// shares lower's files.
-func ScanOverlay(ctx context.Context, dir, xattrPrefix string, lower *File) (*File, error) {
-	s := scanner{ctx: ctx, top: dir, overlay: xattrPrefix, links: map[uint64]uint32{}}
-	root, err := s.file(dir, "", lower)
-	if err != nil {
-		return nil, err
-	}
-	if names, _ := root.Usage(); names > maxNames {
-		return nil, errTooManyNames
-	}
-	return root, nil
-}
-
-var errTooManyNames = fmt.Errorf("it has more than %d files", maxNames)
 
 type scanner struct {
 	ctx     context.Context
 	top     string
 	overlay string
 	names   int
-	links   map[uint64]uint32 // by inode
+	linked  map[uint64]*writable.Inode // by number
 }
 
-// file scans one file. It returns nil for a whiteout or a socket, which are not listed.
-func (s *scanner) file(path, name string, lower *File) (*File, error) {
+// file scans the file with a name in the open directory parent. It returns nil for a whiteout.
+func (s *scanner) file(parent int, name, path string, lower *writable.Inode) (*writable.Inode, error) {
 	s.names++
 	if s.names > maxNames+1 {
 		return nil, errTooManyNames
 	} else if len(path)-len(s.top) > maxPathLength+1 {
-		return nil, fmt.Errorf("a path in it has more than %d bytes", maxPathLength)
+		return nil, errLongPath
 	}
 	var stat unix.Stat_t
-	if err := unix.Lstat(path, &stat); err != nil {
+	if err := unix.Fstatat(parent, name, &stat, unix.AT_SYMLINK_NOFOLLOW); err != nil {
 		return nil, &os.PathError{Op: "lstat", Path: path, Err: err}
+	} else if f := s.linked[stat.Ino]; f != nil {
+		return f, nil
 	}
-	f := &File{Entry: index.Entry{Name: name, Mode: stat.Mode & 0o7777, UID: stat.Uid, GID: stat.Gid}}
-	f.ModTime, f.AccessTime, f.changeTime = stat.Mtim.Nano(), stat.Atim.Nano(), stat.Ctim.Nano()
-	overlays, isOpaque, err := s.readXattrs(path, f)
-	if err != nil {
-		return nil, err
+	f := &writable.Inode{
+		Number: stat.Ino, Mode: stat.Mode, UID: stat.Uid, GID: stat.Gid, Links: uint32(stat.Nlink), Device: uint32(stat.Rdev),
+		Modified: timeOf(stat.Mtim), Accessed: timeOf(stat.Atim), Changed: timeOf(stat.Ctim),
 	}
-	switch kind := stat.Mode & unix.S_IFMT; {
-	case kind == unix.S_IFDIR:
-		f.Type = tar.TypeDir
+	f.Used = max(f.Changed.Seconds, usedByReading(f))
+	isOpaque, err := s.readXattrs(path, f)
+	switch {
+	case err != nil:
+	case f.IsDir():
 		if lower != nil && !isOpaque {
 			f.Children = lower.Children
 		}
-		err = s.addChildren(path, f)
-	case kind == unix.S_IFREG:
-		f.Type, f.Size = tar.TypeReg, stat.Size
-		f.local = &localFile{path, stampOf(&stat), overlays, lower != nil && lower.Size == stat.Size}
-		if stat.Nlink > 1 {
-			// Start above maxNames, so that these numbers cannot collide with those from a listing.
-			f.Link = cmp.Or(s.links[stat.Ino], uint32(maxNames+1+len(s.links)))
-			s.links[stat.Ino] = f.Link
-		}
-	case kind == unix.S_IFLNK:
-		f.Type = tar.TypeSymlink
-		f.LinkName, err = os.Readlink(path)
-	case kind == unix.S_IFIFO:
-		f.Type = tar.TypeFifo
-	case kind == unix.S_IFSOCK, kind == unix.S_IFCHR && stat.Rdev == 0 && s.overlay != "":
+		return f, s.addChildren(parent, name, path, f)
+	case f.Type() == unix.S_IFREG:
+		f.Size = stat.Size
+		f.Extents, err = extentsOnDisk(path, &stat)
+	case f.Type() == unix.S_IFLNK:
+		f.Target, err = os.Readlink(path)
+	case f.Type() == unix.S_IFCHR && f.Device == 0 && s.overlay != "":
 		return nil, nil
-	default:
-		err = fmt.Errorf("it holds the device %q, which cannot be stored", path[len(s.top):])
+	}
+	if err == nil && f.Links > 1 {
+		s.linked[f.Number] = f
 	}
 	return f, err
 }
 
-// addChildren merges the files on disk into dir's children, replacing lower files of the same name.
-func (s *scanner) addChildren(path string, dir *File) error {
-	opened, err := openWithoutAtime(path)
-	if err != nil {
-		return err
+// extentsOnDisk returns the parts of a regular file that are no holes.
+func extentsOnDisk(path string, stat *unix.Stat_t) (all []writable.Extent, _ error) {
+	const largestWithoutHoles = 4096
+	if stat.Size == 0 {
+		return nil, nil
+	} else if stat.Size <= largestWithoutHoles && stat.Blocks > 0 {
+		return []writable.Extent{{Size: stat.Size, Pack: writable.Local}}, nil
 	}
+	file, err := openWithoutAtime(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	for end := int64(0); end < stat.Size; {
+		start, err := file.Seek(end, unix.SEEK_DATA)
+		if err == nil {
+			end, err = file.Seek(start, unix.SEEK_HOLE)
+		}
+		if errors.Is(err, unix.ENXIO) || start >= stat.Size {
+			break
+		} else if err != nil {
+			return nil, err
+		}
+		all = append(all, writable.Extent{Offset: start, Size: min(end, stat.Size) - start, At: start, Pack: writable.Local})
+	}
+	return all, nil
+}
+
+// addChildren merges the files on disk into dir's children, replacing lower files of the same name.
+func (s *scanner) addChildren(parent int, name, path string, dir *writable.Inode) error {
+	fd, err := unix.Openat(parent, name, readWithoutAtime|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return &os.PathError{Op: "open", Path: path, Err: err}
+	}
+	opened := os.NewFile(uintptr(fd), path)
+	defer opened.Close()
 	names, err := opened.Readdirnames(0)
-	if err := errors.Join(err, opened.Close(), context.Cause(s.ctx)); err != nil {
+	if err := errors.Join(err, context.Cause(s.ctx)); err != nil {
 		return err
 	}
 	slices.Sort(names)
 	below := dir.Children
-	dir.Children = make([]*File, 0, max(len(names), len(below)))
+	dir.Children = make([]writable.Entry, 0, max(len(names), len(below)))
 	for _, name := range names {
-		at, isBelow := slices.BinarySearchFunc(below, name, compareName)
+		at, isBelow := slices.BinarySearchFunc(below, name, CompareName)
 		dir.Children, below = append(dir.Children, below[:at]...), below[at:]
-		var hidden *File
+		var hidden *writable.Inode
 		if isBelow {
-			hidden, below = below[0], below[1:]
+			hidden, below = below[0].Inode, below[1:]
 		}
-		child, err := s.file(path+"/"+name, name, hidden)
-		if err != nil {
+		child, err := s.file(fd, name, path+"/"+name, hidden)
+		if err != nil && !isReplaced(err) {
 			return err
-		} else if child != nil {
-			dir.Children = append(dir.Children, child)
+		} else if err == nil && child != nil {
+			dir.Children = append(dir.Children, writable.Entry{Name: name, Inode: child})
 		}
 	}
 	dir.Children = append(dir.Children, below...)
 	return nil
 }
 
-func compareName(f *File, name string) int { return strings.Compare(f.Name, name) }
+// CompareName is for a binary search among a directory's children.
+func CompareName(e writable.Entry, name string) int { return strings.Compare(e.Name, name) }
 
-func (s *scanner) readXattrs(path string, f *File) (overlays []string, isOpaque bool, _ error) {
+func (s *scanner) readXattrs(path string, f *writable.Inode) (isOpaque bool, _ error) {
 	names, err := sysx.LListxattr(path)
 	if errors.Is(err, unix.ENOTSUP) {
-		return nil, false, nil
+		return false, nil
 	}
-	slices.Sort(names)
 	for _, name := range names {
 		if !isStoredXattr(name) {
 			continue
 		}
 		value, err := sysx.LGetxattr(path, name)
 		if err != nil {
-			return nil, false, &os.PathError{Op: "getxattr", Path: path, Err: err}
+			return false, &os.PathError{Op: "getxattr", Path: path, Err: err}
 		}
 		if rest, isOverlays := strings.CutPrefix(name, s.overlay); isOverlays && s.overlay != "" {
-			overlays, isOpaque = append(overlays, name), isOpaque || rest == "opaque" && string(value) == "y"
+			isOpaque = isOpaque || rest == "opaque" && string(value) == "y"
 			escaped, isEscaped := strings.CutPrefix(rest, overlayfs.Escape) // a step's own attributes
 			if !isEscaped {
 				continue
@@ -186,7 +178,8 @@ func (s *scanner) readXattrs(path string, f *File) (overlays []string, isOpaque 
 		}
 		f.Xattrs = append(f.Xattrs, index.Xattr{Name: name, Value: string(value)})
 	}
-	return overlays, isOpaque, os.NewSyscallError("listxattr", err)
+	sortXattrs(f)
+	return isOpaque, os.NewSyscallError("listxattr", err)
 }
 
 // RemoveXattrs removes the extended attributes that a scan would store.
@@ -203,11 +196,32 @@ func RemoveXattrs(path string) error {
 	return err
 }
 
-// openWithoutAtime opens a file without changing its access time, which records when a step last used the file.
+// readWithoutAtime leaves the access time alone, which records when a step last used the file. It does not block on a
+// FIFO that a running step has put in a file's place.
+const readWithoutAtime = unix.O_RDONLY | unix.O_CLOEXEC | unix.O_NOFOLLOW | unix.O_NOATIME | unix.O_NONBLOCK
+
 func openWithoutAtime(path string) (*os.File, error) {
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NOFOLLOW|unix.O_NOATIME, 0)
+	fd, err := unix.Open(path, readWithoutAtime, 0)
 	if err != nil {
 		return nil, &os.PathError{Op: "open", Path: path, Err: err}
 	}
+	_, _ = unix.FcntlInt(uintptr(fd), unix.F_SETFL, unix.O_NOATIME) // or os.NewFile would try to poll it
 	return os.NewFile(uintptr(fd), path), nil
+}
+
+// LeaveOutUnfinished removes the files of a scanned tree that have changed since a given time and are still open for
+// writing. It returns their number.
+func (t *Tree) LeaveOutUnfinished(since writable.Time) int {
+	return t.remove(func(path string, f *writable.Inode) bool {
+		if t.dir == "" || f.Type() != unix.S_IFREG || f.Changed.Compare(since) < 0 {
+			return false
+		}
+		file, err := openWithoutAtime(filepath.Join(t.dir, path))
+		if err != nil {
+			return true
+		}
+		defer file.Close()
+		_, err = unix.FcntlInt(file.Fd(), unix.F_SETLEASE, unix.F_RDLCK) // refused while anyone may write to the file
+		return err != nil
+	})
 }

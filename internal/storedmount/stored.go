@@ -10,7 +10,9 @@ import (
 	"time"
 
 	"github.com/opencontainers/go-digest"
+	"golang.org/x/sys/unix"
 
+	"github.com/lazylayer/lazylayer/fs/writable"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
@@ -18,7 +20,7 @@ import (
 const (
 	// MaxMounts is the maximum number of cache mounts in one cache.
 	MaxMounts = 64
-	maxPacks  = 8
+	maxPacks  = 1024
 
 	maxTableBytes = 16 << 20
 )
@@ -60,16 +62,20 @@ func (n Name) String() string {
 }
 
 // Blank returns the tree of a new mount.
-func (n Name) Blank() *File {
-	root, now := Directory("", 0o755, 0, 0), time.Now().UnixNano()
+func (n Name) Blank() *Tree {
+	now := writable.TimeOf(time.Now())
+	directory := func(mode, uid, gid uint32) *writable.Inode {
+		return &writable.Inode{Mode: unix.S_IFDIR | mode, UID: uid, GID: gid, Modified: now, Accessed: now, Changed: now}
+	}
+	root := directory(0o755, 0, 0)
 	if n.Start != (Start{}) {
-		root.Children = []*File{Directory(n.Start.Directory, n.Start.Mode, n.Start.UID, n.Start.GID)}
+		root.Children = []writable.Entry{{Name: n.Start.Directory, Inode: directory(n.Start.Mode, n.Start.UID, n.Start.GID)}}
 	}
-	for _, dir := range root.All() {
-		dir.ModTime, dir.AccessTime = now, now
-	}
-	return root
+	return &Tree{Root: root}
 }
+
+// IsBlank reports whether a mount with that number of names holds no more than a new one.
+func (n Name) IsBlank(names int) bool { return names <= len(n.Blank().Root.Children) }
 
 // Stored is one state of a mount. Its JSON is part of the format.
 type Stored struct {
@@ -81,14 +87,16 @@ type Stored struct {
 	// Used is when a step last opened the mount. Wanted is the last day on which a build had a step with the mount.
 	Used   time.Time `json:"used"`
 	Wanted time.Time `json:"wanted"`
-	// Files and Size are the number of names and the total size of the mount's tree.
+	// Files and Size are the number of names and the total size of the mount's tree, without holes.
 	Files   int    `json:"files"`
 	Size    int64  `json:"size"`
 	Listing Blob   `json:"listing"`
 	Packs   []Pack `json:"packs"`
+	// PackSize is the limit for new packs, if a server has refused larger ones.
+	PackSize int64 `json:"packSize,omitempty"`
 }
 
-// Pack is a layer whose files are named by their numbers. Some of the files may no longer be in any listing.
+// Pack is a layer whose files are named by their numbers. Some of its chunks may no longer be in any listing.
 type Pack struct {
 	Blob
 	TOCDigest digest.Digest `json:"tocDigest"`

@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/lazylayer/lazylayer/fs/writable"
 )
 
 // postdating is how far in the future a time must be to count as a marker rather than a wrong clock. Bazel dates its own
@@ -27,13 +29,19 @@ const ninjaLog = ".ninja_log"
 // time for the distant future.
 var ErrTooOld = errors.New("no file can be older than that")
 
+// nanosOf limits a time to what 64 bits hold.
+func nanosOf(t writable.Time) int64 {
+	const limit = math.MaxInt64/int64(time.Second) - 1
+	return min(max(t.Seconds, -limit), limit)*int64(time.Second) + int64(t.Nanos)
+}
+
 // writtenBefore yields, with their paths, the files that were not written at or after since.
-func (f *File) writtenBefore(since time.Time) iter.Seq2[string, *File] {
-	horizon := time.Now().Add(postdating).UnixNano()
-	return func(yield func(string, *File) bool) {
-		for name, file := range f.All() {
-			isRecent := since.UnixNano() <= file.ModTime && file.ModTime <= file.changeTime
-			if !isRecent && file.ModTime < horizon && !yield(name, file) {
+func (t *Tree) writtenBefore(since time.Time) iter.Seq2[string, *writable.Inode] {
+	start, horizon := writable.TimeOf(since), time.Now().Add(postdating).Unix()
+	return func(yield func(string, *writable.Inode) bool) {
+		for path, f := range t.Root.Files() {
+			isRecent := start.Compare(f.Modified) <= 0 && f.Modified.Compare(f.Changed) <= 0
+			if !isRecent && f.Modified.Seconds < horizon && !yield(path, f) {
 				return
 			}
 		}
@@ -41,83 +49,64 @@ func (f *File) writtenBefore(since time.Time) iter.Seq2[string, *File] {
 }
 
 // Newest returns the latest time, in seconds, of the files that were written before since.
-func (f *File) Newest(since time.Time) int64 {
+func (t *Tree) Newest(since time.Time) int64 {
 	newest := int64(math.MinInt64)
-	for _, file := range f.writtenBefore(since) {
-		newest = max(newest, time.Unix(0, file.ModTime).Unix())
+	for _, f := range t.writtenBefore(since) {
+		newest = max(newest, f.Modified.Seconds)
 	}
 	return newest
 }
 
-// Backdating describes what to make older.
-type Backdating struct {
-	// Tree is what a scan has found in Dir. Lower is the tree that the scan had below Dir, or nil.
-	Tree, Lower *File
-	Dir         string
-	// Files that were written at or after Since keep their times.
-	Since time.Time
-	// Before is the second that all other files must be older than.
-	Before int64
-	Known  Known
-}
-
-// Apply changes the times in Dir and in Lower, and keeps Known valid. The files stay in the same order of age.
-func (b Backdating) Apply() error {
-	files := maps.Collect(b.Tree.writtenBefore(b.Since))
-	times, err := earlierTimes(files, b.Before)
+// Backdate makes the files that were written before since older than the second before. They stay in the same order of
+// age. For a tree from [Scan] it also changes the disk, and keeps known valid.
+func (t *Tree) Backdate(since time.Time, before int64, known *Known) error {
+	files := maps.Collect(t.writtenBefore(since))
+	times, err := earlierTimes(files, before)
 	if err != nil {
 		return err
 	}
-	maps.DeleteFunc(files, func(_ string, f *File) bool { return times[f.ModTime] == f.ModTime })
-	for name, f := range files { // first, because this changes the time of a directory
-		if f.Name == ninjaLog && f.hasContent() {
-			b.Lower.remove(name)
-			delete(files, name)
-			err = errors.Join(err, os.RemoveAll(filepath.Join(b.Dir, name)))
+	maps.DeleteFunc(files, func(_ string, f *writable.Inode) bool { return times[nanosOf(f.Modified)] == nanosOf(f.Modified) })
+	t.remove(func(name string, f *writable.Inode) bool { // first, because this changes the time of a directory
+		if path.Base(name) != ninjaLog || files[name] == nil || f.Size == 0 {
+			return false
+		} else if t.dir != "" {
+			err = errors.Join(err, os.Remove(filepath.Join(t.dir, name)))
 		}
-	}
+		delete(files, name)
+		return true
+	})
 	for name, f := range files {
-		f.ModTime = times[f.ModTime] // the tree shares these files with Lower
-		if err == nil && f.changeTime != 0 {
-			err = b.setTime(filepath.Join(b.Dir, name), f)
+		f.Modified = writable.TimeOf(time.Unix(0, times[nanosOf(f.Modified)]))
+		if err == nil && t.dir != "" {
+			err = backdateOnDisk(filepath.Join(t.dir, name), f, known)
 		}
 	}
 	return err
 }
 
-func (b Backdating) setTime(path string, f *File) error {
-	times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, unix.NsecToTimespec(f.ModTime)}
-	if err := unix.UtimesNanoAt(unix.AT_FDCWD, path, times, unix.AT_SYMLINK_NOFOLLOW); err != nil {
+func backdateOnDisk(path string, f *writable.Inode, known *Known) error {
+	var stat unix.Stat_t
+	err := errors.Join(setTimes(path, f), unix.Lstat(path, &stat))
+	if errors.Is(err, os.ErrNotExist) { // only the lower layer of an overlay has it
+		return nil
+	} else if err != nil {
 		return &os.PathError{Op: "setting the time of", Path: path, Err: err}
 	}
-	var stat unix.Stat_t
-	if f.local != nil && b.Known[f.local.stamp] != (Place{}) && unix.Lstat(path, &stat) == nil {
-		b.Known.add(stampOf(&stat), b.Known[f.local.stamp])
-	}
-	return nil
-}
-
-// remove drops a path from the tree, which may be nil.
-func (f *File) remove(name string) {
-	if f == nil {
-		return
-	}
-	for dirName, dir := range f.All() {
-		if dirName == path.Dir(name) {
-			isIt := func(child *File) bool { return child.Name == path.Base(name) }
-			dir.Children = slices.DeleteFunc(slices.Clone(dir.Children), isIt)
-			return
+	if known != nil {
+		if file, isKnown := known.files[stampOf(f)]; isKnown {
+			known.add(stampOnDisk(&stat), &writable.Inode{Mode: f.Mode, Extents: file.extents, Used: max(file.used, usedByReading(f))})
 		}
 	}
+	return nil
 }
 
 // earlierTimes maps each of the files' times to one before the given second. Each time moves as little as it can, so
 // that outputs stay newer than most inputs that have not changed. Times in different seconds stay in different seconds
 // if there is room, because some tools compare no more.
-func earlierTimes(files map[string]*File, before int64) (map[int64]int64, error) {
+func earlierTimes(files map[string]*writable.Inode, before int64) (map[int64]int64, error) {
 	times := map[int64]int64{}
 	for _, f := range files {
-		times[f.ModTime] = f.ModTime
+		times[nanosOf(f.Modified)] = nanosOf(f.Modified)
 	}
 	latestFirst := slices.Sorted(maps.Keys(times))
 	slices.Reverse(latestFirst)

@@ -9,15 +9,17 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/lazylayer/lazylayer/fs/writable"
 )
 
 func TestEarlierTimesKeepTheirOrder(t *testing.T) {
 	const second = int64(time.Second)
 	for seed := range uint64(300) {
-		random, files := rand.New(rand.NewPCG(seed, 0)), map[string]*File{}
+		random, files := rand.New(rand.NewPCG(seed, 0)), map[string]*writable.Inode{}
 		for i := range 20 {
-			f := &File{}
-			f.ModTime, files[fmt.Sprint(i)] = random.Int64N(40)*second+random.Int64N(3)*second/3, f
+			modified := time.Unix(random.Int64N(40), random.Int64N(3)*second/3)
+			files[fmt.Sprint(i)] = &writable.Inode{Modified: writable.TimeOf(modified)}
 		}
 		before := 1 + random.Int64N(45)
 		times := must(earlierTimes(files, before))(t)
@@ -47,7 +49,7 @@ func TestBackdatingChangesOnlyWhatEarlierBuildsWrote(t *testing.T) {
 	}
 	tree, since := must(Scan(t.Context(), dir))(t), now.Add(-time.Hour)
 	require.Equal(t, dates["wrong clock"].Unix(), tree.Newest(since))
-	require.NoError(t, Backdating{Tree: tree, Dir: dir, Since: since, Before: 1000}.Apply())
+	require.NoError(t, tree.Backdate(since, 1000, nil))
 
 	require.NoFileExists(t, dir+"/"+ninjaLog)
 	for name, want := range map[string]int64{"old": 500, "newer": 998, "wrong clock": 999, "marker": dates["marker"].Unix(), "own": dates["own"].Unix()} {

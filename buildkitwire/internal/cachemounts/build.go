@@ -5,12 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
 	"slices"
 	"sync"
-	"syscall"
 
-	"github.com/containerd/errdefs"
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/opencontainers/go-digest"
 
@@ -38,8 +35,10 @@ type Build struct {
 	mounts   []*mount                // the mounts that the build's steps have opened
 	retired  map[string]bool         // by ID
 	failures map[digest.Digest]error // why each stored blob could not be used
-	reports  []*report
-	scratch  []io.Closer
+	// damaged has the listings of the stored mounts in which a read has met damage.
+	damaged map[digest.Digest]bool
+	reports []*report
+	scratch []io.Closer
 }
 
 // Begin is a [builds.Feature]. It returns an error for invalid cache attributes.
@@ -50,6 +49,7 @@ func (m *Manager) Begin(tracked *builds.Build) (builds.State, error) {
 	request := tracked.Request.GetCache()
 	b := &Build{
 		Build: tracked, manager: m, costsBefore: m.Table.Costs(), retired: map[string]bool{}, failures: map[digest.Digest]error{},
+		damaged: map[digest.Digest]bool{},
 	}
 	for _, cache := range request.GetImports() {
 		options, err := parseImport(cache.GetAttrs())
@@ -94,14 +94,10 @@ func (b *Build) End() {
 // about to disconnect.
 func (b *Build) CopyFromClient(ctx context.Context) {
 	for _, m := range b.openedMounts() {
-		if s, _ := stateOf(m.record); s.Below != nil && b.manager.Locations.Get(s.Below.Listing.Digest).IsOnlyOnClients() {
+		if s, _ := stateOf(m.record); s.stored() != nil && b.manager.Locations.Get(s.stored().Listing.Digest).IsOnlyOnClients() {
 			m.completeIfFree(ctx, false)
 		}
 	}
-}
-
-func (b *Build) exportsMount(m *mount) bool {
-	return slices.ContainsFunc(b.exports, func(o *ExportOptions) bool { return o.wants(m.id(), m.notes().Targets) })
 }
 
 func (b *Build) importsMounts() bool { return len(b.importedCaches()) > 0 }
@@ -121,6 +117,24 @@ func (b *Build) noteFailure(cause error, blobs ...storedmount.Blob) {
 	}
 }
 
+// noteFailedRead decides what the build does with a stored mount after a read from it has failed. If the mount is damaged,
+// it is extracted, which leaves out the damaged files. Otherwise it is not tried again.
+func (b *Build) noteFailedRead(stored storedmount.Stored, cause error) {
+	if layer.ErrorIn(cause) == nil || !storedmount.IsDamage(cause) {
+		b.noteFailure(cause, stored.Blobs()...)
+		return
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.damaged[stored.Listing.Digest] = true
+}
+
+func (b *Build) hasMetDamageIn(stored storedmount.Stored) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.damaged[stored.Listing.Digest]
+}
+
 // failureOf returns why the build could not use a stored mount, or nil.
 func (b *Build) failureOf(stored storedmount.Stored) error {
 	b.mu.Lock()
@@ -138,20 +152,7 @@ func (b *Build) mayUse(stored storedmount.Stored) bool {
 	cause := b.failureOf(stored)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return !b.retired[stored.ID] && (cause == nil || !isDamage(cause))
-}
-
-// isDamage reports whether a failure to restore a mount is the stored mount's fault. It is not if this machine, or the
-// way from here to the cache, has failed.
-func isDamage(cause error) bool {
-	switch failure := layer.Classify("", cause); failure.Fault {
-	case layer.Unavailable:
-		return failure.HTTPStatus == http.StatusNotFound || errdefs.IsNotFound(cause)
-	case layer.Other:
-		return !errors.As(cause, new(syscall.Errno))
-	default:
-		return failure.Fault != layer.ServerEnded
-	}
+	return !b.retired[stored.ID] && (cause == nil || !storedmount.IsDamage(cause))
 }
 
 func warning(what string, cause error) string { return fmt.Sprintf("%s: %.400q", what, cause.Error()) }

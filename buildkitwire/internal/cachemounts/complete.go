@@ -4,11 +4,12 @@ package cachemounts
 // directory first, so that the next daemon can tell which of the two it finds after a crash.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
 	"path/filepath"
-	"time"
+	"strings"
 
 	"github.com/moby/buildkit/util/bklog"
 	"golang.org/x/sys/unix"
@@ -26,94 +27,117 @@ func (m *Manager) CompleteAll(ctx context.Context) {
 	}
 }
 
-// completeIfFree fully extracts the mount, unless the mount is in use or there is no room.
+// completeIfFree fully extracts the mount, unless a step uses it meanwhile or there is no room.
 func (m *mount) completeIfFree(ctx context.Context, isIdle bool) {
-	if s, _ := stateOf(m.record); s.Below == nil || ctx.Err() != nil || !m.tryLockUnused() {
-		return
-	}
-	defer m.unlock()
 	s, _ := stateOf(m.record)
-	if s.Below == nil {
+	if s.stored() == nil || ctx.Err() != nil {
 		return
 	}
-	err := m.loadSeed(ctx, s, nil)
+	err := m.complete(ctx, *s.stored(), isIdle)
 	if err == nil {
-		err = m.complete(ctx, isIdle)
-	}
-	if err == nil {
-		bklog.G(ctx).Infof("cache mount %s is a native directory", s.Below.Name)
-	} else if ctx.Err() == nil {
-		bklog.G(ctx).Warnf("cache mount %s still depends on its cache: %v", s.Below.Name, err)
-		if m.seed != nil {
+		bklog.G(ctx).Infof("cache mount %s is a native directory", s.stored().Name)
+	} else if ctx.Err() == nil && !errors.Is(err, errInUse) {
+		bklog.G(ctx).Warnf("cache mount %s still depends on its cache: %v", s.stored().Name, err)
+		_ = m.ifUnused(ctx, func() error {
 			m.seed.unmount(ctx)
-		}
+			return nil
+		})
 	}
 }
 
 // complete extracts the whole mount into a sibling of its directory, and then swaps the two directories. An idle
 // daemon syncs first, so that a power cut does not cost a mount that was on disk.
-func (m *mount) complete(ctx context.Context, isIdle bool) (err error) {
+func (m *mount) complete(ctx context.Context, stored storedmount.Stored, isIdle bool) (err error) {
 	if isIdle { // idle work is often interrupted, and the chunk cache keeps what has arrived by then
-		err = m.manager.Lazy.FetchStored(ctx, m.seed.Stored)
+		err = m.manager.Lazy.FetchStored(ctx, stored)
 	} else {
-		err = m.manager.Lazy.CheckRoomFor(ctx, m.seed.Stored)
+		err = m.manager.Lazy.CheckRoomFor(ctx, stored)
 	}
 	if err != nil {
 		return err
 	}
+	var taken *treeSnapshot
+	err = m.ifUnused(ctx, func() (err error) {
+		if err := m.loadSeed(ctx, nil); err != nil || m.seed == nil {
+			return cmp.Or(err, errInUse) // it is no longer lazy
+		}
+		if taken, err = m.beginSnapshot(ctx); err == nil && taken.Tree == nil {
+			taken.Tree, err = m.scan(ctx, stored.Name)
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	defer taken.close()
+	return m.extractBeside(ctx, taken.Tree, func(swap func() error) error {
+		if isIdle {
+			if err := m.manager.Journal.Sync(); err != nil {
+				return err
+			}
+		}
+		return m.ifUnused(ctx, func() error {
+			if !m.usage().isUndisturbed(taken.usage) || m.seed == nil {
+				return errInUse
+			} else if isIdle {
+				return swap()
+			}
+			written, err := m.manager.Journal.Begin(m.record.ID())
+			if err != nil {
+				return err
+			}
+			defer written()
+			return swap()
+		})
+	})
+}
+
+// extractBeside extracts a tree, and then calls commit. With the mount's lock, commit can swap the result in.
+func (m *mount) extractBeside(ctx context.Context, tree *storedmount.Tree, commit func(swap func() error) error) (err error) {
 	dir, err := m.directory(ctx)
 	if err != nil {
 		return err
 	}
-	root, _, err := dir.scan(ctx, m.seed.Name, m.seed)
+	sibling, err := os.MkdirTemp(filepath.Dir(dir.path), filepath.Base(dir.path)+siblingSuffix)
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(os.RemoveAll(dir.sibling()), os.Mkdir(dir.sibling(), 0o700)); err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, os.RemoveAll(dir.sibling())) }()
-	known, err := storedmount.Extract(ctx, root, dir.sibling(), m.seed.Packs, m.manager.Blobs.BulkSource)
+	defer func() { err = errors.Join(err, os.RemoveAll(sibling)) }()
+	known, damage, err := storedmount.Extract(ctx, tree, sibling, m.manager.Blobs.BulkSource)
 	if err != nil {
 		return err
+	} else if damage.Files > 0 {
+		return damage.Cause()
 	}
-	written := func() {}
-	if isIdle {
-		err = m.manager.Journal.Sync()
-	} else {
-		written, err = m.manager.Journal.Begin(m.record.ID())
-	}
-	if err != nil {
-		return err
-	}
-	defer written()
-	if err := m.checkExists(ctx); err != nil {
-		return err
-	}
-	s, _ := stateOf(m.record)
-	m.dropSeed(ctx)
-	if err := m.swap(dir, s); err != nil {
-		return err
-	}
-	m.known, m.since = known, time.Now()
-	m.manager.noteWay(*s.Below, layer.Native)
-	return nil
+	return commit(func() error {
+		if err := m.checkExists(ctx); err != nil {
+			return err
+		}
+		s, _ := stateOf(m.record)
+		m.dropSeed(ctx)
+		if err := m.swap(dir, sibling, s); err != nil {
+			return err
+		}
+		m.known, m.ages = known, ages{} // all files have new change times
+		m.manager.noteWay(*s.stored(), layer.Native)
+		return nil
+	})
 }
 
-// sibling is where a lazy mount is extracted to.
-func (d directory) sibling() string { return d.path + ".complete" }
+// siblingSuffix follows the name of a mount's directory in the names of those that it is extracted to.
+const siblingSuffix = ".complete"
 
 // swap exchanges the mount's directory with its sibling.
-func (m *mount) swap(dir directory, s state) error {
+func (m *mount) swap(dir directory, sibling string, s state) error {
 	var complete unix.Stat_t
-	if err := unix.Lstat(dir.sibling(), &complete); err != nil {
+	if err := unix.Lstat(sibling, &complete); err != nil {
 		return os.NewSyscallError("lstat", err)
 	}
 	s.Swap = complete.Ino
 	if err := m.saveState(s); err != nil {
 		return err
 	}
-	err := unix.Renameat2(unix.AT_FDCWD, dir.sibling(), unix.AT_FDCWD, dir.path, unix.RENAME_EXCHANGE)
+	err := unix.Renameat2(unix.AT_FDCWD, sibling, unix.AT_FDCWD, dir.path, unix.RENAME_EXCHANGE)
 	return errors.Join(os.NewSyscallError("renameat2", err), m.recordSwap(dir, s))
 }
 
@@ -130,19 +154,29 @@ func (m *mount) recordSwap(dir directory, s state) error {
 	return m.saveState(s)
 }
 
-// finishSwaps repairs the mounts whose swap a crash has interrupted.
+// finishSwaps repairs the mounts whose extraction a crash has interrupted.
 func (m *Manager) finishSwaps(ctx context.Context) {
 	for _, mount := range m.allMounts(ctx) {
-		s, _ := stateOf(mount.record)
-		if s.Swap == 0 {
-			continue
-		}
-		dir, err := mount.directory(ctx)
-		if err == nil {
-			err = errors.Join(mount.recordSwap(dir, s), os.RemoveAll(dir.sibling()))
-		}
-		if err != nil {
-			bklog.G(ctx).Warnf("cache mount %s may be dropped: %v", mount.label(), err)
+		if s, isSet := stateOf(mount.record); isSet {
+			if err := mount.finishSwap(ctx, s); err != nil {
+				bklog.G(ctx).Warnf("cache mount %s may be dropped: %v", mount.label(), err)
+			}
 		}
 	}
+}
+
+func (m *mount) finishSwap(ctx context.Context, s state) error {
+	dir, err := m.directory(ctx)
+	if err != nil {
+		return err
+	} else if s.Swap != 0 {
+		err = m.recordSwap(dir, s)
+	}
+	names, listErr := os.ReadDir(filepath.Dir(dir.path))
+	for _, name := range names {
+		if path := filepath.Join(filepath.Dir(dir.path), name.Name()); strings.HasPrefix(path, dir.path+siblingSuffix) {
+			err = errors.Join(err, os.RemoveAll(path))
+		}
+	}
+	return errors.Join(err, listErr)
 }

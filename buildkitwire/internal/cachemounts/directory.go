@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
-	"time"
 
 	"github.com/moby/buildkit/session"
 	"golang.org/x/sys/unix"
@@ -95,39 +94,35 @@ func (m *mount) directory(ctx context.Context) (directory, error) {
 	return directory{snapshot.UpperDir(mounts[0]), mounts[0].Type == "overlay"}, errors.Join(err, release())
 }
 
-func (d directory) isEmpty() bool {
-	names, err := disk.FirstNames(d.path)
-	return err == nil && len(names) == 0
-}
-
-// scan lists all that a step would find in the mount. It also returns the tree below the directory, if there is one.
-func (d directory) scan(ctx context.Context, name storedmount.Name, from *seed) (root, lower *storedmount.File, err error) {
-	lower = name.Blank()
-	if from != nil {
-		if lower, err = from.Tree(from.listing); err != nil {
-			return nil, nil, err
-		}
-	} else if !d.isUpper {
-		root, err = storedmount.Scan(ctx, d.path)
-		return root, nil, err
+// scan lists all that a step would find in the mount. It needs the mount's lock, and no step may have the mount.
+func (m *mount) scan(ctx context.Context, name storedmount.Name) (*storedmount.Tree, error) {
+	if m.seed == nil {
+		return m.scanDirectory(ctx, name)
+	} else if m.seed.overlaid == nil {
+		return m.seed.files.Read(m.seed.Packs)
 	}
-	root, err = storedmount.ScanOverlay(ctx, d.path, lazyworker.OverlayXattrPrefix(), lower)
-	return root, lower, err
+	lower, err := m.seed.Tree(m.seed.overlaid)
+	if err != nil {
+		return nil, err
+	}
+	return storedmount.ScanUpper(ctx, string(m.seed.files), lazyworker.OverlayXattrPrefix(), lower)
 }
 
-func (m *mount) scan(ctx context.Context, name storedmount.Name) (root, lower *storedmount.File, err error) {
+// scanDirectory lists a mount that is not lazy.
+func (m *mount) scanDirectory(ctx context.Context, name storedmount.Name) (*storedmount.Tree, error) {
 	dir, err := m.directory(ctx)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
+	} else if dir.isUpper {
+		return storedmount.ScanUpper(ctx, dir.path, lazyworker.OverlayXattrPrefix(), name.Blank())
 	}
-	return dir.scan(ctx, name, m.seed)
+	return storedmount.Scan(ctx, dir.path)
 }
 
 // discard removes the mount's files. The next step treats the mount as new, even after a restart.
 func (m *mount) discard(ctx context.Context) error {
-	m.stopHashing()
 	m.dropSeed(ctx)
-	m.known, m.hashing, m.since, m.ages = nil, nil, time.Time{}, ages{newest: noTime}
+	m.known, m.ages = nil, ages{newest: noTime}
 	m.inputs, m.areInputsSaved = &inputs.Record{}, false
 	m.resets.Add(1)
 	dir, err := m.directory(ctx)
@@ -137,7 +132,6 @@ func (m *mount) discard(ctx context.Context) error {
 	if err := m.saveInputs(ctx); err != nil {
 		return err
 	}
-	// overlayfs leaves its own attributes on the root. If they were exported, no later build could mount the files lazily.
 	return errors.Join(m.saveState(state{}), disk.Empty(dir.path), storedmount.RemoveXattrs(dir.path),
 		compat.ForgetSize(m.record))
 }
@@ -153,7 +147,7 @@ func (m *mount) empty(ctx context.Context) error {
 	if err := errors.Join(nameErr, dirErr, m.discard(ctx)); err != nil {
 		return err
 	}
-	if _, err := storedmount.Extract(ctx, name.Blank(), dir.path, nil, nil); err != nil {
+	if _, _, err := storedmount.Extract(ctx, name.Blank(), dir.path, nil); err != nil {
 		return err
 	}
 	return m.clearState()

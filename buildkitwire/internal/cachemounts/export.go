@@ -21,7 +21,9 @@ import (
 )
 
 // maxUnwanted is how long builds keep re-exporting a mount that none of their steps uses.
-const maxUnwanted = 14 * 24 * time.Hour
+const maxUnwanted = 14 * day
+
+const day = 24 * time.Hour
 
 // Record is a cache record to export. It has no inputs, and its result is one blob.
 type Record struct {
@@ -45,6 +47,7 @@ type Export struct {
 type Exported struct {
 	storedmount.Saved
 	passedOnFrom string
+	request      saveRequest
 }
 
 // Records returns the records that make a cache keep the mount's blobs.
@@ -98,12 +101,15 @@ func (b *Build) passOnUnread(ctx context.Context, from *importedCache) []Record 
 // collect saves the mounts that the build's steps have opened, and passes on the other mounts from the
 // build's imports.
 func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []Exported) {
-	targets, today := b.manager.targetsOf(b), time.Now().UTC().Truncate(24*time.Hour)
+	targets, today := b.manager.targetsOf(b), time.Now().UTC().Truncate(day)
 	imported := map[storedmount.Name]candidate{}
 	for _, c := range b.candidates(ctx) {
 		c.Targets = union(c.Targets, targets[c.ID])
-		isExpired := targets[c.ID] == nil && today.Sub(c.Wanted) > maxUnwanted
-		if _, ok := imported[c.Name]; ok || isExpired || !options.wants(c.ID, c.Targets) {
+		if _, ok := imported[c.Name]; ok || !options.wants(c.ID, c.Targets) {
+			continue
+		} else if targets[c.ID] == nil && today.Sub(c.Wanted) > maxUnwanted {
+			builds.Tell(ctx, fmt.Sprintf("cache mount %s is not passed on from %s: no build has had a step with it for %d days",
+				c.Name, c.cache.name, maxUnwanted/day))
 			continue
 		} else if err := c.register(ctx); err != nil {
 			warn(ctx, []*Build{b}, fmt.Sprintf("cache mount %s is not passed on from %s", c.Name, c.cache.name), err)
@@ -118,7 +124,8 @@ func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []Expo
 	settled := map[storedmount.Name]bool{}
 	for name, m := range local {
 		saves.Go(func() {
-			saved, err := b.save(ctx, m, name, imported[name].Stored, options)
+			request := newSaveRequest(m, name, imported[name].Stored, options)
+			saved, err := b.save(ctx, request)
 			if err != nil && !errors.Is(err, errNothingToSave) {
 				b.warnNotExported(ctx, name, err)
 			}
@@ -127,15 +134,17 @@ func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []Expo
 			// If the mount has outgrown its size limit, drop the imported copy too. Otherwise later builds would
 			// always start from that copy, and the mount would never start over from empty.
 			settled[name] = err == nil || errors.Is(err, storedmount.ErrTooLarge)
-			if err == nil && saved.Files > len(name.Blank().Children) {
-				all = append(all, Exported{Saved: saved})
+			if err == nil && name.IsBlank(saved.Files) {
+				b.reportLosses(ctx, saved)
+			} else if err == nil {
+				all = append(all, Exported{Saved: saved, request: request})
 			}
 		})
 	}
 	saves.Wait()
 	for name, c := range imported {
 		if !settled[name] {
-			all = append(all, Exported{storedmount.Saved{Stored: c.Stored}, c.cache.name})
+			all = append(all, Exported{Saved: storedmount.Saved{Stored: c.Stored}, passedOnFrom: c.cache.name})
 		}
 	}
 	for i := range all {
@@ -170,6 +179,30 @@ func (b *Build) warnNotExported(ctx context.Context, name storedmount.Name, caus
 	warn(ctx, []*Build{b}, "cache mount "+name.String()+" is not exported", cause)
 }
 
+// Repack saves again, in smaller packs, each mount of which the server has refused a pack. It reports whether there was one.
+func (e Export) Repack(ctx context.Context, isRefused func(digest.Digest) bool) (hasChanged bool) {
+	for i, mount := range e.Mounts {
+		request, smallest := mount.request, int64(storedmount.DefaultPackSize)
+		for _, pack := range mount.Packs {
+			if isRefused(pack.Digest) {
+				request.refused, smallest = append(slices.Clip(request.refused), pack.Digest), min(smallest, pack.Size)
+			}
+		}
+		request.packSize = max(min(request.packSize, smallest)/2, storedmount.MinPackSize)
+		if len(request.refused) == len(mount.request.refused) || request.mount == nil ||
+			request.packSize >= min(smallest, mount.request.packSize) {
+			continue
+		}
+		builds.Tell(ctx, fmt.Sprintf("cache mount %s is packed again in parts of %s, since the server has refused %s",
+			mount, size(request.packSize), size(smallest)))
+		if saved, err := e.build.save(ctx, request); err == nil { // otherwise the refusal is reported
+			saved.Wanted = mount.Wanted
+			e.Mounts[i], hasChanged = Exported{Saved: saved, request: request}, true
+		}
+	}
+	return hasChanged
+}
+
 // Report reports on each mount after the cache is written. losses says, for each of Mounts, why the cache lacks it.
 func (e Export) Report(ctx context.Context, losses []error) {
 	if len(losses) > 0 && !slices.ContainsFunc(losses, func(loss error) bool { return loss == nil }) {
@@ -200,8 +233,25 @@ func (b *Build) noteExported(ctx context.Context, mount Exported) {
 	outcome := fmt.Sprintf("%s fetched, %s sent", size(fetched), size(sent))
 	if mount.passedOnFrom != "" {
 		outcome = "passed on from " + mount.passedOnFrom
-	} else if mount.Trimmed > 0 {
-		outcome += fmt.Sprintf("; %s leaves out the %d that were used least recently", maxSizeAttribute, mount.Trimmed)
+	} else {
+		b.reportLosses(ctx, mount.Saved)
 	}
-	builds.Tell(ctx, fmt.Sprintf("cache mount %s: %s, %s", mount, usage(mount.Stored), outcome))
+	builds.Tell(ctx, fmt.Sprintf("cache mount %s: %s, %s", mount, contentsOf(mount.Stored), outcome))
+}
+
+// reportLosses says which files a saved mount lacks.
+func (b *Build) reportLosses(ctx context.Context, saved storedmount.Saved) {
+	lose := func(count int) string {
+		return fmt.Sprintf("cache mount %s is exported without %s", saved.Name, countOfFiles(count))
+	}
+	if saved.Expired > 0 {
+		builds.Tell(ctx, fmt.Sprintf("%s that no step has used for %d days", lose(saved.Expired), maxUnread/day))
+	}
+	if saved.Unfinished > 0 {
+		builds.Tell(ctx, lose(saved.Unfinished)+" that another build's step is writing")
+	}
+	if saved.Trimmed > 0 {
+		warn(ctx, []*Build{b}, lose(saved.Trimmed), fmt.Errorf("%s leaves out what was used least recently", maxSizeAttribute))
+	}
+	warnOfDamage(ctx, []*Build{b}, saved.Name, saved.Damage)
 }

@@ -69,7 +69,7 @@ func (c *importedCache) warning() string {
 // failure returns why the table could not be fetched, unless it is damaged.
 func (c *importedCache) failure() error {
 	c.mounts()
-	if c.err == nil || isDamage(c.err) {
+	if c.err == nil || storedmount.IsDamage(c.err) {
 		return nil
 	}
 	return c.err
@@ -212,6 +212,8 @@ func (c candidate) whyNotLazy() error {
 		return fmt.Errorf("%s caches are not read in ranges", c.cache.Type)
 	case c.cache.options.extract.match(c.ID):
 		return errors.New(extractAttribute + " asks for that")
+	case c.cache.build.hasMetDamageIn(c.Stored):
+		return errors.New("a part of it is damaged")
 	}
 	return nil
 }

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/moby/buildkit/cache"
+	"github.com/opencontainers/go-digest"
 	"golang.org/x/sync/semaphore"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -19,8 +19,7 @@ import (
 
 // mount tracks one of BuildKit's cache mount records.
 //
-// Exports and idle work hold the mount's lock to keep steps out. They must not open
-// the record for that purpose, because a step that finds the record open creates a new, empty mount for itself.
+// Exports and idle work must not open the record, because a step that finds it open creates a new, empty mount for itself.
 type mount struct {
 	manager *Manager
 	record  cache.RefMetadata
@@ -37,11 +36,12 @@ type mount struct {
 	// Guarded by locked.
 	steps          int
 	unused         chan struct{} // closed when steps gets to zero
+	opens          int64         // how often a step has tried to get the mount
+	busySince      time.Time     // zero while steps is
+	isExclusive    bool          // the latest step has locked it
 	seed           *seed
-	overlay        *lazyworker.Overlay
-	known          storedmount.Known
-	hashing        *hashing
-	since          time.Time // when its files were last extracted or stored
+	known          *storedmount.Known
+	damaged        []digest.Digest // packs that no export may refer to
 	ages           ages
 	inputs         *inputs.Record
 	areInputsSaved bool
@@ -62,28 +62,40 @@ func (m *mount) lock(ctx context.Context) error {
 
 func (m *mount) unlock() { <-m.locked }
 
-// lockUnused locks the mount once no step is using it.
-func (m *mount) lockUnused(ctx context.Context) error {
-	for {
-		if err := m.lock(ctx); err != nil || m.steps == 0 {
-			return err
-		}
-		unused := m.unused
-		m.unlock()
-		select {
-		case <-unused:
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
+// awaitUnused returns once no step is using the mount.
+func (m *mount) awaitUnused(ctx context.Context) error {
+	if err := m.lock(ctx); err != nil {
+		return err
+	}
+	steps, unused := m.steps, m.unused
+	m.unlock()
+	if steps == 0 {
+		return nil
+	}
+	select {
+	case <-unused:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
 	}
 }
 
-func (m *mount) awaitUnused(ctx context.Context) error {
-	err := m.lockUnused(ctx)
-	if err == nil {
-		m.unlock()
+func (m *mount) withLock(ctx context.Context, do func() error) error {
+	if err := m.lock(ctx); err != nil {
+		return err
 	}
-	return err
+	defer m.unlock()
+	return do()
+}
+
+// ifUnused is like withLock, but returns errInUse if a step is using the mount.
+func (m *mount) ifUnused(ctx context.Context, do func() error) error {
+	return m.withLock(ctx, func() error {
+		if m.steps > 0 {
+			return errInUse
+		}
+		return do()
+	})
 }
 
 // tryLockUnused locks the mount only if it is unlocked and no step is using it. It never waits.

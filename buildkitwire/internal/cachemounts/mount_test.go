@@ -179,19 +179,17 @@ func TestANewMountStartsEmptyAndIsKeptUntilItIsPruned(t *testing.T) {
 
 func TestNothingLocksAMountThatAStepHas(t *testing.T) {
 	d := newDaemon(t)
-	m, locked := d.withOneFile(), make(chan error)
+	m, unused := d.withOneFile(), make(chan error)
 	_, err := d.run(d.build("s"), "hold", func(string) error {
 		require.False(t, m.tryLockUnused())
 		limited, cancel := context.WithTimeout(t.Context(), time.Millisecond)
 		defer cancel()
-		require.ErrorIs(t, m.lockUnused(limited), context.DeadlineExceeded)
-		go func() { locked <- m.lockUnused(t.Context()) }()
+		require.ErrorIs(t, m.awaitUnused(limited), context.DeadlineExceeded)
+		go func() { unused <- m.awaitUnused(t.Context()) }()
 		return nil
 	})
 	require.NoError(t, err)
-	require.NoError(t, <-locked)
-	require.False(t, m.tryLockUnused())
-	m.unlock()
+	require.NoError(t, <-unused)
 	require.True(t, m.tryLockUnused())
 }
 
@@ -218,16 +216,17 @@ func TestAnInterruptedSwapEndsInTheStateOfItsDirectory(t *testing.T) {
 			m := d.withOneFile()
 			dir, err := m.directory(t.Context())
 			require.NoError(t, err)
-			require.NoError(t, os.Mkdir(dir.sibling(), 0o755))
+			sibling := dir.path + siblingSuffix
+			require.NoError(t, os.Mkdir(sibling, 0o755))
 			var complete unix.Stat_t
-			require.NoError(t, unix.Lstat(map[bool]string{false: dir.sibling(), true: dir.path}[wasExchanged], &complete))
+			require.NoError(t, unix.Lstat(map[bool]string{false: sibling, true: dir.path}[wasExchanged], &complete))
 			require.NoError(t, m.saveState(state{Below: decodeState(frozenState).Below, Swap: complete.Ino}))
 
 			New(t.Context(), d.Options)
 			s, isLazy := stateOf(m.record)
 			require.Equal(t, !wasExchanged, isLazy)
 			require.Zero(t, s.Swap)
-			require.NoDirExists(t, dir.sibling())
+			require.NoDirExists(t, sibling)
 			require.FileExists(t, filepath.Join(dir.path, "old"))
 		})
 	}

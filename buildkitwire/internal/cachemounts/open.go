@@ -13,6 +13,7 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/bklog"
 
+	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
@@ -28,18 +29,18 @@ type openedMount struct {
 	written func()
 }
 
-// open prepares the mount for a step. It returns the overlay directory that the step should get, or "" if the step
-// should get the same directory as in stock.
-func (m *mount) open(ctx context.Context, sessions session.Group, isWritable bool) (overlay string, release func(), err error) {
+// open prepares the mount for a step. It returns the directory of a lazy mount, or "" if the step should get the same
+// directory as in stock.
+func (m *mount) open(ctx context.Context, sessions session.Group, isWritable bool) (lazyDir string, release func(), err error) {
 	step, isInContainer := ctx.Value(attemptKey{}).(*attempt)
 	if !isInContainer {
 		step = &attempt{sessions: sessions}
 	}
-	overlay, err = m.openNow(ctx, step, isWritable)
+	lazyDir, err = m.openNow(ctx, step, isWritable)
 	for errors.Is(err, errInUse) && !step.canStartAgain() {
 		err = m.awaitUnused(ctx)
 		if err == nil {
-			overlay, err = m.openNow(ctx, step, isWritable)
+			lazyDir, err = m.openNow(ctx, step, isWritable)
 		}
 	}
 	switch {
@@ -48,12 +49,12 @@ func (m *mount) open(ctx context.Context, sessions session.Group, isWritable boo
 	case err != nil:
 		return "", nil, fmt.Errorf("cache mount %s: %w", m.label(), err)
 	case isInContainer:
-		return overlay, func() {}, nil // endAttempt releases the mount
+		return lazyDir, func() {}, nil // endAttempt releases the mount
 	}
-	return overlay, sync.OnceFunc(func() { step.opened[0].close(context.WithoutCancel(ctx)) }), nil
+	return lazyDir, sync.OnceFunc(func() { step.opened[0].close(context.WithoutCancel(ctx)) }), nil
 }
 
-func (m *mount) openNow(ctx context.Context, step *attempt, isWritable bool) (overlay string, _ error) {
+func (m *mount) openNow(ctx context.Context, step *attempt, isWritable bool) (lazyDir string, _ error) {
 	if err := m.lock(ctx); err != nil {
 		return "", err
 	}
@@ -62,6 +63,7 @@ func (m *mount) openNow(ctx context.Context, step *attempt, isWritable bool) (ov
 	if err != nil {
 		return "", err
 	}
+	m.opens++
 	users := m.manager.buildsOf(step.sessions)
 	if !slices.ContainsFunc(step.opened, func(opened openedMount) bool { return opened.mount == m }) {
 		if err := m.prepare(ctx, step, users); err != nil {
@@ -71,7 +73,7 @@ func (m *mount) openNow(ctx context.Context, step *attempt, isWritable bool) (ov
 	}
 	m.steps++
 	if m.steps == 1 {
-		m.unused = make(chan struct{})
+		m.unused, m.busySince, m.isExclusive = make(chan struct{}), time.Now(), step.locksCacheMount(m)
 	}
 	step.opened = append(step.opened, openedMount{
 		mount: m, resetsAtStart: m.resets.Load(), isWritable: isWritable, written: written,
@@ -80,19 +82,18 @@ func (m *mount) openNow(ctx context.Context, step *attempt, isWritable bool) (ov
 	for _, b := range users {
 		b.noteOpened(ctx, m, step.sessions)
 	}
-	if m.overlay != nil {
-		overlay = m.overlay.Dir
+	if m.seed != nil {
+		lazyDir = m.seed.served.Dir
 	}
-	return overlay, nil
+	return lazyDir, nil
 }
 
-// prepare fills the mount if it is new, sets its times, and mounts its overlay.
+// prepare fills the mount if it is new, sets its times, and serves it if it is lazy.
 func (m *mount) prepare(ctx context.Context, step *attempt, users []*Build) error {
-	if m.suspicion.Load() != nil || m.overlay != nil && m.overlay.Failure() != nil {
+	if m.suspicion.Load() != nil || m.seed.failure() != nil {
 		return errInUse // its steps are being stopped, and it will then be emptied
 	}
 	if m.steps == 0 {
-		m.stopHashing()
 		if err := m.resume(ctx, users); err != nil {
 			return err
 		}
@@ -114,7 +115,7 @@ func (m *mount) prepare(ctx context.Context, step *attempt, users []*Build) erro
 	if m.seed == nil {
 		return nil
 	}
-	err := m.seed.mountOverlay(ctx, m, users)
+	err := m.seed.begin(ctx, m.manager.Lazy, users)
 	if err == nil || ctx.Err() != nil {
 		return err
 	}
@@ -126,11 +127,11 @@ func (m *mount) prepare(ctx context.Context, step *attempt, users []*Build) erro
 
 // forgetUnreliableStamps makes the next export read every file, if a step could change one without a trace.
 func (m *mount) forgetUnreliableStamps(ctx context.Context) {
-	if len(m.known) == 0 && m.hashing == nil {
+	if m.known == nil {
 		return
 	}
 	if dir, err := m.directory(ctx); err != nil || !storedmount.ShowsAllWrites(dir.path) {
-		m.known, m.hashing = nil, nil
+		m.known = nil
 	}
 }
 
@@ -143,31 +144,31 @@ func (m openedMount) close(ctx context.Context) {
 		return
 	}
 	defer close(m.unused)
-	m.ages.lastWrite = time.Now()
+	m.ages.lastWrite, m.busySince = time.Now(), time.Time{}
 	var failure, err error
-	if m.overlay != nil {
-		failure, m.overlay = m.overlay.Unmount(), nil
+	if m.seed != nil {
+		failure = m.seed.served.End(ctx)
 	}
 	users, suspicion := m.manager.openersOf(m.mount), m.suspicion.Swap(nil)
 	switch {
+	case failure != nil && layer.ErrorIn(failure) == nil:
+		warn(ctx, users, "cache mount "+m.label()+" is dropped, since its list of files cannot be saved", failure)
+		err = m.discard(ctx)
 	case failure != nil:
 		err = m.drop(ctx, users, "cache mount "+m.label()+" is dropped, since a read from it failed", failure)
 	case suspicion != nil:
 		warn(ctx, users, "cache mount "+m.label()+" is dropped, since a step had it open when a read failed", suspicion)
 		err = m.discard(ctx)
-	default:
-		m.startHashing(users)
 	}
 	if err != nil {
 		bklog.G(ctx).Warnf("emptying cache mount %s: %v", m.label(), err)
 	}
 }
 
-// drop discards a lazy mount whose stored copy has failed. No running build tries that copy again.
+// drop discards a lazy mount whose stored copy has failed.
 func (m *mount) drop(ctx context.Context, users []*Build, what string, cause error) error {
-	s, _ := stateOf(m.record)
 	for _, b := range m.manager.running() {
-		b.noteFailure(cause, s.Below.Blobs()...)
+		b.noteFailedRead(m.seed.Stored, cause)
 	}
 	warn(ctx, users, what, cause)
 	return m.discard(ctx)

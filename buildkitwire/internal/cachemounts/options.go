@@ -51,6 +51,8 @@ type ExportOptions struct {
 	include, trim patterns
 	exclude       exclusion
 	maxSize       int64
+	// trimsCargo is set by default. cargo's directory of outputs is recognized by its files, and not by its ID.
+	trimsCargo bool
 }
 
 func (o *ExportOptions) wants(id string, targets []string) bool {
@@ -70,13 +72,14 @@ func (m *Manager) ParseExport(attrs map[string]string) (*ExportOptions, error) {
 	}
 	o := &ExportOptions{
 		include: parsePatterns(attrs[includeAttribute]), trim: parsePatterns(defaultTrim), maxSize: defaultMaxSize,
-		exclude: parseExclusion(attrs[excludeAttribute] + ";" + m.Defaults.Exclude),
+		trimsCargo: true,
+		exclude:    parseExclusion(attrs[excludeAttribute] + ";" + m.Defaults.Exclude),
 	}
 	if text, isSet := attrs[includeAttribute]; isSet && len(o.include) == 0 { // probably an unset shell variable
 		return nil, fmt.Errorf("%s=%q names no cache mount", includeAttribute, text)
 	}
 	if text, isSet := attrs[trimAttribute]; isSet {
-		o.trim = parsePatterns(text)
+		o.trim, o.trimsCargo = parsePatterns(text), false
 	}
 	if text, isSet := attrs[maxSizeAttribute]; isSet {
 		o.maxSize, err = units.RAMInBytes(strings.TrimSpace(text))

@@ -4,9 +4,11 @@ package cachemounts
 
 import (
 	"context"
+	"slices"
 
 	ctdmount "github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/executor"
 	"github.com/moby/buildkit/session"
 	bksnapshot "github.com/moby/buildkit/snapshot"
 
@@ -60,6 +62,17 @@ type ref struct {
 	mounts *Manager
 }
 
+// locksCacheMount reports whether a step has the mount to itself. BuildKit wraps the ref only for steps that share it.
+func (a *attempt) locksCacheMount(m *mount) bool {
+	return slices.ContainsFunc(a.Mounts, func(stepMount executor.Mount) bool {
+		switch held, _ := compat.RefOf(stepMount); held.(type) {
+		case ref, newRef:
+			return held.ID() == m.record.ID()
+		}
+		return false
+	})
+}
+
 func (r ref) Mount(ctx context.Context, readonly bool, sessions session.Group) (bksnapshot.Mountable, error) {
 	stock, err := r.MutableRef.Mount(ctx, readonly, sessions)
 	if err != nil {
@@ -77,16 +90,16 @@ type mountable struct {
 }
 
 func (m mountable) Mount() ([]ctdmount.Mount, func() error, error) {
-	overlay, release, err := m.mount.open(m.step, m.sessions, !m.readonly)
+	lazyDir, release, err := m.mount.open(m.step, m.sessions, !m.readonly)
 	if err != nil {
 		return nil, nil, err
 	}
-	if overlay != "" {
+	if lazyDir != "" {
 		access := "rw"
 		if m.readonly {
 			access = "ro"
 		}
-		bind := ctdmount.Mount{Type: "bind", Source: overlay, Options: []string{access, "rbind"}}
+		bind := ctdmount.Mount{Type: "bind", Source: lazyDir, Options: []string{access, "rbind"}}
 		return []ctdmount.Mount{bind}, func() error { release(); return nil }, nil
 	}
 	mounts, releaseStock, err := m.Mountable.Mount()

@@ -63,11 +63,15 @@ func reportAsNotExported(ctx context.Context, name storedmount.Name, why error) 
 
 func size(bytes int64) string { return units.HumanSizeWithPrecision(float64(bytes), 3) }
 
-func usage(stored storedmount.Stored) string {
-	if stored.Files == 1 {
-		return size(stored.Size) + " in 1 file"
+func countOfFiles(count int) string {
+	if count == 1 {
+		return "1 file"
 	}
-	return fmt.Sprintf("%s in %d files", size(stored.Size), stored.Files)
+	return fmt.Sprintf("%d files", count)
+}
+
+func contentsOf(stored storedmount.Stored) string {
+	return size(stored.Size) + " in " + countOfFiles(stored.Files)
 }
 
 func (m *Manager) noteWay(stored storedmount.Stored, way layer.State) {
@@ -82,7 +86,7 @@ func noteStarted(ctx context.Context, users []*Build, c candidate, how started) 
 	if how.whyNotLazy != nil {
 		way = fmt.Sprintf("extracted: %.400s", how.whyNotLazy)
 	}
-	builds.Tell(ctx, fmt.Sprintf("cache mount %s starts from %s: %s, %s", c.Name, c.cache.name, usage(c.Stored), way))
+	builds.Tell(ctx, fmt.Sprintf("cache mount %s starts from %s: %s, %s", c.Name, c.cache.name, contentsOf(c.Stored), way))
 	for _, b := range users {
 		b.change(c.Name, func(r *report) {
 			r.Way, r.From, r.Files, r.Size = how.way, c.cache.name, c.Files, c.Size

@@ -1,6 +1,7 @@
 package cachemounts
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,24 +16,24 @@ import (
 	"github.com/moby/buildkit/util/disk"
 	"github.com/opencontainers/go-digest"
 
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
 	"github.com/lazylayer/lazylayer/internal/util/scratch"
 )
 
-// maxWaitForSteps is how long an export waits for a mount that other builds' steps are writing to.
-const maxWaitForSteps = 30 * time.Second
+// maxUnread is how long a file stays in a mount that may be trimmed, after a step last used it.
+const maxUnread = 14 * day
 
 // errNothingToSave means that the mount has been dropped, or that no step has used it yet.
 var errNothingToSave = errors.New("it has no files")
 
 // saveKey lets the exports of one build share their work.
 type saveKey struct {
-	mount   *mount
-	earlier digest.Digest
-	maxSize int64
-	mayTrim bool
+	mount               *mount
+	earlier             digest.Digest
+	maxSize, packSize   int64
+	mayTrim, trimsCargo bool
 }
 
 func (m *mount) lastUsed() time.Time { return compat.LastUsed(m.record) }
@@ -55,98 +56,151 @@ func (b *Build) mountsToSave(ctx context.Context, isWanted func(id string) bool)
 	return byName
 }
 
-// save stores a mount. earlier is the mount's imported copy, or the zero value if no import has the mount.
-func (b *Build) save(ctx context.Context, m *mount, name storedmount.Name, earlier storedmount.Stored, options *ExportOptions) (
-	storedmount.Saved, error,
-) {
-	key := saveKey{m, earlier.Listing.Digest, options.maxSize, options.trim.match(name.ID)}
-	once, _ := b.saves.LoadOrStore(key, sync.OnceValues(func() (storedmount.Saved, error) {
-		if err := m.awaitSteps(ctx, name); err != nil {
-			return storedmount.Saved{}, err
-		}
-		defer m.unlock()
+// saveRequest says how to store one mount.
+type saveRequest struct {
+	saveKey
+	name storedmount.Name
+	// imported is the mount's imported copy, or the zero value if no import has the mount.
+	imported storedmount.Stored
+	// refused lists the packs that the cache's server would not take.
+	refused []digest.Digest
+}
+
+func newSaveRequest(m *mount, name storedmount.Name, imported storedmount.Stored, options *ExportOptions) saveRequest {
+	key := saveKey{m, imported.Listing.Digest, options.maxSize, imported.PackSize, options.trim.match(name.ID), options.trimsCargo}
+	if key.packSize < storedmount.MinPackSize || key.packSize > storedmount.DefaultPackSize {
+		key.packSize = storedmount.DefaultPackSize
+	}
+	return saveRequest{saveKey: key, name: name, imported: imported}
+}
+
+func (b *Build) save(ctx context.Context, request saveRequest) (storedmount.Saved, error) {
+	once, _ := b.saves.LoadOrStore(request.saveKey, sync.OnceValues(func() (storedmount.Saved, error) {
 		b.saving.Lock()
 		defer b.saving.Unlock()
-		saved, err := b.saveInTurn(ctx, key, name, earlier)
+		saved, err := b.saveInTurn(ctx, request)
 		if errors.Is(err, storedmount.ErrTooLarge) {
 			err = fmt.Errorf("%w of %s, so the next fresh builder starts it empty; see %s and %s",
-				err, size(key.maxSize), maxSizeAttribute, trimAttribute)
+				err, size(request.maxSize), maxSizeAttribute, trimAttribute)
 		}
 		return saved, err
 	}))
 	return once()
 }
 
-// awaitSteps waits until no step is using the mount, and locks it. Saving a mount while a step writes to it could
-// store a partly written file.
-func (m *mount) awaitSteps(ctx context.Context, name storedmount.Name) error {
-	if m.tryLockUnused() {
-		return nil
+func (b *Build) saveInTurn(ctx context.Context, request saveRequest) (saved storedmount.Saved, err error) {
+	m, earlier := request.mount, request.imported
+	options := storedmount.SaveOptions{
+		Sources: b.manager.Blobs.BulkSource, Reusable: earlier.Packs, PackSize: request.packSize,
+		MaxSize: request.maxSize, Expiry: time.Now().Add(-maxUnread),
 	}
-	builds.Show(ctx, "cache mount "+name.String()+" is in use by another build; waiting")
-	tooLong := fmt.Errorf("another build has been using it for %v", maxWaitForSteps)
-	ctx, cancel := context.WithTimeoutCause(ctx, maxWaitForSteps, tooLong)
-	defer cancel()
-	return m.lockUnused(ctx)
-}
-
-func (b *Build) saveInTurn(ctx context.Context, key saveKey, name storedmount.Name, earlier storedmount.Stored) (
-	saved storedmount.Saved, err error,
-) {
-	m, manager := key.mount, b.manager
-	options := storedmount.SaveOptions{MaxSize: key.maxSize, MayTrim: key.mayTrim, Sources: manager.Blobs.BulkSource}
-	if s, isSet := stateOf(m.record); m.isNew.Load() || isSet && s.Below == nil {
-		return saved, errNothingToSave
-	} else if isSet {
-		if err := m.loadSeed(ctx, s, []*Build{b}); err != nil {
-			return saved, err
-		}
-		options.Packs, options.RecordedAt = m.seed.Packs, b.Start
-		options.Recorded, err = manager.Lazy.Reads(ctx, m.seed.Layers())
-		if err != nil {
-			bklog.G(ctx).Warnf("cache mount %s keeps its old access profile: %v", name, err)
-		}
-	}
-	start := time.Now()
-	root, _, err := m.scan(ctx, name)
+	taken, history, err := b.snapshotToSave(ctx, request, &options)
 	if err != nil {
 		return saved, err
 	}
-	if err := b.checkMayReplace(m, root, earlier); err != nil {
+	defer taken.close()
+	if err := b.checkMayReplace(m, taken.Tree, earlier); err != nil {
 		return saved, err
 	}
-	if recorded := m.recordedInputs(); recorded != nil {
-		options.Inputs = recorded.Encode(manager.byDigests(ctx))
-	}
+	options.MayTrim = request.mayTrim || request.trimsCargo && taken.IsCargoTarget()
 	b.mu.Lock()
-	if len(b.failures) > 0 {
-		options.Salt = start
+	if len(b.failures) > 0 || len(options.Refused) > 0 {
+		options.Salt = taken.start
 	}
 	b.mu.Unlock()
-	options.Packs, options.Known = slices.Concat(options.Packs, earlier.Packs), m.known
-	if len(options.Packs) > 0 {
-		options.Since = m.since
-		b.change(name, func(r *report) { r.reads(earlier) })
-	}
-	options.Hashes, m.hashing = m.stopHashing(), nil
-	saved, err = b.pack(ctx, root, options)
-	if err != nil {
+	options.Refused = slices.Concat(options.Refused, request.refused)
+	b.change(request.name, func(r *report) { r.reads(earlier) })
+	if saved, err = b.pack(ctx, taken.Tree, options); err != nil {
 		return saved, err
 	}
-	m.known, m.since = saved.Known, start
-	history := m.notes()
-	saved.Name, saved.Used, saved.Targets, saved.Peers = name, m.lastUsed(), history.Targets, history.Peers
+	saved.Unfinished += taken.unfinished
+	saved.Name, saved.Used, saved.Targets, saved.Peers = request.name, m.lastUsed(), history.Targets, history.Peers
+	if request.packSize != storedmount.DefaultPackSize {
+		saved.PackSize = request.packSize
+	}
 	for _, blob := range earlier.Blobs() { // an unchanged mount yields the same blobs, so they are not new
 		delete(saved.New, blob.Digest)
 	}
-	return saved, m.checkExists(ctx)
+	return saved, cmp.Or(m.finishSave(ctx, taken, saved), m.checkExists(ctx))
+}
+
+// snapshotToSave lists the mount, and fills in the options that must agree with that moment.
+func (b *Build) snapshotToSave(ctx context.Context, request saveRequest, options *storedmount.SaveOptions) (
+	taken *treeSnapshot, history notes, err error,
+) {
+	m := request.mount
+	var served *lazyworker.CacheMount
+	err = m.withLock(ctx, func() error {
+		if s, isSet := stateOf(m.record); m.isNew.Load() || isSet && s.Lazy == nil {
+			return errNothingToSave
+		} else if err := m.loadSeed(ctx, []*Build{b}); err != nil {
+			return err
+		} else if m.seed != nil {
+			served = m.seed.served
+		}
+		if recorded := m.recordedInputs(); recorded != nil {
+			options.Inputs = recorded.Encode(b.manager.byDigests(ctx))
+		}
+		history, options.Known, options.Refused = m.notes(), m.known, m.damaged
+		taken, err = m.beginSnapshot(ctx)
+		return err
+	})
+	if err != nil {
+		return nil, history, err
+	}
+	now := taken.usage
+	if taken.Tree == nil {
+		taken.Tree, err = m.scanDirectory(ctx, request.name)
+		err = cmp.Or(err, m.withLock(ctx, func() error {
+			now = m.usage()
+			return nil
+		}))
+	}
+	if now.opens != taken.usage.opens { // the record does not have that step's inputs
+		options.Inputs = nil
+	}
+	if err == nil && !now.isUndisturbed(taken.usage) {
+		err = taken.settle(now)
+	}
+	if err != nil {
+		taken.close()
+		return nil, history, err
+	} else if served != nil {
+		options.Reads = b.readsOf(ctx, request.name, taken.Packs, served.Since)
+	}
+	return taken, history, nil
+}
+
+func (b *Build) readsOf(ctx context.Context, name storedmount.Name, packs []storedmount.Pack, since time.Time) storedmount.Reads {
+	seen, err := b.manager.Lazy.Reads(ctx, storedmount.Stored{Packs: packs}.Layers())
+	if err != nil {
+		bklog.G(ctx).Warnf("cache mount %s keeps its old access profile: %v", name, err)
+	}
+	return storedmount.Reads{Seen: seen, Since: since.Unix()}
+}
+
+// finishSave returns an error if what happened to the mount meanwhile has made the result unsafe.
+func (m *mount) finishSave(ctx context.Context, taken *treeSnapshot, saved storedmount.Saved) error {
+	return m.withLock(ctx, func() error {
+		switch now := m.usage(); {
+		case now.isUndisturbed(taken.usage):
+			m.known = cmp.Or(saved.Known, m.known)
+		case now.resets != taken.usage.resets:
+			return errors.New("it was emptied meanwhile")
+		case m.manager.Lazy != nil && m.manager.Lazy.ReadFailureSince(taken.disturbedSince()) != nil:
+			return errMayBeWrong
+		case now.isExclusive && saved.Unfinished > 0:
+			return errBeingChanged
+		}
+		return nil
+	})
 }
 
 var errNoRoomToPack = errors.New("the disk has no room for a compressed copy of its new files")
 
 // pack saves a tree to a scratch file, which lasts until the build ends. It gives up, and frees the file, before the file
 // takes the room that the rest of the export and other builds need.
-func (b *Build) pack(ctx context.Context, root *storedmount.File, options storedmount.SaveOptions) (storedmount.Saved, error) {
+func (b *Build) pack(ctx context.Context, tree *storedmount.Tree, options storedmount.SaveOptions) (storedmount.Saved, error) {
 	file, err := scratch.File(b.manager.ScratchDir)
 	if err != nil {
 		return storedmount.Saved{}, err
@@ -162,7 +216,7 @@ func (b *Build) pack(ctx context.Context, root *storedmount.File, options stored
 			time.Sleep(5 * time.Millisecond)
 		}
 	})
-	saved, err := storedmount.Save(ctx, root, options)
+	saved, err := storedmount.Save(ctx, tree, options)
 	if errors.Is(err, syscall.ENOSPC) || errors.Is(context.Cause(ctx), errNoRoomToPack) {
 		err = errNoRoomToPack
 	}
@@ -185,12 +239,12 @@ func fillsDisk(file *os.File, dir string) bool {
 
 // checkMayReplace protects a sound stored mount from a mount that could not start from it. Later builds on this daemon
 // may replace it once their mount has grown as large.
-func (b *Build) checkMayReplace(m *mount, root *storedmount.File, stored storedmount.Stored) error {
+func (b *Build) checkMayReplace(m *mount, tree *storedmount.Tree, stored storedmount.Stored) error {
 	unrestored := m.notes().Unrestored
 	if unrestored.IsZero() || stored.Listing.Digest == "" {
 		return nil
 	}
-	if _, size := root.Usage(); unrestored.After(b.Start) || size < stored.Size {
+	if _, size := tree.Usage(); unrestored.After(b.Start) || size < stored.Size {
 		return errors.New("it could not start from the stored mount, which is kept instead")
 	}
 	return m.changeNotes(func(n *notes) { n.Unrestored = time.Time{} })

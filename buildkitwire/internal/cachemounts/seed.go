@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -19,11 +20,13 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
-// seed is the stored mount that serves as the lower layer under a mount's directory.
+// seed is the stored mount that a lazy mount reads from.
 type seed struct {
 	storedmount.Stored
-	listing []byte
-	served  *lazyworker.StoredMount // nil until a step needs it
+	files  storedmount.LazyFiles
+	served *lazyworker.CacheMount // nil until a step needs it
+	// overlaid is the blob of the listing, if an earlier release has left files as the upper directory of an overlay.
+	overlaid []byte
 }
 
 // prefetch returns at once. Its requests end with the step or the build.
@@ -31,27 +34,34 @@ func (b *Build) prefetch(ctx context.Context, stored storedmount.Stored) {
 	b.GoWith(ctx, func(ctx context.Context) { b.manager.Lazy.PrefetchStored(ctx, stored) })
 }
 
-func (s *seed) mountOverlay(ctx context.Context, m *mount, users []*Build) (err error) {
+// begin readies the lazy mount for steps.
+func (s *seed) begin(ctx context.Context, lazy *lazyworker.Worker, users []*Build) (err error) {
 	if s.served == nil {
 		if len(users) > 0 {
 			users[0].prefetch(ctx, s.Stored)
 		}
-		if s.served, err = m.manager.Lazy.ServeStored(ctx, s.Stored, s.listing); err != nil {
+		if s.served, err = lazy.ServeCacheMount(ctx, s.Stored, nil, s.files); err != nil {
 			return err
 		}
 	}
-	dir, err := m.directory(ctx)
-	if err == nil {
-		m.overlay, err = s.served.Overlay(ctx, dir.path)
-	}
-	return err
+	return s.served.Begin(ctx)
 }
 
+// failure returns why a read of a running step has failed. s may be nil.
+func (s *seed) failure() error {
+	if s == nil || s.served == nil {
+		return nil
+	}
+	return s.served.Failure()
+}
+
+// unmount accepts a nil s.
 func (s *seed) unmount(ctx context.Context) {
-	if s.served != nil {
-		if err := s.served.Close(); err != nil {
-			bklog.G(ctx).Warnf("cache mount %s: %v", s.Name, err)
-		}
+	if s == nil || s.served == nil {
+		return
+	}
+	if err := s.served.Close(); err != nil {
+		bklog.G(ctx).Warnf("cache mount %s: %v", s.Name, err)
 	}
 	s.served = nil
 }
@@ -78,7 +88,7 @@ func (m *mount) startIfNew(ctx context.Context, sessions session.Group) error {
 		cause := c.cache.build.failureOf(c.Stored)
 		if cause == nil {
 			var how started
-			how, cause = m.startFrom(ctx, c)
+			how, cause = m.startFrom(ctx, c, users)
 			if cause == nil {
 				m.isNew.Store(false)
 				noteStarted(ctx, users, c, how)
@@ -92,7 +102,7 @@ func (m *mount) startIfNew(ctx context.Context, sessions session.Group) error {
 			}
 			warn(ctx, users, fmt.Sprintf("cache mount %s cannot start from %s", c.Name, c.cache.name), cause)
 		}
-		if !isDamage(cause) {
+		if !storedmount.IsDamage(cause) {
 			unrestored = time.Now()
 		}
 	}
@@ -110,7 +120,7 @@ type started struct {
 	whyNotLazy error
 }
 
-func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err error) {
+func (m *mount) startFrom(ctx context.Context, c candidate, users []*Build) (how started, err error) {
 	manager := m.manager
 	dir, dirErr := m.directory(ctx)
 	if err := errors.Join(dirErr, c.register(ctx)); err != nil {
@@ -125,79 +135,115 @@ func (m *mount) startFrom(ctx context.Context, c candidate) (how started, err er
 	if err != nil {
 		return how, err
 	}
-	root, err := c.Tree(listing)
-	if err != nil {
-		return how, err
-	} else if how.whyNotLazy == nil && root.HasOverlayXattrs() {
-		how.whyNotLazy = errors.New("it has overlayfs's own extended attributes")
-	}
-	m.noteFilled(root, c.Inputs(listing))
-	if how.whyNotLazy == nil {
-		served, err := manager.Lazy.ServeStored(ctx, c.Stored, listing)
-		if err == nil {
-			m.seed, how.way = &seed{c.Stored, listing, served}, layer.Lazy
-			for _, blob := range c.Blobs() {
-				manager.Locations.MarkDeferred(blob.Digest)
-			}
-			return how, errors.Join(m.saveState(state{Below: &c.Stored}), storedmount.SetAttributes(dir.path, root))
-		} else if fault := layer.FaultOf(err); fault == layer.Unavailable || fault == layer.Corrupt {
-			return how, err
-		}
-		how.whyNotLazy = err
-	}
+	m.inputs, m.areInputsSaved, m.ages = c.Inputs(listing), false, ages{}
 	if err := errors.Join(m.saveState(state{}), disk.Empty(dir.path)); err != nil {
 		return how, err
 	}
-	if m.known, err = storedmount.Extract(ctx, root, dir.path, c.Packs, manager.Blobs.BulkSource); err != nil {
-		return how, err
+	if how.whyNotLazy == nil {
+		how.way, how.whyNotLazy = layer.Lazy, m.mountLazily(ctx, c.Stored, listing, dir)
+		if how.whyNotLazy == nil {
+			return how, m.saveState(state{Lazy: &c.Stored})
+		} else if layer.FaultOf(how.whyNotLazy) == layer.Unavailable && !storedmount.IsDamage(how.whyNotLazy) {
+			return how, how.whyNotLazy
+		}
 	}
-	m.since, how.way = time.Now(), layer.Extracted
-	return how, m.clearState()
+	how.way = layer.Extracted
+	return how, m.extract(ctx, c.Stored, listing, dir, users)
 }
 
-// resume prepares a mount that an earlier step or daemon left as an overlay on a stored mount. If that fails, resume
-// empties the mount and marks it as new.
+func (m *mount) mountLazily(ctx context.Context, stored storedmount.Stored, listing []byte, dir directory) error {
+	files := storedmount.LazyFiles(dir.path)
+	served, err := m.manager.Lazy.ServeCacheMount(ctx, stored, listing, files)
+	if err != nil {
+		return errors.Join(err, disk.Empty(dir.path))
+	}
+	m.seed = &seed{Stored: stored, files: files, served: served}
+	for _, blob := range stored.Blobs() {
+		m.manager.Locations.MarkDeferred(blob.Digest)
+	}
+	return nil
+}
+
+// extract verifies every chunk, so it finds all of a mount's damage at once.
+func (m *mount) extract(ctx context.Context, stored storedmount.Stored, listing []byte, dir directory, users []*Build) error {
+	tree, err := stored.Tree(listing)
+	if err != nil {
+		return err
+	}
+	known, damage, err := storedmount.Extract(ctx, tree, dir.path, m.manager.Blobs.BulkSource)
+	if err != nil {
+		return err
+	}
+	warnOfDamage(ctx, users, stored.Name, damage)
+	m.known, m.damaged = known, slices.AppendSeq(m.damaged, maps.Keys(damage.Causes))
+	return m.clearState()
+}
+
+func warnOfDamage(ctx context.Context, users []*Build, name storedmount.Name, damage *storedmount.Damage) {
+	if damage.Files > 0 {
+		warn(ctx, users, fmt.Sprintf("cache mount %s loses %s to damage", name, countOfFiles(damage.Files)), damage.Cause())
+	}
+}
+
+// resume prepares a mount that an earlier step or daemon left lazy. If that fails, resume empties the mount and marks
+// it as new.
 func (m *mount) resume(ctx context.Context, users []*Build) error {
 	s, isSet := stateOf(m.record)
 	if !isSet {
 		return nil
 	}
-	if s.Below != nil {
-		err := m.loadSeed(ctx, s, users)
+	if s.stored() != nil {
+		err := m.loadSeed(ctx, users)
+		if err == nil && m.seed.overlaid != nil {
+			err = m.extractOverlay(ctx)
+		}
 		if err == nil || ctx.Err() != nil {
 			return err
 		}
-		warn(ctx, users, "cache mount "+s.Below.String()+" is dropped", err)
+		warn(ctx, users, "cache mount "+s.stored().String()+" is dropped", err)
 	}
 	m.isNew.Store(true)
 	return m.empty(ctx)
 }
 
-// loadSeed loads the stored mount under the mount's directory. It first checks that the directory is intact, and that
-// one of the builds can reach the stored mount's blobs.
-func (m *mount) loadSeed(ctx context.Context, s state, users []*Build) error {
+// extractOverlay turns an earlier release's lazy mount into a plain directory.
+func (m *mount) extractOverlay(ctx context.Context) error {
+	tree, err := m.scan(ctx, m.seed.Name)
+	if err != nil {
+		return err
+	}
+	return m.extractBeside(ctx, tree, func(swap func() error) error { return swap() })
+}
+
+// loadSeed sets the mount's seed, if the mount is lazy. It first checks that the directory is intact, and that one of
+// the builds can reach the stored mount's blobs.
+func (m *mount) loadSeed(ctx context.Context, users []*Build) error {
+	s, _ := stateOf(m.record)
+	if s.stored() == nil {
+		return nil
+	}
 	dir, err := m.directory(ctx)
 	if err != nil {
 		return err
 	} else if s.Swap != 0 || s.isTorn(dir.path) {
 		return errors.New("the daemon or its machine went down before all its files were there")
 	}
-	m.name.Store(&s.Below.Name)
+	m.name.Store(&s.stored().Name)
 	// A running build may need what it has written. Reads go through that build's session, and fail safely without it.
 	if len(m.manager.openersOf(m)) == 0 {
-		if err := checkReach(ctx, *s.Below, users); err != nil {
+		if err := checkReach(ctx, *s.stored(), users); err != nil {
 			return err
 		}
 	}
 	if m.seed != nil {
 		return nil
 	}
-	loaded := &seed{Stored: *s.Below}
-	if s.Listing == (storedmount.Blob{}) {
-		loaded.listing, err = s.Below.FetchListing(ctx, m.manager.Blobs.Source)
-	} else {
+	loaded := &seed{Stored: *s.stored(), files: storedmount.LazyFiles(dir.path)}
+	if s.Listing != (storedmount.Blob{}) {
 		loaded.Listing = s.Listing
-		loaded.listing, err = m.record.GetExternal(listingKey)
+		loaded.overlaid, err = m.record.GetExternal(listingKey)
+	} else if s.Below != nil {
+		loaded.overlaid, err = s.Below.FetchListing(ctx, m.manager.Blobs.Source)
 	}
 	if err == nil {
 		m.seed = loaded

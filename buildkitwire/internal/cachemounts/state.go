@@ -1,6 +1,7 @@
 package cachemounts
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -22,15 +23,21 @@ const stateKey = "lazylayer.cache-mount-v1"
 
 // state is part of the on-disk format. The zero state means that the directory must be emptied.
 type state struct {
-	// Below is the stored mount that provides the files that no step has written to.
+	// Lazy is the stored mount whose packs have the contents that no step has written. The directory is its
+	// [storedmount.LazyFiles].
+	Lazy *storedmount.Stored `json:"lazy,omitempty"`
+	// Below is set only by earlier releases. The directory is then the upper directory of an overlay on that mount.
 	Below *storedmount.Stored `json:"below,omitempty"`
-	// Listing replaces Below's own after its times have been changed. The blob is under listingKey.
+	// Listing replaces Below's own, if its times were changed. The blob is under listingKey.
 	Listing storedmount.Blob `json:"listing,omitzero"`
-	// Swap is the inode number of the complete directory, while that takes the place of the upper directory.
+	// Swap is the inode number of the complete directory, while that takes the place of the lazy one.
 	Swap uint64 `json:"swap,omitempty"`
 	// Boot is set only by earlier releases, which had no journal. It is the kernel's boot_id when the mount was restored.
 	Boot string `json:"boot,omitempty"`
 }
+
+// stored returns the stored mount that the directory depends on, or nil.
+func (s state) stored() *storedmount.Stored { return cmp.Or(s.Lazy, s.Below) }
 
 // isTorn reports whether an earlier release's writes to upper were cut short, by a reboot or by the daemon's death.
 func (s state) isTorn(upper string) bool {
@@ -41,13 +48,13 @@ func (s state) isTorn(upper string) bool {
 	return s.Boot != disk.BootID() || !errors.Is(err, os.ErrNotExist)
 }
 
-// IsLazy reports whether a snapshot is the upper directory of a lazy cache mount.
+// IsLazy reports whether a snapshot is the directory of a lazy cache mount.
 func IsLazy(records *metadata.Store, snapshot string) bool {
 	var text string
 	if item, ok := records.Get(snapshot); ok && item.Get(stateKey) != nil {
 		_ = item.Get(stateKey).Unmarshal(&text) // a damaged state empties its mount anyway
 	}
-	return decodeState(text).Below != nil
+	return decodeState(text).stored() != nil
 }
 
 // stateOf returns a record's state. A state that cannot be decoded is returned as the zero state.
@@ -57,7 +64,7 @@ func stateOf(record cache.RefMetadata) (s state, isSet bool) {
 }
 
 func decodeState(text string) (s state) {
-	if json.Unmarshal([]byte(text), &s) != nil || s.Below != nil && !s.Below.IsValid() {
+	if json.Unmarshal([]byte(text), &s) != nil || s.stored() != nil && !s.stored().IsValid() {
 		return state{}
 	}
 	return s
@@ -74,8 +81,8 @@ func (m *mount) clearState() error { return m.record.ClearValueAndIndex(stateKey
 func BlobsInUse(ctx context.Context, store cache.MetadataStore) (blobs []digest.Digest, err error) {
 	records, err := compat.CacheMounts(ctx, store)
 	for _, record := range records {
-		if s, _ := stateOf(record); s.Below != nil {
-			for _, blob := range s.Below.Blobs() {
+		if s, _ := stateOf(record); s.stored() != nil {
+			for _, blob := range s.stored().Blobs() {
 				blobs = append(blobs, blob.Digest)
 			}
 		}

@@ -46,6 +46,8 @@ type ages struct {
 	// writers are the sessions that have had the mount since then, and lastWrite is when a step last released it.
 	writers   []string
 	lastWrite time.Time
+
+	isCargoTarget bool
 }
 
 // errInUse means that the mount must change before the step can have it, and other steps are using it.
@@ -73,12 +75,6 @@ func (m *mount) forgetInputs() error {
 	}
 	m.inputs = nil
 	return m.record.SetExternal(inputsKey, []byte{})
-}
-
-// noteFilled is called when the mount has been restored as root, with what its last writers saw.
-func (m *mount) noteFilled(root *storedmount.File, recorded *inputs.Record) {
-	now := time.Now()
-	m.inputs, m.areInputsSaved, m.ages = recorded, false, ages{since: now, newest: root.Newest(now)}
 }
 
 // ageFor prepares the mount's times for a step.
@@ -178,20 +174,17 @@ func (m *mount) findNewest(ctx context.Context, name storedmount.Name, sessions 
 	}
 	since := time.Now()
 	m.ages = ages{since: since, newest: noTime}
-	if root, _, err := m.scan(ctx, name); err != nil {
+	tree, err := m.scan(ctx, name)
+	if err != nil {
 		m.ages.newest = m.lastUsed().Unix()
-	} else if count, _ := root.Usage(); count > len(name.Blank().Children) {
-		m.ages.newest = root.Newest(since)
+	} else if count, _ := tree.Usage(); !name.IsBlank(count) {
+		m.ages.newest, m.ages.isCargoTarget = tree.Newest(since), tree.IsCargoTarget()
 	}
 }
 
 // backdate makes what earlier builds wrote older than the given second.
 func (m *mount) backdate(ctx context.Context, name storedmount.Name, before int64) error {
-	dir, err := m.directory(ctx)
-	if err != nil {
-		return err
-	}
-	root, lower, err := m.scan(ctx, name)
+	tree, err := m.scan(ctx, name)
 	if err != nil {
 		return err
 	}
@@ -199,8 +192,8 @@ func (m *mount) backdate(ctx context.Context, name storedmount.Name, before int6
 	if err := m.saveState(state{}); err != nil { // a mount whose times have moved in part must not be used
 		return err
 	}
-	change := storedmount.Backdating{Tree: root, Lower: lower, Dir: dir.path, Since: m.ages.since, Before: before, Known: m.known}
-	if err := change.Apply(); err != nil {
+	m.known = m.known.Clone()
+	if err := tree.Backdate(m.ages.since, before, m.known); err != nil {
 		return err
 	}
 	m.ages.newest = before - 1
@@ -208,9 +201,8 @@ func (m *mount) backdate(ctx context.Context, name storedmount.Name, before int6
 		return m.clearState()
 	}
 	m.seed.unmount(ctx)
-	if m.seed.Listing, m.seed.listing, err = storedmount.NewListing(lower, m.seed.Packs, nil); err != nil {
+	if err := m.seed.files.Write(storedmount.Encode(tree.Root)); err != nil {
 		return err
 	}
-	s.Listing = m.seed.Listing
-	return errors.Join(m.record.SetExternal(listingKey, m.seed.listing), m.saveState(s))
+	return m.saveState(s)
 }

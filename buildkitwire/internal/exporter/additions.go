@@ -146,23 +146,13 @@ func (e *export) addMounts(ctx context.Context) cachemounts.Export {
 	if e.mountOptions == nil {
 		return cachemounts.Export{}
 	}
-	recordsOf := func(of part, stored ...cachemounts.Record) (records []record) {
-		for _, r := range stored {
-			var provider content.InfoReaderProvider = madeBlob{r.Made}
-			if r.Made == nil {
-				provider = e.Blobs.CopyAt(r.Blob, nil)
-			}
-			records = append(records, blobRecord(of, compat.RootRecordDigest(r.Key), oneBlob(r.Blob, provider)))
-		}
-		return records
-	}
 	p, mounts := &e.plan, cachemounts.Of(builds.Exporting(ctx)).Export(ctx, e.mountOptions)
 	if len(mounts.Unread) > 0 {
-		p.records, p.optional = append(p.records, recordsOf(mountsPart, mounts.Unread...)...), append(p.optional, mountsPart)
+		p.records, p.optional = append(p.records, e.recordsOf(mountsPart, mounts.Unread...)...), append(p.optional, mountsPart)
 	}
 	for i, saved := range slices.Backward(mounts.Mounts) {
 		own := part("cache mount " + saved.String())
-		p.mounts, p.optional = append(p.mounts, mount{own, i, recordsOf(own, saved.Records()...)}), append(p.optional, own)
+		p.mounts, p.optional = append(p.mounts, mount{own, i, e.recordsOf(own, saved.Records()...)}), append(p.optional, own)
 	}
 	p.tableOf = func(kept []mount) (record, error) {
 		var listed []cachemounts.Exported
@@ -170,9 +160,32 @@ func (e *export) addMounts(ctx context.Context) cachemounts.Export {
 			listed = append(listed, mounts.Mounts[m.number])
 		}
 		table, err := cachemounts.TableOf(listed)
-		return recordsOf(required, table)[0], err
+		return e.recordsOf(required, table)[0], err
 	}
 	return mounts
+}
+
+func (e *export) recordsOf(of part, stored ...cachemounts.Record) (records []record) {
+	for _, r := range stored {
+		var provider content.InfoReaderProvider = madeBlob{r.Made}
+		if r.Made == nil {
+			provider = e.Blobs.CopyAt(r.Blob, nil)
+		}
+		records = append(records, blobRecord(of, compat.RootRecordDigest(r.Key), oneBlob(r.Blob, provider)))
+	}
+	return records
+}
+
+// repackMounts replaces the records of the mounts that have smaller packs since a server refused theirs. It reports
+// whether there are any.
+func (e *export) repackMounts(ctx context.Context, mounts cachemounts.Export, lost lostBlobs) bool {
+	if !mounts.Repack(ctx, func(blob digest.Digest) bool { return mayBeTooLarge(lost[blob]) }) {
+		return false
+	}
+	for i, m := range e.plan.mounts { // every copy of the plan shares this slice
+		e.plan.mounts[i].records = e.recordsOf(m.part, mounts.Mounts[m.number].Records()...)
+	}
+	return true
 }
 
 // addStepList stores the list as the selector of a link between two records.

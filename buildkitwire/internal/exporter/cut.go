@@ -7,6 +7,7 @@ import (
 	"errors"
 	"net/http"
 	"slices"
+	"syscall"
 
 	"github.com/opencontainers/go-digest"
 
@@ -29,6 +30,13 @@ func isRefusal(err error) bool {
 	status := ranges.StatusOf(err)
 	isRefused := status >= http.StatusBadRequest && status != http.StatusUnauthorized && !ranges.IsTemporaryStatus(status)
 	return errors.Is(err, backend.ErrTooLarge) || isRefused && !errors.As(err, new(requiredBlobError))
+}
+
+// mayBeTooLarge reports whether a server may have refused a blob for its size. A proxy that does so without reading the
+// body can close the connection before its answer is read.
+func mayBeTooLarge(err error) bool {
+	return ranges.StatusOf(err) == http.StatusRequestEntityTooLarge || errors.Is(err, syscall.EPIPE) ||
+		errors.Is(err, syscall.ECONNRESET)
 }
 
 // writeWhatFits writes as much of a plan as the store accepts, and returns what it has written last.

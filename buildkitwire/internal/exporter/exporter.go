@@ -136,11 +136,15 @@ func (e *export) Finalize(ctx context.Context) (map[string]string, error) {
 	}
 	var manifest ocispec.Descriptor
 	written, err := writeWhatFits(e.plan, func(p plan) error {
-		desc, err := e.uploader.write(ctx, p)
-		if err == nil {
-			manifest = desc
+		for {
+			desc, err := e.uploader.write(ctx, p)
+			if err == nil {
+				manifest = desc
+			}
+			if lost, ok := errors.AsType[lostBlobs](err); !ok || !e.repackMounts(ctx, mounts, lost) {
+				return err
+			}
 		}
-		return err
 	})
 	if errors.Is(err, backend.ErrTooLarge) { // stock passes, and replaces the cache with one that nothing can import
 		backend.Warn(ctx, "the cache is not exported", err)

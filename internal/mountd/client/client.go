@@ -20,7 +20,6 @@ import (
 
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
-	"github.com/lazylayer/lazylayer/internal/storedmount"
 	"github.com/lazylayer/lazylayer/internal/util/sockets"
 )
 
@@ -201,27 +200,6 @@ func (c *Client) Mount(ctx context.Context, chain layer.Chain, dirs []string) (I
 		}
 	}
 	return Instance{p}, p.mount(ctx, chain, dirs)
-}
-
-// MountStored makes sure that a stored cache mount is served at dir. Calls for one directory must not overlap.
-func (c *Client) MountStored(ctx context.Context, stored storedmount.Stored, listing []byte, dir string) (Instance, error) {
-	p, err := c.probedProcess(ctx)
-	if err != nil || p.unmounted([]string{dir}) == nil {
-		return Instance{p}, err
-	}
-	// Do all network requests first, because the mount call cannot be cancelled.
-	opened, err := protocol.Open.Call(ctx, p.Peer, protocol.OpenRequest{Loose: stored.Layers()})
-	if err != nil {
-		return Instance{}, err
-	} else if opened.Declined != nil {
-		return Instance{}, opened.Declined
-	}
-	request := protocol.StoredMountRequest{Stored: stored, Listing: listing, Dir: dir}
-	if err := protocol.MountStored.Call(context.WithoutCancel(ctx), p.Peer, request); err != nil {
-		return Instance{}, err
-	}
-	p.mounted.Store(dir, struct{}{})
-	return Instance{p}, nil
 }
 
 // IsMounted reports whether the server has mounted a layer at dir.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/gob"
 	"runtime"
+	"strconv"
 	"strings"
 	"sync"
 
@@ -48,58 +49,72 @@ func startWarmers(ctx context.Context) warmers {
 
 // warming is the work for one step.
 type warming struct {
-	ctx context.Context
-
-	mu      sync.Mutex
-	overlay int // negative once the step has ended
+	mu   sync.Mutex
+	root int // of the mount that the step uses; negative once the step has ended
 }
 
-// Warm starts warming the overlay that is mounted at dir. layerDirs has the mount points of its layers or of its
-// stored cache mount, and "" for an extracted layer. Call stop before unmounting the overlay.
+// Warm starts warming the overlay that is mounted at dir. layerDirs has the mount points of its layers, and "" for an
+// extracted layer. Call stop before unmounting the overlay.
 func (c *Client) Warm(dir string, layerDirs []string) (stop func()) {
-	overlay, err := unix.Open(dir, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	return warm(c, dir, protocol.ExpectedFiles, layerDirs, func(job *warming, piece fs.Expected) {
+		if module, isScript := strings.CutSuffix(piece.Path, ".js"); isScript && piece.Offset == 0 {
+			_ = unix.Close(job.lookUp(module)) // Node and bundlers try the name without ".js" first
+		}
+		_ = unix.Close(job.lookUp(piece.Path))
+		if piece.Size > 0 {
+			// Read from the layer and not through the overlay, where the step may have replaced the file with anything.
+			readIntoCache(layerDirs[piece.Layer]+"/"+piece.Path, piece.Offset, piece.Size)
+		}
+	})
+}
+
+// WarmCacheMount is Warm for a lazy cache mount.
+func (c *Client) WarmCacheMount(dir string) (stop func()) {
+	return warm(c, dir, protocol.ExpectedInCacheMount, dir, func(job *warming, piece fs.Expected) {
+		found := job.lookUp(piece.Path)
+		defer unix.Close(found)
+		var stat unix.Statx_t // the step may have replaced the file with anything
+		err := unix.Statx(found, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE, &stat)
+		if err == nil && stat.Mode&unix.S_IFMT == unix.S_IFREG {
+			readIntoCache("/proc/self/fd/"+strconv.Itoa(found), piece.Offset, piece.Size)
+		}
+	})
+}
+
+func warm[Request any](c *Client, dir string, list protocol.Stream[Request], request Request, read func(*warming, fs.Expected)) (
+	stop func(),
+) {
+	root, err := unix.Open(dir, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return func() {}
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	job := &warming{ctx: ctx, overlay: overlay}
+	job := &warming{root: root}
+	run := func() {
+		encoded, err := ask(ctx, c, list.Call, request)
+		if err != nil {
+			return
+		}
+		defer encoded.Close()
+		for decoder := gob.NewDecoder(encoded); ; {
+			var piece fs.Expected
+			if decoder.Decode(&piece) != nil || ctx.Err() != nil {
+				return
+			}
+			read(job, piece)
+		}
+	}
 	select {
-	case c.warmers.tasks <- func() { job.run(c, layerDirs) }:
+	case c.warmers.tasks <- run:
 	default: // the queue is full, which only makes the step slower
 	}
 	return sync.OnceFunc(func() {
 		cancel()
 		job.mu.Lock()
 		defer job.mu.Unlock()
-		_ = unix.Close(job.overlay)
-		job.overlay = -1
+		_ = unix.Close(job.root)
+		job.root = -1
 	})
-}
-
-func (job *warming) run(c *Client, layerDirs []string) {
-	encoded, err := ask(job.ctx, c, protocol.ExpectedFiles.Call, layerDirs)
-	if err != nil {
-		return
-	}
-	defer encoded.Close()
-	for decoder := gob.NewDecoder(encoded); ; {
-		var piece fs.Expected
-		if decoder.Decode(&piece) != nil || job.ctx.Err() != nil {
-			return
-		}
-		job.open(layerDirs[piece.Layer], piece)
-	}
-}
-
-func (job *warming) open(layerDir string, piece fs.Expected) {
-	if module, isScript := strings.CutSuffix(piece.Path, ".js"); isScript && piece.Offset == 0 {
-		job.lookUp(module) // Node and bundlers try the name without ".js" first
-	}
-	job.lookUp(piece.Path)
-	if piece.Size > 0 {
-		// Read from the layer and not through the overlay, where the step may have replaced the file with anything.
-		readIntoCache(layerDir+"/"+piece.Path, piece.Offset, piece.Size)
-	}
 }
 
 // readIntoCache reads a range of a file into the page cache. It waits for the bytes, so that it never fills the
@@ -118,14 +133,15 @@ func readIntoCache(path string, offset, size int64) {
 	_, _ = unix.Pread(fd, last[:], offset+size-1)
 }
 
-// lookUp resolves a path to fill the kernel's caches. It does not open the file for reading, stays inside the
-// overlay, and never waits for the network.
-func (job *warming) lookUp(path string) {
+// lookUp resolves a path, which fills the kernel's caches, and returns a descriptor for it or -1. It does not open the
+// file for reading, stays inside the mount, and never waits for the network.
+func (job *warming) lookUp(path string) int {
 	job.mu.Lock()
 	defer job.mu.Unlock()
 	const stayInside = unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV
-	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: stayInside}
-	if fd, err := unix.Openat2(job.overlay, path, &how); err == nil {
-		_ = unix.Close(fd)
+	fd, err := unix.Openat2(job.root, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: stayInside})
+	if err != nil {
+		return -1
 	}
+	return fd
 }

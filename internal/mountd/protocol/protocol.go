@@ -39,7 +39,6 @@ const (
 const (
 	Open           Method[OpenRequest, Opened]                       = "/open"
 	Mount          Action[MountRequest]                              = "/mount"
-	MountStored    Action[StoredMountRequest]                        = "/mount-stored"
 	Anticipate     Action[[]layer.Layer]                             = "/anticipate"
 	Prefetch       Method[PrefetchRequest, fetch.Moment]             = "/prefetch"
 	ReadsSince     Method[ReadsRequest, map[digest.Digest][]byte]    = "/reads-since"
@@ -53,6 +52,11 @@ const (
 	CheckIndex     Action[layer.Layer]                               = "/check-index"
 	Waits          Method[struct{}, map[digest.Digest]time.Duration] = "/waits"
 	MountTars      Action[[]TarMount]                                = "/mount-tars"
+
+	MountCache           Action[CacheMountRequest]          = "/mount-cache"
+	Checkpoint           Action[string]                     = "/checkpoint"
+	Snapshot             Method[string, CacheMountSnapshot] = "/snapshot"
+	ExpectedInCacheMount Stream[string]                     = "/expected-in-cache-mount"
 
 	ExpectedFiles Stream[[]string]     = "/expected"
 	ListFiles     Stream[FilesRequest] = "/list-files"
@@ -93,12 +97,20 @@ type MountRequest struct {
 	Dirs []string
 }
 
-// StoredMountRequest names a stored cache mount to serve at Dir.
-type StoredMountRequest struct {
+// CacheMountRequest names a lazy cache mount to serve at Dir.
+type CacheMountRequest struct {
 	Stored storedmount.Stored
-	// Listing is the content of the listing blob that Stored refers to.
+	// Listing is the content of the listing blob that Stored refers to. If it is nil, the listing in Files is used.
 	Listing []byte
+	Files   storedmount.LazyFiles
 	Dir     string
+}
+
+// CacheMountSnapshot is a lazy cache mount while steps are using it.
+type CacheMountSnapshot struct {
+	Listing []byte
+	// Unfinished counts the files that Listing lacks because they are being written to.
+	Unfinished int
 }
 
 // TarMount is a small layer whose whole tar is in the request. In a list, each layer is stacked on the previous one.

@@ -1,58 +1,142 @@
 package server
 
 import (
-	"archive/tar"
+	"cmp"
 	"context"
+	"fmt"
+	"io"
+	"slices"
 
-	"github.com/opencontainers/go-digest"
-
+	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/fs/writable"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
-func (srv *server) mountStored(ctx context.Context, request protocol.StoredMountRequest) error {
-	described := request.Stored.Layers()
-	packs := make([]*openLayer, len(described))
-	for i, l := range described {
-		packs[i] = srv.layers.layer(ctx, l)
+// cacheMount is a lazy cache mount that is being served.
+type cacheMount struct {
+	*writable.Filesystem
+	files storedmount.LazyFiles
+	packs []*fetch.Reader
+}
+
+func (srv *server) mountCache(ctx context.Context, request protocol.CacheMountRequest) error {
+	var packs []*openLayer
+	for _, l := range request.Stored.Layers() {
+		packs = append(packs, srv.layers.layer(ctx, l))
 	}
-	root, err := request.Stored.Tree(request.Listing)
+	tree, err := treeOf(request)
 	if err != nil {
 		return err
 	}
-	byBlob := map[digest.Digest]*fs.Layer{}
-	var parts []*opening
+	m := &cacheMount{files: request.Files}
+	var chunks [][]index.Chunk
 	for _, pack := range packs {
 		if err := pack.wait(ctx); err != nil {
 			return layer.Classify(pack.key.Blob, err)
 		}
-		byBlob[pack.key.Blob], parts = pack.Layer, append(parts, &pack.opening)
+		m.packs, chunks = append(m.packs, pack.Chunks().Reader), append(chunks, pack.Chunks().Index.Chunks)
 		pack.used.Store(true)
 	}
-	tree, err := compose(root, byBlob)
+	if err := cmp.Or(tree.Resolve(chunks), fs.CheckOwners(tree.Owners()), makeMountPoint(request.Dir)); err != nil {
+		return err
+	}
+	m.Filesystem, err = writable.Mount(request.Dir, tree.Root, writable.Options{
+		Packs: m.packs, LocalPath: request.Files.Data(), IsWarmer: srv.isWarmer,
+		OnReadError: func(cause error) { srv.reportReadFailure(request.Dir, layer.Classify("", cause)) },
+	})
 	if err != nil {
 		return err
 	}
-	return srv.serve(request.Dir, tree, func(cause error) *layer.Error { return layer.Classify("", cause) }, parts...)
+	for _, pack := range packs {
+		srv.layers.holdUntil(&pack.opening, m.Done())
+	}
+	srv.cacheMounts.Store(request.Dir, m)
+	go func() {
+		<-m.Done()
+		srv.cacheMounts.CompareAndDelete(request.Dir, m)
+	}()
+	if request.Listing == nil {
+		return nil
+	}
+	return srv.checkpoint(ctx, request.Dir)
 }
 
-func compose(root *storedmount.File, packs map[digest.Digest]*fs.Layer) (*fs.Tree, error) {
-	return fs.Compose(func(yield func(index.Entry, fs.Content) bool) {
-		firstNames := map[uint32]string{}
-		for path, file := range root.All() {
-			entry := file.Entry
-			entry.Name = path
-			if first, ok := firstNames[file.Link]; ok {
-				entry.Type, entry.LinkName = tar.TypeLink, first
-			} else if file.Link != 0 {
-				firstNames[file.Link] = path
-			}
-			if !yield(entry, fs.Content{Layer: packs[file.Place.Pack], Entry: file.Place.Number}) {
-				return
+func treeOf(request protocol.CacheMountRequest) (*storedmount.Tree, error) {
+	if request.Listing != nil {
+		return request.Stored.Tree(request.Listing)
+	}
+	return request.Files.Read(request.Stored.Packs)
+}
+
+func (srv *server) cacheMountAt(dir string) (*cacheMount, error) {
+	if m, ok := srv.cacheMounts.Load(dir); ok {
+		return m, nil
+	}
+	return nil, fmt.Errorf("no cache mount is served at %s", dir)
+}
+
+func (m *cacheMount) listing() (text []byte, unfinished int) {
+	unfinished = m.Snapshot(func(root *writable.Inode) { text = storedmount.Encode(root) })
+	return text, unfinished
+}
+
+func (srv *server) checkpoint(ctx context.Context, dir string) error {
+	m, err := srv.cacheMountAt(dir)
+	if err != nil {
+		return err
+	} else if err := m.Settle(ctx); err != nil {
+		return err
+	}
+	text, _ := m.listing()
+	return m.files.Write(text)
+}
+
+func (srv *server) snapshot(_ context.Context, dir string) (snapshot protocol.CacheMountSnapshot, _ error) {
+	m, err := srv.cacheMountAt(dir)
+	if err == nil {
+		snapshot.Listing, snapshot.Unfinished = m.listing()
+	}
+	return snapshot, err
+}
+
+// expected returns the pieces of files that the packs' profiles list, in the order in which they are prefetched.
+func (m *cacheMount) expected() (all []fs.Expected) {
+	type piece struct {
+		fs.Expected
+		wave  byte
+		first writable.Extent
+	}
+	var waves [][]byte
+	for _, pack := range m.packs {
+		waves = append(waves, pack.Waves())
+	}
+	var pieces []piece
+	m.Snapshot(func(root *writable.Inode) {
+		for path, f := range root.Files() {
+			for _, e := range f.Extents {
+				if e.Pack != writable.Local && waves[e.Pack][e.Chunk] != 0 {
+					pieces = append(pieces, piece{fs.Expected{Path: path, Offset: e.Offset, Size: e.Size}, waves[e.Pack][e.Chunk], e})
+				}
 			}
 		}
 	})
+	slices.SortFunc(pieces, func(a, b piece) int {
+		return cmp.Or(cmp.Compare(a.wave, b.wave), cmp.Compare(a.first.Pack, b.first.Pack), cmp.Compare(a.first.Chunk, b.first.Chunk))
+	})
+	for _, p := range pieces {
+		all = append(all, p.Expected)
+	}
+	return all
+}
+
+func (srv *server) expectedInCacheMount(_ context.Context, dir string, w io.Writer) error {
+	m, err := srv.cacheMountAt(dir)
+	if err != nil {
+		return err
+	}
+	return writeExpected(w, m.expected())
 }

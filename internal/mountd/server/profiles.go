@@ -80,9 +80,13 @@ func (srv *server) expected(_ context.Context, dirs []string, w io.Writer) error
 	for i, dir := range dirs {
 		trees[i], _ = srv.trees.Load(dir)
 	}
+	return writeExpected(w, fs.ExpectedFiles(trees))
+}
+
+func writeExpected(w io.Writer, files []fs.Expected) error {
 	buffered := bufio.NewWriterSize(w, 128<<10)
 	encoder := gob.NewEncoder(buffered) // JSON would mangle names that are not UTF-8
-	for _, file := range fs.ExpectedFiles(trees) {
+	for _, file := range files {
 		if err := encoder.Encode(file); err != nil {
 			return err
 		}

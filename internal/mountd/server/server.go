@@ -63,7 +63,10 @@ func Serve(stateDir, encodedSettings string) error {
 	mux := http.NewServeMux()
 	protocol.Open.Handle(mux, srv.open)
 	protocol.Mount.Handle(mux, srv.mount)
-	protocol.MountStored.Handle(mux, srv.mountStored)
+	protocol.MountCache.Handle(mux, srv.mountCache)
+	protocol.Checkpoint.Handle(mux, srv.checkpoint)
+	protocol.Snapshot.Handle(mux, srv.snapshot)
+	protocol.ExpectedInCacheMount.Handle(mux, srv.expectedInCacheMount)
 	protocol.Prefetch.Handle(mux, srv.prefetch)
 	protocol.Anticipate.Handle(mux, srv.anticipate)
 	protocol.ReadsSince.Handle(mux, srv.readsSince)
@@ -86,8 +89,10 @@ func Serve(stateDir, encodedSettings string) error {
 type server struct {
 	daemon  protocol.Peer
 	layers  *openLayers
-	trees   syncmap.Map[string, *fs.Tree] // by where they are mounted
 	warmers []uint32
+	// These are by where they are mounted.
+	trees       syncmap.Map[string, *fs.Tree]
+	cacheMounts syncmap.Map[string, *cacheMount]
 }
 
 func (srv *server) open(ctx context.Context, request protocol.OpenRequest) (opened protocol.Opened, err error) {
@@ -141,44 +146,45 @@ func (srv *server) mountOne(ctx context.Context, s *stack, dir, tar string) erro
 			return err
 		}
 	}
-	failed := func(cause error) *layer.Error {
-		s.layer.failed.Store(true)
-		return layer.Classify(s.layer.key.Blob, cause)
+	if err := makeMountPoint(dir); err != nil {
+		return err
 	}
-	return srv.serve(dir, s.tree, failed, &s.opening)
+	report := func(cause error) {
+		s.layer.failed.Store(true)
+		srv.reportReadFailure(dir, layer.Classify(s.layer.key.Blob, cause))
+	}
+	mounted, err := fs.Mount(dir, s.tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report, IsWarmer: srv.isWarmer})
+	if err != nil {
+		return err
+	}
+	srv.layers.holdUntil(&s.opening, mounted.Done())
+	srv.trees.Store(dir, s.tree)
+	go func() {
+		<-mounted.Done()
+		srv.trees.CompareAndDelete(dir, s.tree)
+	}()
+	return nil
 }
 
-// serve mounts a tree at dir, and holds what it is made of until it is unmounted. For each read that fails, it reports
-// the result of failed to the daemon.
-func (srv *server) serve(dir string, tree *fs.Tree, failed func(cause error) *layer.Error, parts ...*opening) error {
-	// Mount on top of any mount that a dead server left here. Unmounting it first could show an empty directory to
-	// someone who already has the path.
+// makeMountPoint leaves alone any mount that a dead server left at dir. Unmounting it could show an empty directory to
+// someone who already has the path.
+func makeMountPoint(dir string) error {
 	if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
 		return err
 	}
 	if err := os.Mkdir(dir, 0o700); err != nil && !errors.Is(err, os.ErrExist) {
 		return err
 	}
-	report := func(cause error) {
-		// Tell the daemon before the reader gets its EIO. If that fails, exiting is the only remaining way to make
-		// the step fail.
-		failure := protocol.ReadFailure{Dir: dir, Cause: failed(cause)}
-		if err := protocol.ReportReadFailure.Call(context.Background(), srv.daemon, failure); err != nil {
-			logrus.WithError(err).Fatalf("could not report a failed read: %v", cause)
-		}
-	}
-	isWarmer := func(thread uint32) bool { return slices.Contains(srv.warmers, thread) }
-	mounted, err := fs.Mount(dir, tree, fs.MountOptions{HonorPrivileges: true, OnReadError: report, IsWarmer: isWarmer})
-	if err != nil {
-		return err
-	}
-	for _, part := range parts {
-		srv.layers.holdUntil(part, mounted.Done())
-	}
-	srv.trees.Store(dir, tree)
-	go func() {
-		<-mounted.Done()
-		srv.trees.CompareAndDelete(dir, tree)
-	}()
 	return nil
 }
+
+// reportReadFailure tells the daemon before the reader gets its EIO. If that fails, exiting is the only remaining way to
+// make the step fail.
+func (srv *server) reportReadFailure(dir string, cause *layer.Error) {
+	failure := protocol.ReadFailure{Dir: dir, Cause: cause}
+	if err := protocol.ReportReadFailure.Call(context.Background(), srv.daemon, failure); err != nil {
+		logrus.WithError(err).Fatalf("could not report a failed read: %v", cause)
+	}
+}
+
+func (srv *server) isWarmer(thread uint32) bool { return slices.Contains(srv.warmers, thread) }

@@ -28,7 +28,9 @@ type OpenOptions struct {
 	// Top is the layer that the chain ends in. Empty selects the longest chain.
 	Top string
 	// Alone leaves out the layers below Top.
-	Alone    bool
+	Alone bool
+	// Mount makes [MeasureUsage] count a cache mount instead of the layers. See [OpenMount].
+	Mount    string
 	Progress *Progress
 }
 

@@ -60,41 +60,23 @@ func MeasureUsage(
 	if err != nil {
 		return usage, err
 	}
-	steps, chosen := stepsOf(source), slices.DeleteFunc(slices.Clone(source.layers), func(l layer) bool { return !l.isOfStep() })
-	if options.Top != "" {
-		if chosen, err = chooseChain(source.layers, steps, options); err != nil {
-			return usage, fmt.Errorf("%s: %w", source.name, err)
-		}
-	}
 	usage = Usage{Total: Room{Path: path.Join("/", dir)}, Directories: []Room{}, Files: []Room{}, Sizes: sizesOf(source.layers)}
-	hasProfile := func(l layer) bool { return l.isOfStep() && chunked.ProfileOf(l.Descriptor) != "" }
-	usage.HasReads = slices.ContainsFunc(source.layers, hasProfile)
 	if usage.CacheMounts, err = inspectMounts(ctx, source.layers); err != nil {
 		return usage, err
 	}
-	byLayer, isListed := make([][]Room, len(chosen)), map[digest.Digest]bool{}
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(parallelRequests)
-	for i, l := range chosen {
-		if !isListed[l.Digest] { // a blob that several chains have is stored once
-			isListed[l.Digest] = true
-			group.Go(func() (err error) {
-				byLayer[i], err = l.files(ctx, usage.HasReads, cache, options.Progress)
-				return err
-			})
-		}
+	var files []Room
+	if options.Mount == "" {
+		files, usage.HasReads, err = filesOfLayers(ctx, source, cache, options)
+	} else {
+		files, usage.HasReads, err = filesOfMount(ctx, source, options.Mount)
 	}
-	if err := group.Wait(); err != nil {
+	if err != nil {
 		return usage, err
 	}
-	for i, files := range byLayer {
-		step := nameOfLayer(steps, chosen[i].number)
-		for _, file := range files {
-			if top := usage.Total.Path; top == "/" || file.Path == top || strings.HasPrefix(file.Path, top+"/") {
-				file.Layer, file.Step = chosen[i].number, step
-				usage.Files = append(usage.Files, file)
-				usage.Total.add(file)
-			}
+	for _, file := range files {
+		if top := usage.Total.Path; top == "/" || file.Path == top || strings.HasPrefix(file.Path, top+"/") {
+			usage.Files = append(usage.Files, file)
+			usage.Total.add(file)
 		}
 	}
 	if top := usage.Total.Path; usage.Total.Files == 0 && top != "/" {
@@ -103,6 +85,43 @@ func MeasureUsage(
 	usage.Directories = append(usage.Directories, largest(directoriesOf(usage.Files, usage.Total.Path), count)...)
 	usage.Files = largest(usage.Files, count)
 	return usage, nil
+}
+
+func filesOfMount(ctx context.Context, source contents, name string) (_ []Room, hasReads bool, _ error) {
+	mount, err := openMount(ctx, source.layers, name)
+	if err != nil {
+		return nil, false, err
+	}
+	return mount.files(ctx)
+}
+
+func filesOfLayers(ctx context.Context, source contents, cache *fetch.Cache, options OpenOptions) (_ []Room, hasReads bool, err error) {
+	steps, chosen := stepsOf(source), slices.DeleteFunc(slices.Clone(source.layers), func(l layer) bool { return !l.isOfStep() })
+	if options.Top != "" {
+		if chosen, err = chooseChain(source.layers, steps, options); err != nil {
+			return nil, false, fmt.Errorf("%s: %w", source.name, err)
+		}
+	}
+	hasReads = slices.ContainsFunc(source.layers, func(l layer) bool { return l.isOfStep() && chunked.ProfileOf(l.Descriptor) != "" })
+	byLayer, isListed := make([][]Room, len(chosen)), map[digest.Digest]bool{}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(parallelRequests)
+	for i, l := range chosen {
+		if isListed[l.Digest] { // a blob that several chains have is stored once
+			continue
+		}
+		isListed[l.Digest] = true
+		group.Go(func() (err error) {
+			byLayer[i], err = l.files(ctx, hasReads, cache, options.Progress)
+			step := nameOfLayer(steps, l.number)
+			for n := range byLayer[i] {
+				byLayer[i][n].Layer, byLayer[i][n].Step = l.number, step
+			}
+			return err
+		})
+	}
+	err = group.Wait()
+	return slices.Concat(byLayer...), hasReads, err
 }
 
 func largest(all []Room, count int) []Room {

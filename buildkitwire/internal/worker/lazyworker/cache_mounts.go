@@ -1,23 +1,23 @@
 package lazyworker
 
-// A cache mount that is restored from a cache is an overlay that we mount ourselves. Its upper directory is the
-// directory that stock would give the step, and its lower directory is the stored mount, served by FUSE.
+// A cache mount that is restored lazily is a writable filesystem of the FUSE server's. Steps get a bind mount of it.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
 	"path/filepath"
 	"sync/atomic"
+	"time"
 
-	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/identity"
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/moby/sys/userns"
-	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
 	"github.com/lazylayer/lazylayer/internal/util/overlayfs"
 )
@@ -25,41 +25,102 @@ import (
 // cacheMountsDir holds nothing but mount points.
 const cacheMountsDir = "cache-mounts"
 
-// StoredMount is a stored cache mount that FUSE serves. Its methods must not be called concurrently.
-type StoredMount struct {
-	worker  *Worker
-	stored  storedmount.Stored
-	listing []byte
-	dir     string
+// CacheMount is a lazy cache mount that FUSE serves. Its methods must not be called concurrently.
+type CacheMount struct {
+	// Dir is the mount point.
+	Dir string
+	// Since is when it was first mounted.
+	Since time.Time
+
+	worker   *Worker
+	stored   storedmount.Stored
+	files    storedmount.LazyFiles
+	server   mountclient.Instance
+	isWarmed bool
+	failure  atomic.Pointer[layer.Error]
+	stop     func() // set from Begin to End
 }
 
 // PrefetchStored downloads a stored mount's indexes, and starts on the chunks that its profiles list.
 func (w *Worker) PrefetchStored(ctx context.Context, stored storedmount.Stored) {
-	_ = w.server.Anticipate(ctx, stored.Layers()) // ServeStored reports any error
+	_ = w.server.Anticipate(ctx, stored.Layers()) // ServeCacheMount reports any error
 }
 
-// ServeStored verifies a stored mount's indexes, and mounts it.
-func (w *Worker) ServeStored(ctx context.Context, stored storedmount.Stored, listing []byte) (*StoredMount, error) {
-	m := &StoredMount{w, stored, listing, filepath.Join(w.root, cacheMountsDir, identity.NewID())}
-	if _, err := m.serve(ctx); err != nil {
+// ServeCacheMount verifies a stored mount's indexes, and mounts it. With the blob of a listing, it starts from that.
+// With nil, it goes on from what files holds.
+func (w *Worker) ServeCacheMount(ctx context.Context, stored storedmount.Stored, listing []byte, files storedmount.LazyFiles) (
+	*CacheMount, error,
+) {
+	dir := filepath.Join(w.root, cacheMountsDir, identity.NewID())
+	m := &CacheMount{Dir: dir, Since: time.Now(), worker: w, stored: stored, files: files}
+	if err := m.serve(ctx, listing); err != nil {
 		return nil, errors.Join(err, m.Close())
 	}
 	return m, nil
 }
 
-func (m *StoredMount) lower() string  { return m.dir + "/lower" }
-func (m *StoredMount) merged() string { return m.dir + "/merged" }
-
-func (m *StoredMount) serve(ctx context.Context) (mountclient.Instance, error) {
-	return m.worker.server.MountStored(ctx, m.stored, m.listing, m.lower())
+func (m *CacheMount) serve(ctx context.Context, listing []byte) (err error) {
+	request := protocol.CacheMountRequest{Stored: m.stored, Listing: listing, Files: m.files, Dir: m.Dir}
+	m.server, err = m.worker.server.MountCache(ctx, request)
+	return err
 }
 
-// Close unmounts the stored mount. All its overlays must be unmounted first.
-func (m *StoredMount) Close() error {
-	if err := m.worker.server.Unmount(m.lower()); err != nil {
+// Close unmounts it. No step may be using it.
+func (m *CacheMount) Close() error {
+	if err := m.worker.server.Unmount(m.Dir); err != nil {
 		return err
 	}
-	return os.RemoveAll(m.dir)
+	return os.RemoveAll(m.Dir)
+}
+
+// Begin must be called before steps get the mount, and End once the last of them has ended.
+func (m *CacheMount) Begin(ctx context.Context) error {
+	if err := m.serve(ctx, nil); err != nil { // again, if the server has been replaced
+		return err
+	}
+	w, stopWarming := m.worker, func() {}
+	stopWatching := w.server.Watch([]string{m.Dir}, func(cause *layer.Error) { m.failure.CompareAndSwap(nil, cause) })
+	if !m.isWarmed {
+		stopWarming, m.isWarmed = w.server.WarmCacheMount(m.Dir), true
+	}
+	w.cacheMounts.Store(m.Dir, m)
+	m.stop = func() {
+		w.cacheMounts.Delete(m.Dir)
+		stopWarming()
+		stopWatching()
+	}
+	return nil
+}
+
+// Failure returns why a read has failed since Begin, or nil.
+func (m *CacheMount) Failure() error {
+	if m.stop == nil {
+		return nil
+	} else if cause := cmp.Or(m.server.Check(), m.failure.Load()); cause != nil {
+		return cause
+	}
+	return nil
+}
+
+// End writes the mount's listing to its files, unless there is a Failure to return.
+func (m *CacheMount) End(ctx context.Context) error {
+	err := m.Failure()
+	m.stop()
+	m.stop = nil
+	if err == nil {
+		err = m.server.Checkpoint(ctx, m.Dir)
+	}
+	return err
+}
+
+// Snapshot returns the tree while steps are using it, without the files that they are writing to. It also counts those.
+func (m *CacheMount) Snapshot(ctx context.Context) (_ *storedmount.Tree, unfinished int, _ error) {
+	snapshot, err := m.server.Snapshot(ctx, m.Dir)
+	if err := cmp.Or(m.Failure(), err); err != nil {
+		return nil, 0, err
+	}
+	tree, err := storedmount.Decode(snapshot.Listing, m.stored.Packs)
+	return tree, snapshot.Unfinished, err
 }
 
 // CheckRoomFor refuses a stored mount that the disk or the GC policy has no room to extract.
@@ -89,77 +150,7 @@ func (w *Worker) DropChunks(ctx context.Context, stored storedmount.Stored) {
 	}
 }
 
-// Overlay is the writable view of a StoredMount that steps get.
-type Overlay struct {
-	// Dir is the overlay's mount point.
-	Dir string
-
-	of      *StoredMount
-	work    string
-	server  mountclient.Instance
-	failure atomic.Pointer[layer.Error]
-	stop    func()
-}
-
 // OverlayXattrPrefix returns the prefix of the extended attributes that overlayfs keeps in an upper directory.
 func OverlayXattrPrefix() string {
 	return overlayfs.Prefix(userns.RunningInUserNS())
-}
-
-// workDirOf returns the work directory that the snapshotter creates beside each upper directory.
-func workDirOf(upper string) string { return filepath.Dir(upper) + "/work" }
-
-// Overlay mounts upper on top of the stored mount. ctx belongs to the first step that needs the overlay.
-func (m *StoredMount) Overlay(ctx context.Context, upper string) (*Overlay, error) {
-	server, err := m.serve(ctx)
-	if err != nil {
-		return nil, err
-	}
-	o := &Overlay{Dir: m.merged(), of: m, work: workDirOf(upper), server: server}
-	options := []string{"lowerdir=" + m.lower(), "upperdir=" + upper, "workdir=" + o.work}
-	options = append(options, "index=off", "metacopy=off", "redirect_dir=nofollow")
-	if userns.RunningInUserNS() {
-		options = append(options, "userxattr")
-	}
-	if s := stepOf(ctx); s == nil || !s.is32Bit.Load() {
-		options = append(options, oneDeviceOption)
-	}
-	if err := os.MkdirAll(o.Dir, 0o700); err != nil {
-		return nil, err
-	}
-	// A compiler touches each cache entry that it uses, which copies the file up. Without volatile, overlayfs would
-	// sync every such copy.
-	if err := mount.All(asVolatile([]mount.Mount{{Type: "overlay", Source: "overlay", Options: options}}), o.Dir); err != nil {
-		return nil, err
-	}
-	w := m.worker
-	stopWatching := w.server.Watch([]string{m.lower()}, func(cause *layer.Error) { o.failure.CompareAndSwap(nil, cause) })
-	stopWarming := w.server.Warm(o.Dir, []string{m.lower()})
-	w.overlays.Store(o.Dir, o)
-	o.stop = func() {
-		w.overlays.Delete(o.Dir)
-		stopWarming()
-		stopWatching()
-	}
-	return o, nil
-}
-
-// Failure returns why a read under the overlay has failed, or nil if none has.
-func (o *Overlay) Failure() error {
-	if death := o.server.Check(); death != nil {
-		return death
-	} else if cause := o.failure.Load(); cause != nil {
-		return cause
-	}
-	return nil
-}
-
-// Unmount unmounts the overlay, and also returns its Failure.
-func (o *Overlay) Unmount() error {
-	failure := o.Failure()
-	o.stop()
-	if err := errors.Join(failure, os.NewSyscallError("unmount", unix.Unmount(o.Dir, unix.MNT_DETACH))); err != nil {
-		return err
-	}
-	return os.RemoveAll(o.work + "/work")
 }

@@ -96,8 +96,8 @@ type watch struct {
 // watch monitors the lazy layers behind one of the container's mounts. released may be nil.
 func (s *step) watch(ctx context.Context, mounts []mount.Mount, isRoot bool) (released func(), err error) {
 	if len(mounts) == 1 {
-		if overlay, ok := s.worker.overlays.Load(mounts[0].Source); ok {
-			s.watchOverlay(overlay)
+		if lazy, ok := s.worker.cacheMounts.Load(mounts[0].Source); ok {
+			s.watchCacheMount(lazy)
 			return nil, nil
 		}
 	}

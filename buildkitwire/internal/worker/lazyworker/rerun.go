@@ -14,12 +14,12 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
-// watchOverlay monitors the stored cache mount behind one of the container's mounts.
-func (s *step) watchOverlay(o *Overlay) {
+// watchCacheMount monitors the lazy cache mount behind one of the container's mounts.
+func (s *step) watchCacheMount(m *CacheMount) {
 	failed := func(cause *layer.Error) { s.stop(cause, cause.Fault != layer.ServerEnded) }
-	stopFailures := s.worker.server.Watch([]string{o.of.lower()}, failed)
-	s.addWatch(o.server, stopFailures, o.of.stored.Layers())
-	if cause := o.failure.Load(); cause != nil { // another step's read has just failed
+	stopFailures := s.worker.server.Watch([]string{m.Dir}, failed)
+	s.addWatch(m.server, stopFailures, m.stored.Layers())
+	if cause := m.failure.Load(); cause != nil { // another step's read has just failed
 		failed(cause)
 	}
 }

@@ -37,4 +37,6 @@ func asVolatile(mounts []mount.Mount) []mount.Mount {
 
 // VolatileMarker is what the kernel leaves after a volatile overlay on upper. It refuses to mount upper again while
 // the marker exists.
-func VolatileMarker(upper string) string { return filepath.Join(workDirOf(upper), "work/incompat") }
+func VolatileMarker(upper string) string {
+	return filepath.Join(filepath.Dir(upper), "work/work/incompat")
+}

@@ -82,7 +82,7 @@ type Worker struct {
 	writable        *writableOverlays
 	localCopies     *localcopy.Scheduler
 	series          syncmap.Map[nextOffer, *series]
-	overlays        syncmap.Map[string, *Overlay] // by Dir
+	cacheMounts     syncmap.Map[string, *CacheMount] // those in use, by Dir
 	cacheMountBlobs func(context.Context, cache.MetadataStore) ([]digest.Digest, error)
 	hasStarted      atomic.Bool
 	measured        struct {

@@ -1,4 +1,5 @@
-package fs
+// Package fuseconn connects a filesystem to the kernel through FUSE.
+package fuseconn
 
 import (
 	"errors"
@@ -13,39 +14,46 @@ import (
 )
 
 const (
-	maxTransfer = 128 << 10
+	// MaxTransfer is the largest read or write.
+	MaxTransfer = 128 << 10
 	// pollTime is how long the server polls for the next request before it sleeps. A file's first use causes a
 	// burst of requests, and in a virtual machine waking the server costs several times as much as answering.
 	pollTime = 150 * time.Microsecond
 	opRead   = 15
 )
 
+// Filesystem answers the kernel's requests. Only slow reads run beside other requests.
+type Filesystem interface {
+	fuse.RawFileSystem
+	// IsQuick reports whether a read takes less time than handing it to another thread.
+	IsQuick(*fuse.ReadIn) bool
+}
+
 // connection carries requests between the kernel and go-fuse. It replaces go-fuse's own loop, which always
 // sleeps between requests.
 type connection struct {
-	device   int // non-blocking
-	protocol *protocol
-	server   *fuse.ProtocolServer
-	loops    sync.WaitGroup
+	device  int // non-blocking
+	answers Filesystem
+	server  *fuse.ProtocolServer
+	loops   sync.WaitGroup
 }
 
 // poller is the only connection that may poll: the one that received the most recent request.
 var poller atomic.Pointer[connection]
 
-type message [maxTransfer + 4096]byte
+type message [MaxTransfer + 4096]byte
 
 var messages = sync.Pool{New: func() any { return new([2]message) }}
 
-// serve starts answering requests. It returns a channel that is closed when the kernel has ended the connection.
-func serve(device int, answers *protocol, checkACLs bool) <-chan struct{} {
-	c := &connection{device: device, protocol: answers}
-	c.server = fuse.NewProtocolServer(c.protocol, &fuse.MountOptions{
-		MaxWrite:                 maxTransfer,
+// Serve starts answering requests. It returns a channel that is closed when the kernel has ended the connection.
+func Serve(device int, answers Filesystem, capabilities uint64) <-chan struct{} {
+	c := &connection{device: device, answers: answers}
+	c.server = fuse.NewProtocolServer(answers, &fuse.MountOptions{
+		MaxWrite:                 MaxTransfer,
 		MaxBackground:            64,
-		EnableAcl:                checkACLs,
 		EnableSymlinkCaching:     true,
 		ExplicitDataCacheControl: true,
-		ExtraCapabilities:        fuse.CAP_NO_OPENDIR_SUPPORT,
+		ExtraCapabilities:        fuse.CAP_NO_OPENDIR_SUPPORT | capabilities,
 		// Passthrough is unused, and would take the one level of stacking that a step's own overlay needs.
 		DisabledCapabilities: fuse.CAP_PASSTHROUGH,
 		// Crash on a panic. By default go-fuse would answer EIO, which would go unreported and which a step may ignore.
@@ -73,7 +81,7 @@ func (c *connection) loop() {
 			return
 		}
 		read := (*fuse.ReadIn)(unsafe.Pointer(&buffers[0]))
-		if read.Opcode == opRead && !c.protocol.node(read.NodeId).content.isQuick() {
+		if read.Opcode == opRead && !c.answers.IsQuick(read) {
 			c.loops.Go(c.loop)
 			c.answer(request, &buffers[1])
 			return
@@ -82,7 +90,7 @@ func (c *connection) loop() {
 	}
 }
 
-// receive waits for the next request. It returns nil once the tree is unmounted.
+// receive waits for the next request. It returns nil once the filesystem is unmounted.
 func (c *connection) receive(buffer *message) []byte {
 	for start := time.Now(); ; {
 		n, err := unix.Read(c.device, buffer[:])

@@ -1,0 +1,93 @@
+package cachemounts
+
+// An export or an extraction reads a mount without holding its lock, so that it neither waits for steps nor delays them.
+
+import (
+	"context"
+	"errors"
+	"os"
+	"time"
+
+	"github.com/lazylayer/lazylayer/fs/writable"
+	"github.com/lazylayer/lazylayer/internal/storedmount"
+)
+
+// usage is what tells whether steps have had a mount between two moments.
+type usage struct {
+	opens, resets int64
+	// busySince is zero if no step has the mount. isExclusive is set if the latest step does not share it.
+	busySince   time.Time
+	isExclusive bool
+}
+
+// usage needs the mount's lock.
+func (m *mount) usage() usage { return usage{m.opens, m.resets.Load(), m.busySince, m.isExclusive} }
+
+// isUndisturbed reports whether no step has had the mount since an earlier moment.
+func (u usage) isUndisturbed(earlier usage) bool { return u == earlier && u.busySince.IsZero() }
+
+// treeSnapshot is a mount's tree at one moment.
+type treeSnapshot struct {
+	*storedmount.Tree
+	usage usage
+	start time.Time
+	// unfinished counts the files that are left out because a step is writing to them.
+	unfinished int
+	pinned     *os.File
+}
+
+func (s *treeSnapshot) close() {
+	if s.pinned != nil {
+		_ = s.pinned.Close() // it is only read
+	}
+}
+
+// beginSnapshot needs the mount's lock. It lists a lazy mount at once. For a directory, it leaves the Tree nil.
+func (m *mount) beginSnapshot(ctx context.Context) (_ *treeSnapshot, err error) {
+	s := &treeSnapshot{usage: m.usage(), start: time.Now()}
+	if m.seed == nil || m.seed.overlaid != nil {
+		return s, nil
+	}
+	if s.pinned, err = writable.Pin(m.seed.files.Data()); err != nil {
+		return nil, err
+	}
+	if m.steps > 0 {
+		s.Tree, s.unfinished, err = m.seed.served.Snapshot(ctx)
+	} else {
+		s.Tree, err = m.seed.files.Read(m.seed.Packs)
+	}
+	if err != nil {
+		s.close()
+		return nil, err
+	}
+	s.Local = s.pinned
+	return s, nil
+}
+
+var (
+	errBeingChanged = errors.New("another build's step has locked it and is changing it")
+	errMayBeWrong   = errors.New("a read failed while another build's step had it")
+)
+
+// settle makes a snapshot safe to export although steps have had the mount since it began. A step that shares a mount
+// expects to find other steps' work half done, but not half-written files. A step that locks it expects neither.
+func (s *treeSnapshot) settle(now usage) error {
+	const clockTick = 10 * time.Millisecond // files get their times from a clock that lags by this much
+	since := writable.TimeOf(s.disturbedSince().Add(-clockTick))
+	if s.usage.isExclusive && !s.usage.busySince.IsZero() || now.isExclusive && now.opens != s.usage.opens {
+		for _, f := range s.Root.All() {
+			if f.Changed.Compare(since) >= 0 || s.unfinished > 0 {
+				return errBeingChanged
+			}
+		}
+	}
+	s.unfinished += s.LeaveOutUnfinished(since)
+	return nil
+}
+
+func (s *treeSnapshot) disturbedSince() time.Time {
+	if s.usage.busySince.IsZero() {
+		return s.start
+	}
+	return s.usage.busySince
+}

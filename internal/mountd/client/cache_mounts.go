@@ -1,0 +1,41 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
+)
+
+// MountCache makes sure that a lazy cache mount is served. Calls for one directory must not overlap.
+func (c *Client) MountCache(ctx context.Context, request protocol.CacheMountRequest) (Instance, error) {
+	p, err := c.probedProcess(ctx)
+	if err != nil || p.unmounted([]string{request.Dir}) == nil {
+		return Instance{p}, err
+	}
+	// Do all network requests first, because the mount call cannot be cancelled.
+	opened, err := protocol.Open.Call(ctx, p.Peer, protocol.OpenRequest{Loose: request.Stored.Layers()})
+	if err != nil {
+		return Instance{}, err
+	} else if opened.Declined != nil {
+		return Instance{}, opened.Declined
+	}
+	if err := protocol.MountCache.Call(context.WithoutCancel(ctx), p.Peer, request); err != nil {
+		return Instance{}, err
+	}
+	p.mounted.Store(request.Dir, struct{}{})
+	return Instance{p}, nil
+}
+
+// Checkpoint writes the listing of the cache mount at dir to its files. No step may be using the mount.
+func (i Instance) Checkpoint(ctx context.Context, dir string) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, time.Minute, errors.New("a file in it is still open for writing"))
+	defer cancel()
+	return protocol.Checkpoint.Call(ctx, i.process.Peer, dir)
+}
+
+// Snapshot returns the listing of the cache mount at dir.
+func (i Instance) Snapshot(ctx context.Context, dir string) (protocol.CacheMountSnapshot, error) {
+	return protocol.Snapshot.Call(ctx, i.process.Peer, dir)
+}
