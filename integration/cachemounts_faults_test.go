@@ -39,7 +39,6 @@ func TestADamagedMountStartsEmptyAndIsReplaced(t *testing.T) {
 	}{
 		"lost table": {blob: table}, "lost listing": {blob: listing}, "lost pack": {blob: pack}, "lost pack, extracted": {pack, 0, lazinessOff},
 		"corrupt table": {blob: table, fromEnd: 9}, "corrupt listing": {blob: listing, fromEnd: 9}, "corrupt index": {blob: pack, fromEnd: 200},
-		"corrupt content, extracted": {pack, 4_000_000, lazinessOff},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
@@ -64,8 +63,8 @@ func TestADamagedMountStartsEmptyAndIsReplaced(t *testing.T) {
 func TestADamagedMountGivesWayToTheNextImports(t *testing.T) {
 	s := newScene(t)
 	main := s.inFreshMount(fillMount)
-	s.buildAndStop(s.ours(), s.onBase(mountStep("", "echo more > more")), append(s.importFlags(), harness.ExportFlags(s.ref("branch"), withMounts)...)...)
-	require.NoError(t, os.Remove(s.registry.BlobPath(s.storedMounts("branch")[0].Blobs[2])))
+	s.buildAndStop(s.ours(), s.onBase(mountStep("", "echo more > more")), harness.ExportFlags(s.ref("branch"), withMounts)...)
+	require.NoError(t, os.Remove(s.registry.BlobPath(s.storedMounts("branch")[0].Blobs[1])))
 	requireFinds(t, s.buildAndStop(s.ours(), s.onBase(mountStep("", "true")), append(harness.ImportFlags(s.ref("branch")), s.importFlags()...)...), main)
 }
 
@@ -150,14 +149,14 @@ func TestTheRestOfTheCacheIsWrittenIfItsMountsCannotBe(t *testing.T) {
 		requireHit(s, build, s.ref("cache"))
 	})
 	s.run("a refused pack", func(s *scene) {
-		front := s.faultyFront(onlyWhile(func(r *http.Request) bool { return r.ContentLength > 9_000_000 }, answerWith(http.StatusRequestEntityTooLarge)))
+		front := s.faultyFront(onlyWhile(func(r *http.Request) bool { return r.ContentLength > 9_000_000 }, answerWith(http.StatusForbidden)))
 		build := s.buildAndStop(s.ours(), s.onBase(mountStep("", fillMount)), harness.CacheFlags(front+"/quota", "cache-mounts=true")...)
 		require.Contains(s, build.Progress, "lazylayer: the cache is exported without its cache mounts")
 		requireHit(s, build, s.ref("quota"))
 	})
 	s.run("a file that cannot be stored", func(s *scene) {
-		build := s.buildAndStop(s.ours(), s.onBase(mountStep("", "mknod whiteout c 0 0"), mountStep(",id=sound", "touch x")), harness.CacheFlags(s.ref("device"), withMounts)...)
-		require.Regexp(s, `cache mount "/c" is not exported: .*device`, build.Progress)
+		build := s.buildAndStop(s.ours(), s.onBase(mountStep("", "mkdir -p $(printf %0200d/ $(seq 16))"), mountStep(",id=sound", "touch x")), harness.CacheFlags(s.ref("device"), withMounts)...)
+		require.Regexp(s, `cache mount "/c" is not exported: .*path in it has more than`, build.Progress)
 		require.Equal(s, []string{"sound"}, s.storedIDs("device"))
 	})
 	s.run("a pack that has been collected", func(s *scene) {

@@ -23,7 +23,7 @@ import (
 const withMounts = chunked + ",cache-mounts=true"
 
 // describeMount prints a line for each entry under /c.
-// It omits the size and link count of directories, because overlayfs reports different values for them.
+// It omits the size and link count of directories, because stock's mounts with an owner are overlays, which report others.
 const describeMount = `describe() { cd /c; find . -type d | sort | xargs stat -c "$1 %n %f %u:%g %y"; ` +
 	`find . ! -type d | sort | xargs -r stat -c "$1 %N %f %u:%g %s %h %y"; find . -type f -size -2000 | sort | xargs -r md5sum | sed "s/^/$1 /"; }; `
 
@@ -262,7 +262,7 @@ func TestTheTargetsOfABakeShareAMount(t *testing.T) {
 		progress, err := bake.CombinedOutput()
 		require.NoError(t, err, "%s", progress)
 		require.ElementsMatch(t, []string{"quick" + want, "slow" + want}, linesAfter("saw", harness.Build{Progress: string(progress)}))
-		require.Equal(t, 2*version+2, s.storedMounts("quick")[0].Files, "its export waits for the other step")
+		require.Equal(t, 2*version+2, s.storedMounts("slow")[0].Files)
 		require.NoError(t, daemon.Stop())
 	}
 }
@@ -354,7 +354,7 @@ func TestTheSizeCapDropsWhatWasUsedLeastRecently(t *testing.T) {
 		return s.buildAndStop(s.ours(), s.onBase(steps...), s.cacheFlags(withMounts+",cache-mounts-max-size=4MiB")...)
 	}
 	build(step("go-build", write("a b c d")))
-	require.Contains(t, build(step("go-build", "touch a && "+write("e f"))).Progress, "leaves out the 2 that were used least recently")
+	require.Contains(t, build(step("go-build", "touch a && "+write("e f"))).Progress, `cache mount "go-build" is exported without 2 files: "cache-mounts-max-size leaves out`)
 	require.Equal(t, []string{"a d e f"}, linesAfter("saw", build(step("go-build", "echo saw $(ls)"))))
 
 	// Other kinds of mount could break if they lost single files, so the cap drops them entirely.

@@ -138,7 +138,7 @@ func TestAMountSurvivesACrashWhileItsDirectoryIsSwapped(t *testing.T) {
 			daemon := start(s.T, patient)
 			s.buildAndStop(daemon, s.onBase(mountStep("", "touch written")), s.importFlags()...)
 			worker := daemon.StateDir + "/lazylayer-v1/runc-stargz"
-			written := must(filepath.Glob(worker + "/snapshots/snapshots/*/fs/written"))(s.T)
+			written := must(filepath.Glob(worker + "/snapshots/snapshots/*/fs/listing"))(s.T)
 			require.Len(s, written, 1)
 			snapshot := filepath.Dir(filepath.Dir(written[0]))
 			if name == "fs" {
@@ -146,14 +146,14 @@ func TestAMountSurvivesACrashWhileItsDirectoryIsSwapped(t *testing.T) {
 			}
 			complete := filepath.Join(snapshot, name)
 			must(harness.Output(host.Command("sh", "-c", `mkdir "$0" && touch "$0/complete"`, complete)))(s.T)
-			swap := fmt.Appendf(nil, `{\"swap\":%d,\"below\"`, must(os.Stat(complete))(s.T).Sys().(*syscall.Stat_t).Ino)
+			swap := fmt.Appendf(nil, `{\"swap\":%d,\"lazy\"`, must(os.Stat(complete))(s.T).Sys().(*syscall.Stat_t).Ino)
 
 			db := must(bolt.Open(worker+"/metadata_v2.db", 0o600, nil))(s.T)
 			require.NoError(s, db.Update(func(tx *bolt.Tx) error {
 				records, key := tx.Bucket([]byte("_main")), []byte("lazylayer.cache-mount-v1")
 				return records.ForEachBucket(func(id []byte) error {
 					if state := records.Bucket(id).Get(key); state != nil {
-						return records.Bucket(id).Put(key, bytes.Replace(state, []byte(`{\"below\"`), swap, 1))
+						return records.Bucket(id).Put(key, bytes.Replace(state, []byte(`{\"lazy\"`), swap, 1))
 					}
 					return nil
 				})

@@ -91,7 +91,7 @@ func newProtocol(root *Inode, options Options) (*protocol, error) {
 	p := &protocol{
 		RawFileSystem: fuse.NewDefaultRawFileSystem(), Options: options, root: root, nodes: map[uint64]*node{},
 		inodeFlags: fuseconn.InodeFlagsOf(filepath.Dir(options.LocalPath)),
-		clock:      os.NewFile(uintptr(clock), "clock"), local: localFile{File: file, end: info.Size()},
+		clock:      os.NewFile(uintptr(clock), "clock"), local: localFile{File: file, end: info.Size(), settledEnd: info.Size()},
 	}
 	for _, f := range root.All() {
 		p.lastNumber = max(p.lastNumber, f.Number)
@@ -116,10 +116,14 @@ func (p *protocol) now() Time {
 func (fs *Filesystem) Done() <-chan struct{} { return fs.done }
 
 // Settle waits until no file is open for writing. The kernel may send a process's last writes after the process has ended.
+// The contents that the files then have stay in the local file until the next call.
 func (fs *Filesystem) Settle(ctx context.Context) error {
 	for p := fs.answers; ctx.Err() == nil; time.Sleep(time.Millisecond) {
 		p.mu.Lock()
 		isSettled := p.writers == 0
+		if isSettled {
+			p.local.settle()
+		}
 		p.mu.Unlock()
 		if isSettled {
 			return nil

@@ -17,6 +17,10 @@ type localFile struct {
 	*os.File
 	end int64
 
+	// settledEnd is where the file ended at the last call of settle. The bytes before it are held until the next.
+	settledEnd int64
+	held       []Extent
+
 	unused      []Extent
 	unusedBytes int64 // since the last attempt to reclaim them
 }
@@ -34,7 +38,9 @@ func (l *localFile) append(data []byte) (at int64, err error) {
 // release notes that no file has the extents any more.
 func (l *localFile) release(extents []Extent) {
 	for _, e := range extents {
-		if e.Pack == Local {
+		if e.Pack == Local && e.At < l.settledEnd {
+			l.held = append(l.held, e)
+		} else if e.Pack == Local {
 			l.unused = append(l.unused, e)
 			l.unusedBytes += max(e.Size, blockSize)
 		}
@@ -42,6 +48,13 @@ func (l *localFile) release(extents []Extent) {
 	if l.unusedBytes >= reclaimAfter {
 		l.reclaim()
 	}
+}
+
+func (l *localFile) settle() {
+	held := l.held
+	l.settledEnd, l.held = 0, nil
+	l.release(held)
+	l.settledEnd = l.end
 }
 
 // reclaim punches the unused extents out of the file, unless the file is pinned.
@@ -63,8 +76,8 @@ func (l *localFile) reclaim() {
 	_ = unix.Flock(fd, unix.LOCK_UN) // cannot fail for a lock that is held
 }
 
-// Pin opens a filesystem's local file, from any process. Until it is closed, the local extents of every snapshot that
-// is taken meanwhile can be read from it.
+// Pin opens a filesystem's local file, from any process. Until it is closed, it has the local extents of every snapshot
+// that is taken meanwhile, and of the one from the last [Filesystem.Settle].
 func Pin(path string) (*os.File, error) {
 	file, err := os.Open(path)
 	if err != nil {

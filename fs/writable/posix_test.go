@@ -55,6 +55,9 @@ func mount(t *testing.T) (mounted, data string) {
 
 func TestPOSIX(t *testing.T) {
 	for name, test := range posixtest.All {
+		if name == "FcntlFlockLocksFile" { // it expects a process to conflict with its own lock, and so fails on a disk too
+			continue
+		}
 		t.Run(name, func(t *testing.T) {
 			mounted, _ := mount(t)
 			test(t, mounted)

@@ -213,7 +213,7 @@ func openWithoutAtime(path string) (*os.File, error) {
 // writing. It returns their number.
 func (t *Tree) LeaveOutUnfinished(since writable.Time) int {
 	return t.remove(func(path string, f *writable.Inode) bool {
-		if t.dir == "" || f.Type() != unix.S_IFREG || f.Changed.Compare(since) < 0 {
+		if f.Type() != unix.S_IFREG || f.Changed.Compare(since) < 0 {
 			return false
 		}
 		file, err := openWithoutAtime(filepath.Join(t.dir, path))

@@ -80,22 +80,26 @@ func New(ctx context.Context, options Options) *Manager {
 type step struct {
 	sessions session.Group
 	targets  map[string][]string // by ID
+	unshared []string            // IDs
 }
 
 // AddVertex records the IDs of a step's cache mounts. It must be called for every step of every build.
 func (m *Manager) AddVertex(v solver.Vertex, sessions session.Group) {
 	definition, _ := v.Sys().(*pb.Op)
-	targets := map[string][]string{}
+	targets, unshared := map[string][]string{}, []string{}
 	for _, mount := range definition.GetExec().GetMounts() {
 		if mount.GetMountType() == pb.MountType_CACHE {
 			id := mount.GetCacheOpt().GetID()
 			targets[id] = append(targets[id], mount.GetDest())
+			if mount.GetCacheOpt().GetSharing() != pb.CacheSharingOpt_SHARED {
+				unshared = append(unshared, id)
+			}
 		}
 	}
 	if len(targets) > 0 {
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		m.steps = append(m.steps, step{sessions, targets})
+		m.steps = append(m.steps, step{sessions, targets, unshared})
 	}
 }
 
@@ -123,6 +127,15 @@ func (m *Manager) targetsOf(b *Build) map[string][]string {
 		}
 	}
 	return all
+}
+
+// isLockedBy reports whether a step of one of the builds has the mount with an ID to itself.
+func (m *Manager) isLockedBy(users []*Build, id string) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.ContainsFunc(m.steps, func(s step) bool {
+		return slices.Contains(s.unshared, id) && slices.ContainsFunc(users, func(b *Build) bool { return b.IsIn(s.sessions) })
+	})
 }
 
 // openersOf returns the running builds whose steps have opened a mount.

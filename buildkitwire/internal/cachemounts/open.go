@@ -73,7 +73,7 @@ func (m *mount) openNow(ctx context.Context, step *attempt, isWritable bool) (la
 	}
 	m.steps++
 	if m.steps == 1 {
-		m.unused, m.busySince, m.isExclusive = make(chan struct{}), time.Now(), step.locksCacheMount(m)
+		m.unused, m.busySince, m.isExclusive = make(chan struct{}), time.Now(), m.manager.isLockedBy(users, m.id())
 	}
 	step.opened = append(step.opened, openedMount{
 		mount: m, resetsAtStart: m.resets.Load(), isWritable: isWritable, written: written,
@@ -145,6 +145,7 @@ func (m openedMount) close(ctx context.Context) {
 	}
 	defer close(m.unused)
 	m.ages.lastWrite, m.busySince = time.Now(), time.Time{}
+	m.released.Store(new(time.Now().UTC()))
 	var failure, err error
 	if m.seed != nil {
 		failure = m.seed.served.End(ctx)

@@ -4,11 +4,9 @@ package cachemounts
 
 import (
 	"context"
-	"slices"
 
 	ctdmount "github.com/containerd/containerd/v2/core/mount"
 	"github.com/moby/buildkit/cache"
-	"github.com/moby/buildkit/executor"
 	"github.com/moby/buildkit/session"
 	bksnapshot "github.com/moby/buildkit/snapshot"
 
@@ -60,17 +58,6 @@ func (m *mount) startEarly(ctx context.Context, sessions session.Group) {
 type ref struct {
 	cache.MutableRef
 	mounts *Manager
-}
-
-// locksCacheMount reports whether a step has the mount to itself. BuildKit wraps the ref only for steps that share it.
-func (a *attempt) locksCacheMount(m *mount) bool {
-	return slices.ContainsFunc(a.Mounts, func(stepMount executor.Mount) bool {
-		switch held, _ := compat.RefOf(stepMount); held.(type) {
-		case ref, newRef:
-			return held.ID() == m.record.ID()
-		}
-		return false
-	})
 }
 
 func (r ref) Mount(ctx context.Context, readonly bool, sessions session.Group) (bksnapshot.Mountable, error) {

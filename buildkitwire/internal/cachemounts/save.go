@@ -36,7 +36,12 @@ type saveKey struct {
 	mayTrim, trimsCargo bool
 }
 
-func (m *mount) lastUsed() time.Time { return compat.LastUsed(m.record) }
+func (m *mount) lastUsed() time.Time {
+	if released := m.released.Load(); released != nil {
+		return *released
+	}
+	return compat.LastUsed(m.record)
+}
 
 // mountsToSave returns the wanted mounts that the build's own steps have opened, one for each name. With
 // sharing=private, several mounts can have the same name. The most recently used is then preferred.
@@ -113,6 +118,9 @@ func (b *Build) saveInTurn(ctx context.Context, request saveRequest) (saved stor
 	if saved, err = b.pack(ctx, taken.Tree, options); err != nil {
 		return saved, err
 	}
+	if err := cmp.Or(m.finishSave(ctx, taken, saved), m.checkExists(ctx)); err != nil {
+		return saved, err
+	}
 	saved.Unfinished += taken.unfinished
 	saved.Name, saved.Used, saved.Targets, saved.Peers = request.name, m.lastUsed(), history.Targets, history.Peers
 	if request.packSize != storedmount.DefaultPackSize {
@@ -121,7 +129,7 @@ func (b *Build) saveInTurn(ctx context.Context, request saveRequest) (saved stor
 	for _, blob := range earlier.Blobs() { // an unchanged mount yields the same blobs, so they are not new
 		delete(saved.New, blob.Digest)
 	}
-	return saved, cmp.Or(m.finishSave(ctx, taken, saved), m.checkExists(ctx))
+	return saved, nil
 }
 
 // snapshotToSave lists the mount, and fills in the options that must agree with that moment.

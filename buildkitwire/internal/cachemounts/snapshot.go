@@ -51,9 +51,9 @@ func (m *mount) beginSnapshot(ctx context.Context) (_ *treeSnapshot, err error) 
 	if s.pinned, err = writable.Pin(m.seed.files.Data()); err != nil {
 		return nil, err
 	}
-	if m.steps > 0 {
+	if m.steps > 0 && !m.isExclusive {
 		s.Tree, s.unfinished, err = m.seed.served.Snapshot(ctx)
-	} else {
+	} else { // as the last step left it
 		s.Tree, err = m.seed.files.Read(m.seed.Packs)
 	}
 	if err != nil {
@@ -72,16 +72,19 @@ var (
 // settle makes a snapshot safe to export although steps have had the mount since it began. A step that shares a mount
 // expects to find other steps' work half done, but not half-written files. A step that locks it expects neither.
 func (s *treeSnapshot) settle(now usage) error {
+	if s.pinned != nil { // a lazy mount's snapshot is safe as it is
+		return nil
+	}
 	const clockTick = 10 * time.Millisecond // files get their times from a clock that lags by this much
 	since := writable.TimeOf(s.disturbedSince().Add(-clockTick))
 	if s.usage.isExclusive && !s.usage.busySince.IsZero() || now.isExclusive && now.opens != s.usage.opens {
 		for _, f := range s.Root.All() {
-			if f.Changed.Compare(since) >= 0 || s.unfinished > 0 {
+			if f.Changed.Compare(since) >= 0 {
 				return errBeingChanged
 			}
 		}
 	}
-	s.unfinished += s.LeaveOutUnfinished(since)
+	s.unfinished = s.LeaveOutUnfinished(since)
 	return nil
 }
 

@@ -116,12 +116,13 @@ func chooseMount(all []storedmount.Stored, name string) (storedmount.Stored, err
 	var choices []string
 	var matches []storedmount.Stored
 	counts := map[string]int{}
+	isID := slices.ContainsFunc(all, func(stored storedmount.Stored) bool { return stored.AsTyped() == name })
 	for _, stored := range all {
 		counts[stored.AsTyped()]++
 		numbered := fmt.Sprintf("%s#%d", stored.AsTyped(), counts[stored.AsTyped()])
 		if name == numbered {
 			return stored, nil
-		} else if name == stored.AsTyped() || slices.Contains(stored.Targets, path.Clean(name)) {
+		} else if name == stored.AsTyped() || !isID && slices.Contains(stored.Targets, path.Clean(name)) {
 			matches, choices = append(matches, stored), append(choices, fmt.Sprintf("%.200q for %s", numbered, stored.Name))
 		}
 	}
