@@ -34,17 +34,19 @@ func goLayers(dir string) ([][]byte, error) {
 	return append(layers, toolchain, gopath, harness.Tar()), errors.Join(packagesErr, toolchainErr)
 }
 
+// rustLayers imitates the rust image, with Debian's compiler.
+func rustLayers(dir string) ([][]byte, error) {
+	shared := len(packageLayers) - 1
+	layers, packagesErr := debianLayers(shared, dir)
+	toolchain, toolchainErr := cachedLayer(filepath.Join(dir, "rust.tar"), shared, []string{"cargo"})
+	linker := harness.Tar(harness.Symlink("usr/bin/cc", "gcc")) // what gcc's install script would do
+	return append(layers, toolchain, linker), errors.Join(packagesErr, toolchainErr)
+}
+
 // debianLayers returns the first count layers of packageLayers. Their tars are cached in dir.
 func debianLayers(count int, dir string) (layers [][]byte, err error) {
 	for i := range count {
-		path := filepath.Join(dir, strconv.Itoa(i)+".tar")
-		layer, err := os.ReadFile(path)
-		if errors.Is(err, os.ErrNotExist) {
-			log.Printf("base image: unpacking %s", strings.Join(packageLayers[i], " "))
-			if layer, err = packageLayer(i, dir); err == nil {
-				err = errors.Join(os.WriteFile(path+".new", layer, 0o644), os.Rename(path+".new", path))
-			}
-		}
+		layer, err := cachedLayer(filepath.Join(dir, strconv.Itoa(i)+".tar"), i, packageLayers[i])
 		if err != nil {
 			return nil, err
 		}
@@ -53,8 +55,20 @@ func debianLayers(count int, dir string) (layers [][]byte, err error) {
 	return layers, nil
 }
 
-// packageLayer unpacks the packages that layer i adds to those below it.
-func packageLayer(i int, dir string) ([]byte, error) {
+// cachedLayer returns the packageLayer that is kept at path, and makes it if there is none.
+func cachedLayer(path string, i int, packages []string) ([]byte, error) {
+	layer, err := os.ReadFile(path)
+	if errors.Is(err, os.ErrNotExist) {
+		log.Printf("base image: unpacking %s", strings.Join(packages, " "))
+		if layer, err = packageLayer(i, packages, filepath.Dir(path)); err == nil {
+			err = errors.Join(os.WriteFile(path+".new", layer, 0o644), os.Rename(path+".new", path))
+		}
+	}
+	return layer, err
+}
+
+// packageLayer unpacks what the packages add to the first i of packageLayers.
+func packageLayer(i int, packages []string, dir string) ([]byte, error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, err
 	}
@@ -64,7 +78,7 @@ func packageLayer(i int, dir string) ([]byte, error) {
 	}
 	defer os.RemoveAll(scratch)
 	below, belowErr := withDependencies(slices.Concat(packageLayers[:i]...))
-	all, allErr := withDependencies(slices.Concat(packageLayers[:i+1]...))
+	all, allErr := withDependencies(append(slices.Concat(packageLayers[:i]...), packages...))
 	if err := errors.Join(belowErr, allErr); err != nil {
 		return nil, err
 	}

@@ -24,14 +24,21 @@ func echoTargets(j *judge) {
 }
 
 func mountsTargets(j *judge) {
-	j.atMostTimes(measure.LazylayerWithMounts, measure.Warm, 2)
+	j.atMostTimes(measure.LazylayerWithMounts, measure.Warm, 1.25)
 	j.faster(measure.LazylayerWithMounts, measure.Stock, 18)
 	if ours, ran := j.result(measure.LazylayerWithMounts); ran {
 		j.atMost("percent of the mounts sent again", 100*ours.SentOfMounts/float64(ours.MountBytes), 5)
 	}
 }
 
-func commitsTargets(j *judge) { j.atMostTimes(measure.LazylayerWithMounts, measure.Warm, 1.5) }
+func commitsTargets(j *judge) { j.atMostTimes(measure.LazylayerWithMounts, measure.Warm, 1.2) }
+
+func workspaceTargets(j *judge) { j.faster(measure.LazylayerWithMounts, measure.Rented, 2) }
+
+func mountWritesTargets(j *judge) {
+	j.atMostTimes(measure.LazylayerWithMounts, measure.Stock, 1)
+	j.atMostTimes(measure.LazylayerWithMounts, measure.Contender{Name: measure.LazylayerWithMounts.Name + beforeSuffix}, 1)
+}
 
 func nearWarm(limit float64, ours measure.Contender) func(*judge) {
 	return func(j *judge) { j.atMostTimes(ours, measure.Warm, limit) }

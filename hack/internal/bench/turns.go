@@ -108,11 +108,13 @@ func (o options) lineUp(s scenario) scenario {
 	return s
 }
 
+const beforeSuffix = "-before"
+
 // withEarlierBinary adds, after each lazylayerd contender, a copy that runs the binary at path with separate caches.
 func withEarlierBinary(contenders []measure.Contender, path string) (all []measure.Contender) {
 	for _, c := range contenders {
 		if all = append(all, c); c.Program == harness.Lazylayerd {
-			c.Name, c.Cache, c.Program = c.Name+"-before", c.Cache+"-before", harness.PrebuiltLazylayerd(path)
+			c.Name, c.Cache, c.Program = c.Name+beforeSuffix, c.Cache+beforeSuffix, harness.PrebuiltLazylayerd(path)
 			all = append(all, c)
 		}
 	}

@@ -106,6 +106,8 @@ var (
 	Recompute = Contender{Name: "recompute", Program: harness.Buildkitd, Config: overlayfs}
 	Warm      = Contender{Name: "warm", Program: harness.Buildkitd, Config: overlayfs, Cache: "plain", Export: plainExport, Warm: true}
 	Stargz    = Contender{Name: "stargz", Program: harness.Buildkitd, Config: stargz, Cache: "estargz", Export: stargzExport, FirstExport: force, Lazy: true}
+	// Rented is what a builder with a persistent disk does: it keeps its state, and has no cache flags.
+	Rented = Contender{Name: "rented", Program: harness.Buildkitd, Config: overlayfs, Warm: true}
 	// ForcedZstd compresses the base image again, as lazylayer and stargz have to.
 	ForcedZstd = Contender{Name: "forced-zstd", Program: harness.Buildkitd, Config: overlayfs, Cache: "forced", Export: plainExport, FirstExport: force}
 	// StargzOnPlain has to extract layers, because a plain cache has no indexes.

@@ -34,6 +34,9 @@ type Workload struct {
 	Between string
 	// Contexts, if there are any, are directories that TimeSeries builds one after another.
 	Contexts []string
+	// Checkout, if set, returns the files of a build's context. They are written anew for each build, so all have new
+	// times. The line that the last step prints can then be in one of them, and not in the Dockerfile.
+	Checkout func(line string) map[string]string
 	Flags    []string
 	// UnchangedRuns counts the RUN steps before the last.
 	UnchangedRuns int
@@ -139,9 +142,16 @@ func (l *Lab) Ref(c Contender, w Workload, tag string) string {
 
 // Prepare runs the builds that come before the contender's timed one.
 func (l *Lab) Prepare(c Contender, w Workload) (err error) {
-	if w = w.untimed(); c.Cache == "" {
+	switch w = w.untimed(); {
+	case c.Cache == "" && c.Warm:
+		log.Printf("%s: first build of %s, which fills the state", c.Name, w.Name)
+		if l.warmDirs[c.Name], err = l.Host.TempDir(); err == nil {
+			_, err = l.Build(c, w)
+		}
+		return err
+	case c.Cache == "":
 		return nil
-	} else if c.OnGitHub {
+	case c.OnGitHub:
 		_, err = l.fillGitHub(c, w)
 		return err
 	}
@@ -228,7 +238,7 @@ func (l *Lab) Time(c Contender, w Workload, patience time.Duration) (Sample, err
 	sample, err := l.Run(c, func(daemon *harness.Daemon) (harness.Build, error) {
 		daemon.Patience = patience
 		build, err := l.shipped(daemon, c, w, flags)
-		if cached, _ := build.Runs(); err == nil && c.Cache != "" && cached != w.UnchangedRuns {
+		if cached, _ := build.Runs(); err == nil && (c.Cache != "" || c.Warm) && cached != w.UnchangedRuns {
 			err = fmt.Errorf("it took %d steps from its cache, and not %d:\n%s", cached, w.UnchangedRuns, build.Progress)
 		}
 		if err == nil && build.Extracted() == (c.Lazy || c.Warm) {
@@ -240,6 +250,9 @@ func (l *Lab) Time(c Contender, w Workload, patience time.Duration) (Sample, err
 		exported, err := l.Registry.Manifest(repository(c, w), workingTag)
 		if err == nil && MountBytes(exported, harness.Manifest{}) == 0 {
 			err = errors.New("the build exported no cache mounts")
+		}
+		if err == nil && !strings.Contains(sample.Progress, "mounted lazily") {
+			err = fmt.Errorf("%s restored no cache mount lazily:\n%s", c.Name, sample.Progress)
 		}
 		sample.SentOfMounts = MountBytes(exported, cache)
 		return sample, err

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -80,6 +82,13 @@ func (w Workload) NewLine() (dockerfile, line string) {
 // Checked builds a workload with a new line, and checks what the last step printed.
 func (l *Lab) Checked(daemon *harness.Daemon, w Workload, flags ...string) (harness.Build, error) {
 	dockerfile, line := w.NewLine()
+	if w.Checkout != nil {
+		context, err := writeCheckout(filepath.Dir(daemon.StateDir), w.Checkout(line))
+		if err != nil {
+			return harness.Build{}, err
+		}
+		flags = slices.Concat(flags, []string{"--local", "context=" + context})
+	}
 	build, err := daemon.Build(dockerfile, slices.Concat(flags, w.Flags)...)
 	if err != nil {
 		return build, err
@@ -94,4 +103,15 @@ func (l *Lab) Checked(daemon *harness.Daemon, w Workload, flags ...string) (harn
 		}
 	}
 	return build, nil
+}
+
+// writeCheckout replaces the checkout in home, and returns its path. A runner uses the same path for every job.
+func writeCheckout(home string, files map[string]string) (string, error) {
+	dir := filepath.Join(home, "checkout")
+	err := os.RemoveAll(dir)
+	for name, text := range files {
+		path := filepath.Join(dir, name)
+		err = errors.Join(err, os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o644))
+	}
+	return dir, err
 }
