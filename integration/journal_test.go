@@ -130,6 +130,40 @@ func TestWhatIdleWorkWroteSurvivesAPowerCut(t *testing.T) {
 }
 
 // A crash rarely falls inside the swap, so this test writes the state that it would leave.
+const lazyWorkerDir = "/lazylayer-v1/runc-stargz"
+
+func snapshotOfLazyMount(t *testing.T, daemon *harness.Daemon) string {
+	listings := must(filepath.Glob(daemon.StateDir + lazyWorkerDir + "/snapshots/snapshots/*/fs/listing"))(t)
+	require.Len(t, listings, 1)
+	return filepath.Dir(filepath.Dir(listings[0]))
+}
+
+func replaceInMountState(t *testing.T, stopped *harness.Daemon, old, replacement string) {
+	db := must(bolt.Open(stopped.StateDir+lazyWorkerDir+"/metadata_v2.db", 0o600, nil))(t)
+	require.NoError(t, db.Update(func(tx *bolt.Tx) error {
+		records, key := tx.Bucket([]byte("_main")), []byte("lazylayer.cache-mount-v1")
+		return records.ForEachBucket(func(id []byte) error {
+			if state := records.Bucket(id).Get(key); state != nil {
+				return records.Bucket(id).Put(key, bytes.Replace(state, []byte(old), []byte(replacement), 1))
+			}
+			return nil
+		})
+	}))
+	require.NoError(t, db.Close())
+}
+
+func TestAMountThatAnEarlierReleaseLeftAsAnOverlayOpensWhole(t *testing.T) {
+	s := newScene(t)
+	s.inFreshMount("mkdir dir && echo stored > dir/kept && echo stored > changed && touch removed")
+	daemon := start(t, patient)
+	s.buildAndStop(daemon, s.onBase(mountStep("", "true")), s.importFlags()...)
+	const makeUpper = `cd "$0" && rm data listing && mkdir dir && echo written > dir/new && echo written > changed && mknod removed c 0 0`
+	must(harness.Output(host.Command("sh", "-c", makeUpper, snapshotOfLazyMount(t, daemon)+"/fs")))(t)
+	replaceInMountState(t, daemon, `{\"lazy\"`, `{\"below\"`)
+	build := must(restarted(t, daemon, patient).Build(s.onBase(runWithMount + "cd /c; echo saw $(ls) $(cat changed dir/*)")))(t)
+	require.Equal(t, []string{"changed dir written stored written"}, linesAfter("saw", build))
+}
+
 func TestAMountSurvivesACrashWhileItsDirectoryIsSwapped(t *testing.T) {
 	s := newScene(t)
 	s.inFreshMount("touch stored")
@@ -137,28 +171,15 @@ func TestAMountSurvivesACrashWhileItsDirectoryIsSwapped(t *testing.T) {
 		s.run("the complete directory is "+name, func(s *scene) {
 			daemon := start(s.T, patient)
 			s.buildAndStop(daemon, s.onBase(mountStep("", "touch written")), s.importFlags()...)
-			worker := daemon.StateDir + "/lazylayer-v1/runc-stargz"
-			written := must(filepath.Glob(worker + "/snapshots/snapshots/*/fs/listing"))(s.T)
-			require.Len(s, written, 1)
-			snapshot := filepath.Dir(filepath.Dir(written[0]))
+			snapshot := snapshotOfLazyMount(s.T, daemon)
 			if name == "fs" {
 				require.NoError(s, os.Rename(snapshot+"/fs", snapshot+"/fs.complete"))
 			}
 			complete := filepath.Join(snapshot, name)
 			must(harness.Output(host.Command("sh", "-c", `mkdir "$0" && touch "$0/complete"`, complete)))(s.T)
-			swap := fmt.Appendf(nil, `{\"swap\":%d,\"lazy\"`, must(os.Stat(complete))(s.T).Sys().(*syscall.Stat_t).Ino)
+			swap := fmt.Sprintf(`{\"swap\":%d,\"lazy\"`, must(os.Stat(complete))(s.T).Sys().(*syscall.Stat_t).Ino)
 
-			db := must(bolt.Open(worker+"/metadata_v2.db", 0o600, nil))(s.T)
-			require.NoError(s, db.Update(func(tx *bolt.Tx) error {
-				records, key := tx.Bucket([]byte("_main")), []byte("lazylayer.cache-mount-v1")
-				return records.ForEachBucket(func(id []byte) error {
-					if state := records.Bucket(id).Get(key); state != nil {
-						return records.Bucket(id).Put(key, bytes.Replace(state, []byte(`{\"lazy\"`), swap, 1))
-					}
-					return nil
-				})
-			}))
-			require.NoError(s, db.Close())
+			replaceInMountState(s.T, daemon, `{\"lazy\"`, swap)
 
 			build := must(restarted(s.T, daemon, patient).Build(s.onBase("RUN --mount=type=cache,target=/c echo found $(ls /c)")))(s.T)
 			require.Equal(s, []string{want}, linesAfter("found", build))
