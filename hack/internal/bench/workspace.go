@@ -44,7 +44,8 @@ RUN --mount=type=cache,target=/src/target cargo build --release --offline && cp 
 // workspace builds eight crates from a new checkout, after an edit to the one that no other depends on.
 func (in *inputs) workspace() (measure.Workload, error) {
 	base, err := in.image("rust", ocispec.ImageConfig{Env: []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}}, rustLayers)
-	return measure.Workload{Name: "workspace", Dockerfile: "FROM " + base + workspaceSteps, Checkout: workspaceFiles, Answers: true}, err
+	dockerfile := "FROM " + base + workspaceSteps
+	return measure.Workload{Name: "workspace", Dockerfile: dockerfile, Checkout: workspaceFiles, Answers: true}, err
 }
 
 func workspaceFiles(line string) map[string]string {
@@ -59,7 +60,7 @@ func workspaceFiles(line string) map[string]string {
 		answer = name + "::count(" + answer + ")"
 	}
 	files["crates/app/Cargo.toml"] = appManifest
-	files["crates/app/src/main.rs"] = crateCode(0) + fmt.Sprintf("fn main() { println!(\"answer {}\\n%s\", %s) }\n", line, answer)
+	files["crates/app/src/main.rs"] = crateCode(0) + fmt.Sprintf(`fn main() { println!("answer {}\n%s", %s) }`, line, answer)
 	return files
 }
 
