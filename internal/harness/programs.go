@@ -31,6 +31,9 @@ var (
 	Rootlesskit = Program{"rootlesskit", "hack/runtime", "github.com/rootless-containers/rootlesskit/v3/cmd/rootlesskit"}
 )
 
+// FileOps is a static program that tests run in build steps.
+var FileOps = Program{"fileops", ".", "./internal/harness/fileops"}
+
 // PrebuiltLazylayerd returns a Program for an existing binary at an absolute path, such as an earlier release.
 func PrebuiltLazylayerd(path string) Program {
 	return Program{name: path, ImportPath: Lazylayerd.ImportPath}
