@@ -149,7 +149,7 @@ func directorySteps(builder int) (steps string) {
 			security = "--security=insecure"
 		}
 		script := fmt.Sprintf("(set -e; cd /c; %s); echo builder %d exits with $?", c.scripts[builder], builder)
-		steps += fmt.Sprintf("RUN %s --mount=type=cache,target=/c,id=%s <<'EOF'\n", security, name) +
+		steps += fmt.Sprintf("RUN %s --mount=type=tmpfs,target=/tmp --mount=type=cache,target=/c,id=%s <<'EOF'\n", security, name) +
 			fmt.Sprintf("{ %s; } 2>&1 | sed 's/^/%s /'\nEOF\n", script, name)
 	}
 	return steps

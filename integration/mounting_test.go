@@ -58,12 +58,11 @@ func TestNoOverlayIsVolatileBeforeLinux510(t *testing.T) {
 	daemon := start(t, harness.DaemonOptions{Rootful: os.Geteuid() == 0, Wrapper: []string{"setarch", "--uname-2.6"}})
 	build := must(daemon.Build(s.onBase(mountStep("", `sed -n 's/.* - overlay /overlay /p' /proc/self/mountinfo`)), s.importFlags()...))(t)
 	requireFinds(t, build, first)
-	require.Len(t, linesAfter("overlay", build), 2, "the root and the cache mount")
+	require.Len(t, linesAfter("overlay", build), 1)
 	require.NotContains(t, build.Progress, "volatile")
 }
 
-// A root overlay notes which lower file each upper file came from. The next FUSE mount numbers its files anew.
-func TestCopiedUpFilesStayReadableOnANewFUSEMount(t *testing.T) {
+func TestTouchedFilesStayReadableOnANewFUSEMount(t *testing.T) {
 	s := newScene(t)
 	s.inFreshMount("for i in $(seq 100 299); do echo $i > $i; done")
 	for name, rootful := range privileges() {

@@ -54,10 +54,10 @@ func (p *protocol) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.Attr
 		n.Size, n.isBeingWritten = int64(in.Size), n.writers > 0
 		n.modify(now)
 	}
-	// A request that sets nothing comes from a chown that changes no ID, or before a write to a set-ID file.
+	// A request that sets nothing comes before a write to a privileged file. Root's writes keep the set-ID bits.
 	setsNothing := in.Valid&^fuse.FATTR_FH == 0
 	if !n.IsDir() && (setsNothing || has(fuse.FATTR_SIZE|fuse.FATTR_UID|fuse.FATTR_GID)) {
-		n.dropPrivileges(setsNothing || has(fuse.FATTR_KILL_SUIDGID|fuse.FATTR_UID|fuse.FATTR_GID))
+		n.dropPrivileges(in.Caller.Owner, setsNothing && in.Caller.Uid != 0 || has(fuse.FATTR_KILL_SUIDGID|fuse.FATTR_UID|fuse.FATTR_GID))
 	}
 	if has(fuse.FATTR_UID) {
 		n.UID = in.Uid
@@ -87,11 +87,11 @@ func (p *protocol) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.Attr
 }
 
 // dropPrivileges removes what must not outlast a change of a file's content or owner.
-func (f *Inode) dropPrivileges(withSetID bool) {
+func (f *Inode) dropPrivileges(caller fuse.Owner, withSetID bool) {
 	f.removeXattr("security.capability")
 	if withSetID {
 		f.Mode &^= unix.S_ISUID
-		if f.Mode&unix.S_IXGRP != 0 {
+		if f.Mode&unix.S_IXGRP != 0 || caller.Uid != 0 && caller.Gid != f.GID {
 			f.Mode &^= unix.S_ISGID
 		}
 	}

@@ -131,10 +131,12 @@ func (p *protocol) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint
 	p.local.release(n.punch(e.Offset, e.End()))
 	n.fill(e)
 	n.Size, n.isBeingWritten = max(n.Size, e.End()), true
-	// The pages of a shared map arrive late, and must not undo a time that was set after they were written.
-	if in.WriteFlags&fuse.WRITE_CACHE == 0 || !n.hasChosenTime {
+	isFromMap := in.WriteFlags&fuse.WRITE_CACHE != 0
+	if !isFromMap {
+		n.dropPrivileges(in.Owner, in.WriteFlags&fuse.WRITE_KILL_SUIDGID != 0)
+	}
+	if !isFromMap || !n.hasChosenTime { // the pages of a map arrive late, and must not undo a time that was set since
 		n.modify(p.now())
-		n.dropPrivileges(in.WriteFlags&fuse.WRITE_KILL_SUIDGID != 0)
 	}
 	return uint32(len(data)), fuse.OK
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -43,6 +44,8 @@ type protocol struct {
 	Options
 	inodeFlags fuseconn.InodeFlags
 	clock      *os.File
+	// generation differs for each mount. An overlay stores the node IDs of lower files, which the next mount gives to others.
+	generation uint32
 
 	mu         sync.Mutex
 	root       *Inode
@@ -90,6 +93,7 @@ func newProtocol(root *Inode, options Options) (*protocol, error) {
 	}
 	p := &protocol{
 		RawFileSystem: fuse.NewDefaultRawFileSystem(), Options: options, root: root, nodes: map[uint64]*node{},
+		generation: rand.Uint32(),
 		inodeFlags: fuseconn.InodeFlagsOf(filepath.Dir(options.LocalPath)),
 		clock:      os.NewFile(uintptr(clock), "clock"), local: localFile{File: file, end: info.Size(), settledEnd: info.Size()},
 	}

@@ -126,7 +126,7 @@ func (f *Inode) isEmpty() bool {
 func (p *protocol) fillEntry(out *fuse.EntryOut, f *Inode, dir *node) {
 	out.SetEntryTimeout(forever)
 	if f != nil {
-		out.NodeId = p.remember(f, dir.Inode).id
+		out.NodeId, out.Generation = p.remember(f, dir.Inode).id, uint64(p.generation)
 		out.SetAttrTimeout(forever)
 		f.fillAttr(&out.Attr)
 	}
