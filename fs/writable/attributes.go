@@ -13,6 +13,8 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 )
 
+const capabilityXattr = "security.capability"
+
 func (f *Inode) change(now Time) { f.Changed, f.Used = now, now.Seconds }
 
 func (f *Inode) modify(now Time) {
@@ -54,11 +56,12 @@ func (p *protocol) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.Attr
 		n.Size, n.isBeingWritten = int64(in.Size), n.writers > 0
 		n.modify(now)
 	}
-	// A request that sets nothing comes before a write to a privileged file. Root's writes keep the set-ID bits.
+	// A request that sets nothing asks to drop the set-ID bits, unless it only ends the removal of a capability.
 	setsNothing := in.Valid&^fuse.FATTR_FH == 0
 	if !n.IsDir() && (setsNothing || has(fuse.FATTR_SIZE|fuse.FATTR_UID|fuse.FATTR_GID)) {
-		n.dropPrivileges(in.Caller.Owner, setsNothing && in.Caller.Uid != 0 || has(fuse.FATTR_KILL_SUIDGID|fuse.FATTR_UID|fuse.FATTR_GID))
+		n.dropPrivileges(in.Caller.Owner, setsNothing && !n.hasLostCapability || has(fuse.FATTR_KILL_SUIDGID|fuse.FATTR_UID|fuse.FATTR_GID))
 	}
+	n.hasLostCapability = false
 	if has(fuse.FATTR_UID) {
 		n.UID = in.Uid
 	}
@@ -88,7 +91,7 @@ func (p *protocol) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.Attr
 
 // dropPrivileges removes what must not outlast a change of a file's content or owner.
 func (f *Inode) dropPrivileges(caller fuse.Owner, withSetID bool) {
-	f.removeXattr("security.capability")
+	f.removeXattr(capabilityXattr)
 	if withSetID {
 		f.Mode &^= unix.S_ISUID
 		if f.Mode&unix.S_IXGRP != 0 || caller.Uid != 0 && caller.Gid != f.GID {
@@ -197,6 +200,7 @@ func (p *protocol) RemoveXAttr(_ <-chan struct{}, in *fuse.InHeader, name string
 	if !n.removeXattr(name) && name != acl.AccessXattr && name != acl.DefaultXattr {
 		return fuse.ENODATA
 	}
+	n.hasLostCapability = name == capabilityXattr
 	n.change(p.now())
 	return fuse.OK
 }

@@ -25,6 +25,8 @@ type node struct {
 	isBeingWritten bool
 	// hasChosenTime is set if the modification time was set since the file was last opened for writing.
 	hasChosenTime bool
+	// hasLostCapability is set from the removal of a file capability until the next change of attributes.
+	hasLostCapability bool
 
 	// A directory's Children are in the order of their cookies. A removed entry has no Inode.
 	parent     *Inode
