@@ -59,7 +59,8 @@ func (p *protocol) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.Attr
 	// A request that sets nothing asks to drop the set-ID bits, unless it only ends the removal of a capability.
 	setsNothing := in.Valid&^fuse.FATTR_FH == 0
 	if !n.IsDir() && (setsNothing || has(fuse.FATTR_SIZE|fuse.FATTR_UID|fuse.FATTR_GID)) {
-		n.dropPrivileges(in.Caller.Owner, setsNothing && !n.hasLostCapability || has(fuse.FATTR_KILL_SUIDGID|fuse.FATTR_UID|fuse.FATTR_GID))
+		isAsked := setsNothing && (!n.hasLostCapability || in.Caller.Uid != 0)
+		n.dropPrivileges(in.Caller.Owner, isAsked || has(fuse.FATTR_KILL_SUIDGID|fuse.FATTR_UID|fuse.FATTR_GID))
 	}
 	n.hasLostCapability = false
 	if has(fuse.FATTR_UID) {
