@@ -27,6 +27,8 @@ const (
 	// whiteoutPrefix is how fuse-overlayfs marks a deleted name where it cannot create a device.
 	whiteoutPrefix = ".wh."
 	opaqueWhiteout = ".wh..wh..opq"
+	// programBit is flipped in the content of an executable file, because a copy of a file keeps its mode.
+	programBit = 2
 )
 
 // Directory is one layer of an overlay, or a whole filesystem.
@@ -38,12 +40,15 @@ type Directory struct {
 	OpaqueXattrs []string
 	// IsHashed asks for hashes of the files, by which they are recognized in other layers.
 	IsHashed bool
+	// HasOnlyCopies says that no command has written to the directory, so that even files with new times are hashed.
+	HasOnlyCopies bool
 }
 
 type directoryReader struct {
 	Directory
 	ctx    context.Context
 	toHash []fileOnDisk
+	linked map[uint64]*File // the first name of each inode that has several
 }
 
 type fileOnDisk struct {
@@ -54,7 +59,7 @@ type fileOnDisk struct {
 
 // On returns what an overlay shows of the directory on top of lower, which may be nil.
 func (d Directory) On(ctx context.Context, lower *File) (*File, error) {
-	r := directoryReader{Directory: d, ctx: ctx}
+	r := directoryReader{Directory: d, ctx: ctx, linked: map[uint64]*File{}}
 	root, err := r.read(d.Path, "", lower)
 	if err != nil {
 		return nil, err
@@ -75,8 +80,13 @@ func (r *directoryReader) read(path, name string, lower *File) (_ *File, err err
 	case unix.S_IFLNK:
 		f.Target, err = os.Readlink(path)
 	case unix.S_IFREG:
-		f.Layer = r.Layer
-		if r.IsHashed && stat.Ctim.Nano()-stat.Mtim.Nano() > int64(minBackdating) {
+		f.Layer, f.isProgram, f.isOnlyName = r.Layer, stat.Mode&0o111 != 0, true
+		if first := r.linked[stat.Ino]; first != nil {
+			first.isOnlyName, f.isOnlyName = false, false
+		} else if stat.Nlink > 1 {
+			r.linked[stat.Ino] = f
+		}
+		if r.IsHashed && (r.HasOnlyCopies || stat.Ctim.Nano()-stat.Mtim.Nano() > int64(minBackdating)) {
 			r.toHash = append(r.toHash, fileOnDisk{f, path, stat.Size})
 		}
 	case unix.S_IFCHR:
@@ -163,5 +173,8 @@ func (f fileOnDisk) hash(buffer []byte) error {
 	sum := sha256.New()
 	_, err = io.CopyBuffer(sum, struct{ io.Reader }{file}, buffer) // a file's WriteTo would allocate each time
 	f.content = shorten(sum.Sum(nil))
+	if f.isProgram {
+		f.content ^= programBit
+	}
 	return err
 }

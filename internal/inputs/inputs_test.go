@@ -22,6 +22,8 @@ func layer(t *testing.T, lower *File, name string, second int64, files map[strin
 		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
 		if target, isLink := strings.CutPrefix(text, "-> "); isLink {
 			require.NoError(t, os.Symlink(target, path))
+		} else if strings.HasPrefix(text, "#!") {
+			require.NoError(t, os.WriteFile(path, []byte(text), 0o755))
 		} else {
 			require.NoError(t, os.WriteFile(path, []byte(text), 0o644))
 		}
@@ -129,16 +131,36 @@ func frozenView(t *testing.T) View {
 func TestVersion1StillOpens(t *testing.T) {
 	text, err := hex.DecodeString(frozen)
 	require.NoError(t, err)
-	require.Equal(t, frozen, hex.EncodeToString(recordOf(frozenView(t)).Encode(asIs)))
 	require.EqualValues(t, Never, Decode(text).Compare(frozenView(t), asIs).Oldest)
 	for end := range text {
 		require.Empty(t, Decode(text[:end]).entries, "a damaged record knows nothing")
 	}
 }
 
+const frozenVersion2 = "02b009f80ac00c019df1b5c99df6a2b356049da4f1a4d0b92201896d1a27bcbe01a4c801009ca5879ecc490307736f757263" +
+	"6573000d326f667539337232376878326c7792c3ad3540bb80e807880e94daf5f3c4ac04019333e1eca20960d9c80100d79a" +
+	"b68791d814040b70756c6c65642062617365000d326f667539337232376878326c"
+
+func TestVersion2StillOpens(t *testing.T) {
+	r := recordOf(frozenView(t))
+	r.commands, r.doubted = []Command{CommandOf([]string{"make"}, []string{"A=b"})}, [doubtKinds]int64{600, 700, 800}
+	e := r.entries[hashOfPath([]byte("/main.c"))]
+	e.overwritten = 900
+	r.entries[hashOfPath([]byte("/main.c"))] = e
+	require.Equal(t, frozenVersion2, hex.EncodeToString(r.Encode(asIs)))
+	text, err := hex.DecodeString(frozenVersion2)
+	require.NoError(t, err)
+	require.Equal(t, r, Decode(text))
+	for end := range text {
+		require.Zero(t, *Decode(text[:end]), "a damaged record knows nothing")
+	}
+}
+
 func FuzzRecord(f *testing.F) {
-	text, _ := hex.DecodeString(frozen)
-	f.Add(text)
+	for _, version := range []string{frozen, frozenVersion2} {
+		text, _ := hex.DecodeString(version)
+		f.Add(text)
+	}
 	f.Fuzz(func(t *testing.T, text []byte) {
 		once := Decode(text).Encode(asIs)
 		require.Equal(t, once, Decode(once).Encode(asIs))

@@ -22,13 +22,22 @@ const (
 // another version of such a file is older than the file. The zero Record is empty.
 type Record struct {
 	entries map[uint64]entry // by the hash of the path
+	// commands are those of the last build's steps, sorted.
+	commands []Command
+	// doubted has, for each kind of doubt, when the latest build with that doubt began.
+	doubted [doubtKinds]int64
+
+	build build // not encoded
 }
 
 type entry struct {
 	source  Source // zero for anything but a regular file
 	content uint64
-	// time is the earliest time that the file has had with this content. It is set only with content.
+	// time is the earliest time that the file has had with this content, and at which it was newer than the mount.
+	// It is set only with content.
 	time int64
+	// overwritten is when the latest step ended that put something else at the path, or zero.
+	overwritten int64
 }
 
 // Source says where a regular file came from.
@@ -68,6 +77,10 @@ type Changes struct {
 
 	visible []uint64
 	updates []update
+	// later has the unchanged files that are dated later than in the record.
+	later []laterFile
+	// doubts has a reason for each kind of doubt that the changes raise.
+	doubts [doubtKinds]string
 }
 
 type update struct {
@@ -75,6 +88,7 @@ type update struct {
 	entry
 	// apparentTime is the oldest time that a tool finds at the path. It is Never for an unchanged file.
 	apparentTime int64
+	isRegular    bool
 }
 
 type comparison struct {
@@ -96,31 +110,46 @@ func (r *Record) Compare(view View, rename Renamer) Changes {
 func (c *comparison) visitChildren(dirPath []byte, dir *File, mount *Source) {
 	for _, f := range dir.children {
 		filePath, mount := append(append(dirPath, '/'), f.Name...), cmp.Or(f.mount, mount)
-		if f.Type == unix.S_IFREG || f.content != 0 {
+		if f.isTracked() {
 			c.visit(filePath, f, mount)
 		}
 		c.visitChildren(filePath, f, mount)
 	}
 }
 
-func (c *comparison) visit(filePath []byte, f *File, mount *Source) {
+// isTracked is false for devices and pipes, and for mounts without layers.
+func (f *File) isTracked() bool { return f.Type == unix.S_IFREG || f.content != 0 }
+
+func hashOfPath(filePath []byte) uint64 {
 	hash := fnv.New64a()
 	_, _ = hash.Write(filePath) // never fails
-	now := update{hash.Sum64() >> (64 - pathHashBits), entry{content: f.content}, Never}
+	return hash.Sum64() >> (64 - pathHashBits)
+}
+
+func (c *comparison) visit(filePath []byte, f *File, mount *Source) {
+	now := update{hashOfPath(filePath), entry{content: f.content}, Never, f.Type == unix.S_IFREG}
 	c.visible = append(c.visible, now.pathHash)
 	old := c.record.entries[now.pathHash]
-	if f.Type == unix.S_IFREG {
+	isOlder := now.isRegular && old.content != 0 && f.Time < old.time
+	if now.isRegular {
 		now.source = c.rename(Source{f.Layer, mount.Stack, mount.Place})
-		if now.source.matches(c.rename(old.source)) {
+		if !isOlder && now.source.matches(c.rename(old.source)) {
+			c.noteUnchanged(filePath, f, old)
 			return
-		} else if f.content != 0 {
-			now.time = f.Time
 		}
 	}
-	if f.content == 0 || f.content != old.content || now.time < old.time {
+	if f.content != 0 {
+		now.time = f.Time
+	}
+	switch {
+	case f.content == 0 || f.content != old.content:
 		now.apparentTime = c.apparentTime(string(filePath), f)
-	} else {
-		now.time = old.time
+		c.noteChanged(string(filePath), f, old)
+	case isOlder:
+		now.apparentTime = f.Time
+	case now.isRegular || old.time != 0: // version 1 has times only for regular files
+		now.time, now.overwritten = old.time, old.overwritten
+		c.noteUnchanged(filePath, f, old)
 	}
 	if now.apparentTime < c.Oldest {
 		c.Oldest, c.OldestPath = now.apparentTime, string(filePath)
@@ -163,7 +192,7 @@ func (f *File) oldestTime() int64 {
 }
 
 // Update adds the changes to the record, and reports whether there were any. The mount must hold nothing later than
-// newest. A changed file that is not later than that is left out, so that it still counts as changed in the next build.
+// newest. A changed file that is not later than that still counts as changed in the next build, unless it is by then.
 func (r *Record) Update(changes Changes, newest int64) bool {
 	if r.entries == nil {
 		r.entries = make(map[uint64]entry, len(changes.updates))
@@ -177,7 +206,11 @@ func (r *Record) Update(changes Changes, newest int64) bool {
 	}
 	for _, u := range changes.updates {
 		delete(r.entries, u.pathHash)
-		if (u.apparentTime == Never || u.apparentTime > newest) && len(r.entries) < maxEntries {
+		isConsistent := u.apparentTime == Never || u.apparentTime > newest
+		if !isConsistent && u.isRegular && u.content != 0 && newest != Never {
+			u.time, isConsistent = newest+1, true
+		}
+		if isConsistent && len(r.entries) < maxEntries {
 			r.entries[u.pathHash] = u.entry
 		}
 	}

@@ -1,6 +1,6 @@
 // Package inputs remembers which files the steps that wrote a cache mount could see, and finds the files that differ
 // in a later step. Tools such as make and cargo trust an output that is newer than its input, so they must not meet
-// such a file beside the mount's old times.
+// such a file beside the mount's old times. A file that does not differ should not look newer than it did then.
 //
 // A file counts as unchanged only if it comes from the same layer or has the same hash. Sizes and times prove nothing.
 package inputs
@@ -31,6 +31,10 @@ type File struct {
 	// content is zero if a regular file has not been hashed. For a directory, it covers the names inside.
 	content  uint64
 	children []*File // sorted by name
+	// isProgram and isOnlyName are known only for a regular file on disk. isOnlyName ignores links in other layers.
+	isProgram, isOnlyName bool
+	// isMountPoint is set if the parent's layers lack the name, so that the parent's content does not cover it.
+	isMountPoint bool
 	// mount is set only on the root of a mount. It lacks the Layer.
 	mount *Source
 }
@@ -48,12 +52,16 @@ func (f *File) finish() {
 	case unix.S_IFLNK:
 		f.content = hashOf([]byte("link " + f.Target))
 	case unix.S_IFDIR:
-		names := []byte("directory ")
-		for _, child := range f.children {
-			names = append(append(names, child.Name...), '/')
-		}
-		f.content = hashOf(names)
+		f.content = hashOfNames(f.children)
 	}
+}
+
+func hashOfNames(files []*File) uint64 {
+	names := []byte("directory ")
+	for _, f := range files {
+		names = append(append(names, f.Name...), '/')
+	}
+	return hashOf(names)
 }
 
 func (f *File) search(name string) (at int, isThere bool) {
@@ -125,16 +133,35 @@ func resolve(root *File, name string) (resolved string, _ *File) {
 }
 
 // View is everything that one step can see. The zero View is empty.
-type View struct{ root *File }
+type View struct {
+	root   *File
+	mounts []place
+}
+
+// place says that a view shows one path of a mount's layers at dest. Neither path leads through a symlink.
+type place struct{ selected, dest string }
+
+// Locate returns which call of Mount shows the file at a path, counted from 0, and the file's path in that call's tree.
+func (v View) Locate(name string) (mount int, inTree string) {
+	for i, p := range slices.Backward(v.mounts) {
+		rest, isBelow := strings.CutPrefix(name, strings.TrimSuffix(p.dest, "/"))
+		if isBelow && (rest == "" || rest[0] == '/') {
+			return i, path.Join(p.selected, rest)
+		}
+	}
+	return -1, ""
+}
 
 // Mount shows the part of tree that selector names at dest, in place of what was there. top names the tree's topmost
 // snapshot. A nil tree only hides what was there.
 func (v *View) Mount(dest string, tree *File, selector, top string) {
 	var mounted File
-	if _, selected := resolve(tree, selector); selected != nil {
+	selectedPath, selected := resolve(tree, selector)
+	if selected != nil {
 		mounted = *selected
 	}
 	dest, _ = resolve(v.root, dest)
+	v.mounts = append(slices.Clip(v.mounts), place{selectedPath, dest})
 	mounted.mount = &Source{Stack: top, Place: strconv.FormatUint(hashOf([]byte(dest+"\x00"+selector)), 36)}
 	v.root = replaced(v.root, strings.FieldsFunc(dest, func(r rune) bool { return r == '/' }), mounted)
 }
@@ -148,8 +175,9 @@ func replaced(dir *File, names []string, f File) *File {
 	if dir != nil {
 		copied = *dir
 	}
-	child := replaced(dir.child(names[0]), names[1:], f)
-	child.Name = names[0]
+	covered := dir.child(names[0])
+	child := replaced(covered, names[1:], f)
+	child.Name, child.isMountPoint = names[0], covered == nil || covered.isMountPoint
 	copied.children = slices.Clone(copied.children)
 	if at, isThere := copied.search(child.Name); isThere {
 		copied.children[at] = child

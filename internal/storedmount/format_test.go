@@ -116,11 +116,11 @@ func FuzzListing(f *testing.F) {
 
 func TestAListingCanHoldARecordOfInputs(t *testing.T) {
 	stored, blobs := frozen(t, "v1")
-	asIs := func(s inputs.Source) inputs.Source { return s }
-	require.Equal(t, []byte{1, 0}, stored.Inputs(blobs[stored.Listing.Digest]).Encode(asIs), "version 1 had none")
+	require.Equal(t, new(inputs.Record), stored.Inputs(blobs[stored.Listing.Digest]), "version 1 had none")
 
 	want, blob := blobs.tree(t, stored), must(os.ReadFile("testdata/listing-with-inputs.tar.zst"))(t)
 	stored.Listing.Digest = digest.FromBytes(blob)
 	require.Equal(t, regularFiles(want), regularFiles(must(stored.Tree(blob))(t)))
-	require.Equal(t, []byte{1, 1, 5, 0}, stored.Inputs(blob).Encode(asIs))
+	require.Equal(t, inputs.Decode([]byte{1, 1, 5, 0}), stored.Inputs(blob))
+	require.NotZero(t, *stored.Inputs(blob))
 }
