@@ -15,6 +15,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/toplayer"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/unpack"
 	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
@@ -159,6 +160,7 @@ func (s *setup) workerOptions(ctx context.Context, root string, snapshotter runc
 		logrus.Warnf("clearing what a killed daemon left: %v", err)
 	}
 	options.ContentStore.Store = meteredStore{options.ContentStore.Store, s.table, table}
+	options.Snapshotter = toplayer.Snapshotter(options.Snapshotter)
 	options.Differ = compress.Differ(options.Differ, options.ContentStore)
 	return options, nil
 }

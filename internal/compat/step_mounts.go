@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"reflect"
+	"strings"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	resourcestypes "github.com/moby/buildkit/executor/resources/types"
@@ -115,6 +116,17 @@ func (t SnapshotTree) parentOf(ctx context.Context, name string) string {
 	}
 	info, _ := t.Snapshots.Stat(ctx, name)
 	return info.Parent
+}
+
+// HasOnlyCopies is true for a source, such as a git checkout, and for the result of a file operation. It is false if a
+// command may have written one of the snapshot's files.
+func (t SnapshotTree) HasOnlyCopies(name string) bool {
+	item, ok := t.Records.Get(name)
+	if !ok || item.Get(mergeParentsKey) != nil || item.Get(upperDiffKey) != nil {
+		return false
+	}
+	description := stored[string](item, "cache.description")
+	return description != "" && !strings.Contains(description, " from exec ")
 }
 
 // DiffID is empty for a merge, and for a step's result that has not been compressed yet.

@@ -38,7 +38,10 @@ type attempt struct {
 	view     func() (inputs.View, error)
 	// isRepeat is set for a step that has succeeded before, and runs only to fill a mount again.
 	isRepeat bool
+	command  inputs.Command
 	opened   []openedMount
+	// offers has an entry for each opened mount whose inputs are tracked, by the ID of its record.
+	offers map[string]offer
 }
 
 // canStartAgain is false for a mount that is opened outside any container.
@@ -64,6 +67,8 @@ func (r Runner) Run(ctx context.Context, c compat.Container) (resourcestypes.Rec
 	return r.run(ctx, c, false)
 }
 
+func isTimedCacheMount(m executor.Mount) bool { return isCacheMount(m) && mayCompareTimes(m.Dest) }
+
 func isCacheMount(m executor.Mount) bool {
 	ref, _ := compat.RefOf(m)
 	return ref != nil && ref.GetRecordType() == client.UsageRecordTypeCacheMount
@@ -73,14 +78,20 @@ func isCacheMount(m executor.Mount) bool {
 func (r Runner) run(ctx context.Context, c compat.Container, isRepeat bool) (resourcestypes.Recorder, error) {
 	_, sessions := compat.RefOf(c.Mounts[0])
 	view := sync.OnceValues(func() (inputs.View, error) { return r.viewOf(ctx, c.Mounts) })
-	needsView := slices.ContainsFunc(c.Mounts, func(m executor.Mount) bool { return isCacheMount(m) && mayCompareTimes(m.Dest) })
+	start := r.Start
 	var listing sync.WaitGroup
-	if needsView && slices.ContainsFunc(r.buildsOf(sessions), (*Build).carriesMounts) {
+	if slices.ContainsFunc(c.Mounts, isTimedCacheMount) && slices.ContainsFunc(r.buildsOf(sessions), (*Build).carriesMounts) {
 		listing.Go(func() { _, _ = view() }) // while the mounts are restored
+		start = r.withEarlierTimes(c)
+	}
+	var command inputs.Command
+	if !isRepeat { // ctx then belongs to another step
+		command = r.commandOfStep(compat.StepOf(ctx))
 	}
 	for {
-		a := &attempt{Container: c, sessions: sessions, view: view, isRepeat: isRepeat}
-		recorder, err := r.Start(context.WithValue(ctx, attemptKey{}, a), c)
+		a := &attempt{Container: c, sessions: sessions, view: view, isRepeat: isRepeat, command: command}
+		recorder, err := start(context.WithValue(ctx, attemptKey{}, a), c)
+		r.noteOverwritten(context.WithoutCancel(ctx), a)
 		r.endAttempt(context.WithoutCancel(ctx), a, err)
 		listing.Wait() // it holds the root's snapshot, which the next attempt mounts again
 		blocked, isBlocked := errors.AsType[blockedError](err)

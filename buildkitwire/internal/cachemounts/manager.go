@@ -19,6 +19,7 @@ import (
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/solver/pb"
 	"github.com/moby/buildkit/util/bklog"
+	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/journal"
@@ -73,6 +74,7 @@ func New(ctx context.Context, options Options) *Manager {
 	trees, _ := lru.New[string, *inputs.File](keptTrees) // the size is positive
 	m := &Manager{Options: options, trees: trees}
 	m.finishSwaps(ctx)
+	m.clearTopLayers(ctx)
 	return m
 }
 
@@ -81,6 +83,8 @@ type step struct {
 	sessions session.Group
 	targets  map[string][]string // by ID
 	unshared []string            // IDs
+	vertex   digest.Digest
+	command  inputs.Command
 }
 
 // AddVertex records the IDs of a step's cache mounts. It must be called for every step of every build.
@@ -99,7 +103,7 @@ func (m *Manager) AddVertex(v solver.Vertex, sessions session.Group) {
 	if len(targets) > 0 {
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		m.steps = append(m.steps, step{sessions, targets, unshared})
+		m.steps = append(m.steps, step{sessions, targets, unshared, v.Digest(), commandOf(definition.GetExec().GetMeta())})
 	}
 }
 

@@ -112,7 +112,8 @@ func (m *mount) ageFor(ctx context.Context, step *attempt, users []*Build, targe
 		changes = m.inputs.Compare(view, m.manager.byDigests(ctx))
 	}
 	// The record must be saved before the step writes anything, in case the daemon is killed.
-	if m.inputs.Update(changes, m.newestOfAll()) || !m.areInputsSaved {
+	isChanged := m.offerEarlierTimes(step, sessions, &changes)
+	if m.inputs.Update(changes, m.newestOfAll()) || isChanged || !m.areInputsSaved {
 		err = m.saveInputs(ctx)
 		m.areInputsSaved = err == nil
 	}

@@ -34,13 +34,12 @@ func (m *Manager) viewOf(ctx context.Context, mounts []executor.Mount) (view inp
 
 // treeOf returns the files of one mount, and the name of its topmost snapshot. It returns nil if they come from no layer.
 func (m *Manager) treeOf(ctx context.Context, stepMount executor.Mount) (_ *inputs.File, top string, err error) {
-	ref, sessions := compat.RefOf(stepMount)
-	if ref == nil || isCacheMount(stepMount) {
+	if !hasLayers(stepMount) {
 		return nil, "", nil
 	}
+	ref, _ := compat.RefOf(stepMount)
 	names := m.Layers.Ancestry(ctx, compat.FinalSnapshotOf(ref))
-	_, isWritable := ref.(cache.MutableRef)
-	if isWritable {
+	if hasOwnSnapshot(stepMount) {
 		names = names[:len(names)-1] // the step's own snapshot is still empty
 	}
 	if len(names) == 0 {
@@ -50,22 +49,41 @@ func (m *Manager) treeOf(ctx context.Context, stepMount executor.Mount) (_ *inpu
 	if tree, ok := m.trees.Get(top); ok {
 		return tree, top, nil
 	}
-	var mountable bksnapshot.Mountable
-	if isWritable { // ref.Mount would hide the layers behind a bind mount
-		mountable, err = m.Snapshots.Mounts(lazyworker.ForListing(ctx), ref.ID())
-	} else {
-		mountable, err = ref.Mount(ctx, true, sessions)
-	}
-	if err != nil {
-		return nil, "", err
-	}
-	mounts, release, err := mountable.Mount()
+	mounts, release, err := m.layersOf(ctx, stepMount)
 	if err != nil {
 		return nil, "", err
 	}
 	defer release() //nolint:errcheck // nothing has been mounted
 	tree, err := m.readLayers(ctx, mounts, names)
 	return tree, top, err
+}
+
+// hasLayers is true for a step's root and its bind mounts.
+func hasLayers(stepMount executor.Mount) bool {
+	ref, _ := compat.RefOf(stepMount)
+	return ref != nil && !isCacheMount(stepMount)
+}
+
+// hasOwnSnapshot is true for a root or a bind mount that the step can write to.
+func hasOwnSnapshot(stepMount executor.Mount) bool {
+	ref, _ := compat.RefOf(stepMount)
+	_, isMutable := ref.(cache.MutableRef)
+	return isMutable && !isCacheMount(stepMount)
+}
+
+// layersOf returns the directories behind a root or a bind mount. They can be read until release is called.
+func (m *Manager) layersOf(ctx context.Context, stepMount executor.Mount) (_ []ctdmount.Mount, release func() error, err error) {
+	ref, sessions := compat.RefOf(stepMount)
+	var mountable bksnapshot.Mountable
+	if hasOwnSnapshot(stepMount) { // ref.Mount would hide the layers behind a bind mount
+		mountable, err = m.Snapshots.Mounts(lazyworker.ForListing(ctx), ref.ID())
+	} else {
+		mountable, err = ref.Mount(ctx, true, sessions)
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	return mountable.Mount()
 }
 
 // readLayers merges the layers of a mount. names has their snapshots, lowest first.
@@ -100,7 +118,10 @@ func (m *Manager) readLayers(ctx context.Context, mounts []ctdmount.Mount, names
 	opaque := []string{lazyworker.OverlayXattrPrefix() + "opaque", "user.fuseoverlayfs.opaque"}
 	for i := done; i < len(names); i++ {
 		// A pulled layer is recognized by its diff ID, and is often large.
-		dir := inputs.Directory{Path: dirs[i], Layer: names[i], OpaqueXattrs: opaque, IsHashed: !compat.IsLayerSnapshot(names[i])}
+		dir := inputs.Directory{
+			Path: dirs[i], Layer: names[i], OpaqueXattrs: opaque,
+			IsHashed: !compat.IsLayerSnapshot(names[i]), HasOnlyCopies: m.Layers.HasOnlyCopies(names[i]),
+		}
 		if tree, err = dir.On(ctx, tree); err != nil {
 			return nil, err
 		}
