@@ -195,6 +195,8 @@ func TestAProfileOutlivesAMountsChanges(t *testing.T) {
 	// After this step most of the pack is unused, so the export moves the remaining files to a new pack.
 	step("mv 10 moved && cat 30 > /dev/null && rm 1? 2? 4? && head -c 1000000 /dev/urandom > new")
 	require.Less(t, s.storedMounts("cache")[0].StoredSize, int64(13_000_000))
+	// The listing also names the last build's commands.
+	s.buildAndStop(s.ours(), s.onBase("RUN --network=none --mount=type=cache,target=/c sleep 2\n"), s.cacheFlags(withMounts)...)
 	_, mounts := s.fresh(harness.DaemonOptions{}, s.onBase("RUN --mount=type=cache,target=/c sleep 2\n"), s.cacheFlags(withMounts)...)
 	require.InDelta(t, 3_000_000, mounts[0].Bytes, 300_000, "what was read or written, and no more")
 	require.Zero(t, mounts[0].SentBytes, "a mount that has not changed keeps its listing")
