@@ -19,8 +19,8 @@ const module = "github.com/lazylayer/lazylayer/"
 // docs/architecture.md has the same order.
 var tiers = [][]string{
 	{"index", "internal/ranges", "internal/util/disk", "internal/util/growing", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/util/varints", "internal/util/overlayfs", "internal/compat", "internal/contentsource", "internal/steplist"},
-	{"fetch", "internal/inputs"},
-	{"fs", "internal/layer", "internal/profiles", "internal/connect", "internal/oci/manifests"},
+	{"fetch", "internal/inputs", "fs/internal/acl", "fs/internal/fuseconn"},
+	{"fs", "fs/writable", "internal/layer", "internal/profiles", "internal/connect", "internal/oci/manifests"},
 	{"internal/storedmount"},
 	{"internal/oci/chunked", "internal/account", "internal/mountd/protocol", "internal/history", "internal/history/relay"},
 	{"internal/locations"},
@@ -45,7 +45,8 @@ var tiers = [][]string{
 
 // onlyImports restricts some packages further, to an explicit list of imports.
 var onlyImports = map[string][]string{
-	"fs":                              {"index", "fetch", "internal/util/overlayfs"},
+	"fs":                              {"index", "fetch", "internal/util/overlayfs", "fs/internal/acl", "fs/internal/fuseconn"},
+	"fs/writable":                     {"index", "fetch", "fs/internal/acl", "fs/internal/fuseconn"},
 	"fetch":                           {"internal/ranges"},
 	"internal/layer":                  {"index", "fetch", "internal/ranges"},
 	"buildkitwire/internal/buildkitd": {"internal/compat", "internal/util/pemfiles"},
