@@ -6,6 +6,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -82,17 +83,16 @@ type stamp struct {
 
 func stampOf(f *writable.Inode) stamp { return stamp{f.Number, f.Size, f.Changed} }
 
-func stampOnDisk(stat *unix.Stat_t) stamp { return stamp{stat.Ino, stat.Size, timeOf(stat.Ctim)} }
+func stampOnDisk(stat *unix.Stat_t) stamp {
+	return stamp{stat.Ino, stat.Size, writable.TimeOf(time.Unix(stat.Ctim.Unix()))}
+}
 
 func hasStamp(file *os.File, s stamp) bool {
 	var stat unix.Stat_t
 	return unix.Fstat(int(file.Fd()), &stat) == nil && stampOnDisk(&stat) == s
 }
 
-func timeOf(t unix.Timespec) writable.Time {
-	seconds, nanos := t.Unix()
-	return writable.Time{Seconds: seconds, Nanos: uint32(nanos)}
-}
+func timeOf(t unix.StatxTimestamp) writable.Time { return writable.Time{Seconds: t.Sec, Nanos: t.Nsec} }
 
 // ShowsAllWrites reports whether every write to a file in dir changes its stamp. On other filesystems, such as tmpfs, a
 // write through a shared memory map may not.

@@ -39,6 +39,7 @@ func ScanUpper(ctx context.Context, dir, xattrPrefix string, lower *Tree) (*Tree
 	var err error
 	tree.dir = dir
 	tree.Root, err = s.file(unix.AT_FDCWD, dir, dir, lower.Root)
+	tree.births = s.births
 	return &tree, err
 }
 
@@ -47,6 +48,7 @@ type scanner struct {
 	top     string
 	overlay string
 	names   int
+	births  []int64
 	linked  map[uint64]*writable.Inode // by number
 }
 
@@ -58,16 +60,18 @@ func (s *scanner) file(parent int, name, path string, lower *writable.Inode) (*w
 	} else if len(path)-len(s.top) > maxPathLength+1 {
 		return nil, errLongPath
 	}
-	var stat unix.Stat_t
-	if err := unix.Fstatat(parent, name, &stat, unix.AT_SYMLINK_NOFOLLOW); err != nil {
+	var stat unix.Statx_t
+	if err := unix.Statx(parent, name, unix.AT_SYMLINK_NOFOLLOW, unix.STATX_BASIC_STATS|unix.STATX_BTIME, &stat); err != nil {
 		return nil, &os.PathError{Op: "lstat", Path: path, Err: err}
 	} else if f := s.linked[stat.Ino]; f != nil {
 		return f, nil
 	}
 	f := &writable.Inode{
-		Number: stat.Ino, Mode: stat.Mode, UID: stat.Uid, GID: stat.Gid, Links: uint32(stat.Nlink), Device: uint32(stat.Rdev),
-		Modified: timeOf(stat.Mtim), Accessed: timeOf(stat.Atim), Changed: timeOf(stat.Ctim),
+		Number: stat.Ino, Mode: uint32(stat.Mode), UID: stat.Uid, GID: stat.Gid, Links: stat.Nlink,
+		Device:   uint32(unix.Mkdev(stat.Rdev_major, stat.Rdev_minor)),
+		Modified: timeOf(stat.Mtime), Accessed: timeOf(stat.Atime), Changed: timeOf(stat.Ctime),
 	}
+	s.births = append(s.births, nanosOf(timeOf(stat.Btime)))
 	f.Used = max(f.Changed.Seconds, usedByReading(f))
 	isOpaque, err := s.readXattrs(path, f)
 	switch {
@@ -78,8 +82,8 @@ func (s *scanner) file(parent int, name, path string, lower *writable.Inode) (*w
 		}
 		return f, s.addChildren(parent, name, path, f)
 	case f.Type() == unix.S_IFREG:
-		f.Size = stat.Size
-		f.Extents, err = extentsOnDisk(path, &stat)
+		f.Size = int64(stat.Size)
+		f.Extents, err = extentsOnDisk(path, f.Size, stat.Blocks)
 	case f.Type() == unix.S_IFLNK:
 		f.Target, err = os.Readlink(path)
 	case f.Type() == unix.S_IFCHR && f.Device == 0 && s.overlay != "":
@@ -92,29 +96,29 @@ func (s *scanner) file(parent int, name, path string, lower *writable.Inode) (*w
 }
 
 // extentsOnDisk returns the parts of a regular file that are no holes.
-func extentsOnDisk(path string, stat *unix.Stat_t) (all []writable.Extent, _ error) {
+func extentsOnDisk(path string, size int64, blocks uint64) (all []writable.Extent, _ error) {
 	const largestWithoutHoles = 4096
-	if stat.Size == 0 {
+	if size == 0 {
 		return nil, nil
-	} else if stat.Size <= largestWithoutHoles && stat.Blocks > 0 {
-		return []writable.Extent{{Size: stat.Size, Pack: writable.Local}}, nil
+	} else if size <= largestWithoutHoles && blocks > 0 {
+		return []writable.Extent{{Size: size, Pack: writable.Local}}, nil
 	}
 	file, err := openWithoutAtime(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	for end := int64(0); end < stat.Size; {
+	for end := int64(0); end < size; {
 		start, err := file.Seek(end, unix.SEEK_DATA)
 		if err == nil {
 			end, err = file.Seek(start, unix.SEEK_HOLE)
 		}
-		if errors.Is(err, unix.ENXIO) || start >= stat.Size {
+		if errors.Is(err, unix.ENXIO) || start >= size {
 			break
 		} else if err != nil {
 			return nil, err
 		}
-		all = append(all, writable.Extent{Offset: start, Size: min(end, stat.Size) - start, At: start, Pack: writable.Local})
+		all = append(all, writable.Extent{Offset: start, Size: min(end, size) - start, At: start, Pack: writable.Local})
 	}
 	return all, nil
 }

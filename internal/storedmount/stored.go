@@ -94,6 +94,8 @@ type Stored struct {
 	Packs   []Pack `json:"packs"`
 	// PackSize is the limit for new packs, if a server has refused larger ones.
 	PackSize int64 `json:"packSize,omitempty"`
+	// Churn counts the latest builds in a row that would have been quicker on an extracted mount.
+	Churn int `json:"churn,omitempty"`
 }
 
 // Pack is a layer whose files are named by their numbers. Some of its chunks may no longer be in any listing.

@@ -33,6 +33,8 @@ type Tree struct {
 
 	// dir is set for a tree from [Scan]. A file's local extents are then in the file on disk.
 	dir string
+	// births has the time at which each scanned file was created, in Unix nanoseconds, if the filesystem tells.
+	births []int64
 	// isByEntry is set for version 1 of a listing, until [Tree.Resolve]. A file then has one extent, whose Chunk is
 	// the number of the pack's entry.
 	isByEntry bool

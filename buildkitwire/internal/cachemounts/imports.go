@@ -212,6 +212,8 @@ func (c candidate) whyNotLazy() error {
 		return fmt.Errorf("%s caches are not read in ranges", c.cache.Type)
 	case c.cache.options.extract.match(c.ID):
 		return errors.New(extractAttribute + " asks for that")
+	case c.IsQuickerExtracted():
+		return errors.New("the last builds created so many files in it that this is quicker")
 	case c.cache.build.hasMetDamageIn(c.Stored):
 		return errors.New("a part of it is damaged")
 	}

@@ -43,6 +43,7 @@ type mount struct {
 	isExclusive    bool          // the latest step has locked it
 	seed           *seed
 	known          *storedmount.Known
+	extracted      time.Time       // when it was restored by extraction
 	damaged        []digest.Digest // packs that no export may refer to
 	ages           ages
 	inputs         *inputs.Record

@@ -115,6 +115,7 @@ func (b *Build) saveInTurn(ctx context.Context, request saveRequest) (saved stor
 	b.mu.Unlock()
 	options.Refused = slices.Concat(options.Refused, request.refused)
 	b.change(request.name, func(r *report) { r.reads(earlier) })
+	created := taken.CountCreated(slices.MaxFunc([]time.Time{b.Start, taken.extracted}, time.Time.Compare))
 	if saved, err = b.pack(ctx, taken.Tree, options); err != nil {
 		return saved, err
 	}
@@ -122,6 +123,7 @@ func (b *Build) saveInTurn(ctx context.Context, request saveRequest) (saved stor
 		return saved, err
 	}
 	saved.Unfinished += taken.unfinished
+	saved.NoteCreated(created, earlier)
 	saved.Name, saved.Used, saved.Targets, saved.Peers = request.name, m.lastUsed(), history.Targets, history.Peers
 	if request.packSize != storedmount.DefaultPackSize {
 		saved.PackSize = request.packSize

@@ -175,6 +175,7 @@ func (m *mount) extract(ctx context.Context, stored storedmount.Stored, listing 
 		return err
 	}
 	warnOfDamage(ctx, users, stored.Name, damage)
+	m.extracted = time.Now()
 	m.known, m.damaged = known, slices.AppendSeq(m.damaged, maps.Keys(damage.Causes))
 	return m.clearState()
 }

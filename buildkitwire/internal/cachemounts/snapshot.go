@@ -31,6 +31,8 @@ type treeSnapshot struct {
 	*storedmount.Tree
 	usage usage
 	start time.Time
+	// extracted is when the mount was restored by extraction.
+	extracted time.Time
 	// unfinished counts the files that are left out because a step is writing to them.
 	unfinished int
 	pinned     *os.File
@@ -44,7 +46,7 @@ func (s *treeSnapshot) close() {
 
 // beginSnapshot needs the mount's lock. It lists a lazy mount at once. For a directory, it leaves the Tree nil.
 func (m *mount) beginSnapshot(ctx context.Context) (_ *treeSnapshot, err error) {
-	s := &treeSnapshot{usage: m.usage(), start: time.Now()}
+	s := &treeSnapshot{usage: m.usage(), start: time.Now(), extracted: m.extracted}
 	if m.seed == nil || m.seed.overlaid != nil {
 		return s, nil
 	}
