@@ -74,6 +74,8 @@ func (p *protocol) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse
 		read := p.Packs[e.Pack].ReadChunk
 		if isWarmer {
 			read = p.Packs[e.Pack].WarmChunk
+		} else if p.OnMiss != nil && !p.Packs[e.Pack].IsCached(int(e.Chunk)) {
+			p.OnMiss()
 		}
 		_, err = read(context.Background(), int(e.Chunk), data[e.Offset-offset:][:e.Size], int(e.At))
 	}

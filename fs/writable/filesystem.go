@@ -26,6 +26,8 @@ type Options struct {
 	LocalPath string
 	// OnReadError is called with the cause of a failed read, before the reader gets EIO.
 	OnReadError func(error)
+	// OnMiss is called before a read waits for a chunk to be fetched.
+	OnMiss func()
 	// IsWarmer reports whether a thread only reads files into the page cache. That does not count as a use of the
 	// files, and its errors are not reported.
 	IsWarmer func(thread uint32) bool

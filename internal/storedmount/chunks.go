@@ -64,12 +64,13 @@ func (t *Tree) openPacks(ctx context.Context, sources Sources) ([]*openPack, err
 		p := &openPack{Pack: pack, source: sources(pack.Digest)}
 		packs[i] = p
 		group.Go(func() error {
-			opened, err := index.Open(fetch.ReaderAt(ctx, p.source), p.Layer().Index)
-			if err != nil {
-				p.failure = fmt.Errorf("pack %s: %w", p.Digest, err)
-			} else {
-				p.chunks, chunks[i] = opened.Chunks, opened.Chunks
+			if t.OpenChunks != nil {
+				p.chunks = t.OpenChunks(pack)
 			}
+			if p.chunks == nil {
+				p.fetchIndex(ctx)
+			}
+			chunks[i] = p.chunks
 			return context.Cause(ctx)
 		})
 	}
@@ -77,6 +78,15 @@ func (t *Tree) openPacks(ctx context.Context, sources Sources) ([]*openPack, err
 		return nil, err
 	}
 	return packs, t.Resolve(chunks)
+}
+
+func (p *openPack) fetchIndex(ctx context.Context) {
+	opened, err := index.Open(fetch.ReaderAt(ctx, p.source), p.Layer().Index)
+	if err != nil {
+		p.failure = fmt.Errorf("pack %s: %w", p.Digest, err)
+		return
+	}
+	p.chunks = opened.Chunks
 }
 
 // Chunks returns the chunks of each pack, and resolves the tree.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs/writable"
+	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/profiles"
 )
 
@@ -66,6 +67,34 @@ const maxGuessedBytes = 16 << 20
 // largeFile is the size above which a file is not prefetched on a guess. If such a file is read, read-ahead fetches
 // it in few requests.
 const largeFile = 1 << 20
+
+// SmallFileChunks returns, for each pack, the waves with which to prefetch the files that are not large. The packs have
+// the smallest files first, and the plan ends after half a second of a gigabit link.
+func (t *Tree) SmallFileChunks(chunks [][]index.Chunk) [][]byte {
+	waves := make([][]byte, len(chunks))
+	for i := range chunks {
+		waves[i] = make([]byte, len(chunks[i]))
+	}
+	for _, f := range t.Root.Files() {
+		for _, e := range f.Extents {
+			if isStored(e) && f.Size <= largeFile {
+				waves[e.Pack][e.Chunk] = fetch.LastWave
+			}
+		}
+	}
+	room := 64 << 20
+	for pack, own := range waves {
+		for i, wave := range own {
+			if wave != 0 {
+				room -= int(chunks[pack][i].BlobLength)
+			}
+			if room < 0 {
+				own[i] = 0
+			}
+		}
+	}
+	return waves
+}
 
 type localFile struct {
 	path string

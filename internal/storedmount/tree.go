@@ -31,6 +31,9 @@ type Tree struct {
 	// Local holds the local extents of a lazy mount.
 	Local io.ReaderAt
 
+	// OpenChunks, if set, returns the verified chunks of a pack that is open elsewhere, or nil.
+	OpenChunks func(Pack) []index.Chunk
+
 	// dir is set for a tree from [Scan]. A file's local extents are then in the file on disk.
 	dir string
 	// births has the time at which each scanned file was created, in Unix nanoseconds, if the filesystem tells.

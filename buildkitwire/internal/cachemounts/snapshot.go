@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/lazylayer/lazylayer/fs/writable"
+	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
@@ -63,6 +64,7 @@ func (m *mount) beginSnapshot(ctx context.Context) (_ *treeSnapshot, err error) 
 		return nil, err
 	}
 	s.Local = s.pinned
+	s.OpenChunks = func(pack storedmount.Pack) []index.Chunk { return m.manager.Lazy.OpenChunks(ctx, pack) }
 	return s, nil
 }
 

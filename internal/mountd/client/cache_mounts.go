@@ -2,9 +2,12 @@ package client
 
 import (
 	"context"
+	"encoding/gob"
 	"errors"
 	"time"
 
+	"github.com/lazylayer/lazylayer/index"
+	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
@@ -26,6 +29,19 @@ func (c *Client) MountCache(ctx context.Context, request protocol.CacheMountRequ
 	}
 	p.mounted.Store(request.Dir, struct{}{})
 	return Instance{p}, nil
+}
+
+// OpenChunks returns the chunks of a pack that the server has open, or nil.
+func (c *Client) OpenChunks(ctx context.Context, pack layer.Layer) (chunks []index.Chunk) {
+	encoded, err := ask(ctx, c, protocol.OpenChunks.Call, pack)
+	if err != nil {
+		return nil
+	}
+	defer encoded.Close()
+	if gob.NewDecoder(encoded).Decode(&chunks) != nil {
+		return nil
+	}
+	return chunks
 }
 
 // Checkpoint writes the listing of the cache mount at dir to its files. No step may be using the mount.

@@ -3,9 +3,11 @@ package server
 import (
 	"cmp"
 	"context"
+	"encoding/gob"
 	"fmt"
 	"io"
 	"slices"
+	"sync/atomic"
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
@@ -19,8 +21,9 @@ import (
 // cacheMount is a lazy cache mount that is being served.
 type cacheMount struct {
 	*writable.Filesystem
-	files storedmount.LazyFiles
-	packs []*fetch.Reader
+	files  storedmount.LazyFiles
+	packs  []*fetch.Reader
+	misses atomic.Int64
 }
 
 func (srv *server) mountCache(ctx context.Context, request protocol.CacheMountRequest) error {
@@ -44,11 +47,14 @@ func (srv *server) mountCache(ctx context.Context, request protocol.CacheMountRe
 	if err := cmp.Or(tree.Resolve(chunks), fs.CheckOwners(tree.Owners()), makeMountPoint(request.Dir)); err != nil {
 		return err
 	}
-	m.Filesystem, err = writable.Mount(request.Dir, tree.Root, writable.Options{
+	options := writable.Options{
 		Packs: m.packs, LocalPath: request.Files.Data(), IsWarmer: srv.isWarmer,
 		OnReadError: func(cause error) { srv.reportReadFailure(request.Dir, layer.Classify("", cause)) },
-	})
-	if err != nil {
+	}
+	if !slices.ContainsFunc(request.Stored.Packs, func(p storedmount.Pack) bool { return p.Profile != "" }) {
+		options.OnMiss = m.guessAfterMisses(tree.SmallFileChunks(chunks))
+	}
+	if m.Filesystem, err = writable.Mount(request.Dir, tree.Root, options); err != nil {
 		return err
 	}
 	for _, pack := range packs {
@@ -63,6 +69,22 @@ func (srv *server) mountCache(ctx context.Context, request protocol.CacheMountRe
 		return nil
 	}
 	return srv.checkpoint(ctx, request.Dir)
+}
+
+// guessAfterMisses is for a mount without a profile. A step that has read several files will probably read many, and
+// small files cost a round trip each. A step that only lists the mount fetches nothing.
+func (m *cacheMount) guessAfterMisses(waves [][]byte) (onMiss func()) {
+	const enoughMisses = 6
+	return func() {
+		if m.misses.Add(1) != enoughMisses {
+			return
+		}
+		var plans []fetch.Plan
+		for i, pack := range m.packs {
+			plans = append(plans, fetch.Plan{Reader: pack, Waves: waves[i]})
+		}
+		fetch.Replay(plans)
+	}
 }
 
 func treeOf(request protocol.CacheMountRequest) (*storedmount.Tree, error) {
@@ -101,6 +123,14 @@ func (srv *server) snapshot(_ context.Context, dir string) (snapshot protocol.Ca
 		snapshot.Listing, snapshot.Unfinished = m.listing()
 	}
 	return snapshot, err
+}
+
+func (srv *server) openChunks(_ context.Context, pack layer.Layer, w io.Writer) error {
+	opened := srv.layers.findLazy(pack)
+	if opened == nil {
+		return fmt.Errorf("pack %s is not open", pack.Blob)
+	}
+	return gob.NewEncoder(w).Encode(opened.Chunks().Index.Chunks)
 }
 
 // expected returns the pieces of files that the packs' profiles list, in the order in which they are prefetched.

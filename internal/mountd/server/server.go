@@ -65,6 +65,7 @@ func Serve(stateDir, encodedSettings string) error {
 	protocol.Mount.Handle(mux, srv.mount)
 	protocol.MountCache.Handle(mux, srv.mountCache)
 	protocol.Checkpoint.Handle(mux, srv.checkpoint)
+	protocol.OpenChunks.Handle(mux, srv.openChunks)
 	protocol.Snapshot.Handle(mux, srv.snapshot)
 	protocol.ExpectedInCacheMount.Handle(mux, srv.expectedInCacheMount)
 	protocol.Prefetch.Handle(mux, srv.prefetch)

@@ -15,6 +15,7 @@ import (
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/moby/sys/userns"
 
+	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	mountclient "github.com/lazylayer/lazylayer/internal/mountd/client"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
@@ -121,6 +122,11 @@ func (m *CacheMount) Snapshot(ctx context.Context) (_ *storedmount.Tree, unfinis
 	}
 	tree, err := storedmount.Decode(snapshot.Listing, m.stored.Packs)
 	return tree, snapshot.Unfinished, err
+}
+
+// OpenChunks saves fetching the index of a pack that the FUSE server has open. It returns nil for any other.
+func (w *Worker) OpenChunks(ctx context.Context, pack storedmount.Pack) []index.Chunk {
+	return w.server.OpenChunks(ctx, pack.Layer())
 }
 
 // CheckRoomFor refuses a stored mount that the disk or the GC policy has no room to extract.
