@@ -61,6 +61,8 @@ func ReadsSince(readers []*Reader, start Moment) [][]byte {
 type Plan struct {
 	Reader *Reader
 	Waves  []byte
+	// MaxGap, if not zero, lowers how many unwanted bytes in a row a request may fetch to save another request.
+	MaxGap int64
 }
 
 // plannedRun is one request of a replay.
@@ -75,7 +77,7 @@ type plannedRun struct {
 func Replay(plans []Plan) {
 	var runs []plannedRun
 	for _, plan := range plans {
-		runs = append(runs, plan.Reader.plan(plan.Waves)...)
+		runs = append(runs, plan.Reader.plan(plan.Waves, cmp.Or(plan.MaxGap, maxGap))...)
 	}
 	slices.SortStableFunc(runs, func(a, b plannedRun) int { return cmp.Compare(a.wave, b.wave) })
 	go func() {
@@ -88,7 +90,7 @@ func Replay(plans []Plan) {
 	}()
 }
 
-func (r *Reader) plan(waveOf []byte) (plan []plannedRun) {
+func (r *Reader) plan(waveOf []byte, gap int64) (plan []plannedRun) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for i, wave := range waveOf {
@@ -96,7 +98,7 @@ func (r *Reader) plan(waveOf []byte) (plan []plannedRun) {
 	}
 	for i := 0; i < len(waveOf); i++ {
 		if r.plannedAndMissing(i) {
-			run := plannedRun{reader: r, chunks: r.extend([]int{i}, maxWindow, r.plannedAndMissing), wave: r.chunks[i].wave}
+			run := plannedRun{reader: r, chunks: r.extendAcross(gap, []int{i}, maxWindow, r.plannedAndMissing), wave: r.chunks[i].wave}
 			for _, i = range run.chunks {
 				run.wave = min(run.wave, r.chunks[i].wave)
 			}

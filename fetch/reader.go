@@ -150,8 +150,12 @@ func (r *Reader) Prefetch(chunks []int) {
 
 // extend appends to run the wanted chunks that follow it, as long as the request stays within length bytes.
 func (r *Reader) extend(run []int, length int64, wanted func(int) bool) []int {
+	return r.extendAcross(maxGap, run, length, wanted)
+}
+
+func (r *Reader) extendAcross(gap int64, run []int, length int64, wanted func(int) bool) []int {
 	blobLimit := r.layout.Chunk(run[0]).BlobOffset + length
-	for i := run[0] + 1; i < r.layout.Len() && r.layout.Chunk(i).blobEnd() <= blobLimit && r.near(run[len(run)-1], i); i++ {
+	for i := run[0] + 1; i < r.layout.Len() && r.layout.Chunk(i).blobEnd() <= blobLimit && r.gap(run[len(run)-1], i) <= gap; i++ {
 		if wanted(i) {
 			run = append(run, i)
 		}
@@ -173,8 +177,11 @@ func (r *Reader) blobBytes(run []int) (total int64) {
 
 func (r *Reader) missing(i int) bool { return r.flights[i] == nil && !r.cache.has(r.layout.Chunk(i)) }
 
-// near reports whether downloading the bytes between two chunks is cheaper than making another request.
-func (r *Reader) near(earlier, later int) bool {
-	const maxGap = 256 << 10 // two milliseconds at 1 Gbit/s
-	return r.layout.Chunk(later).BlobOffset-r.layout.Chunk(earlier).blobEnd() <= maxGap
+// maxGap is the most bytes that are cheaper to download than another request: two milliseconds at 1 Gbit/s.
+const maxGap = 256 << 10
+
+func (r *Reader) near(earlier, later int) bool { return r.gap(earlier, later) <= maxGap }
+
+func (r *Reader) gap(earlier, later int) int64 {
+	return r.layout.Chunk(later).BlobOffset - r.layout.Chunk(earlier).blobEnd()
 }

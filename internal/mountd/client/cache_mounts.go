@@ -11,6 +11,11 @@ import (
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
+// AnticipatePacks is [Client.Anticipate] for the packs of a cache mount.
+func (c *Client) AnticipatePacks(ctx context.Context, packs []layer.Layer) error {
+	return do(ctx, c, protocol.AnticipatePacks, packs)
+}
+
 // MountCache makes sure that a lazy cache mount is served. Calls for one directory must not overlap.
 func (c *Client) MountCache(ctx context.Context, request protocol.CacheMountRequest) (Instance, error) {
 	p, err := c.probedProcess(ctx)
