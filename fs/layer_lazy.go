@@ -34,6 +34,9 @@ func (l *Layer) Chunks() *Chunks {
 	return chunks
 }
 
+// DropEntries frees the memory of a lazy layer's entries. Only its chunks may be used afterwards.
+func (l *Layer) DropEntries() { l.entries, l.Chunks().Index.Entries = nil, nil }
+
 func (c *Chunks) fill(dest []byte, entry *index.Entry, fileOffset int64, warming bool) error {
 	read := c.ReadChunk
 	if warming {

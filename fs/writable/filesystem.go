@@ -99,7 +99,7 @@ func newProtocol(root *Inode, options Options) (*protocol, error) {
 		inodeFlags: fuseconn.InodeFlagsOf(filepath.Dir(options.LocalPath)),
 		clock:      os.NewFile(uintptr(clock), "clock"), local: localFile{File: file, end: info.Size(), settledEnd: info.Size()},
 	}
-	for _, f := range root.All() {
+	for f := range root.Inodes() {
 		p.lastNumber = max(p.lastNumber, f.Number)
 	}
 	p.remember(root, root)

@@ -10,6 +10,7 @@ package writable
 import (
 	"cmp"
 	"iter"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -92,15 +93,33 @@ func (f *Inode) Files() iter.Seq2[string, *Inode] {
 	return func(yield func(string, *Inode) bool) {
 		seen := map[*Inode]bool{}
 		for path, file := range f.All() {
-			if file.Links > 1 && !file.IsDir() {
-				if seen[file] {
-					continue
-				}
-				seen[file] = true
-			}
-			if !yield(path, file) {
+			if file.isFirstName(seen) && !yield(path, file) {
 				return
 			}
 		}
 	}
+}
+
+// Inodes is like Files, without the cost of the paths.
+func (f *Inode) Inodes() iter.Seq[*Inode] {
+	return func(yield func(*Inode) bool) { f.yieldInodes(map[*Inode]bool{}, yield) }
+}
+
+func (f *Inode) yieldInodes(seen map[*Inode]bool, yield func(*Inode) bool) bool {
+	if f == nil || !f.isFirstName(seen) {
+		return true
+	} else if !yield(f) {
+		return false
+	}
+	return !slices.ContainsFunc(f.Children, func(child Entry) bool { return !child.yieldInodes(seen, yield) })
+}
+
+// isFirstName reports whether a walk meets the file for the first time.
+func (f *Inode) isFirstName(seen map[*Inode]bool) bool {
+	if f.Links <= 1 || f.IsDir() {
+		return true
+	}
+	wasSeen := seen[f]
+	seen[f] = true
+	return !wasSeen
 }

@@ -38,6 +38,8 @@ type Layer struct {
 	Tar string
 	// Profile lists the chunks of a lazy layer that are worth prefetching.
 	Profile string
+	// IsPack is set for a cache mount's pack, of which only the chunks are needed.
+	IsPack bool
 	// Dir holds the files of a KindDirectory.
 	Dir string
 }
@@ -56,7 +58,7 @@ func (l Layer) Size() int64 { return l.Index.BlobSize }
 
 // Identity returns the layer without the fields that are only hints, so that two layers can be compared.
 func (l Layer) Identity() Layer {
-	l.Index.TailSize, l.Tar, l.Profile = 0, "", ""
+	l.Index.TailSize, l.Tar, l.Profile, l.IsPack = 0, "", "", false
 	return l
 }
 

@@ -103,7 +103,7 @@ func (t *Tree) findLive(packs []*openPack) {
 	for _, p := range packs {
 		p.live = nil
 	}
-	for _, f := range t.Root.Files() {
+	for f := range t.Root.Inodes() {
 		for i, e := range f.Extents {
 			if isStored(e) && int(e.Pack) < len(packs) {
 				packs[e.Pack].live = append(packs[e.Pack].live, liveExtent{&f.Extents[i], f})

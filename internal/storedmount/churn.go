@@ -23,7 +23,7 @@ func (t *Tree) CountCreated(since time.Time) (count int) {
 	if t.dir != "" {
 		return len(slices.DeleteFunc(slices.Clone(t.births), func(birth int64) bool { return birth < since.UnixNano() }))
 	}
-	for _, f := range t.Root.Files() {
+	for f := range t.Root.Inodes() {
 		if len(f.Extents) > 0 && !slices.ContainsFunc(f.Extents, isStored) {
 			count++
 		}

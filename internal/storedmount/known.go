@@ -51,7 +51,7 @@ func (k *Known) apply(t *Tree, isUsable func(pack int) bool) {
 		numbers[i] = slices.IndexFunc(t.Packs, func(p Pack) bool { return p.Digest == pack.Digest })
 	}
 	isLost := func(e writable.Extent) bool { return numbers[e.Pack] < 0 || !isUsable(numbers[e.Pack]) }
-	for _, f := range t.Root.Files() {
+	for f := range t.Root.Inodes() {
 		known, ok := k.files[stampOf(f)]
 		if !ok {
 			continue

@@ -167,7 +167,10 @@ func (r *listingReader) target() string {
 func (r *listingReader) children(dir *writable.Inode, pathLength int) {
 	dir.Links++
 	before := ""
-	for left := r.Unsigned(math.MaxUint32, "the number of names"); left > 0 && r.Err == nil; left-- {
+	const maxPresized = 1024 // the count is not to be trusted with more
+	count := r.Unsigned(math.MaxUint32, "the number of names")
+	dir.Children = make([]writable.Entry, 0, min(count, maxPresized))
+	for left := count; left > 0 && r.Err == nil; left-- {
 		child := r.entry(pathLength)
 		name := child.Name
 		isValid := name != "." && name != ".." && !strings.ContainsAny(name, "/\x00")

@@ -75,7 +75,7 @@ func (t *Tree) SmallFileChunks(chunks [][]index.Chunk) [][]byte {
 	for i := range chunks {
 		waves[i] = make([]byte, len(chunks[i]))
 	}
-	for _, f := range t.Root.Files() {
+	for f := range t.Root.Inodes() {
 		for _, e := range f.Extents {
 			if isStored(e) && f.Size <= largeFile {
 				waves[e.Pack][e.Chunk] = fetch.LastWave

@@ -95,7 +95,7 @@ func Save(ctx context.Context, t *Tree, options SaveOptions) (saved Saved, err e
 	}
 	if t.dir != "" {
 		saved.Known = newKnown(t.Packs)
-		for _, f := range t.Root.Files() {
+		for f := range t.Root.Inodes() {
 			saved.Known.add(stampOf(f), f)
 		}
 	}
@@ -150,7 +150,7 @@ func (s *saving) addLocalFiles(ctx context.Context, mayGuess bool) (changed map[
 		}
 	}
 	sortForReading(files)
-	find, buffer, guessed := s.chunkFinder(files), make([]byte, index.ChunkSize), int64(0)
+	find, buffer, guessed := s.chunkFinder(), make([]byte, index.ChunkSize), int64(0)
 	changed = map[*writable.Inode]bool{}
 	for _, f := range files {
 		extents := slices.DeleteFunc(slices.Clone(f.Extents), isLocal)
@@ -184,28 +184,31 @@ func (s *saving) add(piece []byte, wave byte) (writable.Extent, error) {
 	return writable.Extent{Size: int64(len(piece)), Pack: int32(len(s.packs)) + pack, Chunk: chunk}, err
 }
 
-// chunkFinder returns a function that finds a piece of one of the files in the old packs, under any name.
-func (s *saving) chunkFinder(files []localFile) func(piece []byte) (writable.Extent, bool) {
+// chunkFinder returns a function that finds a piece of a file in the old packs, under any name.
+func (s *saving) chunkFinder() func(piece []byte) (writable.Extent, bool) {
 	type place struct{ pack, chunk int32 }
-	var places []place
-	sizes := map[int]bool{}
+	bySize, isSorted := map[int][]place{}, map[int]bool{}
 	for pack, p := range s.packs {
-		for i := 0; len(files) > 0 && s.isReusable(p) && i < len(p.chunks); i++ {
-			places, sizes[int(p.chunks[i].Size)] = append(places, place{int32(pack), int32(i)}), true
+		for i := 0; s.isReusable(p) && i < len(p.chunks); i++ {
+			size := int(p.chunks[i].Size)
+			bySize[size] = append(bySize[size], place{int32(pack), int32(i)})
 		}
 	}
 	digestAt := func(at place) []byte { return s.packs[at.pack].chunks[at.chunk].SHA256[:] }
-	slices.SortStableFunc(places, func(a, b place) int { return bytes.Compare(digestAt(a), digestAt(b)) })
+	compare := func(at place, sum []byte) int { return bytes.Compare(digestAt(at), sum) }
 	return func(piece []byte) (writable.Extent, bool) {
-		if !sizes[len(piece)] {
+		places := bySize[len(piece)]
+		if len(places) == 0 {
 			return writable.Extent{}, false
+		} else if !isSorted[len(piece)] {
+			slices.SortFunc(places, func(a, b place) int { return cmp.Or(compare(a, digestAt(b)), cmp.Compare(a.pack, b.pack)) })
+			isSorted[len(piece)] = true
 		}
 		sum := sha256.Sum256(piece)
-		i, isFound := slices.BinarySearchFunc(places, sum[:], func(at place, sum []byte) int { return bytes.Compare(digestAt(at), sum) })
-		if !isFound || int(s.packs[places[i].pack].chunks[places[i].chunk].Size) != len(piece) {
-			return writable.Extent{}, false
+		if i, isFound := slices.BinarySearchFunc(places, sum[:], compare); isFound {
+			return writable.Extent{Size: int64(len(piece)), Pack: places[i].pack, Chunk: places[i].chunk}, true
 		}
-		return writable.Extent{Size: int64(len(piece)), Pack: places[i].pack, Chunk: places[i].chunk}, true
+		return writable.Extent{}, false
 	}
 }
 
@@ -230,7 +233,7 @@ func (s *saving) listPacks() map[digest.Digest]io.ReaderAt {
 	}
 	all = append(all, s.writer.done...)
 	isUsed := make([]bool, len(all))
-	for _, f := range s.tree.Root.Files() {
+	for f := range s.tree.Root.Inodes() {
 		for _, e := range f.Extents {
 			isUsed[e.Pack] = true
 		}
@@ -246,7 +249,7 @@ func (s *saving) listPacks() map[digest.Digest]io.ReaderAt {
 		p.Profile, numbers[i] = profiles.Encode(p.waves), int32(len(s.tree.Packs))
 		s.tree.Packs = append(s.tree.Packs, p.Pack)
 	}
-	for _, f := range s.tree.Root.Files() {
+	for f := range s.tree.Root.Inodes() {
 		for i, e := range f.Extents {
 			f.Extents[i].Pack = numbers[e.Pack]
 		}

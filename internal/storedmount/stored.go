@@ -109,7 +109,9 @@ type Pack struct {
 // Layer says how to read the pack lazily.
 func (p Pack) Layer() layer.Layer {
 	ref := index.Ref{TOCDigest: p.TOCDigest, BlobSize: p.Size, TailSize: p.TailSize}
-	return layer.Description{Blob: p.Digest, Index: ref, Profile: p.Profile}.Lazy()
+	described := layer.Description{Blob: p.Digest, Index: ref, Profile: p.Profile}.Lazy()
+	described.IsPack = true
+	return described
 }
 
 // Layers returns the layer of each pack.

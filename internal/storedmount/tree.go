@@ -45,19 +45,16 @@ type Tree struct {
 
 // Usage counts all names but the root, and adds up the files' bytes. Holes do not count.
 func (t *Tree) Usage() (names int, size int64) {
-	for range t.Root.All() {
-		names++
+	for f := range t.Root.Inodes() {
+		names, size = names+len(f.Children), size+SizeOf(f)
 	}
-	for _, f := range t.Root.Files() {
-		size += SizeOf(f)
-	}
-	return names - 1, size
+	return names, size
 }
 
 // Owners yields the user and the group of each file.
 func (t *Tree) Owners() iter.Seq2[uint32, uint32] {
 	return func(yield func(uid, gid uint32) bool) {
-		for _, f := range t.Root.All() {
+		for f := range t.Root.Inodes() {
 			if !yield(f.UID, f.GID) {
 				return
 			}
@@ -86,7 +83,7 @@ func (t *Tree) Resolve(chunks [][]index.Chunk) error {
 			return err
 		}
 	}
-	for _, f := range t.Root.Files() {
+	for f := range t.Root.Inodes() {
 		for _, e := range f.Extents {
 			if isLocal(e) || chunks[e.Pack] == nil {
 				continue
@@ -109,7 +106,7 @@ func (t *Tree) splitByChunk(chunks [][]index.Chunk) error {
 		}
 		firstChunks[pack] = append(firstChunks[pack], int32(len(all)))
 	}
-	for _, f := range t.Root.Files() {
+	for f := range t.Root.Inodes() {
 		if len(f.Extents) == 0 || isLocal(f.Extents[0]) || chunks[f.Extents[0].Pack] == nil {
 			continue
 		}
@@ -198,7 +195,7 @@ func (t *Tree) remove(isUnwanted func(path string, f *writable.Inode) bool) (rem
 				}
 				return false
 			}
-			for _, f := range child.All() {
+			for f := range child.Inodes() {
 				if !f.IsDir() {
 					removed++
 				}

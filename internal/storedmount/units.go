@@ -65,6 +65,9 @@ func (t *Tree) removeUnits(names map[string]bool) (removed int) {
 
 // removeUnitsOf removes the files and all else in their units, and returns how many that makes.
 func (t *Tree) removeUnitsOf(files map[*writable.Inode]bool) (removed int) {
+	if len(files) == 0 {
+		return 0
+	}
 	names, unitOf := map[string]bool{}, t.unitNamer()
 	for path, f := range t.Root.All() {
 		if files[f] {
@@ -101,7 +104,7 @@ func (t *Tree) unitsByUse() []unit {
 // expire removes the units that were last used before the given second.
 func (t *Tree) expire(before int64) (removed int) {
 	isDue := false
-	for _, f := range t.Root.All() {
+	for f := range t.Root.Inodes() {
 		isDue = isDue || f.Type() == unix.S_IFREG && f.Used < before
 	}
 	if !isDue {

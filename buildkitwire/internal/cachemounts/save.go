@@ -83,6 +83,7 @@ func (b *Build) save(ctx context.Context, request saveRequest) (storedmount.Save
 	once, _ := b.saves.LoadOrStore(request.saveKey, sync.OnceValues(func() (storedmount.Saved, error) {
 		b.saving.Lock()
 		defer b.saving.Unlock()
+		defer collectOften()()
 		saved, err := b.saveInTurn(ctx, request)
 		if errors.Is(err, storedmount.ErrTooLarge) {
 			err = fmt.Errorf("%w of %s, so the next fresh builder starts it empty; see %s and %s",

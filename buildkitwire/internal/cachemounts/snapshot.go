@@ -82,7 +82,7 @@ func (s *treeSnapshot) settle(now usage) error {
 	const clockTick = 10 * time.Millisecond // files get their times from a clock that lags by this much
 	since := writable.TimeOf(s.disturbedSince().Add(-clockTick))
 	if s.usage.isExclusive && !s.usage.busySince.IsZero() || now.isExclusive && now.opens != s.usage.opens {
-		for _, f := range s.Root.All() {
+		for f := range s.Root.Inodes() {
 			if f.Changed.Compare(since) >= 0 {
 				return errBeingChanged
 			}

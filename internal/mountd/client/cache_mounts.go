@@ -11,11 +11,6 @@ import (
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
-// AnticipatePacks is [Client.Anticipate] for the packs of a cache mount.
-func (c *Client) AnticipatePacks(ctx context.Context, packs []layer.Layer) error {
-	return do(ctx, c, protocol.AnticipatePacks, packs)
-}
-
 // MountCache makes sure that a lazy cache mount is served. Calls for one directory must not overlap.
 func (c *Client) MountCache(ctx context.Context, request protocol.CacheMountRequest) (Instance, error) {
 	p, err := c.probedProcess(ctx)
@@ -43,8 +38,16 @@ func (c *Client) OpenChunks(ctx context.Context, pack layer.Layer) (chunks []ind
 		return nil
 	}
 	defer encoded.Close()
-	if gob.NewDecoder(encoded).Decode(&chunks) != nil {
+	decoder, count := gob.NewDecoder(encoded), 0
+	if decoder.Decode(&count) != nil {
 		return nil
+	}
+	for chunks = make([]index.Chunk, 0, count); len(chunks) < count; {
+		var batch []index.Chunk
+		if decoder.Decode(&batch) != nil {
+			return nil
+		}
+		chunks = append(chunks, batch...)
 	}
 	return chunks
 }

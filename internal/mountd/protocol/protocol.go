@@ -56,7 +56,6 @@ const (
 	MountCache           Action[CacheMountRequest]          = "/mount-cache"
 	Checkpoint           Action[string]                     = "/checkpoint"
 	Snapshot             Method[string, CacheMountSnapshot] = "/snapshot"
-	AnticipatePacks      Action[[]layer.Layer]              = "/anticipate-packs"
 	OpenChunks           Stream[layer.Layer]                = "/open-chunks"
 	ExpectedInCacheMount Stream[string]                     = "/expected-in-cache-mount"
 

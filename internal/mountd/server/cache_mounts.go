@@ -130,7 +130,13 @@ func (srv *server) openChunks(_ context.Context, pack layer.Layer, w io.Writer) 
 	if opened == nil {
 		return fmt.Errorf("pack %s is not open", pack.Blob)
 	}
-	return gob.NewEncoder(w).Encode(opened.Chunks().Index.Chunks)
+	const batchSize = 4096 // gob holds a whole value in memory, on both sides
+	encoder, chunks := gob.NewEncoder(w), opened.Chunks().Index.Chunks
+	err := encoder.Encode(len(chunks))
+	for batch := range slices.Chunk(chunks, batchSize) {
+		err = cmp.Or(err, encoder.Encode(batch))
+	}
+	return err
 }
 
 // expected returns the pieces of files that the packs' profiles list, in the order in which they are prefetched.

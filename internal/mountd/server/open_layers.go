@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"time"
 
@@ -9,6 +10,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/fs"
+	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
@@ -139,6 +141,8 @@ func (k stackKey) build() (*fs.Tree, error) {
 	}
 	if err := k.layer.wait(context.Background()); err != nil {
 		return nil, err
+	} else if k.layer.isPack {
+		return nil, fmt.Errorf("layer %s %w: it is also a cache mount's pack", k.layer.key.Blob, index.ErrUnsupported)
 	}
 	return fs.Stack(below, k.layer.Layer)
 }

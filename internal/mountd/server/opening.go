@@ -54,7 +54,8 @@ type openLayer struct {
 	key    layer.Layer
 	source protocol.BlobSource
 	*fs.Layer
-	tar *tarFile // set only for a streamed layer
+	tar    *tarFile // set only for a streamed layer
+	isPack bool
 
 	failed   atomic.Bool  // a read has failed since the blob was last found available
 	used     atomic.Bool  // a build has needed its files, so its reads count as an access profile
@@ -69,6 +70,10 @@ func (l *openLayer) open(ctx context.Context, described layer.Layer, all *openLa
 	defer close(l.ready)
 	if described.IsLazy() {
 		l.Layer, l.err = fs.OpenLayer(ctx, described.Blob.String(), l.source, described.Index, all.cache)
+		l.isPack = described.IsPack
+		if l.isPack && l.err == nil {
+			l.DropEntries()
+		}
 	} else {
 		l.Layer, l.tar, l.err = stream(ctx, described, l.source, all.stateDir)
 	}

@@ -22,7 +22,7 @@ func (srv *server) prefetch(ctx context.Context, request protocol.PrefetchReques
 	for i, s := range stacks {
 		layers[i] = s.layer
 	}
-	srv.replay(ctx, layers, request.Chain, 0)
+	srv.replay(ctx, layers, request.Chain)
 	top := stacks[len(stacks)-1]
 	err := top.wait(ctx)
 	if err == nil {
@@ -32,20 +32,11 @@ func (srv *server) prefetch(ctx context.Context, request protocol.PrefetchReques
 }
 
 func (srv *server) anticipate(ctx context.Context, described []layer.Layer) error {
-	return srv.openAndReplay(ctx, described, 0)
-}
-
-// anticipatePacks bridges only short gaps, because what builds read of a cache mount is spread thinly over its packs.
-func (srv *server) anticipatePacks(ctx context.Context, described []layer.Layer) error {
-	return srv.openAndReplay(ctx, described, 32<<10)
-}
-
-func (srv *server) openAndReplay(ctx context.Context, described []layer.Layer, maxGap int64) error {
 	layers := make([]*openLayer, len(described))
 	for i := range described {
 		layers[i] = srv.layers.layer(ctx, described[i])
 	}
-	srv.replay(ctx, layers, described, maxGap)
+	srv.replay(ctx, layers, described)
 	for _, l := range layers {
 		_ = l.wait(ctx) // a later mount of the layer reports the failure
 	}
@@ -53,7 +44,7 @@ func (srv *server) openAndReplay(ctx context.Context, described []layer.Layer, m
 }
 
 // replay prefetches each layer's profile, unless that was done before.
-func (srv *server) replay(ctx context.Context, layers []*openLayer, described []layer.Layer, maxGap int64) {
+func (srv *server) replay(ctx context.Context, layers []*openLayer, described []layer.Layer) {
 	var plans []fetch.Plan
 	for i, l := range layers {
 		profile := described[i].Profile
@@ -63,7 +54,11 @@ func (srv *server) replay(ctx context.Context, layers []*openLayer, described []
 		if waveOf, err := profiles.Decode(profile, len(l.Chunks().Index.Chunks)); err != nil {
 			logrus.Warnf("the access profile of layer %s is ignored: %v", l.key.Blob, err)
 		} else {
-			plans = append(plans, fetch.Plan{Reader: l.Chunks().Reader, Waves: waveOf, MaxGap: maxGap})
+			plan := fetch.Plan{Reader: l.Chunks().Reader, Waves: waveOf}
+			if described[i].IsPack { // what builds read of a cache mount is spread thinly over its packs
+				plan.MaxGap = 32 << 10
+			}
+			plans = append(plans, plan)
 		}
 	}
 	fetch.Replay(plans)

@@ -66,7 +66,6 @@ func Serve(stateDir, encodedSettings string) error {
 	protocol.MountCache.Handle(mux, srv.mountCache)
 	protocol.Checkpoint.Handle(mux, srv.checkpoint)
 	protocol.OpenChunks.Handle(mux, srv.openChunks)
-	protocol.AnticipatePacks.Handle(mux, srv.anticipatePacks)
 	protocol.Snapshot.Handle(mux, srv.snapshot)
 	protocol.ExpectedInCacheMount.Handle(mux, srv.expectedInCacheMount)
 	protocol.Prefetch.Handle(mux, srv.prefetch)

@@ -44,7 +44,7 @@ type CacheMount struct {
 
 // PrefetchStored downloads a stored mount's indexes, and starts on the chunks that its profiles list.
 func (w *Worker) PrefetchStored(ctx context.Context, stored storedmount.Stored) {
-	_ = w.server.AnticipatePacks(ctx, stored.Layers()) // ServeCacheMount reports any error
+	_ = w.server.Anticipate(ctx, stored.Layers()) // ServeCacheMount reports any error
 }
 
 // ServeCacheMount verifies a stored mount's indexes, and mounts it. With the blob of a listing, it starts from that.
