@@ -309,3 +309,22 @@ func TestEarlierTimesAreRemovedAfterACrash(t *testing.T) {
 	start(t, state)
 	require.NoDirExists(t, left)
 }
+
+func TestAChangedHeaderRebuildsWhatMayIncludeIt(t *testing.T) {
+	s := newScene(t)
+	from := s.withMake()
+	for name, c := range map[string]struct{ listIncludes, did string }{
+		"unlisted": {"true", "a b"},
+		"listed":   {`if [ $* = a ]; then echo "$@: a.h" > /t/a.d; fi`, "a"},
+	} {
+		s.run(name, func(s *scene) {
+			p, files := s.pipeline(from+copyToMake), map[string]string{"a.c": "a", "a.h": "1", "b.c": "b", "Makefile": `
+/t/app: /t/a.o /t/b.o; @cat $^ > $@
+/t/%.o: %.c; @echo $$(cat $<)$$(cat $*.h 2>/dev/null) > $@ && echo did $* && ` + c.listIncludes + `
+-include /t/a.d
+`}
+			p.requireBuild(files, "a1 b", "a b")
+			p.requireBuild(withEdits(files, map[string]string{"a.h": "2"}), "a2 b", c.did)
+		})
+	}
+}

@@ -28,6 +28,9 @@ const maxCommands = 1024
 // recipes match the names of files that hold compiler flags, and that outputs seldom depend on.
 var recipes = []string{"[Mm]akefile", "[Mm]akefile.*", "GNUmakefile", "*.mk", "*.mak", "*.sh", "configure.ac"}
 
+// headerSuffixes end the names of files that C and C++ sources include. A makefile often lists none of them.
+var headerSuffixes = []string{".h", ".hh", ".hpp", ".hxx", ".inc", ".inl", ".ipp", ".tpp", ".def"}
+
 // Command stands for what a step runs. Zero means unknown.
 type Command uint64
 
@@ -41,6 +44,8 @@ type Step struct {
 	Sessions []string
 	// Time is the present second, or the next one if an earlier build has written to the mount in this one.
 	Time int64
+	// TracksHeaders is set if the mount has a compiler's lists of what each source includes.
+	TracksHeaders bool
 }
 
 // build is the latest build that has had the mount.
@@ -63,6 +68,9 @@ func (r *Record) AddStep(step Step, changes *Changes) bool {
 	}
 	if !slices.Contains(r.build.earlierCommands, step.Command) {
 		changes.doubts[doubtOfMake] = "the last build did not run this command, with this environment, directory and user"
+	}
+	if changes.header != "" && !step.TracksHeaders && changes.doubts[doubtOfMake] == "" {
+		changes.doubts[doubtOfMake] = fmt.Sprintf("%.200q has changed, and nothing lists the sources that include it", changes.header)
 	}
 	at, isListed := slices.BinarySearch(r.commands, step.Command)
 	if !isListed && step.Command != 0 && len(r.commands) < maxCommands {
@@ -106,6 +114,8 @@ func (c *comparison) noteChanged(filePath string, f *File, old entry) {
 		doubt(doubtOfMake, "%.200q comes from an image, a RUN or a cached layer that has changed")
 	case f.isProgram || isRecipe(f):
 		doubt(doubtOfMake, "%.200q has changed")
+	case slices.Contains(headerSuffixes, strings.ToLower(path.Ext(f.Name))):
+		c.header = filePath
 	}
 }
 

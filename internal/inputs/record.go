@@ -81,6 +81,8 @@ type Changes struct {
 	later []laterFile
 	// doubts has a reason for each kind of doubt that the changes raise.
 	doubts [doubtKinds]string
+	// header is the path of a C header that has changed, if any has.
+	header string
 }
 
 type update struct {

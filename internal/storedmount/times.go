@@ -57,6 +57,18 @@ func (t *Tree) Newest(since time.Time) int64 {
 	return newest
 }
 
+// TracksHeaders reports whether the tree has a compiler's lists of included files, as make, automake and ninja keep them.
+func (t *Tree) TracksHeaders() bool {
+	for f := range t.Root.Inodes() {
+		for _, child := range f.Children {
+			if !child.IsDir() && slices.Contains([]string{".d", ".Po", ".Plo", ".ninja_deps"}, path.Ext(child.Name)) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
 // Backdate makes the files that were written before since older than the second before. They stay in the same order of
 // age. For a tree from [Scan] it also changes the disk, and keeps known valid.
 func (t *Tree) Backdate(since time.Time, before int64, known *Known) error {

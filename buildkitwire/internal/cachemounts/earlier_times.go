@@ -66,7 +66,8 @@ func (m *mount) offerEarlierTimes(step *attempt, sessions []string, changes *inp
 	if m.ages.newest >= now {
 		now++
 	}
-	isChanged := m.inputs.AddStep(inputs.Step{Command: step.command, Sessions: sessions, Time: now}, changes)
+	added := inputs.Step{Command: step.command, Sessions: sessions, Time: now, TracksHeaders: m.ages.tracksHeaders}
+	isChanged := m.inputs.AddStep(added, changes)
 	offered := offer{isEmpty: m.newestOfAll() == noTime}
 	if changes.HasLaterFiles() {
 		offered.times, offered.whyNone = m.inputs.EarlierTimes(*changes, m.ages.isCargoTarget)

@@ -47,7 +47,7 @@ type ages struct {
 	writers   []string
 	lastWrite time.Time
 
-	isCargoTarget bool
+	isCargoTarget, tracksHeaders bool
 }
 
 // errInUse means that the mount must change before the step can have it, and other steps are using it.
@@ -179,7 +179,7 @@ func (m *mount) findNewest(ctx context.Context, name storedmount.Name, sessions 
 	if err != nil {
 		m.ages.newest = m.lastUsed().Unix()
 	} else if count, _ := tree.Usage(); !name.IsBlank(count) {
-		m.ages.newest, m.ages.isCargoTarget = tree.Newest(since), tree.IsCargoTarget()
+		m.ages.newest, m.ages.isCargoTarget, m.ages.tracksHeaders = tree.Newest(since), tree.IsCargoTarget(), tree.TracksHeaders()
 	}
 }
 

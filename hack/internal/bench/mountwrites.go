@@ -35,3 +35,15 @@ func (in *inputs) mountWrites() (measure.Workload, error) {
 		return err
 	}))
 }
+
+const manyFilesStep = `
+RUN --mount=type=cache,target=/root/.npm set -e; cd /root/.npm; \
+    test -e 1 || for d in $(seq 200); do mkdir $d; for f in $(seq 1000); do echo $d $f > $d/$f; done; done; \
+    echo "answer $(find . -type f ! -name last | wc -l)"; echo '{line}' | tee last
+`
+
+// mountFiles lists a cache mount of 200,000 small files, and changes one.
+func (in *inputs) mountFiles() (measure.Workload, error) {
+	base, err := in.busyboxImage()
+	return measure.Workload{Name: "mount-files", Dockerfile: "FROM " + base + manyFilesStep, Flags: in.flags, Answers: true}, err
+}

@@ -52,6 +52,8 @@ var allScenarios = []scenario{
 		contenders: of(measure.LazylayerWithMounts, measure.Rented), onRequest: of(measure.Warm, measure.Stock)},
 	{name: "mount-writes", workload: (*inputs).mountWrites, targets: mountWritesTargets,
 		contenders: of(measure.LazylayerWithMounts, measure.Stock), onRequest: of(measure.Warm, measure.Rented)},
+	{name: "mount-files", workload: (*inputs).mountFiles, targets: mountFilesTargets,
+		contenders: of(measure.LazylayerWithMounts, measure.Warm)},
 	{name: "history-of-commits", workload: (*inputs).historyOfCommits, targets: commitsTargets, isLong: true,
 		once: of(measure.LazylayerWithMounts, measure.Warm), onRequest: of(measure.Stock)},
 	{name: "compile", workload: (*inputs).compile, targets: nearWarm(1.1, measure.LazylayerAtDefaultLevel),

@@ -40,6 +40,12 @@ func mountWritesTargets(j *judge) {
 	j.atMostTimes(measure.LazylayerWithMounts, measure.Contender{Name: measure.LazylayerWithMounts.Name + beforeSuffix}, 1)
 }
 
+func mountFilesTargets(j *judge) {
+	j.compare(measure.LazylayerWithMounts, measure.Warm, func(ours, warm result) {
+		j.atMost(ours.Contender+": MiB more than warm at peak", (ours.PeakMemory-warm.PeakMemory)/(1<<20), 100)
+	})
+}
+
 func nearWarm(limit float64, ours measure.Contender) func(*judge) {
 	return func(j *judge) { j.atMostTimes(ours, measure.Warm, limit) }
 }
