@@ -171,3 +171,14 @@ func TestTheToolsLookInsideAMount(t *testing.T) {
 	s.flipByte(s.storedMounts("cache")[0].Blobs[1], 8_000_000)
 	requireRefusal(t, 1, "corrupt", "cat", "--mount", "/c", ref, "big")
 }
+
+// Without a process sandbox, a step's background process outlives it, as Gradle's daemon does.
+func TestAFileThatALeftoverProcessHoldsOpenIsKept(t *testing.T) {
+	s := newScene(t)
+	s.inFreshMount("echo old > old")
+	options := harness.DaemonOptions{Flags: []string{"--oci-worker-no-process-sandbox"}}
+	const leave = "exec 3> /c/held; echo held >&3; sleep 5 > /dev/null 2>&1 &\n"
+	build, _ := s.fresh(options, s.onBase(runWithMount+leave), s.cacheFlags(withMounts)...)
+	require.Contains(t, build.Progress, "mounted lazily")
+	s.requireSaw("held old", harness.DaemonOptions{}, s.onBase(runWithMount+"echo saw $(cat /c/*)\n"), s.importFlags())
+}

@@ -134,7 +134,9 @@ func (p *protocol) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint
 	n.fill(e)
 	n.Size, n.isBeingWritten = max(n.Size, e.End()), true
 	isFromMap := in.WriteFlags&fuse.WRITE_CACHE != 0
-	if !isFromMap {
+	if isFromMap {
+		p.lastMapWrite = time.Now()
+	} else {
 		n.dropPrivileges(in.Owner, in.WriteFlags&fuse.WRITE_KILL_SUIDGID != 0)
 	}
 	if !isFromMap || !n.hasChosenTime { // the pages of a map arrive late, and must not undo a time that was set since

@@ -1,7 +1,6 @@
 package writable
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -49,13 +48,14 @@ type protocol struct {
 	// generation differs for each mount. An overlay stores the node IDs of lower files, which the next mount gives to others.
 	generation uint32
 
-	mu         sync.Mutex
-	root       *Inode
-	local      localFile
-	nodes      map[uint64]*node
-	lastID     uint64
-	lastNumber uint64
-	writers    int // open files that can be written to
+	mu           sync.Mutex
+	root         *Inode
+	local        localFile
+	nodes        map[uint64]*node
+	lastID       uint64
+	lastNumber   uint64
+	writers      int // open files that can be written to
+	lastMapWrite time.Time
 }
 
 // Mount serves root at dir, and owns the tree from then on. It needs root, if only in a user namespace. Set-ID bits
@@ -97,7 +97,7 @@ func newProtocol(root *Inode, options Options) (*protocol, error) {
 		RawFileSystem: fuse.NewDefaultRawFileSystem(), Options: options, root: root, nodes: map[uint64]*node{},
 		generation: rand.Uint32(),
 		inodeFlags: fuseconn.InodeFlagsOf(filepath.Dir(options.LocalPath)),
-		clock:      os.NewFile(uintptr(clock), "clock"), local: localFile{File: file, end: info.Size(), settledEnd: info.Size()},
+		clock:      os.NewFile(uintptr(clock), "clock"), local: localFile{File: file, end: info.Size(), checkpointEnd: info.Size()},
 	}
 	for f := range root.Inodes() {
 		p.lastNumber = max(p.lastNumber, f.Number)
@@ -121,49 +121,57 @@ func (p *protocol) now() Time {
 // Done is closed once the filesystem is unmounted and nothing uses it any more.
 func (fs *Filesystem) Done() <-chan struct{} { return fs.done }
 
-// Settle waits until no file is open for writing. The kernel may send a process's last writes after the process has ended.
-// The contents that the files then have stay in the local file until the next call.
-func (fs *Filesystem) Settle(ctx context.Context) error {
-	for p := fs.answers; ctx.Err() == nil; time.Sleep(time.Millisecond) {
-		p.mu.Lock()
-		isSettled := p.writers == 0
-		if isSettled {
-			p.local.settle()
-		}
-		p.mu.Unlock()
-		if isSettled {
-			return nil
-		}
-	}
-	return context.Cause(ctx)
-}
-
-// Snapshot calls read with the tree as it is now, in which all directories are sorted. It leaves out the files that
-// have been written to and are still open, and returns their number. The tree is only valid during the call.
-func (fs *Filesystem) Snapshot(read func(root *Inode)) (unfinished int) {
-	var finished func(dir *Inode) *Inode
-	finished = func(dir *Inode) *Inode {
-		copied := *dir
-		copied.Children = make([]Entry, 0, len(dir.Children))
-		for _, child := range dir.Children {
-			switch {
-			case child.Inode == nil:
-			case child.node != nil && child.node.isBeingWritten:
-				unfinished++
-			case child.IsDir():
-				copied.Children = append(copied.Children, Entry{Name: child.Name, Inode: finished(child.Inode)})
-			default:
-				copied.Children = append(copied.Children, child)
-			}
-		}
-		slices.SortFunc(copied.Children, byName)
-		return &copied
-	}
+// Checkpoint is for when the mount's users have ended. It calls read with the whole tree, in which all directories are
+// sorted, and which is only valid during the call. The files' contents stay in the local file until the next checkpoint.
+func (fs *Filesystem) Checkpoint(read func(root *Inode)) {
 	p := fs.answers
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	read(finished(p.root))
+	// The kernel may send a process's last writes after it has ended. But a process that was left behind, such as a
+	// build tool's daemon, may keep its files open for good.
+	const quiet, longest = 200 * time.Millisecond, 10 * time.Second
+	for start := time.Now(); p.writers > 0 && time.Since(start) < longest; {
+		if time.Since(start) > quiet && time.Since(p.lastMapWrite) > quiet {
+			break
+		}
+		p.mu.Unlock()
+		time.Sleep(time.Millisecond)
+		p.mu.Lock()
+	}
+	p.local.checkpoint()
+	read(sorted(p.root, func(*Inode) bool { return true }))
+}
+
+// Snapshot is like Checkpoint, but for any moment. It leaves out the files that have been written to and are still open,
+// and returns their number.
+func (fs *Filesystem) Snapshot(read func(root *Inode)) (unfinished int) {
+	p := fs.answers
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	read(sorted(p.root, func(f *Inode) bool {
+		isFinished := f.node == nil || !f.node.isBeingWritten
+		if !isFinished {
+			unfinished++
+		}
+		return isFinished
+	}))
 	return unfinished
+}
+
+// sorted returns a copy of the directories at and below dir, with the wanted names in order.
+func sorted(dir *Inode, isWanted func(*Inode) bool) *Inode {
+	copied := *dir
+	copied.Children = make([]Entry, 0, len(dir.Children))
+	for _, child := range dir.Children {
+		if child.Inode == nil || !isWanted(child.Inode) {
+			continue
+		} else if child.IsDir() {
+			child.Inode = sorted(child.Inode, isWanted)
+		}
+		copied.Children = append(copied.Children, child)
+	}
+	slices.SortFunc(copied.Children, byName)
+	return &copied
 }
 
 func (p *protocol) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {

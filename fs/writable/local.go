@@ -17,9 +17,9 @@ type localFile struct {
 	*os.File
 	end int64
 
-	// settledEnd is where the file ended at the last call of settle. The bytes before it are held until the next.
-	settledEnd int64
-	held       []Extent
+	// checkpointEnd is where the file ended at the last checkpoint. The bytes before it are held until the next.
+	checkpointEnd int64
+	held          []Extent
 
 	unused      []Extent
 	unusedBytes int64 // since the last attempt to reclaim them
@@ -38,7 +38,7 @@ func (l *localFile) append(data []byte) (at int64, err error) {
 // release notes that no file has the extents any more.
 func (l *localFile) release(extents []Extent) {
 	for _, e := range extents {
-		if e.Pack == Local && e.At < l.settledEnd {
+		if e.Pack == Local && e.At < l.checkpointEnd {
 			l.held = append(l.held, e)
 		} else if e.Pack == Local {
 			l.unused = append(l.unused, e)
@@ -50,11 +50,11 @@ func (l *localFile) release(extents []Extent) {
 	}
 }
 
-func (l *localFile) settle() {
+func (l *localFile) checkpoint() {
 	held := l.held
-	l.settledEnd, l.held = 0, nil
+	l.checkpointEnd, l.held = 0, nil
 	l.release(held)
-	l.settledEnd = l.end
+	l.checkpointEnd = l.end
 }
 
 // reclaim punches the unused extents out of the file, unless the file is pinned.
@@ -77,7 +77,7 @@ func (l *localFile) reclaim() {
 }
 
 // Pin opens a filesystem's local file, from any process. Until it is closed, it has the local extents of every snapshot
-// that is taken meanwhile, and of the one from the last [Filesystem.Settle].
+// that is taken meanwhile, and of the one from the last [Filesystem.Checkpoint].
 func Pin(path string) (*os.File, error) {
 	file, err := os.Open(path)
 	if err != nil {

@@ -3,8 +3,6 @@ package client
 import (
 	"context"
 	"encoding/gob"
-	"errors"
-	"time"
 
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -54,8 +52,6 @@ func (c *Client) OpenChunks(ctx context.Context, pack layer.Layer) (chunks []ind
 
 // Checkpoint writes the listing of the cache mount at dir to its files. No step may be using the mount.
 func (i Instance) Checkpoint(ctx context.Context, dir string) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, time.Minute, errors.New("a file in it is still open for writing"))
-	defer cancel()
 	return protocol.Checkpoint.Call(ctx, i.process.Peer, dir)
 }
 

@@ -101,26 +101,20 @@ func (srv *server) cacheMountAt(dir string) (*cacheMount, error) {
 	return nil, fmt.Errorf("no cache mount is served at %s", dir)
 }
 
-func (m *cacheMount) listing() (text []byte, unfinished int) {
-	unfinished = m.Snapshot(func(root *writable.Inode) { text = storedmount.Encode(root) })
-	return text, unfinished
-}
-
-func (srv *server) checkpoint(ctx context.Context, dir string) error {
+func (srv *server) checkpoint(_ context.Context, dir string) error {
 	m, err := srv.cacheMountAt(dir)
 	if err != nil {
 		return err
-	} else if err := m.Settle(ctx); err != nil {
-		return err
 	}
-	text, _ := m.listing()
-	return m.files.Write(text)
+	var listing []byte
+	m.Checkpoint(func(root *writable.Inode) { listing = storedmount.Encode(root) })
+	return m.files.Write(listing)
 }
 
 func (srv *server) snapshot(_ context.Context, dir string) (snapshot protocol.CacheMountSnapshot, _ error) {
 	m, err := srv.cacheMountAt(dir)
 	if err == nil {
-		snapshot.Listing, snapshot.Unfinished = m.listing()
+		snapshot.Unfinished = m.Snapshot(func(root *writable.Inode) { snapshot.Listing = storedmount.Encode(root) })
 	}
 	return snapshot, err
 }
