@@ -93,12 +93,11 @@ func (n *node) child(name string) *Inode {
 // set makes a name refer to f, or removes it if f is nil. It leaves the link counts of the files alone.
 func (n *node) set(name string, f *Inode, now Time) {
 	old := n.child(name)
-	switch {
-	case old == nil:
+	if old == nil {
 		n.lastCookie++
 		n.positions[name] = len(n.Children)
 		n.Children = append(n.Children, Entry{name, f, n.lastCookie})
-	default:
+	} else {
 		n.Children[n.positions[name]].Inode = f
 	}
 	if old != nil && old.IsDir() {
