@@ -159,25 +159,15 @@ func (b *Build) snapshotToSave(ctx context.Context, request saveRequest, options
 	if err != nil {
 		return nil, history, err
 	}
-	now := taken.usage
-	if taken.Tree == nil {
-		taken.Tree, err = m.scanDirectory(ctx, request.name)
-		err = cmp.Or(err, m.withLock(ctx, func() error {
-			now = m.usage()
-			return nil
-		}))
-	}
-	if now.opens != taken.usage.opens { // the record does not have that step's inputs
-		options.Inputs = nil
-	}
-	if err == nil && !now.isUndisturbed(taken.usage) {
-		err = taken.settle(now)
-	}
-	if err != nil {
-		taken.close()
-		return nil, history, err
-	} else if served != nil {
+	if served != nil {
 		options.Reads = b.readsOf(ctx, request.name, taken.Packs, served.Since)
+	} else if taken.Tree == nil {
+		now, err := m.scanBesideSteps(ctx, request.name, taken)
+		if err != nil {
+			return nil, history, err
+		} else if now.opens != taken.usage.opens { // the record does not have that step's inputs
+			options.Inputs = nil
+		}
 	}
 	return taken, history, nil
 }

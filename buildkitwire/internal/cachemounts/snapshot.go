@@ -73,23 +73,47 @@ var (
 	errMayBeWrong   = errors.New("a read failed while another build's step had it")
 )
 
-// settle makes a snapshot safe to export although steps have had the mount since it began. A step that shares a mount
-// expects to find other steps' work half done, but not half-written files. A step that locks it expects neither.
-func (s *treeSnapshot) settle(now usage) error {
-	if s.pinned != nil { // a lazy mount's snapshot is safe as it is
-		return nil
+// clockTick is how far the clock from which files get their times may lag.
+const clockTick = 10 * time.Millisecond
+
+// scanBesideSteps sets the snapshot's tree for a plain directory, and returns the mount's usage after that.
+//
+// A step that shares a mount expects to find other steps' work half done, but only as it was at one moment, and without
+// half-written files. A step that locks a mount expects to find no such work.
+func (m *mount) scanBesideSteps(ctx context.Context, name storedmount.Name, s *treeSnapshot) (now usage, err error) {
+	const attempts = 5
+	for range attempts {
+		start := time.Now()
+		if s.Tree, err = m.scanDirectory(ctx, name); err != nil {
+			return now, err
+		} else if err := m.lock(ctx); err != nil {
+			return now, err
+		}
+		now = m.usage()
+		m.unlock()
+		wasLocked := s.usage.isExclusive && !s.usage.busySince.IsZero() || now.isExclusive && now.opens != s.usage.opens
+		switch {
+		case now.isUndisturbed(s.usage):
+			return now, nil
+		case wasLocked && s.hasChangedSince(s.disturbedSince(), func(*writable.Inode) bool { return true }):
+			return now, errBeingChanged
+		case !s.hasChangedSince(start, (*writable.Inode).IsDir):
+			s.unfinished = s.LeaveOutUnfinished(writable.TimeOf(s.disturbedSince().Add(-clockTick)))
+			return now, nil
+		}
+		time.Sleep(2 * clockTick)
 	}
-	const clockTick = 10 * time.Millisecond // files get their times from a clock that lags by this much
-	since := writable.TimeOf(s.disturbedSince().Add(-clockTick))
-	if s.usage.isExclusive && !s.usage.busySince.IsZero() || now.isExclusive && now.opens != s.usage.opens {
-		for f := range s.Root.Inodes() {
-			if f.Changed.Compare(since) >= 0 {
-				return errBeingChanged
-			}
+	return now, errors.New("another build's step keeps changing its directories")
+}
+
+func (s *treeSnapshot) hasChangedSince(start time.Time, counts func(*writable.Inode) bool) bool {
+	since := writable.TimeOf(start.Add(-clockTick))
+	for f := range s.Root.Inodes() {
+		if counts(f) && f.Changed.Compare(since) >= 0 {
+			return true
 		}
 	}
-	s.unfinished = s.LeaveOutUnfinished(since)
-	return nil
+	return false
 }
 
 func (s *treeSnapshot) disturbedSince() time.Time {
