@@ -254,8 +254,8 @@ func TestTheTargetsOfABakeShareAMount(t *testing.T) {
 	require.NoError(t, os.WriteFile(dir+"/docker-bake.hcl", []byte(targets), 0o644))
 	for version, want := range []string{"", " 0quick 0slow"} {
 		dockerfile := ""
-		for name, pause := range map[string]int{"quick": 1, "slow": 3} {
-			dockerfile += fmt.Sprintf("FROM %s AS %s\nRUN --mount=type=cache,target=/c echo saw %[2]s $(ls /c | grep -v ^%d) && sleep %d && touch /c/%[3]d%[2]s\n", s.ref("base"), name, version, pause)
+		for name, pause := range map[string]int{"quick": 2, "slow": 3} {
+			dockerfile += fmt.Sprintf("FROM %s AS %s\nRUN sleep %[4]d.%[3]d\nRUN --mount=type=cache,target=/c echo saw %[2]s $(ls /c | grep -v ^%[3]d) && sleep 2 && touch /c/%[3]d%[2]s\n", s.ref("base"), name, version, pause)
 		}
 		require.NoError(t, os.WriteFile(dir+"/Dockerfile", []byte(dockerfile), 0o644))
 		daemon := s.ours()

@@ -54,7 +54,7 @@ var onlyImports = map[string][]string{
 
 // testTiers are the tiers of the packages that run the product from outside, and so import none of its packages.
 var testTiers = [][]string{
-	{"internal/harness", "integration", "integration/conformance", "integration/sequences"},
+	{"internal/harness", "internal/harness/fileops", "integration", "integration/conformance", "integration/sequences"},
 	{"hack/internal/measure", "hack/internal/release"},
 	{"hack/internal/bench", "hack/internal/demo", "hack/internal/machines", "hack/internal/upstream"},
 }

@@ -156,9 +156,10 @@ func (b *Build) candidates(ctx context.Context) (all []candidate) {
 	return all
 }
 
-// candidatesFor returns the stored mounts that a mount could start from. It searches first the imports of the step's
-// own builds, and then the imports of other running builds that use the mount, such as the targets of one bake. Those
-// builds will share whatever contents the first step gives the mount.
+// candidatesFor returns the stored mounts that a mount could start from, each build's in the order of its imports. It
+// also searches the imports of other running builds that use the mount, such as the targets of one bake. Those builds
+// will share whatever contents the first step gives the mount. The build whose first copy was used last comes first,
+// because the target that ends last exports what all of them wrote.
 func (m *Manager) candidatesFor(ctx context.Context, mount *mount, users []*Build, sessions session.Group) (found []candidate) {
 	id, all := mount.id(), slices.Clone(users)
 	for _, b := range m.running() {
@@ -169,15 +170,24 @@ func (m *Manager) candidatesFor(ctx context.Context, mount *mount, users []*Buil
 	if len(users) == 0 || slices.ContainsFunc(users, func(b *Build) bool { return b.refusesMounts }) {
 		all = users
 	}
+	var byBuild [][]candidate
 	for _, b := range all {
-		for _, c := range b.candidates(ctx) {
+		own := slices.DeleteFunc(b.candidates(ctx), func(c candidate) bool {
 			if c.ID != id || slices.ContainsFunc(users, func(b *Build) bool { return !b.mayUse(c.Stored) }) {
-				continue
+				return true
 			}
-			isSame := func(other candidate) bool { return other.Listing == c.Listing && other.cache.name == c.cache.name }
-			if name, err := mount.nameIn(ctx, sessions); err == nil && name == c.Name && !slices.ContainsFunc(found, isSame) {
-				found = append(found, c)
-			}
+			name, err := mount.nameIn(ctx, sessions)
+			return err != nil || name != c.Name
+		})
+		if len(own) > 0 {
+			byBuild = append(byBuild, own)
+		}
+	}
+	slices.SortStableFunc(byBuild, func(a, b []candidate) int { return b[0].Used.Compare(a[0].Used) })
+	for _, c := range slices.Concat(byBuild...) {
+		isSame := func(other candidate) bool { return other.Listing == c.Listing && other.cache.name == c.cache.name }
+		if !slices.ContainsFunc(found, isSame) {
+			found = append(found, c)
 		}
 	}
 	return found
