@@ -61,7 +61,9 @@ var backends = map[string]backend{
 			config := decode[cachetypes.CacheConfig](s.T, []byte(get(s.T, b.Files+"app/manifests/buildkit")))
 			largest := slices.MaxFunc(config.Layers, func(a, b cachetypes.CacheLayer) int { return int(a.Annotations.Size - b.Annotations.Size) })
 			request := must(http.NewRequest(http.MethodDelete, b.Files+"app/blobs/"+largest.Blob.String(), nil))(s.T)
-			require.NoError(s, must(http.DefaultClient.Do(request))(s.T).Body.Close())
+			response := must(http.DefaultClient.Do(request))(s.T)
+			require.NoError(s, response.Body.Close())
+			require.Equal(s, http.StatusNoContent, response.StatusCode)
 		}}
 	}},
 	"gha":    {isLazy: true, needsSecret: true, start: func(s *scene) testCache { return s.startGitHub().cache(harness.GitHubMain) }},

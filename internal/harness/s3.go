@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"syscall"
 )
 
@@ -54,7 +55,7 @@ func StartS3(weed, dir string) (*S3, error) {
 	var err error
 	s.Process, err = StartProcess(command, func(*Process) bool {
 		// The POST creates the bucket.
-		return answers(http.MethodGet, "http://"+s.Address+"/status") && answers(http.MethodPost, s.Files)
+		return answers(http.MethodGet, "http://"+s.Address+"/status", "") && answers(http.MethodPost, s.Files, "") && s.takesWrites()
 	})
 	if err != nil {
 		return nil, fmt.Errorf("starting seaweedfs: %w", err)
@@ -62,8 +63,14 @@ func StartS3(weed, dir string) (*S3, error) {
 	return s, nil
 }
 
-func answers(method, url string) bool {
-	request, err := http.NewRequest(method, url, nil)
+// takesWrites waits for the bucket's first volume. An upload that meets that wait is retried, and the abandoned attempt
+// could still create its object after a test has deleted it.
+func (s *S3) takesWrites() bool {
+	return answers(http.MethodPut, s.Files+"ready", strings.Repeat("x", 1<<16)) && answers(http.MethodDelete, s.Files+"ready", "")
+}
+
+func answers(method, url, body string) bool {
+	request, err := http.NewRequest(method, url, strings.NewReader(body))
 	if err != nil {
 		return false
 	}
