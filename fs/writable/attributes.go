@@ -58,6 +58,10 @@ func (p *protocol) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.Attr
 	}
 	// A request that sets nothing asks to drop the set-ID bits, unless it only ends the removal of a capability.
 	setsNothing := in.Valid&^fuse.FATTR_FH == 0
+	isOwner := in.Caller.Uid == 0 || in.Caller.Uid == n.UID
+	if setsNothing && !n.IsDir() && !isOwner && n.writers == 0 && n.setIDToDrop(in.Caller.Owner) != 0 {
+		return fuse.EPERM // without a writer, it comes from a chown that changes no ID
+	}
 	if !n.IsDir() && (setsNothing || has(fuse.FATTR_SIZE|fuse.FATTR_UID|fuse.FATTR_GID)) {
 		isAsked := setsNothing && (!n.hasLostCapability || in.Caller.Uid != 0)
 		n.dropPrivileges(in.Caller.Owner, isAsked || has(fuse.FATTR_KILL_SUIDGID|fuse.FATTR_UID|fuse.FATTR_GID))
@@ -94,11 +98,15 @@ func (p *protocol) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.Attr
 func (f *Inode) dropPrivileges(caller fuse.Owner, withSetID bool) {
 	f.removeXattr(capabilityXattr)
 	if withSetID {
-		f.Mode &^= unix.S_ISUID
-		if f.Mode&unix.S_IXGRP != 0 || caller.Uid != 0 && caller.Gid != f.GID {
-			f.Mode &^= unix.S_ISGID
-		}
+		f.Mode &^= f.setIDToDrop(caller)
 	}
+}
+
+func (f *Inode) setIDToDrop(caller fuse.Owner) uint32 {
+	if f.Mode&unix.S_IXGRP != 0 || caller.Uid != 0 && caller.Gid != f.GID {
+		return f.Mode & (unix.S_ISUID | unix.S_ISGID)
+	}
+	return f.Mode & unix.S_ISUID
 }
 
 func (f *Inode) findXattr(name string) (at int, isThere bool) {
