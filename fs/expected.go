@@ -29,11 +29,8 @@ type Expected struct {
 // It skips nil trees.
 func ExpectedFiles(trees []*Tree) (files []Expected) {
 	for i, tree := range trees {
-		if tree == nil {
-			continue
-		}
-		for _, source := range tree.layers {
-			files = append(files, withWitnesses(tree.expected(i, source))...)
+		if tree != nil && tree.layer != nil {
+			files = append(files, withWitnesses(tree.expected(i, tree.layer))...)
 		}
 	}
 	slices.SortStableFunc(files, func(a, b Expected) int { return cmp.Compare(a.wave, b.wave) })

@@ -84,8 +84,8 @@ func (t *Tree) layerPositions() map[*Layer]int {
 	for i, tree := range stack {
 		if tree.disk != nil {
 			positions[tree.disk.layer] = len(stack) - 1 - i
-		} else if len(tree.layers) > 0 {
-			positions[tree.layers[0]] = len(stack) - 1 - i
+		} else if tree.layer != nil {
+			positions[tree.layer] = len(stack) - 1 - i
 		}
 	}
 	return positions

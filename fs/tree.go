@@ -14,7 +14,7 @@ import (
 type Tree struct {
 	root    *node
 	parent  *Tree
-	layers  []*Layer  // the layers that hold the tree's own files, if Stack made the tree
+	layer   *Layer    // holds the tree's own files, if Stack made the tree
 	nodes   []*node   // by ID, from 1
 	disk    *diskTree // set for an extracted layer
 	created int64     // used as the time of extraction
@@ -45,7 +45,7 @@ func Predict(parent *Tree, layer *Layer, rootless bool) (*Tree, error) {
 
 func stack(parent *Tree, layer *Layer, host host, lenient bool) (*Tree, error) {
 	tree := newTree(parent)
-	tree.layers = []*Layer{layer}
+	tree.layer = layer
 	if err := extract(tree, layer, host, lenient); err != nil {
 		return nil, err
 	}

@@ -57,7 +57,7 @@ func (p *protocol) IsQuick(in *fuse.ReadIn) bool {
 	const maxQuickSize = 32 << 10
 	n := p.lock(&in.InHeader)
 	defer p.mu.Unlock()
-	for _, e := range n.Between(int64(in.Offset), int64(in.Offset)+int64(in.Size)) {
+	for _, e := range n.between(int64(in.Offset), int64(in.Offset)+int64(in.Size)) {
 		if e.Pack != Local && (n.Size > maxQuickSize || !p.Packs[e.Pack].IsCached(int(e.Chunk))) {
 			return false
 		}
@@ -95,7 +95,7 @@ func (p *protocol) readLocal(in *fuse.ReadIn, buffer []byte) (data []byte, store
 	start := int64(in.Offset)
 	data = buffer[:max(min(int64(in.Size), n.Size-start), 0)]
 	filled := int64(0)
-	for _, e := range n.Between(start, start+int64(len(data))) {
+	for _, e := range n.between(start, start+int64(len(data))) {
 		clear(data[filled : e.Offset-start])
 		filled = e.End() - start
 		if e.Pack != Local {

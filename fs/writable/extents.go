@@ -34,8 +34,8 @@ func (f *Inode) overlapping(start, end int64) (first, last int) {
 	return first, last
 }
 
-// Between returns the extents between two offsets, cut to that range.
-func (f *Inode) Between(start, end int64) []Extent {
+// between returns the extents between two offsets, cut to that range.
+func (f *Inode) between(start, end int64) []Extent {
 	if start >= end {
 		return nil
 	}
@@ -49,7 +49,7 @@ func (f *Inode) Between(start, end int64) []Extent {
 
 // punch makes a range a hole, and returns what was there.
 func (f *Inode) punch(start, end int64) (removed []Extent) {
-	removed = f.Between(start, end)
+	removed = f.between(start, end)
 	if len(removed) == 0 {
 		return nil
 	}

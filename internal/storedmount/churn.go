@@ -21,7 +21,12 @@ const (
 // CountCreated counts the files that steps have created since a time. In a lazy mount, it counts those with nothing stored.
 func (t *Tree) CountCreated(since time.Time) (count int) {
 	if t.dir != "" {
-		return len(slices.DeleteFunc(slices.Clone(t.births), func(birth int64) bool { return birth < since.UnixNano() }))
+		for _, birth := range t.births {
+			if birth >= since.UnixNano() {
+				count++
+			}
+		}
+		return count
 	}
 	for f := range t.Root.Inodes() {
 		if len(f.Extents) > 0 && !slices.ContainsFunc(f.Extents, isStored) {
