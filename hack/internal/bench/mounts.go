@@ -6,9 +6,11 @@ package main
 import (
 	"errors"
 	"log"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/lazylayer/lazylayer/hack/internal/measure"
@@ -31,18 +33,15 @@ func (in *inputs) mounts() (measure.Workload, error) {
 	if err := errors.Join(err, in.downloadModules()); err != nil {
 		return measure.Workload{}, err
 	}
+	files, err := in.readAllOf("modules", "go.mod", "go.sum", "main.go")
 	dockerfile := goWithProxy(base, "modules")
-	for _, name := range []string{"go.mod", "go.sum", "main.go"} {
-		text, err := os.ReadFile(filepath.Join(in.dir, "modules", name))
-		if err != nil {
-			return measure.Workload{}, err
-		}
-		dockerfile += "COPY <<'EOF' " + name + "\n" + strings.Replace(string(text), "first line", "{line}", 1) + "EOF\n"
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		dockerfile += "COPY <<'EOF' " + name + "\n" + strings.Replace(files[name], "first line", "{line}", 1) + "EOF\n"
 	}
 	dockerfile += "RUN " + goMounts + " go build -o /app . && /app{between}"
 	// Age the cache in a separate step, so that the compile step has the same command at every commit.
 	between := "\nRUN " + goMounts + " " + ageGoCache
-	return measure.Workload{Name: "mounts", Dockerfile: dockerfile, Between: between, Flags: in.flags, Answers: true}, nil
+	return measure.Workload{Name: "mounts", Dockerfile: dockerfile, Between: between, Flags: in.flags, Answers: true}, err
 }
 
 // lastOfFiveCommits is the last of five consecutive commits that each change the binary. They are the latest such

@@ -38,6 +38,7 @@ var (
 	stargz     = measure.StargzOnDemand
 	bothStargz = of(measure.Stargz, measure.StargzOnDemand)
 	shipping   = of(measure.Lazylayer, measure.Stock, stargz)
+	asInReadme = measure.LazylayerAsInReadme
 	scaled     = of(measure.Lazylayer, measure.LazylayerOnPlain)
 )
 
@@ -45,6 +46,20 @@ var allScenarios = []scenario{
 	{name: "echo", workload: (*inputs).echo, targets: echoTargets,
 		contenders: of(measure.Lazylayer, stargz, measure.Warm), once: of(measure.Stock),
 		onRequest: of(measure.Stargz, measure.Snapshotter, measure.OldSnapshotter, measure.OldStock, measure.Recompute, measure.LazylayerUpgrading, measure.StockGzip)},
+	{name: "ship-deps", workload: shipNode("ship-deps", npmInstall, vendoredSource), targets: beatsRented,
+		contenders: of(asInReadme, measure.Rented), once: of(measure.Stock), onRequest: of(measure.Warm)},
+	{name: "ship-unpack", workload: shipNode("ship-unpack", unpackInstall, vendoredSource), targets: beatsRented,
+		contenders: of(asInReadme, measure.Rented), once: of(measure.Stock), onRequest: of(measure.Warm)},
+	{name: "ship-python", workload: (*inputs).shipPython, targets: beatsRented,
+		contenders: of(asInReadme, measure.Rented), once: of(measure.Stock), onRequest: of(measure.Warm)},
+	{name: "ship-go", workload: (*inputs).shipGo, targets: shipNear(measure.Rented, 1.25),
+		contenders: of(asInReadme, measure.Rented), once: of(measure.Stock), onRequest: of(measure.Warm)},
+	{name: "ship-edit", workload: shipNode("ship-edit", npmInstall, serverSource), targets: shipNear(measure.Warm, 1.1),
+		contenders: of(asInReadme, measure.Warm, measure.Rented), once: of(measure.Stock)},
+	{name: "ship-first", workload: shipNode("ship-first", npmInstall, vendoredSource), targets: fasterThanStock(2, asInReadme),
+		isFirst: true, contenders: of(asInReadme, measure.Stock)},
+	{name: "wildcards", workload: (*inputs).wildcards, targets: fasterThanStock(1, measure.Lazylayer),
+		contenders: of(measure.Lazylayer, measure.Stock), onRequest: of(measure.Warm)},
 	{name: "mounts", workload: (*inputs).mounts, targets: mountsTargets,
 		contenders: of(measure.LazylayerWithMounts, measure.Warm, measure.Rented), once: of(measure.Stock),
 		onRequest: of(measure.LazylayerNewMounts, measure.LazylayerProfiled)},

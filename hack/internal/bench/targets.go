@@ -31,6 +31,25 @@ func mountsTargets(j *judge) {
 	}
 }
 
+func beatsRented(j *judge) {
+	j.faster(asInReadme, measure.Rented, 1.5)
+	shipTargets(j)
+}
+
+func shipNear(peer measure.Contender, limit float64) func(*judge) {
+	return func(j *judge) {
+		j.atMostTimes(asInReadme, peer, limit)
+		shipTargets(j)
+	}
+}
+
+func shipTargets(j *judge) {
+	j.faster(asInReadme, measure.Stock, 1)
+	j.compare(asInReadme, measure.Stock, func(ours, stock result) {
+		j.atMost("times stock's cache, without mounts", float64(ours.CacheBytes-ours.MountBytes)/float64(stock.CacheBytes), 1.15)
+	})
+}
+
 func commitsTargets(j *judge) { j.atMostTimes(measure.LazylayerWithMounts, measure.Warm, 1.2) }
 
 func workspaceTargets(j *judge) { j.faster(measure.LazylayerWithMounts, measure.Rented, 2) }

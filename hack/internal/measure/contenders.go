@@ -61,6 +61,11 @@ var (
 // These contenders store cache mounts in the cache.
 var (
 	LazylayerWithMounts = Contender{Name: "lazylayer-mounts", Program: harness.Lazylayerd, Cache: "mounts", Export: mountsExport, Lazy: true, Profiled: true}
+	// LazylayerAsInReadme is LazylayerWithMounts at the default compression level.
+	LazylayerAsInReadme = Contender{
+		Name: "lazylayer-readme", Program: harness.Lazylayerd, Cache: "readme", Export: "compression=zstd:chunked,cache-mounts=true",
+		Lazy: true, Profiled: true,
+	}
 	// LazylayerNewMounts is timed on the second build, for which no access profile exists yet.
 	LazylayerNewMounts = Contender{Name: "lazylayer-new-mounts", Program: harness.Lazylayerd, Cache: "mounts", Export: mountsExport, Lazy: true}
 )

@@ -45,6 +45,9 @@ type Workload struct {
 	Answers bool
 	// Output is where the timed build sends its image. If Output is nil, the build writes no image.
 	Output Output
+	// Ships is set if every build pushes a gzip image to one repository. The line must then be in the image's files and
+	// config, and no step need print it.
+	Ships bool
 }
 
 // Sample is one timed build.
@@ -195,7 +198,7 @@ func (l *Lab) fillCache(c Contender, w Workload) error {
 
 // warmUp runs a build, and returns once every cached layer is extracted.
 func (l *Lab) warmUp(daemon *harness.Daemon, c Contender, w Workload) (harness.Build, error) {
-	build, err := l.Checked(daemon, w, harness.ImportFlags(l.Ref(c, w, firstTag))...)
+	build, err := l.shipped(daemon, c, w, harness.ImportFlags(l.Ref(c, w, firstTag)))
 	if err == nil && c.Lazy {
 		err = daemon.AwaitLog("every layer is a native directory", 1, 5*time.Minute)
 	}
@@ -251,7 +254,7 @@ func (l *Lab) Time(c Contender, w Workload, patience time.Duration) (Sample, err
 		if err == nil && MountBytes(exported, harness.Manifest{}) == 0 {
 			err = errors.New("the build exported no cache mounts")
 		}
-		if err == nil && !strings.Contains(sample.Progress, "mounted lazily") {
+		if err == nil && !w.Ships && !strings.Contains(sample.Progress, "mounted lazily") {
 			err = fmt.Errorf("%s restored no cache mount lazily:\n%s", c.Name, sample.Progress)
 		}
 		sample.SentOfMounts = MountBytes(exported, cache)
@@ -262,7 +265,9 @@ func (l *Lab) Time(c Contender, w Workload, patience time.Duration) (Sample, err
 
 // shipped is like Checked, but also writes and checks the workload's output.
 func (l *Lab) shipped(daemon *harness.Daemon, c Contender, w Workload, flags []string) (harness.Build, error) {
-	if w.Output == nil {
+	if w.Ships {
+		return l.ship(daemon, c, w, flags)
+	} else if w.Output == nil {
 		return l.Checked(daemon, w, flags...)
 	}
 	output, check := w.Output(l, repository(c, w), filepath.Dir(daemon.StateDir))

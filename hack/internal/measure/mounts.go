@@ -14,6 +14,7 @@ import (
 // untimed returns the workload as it is built before a timed build.
 func (w Workload) untimed() Workload {
 	w.Dockerfile = strings.ReplaceAll(w.Dockerfile, "{between}", w.Between)
+	w.Output = nil
 	return w
 }
 

@@ -19,7 +19,7 @@ import (
 
 // Build runs a workload once, on a daemon of its own.
 func (l *Lab) Build(c Contender, w Workload, flags ...string) (Sample, error) {
-	return l.Run(c, func(daemon *harness.Daemon) (harness.Build, error) { return l.Checked(daemon, w, flags...) })
+	return l.Run(c, func(daemon *harness.Daemon) (harness.Build, error) { return l.shipped(daemon, c, w, flags) })
 }
 
 // Run starts a daemon, calls use, and stops the daemon. It measures the daemon and the build that use returns.
@@ -79,17 +79,23 @@ func (w Workload) NewLine() (dockerfile, line string) {
 	return strings.NewReplacer("{line}", line, "{between}", "").Replace(w.Dockerfile), line
 }
 
-// Checked builds a workload with a new line, and checks what the last step printed.
-func (l *Lab) Checked(daemon *harness.Daemon, w Workload, flags ...string) (harness.Build, error) {
+// build builds a workload with a new line.
+func (l *Lab) build(daemon *harness.Daemon, w Workload, flags []string) (_ harness.Build, line string, _ error) {
 	dockerfile, line := w.NewLine()
 	if w.Checkout != nil {
 		context, err := writeCheckout(filepath.Dir(daemon.StateDir), w.Checkout(line))
 		if err != nil {
-			return harness.Build{}, err
+			return harness.Build{}, line, err
 		}
 		flags = slices.Concat(flags, []string{"--local", "context=" + context})
 	}
 	build, err := daemon.Build(dockerfile, slices.Concat(flags, w.Flags)...)
+	return build, line, err
+}
+
+// Checked builds a workload with a new line, and checks what the last step printed.
+func (l *Lab) Checked(daemon *harness.Daemon, w Workload, flags ...string) (harness.Build, error) {
+	build, line, err := l.build(daemon, w, flags)
 	if err != nil {
 		return build, err
 	}
