@@ -3,10 +3,13 @@ package buildkitwire
 import (
 	"context"
 	"fmt"
+	"os"
+	"runtime"
 
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"google.golang.org/grpc"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend/registry"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
@@ -23,6 +26,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/locations"
+	"github.com/lazylayer/lazylayer/internal/util/cpus"
 )
 
 // setup has the parts of the daemon that exist before its worker does.
@@ -72,8 +76,14 @@ func (s *setup) featuresOf(ctx context.Context, w ociWorker) hooks.Features {
 	converter := &compress.Converter{
 		Store: store, Leases: w.LeaseManager(), Records: w.CacheMgr, Locations: w.locations, Blobs: w.blobs,
 		Downloader: downloader, WorkerDir: w.Root, IsOverlay: w.isOverlay, Layers: layers,
+		Allowance: cpus.Open(os.DirFS("/"), runtime.NumCPU(), compat.StepsCgroup(s.daemon.Config.Workers.OCI.DefaultCgroupParent)),
 	}
 	backends := s.backends(store, w.blobs)
+	exports := &exporter.Exporter{
+		Backends: backends, Images: &registry.Backend{Registries: s.registries, Blobs: w.blobs},
+		Locations: w.locations, Blobs: w.blobs, Downloader: downloader, Store: store, Mounts: mounts,
+		Converter: converter, Upgrade: s.settings.upgrade, ScratchDir: s.daemon.Config.Root, Layers: layers,
+	}
 	return hooks.Features{
 		Builds: &s.builds, Locations: w.locations, Blobs: w.blobs, Journal: w.journal, Lazy: w.lazy,
 		Idle: idle.Start(s.settings.delay, idleTasks...), Mounts: mounts, Converter: converter,
@@ -81,13 +91,10 @@ func (s *setup) featuresOf(ctx context.Context, w ociWorker) hooks.Features {
 			Backends: backends, Locations: w.locations, Blobs: w.blobs, Downloader: downloader, Builds: &s.builds, Store: store,
 			Mounts: mounts, Layers: layers, NotLazy: w.notLazy,
 		},
-		Exporter: &exporter.Exporter{
-			Backends: backends, Locations: w.locations, Blobs: w.blobs, Downloader: downloader, Store: store, Mounts: mounts,
-			Converter: converter, Upgrade: s.settings.upgrade, ScratchDir: s.daemon.Config.Root, Layers: layers,
-		},
+		Exporter: exports,
 		Outputs: &outputs.Outputs{
 			Store: store, Leases: w.LeaseManager(), Locations: w.locations, Blobs: w.blobs, Downloader: downloader,
-			Waits: &s.waits, Converter: converter, Layers: layers,
+			Waits: &s.waits, Converter: converter, PushEarly: exports.PushEarly, Layers: layers,
 		},
 		Reporter: &report.Reporter{Table: s.table, File: s.settings.summaryFile},
 	}

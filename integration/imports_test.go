@@ -18,7 +18,7 @@ const module = "github.com/lazylayer/lazylayer/"
 // tiers lists every package, lowest first. A package may import only those in tiers before its own.
 // docs/architecture.md has the same order.
 var tiers = [][]string{
-	{"index", "internal/ranges", "internal/util/disk", "internal/util/growing", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/util/varints", "internal/util/overlayfs", "internal/compat", "internal/contentsource", "internal/steplist"},
+	{"index", "internal/ranges", "internal/util/cpus", "internal/util/disk", "internal/util/growing", "internal/util/pemfiles", "internal/util/printable", "internal/util/scratch", "internal/util/sockets", "internal/util/syncmap", "internal/util/varints", "internal/util/overlayfs", "internal/compat", "internal/contentsource", "internal/steplist"},
 	{"fetch", "internal/inputs", "fs/internal/acl", "fs/internal/fuseconn"},
 	{"fs", "fs/writable", "internal/layer", "internal/profiles", "internal/connect", "internal/oci/manifests"},
 	{"internal/storedmount"},

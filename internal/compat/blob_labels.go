@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/leases"
@@ -60,6 +61,12 @@ func WithCreationTimeOf(other, desc ocispec.Descriptor) ocispec.Descriptor {
 		desc.Annotations[CreatedAtAnnotation] = created
 	}
 	return desc
+}
+
+// WithCreationTime returns desc as BuildKit describes the blob of a record that was created at that time.
+func WithCreationTime(desc ocispec.Descriptor, created time.Time) ocispec.Descriptor {
+	annotations := map[string]string{CreatedAtAnnotation: created.Format(time.RFC3339Nano)}
+	return WithCreationTimeOf(ocispec.Descriptor{Annotations: annotations}, desc)
 }
 
 // DescriptorLabels is the reverse of DescriptorOf. It leaves out annotations that are too long for a label.

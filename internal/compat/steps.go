@@ -75,6 +75,9 @@ func IsRunsRoot(record cache.RefMetadata) bool {
 	return strings.HasPrefix(record.GetDescription(), "mount / from exec ")
 }
 
+// StepsCgroup returns the cgroup below which a daemon that may create cgroups puts its steps. parent is its setting.
+func StepsCgroup(parent string) string { return path.Join("/", parent, "buildkit") }
+
 // DirectoryCopy is a file operation that does nothing but copy a whole directory's contents, with their modes and times.
 type DirectoryCopy struct {
 	// Source and Base are indexes into the step's inputs. Base is negative for scratch.

@@ -26,6 +26,8 @@ type Target struct {
 	Store
 	// Name is the export's name in a build's progress.
 	Name string
+	// Registry is the name of the registry, if the cache is in one.
+	Registry string
 	// Slots limits how many blobs are uploaded at once.
 	Slots *semaphore.Weighted
 	// IsGzipOnly is set if stock writes gzip whatever the attributes ask for.

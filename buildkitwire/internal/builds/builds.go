@@ -45,6 +45,16 @@ type Build struct {
 	Found syncmap.Map[digest.Digest, struct{}]
 	// ForImages holds the zstd:chunked blobs of this build's images, by diff ID.
 	ForImages syncmap.Map[digest.Digest, ocispec.Descriptor]
+	// NewOriginals holds, by diff ID, the blobs that images have made but that are not their records' own.
+	NewOriginals syncmap.Map[digest.Digest, ocispec.Descriptor]
+	// IsPushed has an entry for each blob of the build's images, which says whether any of those images is pushed.
+	IsPushed syncmap.Map[digest.Digest, bool]
+	// Starts holds, by diff ID, the digests of the starts of the tars that the build has compressed.
+	Starts syncmap.Map[digest.Digest, digest.Digest]
+	// IsReproducible is set once the build is known to ask for reproducible images, whose bytes must be stock's.
+	IsReproducible atomic.Bool
+	// IsShipping is set once the steps are over, and an image is being written.
+	IsShipping atomic.Bool
 	// KeepsZstdOriginals is set if a later build must ship this build's plain zstd blobs, and not the cache's own.
 	KeepsZstdOriginals atomic.Bool
 	// WritesFiles is set if an output contains the result's files rather than its layers.
@@ -70,6 +80,7 @@ type Build struct {
 	layers   []blobs.Copy // in the order in which they were met
 	images   map[*compat.Image][]blobs.Copy
 	caches   []Cache
+	pushes   []Push
 	misses   []string
 	warnings []string
 }

@@ -19,6 +19,8 @@ type graph struct {
 	// uses has an entry for each known step. A last step's entry is empty.
 	uses     map[digest.Digest][]use
 	vertices map[digest.Digest]solver.Vertex
+
+	ignoresCaches bool
 }
 
 // use records that one step takes another step's result as an input.
@@ -32,11 +34,32 @@ func newGraph() graph {
 	return graph{uses: map[digest.Digest][]use{}, vertices: map[digest.Digest]solver.Vertex{}}
 }
 
-// AddVertex adds a step that BuildKit resolves, and all steps below it.
-func (b *Build) AddVertex(v solver.Vertex) {
+// AddVertex adds a step that BuildKit resolves, and all steps below it, to the builds that share it.
+//
+// BuildKit resolves a shared step only once, so a build may not hear of its own last step. A step that is another build's
+// inner step must then not pass for its result, or that stage's layers would be sent to its image.
+func AddVertex(v solver.Vertex, users []*Build) {
+	isInner := slices.ContainsFunc(users, func(b *Build) bool {
+		b.graph.mu.Lock()
+		defer b.graph.mu.Unlock()
+		return len(b.graph.uses[v.Digest()]) > 0
+	})
+	for _, b := range users {
+		b.graph.mu.Lock()
+		_, isKnown := b.graph.uses[v.Digest()]
+		b.graph.add(v)
+		if isInner && !isKnown {
+			b.graph.uses[v.Digest()] = []use{{Input: compat.Input{Step: v.Digest(), IsMounted: true}}}
+		}
+		b.graph.mu.Unlock()
+	}
+}
+
+// IgnoresCaches reports whether any step was told not to use caches. The user then may not trust the imported ones.
+func (b *Build) IgnoresCaches() bool {
 	b.graph.mu.Lock()
 	defer b.graph.mu.Unlock()
-	b.graph.add(v)
+	return b.graph.ignoresCaches
 }
 
 func (g *graph) add(v solver.Vertex) {
@@ -44,6 +67,7 @@ func (g *graph) add(v solver.Vertex) {
 		return
 	}
 	g.uses[v.Digest()], g.vertices[v.Digest()] = nil, v
+	g.ignoresCaches = g.ignoresCaches || v.Options().IgnoreCache
 	for i, input := range compat.InputsOf(v) {
 		g.add(v.Inputs()[i].Vertex)
 		g.uses[input.Step] = append(g.uses[input.Step], use{input, v.Digest(), compat.CanWrapOp(v)})

@@ -2,6 +2,7 @@ package builds
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"sync"
 
@@ -27,8 +28,10 @@ type Cache interface {
 	// Blobs returns all blobs that the cache lists.
 	Blobs() map[digest.Digest]blobs.Copy
 	// Original returns the blob that a layer had before it was converted to zstd:chunked. The cache must list held and
-	// have a record of its original. If the cache had no room for the original, the result has only a media type.
+	// have a record of its original. The cache need not store it, and may know only its media type.
 	Original(ctx context.Context, held ocispec.Descriptor) (blobs.Copy, bool)
+	// Starts returns the digests of the starts of some layers' tars, by diff ID.
+	Starts() map[digest.Digest]digest.Digest
 }
 
 // Import records that the build has imported a cache.
@@ -42,6 +45,27 @@ func (b *Build) imported() []Cache {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return slices.Clone(b.caches)
+}
+
+// ImportedStarts returns the Starts of all imported caches.
+func (b *Build) ImportedStarts() map[digest.Digest]digest.Digest {
+	all := map[digest.Digest]digest.Digest{}
+	for _, cache := range b.imported() {
+		maps.Copy(all, cache.Starts())
+	}
+	return all
+}
+
+// IsOnlyNoted reports whether an imported cache describes an original, but none stores it.
+func (b *Build) IsOnlyNoted(ctx context.Context, held ocispec.Descriptor, original digest.Digest) (isNoted bool) {
+	for _, cache := range b.imported() {
+		if _, isListed := cache.Blobs()[original]; isListed {
+			return false
+		}
+		described, _ := cache.Original(ctx, held)
+		isNoted = isNoted || described.Digest == original
+	}
+	return isNoted
 }
 
 // Reach checks that this build's own client can download blob, either from a cache that the build imports or from the
@@ -78,21 +102,28 @@ const stockWouldGzipLabel = "lazylayer.in-place-of-gzip.v1"
 func (b *Build) Original(ctx context.Context, held ocispec.Descriptor, store content.InfoReaderProvider) (
 	found blobs.Copy, isAvailable bool,
 ) {
-	use := func(original blobs.Copy, probe func() error) bool {
+	// use tries the given place, if there is one, and then the repositories of the build's images.
+	use := func(original blobs.Copy, probe func() error) (ok bool) {
 		found = original
-		switch {
-		case original.Digest == "":
-			return false
-		case b.blobs.IsStored(ctx, original.Digest):
-			return true
-		case b.Check(original.Digest, probe) != nil:
-			return false
+		if original.Digest == "" || b.blobs.IsStored(ctx, original.Digest) {
+			return original.Digest != ""
 		}
+		if probe == nil || b.Check(original.Digest, probe) != nil {
+			if original, ok = b.pushedCopy(ctx, original.Descriptor); !ok {
+				return false
+			}
+		}
+		found = original
 		b.Use(original)
 		return true
 	}
 	for _, cache := range b.imported() {
-		if original, ok := cache.Original(ctx, held); ok && use(original, func() error { return original.Check(ctx) }) {
+		original, ok := cache.Original(ctx, held)
+		var probe func() error
+		if _, isListed := cache.Blobs()[original.Digest]; isListed {
+			probe = func() error { return original.Check(ctx) }
+		}
+		if ok && use(original, probe) {
 			return found, true
 		}
 	}

@@ -1,13 +1,11 @@
-// Package compress gives BuildKit the compression zstd:chunked, for caches and images alike.
+// Package compress makes the blobs of layers while a build runs: zstd:chunked for caches and images, and gzip for images.
 //
 // Deciding whether to convert a layer must never read it: that would download every lazy layer.
 package compress
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"strconv"
 
@@ -17,7 +15,6 @@ import (
 	"github.com/moby/buildkit/util/compression"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
 
@@ -41,7 +38,7 @@ func ParseAttributes(attrs map[string]string) (compression.Config, error) {
 // compressionType behaves like BuildKit's zstd type, except that it writes zstd:chunked.
 type compressionType struct {
 	compression.Type
-	target *target
+	target *Target
 }
 
 func (compressionType) String() string { return Name }
@@ -57,71 +54,6 @@ func needsIndex(desc ocispec.Descriptor) bool {
 
 func (t compressionType) Compress(context.Context, compression.Config) (compression.Compressor, compression.Finalizer) {
 	return t.target.format.compressor()
-}
-
-// format is how a new blob is written.
-type format struct {
-	level        int
-	sharesFrames bool
-}
-
-func formatOf(config compression.Config, sharesFrames bool) format {
-	if config.Level == nil {
-		return format{index.DefaultLevel, sharesFrames}
-	}
-	return format{*config.Level, sharesFrames}
-}
-
-func (f format) write(blob io.Writer, tar io.Reader) (index.Ref, error) {
-	if f.sharesFrames {
-		return index.WriteShared(blob, tar, f.level)
-	}
-	return index.Write(blob, tar, f.level)
-}
-
-func (f format) compressor() (compression.Compressor, compression.Finalizer) {
-	var last *blobWriter
-	compressor := func(dest io.Writer, _ string) (io.WriteCloser, error) {
-		last = newBlobWriter(dest, f)
-		return last, nil
-	}
-	finalizer := func(context.Context, content.Store) (map[string]string, error) {
-		if last == nil {
-			return nil, errors.New("no layer was compressed")
-		}
-		// Some of BuildKit's differs drop the error of Close.
-		if err := last.Close(); err != nil {
-			return nil, err
-		}
-		return chunked.Annotations(last.ref), nil
-	}
-	return compressor, finalizer
-}
-
-// blobWriter turns index.Write into the io.WriteCloser that BuildKit wants.
-type blobWriter struct {
-	*io.PipeWriter
-	done chan struct{}
-	ref  index.Ref
-	err  error
-}
-
-func newBlobWriter(dest io.Writer, f format) *blobWriter {
-	tar, input := io.Pipe()
-	w := &blobWriter{PipeWriter: input, done: make(chan struct{})}
-	go func() {
-		defer close(w.done)
-		w.ref, w.err = f.write(dest, tar)
-		tar.CloseWithError(w.err)
-	}()
-	return w
-}
-
-// Close may be called more than once.
-func (w *blobWriter) Close() error {
-	_ = w.PipeWriter.Close()
-	<-w.done
-	return w.err
 }
 
 // ByPosition is the compression type that an image output reports to its inline cache. An inline cache identifies

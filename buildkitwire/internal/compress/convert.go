@@ -33,7 +33,7 @@ var conversions = make(chan struct{}, parallelLayers())
 // convert returns the layer's blob in the target's format, and the provider of that blob. If the layer's own blob
 // already has that format, convert returns it unchanged.
 func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own ocispec.Descriptor,
-	held content.InfoReaderProvider, t *target,
+	held content.InfoReaderProvider, t *Target,
 ) (ocispec.Descriptor, content.InfoReaderProvider, error) {
 	if fits, err := p.fits(ctx, own, t.format); fits || err != nil {
 		return own, held, err
@@ -53,7 +53,7 @@ func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own o
 	}
 	var converted ocispec.Descriptor
 	if p.started(record.ID(), t.format) != nil { // the job started before an image output gave the layer its own blob
-		converted, _ = p.compressFor(ctx, p.changesOf(record), t.now())
+		converted, _ = p.compressFor(ctx, p.changesOf(record, true), t.now())
 	} else if isStreamed {
 		converted, _ = p.compressFor(ctx, tarOf(l), t.now())
 	}
@@ -70,7 +70,7 @@ func (p *pipeline) convert(ctx context.Context, record cache.ImmutableRef, own o
 	return compat.DescriptorOf(info), p.Store, err
 }
 
-func (p *pipeline) convertBlob(ctx context.Context, own ocispec.Descriptor, held content.Provider, t *target) (
+func (p *pipeline) convertBlob(ctx context.Context, own ocispec.Descriptor, held content.Provider, t *Target) (
 	ocispec.Descriptor, error,
 ) {
 	// Download a lazy layer through our reader. BuildKit would use the handlers with which the record was created,
@@ -98,7 +98,7 @@ func (p *pipeline) convertBlob(ctx context.Context, own ocispec.Descriptor, held
 // fits reports whether a blob already has the given format. It reads only the end of the blob, and only if the format
 // is for an image.
 func (p *pipeline) fits(ctx context.Context, desc ocispec.Descriptor, f format) (bool, error) {
-	if needsIndex(desc) || f.sharesFrames || !chunked.Is(desc) {
+	if needsIndex(desc) || f.layout == sharedFrames || !chunked.Is(desc) {
 		return !needsIndex(desc), nil
 	}
 	if described, _ := p.Locations.Describe(desc.Digest); described.PodmanAnnotations != nil {
@@ -132,7 +132,7 @@ func (p *pipeline) variantOf(ctx context.Context, blob digest.Digest, f format) 
 // example, after a change to the step directly above a base image. The copy's diff ID is unverified, so its index is
 // checked against our own tar.
 func (p *pipeline) importedCopy(l layer.Layer, f format) (blobs.Copy, bool) {
-	if !f.sharesFrames {
+	if f.layout != sharedFrames {
 		return blobs.Copy{}, false
 	}
 	find, _ := p.copies.LoadOrStore(l.Blob, sync.OnceValues(func() (blobs.Copy, bool) {

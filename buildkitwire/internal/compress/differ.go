@@ -13,10 +13,13 @@ import (
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/diff"
 	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/moby/buildkit/util/compression"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/sirupsen/logrus"
+
+	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
 // supply holds the finished blobs of some records, and the format in which to compress any other record.
@@ -37,8 +40,12 @@ func (supply) Compress(context.Context, compression.Config) (compression.Compres
 // quiet discards BuildKit's warning that its overlay differ has failed.
 var quiet = logrus.NewEntry(&logrus.Logger{Out: io.Discard, Level: logrus.PanicLevel})
 
-func (s supply) in(ctx context.Context) context.Context {
-	return bklog.WithLogger(context.WithValue(ctx, supplyKey{}, s), quiet)
+// answer has BuildKit attach the blobs to their records, and answer the request.
+func (s supply) answer(ctx context.Context, request compat.BlobsRequest) ([]*solver.Remote, error) {
+	if len(s.byRecord) > 0 {
+		ctx, request.Compression.Type = bklog.WithLogger(context.WithValue(ctx, supplyKey{}, s), quiet), s
+	}
+	return request.Stock(ctx)
 }
 
 // Differ returns the differ to use instead of the worker's own.
@@ -59,7 +66,7 @@ func (d differ) Compare(ctx context.Context, lower, upper []mount.Mount, options
 		}
 	}
 	s, ok := ctx.Value(supplyKey{}).(supply)
-	if !ok || asked.MediaType != ocispec.MediaTypeImageLayerZstd {
+	if !ok || asked.MediaType != s.format.mediaType() {
 		return d.stock.Compare(ctx, lower, upper, options...)
 	}
 	_ = d.store.Abort(ctx, asked.Reference) // remove any partial write of the overlay differ

@@ -10,7 +10,6 @@ import (
 
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/solver"
-	"github.com/moby/buildkit/util/compression"
 	"github.com/moby/buildkit/util/contentutil"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -18,38 +17,9 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
-
-// Sender is a cache that accepts blobs before the export. A blob becomes part of the cache only with the export.
-type Sender interface {
-	// SendEarly starts uploading a blob, and must not block. ctx ends when the build ends.
-	SendEarly(ctx context.Context, blob *Blob)
-}
-
-// target is one of a build's caches or images that needs zstd:chunked layers.
-type target struct {
-	pipeline  *pipeline
-	format    format
-	sender    Sender // may be nil
-	allStages bool
-	sent      syncmap.Map[*job, struct{}]
-}
-
-// takes reports whether the target can use a job's blob as it is. A cache shares an image's blob whatever its level.
-func (t *target) takes(j *job) bool {
-	return !t.format.sharesFrames || !j.format.sharesFrames || j.format.level == t.format.level
-}
-
-// demand is what a layer is compressed for.
-type demand struct {
-	format  format
-	targets []*target
-	// isUrgent is set if an export waits for the blob.
-	isUrgent bool
-}
-
-func (t *target) now() demand { return demand{t.format, []*target{t}, true} }
 
 // pipeline is the work for one build.
 type pipeline struct {
@@ -57,7 +27,7 @@ type pipeline struct {
 	build *builds.Build
 
 	mu      sync.Mutex
-	targets []*target
+	targets []*Target
 	jobs    map[jobKey]*job
 	failed  []*job
 	// queued has the IDs of the records that were queued for early compression. The value says whether the record was
@@ -66,6 +36,8 @@ type pipeline struct {
 	// lastTurn is closed when the most recently queued early compression has finished.
 	lastTurn <-chan struct{}
 
+	// repeats has the imported blobs of the layers that are repeats, by record.
+	repeats syncmap.Map[string, blobs.Copy]
 	copies  syncmap.Map[digest.Digest, func() (blobs.Copy, bool)]
 	layouts syncmap.Map[digest.Digest, func() (sharesFrames bool, _ error)]
 }
@@ -87,43 +59,39 @@ func (p *pipeline) End() {
 	}
 }
 
-// ForCache returns the compression for a cache of the build that ctx belongs to. sender may be nil.
-func (c *Converter) ForCache(ctx context.Context, config compression.Config, allStages bool, sender Sender) compression.Config {
-	return c.addTarget(ctx, config, &target{format: formatOf(config, true), sender: sender, allStages: allStages})
-}
-
-// ForImage is like ForCache, but for an image. It uses a layout that podman and stargz-snapshotter can read lazily.
-func (c *Converter) ForImage(ctx context.Context, config compression.Config) compression.Config {
-	return c.addTarget(ctx, config, &target{format: formatOf(config, false)})
-}
-
-func (c *Converter) addTarget(ctx context.Context, config compression.Config, t *target) compression.Config {
-	p := builds.StateOf[*pipeline](builds.Exporting(ctx))
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	t.pipeline, p.targets = p, append(p.targets, t)
-	config.Type = compressionType{compression.Zstd, t}
-	return config
-}
-
-// compressFor compresses a source. If the build is already compressing it for an image, a cache reuses that blob.
+// compressFor compresses a source, and returns its blob in the demand's first format. If the build is already compressing
+// it for a zstd:chunked image, a cache reuses that blob.
 func (p *pipeline) compressFor(ctx context.Context, source tarSource, d demand) (ocispec.Descriptor, error) {
-	if j := p.started(source.name, d.format); j != nil {
-		d.format = j.format
+	var jobs []*job
+	for _, f := range d.formats {
+		if j := p.started(source.name, f); j != nil {
+			f = j.format
+		}
+		jobs = append(jobs, p.jobFor(source.name, f, d.targets))
 	}
-	j := p.jobFor(source.name, d.format, d.targets)
+	j := jobs[0]
 	if d.isUrgent {
 		j.isUrgent.Store(true)
 	}
-	return j.run(ctx, source.release, func() (ocispec.Descriptor, error) { return p.compress(j, source) })
+	if err := runJobs(ctx, jobs, source.release, func(one *pass) error { return p.compress(one, source) }); err != nil {
+		return ocispec.Descriptor{}, err
+	}
+	if j.tarStart != "" && source.isOfStep {
+		p.build.Starts.Store(manifests.DiffID(j.desc), j.tarStart)
+	}
+	return j.desc, nil
 }
 
 // started returns the build's existing job for a source, if that job's layout is acceptable for f, and otherwise nil.
 func (p *pipeline) started(source string, f format) *job {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, sharesFrames := range []bool{false, f.sharesFrames} {
-		if j := p.jobs[jobKey{source, sharesFrames}]; j != nil && !j.hasFailed() {
+	accepted := []format{f}
+	if f.layout == sharedFrames {
+		accepted = []format{{layout: framePerChunk}, f}
+	}
+	for _, f := range accepted {
+		if j := p.jobs[keyOf(source, f)]; j != nil && !j.hasFailed() {
 			return j
 		}
 	}
@@ -132,8 +100,8 @@ func (p *pipeline) started(source string, f format) *job {
 
 // jobFor returns the job for a source, and starts sending the job's blob to the given targets. The job may not have
 // been started yet.
-func (p *pipeline) jobFor(source string, f format, targets []*target) *job {
-	key := jobKey{source, f.sharesFrames}
+func (p *pipeline) jobFor(source string, f format, targets []*Target) *job {
+	key := keyOf(source, f)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	j := p.jobs[key]
@@ -153,11 +121,11 @@ func (p *pipeline) jobFor(source string, f format, targets []*target) *job {
 }
 
 // applyLevel compresses again the blobs of a chain that were just made for a cache with another level.
-func (p *pipeline) applyLevel(ctx context.Context, chain cache.RefList, remote *solver.Remote, t *target) error {
+func (p *pipeline) applyLevel(ctx context.Context, chain cache.RefList, remote *solver.Remote, t *Target) error {
 	hasOtherLevel := map[digest.Digest]bool{}
 	p.mu.Lock()
 	for _, j := range p.jobs {
-		if made, ok := j.blob.Descriptor(); ok && !t.takes(j) {
+		if made, ok := j.blob.Descriptor(); ok && j.format.layout == sharedFrames && !t.takes(j) {
 			hasOtherLevel[made.Digest] = true
 		}
 	}
@@ -198,12 +166,10 @@ func (p *pipeline) queue(ref cache.ImmutableRef, isInResult bool) {
 	ctx := p.build.Context()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	targets := slices.DeleteFunc(slices.Clone(p.targets), func(t *target) bool { return !t.allStages && !isInResult })
-	if len(targets) == 0 || ctx.Err() != nil || p.isQueued(ref, isInResult) {
+	d := p.demandOf(isInResult)
+	if len(d.targets) == 0 || ctx.Err() != nil || p.isQueued(ref, isInResult) {
 		return
 	}
-	// Prefer an image's layout if there is an image target, because caches accept that layout too.
-	f := targets[max(slices.IndexFunc(targets, func(t *target) bool { return !t.format.sharesFrames }), 0)].format
 	if ref.Finalize(ctx) != nil {
 		return // the export reports it
 	}
@@ -221,7 +187,7 @@ func (p *pipeline) queue(ref cache.ImmutableRef, isInResult bool) {
 		}
 		for _, record := range records {
 			if ctx.Err() == nil && !isForWindows(chain) {
-				p.prepare(ctx, record, demand{f, targets, false})
+				p.prepare(ctx, record, d)
 			}
 		}
 	})

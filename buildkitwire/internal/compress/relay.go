@@ -8,39 +8,45 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 )
 
-const pipeBlockSize = 256 << 10
+const relayBlockSize = 256 << 10
 
-var pipeBlocks = sync.Pool{New: func() any { return new([pipeBlockSize]byte) }}
+var relayBlocks = sync.Pool{New: func() any { return new([relayBlockSize]byte) }}
 
-// relay runs write in a goroutine, and returns a reader of its output. The output is buffered, because with io.Pipe
-// the writer and the reader could not run in parallel. Closing the reader makes further writes fail, and waits for
-// write to return.
-func relay(write func(io.Writer) error) io.ReadCloser {
-	r := &relayReader{full: make(chan []byte, 4), closed: make(chan struct{})}
+// relay runs write in a goroutine, and copies its output to dest in large blocks, so that the two work in parallel.
+func relay(dest io.Writer, write func(io.Writer) error) error {
+	w := &relayWriter{full: make(chan []byte, 4), failed: make(chan struct{})}
+	var writeErr, destErr error
 	go func() {
-		defer close(r.full)
-		w := &relayWriter{reader: r}
-		r.err = builds.CatchPanic(func() error { return write(w) })
-		if r.err == nil {
-			r.err = w.flush()
+		defer close(w.full)
+		if writeErr = builds.CatchPanic(func() error { return write(w) }); writeErr == nil {
+			writeErr = w.flush()
 		}
 	}()
-	return r
+	for block := range w.full {
+		if destErr == nil {
+			if _, destErr = dest.Write(block); destErr != nil {
+				close(w.failed)
+			}
+		}
+		relayBlocks.Put((*[relayBlockSize]byte)(block[:relayBlockSize]))
+	}
+	return cmp.Or(destErr, writeErr)
 }
 
 type relayWriter struct {
-	reader *relayReader
+	full   chan []byte
+	failed chan struct{}
 	block  []byte
 }
 
 func (w *relayWriter) Write(p []byte) (int, error) {
 	for rest := p; len(rest) > 0; {
 		if w.block == nil {
-			w.block = pipeBlocks.Get().(*[pipeBlockSize]byte)[:0]
+			w.block = relayBlocks.Get().(*[relayBlockSize]byte)[:0]
 		}
-		n := min(len(rest), pipeBlockSize-len(w.block))
+		n := min(len(rest), relayBlockSize-len(w.block))
 		w.block, rest = append(w.block, rest[:n]...), rest[n:]
-		if len(w.block) == pipeBlockSize {
+		if len(w.block) == relayBlockSize {
 			if err := w.flush(); err != nil {
 				return 0, err
 			}
@@ -54,41 +60,10 @@ func (w *relayWriter) flush() error {
 		return nil
 	}
 	select {
-	case w.reader.full <- w.block:
+	case w.full <- w.block:
 		w.block = nil
 		return nil
-	case <-w.reader.closed:
+	case <-w.failed:
 		return io.ErrClosedPipe
 	}
-}
-
-type relayReader struct {
-	full   chan []byte
-	closed chan struct{}
-	err    error // is set before full is closed
-
-	block []byte
-	read  int
-}
-
-func (r *relayReader) Read(dest []byte) (int, error) {
-	if r.read == len(r.block) {
-		if r.block != nil {
-			pipeBlocks.Put((*[pipeBlockSize]byte)(r.block[:pipeBlockSize]))
-		}
-		r.block, r.read = <-r.full, 0
-		if r.block == nil {
-			return 0, cmp.Or(r.err, io.EOF)
-		}
-	}
-	n := copy(dest, r.block[r.read:])
-	r.read += n
-	return n, nil
-}
-
-func (r *relayReader) Close() error {
-	close(r.closed)
-	for range r.full {
-	}
-	return nil
 }

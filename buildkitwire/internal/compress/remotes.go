@@ -2,6 +2,7 @@ package compress
 
 import (
 	"context"
+	"maps"
 	"os"
 	"runtime"
 	"slices"
@@ -11,15 +12,18 @@ import (
 	"github.com/containerd/containerd/v2/core/leases"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/compression"
 	"github.com/moby/buildkit/util/contentutil"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/locations"
+	"github.com/lazylayer/lazylayer/internal/util/cpus"
 )
 
 // Layers gives access to data that a lazy worker already has, which saves work during compression.
@@ -28,7 +32,7 @@ type Layers interface {
 	StreamedLayer(blob digest.Digest) (layer.Layer, bool)
 }
 
-// Converter returns a ref's blobs, and creates the blobs that must be zstd:chunked.
+// Converter returns a ref's blobs, and creates those that are zstd:chunked, or gzip for an image.
 type Converter struct {
 	Store      content.Store
 	Leases     leases.Manager
@@ -41,7 +45,8 @@ type Converter struct {
 	// IsOverlay is set if snapshots are overlayfs directories, and the worker has our [Differ].
 	IsOverlay bool
 	// Layers is nil if layers cannot be lazy.
-	Layers Layers
+	Layers    Layers
+	Allowance *cpus.Allowance
 
 	shared jobTable
 }
@@ -53,42 +58,100 @@ func (c *Converter) GetRemotes(ctx context.Context, request compat.BlobsRequest)
 	if ref == nil {
 		return nil, nil
 	}
-	wanted, isChunked := request.Compression.Type.(compressionType)
-	if !isChunked {
-		if request.Compression.Force {
-			if request.Compression.Type, err = c.prepareDeferredLayers(ctx, ref, request.Compression.Type); err != nil {
-				return nil, err
-			}
-		}
-		return compat.WithLazyBlobs(request.Stock(ctx))
+	if wanted, isChunked := request.Compression.Type.(compressionType); isChunked {
+		return wanted.target.pipeline.chunkedRemotes(ctx, request.With(request.Compression).Unforced(), wanted.target)
 	}
-	p, chain := wanted.target.pipeline, ref.LayerChain()
-	defer compat.Release(ctx, chain)
-	making, request := ctx, request.With(request.Compression).Unforced()
-	if request.Create {
-		if err := ref.Finalize(ctx); err != nil {
+	if request.Compression.Force {
+		if request.Compression.Type, err = c.prepareDeferredLayers(ctx, ref, request.Compression.Type); err != nil {
 			return nil, err
 		}
-		if made := p.prepareAll(ctx, chain, wanted.target); len(made) > 0 {
-			supplied := supply{wanted, made, wanted.target.format}
-			making, request.Compression.Type = supplied.in(ctx), supplied
+	} else if build := builds.Exporting(ctx); build != nil {
+		return builds.StateOf[*pipeline](build).ownRemotes(ctx, request)
+	}
+	return compat.WithLazyBlobs(request.Stock(ctx))
+}
+
+// ownRemotes returns the blobs that the layers have, or would have but for a repeat.
+func (p *pipeline) ownRemotes(ctx context.Context, request compat.BlobsRequest) ([]*solver.Remote, error) {
+	stock := func(request compat.BlobsRequest) ([]*solver.Remote, error) {
+		return compat.WithLazyBlobs(request.Stock(ctx))
+	}
+	t := p.firstTarget(gzipBlocks)
+	if t == nil {
+		return stock(request)
+	}
+	chain := request.Ref.LayerChain()
+	defer compat.Release(ctx, chain)
+	if first := p.firstRepeat(chain); first >= 0 {
+		return p.withRepeats(ctx, request, chain, first, demand{formats: []format{t.format}, isUrgent: true}, stock)
+	}
+	return stock(request)
+}
+
+// MakeBlobs gives a gzip blob to each layer of an image that has no blob yet. The caches' blobs come from the same pass.
+func (t *Target) MakeBlobs(ctx context.Context, request compat.BlobsRequest) error {
+	p, chain := t.pipeline, request.Ref.LayerChain()
+	defer compat.Release(ctx, chain)
+	p.mu.Lock()
+	d := p.demandOf(true)
+	p.mu.Unlock()
+	d.isUrgent = true
+	lacking := slices.DeleteFunc(slices.Clone(chain), func(record cache.ImmutableRef) bool { return compat.BlobOf(record) != "" })
+	if p.build.IsReproducible.Load() || len(lacking) == 0 {
+		return nil
+	}
+	request = request.With(compression.Config{Type: ParallelGzip, Level: &t.format.level})
+	made, first, err := p.prepareChain(ctx, request.Ref, chain, lacking, d)
+	if err != nil || first == 0 {
+		return err
+	} else if first > 0 {
+		request.Ref = chain[first-1]
+	}
+	_, err = supply{ParallelGzip, made, t.format}.answer(ctx, request)
+	return err
+}
+
+func (p *pipeline) chunkedRemotes(ctx context.Context, request compat.BlobsRequest, t *Target) (_ []*solver.Remote, err error) {
+	chain := request.Ref.LayerChain()
+	defer compat.Release(ctx, chain)
+	supplied, first := supply{Type: request.Compression.Type, format: t.format}, p.firstRepeat(chain)
+	if request.Create {
+		if supplied.byRecord, first, err = p.prepareChain(ctx, request.Ref, chain, chain, t.now()); err != nil {
+			return nil, err
 		}
 	}
-	remotes, err := request.Stock(making)
+	if first >= 0 {
+		lower := func(request compat.BlobsRequest) ([]*solver.Remote, error) { return p.chunkedRemotes(ctx, request, t) }
+		return p.withRepeats(ctx, request, chain, first, t.now(), lower)
+	}
+	remotes, err := supplied.answer(ctx, request)
 	if err != nil {
 		return nil, err
 	}
-	if err := p.convertAll(ctx, chain, remotes[0], wanted.target); err != nil {
+	if err := p.convertAll(ctx, chain, remotes[0], t); err != nil {
 		return nil, err
 	}
-	return remotes, p.applyLevel(ctx, chain, remotes[0], wanted.target)
+	return remotes, p.applyLevel(ctx, chain, remotes[0], t)
 }
 
-// prepareAll compresses the chain's layers in parallel, and returns the new blobs of the records that had none.
-func (p *pipeline) prepareAll(ctx context.Context, chain cache.RefList, t *target) map[string]ocispec.Descriptor {
-	if isForWindows(chain) {
-		return nil
+// prepareChain compresses some layers of ref's chain. It returns the new blobs by record, and the position of the first repeat.
+func (p *pipeline) prepareChain(ctx context.Context, ref cache.ImmutableRef, chain, layers cache.RefList, d demand) (
+	made map[string]ocispec.Descriptor, firstRepeat int, err error,
+) {
+	if err := ref.Finalize(ctx); err != nil || isForWindows(chain) {
+		return nil, -1, err
 	}
+	made = p.prepareAll(ctx, layers, d)
+	if firstRepeat = p.firstRepeat(chain); firstRepeat < 0 { // compress any repeats that this chain cannot use
+		d.includesRepeats = true
+		repeats := slices.DeleteFunc(slices.Clone(layers), func(record cache.ImmutableRef) bool { return !p.isRepeat(record) })
+		maps.Copy(made, p.prepareAll(ctx, repeats, d))
+	}
+	return made, firstRepeat, nil
+}
+
+// prepareAll compresses layers in parallel, and returns the new blobs of the records that had none.
+func (p *pipeline) prepareAll(ctx context.Context, chain cache.RefList, d demand) map[string]ocispec.Descriptor {
 	var mu sync.Mutex
 	made := map[string]ocispec.Descriptor{}
 	var layers errgroup.Group
@@ -98,7 +161,7 @@ func (p *pipeline) prepareAll(ctx context.Context, chain cache.RefList, t *targe
 			continue
 		}
 		layers.Go(func() error {
-			if desc, ok := p.prepare(ctx, record, t.now()); ok {
+			if desc, ok := p.prepare(ctx, record, d); ok {
 				mu.Lock()
 				defer mu.Unlock()
 				made[record.ID()] = desc
@@ -138,30 +201,33 @@ func (c *Converter) streamedLayer(blob digest.Digest) (layer.Layer, bool) {
 // convertAll to retry.
 func (p *pipeline) prepare(ctx context.Context, record cache.ImmutableRef, d demand) (_ ocispec.Descriptor, isOwn bool) {
 	if p.canDiff(record) {
-		desc, err := p.compressFor(ctx, p.changesOf(record), d)
+		desc, err := p.compressFor(ctx, p.changesOf(record, d.includesRepeats), d)
 		return desc, err == nil
+	}
+	if d = d.withoutGzip(); len(d.formats) == 0 {
+		return ocispec.Descriptor{}, false
 	}
 	stored, err := p.Store.Info(ctx, compat.BlobOf(record))
 	own := compat.DescriptorOf(stored)
-	if _, hasVariant := p.variantOf(ctx, own.Digest, d.format); err != nil || hasVariant || p.Locations.IsChunked(own) {
+	if _, hasVariant := p.variantOf(ctx, own.Digest, d.formats[0]); err != nil || hasVariant || p.Locations.IsChunked(own) {
 		return ocispec.Descriptor{}, false
 	}
 	if l, isStreamed := p.streamedLayer(own.Digest); isStreamed {
-		if _, isImported := p.importedCopy(l, d.format); !isImported {
+		if _, isImported := p.importedCopy(l, d.formats[0]); !isImported {
 			_, _ = p.compressFor(ctx, tarOf(l), d)
 		}
-	} else if needsIndex(own) && p.started(record.ID(), d.format) == nil {
+	} else if needsIndex(own) && p.started(record.ID(), d.formats[0]) == nil {
 		_, _ = p.compressFor(ctx, p.decompressed(own), d)
 	}
 	return ocispec.Descriptor{}, false
 }
 
 // convertAll replaces each of a chain's blobs that is not in the target's format.
-func (p *pipeline) convertAll(ctx context.Context, chain cache.RefList, remote *solver.Remote, t *target) error {
+func (p *pipeline) convertAll(ctx context.Context, chain cache.RefList, remote *solver.Remote, t *Target) error {
 	held, provider := remote.Provider, contentutil.NewMultiProvider(remote.Provider)
 	layers, ctx := errgroup.WithContext(ctx)
 	for i, desc := range remote.Descriptors {
-		if t.format.sharesFrames && !needsIndex(desc) {
+		if t.format.layout == sharedFrames && !needsIndex(desc) {
 			continue
 		}
 		layers.Go(func() error {

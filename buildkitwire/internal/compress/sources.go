@@ -30,15 +30,21 @@ type tarSource struct {
 	// release is always called, once write will not be called any more.
 	release func()
 	// diffID is what the tar must hash to, if that is known.
-	diffID digest.Digest
+	diffID   digest.Digest
+	isOfStep bool
 }
 
 // changesOf produces the same tar as BuildKit's own differ. The record must be finalized.
-func (p *pipeline) changesOf(record cache.ImmutableRef) tarSource {
+func (p *pipeline) changesOf(record cache.ImmutableRef, includesRepeats bool) tarSource {
 	record = record.Clone()
-	write := func(ctx context.Context, dest io.Writer) error { return p.writeChanges(ctx, record, dest) }
+	write := func(ctx context.Context, dest io.Writer) error {
+		if includesRepeats {
+			return p.writeChanges(ctx, record, dest)
+		}
+		return p.writeUnlessRepeat(ctx, record, dest)
+	}
 	release := func() { compat.Release(p.build.Context(), record) }
-	return tarSource{name: record.ID(), write: write, release: release}
+	return tarSource{name: record.ID(), write: write, release: release, isOfStep: true}
 }
 
 func (p *pipeline) writeChanges(ctx context.Context, record cache.ImmutableRef, dest io.Writer) error {

@@ -205,10 +205,7 @@ func (e *export) addStepList(ctx context.Context, others backend.Listing) {
 	if text == "" || len(list.Steps) == 0 {
 		return
 	}
-	anchor := len(e.plan.records)
-	e.plan.records = append(e.plan.records,
-		record{part: stepListPart, key: compat.RootRecordDigest(steplist.AnchorKey)},
-		record{part: stepListPart, key: steplist.RecordDigest, inputs: [][]link{{{anchor, text}}}})
+	e.plan.addText(stepListPart, steplist.AnchorKey, steplist.RecordDigest, text)
 }
 
 // addProfiles annotates each layer with what steps have read of it, here and in the builds that the imports came from.

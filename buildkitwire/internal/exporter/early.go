@@ -24,19 +24,21 @@ const (
 
 // SendEarly implements compress.Sender.
 func (u *uploader) SendEarly(ctx context.Context, blob *compress.Blob) {
-	builds.Exporting(ctx).Go(func(context.Context) {
-		if streamer, ok := u.target.Store.(backend.Streamer); ok {
-			u.stream(ctx, streamer, blob)
-		}
-		desc, data, err := blob.AwaitWhole(ctx)
-		if err != nil {
-			return // the export reports it
-		}
-		err = u.send(ctx, ctx, v1.DescriptorProviderPair{Descriptor: desc, Provider: madeBlob{data}}, true)
-		if err != nil && ctx.Err() == nil {
-			bklog.G(ctx).Infof("a layer is left for the export to send: %v", err)
-		}
-	})
+	builds.Exporting(ctx).Go(func(context.Context) { u.sendGrowing(ctx, blob) })
+}
+
+func (u *uploader) sendGrowing(ctx context.Context, blob *compress.Blob) {
+	if streamer, ok := u.target.Store.(backend.Streamer); ok {
+		u.stream(ctx, streamer, blob)
+	}
+	desc, data, err := blob.AwaitWhole(ctx)
+	if err != nil {
+		return // the export reports it
+	}
+	err = u.send(ctx, ctx, v1.DescriptorProviderPair{Descriptor: desc, Provider: madeBlob{data}}, true)
+	if err != nil && ctx.Err() == nil {
+		bklog.G(ctx).Infof("a layer is left for the export to send: %v", err)
+	}
 }
 
 // stream uploads a large blob while it is being compressed. After one failure, the export streams no more blobs.
@@ -75,17 +77,5 @@ func (u *uploader) stream(ctx context.Context, streamer backend.Streamer, blob *
 	} else if ctx.Err() == nil {
 		u.streamsBreak.Store(true)
 		bklog.G(ctx).Infof("a layer is sent only once it is complete: %v", err)
-	}
-}
-
-// awaitStream waits until a blob is not being streamed.
-func (u *uploader) awaitStream(ctx context.Context, wanted digest.Digest) {
-	for blob, ended := range u.streams.Range {
-		if desc, _ := blob.Descriptor(); desc.Digest == wanted {
-			select {
-			case <-ended:
-			case <-ctx.Done():
-			}
-		}
 	}
 }

@@ -30,7 +30,9 @@ import (
 
 // Exporter has what all of the daemon's exports need.
 type Exporter struct {
-	Backends   map[string]backend.Backend // by type
+	Backends map[string]backend.Backend // by type
+	// Images reaches the repositories of images. It does not retry, because BuildKit's push follows.
+	Images     backend.Backend
 	Locations  *locations.Table
 	Blobs      *blobs.Reader
 	Downloader blobs.Downloader

@@ -15,7 +15,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 )
 
-// addOriginals adds the layers' originals to the export. It skips the layers of base images, because each build finds
+// addOriginals adds the layers' originals and starts to the export. It skips the layers of base images, because each build finds
 // those originals in the image itself.
 func (e *export) addOriginals(ctx context.Context) {
 	build := builds.Exporting(ctx)
@@ -29,35 +29,67 @@ func (e *export) addOriginals(ctx context.Context) {
 			}
 		}
 	}
-	originals := make([]blobs.Copy, len(own))
+	originals, isStored := make([]blobs.Copy, len(own)), make([]bool, len(own))
 	var probes sync.WaitGroup
 	for i, desc := range own {
-		probes.Go(func() { originals[i] = e.originalOf(ctx, build, desc) })
+		probes.Go(func() {
+			var isAvailable bool
+			originals[i], isAvailable = e.originalOf(ctx, build, desc)
+			isStored[i] = isAvailable && mustStore(ctx, build, desc, originals[i].Descriptor)
+		})
 	}
 	probes.Wait()
-	for _, original := range originals {
-		if original.MediaType == "" {
-			continue
+	starts := build.ImportedStarts()
+	maps.Insert(starts, build.Starts.Range)
+	for i, original := range originals {
+		if diffID := manifests.DiffID(own[i]); starts[diffID] != "" {
+			e.plan.addNote(profilesPart, backend.StartNote(diffID, starts[diffID]))
 		}
-		// The record stays if the blob is left out, to show that the layer had an original.
-		key := backend.OriginalRecord(manifests.DiffID(original.Descriptor))
-		e.plan.records = append(e.plan.records, record{part: compressionsPart, key: key})
-		if original.Digest != "" {
-			original.Annotations = maps.Clone(original.Annotations)
-			original.Annotations[chunked.OriginalAnnotation] = "v1"
-			blob := e.Downloader.ForExport(oneBlob(original.Descriptor, original))
-			e.plan.records = append(e.plan.records, blobRecord(originalsPart, key, blob))
+		if original.MediaType != "" {
+			e.addOriginal(original, isStored[i])
 		}
 	}
 }
 
+func (e *export) addOriginal(original blobs.Copy, isStored bool) {
+	// The record stays if the blob is left out, to show that the layer had an original.
+	key := backend.OriginalRecord(manifests.DiffID(original.Descriptor))
+	e.plan.records = append(e.plan.records, record{part: compressionsPart, key: key})
+	if isStored {
+		original.Annotations = maps.Clone(original.Annotations)
+		original.Annotations[chunked.OriginalAnnotation] = "v1"
+		blob := e.Downloader.ForExport(oneBlob(original.Descriptor, original))
+		e.plan.records = append(e.plan.records, blobRecord(originalsPart, key, blob))
+	} else if original.Digest != "" && canBeNoted(original.Descriptor) {
+		e.plan.addNote(compressionsPart, backend.OriginalNote(original.Descriptor))
+	}
+}
+
+// canBeNoted is false for an eStargz blob, because a note has no annotations.
+func canBeNoted(original ocispec.Descriptor) bool {
+	_, hasIndex := chunked.RefOf(original)
+	return !hasIndex
+}
+
+// mustStore reports whether nothing but the cache can supply an original to later builds.
+func mustStore(ctx context.Context, build *builds.Build, held, original ocispec.Descriptor) bool {
+	if !canBeNoted(original) {
+		return true
+	} else if isPushed, isShipped := build.IsPushed.Load(original.Digest); isShipped {
+		return !isPushed
+	}
+	return !build.IsOnlyNoted(ctx, held, original.Digest)
+}
+
 // originalOf returns the zero Copy if there is none.
-func (e *export) originalOf(ctx context.Context, build *builds.Build, desc ocispec.Descriptor) blobs.Copy {
-	store := e.Store
+func (e *export) originalOf(ctx context.Context, build *builds.Build, desc ocispec.Descriptor) (_ blobs.Copy, isAvailable bool) {
+	if made, ok := build.NewOriginals.Load(manifests.DiffID(desc)); ok && backend.CanBeOriginal(made) {
+		return e.Blobs.CopyAt(made, nil), true
+	}
 	own, _ := build.Converted.Load(desc.Digest)
-	imported, isAvailable := build.Original(ctx, desc, store)
+	imported, isAvailable := build.Original(ctx, desc, e.Store)
 	if isAvailable {
-		return imported
+		return imported, true
 	}
 	// A variant with the imported media type is a lost original that an output has recreated. Any other variant exists
 	// only because an output forced its compression.
@@ -67,11 +99,8 @@ func (e *export) originalOf(ctx context.Context, build *builds.Build, desc ocisp
 		}
 		return backend.CanBeOriginal(variant) && (variant.Digest == own || variant.MediaType == imported.MediaType)
 	}
-	if variant, ok := build.StoredVariant(ctx, desc, store, isKept); ok {
-		return variant
+	if variant, ok := build.StoredVariant(ctx, desc, e.Store, isKept); ok {
+		return variant, true
 	}
-	if imported.Digest == "" { // the import had no room for it, or no output has made it yet
-		return imported
-	}
-	return blobs.Copy{}
+	return imported, false
 }

@@ -14,6 +14,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
 
@@ -21,7 +22,8 @@ import (
 type part string
 
 const (
-	required      part = ""
+	required part = ""
+	// profilesPart also has the notes on the layers' starts. Both only save time.
 	profilesPart  part = "its access profiles"
 	stepListPart  part = "its list of steps"
 	originalsPart part = "the image's own blobs"
@@ -98,6 +100,17 @@ func (p *plan) Add(key digest.Digest, deps [][]solver.CacheLink, results []solve
 // blobRecord returns a record without inputs, whose result is one blob.
 func blobRecord(of part, key digest.Digest, blob *solver.Remote) record {
 	return record{part: of, key: key, results: []solver.CacheExportResult{{Result: blob}}}
+}
+
+// addText stores a text as the selector of a link, from the record with the key anchor to the record with the given digest.
+func (p *plan) addText(of part, anchor, end digest.Digest, text string) {
+	first := len(p.records)
+	p.records = append(p.records,
+		record{part: of, key: compat.RootRecordDigest(anchor)}, record{part: of, key: end, inputs: [][]link{{{first, text}}}})
+}
+
+func (p *plan) addNote(of part, note string) {
+	p.addText(of, backend.NotesKey, backend.NoteRecord, note)
 }
 
 // chains returns the result of each record.

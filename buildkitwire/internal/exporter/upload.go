@@ -20,7 +20,6 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
-	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/ranges"
@@ -40,9 +39,8 @@ type uploader struct {
 	// trustedSince is set once a manifest has been refused. A blob that was found before then is asked for again.
 	trustedSince time.Time
 
-	streamSlots *semaphore.Weighted
-	// streams has, for each blob that is being streamed, a channel that is closed when the stream has ended.
-	streams      syncmap.Map[*compress.Blob, <-chan struct{}]
+	streamSlots  *semaphore.Weighted
+	streams      uploadsInProgress
 	streamsBreak atomic.Bool
 }
 
@@ -142,7 +140,10 @@ func (u *uploader) sendAll(ctx context.Context, p plan, layers v1.DescriptorProv
 // send uploads a blob unless the store has it. It stops waiting for its turn when queue ends.
 func (u *uploader) send(ctx, queue context.Context, blob v1.DescriptorProviderPair, isEarly bool) error {
 	desc, state := blob.Descriptor, u.stateOf(blob.Descriptor.Digest)
-	u.awaitStream(queue, desc.Digest)
+	u.streams.await(queue, desc.Digest)
+	if !isEarly && u.target.Registry != "" {
+		blob.Descriptor = u.asPushed(queue, desc)
+	}
 	if err := state.lock.Acquire(queue, 1); err != nil {
 		return err
 	}

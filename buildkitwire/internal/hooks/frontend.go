@@ -8,6 +8,7 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver/pb"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/outputs"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/report/explain"
 )
 
@@ -27,6 +28,7 @@ func (f hookedFrontend) Solve(ctx context.Context, bridge frontend.FrontendLLBBr
 	result, err := f.Frontend.Solve(ctx, bridge, exec, options, inputs, sessionID, sessions)
 	if err == nil && result != nil {
 		for _, build := range f.hooks.Builds.Of([]string{sessionID}) {
+			outputs.NoteEpoch(build, result.Metadata)
 			build.Try(func() { explain.Of(build).AddInstructions(result, options, len(inputs) > 0) })
 		}
 	}

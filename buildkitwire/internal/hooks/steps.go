@@ -23,9 +23,7 @@ func (w hookedWorker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBrid
 	proxy worker.ProxyOpt,
 ) (solver.Op, error) {
 	sessions := compat.SessionsOf(bridge)
-	for _, build := range w.hooks.Builds.Of(session.AllSessionIDs(sessions)) {
-		build.AddVertex(v)
-	}
+	builds.AddVertex(v, w.hooks.Builds.Of(session.AllSessionIDs(sessions)))
 	w.hooks.Mounts.AddVertex(v, sessions)
 	op, err := w.Worker.ResolveOp(v, bridge, manager, proxy)
 	if err != nil || !compat.CanWrapOp(v) {

@@ -23,13 +23,21 @@ type importedCache struct {
 	reader   *blobs.Reader
 	location *locations.Location
 	blobs    func() map[digest.Digest]blobs.Copy
+	notes    backend.Notes
 }
 
 func importedFrom(ctx context.Context, records solver.CacheManager, reader *blobs.Reader, at *locations.Location) importedCache {
 	c := importedCache{parts: compat.PartsOf(records), reader: reader, location: at}
 	c.blobs = sync.OnceValue(func() map[digest.Digest]blobs.Copy { return c.listBlobs(ctx) })
+	var notes []string
+	for _, part := range c.parts {
+		notes = append(notes, part.SelectorsFrom(backend.NotesKey)...)
+	}
+	c.notes = backend.ParseNotes(notes)
 	return c
 }
+
+func (c importedCache) Starts() map[digest.Digest]digest.Digest { return c.notes.Starts }
 
 func (c importedCache) Blobs() map[digest.Digest]blobs.Copy { return c.blobs() }
 
@@ -70,7 +78,9 @@ func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (b
 			continue
 		}
 		remotes := remotesOf(ctx, part, key)
-		if len(remotes) == 0 {
+		if noted, ok := c.notes.Originals[diffID]; ok && len(remotes) == 0 {
+			return c.reader.CopyAt(noted, nil), true
+		} else if len(remotes) == 0 {
 			return builds.GzipToRecreate(diffID), true
 		}
 		for _, remote := range remotes {

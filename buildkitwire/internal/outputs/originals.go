@@ -27,7 +27,7 @@ func (o *Outputs) GetRemotes(ctx context.Context, request compat.BlobsRequest) (
 		return o.Converter.GetRemotes(ctx, request)
 	case compress.IsByPosition(wanted):
 		// Ask for no variants, because an inline cache drops a step whose variant is not in the image.
-		return request.With(wanted).Unforced().Stock(ctx)
+		return o.Converter.GetRemotes(ctx, request.With(wanted).Unforced())
 	case isUpgraded:
 		// Make the gzip blobs first, so that they become the layers' own, as in stock.
 		request.Compression.Type = upgraded.Type
@@ -84,10 +84,13 @@ func (o *Outputs) originalRemotes(ctx context.Context, request compat.BlobsReque
 	held := remotes[0].Descriptors
 	originals := builds.Exporting(ctx).OriginalsOf(ctx, held, o.Store)
 	hasLostGzip := slices.Contains(slices.Collect(maps.Values(originals.Lost)), compression.Gzip.MediaType())
-	if hasLostGzip && !wanted.Force && len(forced) == 0 && wanted.Type != compression.Gzip {
+	if hasLostGzip && !wanted.Force && len(forced) == 0 && wanted.Type.String() != compression.Gzip.String() {
 		wanted = compression.New(compression.Gzip) // stock would reuse its gzip blobs, whatever was requested
 	}
 	conversion := &compress.Sparing{Type: wanted.Type, Spared: map[digest.Digest]bool{}}
+	if wanted.Type == compression.Gzip && !builds.Exporting(ctx).IsReproducible.Load() {
+		conversion.Type = compress.ParallelGzip
+	}
 	for i, desc := range held {
 		original, hasOriginal := originals.Found[i]
 		isForced := slices.Contains(forced, i)

@@ -38,13 +38,16 @@ type output struct {
 	build *builds.Build
 	// isDocker is set if it has Docker's media types.
 	isDocker bool
-	// isReproducible is set if it has a SOURCE_DATE_EPOCH.
-	isReproducible bool
-	warnOnce       sync.Once
+	// hasEpoch is set if it has a SOURCE_DATE_EPOCH.
+	hasEpoch bool
+	warnOnce sync.Once
+	shipped  syncmap.Map[digest.Digest, struct{}]
 
-	chunked   *compression.Config // nil unless the output is zstd:chunked
-	forStargz bool
-	announced syncmap.Map[digest.Digest, map[string]string] // cached, since BuildKit asks for the layers twice
+	gzip       *compress.Target                 // nil unless the output is gzip
+	isParallel syncmap.Map[digest.Digest, bool] // by gzip blob
+	chunked    *compression.Config              // nil unless the output is zstd:chunked
+	forStargz  bool
+	announced  syncmap.Map[digest.Digest, map[string]string] // cached, since BuildKit asks for the layers twice
 }
 
 func (o *output) Attrs() map[string]string { return o.attrs }
@@ -62,8 +65,10 @@ func (o *output) Config() *exporter.Config {
 func (o *output) Export(ctx context.Context, source *exporter.Source, build exporter.ExportBuildInfo) (
 	map[string]string, exporter.FinalizeFunc, exporter.DescriptorReference, error,
 ) {
-	o.build, source = builds.Exporting(ctx), source.Clone()
-	o.isDocker, o.isReproducible = o.hasDockerTypes(source, build), o.hasEpoch(source)
+	o.build.IsShipping.Store(true)
+	source = source.Clone()
+	o.isDocker, o.hasEpoch = o.hasDockerTypes(source, build), o.findEpoch(source.Metadata)
+	NoteEpoch(o.build, source.Metadata)
 	if source.Ref != nil {
 		source.Ref = outputRef{source.Ref, o}
 	}
@@ -72,7 +77,8 @@ func (o *output) Export(ctx context.Context, source *exporter.Source, build expo
 			source.Refs[platform] = outputRef{ref, o}
 		}
 	}
-	return o.ExporterInstance.Export(ctx, source, build)
+	response, push, image, err := o.ExporterInstance.Export(ctx, source, build)
+	return response, o.afterEarlyUploads(push), image, err
 }
 
 type outputRef struct {
@@ -84,10 +90,15 @@ func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconf
 	remotes []*solver.Remote, err error,
 ) {
 	o, request := r.output, compat.BlobsRequest{Ref: r.ImmutableRef, RefConfig: config, Create: create, Sessions: group}
+	if o.gzip != nil && create {
+		if err := o.gzip.MakeBlobs(ctx, request); err != nil {
+			return nil, err
+		}
+	}
 	switch {
 	case o.chunked != nil:
 		remotes, err = o.Converter.GetRemotes(ctx, request.With(*o.chunked))
-	case o.isReproducible:
+	case o.hasEpoch || o.asksForStocksBytes():
 		remotes, err = o.reproducibleRemotes(ctx, request)
 	default:
 		remotes, err = o.shippedRemotes(ctx, request)
@@ -95,6 +106,7 @@ func (r outputRef) GetRemotes(ctx context.Context, create bool, config cacheconf
 	if err != nil {
 		return nil, err
 	}
+	o.noteShipped(remotes[0])
 	return remotes, o.annotate(ctx, remotes[0])
 }
 

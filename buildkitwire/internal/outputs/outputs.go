@@ -21,6 +21,7 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/compression"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/locations"
@@ -40,6 +41,8 @@ type Outputs struct {
 	Downloader blobs.Downloader
 	Waits      *blobs.Waits
 	Converter  *compress.Converter
+	// PushEarly returns the sender for the layers of an image that is pushed to the given repositories.
+	PushEarly func(context.Context, []locations.Repository) compress.Sender
 	// Layers is nil if layers cannot be lazy.
 	Layers Layers
 }
@@ -88,11 +91,17 @@ type imageExporter struct {
 }
 
 func (e imageExporter) Resolve(ctx context.Context, id int, attrs map[string]string) (_ exporter.ExporterInstance, err error) {
-	o := &output{Outputs: e.outputs, name: e.name, attrs: attrs}
+	o := &output{Outputs: e.outputs, name: e.name, attrs: attrs, build: builds.Exporting(ctx)}
+	if o.asksForStocksBytes() {
+		o.build.IsReproducible.Store(true)
+	}
+	sender := o.PushEarly(ctx, o.repositories())
 	if attrs["compression"] == compress.Name {
-		if attrs, err = o.takeChunked(ctx); err != nil {
+		if attrs, err = o.takeChunked(ctx, sender); err != nil {
 			return nil, err
 		}
+	} else if config, _ := compression.ParseAttributes(attrs); config.Type == compression.Gzip { // BuildKit reports any error
+		o.gzip = o.Converter.ForGzipImage(ctx, config, sender)
 	}
 	if o.ExporterInstance, err = e.stock.Resolve(ctx, id, attrs); err != nil {
 		return nil, err
@@ -102,7 +111,7 @@ func (e imageExporter) Resolve(ctx context.Context, id int, attrs map[string]str
 
 // takeChunked sets the output up for zstd:chunked. It returns attributes that ask BuildKit's exporter for plain zstd,
 // because that exporter parses the compression itself.
-func (o *output) takeChunked(ctx context.Context) (map[string]string, error) {
+func (o *output) takeChunked(ctx context.Context, sender compress.Sender) (map[string]string, error) {
 	config, err := compress.ParseAttributes(o.attrs)
 	if err != nil {
 		return nil, err
@@ -117,7 +126,7 @@ func (o *output) takeChunked(ctx context.Context) (map[string]string, error) {
 	case dialect != "" && dialect != "podman" && dialect != "stargz":
 		return nil, fmt.Errorf("%s=%q is neither podman nor stargz", annotationsAttribute, dialect)
 	default:
-		o.chunked, o.forStargz = new(o.Converter.ForImage(ctx, config)), dialect == "stargz"
+		o.chunked, o.forStargz = new(o.Converter.ForImage(ctx, config, sender)), dialect == "stargz"
 	}
 	attrs := maps.Clone(o.attrs)
 	delete(attrs, annotationsAttribute)

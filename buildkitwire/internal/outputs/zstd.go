@@ -19,6 +19,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 )
 
 // hasDockerTypes reports whether the output uses Docker's media types, by the same rules as BuildKit's exporters.
@@ -31,7 +32,7 @@ func (o *output) hasDockerTypes(source *exporter.Source, build exporter.ExportBu
 
 // unaskedZstd returns the positions of the layers that are zstd only because of a zstd:chunked cache.
 func (o *output) unaskedZstd(remote *solver.Remote, wanted compression.Type) (positions []int) {
-	if wanted == compression.Zstd || isSetTo(o.attrs, "rewrite-timestamp", true) { // BuildKit then compresses each layer itself
+	if wanted == compression.Zstd || o.isRewritten() {
 		return nil
 	}
 	base := o.build.BaseLayers(remote.Descriptors)
@@ -68,7 +69,7 @@ func (o *output) shippedRemotes(ctx context.Context, request compat.BlobsRequest
 func (o *output) noteRemade(held, shipped []ocispec.Descriptor, positions []int) {
 	for _, i := range positions {
 		if o.name == client.ExporterImage && shipped[i].Digest != held[i].Digest {
-			o.build.Converted.Store(held[i].Digest, shipped[i].Digest)
+			o.build.NewOriginals.Store(manifests.DiffID(held[i]), shipped[i])
 		}
 	}
 }

@@ -85,7 +85,7 @@ func (b *Backend) Export(_ context.Context, group session.Group, attrs map[strin
 	slots, _ := b.slots.LoadOrStore(host.Host, semaphore.NewWeighted(limited.Default.Size()))
 	return backend.Target{
 		Store: repository{layout, host, dest.Name, retry}, Name: "exporting cache to registry", Slots: slots,
-		ChecksDigests: true, TakesEarlyBlobs: true,
+		Registry: reference.Domain(dest.Name), ChecksDigests: true, TakesEarlyBlobs: true,
 		JustServed: func(blob digest.Digest) bool { return b.Blobs.JustServed(blob, dest) },
 	}, nil
 }

@@ -1,0 +1,188 @@
+package compress
+
+// A step that runs again often gives a layer that an imported cache has already. Such a repeat is only hashed, and the build
+// then ships and exports the blobs that it would after a hit.
+//
+// BuildKit attaches only stored blobs to records, and only from the bottom up. So a repeat's record gets no blob, nor do
+// the records above it. This also keeps the cache's unverified blob from builds that did not import it.
+
+import (
+	"context"
+	"errors"
+	"hash"
+	"io"
+	"maps"
+	"slices"
+
+	"github.com/moby/buildkit/cache"
+	"github.com/moby/buildkit/solver"
+	"github.com/moby/buildkit/util/contentutil"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/lazylayer/lazylayer/internal/blobs"
+	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+)
+
+// startSize is how much of a tar tells whether it may be a repeat. It is part of the stored format.
+const startSize = 256 << 10
+
+var errRepeat = errors.New("an imported cache has the layer")
+
+// startHash hashes the start of a tar.
+type startHash struct {
+	hash    hash.Hash
+	missing int
+}
+
+func newStartHash() *startHash { return &startHash{digest.SHA256.Hash(), startSize} }
+
+func (h *startHash) Write(p []byte) (int, error) {
+	n := min(len(p), h.missing)
+	h.hash.Write(p[:n])
+	h.missing -= n
+	return len(p), nil
+}
+
+// digest is empty for a shorter tar, which is quicker to compress than to look for.
+func (h *startHash) digest() digest.Digest {
+	if h.missing > 0 {
+		return ""
+	}
+	return digest.NewDigest(digest.SHA256, h.hash)
+}
+
+// repeatFilter holds a tar's start back. If that is a known start, it only hashes the tar. Otherwise it passes the tar on.
+type repeatFilter struct {
+	dest    io.Writer
+	isKnown func(start digest.Digest) bool
+	held    []byte
+	diffID  digest.Digester // set if the start is known
+}
+
+func (f *repeatFilter) Write(p []byte) (int, error) {
+	if f.isKnown == nil {
+		return f.dest.Write(p)
+	}
+	f.held = append(f.held, p...)
+	if len(f.held) < startSize {
+		return len(p), nil
+	}
+	if f.isKnown(digest.FromBytes(f.held[:startSize])) {
+		f.diffID = digest.SHA256.Digester()
+		f.dest = f.diffID.Hash()
+	}
+	return len(p), f.flush()
+}
+
+func (f *repeatFilter) flush() error {
+	_, err := f.dest.Write(f.held)
+	f.held, f.isKnown = nil, nil
+	return err
+}
+
+// writeUnlessRepeat is writeChanges, but writes nothing and fails if the layer is a repeat.
+func (p *pipeline) writeUnlessRepeat(ctx context.Context, record cache.ImmutableRef, dest io.Writer) error {
+	starts := slices.Collect(maps.Values(p.build.ImportedStarts()))
+	if p.isRepeat(record) {
+		return errRepeat
+	} else if len(starts) == 0 || p.build.IgnoresCaches() {
+		return p.writeChanges(ctx, record, dest)
+	}
+	filter := &repeatFilter{dest: dest, isKnown: func(start digest.Digest) bool { return slices.Contains(starts, start) }}
+	if err := p.writeChanges(ctx, record, filter); err != nil {
+		return err
+	} else if filter.diffID == nil {
+		return filter.flush()
+	}
+	for _, imported := range p.build.ImportedCopiesOf(filter.diffID.Digest()) {
+		if p.canStandIn(ctx, imported) {
+			p.Locations.Add(imported.Descriptor)
+			p.build.Use(imported)
+			p.repeats.Store(record.ID(), imported)
+			return errRepeat
+		}
+	}
+	return p.writeChanges(ctx, record, dest)
+}
+
+// canStandIn reports whether none of the build's targets would have to compress a layer that has the imported blob.
+func (p *pipeline) canStandIn(ctx context.Context, imported blobs.Copy) bool {
+	if !chunked.Is(imported.Descriptor) || p.firstTarget(framePerChunk) != nil || imported.Check(ctx) != nil {
+		return false
+	}
+	if p.firstTarget(gzipBlocks) == nil {
+		return true
+	}
+	original, isAvailable := p.build.Original(ctx, imported.Descriptor, p.Store)
+	return isAvailable && original.MediaType == ocispec.MediaTypeImageLayerGzip
+}
+
+func (p *pipeline) isRepeat(record cache.ImmutableRef) bool {
+	_, ok := p.repeats.Load(record.ID())
+	return ok
+}
+
+// firstRepeat returns the position of a chain's lowest repeat, or -1. It ignores a repeat below a merge.
+func (p *pipeline) firstRepeat(chain cache.RefList) int {
+	first, below := -1, ""
+	for i, record := range chain {
+		if first < 0 && p.isRepeat(record) {
+			first = i
+		}
+		if parent, ok := compat.ParentOf(record); first >= 0 && (!ok || parent != below) {
+			return -1
+		}
+		below = record.ID()
+	}
+	return first
+}
+
+// withRepeats returns the blobs of a chain that has a repeat at position first. lower returns those below it.
+func (p *pipeline) withRepeats(ctx context.Context, request compat.BlobsRequest, chain cache.RefList, first int, d demand,
+	lower func(compat.BlobsRequest) ([]*solver.Remote, error),
+) ([]*solver.Remote, error) {
+	below := &solver.Remote{Provider: p.Store}
+	if first > 0 {
+		request.Ref, request.All = chain[first-1], false
+		remotes, err := lower(request)
+		if err != nil {
+			return nil, err
+		}
+		below = remotes[0]
+	}
+	layers := slices.Concat(below.Descriptors, make([]ocispec.Descriptor, len(chain)-first))
+	provider := contentutil.NewMultiProvider(below.Provider)
+	var work errgroup.Group
+	work.SetLimit(parallelLayers())
+	for i := first; i < len(chain); i++ {
+		work.Go(func() error {
+			blob, err := p.unattachedBlob(ctx, chain[i], d, request.Create)
+			provider.Add(blob.Digest, blob)
+			layers[i] = compat.WithCreationTime(blob.Descriptor, chain[i].GetCreatedAt())
+			return err
+		})
+	}
+	err := work.Wait()
+	return []*solver.Remote{{Descriptors: layers, Provider: convertedProvider{provider, below.Provider}}}, err
+}
+
+// unattachedBlob returns the blob of a repeat, or of a layer above one.
+func (p *pipeline) unattachedBlob(ctx context.Context, record cache.ImmutableRef, d demand, create bool) (blobs.Copy, error) {
+	if imported, ok := p.repeats.Load(record.ID()); ok {
+		return imported, nil
+	} else if !create && p.started(record.ID(), d.formats[0]) == nil {
+		return blobs.Copy{}, cache.ErrNoBlobs
+	}
+	made, err := p.compressFor(ctx, p.changesOf(record, false), d)
+	if errors.Is(err, errRepeat) { // perhaps for another build that shares the job
+		return p.unattachedBlob(ctx, record, d, true)
+	}
+	if err == nil && d.formats[0].layout == gzipBlocks {
+		p.build.NewOriginals.Store(manifests.DiffID(made), made)
+	}
+	return p.Blobs.CopyAt(made, nil), err
+}

@@ -1,0 +1,92 @@
+package exporter
+
+// An image's new layers go to its repository while the build runs. BuildKit's own push then finds them there, and it alone
+// writes the manifest.
+
+import (
+	"context"
+	"strconv"
+
+	"github.com/distribution/reference"
+	"github.com/moby/buildkit/session"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
+	"github.com/lazylayer/lazylayer/internal/locations"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
+)
+
+// PushEarly adds the repositories of an image to the build that ctx belongs to, and returns the sender for its layers.
+func (x *Exporter) PushEarly(ctx context.Context, repositories []locations.Repository) compress.Sender {
+	build, byRegistry := builds.Exporting(ctx), pushers{}
+	for _, repository := range repositories {
+		push := builds.Push{Repository: repository, Await: func(context.Context, digest.Digest) bool { return false }}
+		attrs := map[string]string{"ref": repository.Name.Name(), "registry.insecure": strconv.FormatBool(repository.Insecure)}
+		target, err := x.Images.Export(ctx, session.NewGroup(build.Session()), attrs) // the push reports any error
+		// BuildKit mounts a blob into a registry's other repositories.
+		if registry := reference.Domain(repository.Name); err == nil && byRegistry[registry] == nil {
+			byRegistry[registry] = &pusher{uploader: newUploader(target, opener{x.Blobs.IsStored, x.ScratchDir})}
+			push.Await = byRegistry[registry].await
+		}
+		build.AddPush(push)
+	}
+	return byRegistry
+}
+
+type pushers map[string]*pusher
+
+func (all pushers) SendEarly(ctx context.Context, blob *compress.Blob) {
+	build := builds.Exporting(ctx)
+	for _, p := range all {
+		ended := make(chan struct{})
+		p.pending.Store(blob, ended)
+		build.Go(func(context.Context) {
+			defer close(ended)
+			// Once the steps are over, BuildKit is quicker with a small blob, which it sends beside the config.
+			if size, _ := blob.Await(ctx, minStreamedSize); size > minStreamedSize || !build.IsShipping.Load() {
+				p.uploader.sendGrowing(ctx, blob)
+			}
+		})
+	}
+}
+
+// pusher sends blobs to one repository.
+type pusher struct {
+	uploader *uploader
+	pending  uploadsInProgress
+}
+
+func (p *pusher) await(ctx context.Context, blob digest.Digest) bool {
+	p.pending.await(ctx, blob)
+	return p.uploader.stateOf(blob).found.Load() != nil
+}
+
+// uploadsInProgress has a channel for each blob, which is closed when the blob's upload has ended.
+type uploadsInProgress struct {
+	syncmap.Map[*compress.Blob, <-chan struct{}]
+}
+
+func (uploads *uploadsInProgress) await(ctx context.Context, wanted digest.Digest) {
+	for blob, ended := range uploads.Range {
+		if desc, _ := blob.Descriptor(); desc.Digest == wanted {
+			select {
+			case <-ended:
+			case <-ctx.Done():
+			}
+		}
+	}
+}
+
+// asPushed waits for a blob that is on its way to an image in the cache's registry, and then names that repository as a
+// source. The cache can then mount the blob.
+func (u *uploader) asPushed(ctx context.Context, desc ocispec.Descriptor) ocispec.Descriptor {
+	for _, push := range builds.Exporting(ctx).Pushes() {
+		if reference.Domain(push.Name) == u.target.Registry && push.Await(ctx, desc.Digest) {
+			desc.Annotations = map[string]string{manifests.SourceKey(push.Name): reference.Path(push.Name)}
+		}
+	}
+	return desc
+}
