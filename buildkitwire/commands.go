@@ -66,7 +66,7 @@ func MountServerCommand() *cli.Command {
 		Name:   protocol.Command,
 		Hidden: true,
 		Action: func(_ context.Context, command *cli.Command) error {
-			return mountserver.Serve(command.Args().Get(0), command.Args().Get(1))
+			return mountserver.Serve(command.Args().Get(0), command.Args().Get(1), compat.NewFileHash)
 		},
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend/registry"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/bases"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/buildkitd"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
@@ -79,6 +80,7 @@ func (s *setup) featuresOf(ctx context.Context, w ociWorker) hooks.Features {
 		Allowance: cpus.Open(os.DirFS("/"), runtime.NumCPU(), compat.StepsCgroup(s.daemon.Config.Workers.OCI.DefaultCgroupParent)),
 	}
 	backends := s.backends(store, w.blobs)
+	claims := &bases.Claims{Store: store, Records: w.MetadataStore, Downloader: downloader}
 	exports := &exporter.Exporter{
 		Backends: backends, Images: &registry.Backend{Registries: s.registries, Blobs: w.blobs},
 		Locations: w.locations, Blobs: w.blobs, Downloader: downloader, Store: store, Mounts: mounts,
@@ -86,15 +88,15 @@ func (s *setup) featuresOf(ctx context.Context, w ociWorker) hooks.Features {
 	}
 	return hooks.Features{
 		Builds: &s.builds, Locations: w.locations, Blobs: w.blobs, Journal: w.journal, Lazy: w.lazy,
-		Idle: idle.Start(s.settings.delay, idleTasks...), Mounts: mounts, Converter: converter,
+		Idle: idle.Start(s.settings.delay, idleTasks...), Mounts: mounts, Converter: converter, Claims: claims,
 		Importer: &importer.Importer{
 			Backends: backends, Locations: w.locations, Blobs: w.blobs, Downloader: downloader, Builds: &s.builds, Store: store,
-			Mounts: mounts, Layers: layers, NotLazy: w.notLazy,
+			Mounts: mounts, Claims: claims, Layers: layers, NotLazy: w.notLazy,
 		},
 		Exporter: exports,
 		Outputs: &outputs.Outputs{
 			Store: store, Leases: w.LeaseManager(), Locations: w.locations, Blobs: w.blobs, Downloader: downloader,
-			Waits: &s.waits, Converter: converter, PushEarly: exports.PushEarly, Layers: layers,
+			Waits: &s.waits, Converter: converter, Claims: claims, PushEarly: exports.PushEarly, Layers: layers,
 		},
 		Reporter: &report.Reporter{Table: s.table, File: s.settings.summaryFile},
 	}

@@ -14,8 +14,7 @@ import (
 )
 
 // Extracted returns the tree of an overlayfs directory that is already on disk and will not change. The tree is
-// only for [Stack] to build on, and must not be mounted. Each directory is read only when a layer above looks
-// into it.
+// for [Stack] to build on and for [Tree.Select], and must not be mounted. Each directory is read only when it is needed.
 func Extracted(parent *Tree, dir string) (*Tree, error) {
 	host, err := currentHost()
 	if err != nil {
@@ -84,6 +83,7 @@ func (d *diskTree) list(dir *node, path string) error {
 			}
 			d.listLater(n, name)
 		}
+		n.id = 1 // the kernel sees every file on disk
 		dir.dir.children[entry.Name()] = child{node: n}
 	}
 	return nil
@@ -95,7 +95,7 @@ func (d *diskTree) stat(name string) (n *node, opaque bool, err error) {
 	if err := unix.Lstat(path, &stat); err != nil {
 		return nil, false, err
 	}
-	n = &node{device: uint32(stat.Rdev), attributes: attributes{
+	n = &node{device: uint32(stat.Rdev), links: uint32(stat.Nlink), attributes: attributes{
 		mode: stat.Mode, uid: stat.Uid, gid: stat.Gid, modTime: stat.Mtim.Nano(), accessTime: stat.Atim.Nano(),
 	}}
 	switch {

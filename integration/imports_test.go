@@ -31,7 +31,7 @@ var tiers = [][]string{
 	{"internal/prefetch", "internal/tools/doctor"},
 	{"internal/snapshot/proxyplugin"},
 	inWire("buildkitd", "builds", "worker/localcopy", "worker/unpack", "worker/journal", "worker/idle", "worker/toplayer"),
-	inWire("compress", "report/explain", "report/timeline"),
+	inWire("bases", "compress", "report/explain", "report/timeline"),
 	inWire("outputs", "worker/lazyworker"),
 	inWire("cachemounts"),
 	inWire("backend", "report"),

@@ -12,6 +12,8 @@ import (
 
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/cache/contenthash"
+	"github.com/moby/buildkit/identity"
+	"github.com/moby/buildkit/solver"
 	"github.com/opencontainers/go-digest"
 	fstypes "github.com/tonistiigi/fsutil/types"
 	"golang.org/x/sys/unix"
@@ -19,12 +21,13 @@ import (
 
 const contentHashKey = "buildkit.contenthash.v0"
 
-// FileDigests is a listing of files. If it includes a directory, it must include everything below that directory.
+// FileDigests is a listing of files.
 type FileDigests struct{ records contenthash.CacheRecords }
 
-// NewFileHash returns BuildKit's hash for a file without extended attributes. The caller must write the file's contents
-// to it.
-func NewFileHash(mode fs.FileMode, uid, gid uint32, size int64, target string) (hash.Hash, error) {
+// NewFileHash returns BuildKit's hash for a file without extended attributes, whose mode is as in stat(2). The caller must
+// write the file's contents to it.
+func NewFileHash(statMode, uid, gid uint32, size int64, target string) (hash.Hash, error) {
+	mode := FileModeOf(statMode)
 	if mode&fs.ModeSymlink != 0 {
 		mode |= fs.ModePerm
 	}
@@ -48,7 +51,8 @@ func (d *FileDigests) Add(path string, mode fs.FileMode, target string, sum dige
 
 var storingDigests sync.Mutex
 
-// Store merges the listing into BuildKit's saved digests for a finalized record.
+// Store merges the listing into BuildKit's saved digests for a finalized record. If the listing has a directory, it must
+// have everything below it.
 func (d *FileDigests) Store(record cache.RefMetadata) error {
 	storingDigests.Lock()
 	defer storingDigests.Unlock()
@@ -58,24 +62,50 @@ func (d *FileDigests) Store(record cache.RefMetadata) error {
 			return err
 		}
 	}
-	// The last entry for a path wins, so put the entries without a digest first.
-	var all contenthash.CacheRecords
-	for _, hasDigest := range []bool{false, true} {
-		for _, paths := range [][]*contenthash.CacheRecordWithPath{known.Paths, d.records.Paths} {
-			for _, p := range paths {
-				if (p.Record.Digest != "") == hasDigest {
-					all.Paths = append(all.Paths, p)
-				}
-			}
-		}
-	}
-	encoded, err := all.MarshalVT()
+	known.Paths = append(known.Paths, d.records.Paths...)
+	encoded, err := encodeRecords(known.Paths)
 	if err == nil {
 		err = record.SetExternal(contentHashKey, encoded)
 	}
 	contenthash.ClearCacheContext(record)
 	return err
 }
+
+func encodeRecords(paths []*contenthash.CacheRecordWithPath) ([]byte, error) {
+	// The last entry for a path wins, so put the entries without a digest first.
+	var all contenthash.CacheRecords
+	for _, hasDigest := range []bool{false, true} {
+		for _, p := range paths {
+			if (p.Record.Digest != "") == hasDigest {
+				all.Paths = append(all.Paths, p)
+			}
+		}
+	}
+	return all.MarshalVT()
+}
+
+// Use calls hash with a copy of a step's input for which BuildKit knows only this listing, and saves nothing. The listing
+// may then have directories without all their files, if it has all that hash selects.
+func (d *FileDigests) Use(input solver.Result, hash func(solver.Result) (digest.Digest, error)) (digest.Digest, error) {
+	encoded, err := encodeRecords(d.records.Paths)
+	if err != nil {
+		return "", err
+	}
+	listed := listedRef{RefOfResult(input), identity.NewID(), encoded}
+	defer contenthash.ClearCacheContext(listed)
+	return hash(WithRef(input, listed))
+}
+
+type listedRef struct {
+	cache.ImmutableRef
+	id      string
+	records []byte
+}
+
+func (r listedRef) ID() string                               { return r.id }
+func (listedRef) GetEqualMutable() (cache.RefMetadata, bool) { return nil, false }
+func (r listedRef) GetExternal(string) ([]byte, error)       { return r.records, nil }
+func (listedRef) SetExternal(string, []byte) error           { return nil }
 
 // FileModeOf converts the mode of a regular file, a directory or a symlink from the form of stat(2).
 func FileModeOf(mode uint32) fs.FileMode {

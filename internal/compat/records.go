@@ -160,6 +160,22 @@ func GetWithoutSources(ctx context.Context, records cache.Accessor, id string) (
 		})
 }
 
+// ValuesOfCombined returns a key's value in each of the records that a record merges or compares.
+func ValuesOfCombined(store *metadata.Store, record cache.RefMetadata, key string) (values []string) {
+	var parents []string
+	if merged := record.Get(mergeParentsKey); merged != nil {
+		_ = merged.Unmarshal(&parents)
+	}
+	for _, id := range append(parents, record.GetString(lowerDiffKey), record.GetString(upperDiffKey)) {
+		if id == "" {
+			continue
+		} else if parent, ok := store.Get(id); ok {
+			values = append(values, stored[string](parent, key))
+		}
+	}
+	return values
+}
+
 // ParentOf returns the ID of a layer's parent record, or "". ok is false for a diff of two other records.
 func ParentOf(record cache.RefMetadata) (id string, ok bool) {
 	return record.GetString(parentKey), record.GetString(lowerDiffKey) == "" && record.GetString(upperDiffKey) == ""

@@ -107,6 +107,11 @@ func RefOfResult(result solver.Result) cache.ImmutableRef {
 	return nil
 }
 
+// WithRef returns a step's input with another ref.
+func WithRef(input solver.Result, ref cache.ImmutableRef) solver.Result {
+	return worker.NewWorkerRefResult(ref, input.Sys().(*worker.WorkerRef).Worker)
+}
+
 // ReleaseFailedStep releases the refs that an op's error holds for debugging. Call it for an error that is not returned
 // to the solver.
 func ReleaseFailedStep(err error) {

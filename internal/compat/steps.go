@@ -3,12 +3,15 @@ package compat
 // This file works out what a step does with its inputs.
 
 import (
+	"cmp"
+	"fmt"
 	"path"
 	"strings"
 
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/solver/pb"
+	srctypes "github.com/moby/buildkit/source/types"
 	"github.com/opencontainers/go-digest"
 )
 
@@ -29,6 +32,10 @@ type Input struct {
 	IsBase bool
 	// IsMounted is set if the step reads the input, and does not merely pass its layers on.
 	IsMounted bool
+	// IsStage is set if the input is an image or was made by steps, and so never changes. BuildKit updates a context in place.
+	IsStage bool
+	// IsWritten is set if one of a file operation's actions starts from the input.
+	IsWritten bool
 	// Selected lists the files that the step copies or mounts from the input.
 	Selected []Selector
 }
@@ -40,6 +47,7 @@ func InputsOf(v solver.Vertex) []Input {
 	inputs := make([]Input, len(v.Inputs()))
 	for i, edge := range v.Inputs() {
 		input := Input{Step: edge.Vertex.Digest(), IsBase: isMerge, IsMounted: !isMerge && definition.GetDiff() == nil}
+		input.IsStage = isStage(edge.Vertex)
 		for _, m := range definition.GetExec().GetMounts() {
 			if m.Input == int64(i) && m.MountType == pb.MountType_BIND {
 				input.IsBase = input.IsBase || m.Output == 0
@@ -49,7 +57,8 @@ func InputsOf(v solver.Vertex) []Input {
 			}
 		}
 		for _, action := range definition.GetFile().GetActions() {
-			input.IsBase = input.IsBase || action.Input == int64(i)
+			input.IsWritten = input.IsWritten || action.Input == int64(i)
+			input.Selected = append(input.Selected, ownerFiles(action, int64(i))...)
 			if c := action.GetCopy(); c != nil && action.SecondaryInput == int64(i) {
 				input.Selected = append(input.Selected, Selector{
 					Path: path.Join("/", c.Src), Include: c.IncludePatterns, Exclude: c.ExcludePatterns,
@@ -57,10 +66,43 @@ func InputsOf(v solver.Vertex) []Input {
 				})
 			}
 		}
-		input.IsBase = input.IsBase && edge.Index == 0
+		input.IsBase = (input.IsBase || input.IsWritten) && edge.Index == 0
 		inputs[i] = input
 	}
 	return inputs
+}
+
+func isStage(v solver.Vertex) bool {
+	definition, _ := v.Sys().(*pb.Op)
+	if source := definition.GetSource(); source != nil {
+		return strings.HasPrefix(source.Identifier, srctypes.DockerImageScheme+"://")
+	}
+	actions := definition.GetFile().GetActions()
+	isHeredoc := len(v.Inputs()) == 0 && len(actions) == 1 && actions[0].GetMkfile() != nil
+	return !isHeredoc
+}
+
+// ownerFiles returns the files of an input in which an action looks up its owner's names.
+func ownerFiles(action *pb.FileAction, input int64) (files []Selector) {
+	owner := cmp.Or(action.GetCopy().GetOwner(), action.GetMkdir().GetOwner(), action.GetMkfile().GetOwner(),
+		action.GetSymlink().GetOwner())
+	if name := owner.GetUser().GetByName(); name != nil && name.Input == input {
+		files = append(files, Selector{Path: "/etc/passwd", FollowsLink: true})
+	}
+	if name := owner.GetGroup().GetByName(); name != nil && name.Input == input {
+		files = append(files, Selector{Path: "/etc/group", FollowsLink: true})
+	}
+	return files
+}
+
+// SelectionKey identifies all that decides the digest of the files that a file operation takes from an input.
+func SelectionKey(v solver.Vertex, input int) digest.Digest {
+	definition, _ := v.Sys().(*pb.Op)
+	text := fmt.Sprintf("%#v", InputsOf(v)[input].Selected)
+	for _, action := range definition.GetFile().GetActions() {
+		text += fmt.Sprintf(" %q %q", action.GetCopy().GetSrc(), action.GetCopy().GetRequiredPaths())
+	}
+	return digest.FromString(text)
 }
 
 func isKeyedByContent(m *pb.Mount, selector string) bool {
@@ -101,6 +143,7 @@ func DirectoryCopyOf(v solver.Vertex) (_ DirectoryCopy, ok bool) {
 	}
 	source := InputsOf(v)[found.Source]
 	selector := source.Selected[0]
-	return found, found.Source != found.Base && c.DirCopyContents && c.Mode == -1 && c.ModeStr == "" && c.Timestamp == -1 &&
+	return found, found.Source != found.Base && source.IsStage && len(source.Selected) == 1 &&
+		c.DirCopyContents && c.Mode == -1 && c.ModeStr == "" && c.Timestamp == -1 &&
 		!selector.HasWildcard && len(selector.Include)+len(selector.Exclude) == 0
 }

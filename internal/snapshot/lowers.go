@@ -41,11 +41,7 @@ func (l Lowers) trimmed() Lowers {
 func (s *Snapshotter) Use(mounts []mount.Mount) (lowers Lowers, release func()) {
 	s.inUse.RLock()
 	for _, m := range mounts {
-		topFirst := LowerDirs(m)
-		if topFirst == nil {
-			topFirst = []string{m.Source}
-		}
-		for _, dir := range slices.Backward(topFirst) {
+		for _, dir := range DirsOf(m) {
 			l, isMounted := s.layersByDir.Load(dir)
 			if !isMounted {
 				l = layer.InDirectory(dir)

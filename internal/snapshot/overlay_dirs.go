@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/containerd/containerd/v2/core/mount"
@@ -23,6 +24,16 @@ func LowerDirs(m mount.Mount) []string {
 		return strings.Split(dirs, ":")
 	}
 	return nil
+}
+
+// DirsOf returns the directories of a mount's read-only layers, lowest first.
+func DirsOf(m mount.Mount) []string {
+	dirs := LowerDirs(m)
+	if dirs == nil {
+		return []string{m.Source}
+	}
+	slices.Reverse(dirs)
+	return dirs
 }
 
 func mountOption(m mount.Mount, prefix string) string {

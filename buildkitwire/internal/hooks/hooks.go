@@ -16,6 +16,7 @@ import (
 	"github.com/moby/buildkit/worker"
 	"github.com/moby/buildkit/worker/base"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/bases"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
@@ -40,6 +41,7 @@ type Features struct {
 	Idle      *idle.Runner
 	// Lazy is nil if layers cannot be lazy.
 	Lazy      *lazyworker.Worker
+	Claims    *bases.Claims
 	Importer  *importer.Importer
 	Exporter  *cacheexporter.Exporter
 	Mounts    *cachemounts.Manager

@@ -11,6 +11,7 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/bases"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/importer"
 	"github.com/lazylayer/lazylayer/internal/compat"
@@ -24,8 +25,14 @@ type records struct {
 func (r records) New(ctx context.Context, parent cache.ImmutableRef, sessions session.Group, options ...cache.RefOption) (
 	cache.MutableRef, error,
 ) {
+	if err := r.hooks.Claims.Confirm(ctx, r.hooks.Builds.Of(session.AllSessionIDs(sessions)), parent); err != nil {
+		return nil, err
+	}
 	made, err := r.Manager.New(ctx, parent, sessions, options...)
 	if err != nil {
+		return nil, err
+	} else if err := bases.Inherit(made, parent); err != nil {
+		compat.Release(ctx, made)
 		return nil, err
 	}
 	if made.GetRecordType() == client.UsageRecordTypeCacheMount {
@@ -63,8 +70,14 @@ type results struct {
 
 // Save tells the features that a step has ended, before any other step gets the result.
 func (r results) Save(result solver.Result, createdAt time.Time) (solver.CacheResult, error) {
+	ref := compat.RefOfResult(result)
+	if ref != nil {
+		if err := r.hooks.Claims.Saved(ref); err != nil {
+			return solver.CacheResult{}, err
+		}
+	}
 	saved, err := r.CacheResultStorage.Save(result, createdAt)
-	if ref := compat.RefOfResult(result); ref != nil && err == nil {
+	if ref != nil && err == nil {
 		if written, ok := ref.GetEqualMutable(); ok {
 			r.hooks.stepEnded(ref, written.ID())
 		}

@@ -10,8 +10,10 @@ import (
 	"github.com/moby/buildkit/source"
 	"github.com/moby/buildkit/source/local"
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
@@ -43,7 +45,7 @@ func (s hookedSource) Resolve(ctx context.Context, id source.Identifier, session
 	if err != nil || v == nil {
 		return instance, err
 	}
-	return sourceInstance{instance, s.hooks, v.Digest(), compat.ImageSourceOf(id)}, nil
+	return &sourceInstance{SourceInstance: instance, hooks: s.hooks, vertex: v.Digest(), image: compat.ImageSourceOf(id)}, nil
 }
 
 type sourceInstance struct {
@@ -51,10 +53,12 @@ type sourceInstance struct {
 	hooks  *Hooks
 	vertex digest.Digest
 	image  *compat.ImageSource // nil for any other source
+	// layers are the image's. BuildKit asks for the snapshot only after the key.
+	layers []ocispec.Descriptor
 }
 
 // CacheKey lists the source. BuildKit asks for every source's key, even if a hit then makes the source unnecessary.
-func (i sourceInstance) CacheKey(ctx context.Context, job solver.JobContext, index int) (
+func (i *sourceInstance) CacheKey(ctx context.Context, job solver.JobContext, index int) (
 	key, pin string, options solver.CacheOpts, done bool, err error,
 ) {
 	key, pin, options, done, err = i.SourceInstance.CacheKey(ctx, job, index)
@@ -70,6 +74,7 @@ func (i sourceInstance) CacheKey(ctx context.Context, job solver.JobContext, ind
 	}
 	if i.image != nil {
 		found.Image = i.image.Resolved(ctx, i.hooks.stock.ContentStore(), pin, options)
+		i.layers = found.Image.Layers
 		options = builds.WithUsers(options, job)
 		if i.image.Is32Bit {
 			builds.Mark32Bit(options)
@@ -78,8 +83,15 @@ func (i sourceInstance) CacheKey(ctx context.Context, job solver.JobContext, ind
 	return key, pin, options, done, job.Cleanup(i.hooks.Builds.AddSource(found))
 }
 
-func (i sourceInstance) Snapshot(ctx context.Context, job solver.JobContext) (cache.ImmutableRef, error) {
-	ref, err := i.SourceInstance.Snapshot(ctx, job)
+func (i *sourceInstance) Snapshot(ctx context.Context, job solver.JobContext) (cache.ImmutableRef, error) {
+	pull := func(lowest cache.ImmutableRef) (cache.ImmutableRef, error) {
+		return i.SourceInstance.Snapshot(lazyworker.WithLowestLayers(ctx, lowest), job)
+	}
+	var users []*builds.Build
+	if job != nil {
+		users = i.hooks.Builds.Of(session.AllSessionIDs(job.Session()))
+	}
+	ref, err := i.hooks.Importer.PullImage(ctx, users, i.layers, pull)
 	if err != nil || ref == nil {
 		return ref, err
 	}

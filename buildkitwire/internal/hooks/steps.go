@@ -16,6 +16,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/report/explain"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/compat"
 )
 
@@ -45,12 +46,16 @@ func (e stepExecutor) Run(ctx context.Context, id string, root executor.Mount, m
 	_, sessions := compat.RefOf(root)
 	step := h.Builds.Step(ctx, compat.StepOf(ctx), sessions)
 	explain.StepRuns(step)
+	mounts = append([]executor.Mount{root}, mounts...)
+	if err := h.Claims.RunStarts(ctx, step.Builds, mounts); err != nil {
+		return nil, err
+	}
 	start := compat.StartWith(e.Executor)
 	if h.Lazy != nil {
 		start = h.Lazy.Watched(step, start)
 	}
 	runner := cachemounts.Runner{Manager: h.Mounts, HookedRecords: h.stock.CacheMgr, Start: start}
-	container := compat.Container{ID: id, Mounts: append([]executor.Mount{root}, mounts...), Process: process, Started: started}
+	container := compat.Container{ID: id, Mounts: mounts, Process: process, Started: started}
 	return runner.Run(ctx, container)
 }
 
@@ -67,8 +72,8 @@ func (o fileOp) CacheMap(ctx context.Context, job solver.JobContext, index int) 
 	}
 	keys.Opts = builds.WithUsers(keys.Opts, job)
 	for i, input := range compat.InputsOf(o.vertex) {
-		if hash := keys.Deps[i].ComputeDigestFunc; hash != nil && o.hooks.Lazy != nil {
-			keys.Deps[i].ComputeDigestFunc = o.hooks.Lazy.WithListing(hash, input.Selected)
+		if hash := keys.Deps[i].ComputeDigestFunc; hash != nil && input.IsStage && o.hooks.Lazy != nil {
+			keys.Deps[i].ComputeDigestFunc = o.hooks.Lazy.WithListing(hash, o.vertex, i)
 		}
 	}
 	return keys, done, nil
@@ -86,7 +91,9 @@ func (o fileOp) Exec(ctx context.Context, job solver.JobContext, inputs []solver
 	if h.Lazy == nil {
 		return exec(inputs)
 	}
-	return h.Lazy.RunFileOp(ctx, step, o.vertex, inputs, exec)
+	return h.Claims.RunFileOp(ctx, step.Builds, inputs, func() ([]solver.Result, error) {
+		return h.Lazy.RunFileOp(ctx, lazyworker.FileOp{Step: step, Vertex: o.vertex, Inputs: inputs, Run: exec})
+	})
 }
 
 // stepWriting returns the step whose layer goes into a record that was created with ctx.

@@ -15,15 +15,18 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
-// earlyOpens is a build's state. It has the caches that are being opened before BuildKit has asked for them.
-type earlyOpens struct {
-	syncmap.Map[digest.Digest, func() (backend.Cache, error)]
+// imports is a build's state.
+type imports struct {
+	// early has the caches that are being opened before BuildKit has asked for them.
+	early syncmap.Map[digest.Digest, func() (backend.Cache, error)]
+	// loaders has the caches that BuildKit has imported.
+	loaders syncmap.Map[*importingWorker, struct{}]
 }
 
-func (*earlyOpens) End() {}
+func (*imports) End() {}
 
 // Begin is a [builds.Feature].
-func (*Importer) Begin(*builds.Build) (builds.State, error) { return new(earlyOpens), nil }
+func (*Importer) Begin(*builds.Build) (builds.State, error) { return new(imports), nil }
 
 // Anticipate starts opening a build's caches, and probes the blobs of their longest chains, so that connections are
 // already open at a hit. BuildKit would open a cache only after the frontend has run and the base image is resolved.
@@ -37,7 +40,7 @@ func (m *Importer) Anticipate(build *builds.Build) {
 			return ours.Import(build.Context(), session.NewGroup(build.Session()), named.GetAttrs(), true)
 		})
 		key := earlyKey(named.GetType(), named.GetAttrs())
-		if _, isRepeat := builds.StateOf[*earlyOpens](build).LoadOrStore(key, open); !isRepeat {
+		if _, isRepeat := builds.StateOf[*imports](build).early.LoadOrStore(key, open); !isRepeat {
 			build.Go(func(context.Context) { m.probeLongestChain(build, open) })
 		}
 	}
@@ -61,8 +64,8 @@ func earlyKey(cacheType string, attrs map[string]string) digest.Digest {
 
 // open takes over the cache that one of the builds has started opening, or else opens it.
 func (m *Importer) open(ctx context.Context, request cacheImport, group session.Group) (backend.Cache, error) {
-	for _, early := range builds.StatesOf[*earlyOpens](request.builds...) {
-		if opening, ok := early.LoadAndDelete(earlyKey(request.cacheType, request.attributes)); ok {
+	for _, state := range builds.StatesOf[*imports](request.builds...) {
+		if opening, ok := state.early.LoadAndDelete(earlyKey(request.cacheType, request.attributes)); ok {
 			return opening()
 		}
 	}

@@ -95,13 +95,19 @@ func (c importedCache) Original(ctx context.Context, held ocispec.Descriptor) (b
 
 func (c importedCache) listBlobs(ctx context.Context) map[digest.Digest]blobs.Copy {
 	all := map[digest.Digest]blobs.Copy{}
+	for _, remote := range c.chains(ctx) {
+		for _, listed := range c.copiesOf(remote) {
+			all[listed.Digest] = listed
+		}
+	}
+	return all
+}
+
+// chains returns the result of each of the cache's records.
+func (c importedCache) chains(ctx context.Context) (all []*solver.Remote) {
 	for _, part := range c.parts {
 		_ = part.Keys.Walk(func(key string) error { // only the callback can return an error
-			for _, remote := range remotesOf(ctx, part, key) {
-				for _, listed := range c.copiesOf(remote) {
-					all[listed.Digest] = listed
-				}
-			}
+			all = append(all, remotesOf(ctx, part, key)...)
 			return nil
 		})
 	}

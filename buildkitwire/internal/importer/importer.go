@@ -22,6 +22,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/bases"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/report/explain"
@@ -50,6 +51,7 @@ type Importer struct {
 	Builds     *builds.Tracker
 	Store      content.Store
 	Mounts     *cachemounts.Manager
+	Claims     *bases.Claims
 	// Layers is nil if layers cannot be lazy, and NotLazy then says why.
 	Layers  Layers
 	NotLazy error
@@ -113,6 +115,7 @@ func (i openImport) Resolve(ctx context.Context, manifest ocispec.Descriptor, id
 	i.offerStepLists(cache)
 	for _, build := range i.builds {
 		build.Import(cache)
+		builds.StateOf[*imports](build).loaders.Store(loader, struct{}{})
 	}
 	i.offerMounts(ctx, cache)
 	if cache.isOnClient() {

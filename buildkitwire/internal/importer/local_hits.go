@@ -34,6 +34,9 @@ func (m *Importer) LoadRef(ctx context.Context, w worker.Worker, id string, hidd
 	users := m.Builds.Loading(ctx)
 	layers := m.Downloader.UnstoredLayers(ctx, ref)
 	err = reachAll(layers, func(desc ocispec.Descriptor) error { return m.reachForStep(ctx, users, desc) })
+	if err == nil {
+		err = m.Claims.Confirm(ctx, users, ref)
+	}
 	if err == nil && len(layers) > 0 && builds.WillMount(ctx, users) {
 		chain := make(layer.Chain, len(layers))
 		for i, described := range layers {
@@ -55,7 +58,10 @@ func (m *Importer) loadForExport(ctx context.Context, w worker.Worker, id string
 		return nil, err
 	}
 	reach := func(desc ocispec.Descriptor) error { return m.reachForExport(ctx, desc) }
-	if err := reachAll(m.Downloader.UnstoredLayers(ctx, ref), reach); err != nil {
+	if err = reachAll(m.Downloader.UnstoredLayers(ctx, ref), reach); err == nil {
+		err = m.Claims.Confirm(ctx, []*builds.Build{builds.Exporting(ctx)}, ref)
+	}
+	if err != nil {
 		return nil, leftOut(ctx, released(ctx, ref, err))
 	}
 	return ref, nil

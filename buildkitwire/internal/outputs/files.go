@@ -36,6 +36,9 @@ type filesOutput struct {
 func (o filesOutput) Export(ctx context.Context, source *exporter.Source, build exporter.ExportBuildInfo) (
 	map[string]string, exporter.FinalizeFunc, exporter.DescriptorReference, error,
 ) {
+	if err := o.outputs.confirm(ctx, source); err != nil {
+		return nil, nil, nil, err
+	}
 	defer o.outputs.Waits.Show(ctx, builds.Exporting(ctx).Uses)()
 	if layers := o.outputs.Layers; layers != nil {
 		_ = source.EachRef(func(ref cache.ImmutableRef) error {

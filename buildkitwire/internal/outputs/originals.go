@@ -22,9 +22,12 @@ import (
 func (o *Outputs) GetRemotes(ctx context.Context, request compat.BlobsRequest) ([]*solver.Remote, error) {
 	build, wanted := builds.Exporting(ctx), request.Compression
 	upgraded, isUpgraded := wanted.Type.(*compress.GzipWithCopies)
-	switch {
-	case request.Ref == nil || build == nil || wanted.Type == nil:
+	if request.Ref == nil || build == nil || wanted.Type == nil {
 		return o.Converter.GetRemotes(ctx, request)
+	} else if err := o.Claims.Confirm(ctx, []*builds.Build{build}, request.Ref); err != nil {
+		return nil, err
+	}
+	switch {
 	case compress.IsByPosition(wanted):
 		// Ask for no variants, because an inline cache drops a step whose variant is not in the image.
 		return o.Converter.GetRemotes(ctx, request.With(wanted).Unforced())

@@ -65,6 +65,9 @@ func (o *output) Config() *exporter.Config {
 func (o *output) Export(ctx context.Context, source *exporter.Source, build exporter.ExportBuildInfo) (
 	map[string]string, exporter.FinalizeFunc, exporter.DescriptorReference, error,
 ) {
+	if err := o.confirm(ctx, source); err != nil {
+		return nil, nil, nil, err
+	}
 	o.build.IsShipping.Store(true)
 	source = source.Clone()
 	o.isDocker, o.hasEpoch = o.hasDockerTypes(source, build), o.findEpoch(source.Metadata)

@@ -21,6 +21,7 @@ import (
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/compression"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/bases"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/internal/blobs"
@@ -41,6 +42,7 @@ type Outputs struct {
 	Downloader blobs.Downloader
 	Waits      *blobs.Waits
 	Converter  *compress.Converter
+	Claims     *bases.Claims
 	// PushEarly returns the sender for the layers of an image that is pushed to the given repositories.
 	PushEarly func(context.Context, []locations.Repository) compress.Sender
 	// Layers is nil if layers cannot be lazy.
@@ -59,6 +61,13 @@ func (o *Outputs) Wrap(name string, stock exporter.Exporter) exporter.Exporter {
 		return filesExporter{stock, o}
 	}
 	return imageExporter{name, stock, o}
+}
+
+// confirm checks what an output is made of. The build may have shared its result with a build that has other imports.
+func (o *Outputs) confirm(ctx context.Context, source *exporter.Source) error {
+	return source.EachRef(func(ref cache.ImmutableRef) error {
+		return o.Claims.Confirm(ctx, []*builds.Build{builds.Exporting(ctx)}, ref)
+	})
 }
 
 // ApplyInlineCompression copies compression=zstd:chunked from an inline cache to the image outputs that hold its

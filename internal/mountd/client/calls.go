@@ -1,7 +1,6 @@
 package client
 
 import (
-	"bufio"
 	"context"
 	"encoding/gob"
 	"errors"
@@ -118,28 +117,22 @@ func (c *Client) WriteFiles(ctx context.Context, request protocol.WriteRequest) 
 	return do(ctx, c, protocol.WriteFiles, request)
 }
 
-// Visitor receives a listed file. It must read all of the file's content.
-type Visitor func(file protocol.ListedFile, content io.Reader) error
-
-// ListFiles calls visit for each file. If the request has neither contents nor patterns, each directory comes directly
+// ListFiles calls visit for each file. If the request has neither digests nor patterns, each directory comes directly
 // before everything below it.
-func (c *Client) ListFiles(ctx context.Context, request protocol.FilesRequest, visit Visitor) error {
+func (c *Client) ListFiles(ctx context.Context, request protocol.FilesRequest, visit func(protocol.ListedFile)) error {
 	body, err := ask(ctx, c, protocol.ListFiles.Call, request)
 	if err != nil {
 		return err
 	}
 	defer body.Close()
-	listing := bufio.NewReaderSize(body, 128<<10) // gob reads no further in a bufio.Reader than it must
-	for decoder := gob.NewDecoder(listing); ; {
+	for decoder := gob.NewDecoder(body); ; {
 		var file protocol.ListedFile
 		if err := decoder.Decode(&file); err == io.EOF { //nolint:errorlint // only a bare io.EOF is a clean end
 			return nil
 		} else if err != nil {
 			return err
 		}
-		if err := visit(file, io.LimitReader(listing, file.Size)); err != nil {
-			return err
-		}
+		visit(file)
 	}
 }
 

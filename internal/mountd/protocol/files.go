@@ -14,18 +14,16 @@ type Selection struct {
 	Include, Exclude []string
 }
 
-// HasPatterns reports whether s uses wildcards, Include or Exclude. The listing for such a selection covers the whole
-// tree.
+// HasPatterns reports whether s uses wildcards, Include or Exclude. The listing for such a selection also has the root, and
+// the directories and symlinks on the way to each match.
 func (s Selection) HasPatterns() bool { return s.HasWildcard || len(s.Include)+len(s.Exclude) > 0 }
 
 // FilesRequest names files to list or to fetch.
 type FilesRequest struct {
-	Chain layer.Chain
-	// Above lists the directories of the extracted layers on top of Chain, lowest first.
-	Above     []string
+	Chain     layer.Chain
 	Selection Selection
-	// WithContents adds the contents of the selected files to a listing.
-	WithContents bool
+	// WithDigests adds the digests of the selected files to a listing.
+	WithDigests bool
 }
 
 // WriteRequest asks the server to copy everything below the selected directory into Dest, which must be empty.
@@ -48,9 +46,10 @@ type ListedFile struct {
 	ModTime        int64 // in seconds
 	// Layer is the position of the layer that holds a regular file, lowest first.
 	Layer uint32
-	// IsWhole is set if the record holds everything that a mount would show of the file, except its times. The record
-	// is then followed by Size bytes of content.
-	IsWhole bool
+	// Digest is the file's part of a cache key. It is empty unless it was asked for and the server can compute it.
+	Digest []byte
+	// IsSkipped is set for a directory that can hold no match of a wildcard. Such a record has only a Path.
+	IsSkipped bool
 	// IsCopyable is set if WriteFiles can create the file.
 	IsCopyable bool
 }

@@ -7,109 +7,136 @@ import (
 	"bufio"
 	"context"
 	"encoding/gob"
+	"errors"
+	"hash"
 	"io"
-	"path"
+	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/moby/patternmatcher"
+	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/fs"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
-// contentBufferSize is large enough for a whole chunk. A chunk that is read whole is not kept in memory.
-const contentBufferSize = 512 << 10
+// NewFileHash begins the digest of a file without extended attributes. mode is as in stat(2). The contents follow.
+type NewFileHash func(mode, uid, gid uint32, size int64, target string) (hash.Hash, error)
 
-// selectFiles returns the files that the request selects, and the other files that belong in the listing.
-func (srv *server) selectFiles(ctx context.Context, request protocol.FilesRequest) (selected, others []fs.Selected, err error) {
-	stacks := srv.layers.chain(ctx, request.Chain)
-	top, s := stacks[len(stacks)-1], request.Selection
-	if err := top.wait(ctx); err != nil {
-		return nil, nil, err
-	}
-	tree := top.tree
-	for _, dir := range request.Above {
-		if tree, err = fs.Extracted(tree, dir); err != nil {
-			return nil, nil, err
-		}
-	}
-	if !s.HasPatterns() {
-		selected, err = tree.Select(s.Path, s.FollowsLink)
-		return selected, nil, err
-	}
-	all, err := tree.Select("/", false)
-	matches := matcherOf(s)
-	others = all[:0]
-	for _, file := range all {
-		if matches(file.Name) {
-			selected = append(selected, file)
-		} else {
-			others = append(others, file)
-		}
-	}
-	return selected, others, err
+// listing is what a selection finds.
+type listing struct {
+	// selected has the files that the step takes. others has those that its cache key may depend on otherwise.
+	selected, others []fs.Selected
+	skipped          []string
 }
 
-// matcherOf returns a test for whether s selects a name. The test need not be exact, because BuildKit itself reads
-// any file that the test misses.
-func matcherOf(s protocol.Selection) func(name string) bool {
+// crossesSlashes finds the patterns that cannot be matched one element at a time: escapes, and classes that may hold a slash.
+var crossesSlashes = regexp.MustCompile(`\\|\[\^|\[[^]]*(/|[\x00-/]-)`)
+
+func (srv *server) selectFiles(ctx context.Context, request protocol.FilesRequest) (l listing, err error) {
+	stacks := srv.layers.chain(ctx, request.Chain)
+	top, s := stacks[len(stacks)-1], request.Selection
+	switch err = top.wait(ctx); {
+	case err != nil:
+	case !s.HasPatterns():
+		l.selected, err = top.tree.Select(s.Path, s.FollowsLink)
+	case s.HasWildcard && crossesSlashes.MatchString(s.Path):
+		l.others, err = top.tree.Select("/", false)
+	default:
+		return selectMatches(top.tree, s)
+	}
+	return l, err
+}
+
+func selectMatches(tree *fs.Tree, s protocol.Selection) (listing, error) {
+	found, err := fs.Matches{Names: []string{s.Path}, Passed: []fs.Selected{{File: fs.File{Name: "/", Mode: unix.S_IFDIR}}}}, error(nil)
+	if s.HasWildcard {
+		found, err = tree.Match(s.Path)
+	}
 	include, includeErr := patternmatcher.New(s.Include)
 	exclude, excludeErr := patternmatcher.New(s.Exclude)
-	depth := strings.Count(strings.TrimSuffix(s.Path, "/"), "/")
-	return func(name string) bool {
-		parts := strings.SplitN(name, "/", depth+2)
-		if len(parts) <= depth || includeErr != nil || excludeErr != nil {
-			return false
-		}
-		start := path.Join("/", strings.Join(parts[:depth+1], "/"))
-		if matches, _ := path.Match(s.Path, start); start != s.Path && (!matches || !s.HasWildcard) {
-			return false
-		} else if len(parts) == depth+1 {
-			return true
-		}
-		isIncluded, _ := include.MatchesOrParentMatches(parts[depth+1])
-		isExcluded, _ := exclude.MatchesOrParentMatches(parts[depth+1])
-		return (isIncluded || len(s.Include) == 0) && !isExcluded
+	if err := errors.Join(err, includeErr, excludeErr); err != nil {
+		return listing{}, err
 	}
+	l := listing{others: found.Passed, skipped: found.Skipped}
+	for _, name := range found.Names {
+		files, err := tree.Select(name, s.FollowsLink)
+		if err != nil {
+			return l, err
+		}
+		// The test need not be exact, because BuildKit itself reads any file that it misses.
+		top := slices.IndexFunc(files, isDirectory)
+		for i, file := range files {
+			isTaken := true
+			if top >= 0 && i > top && file.Size > 0 {
+				below := strings.TrimPrefix(file.Name[len(files[top].Name):], "/")
+				isIncluded, _ := include.MatchesOrParentMatches(below)
+				isExcluded, _ := exclude.MatchesOrParentMatches(below)
+				isTaken = (isIncluded || len(s.Include) == 0) && !isExcluded
+			}
+			if isTaken {
+				l.selected = append(l.selected, file)
+			} else {
+				l.others = append(l.others, file)
+			}
+		}
+	}
+	return l, nil
 }
 
 func (srv *server) fetchFiles(ctx context.Context, request protocol.FilesRequest) error {
-	selected, _, err := srv.selectFiles(ctx, request)
-	fs.FetchAll(selected)
+	l, err := srv.selectFiles(ctx, request)
+	fs.FetchAll(l.selected)
 	return err
 }
 
 func (srv *server) listFiles(ctx context.Context, request protocol.FilesRequest, w io.Writer) error {
-	selected, others, err := srv.selectFiles(ctx, request)
+	l, err := srv.selectFiles(ctx, request)
 	if err != nil {
 		return err
 	}
-	if request.WithContents {
-		fs.FetchAll(selected)
-	}
-	buffered, buffer := bufio.NewWriterSize(w, 128<<10), make([]byte, contentBufferSize)
-	encoder := gob.NewEncoder(buffered)
-	if len(others) > 0 {
-		selected = append(others, selected...)
-	}
-	for i, file := range selected {
-		listed := protocol.ListedFile{
-			Path: file.Name, Target: file.Target, Mode: file.Mode, UID: file.UID, GID: file.GID, Size: file.Size,
-			ModTime: file.ModTime.Unix(), Layer: uint32(file.Layer), IsCopyable: isCopyable(file),
-			IsWhole: file.IsPlain && request.WithContents && i >= len(others),
-		}
-		err := encoder.Encode(&listed)
-		if err == nil && listed.IsWhole {
-			err = file.CopyTo(buffered, buffer)
-		}
+	digests := make([][]byte, len(l.selected)+len(l.others))
+	if request.WithDigests {
+		fs.FetchAll(l.selected)
+		err := inBatches(ctx, l.selected, func(i int, buffer []byte) (err error) {
+			digests[i], err = srv.digestOf(l.selected[i], buffer)
+			return err
+		})
 		if err != nil && ctx.Err() == nil {
 			return srv.readFailed(request.Chain, err)
 		} else if err != nil {
 			return err
 		}
 	}
+	buffered := bufio.NewWriterSize(w, 128<<10)
+	encoder := gob.NewEncoder(buffered)
+	for i, file := range append(l.selected, l.others...) {
+		_ = encoder.Encode(&protocol.ListedFile{ // Flush reports any error
+			Path: file.Name, Target: file.Target, Mode: file.Mode, UID: file.UID, GID: file.GID, Size: file.Size,
+			ModTime: file.ModTime.Unix(), Layer: uint32(file.Layer), IsCopyable: isCopyable(file), Digest: digests[i],
+		})
+	}
+	for _, dir := range l.skipped {
+		_ = encoder.Encode(&protocol.ListedFile{Path: dir, IsSkipped: true})
+	}
 	return buffered.Flush()
+}
+
+// digestOf returns nil for a file that BuildKit must hash.
+func (srv *server) digestOf(file fs.Selected, buffer []byte) ([]byte, error) {
+	if !file.IsPlain {
+		return nil, nil
+	}
+	sum, err := srv.newFileHash(file.Mode, file.UID, file.GID, file.Size, file.Target)
+	if err == nil {
+		err = copyContent(sum, file, buffer)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return sum.Sum(nil), nil
 }
 
 // readFailed marks the chain's lazy layers as failed, so that the next cache hit checks their blobs again.

@@ -27,8 +27,12 @@ import (
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
+// Decompression can occupy every core, and a new goroutine then waits 10 ms to be scheduled. With spare threads,
+// the kernel can run the goroutine that answers a request first.
+const spareThreads = 2
+
 // Serve runs until the daemon kills this process.
-func Serve(stateDir, encodedSettings string) error {
+func Serve(stateDir, encodedSettings string, newFileHash NewFileHash) error {
 	// Ignore signals sent to the whole process group, because the daemon may still be finishing builds that need the
 	// layers.
 	signal.Ignore(syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
@@ -49,11 +53,9 @@ func Serve(stateDir, encodedSettings string) error {
 		return err
 	}
 	paceCollections()
-	// Decompression can occupy every core, and a new goroutine then waits 10 ms to be scheduled. With spare threads,
-	// the kernel can run the goroutine that answers a request first.
-	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 2)
+	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + spareThreads)
 
-	srv := &server{daemon: protocol.Dial(dir, protocol.DaemonSocket), warmers: settings.Warmers}
+	srv := &server{daemon: protocol.Dial(dir, protocol.DaemonSocket), warmers: settings.Warmers, newFileHash: newFileHash}
 	srv.layers = newOpenLayers(srv.daemon, cache, stateDir)
 	go func() {
 		for range time.Tick(idleLifetime) {
@@ -88,9 +90,10 @@ func Serve(stateDir, encodedSettings string) error {
 }
 
 type server struct {
-	daemon  protocol.Peer
-	layers  *openLayers
-	warmers []uint32
+	daemon      protocol.Peer
+	layers      *openLayers
+	warmers     []uint32
+	newFileHash NewFileHash
 	// These are by where they are mounted.
 	trees       syncmap.Map[string, *fs.Tree]
 	cacheMounts syncmap.Map[string, *cacheMount]

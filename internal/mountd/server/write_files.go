@@ -4,11 +4,9 @@ import (
 	"context"
 	"errors"
 	"os"
-	"runtime"
 	"slices"
 	"strings"
 
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/fs"
@@ -18,11 +16,11 @@ import (
 // writeFiles copies everything below a directory to the destination, using all cores. This is faster than reading the
 // files through FUSE.
 func (srv *server) writeFiles(ctx context.Context, request protocol.WriteRequest) error {
-	files, _, err := srv.selectFiles(ctx, request.Files)
+	l, err := srv.selectFiles(ctx, request.Files)
 	if err != nil {
 		return err
 	}
-	top := request.Files.Selection.Path
+	files, top := l.selected, request.Files.Selection.Path
 	needsBuildKit := func(file fs.Selected) bool { return !isCopyable(file) }
 	if len(files) == 0 || files[0].Name != top || slices.ContainsFunc(files[1:], needsBuildKit) {
 		return errors.New("not all of its files are plain")
@@ -33,48 +31,24 @@ func (srv *server) writeFiles(ctx context.Context, request protocol.WriteRequest
 	}
 	defer dest.Close()
 	w, files := fileWriter{int(dest.Fd()), strings.TrimSuffix(top, "/") + "/", request.Owner}, files[1:]
-	dirs := slices.DeleteFunc(slices.Clone(files), func(file fs.Selected) bool { return file.Mode&unix.S_IFMT != unix.S_IFDIR })
+	dirs := slices.DeleteFunc(slices.Clone(files), func(file fs.Selected) bool { return !isDirectory(file) })
 	fs.FetchAll(files)
 	for _, dir := range dirs {
 		if err := unix.Mkdirat(w.dest, w.nameOf(dir), 0o700); err != nil {
 			return &os.PathError{Op: "mkdir", Path: dir.Name, Err: err}
 		}
 	}
-	if err := inBatches(ctx, files, w.create); err != nil {
+	if err := inBatches(ctx, files, func(i int, buffer []byte) error { return w.create(files[i], buffer) }); err != nil {
 		return srv.readFailed(request.Files.Chain, err)
 	}
-	return inBatches(ctx, dirs, func(dir fs.Selected, _ []byte) error { return w.setAttributes(dir) })
+	return inBatches(ctx, dirs, func(i int, _ []byte) error { return w.setAttributes(dirs[i]) })
 }
 
 // isCopyable reports whether writeFiles can create the file. Hard links are left to BuildKit, because their other
 // names may be anywhere in the tree.
 func isCopyable(file fs.Selected) bool { return file.IsPlain && !file.IsLinked }
 
-// inBatches calls do for each file, in parallel. Adjacent files go to the same worker, because they tend to share a
-// chunk and a directory.
-func inBatches(ctx context.Context, files []fs.Selected, do func(_ fs.Selected, buffer []byte) error) error {
-	const batchSize = 256
-	workers, ctx := errgroup.WithContext(ctx)
-	batches := make(chan []fs.Selected, len(files)/batchSize+1)
-	for batch := range slices.Chunk(files, batchSize) {
-		batches <- batch
-	}
-	close(batches)
-	for range min(runtime.NumCPU(), len(batches), 8) {
-		workers.Go(func() error {
-			buffer := make([]byte, contentBufferSize)
-			for batch := range batches {
-				for _, file := range batch {
-					if err := errors.Join(context.Cause(ctx), do(file, buffer)); err != nil {
-						return err
-					}
-				}
-			}
-			return nil
-		})
-	}
-	return workers.Wait()
-}
+func isDirectory(file fs.Selected) bool { return file.Mode&unix.S_IFMT == unix.S_IFDIR }
 
 // fileWriter creates files under dest. It never follows a symlink, because every parent is a directory that
 // writeFiles has just created.
@@ -96,7 +70,7 @@ func (w fileWriter) create(file fs.Selected, buffer []byte) (err error) {
 		var fd int
 		fd, err = unix.Openat(w.dest, w.nameOf(file), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
 		if err == nil {
-			err = errors.Join(file.CopyTo(descriptor(fd), buffer), unix.Close(fd))
+			err = errors.Join(copyContent(descriptor(fd), file, buffer), unix.Close(fd))
 		}
 	}
 	if err != nil {
@@ -123,15 +97,4 @@ func (w fileWriter) setAttributes(file fs.Selected) error {
 		return &os.PathError{Op: "set the attributes of", Path: file.Name, Err: err}
 	}
 	return nil
-}
-
-// descriptor writes to a raw file descriptor. This avoids the system calls with which os.File would add each file to
-// the poller.
-type descriptor int
-
-func (d descriptor) Write(p []byte) (written int, err error) {
-	for n := 0; written < len(p) && (err == nil || errors.Is(err, unix.EINTR)); written += max(n, 0) {
-		n, err = unix.Write(int(d), p[written:])
-	}
-	return written, err
 }

@@ -1,6 +1,6 @@
 package lazyworker
 
-// Copying through FUSE costs three round trips per file. To avoid them, BuildKit is shown each large lazy directory as
+// BuildKit copies on one core, and through FUSE with three round trips per file. So it is shown each large directory as
 // a directory that holds only a marker file. BuildKit copies everything else as usual, and the FUSE server then writes
 // the directory's files to where the marker was copied. This is correct only if the destination holds nothing else, so
 // that no merge rules apply. Otherwise BuildKit does the whole copy.
@@ -10,7 +10,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path"
 	"path/filepath"
@@ -20,13 +19,10 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/containerd/containerd/v2/core/mount"
 	rootedpaths "github.com/containerd/continuity/fs"
 	"github.com/containerd/continuity/sysx"
 	"github.com/moby/buildkit/cache"
-	"github.com/moby/buildkit/identity"
 	"github.com/moby/buildkit/session"
-	bksnapshot "github.com/moby/buildkit/snapshot"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
@@ -40,11 +36,9 @@ const (
 	// minBulkFiles is how many files make a directory worth an extra mount. maxBulkDirs limits those mounts.
 	minBulkFiles = 32
 	maxBulkDirs  = 512
-	// markersDir holds the marker directories of copies in progress.
-	markersDir = "copy-markers"
 )
 
-// bulkCopy is one COPY of a directory's contents from a stage that FUSE serves.
+// bulkCopy is one COPY of a directory's contents from a stage.
 type bulkCopy struct {
 	compat.DirectoryCopy
 	worker *Worker
@@ -70,7 +64,7 @@ func (c *bulkCopy) chooseDirs(ctx context.Context, base cache.ImmutableRef) erro
 	}
 	var all []string
 	below := map[string]*tally{}
-	err := c.worker.server.ListFiles(ctx, c.files, func(file protocol.ListedFile, _ io.Reader) error {
+	err := c.worker.server.ListFiles(ctx, c.files, func(file protocol.ListedFile) {
 		for dir := file.Path; dir != "/" && below[path.Dir(dir)] != nil; {
 			dir = path.Dir(dir)
 			below[dir].files++
@@ -81,7 +75,6 @@ func (c *bulkCopy) chooseDirs(ctx context.Context, base cache.ImmutableRef) erro
 			// carry.
 			all, below[file.Path] = append(all, file.Path), &tally{isMixed: file.Path == "/" || !utf8.ValidString(file.Path)}
 		}
-		return nil
 	})
 	if err != nil || len(all) == 0 {
 		return err
@@ -111,27 +104,15 @@ func (c *bulkCopy) chooseDirs(ctx context.Context, base cache.ImmutableRef) erro
 	})
 }
 
-// withMarkers calls use with the source's files, in which each chosen directory holds only a marker.
-func (c *bulkCopy) withMarkers(ctx context.Context, source cache.ImmutableRef, use func(cache.ImmutableRef) error) error {
-	c.marker = ".lazylayer-" + identity.NewID()
-	stubs := filepath.Join(c.worker.root, markersDir, c.marker)
-	if err := os.MkdirAll(stubs, 0o700); err != nil {
-		return err
+// coverWithMarkers makes each chosen directory below root hold only a marker.
+func (c *bulkCopy) coverWithMarkers(root, stubs string) error {
+	c.marker = filepath.Base(stubs)
+	for i, dir := range c.dirs {
+		if err := c.cover(root+dir, filepath.Join(stubs, strconv.Itoa(i))); err != nil {
+			return err
+		}
 	}
-	defer os.RemoveAll(stubs)
-	// Unmounting the root also unmounts everything below it.
-	return compat.WithMount(ctx, source, c.group, func(root string) error {
-		// The root can be a bind mount of a layer. If the two shared propagation, other steps would see the stubs.
-		if err := unix.Mount("", root, "", unix.MS_PRIVATE|unix.MS_REC, ""); err != nil {
-			return os.NewSyscallError("making a mount private", err)
-		}
-		for i, dir := range c.dirs {
-			if err := c.cover(root+dir, filepath.Join(stubs, strconv.Itoa(i))); err != nil {
-				return err
-			}
-		}
-		return use(mountedRef{source, root})
-	})
+	return nil
 }
 
 // cover hides dir by mounting stub over it. stub gets dir's attributes, and holds only the marker.
@@ -153,22 +134,6 @@ func requireNoXattrs(dir string) error {
 		return errors.New("a directory has extended attributes")
 	}
 	return err
-}
-
-// mountedRef is a ref whose files are mounted already.
-type mountedRef struct {
-	cache.ImmutableRef
-	root string
-}
-
-func (r mountedRef) Mount(ctx context.Context, readonly bool, group session.Group) (bksnapshot.Mountable, error) {
-	stock, err := r.ImmutableRef.Mount(ctx, readonly, group)
-	if err != nil {
-		return nil, err
-	}
-	return compat.WithMountHook(stock, func([]mount.Mount) ([]mount.Mount, func(), error) {
-		return []mount.Mount{{Type: "bind", Source: r.root, Options: []string{"ro", "rbind"}}}, nil, nil
-	}), nil
 }
 
 // fill replaces each marker with the files of its directory. This is safe because nothing else has seen the result yet.
@@ -193,14 +158,15 @@ func (c *bulkCopy) fill(ctx context.Context, result cache.ImmutableRef) error {
 		return err
 	}
 	defer release()
-	upper := append(snapshot.LowerDirs(mounts[0]), mounts[0].Source)[0]
+	layers := snapshot.DirsOf(mounts[0])
+	upper := layers[len(layers)-1]
 	written, err := c.worker.journal.Begin(compat.SnapshotOf(result))
 	if err != nil {
 		return err
 	}
 	defer written()
 	var writes errgroup.Group
-	writes.SetLimit(runtime.NumCPU())
+	writes.SetLimit(runtime.GOMAXPROCS(0))
 	for i, dir := range c.dirs {
 		writes.Go(func() error { return c.fillDir(ctx, dir, upper+places[i]) })
 	}

@@ -7,7 +7,6 @@ import (
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/solver"
-	"github.com/moby/buildkit/worker"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
@@ -15,22 +14,28 @@ import (
 	"github.com/lazylayer/lazylayer/internal/mountd/protocol"
 )
 
-// FileOp runs one of BuildKit's file operations, such as COPY, on the given inputs.
-type FileOp func(inputs []solver.Result) ([]solver.Result, error)
+// FileOp is one of BuildKit's file operations, such as COPY.
+type FileOp struct {
+	Step   builds.Step
+	Vertex solver.Vertex
+	Inputs []solver.Result
+	// Run has BuildKit do the operation on the given inputs.
+	Run func([]solver.Result) ([]solver.Result, error)
+}
 
 // RunFileOp downloads a file operation's files together, and fails the step if the FUSE server dies while it runs.
-func (w *Worker) RunFileOp(ctx context.Context, step builds.Step, v solver.Vertex, inputs []solver.Result, run FileOp) (
-	[]solver.Result, error,
-) {
+func (w *Worker) RunFileOp(ctx context.Context, op FileOp) ([]solver.Result, error) {
 	check, meter := w.Guard(), w.startMeter()
-	defer meter.charge(ctx, step)
-	defer w.showWaits(ctx, step.Sessions)()
-	for i, input := range compat.InputsOf(v) {
-		meter.include(w.fetchFiles(ctx, compat.RefOfResult(inputs[i]), step.Sessions, input.Selected))
+	defer meter.charge(ctx, op.Step)
+	defer w.showWaits(ctx, op.Step.Sessions)()
+	for i, input := range compat.InputsOf(op.Vertex) {
+		if input.IsStage {
+			meter.include(w.fetchFiles(ctx, compat.RefOfResult(op.Inputs[i]), op.Step.Sessions, input.Selected))
+		}
 	}
-	results, err := w.copyInBulk(ctx, step.Sessions, v, inputs, run)
+	results, err := w.copyQuickly(ctx, op)
 	if results == nil && err == nil {
-		results, err = run(inputs)
+		results, err = op.Run(op.Inputs)
 	}
 	if err != nil {
 		return results, err
@@ -56,40 +61,35 @@ func releaseAll(ctx context.Context, results []solver.Result) {
 	}
 }
 
-// copyInBulk returns neither results nor an error if BuildKit must do the whole operation.
-func (w *Worker) copyInBulk(ctx context.Context, group session.Group, v solver.Vertex, inputs []solver.Result, run FileOp) (
-	results []solver.Result, _ error,
-) {
-	described, ok := compat.DirectoryCopyOf(v)
-	if !ok {
-		return nil, nil
+// copyQuickly returns neither results nor an error if BuildKit must do the whole operation.
+func (w *Worker) copyQuickly(ctx context.Context, op FileOp) (results []solver.Result, err error) {
+	if described, ok := compat.DirectoryCopyOf(op.Vertex); ok {
+		results, err = w.copyInBulk(ctx, op, described)
+	} else {
+		results, err = w.copyMatches(ctx, op)
 	}
-	source, _ := inputs[described.Source].Sys().(*worker.WorkerRef)
-	var base cache.ImmutableRef
-	if described.Base >= 0 {
-		base = compat.RefOfResult(inputs[described.Base])
-	}
-	runOnMarkers := func(marked cache.ImmutableRef) (err error) {
-		inputs := slices.Clone(inputs)
-		inputs[described.Source] = worker.NewWorkerRefResult(marked, source.Worker)
-		results, err = run(inputs)
-		compat.ReleaseFailedStep(err)
-		return err
-	}
-	selected := compat.InputsOf(v)[described.Source].Selected
-	err := w.withFiles(ctx, source.ImmutableRef, group, selected, func(files protocol.FilesRequest) error {
-		c := &bulkCopy{DirectoryCopy: described, worker: w, group: group, files: files}
-		if err := c.chooseDirs(ctx, base); err != nil || len(c.dirs) == 0 {
-			return err
-		}
-		if err := c.withMarkers(ctx, source.ImmutableRef, runOnMarkers); err != nil {
-			return err
-		}
-		return c.fill(ctx, compat.RefOfResult(results[0]))
-	})
 	if err != nil {
 		releaseAll(ctx, results)
 		return nil, fallBackToBuildKit(ctx, "copied", err)
 	}
 	return results, nil
+}
+
+func (w *Worker) copyInBulk(ctx context.Context, op FileOp, described compat.DirectoryCopy) (results []solver.Result, _ error) {
+	var base cache.ImmutableRef
+	if described.Base >= 0 {
+		base = compat.RefOfResult(op.Inputs[described.Base])
+	}
+	source, selected := compat.RefOfResult(op.Inputs[described.Source]), compat.InputsOf(op.Vertex)[described.Source].Selected
+	err := w.withFiles(ctx, source, op.Step.Sessions, selected, func(files protocol.FilesRequest) (err error) {
+		c := &bulkCopy{DirectoryCopy: described, worker: w, group: op.Step.Sessions, files: files}
+		if err := c.chooseDirs(ctx, base); err != nil || len(c.dirs) == 0 {
+			return err
+		}
+		if results, err = w.runCovered(ctx, op, described.Source, c.coverWithMarkers); err != nil {
+			return err
+		}
+		return c.fill(ctx, compat.RefOfResult(results[0]))
+	})
+	return results, err
 }

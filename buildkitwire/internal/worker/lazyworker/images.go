@@ -1,6 +1,7 @@
 package lazyworker
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/internal/blobs"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 )
@@ -23,14 +25,39 @@ type imageAccessor struct {
 	blobs     *blobs.Reader
 }
 
+type lowestLayersKey struct{}
+
+// WithLowestLayers makes the image that is pulled with the context start with a ref's layers, in place of its own first
+// layers. lowest may be nil.
+func WithLowestLayers(ctx context.Context, lowest cache.ImmutableRef) context.Context {
+	return context.WithValue(ctx, lowestLayersKey{}, lowest)
+}
+
 func (a imageAccessor) GetByBlob(ctx context.Context, desc ocispec.Descriptor, parent cache.ImmutableRef,
 	opts ...cache.RefOption,
 ) (cache.ImmutableRef, error) {
+	var lowest cache.RefList
+	if top, ok := ctx.Value(lowestLayersKey{}).(cache.ImmutableRef); ok {
+		lowest = top.LayerChain()
+		defer compat.Release(ctx, lowest)
+	}
+	next := 0
+	if parent != nil {
+		next = 1 + slices.IndexFunc(lowest, func(record cache.ImmutableRef) bool { return record.ID() == parent.ID() })
+	}
+	if next < len(lowest) && (parent == nil || next > 0) {
+		return lowest[next].Clone(), nil
+	}
 	a.locations.Add(desc)
 	opts = slices.Clone(opts)
 	for i, opt := range opts {
 		if handlers, ok := opt.(cache.DescHandlers); ok {
-			opts[i] = a.adapted(handlers)
+			handlers = a.adapted(handlers)
+			for _, record := range lowest {
+				blob := compat.BlobOf(record)
+				handlers[blob] = cmp.Or(record.DescHandler(blob), handlers[blob])
+			}
+			opts[i] = handlers
 		}
 	}
 	return a.Accessor.GetByBlob(ctx, chunked.WithTOCDigest(desc), parent, opts...)

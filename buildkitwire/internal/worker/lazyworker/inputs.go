@@ -2,7 +2,6 @@ package lazyworker
 
 import (
 	"context"
-	"io"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"golang.org/x/sys/unix"
@@ -28,9 +27,8 @@ func (w *Worker) LazyInputs(mounts []mount.Mount, names []string) (
 	return len(lowers.Chain), func(ctx context.Context) (*inputs.File, error) {
 		var tree inputs.Builder
 		request := protocol.FilesRequest{Chain: lowers.Chain, Selection: protocol.Selection{Path: "/"}}
-		err := w.server.ListFiles(ctx, request, func(f protocol.ListedFile, _ io.Reader) error {
+		err := w.server.ListFiles(ctx, request, func(f protocol.ListedFile) {
 			tree.Add(f.Path, inputs.File{Type: f.Mode & unix.S_IFMT, Time: f.ModTime, Target: f.Target, Layer: names[f.Layer]})
-			return nil
 		})
 		if err != nil {
 			return nil, readFailed(err)
