@@ -30,7 +30,7 @@ var tiers = [][]string{
 	{"internal/snapshot"},
 	{"internal/prefetch", "internal/tools/doctor"},
 	{"internal/snapshot/proxyplugin"},
-	inWire("buildkitd", "builds", "worker/localcopy", "worker/unpack", "worker/journal", "worker/idle", "worker/toplayer"),
+	inWire("buildkitd", "builds", "layertar", "worker/localcopy", "worker/unpack", "worker/journal", "worker/idle", "worker/toplayer"),
 	inWire("bases", "compress", "report/explain", "report/timeline"),
 	inWire("outputs", "worker/lazyworker"),
 	inWire("cachemounts"),

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 
 	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/containerd/continuity/fs"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/internal/util/disk"
@@ -68,11 +69,17 @@ func (s *Snapshotter) findTarget(ctx context.Context, target string) (dir string
 
 // Usage implements snapshots.Snapshotter.
 func (s *Snapshotter) Usage(ctx context.Context, key string) (snapshots.Usage, error) {
-	if info, err := s.Stat(ctx, key); err == nil && info.Labels[usageLabel] != "" {
+	dir, info, err := s.Locate(ctx, key)
+	if err == nil && info.Labels[usageLabel] != "" {
 		usage, _, err := parseUsageLabel(info.Labels[usageLabel])
 		return usage, err
 	}
-	return s.Snapshotter.Usage(ctx, key)
+	usage, err := s.Snapshotter.Usage(ctx, key)
+	if err != nil || usage.Inodes > 0 || info.Labels[layerLabel] != "" {
+		return usage, err
+	}
+	measured, err := fs.DiskUsage(ctx, dir)
+	return snapshots.Usage(measured), err
 }
 
 // TarSizes returns the size of each streamed layer's tar, by blob.

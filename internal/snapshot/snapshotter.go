@@ -101,6 +101,14 @@ func (s *Snapshotter) CommitLayer(ctx context.Context, key, name, parent string,
 	return cmp.Or(err, fmt.Errorf("lazy snapshot %q: %w", name, errdefs.ErrAlreadyExists))
 }
 
+// Commit leaves it to [Snapshotter.Usage] to measure the files, because the next step would wait for that.
+func (s *Snapshotter) Commit(ctx context.Context, name, key string, opts ...snapshots.Opt) error {
+	return s.records.WithTransaction(ctx, true, func(ctx context.Context) error {
+		_, err := storage.CommitActive(ctx, key, name, snapshots.Usage{}, opts...)
+		return err
+	})
+}
+
 // View implements snapshots.Snapshotter.
 func (s *Snapshotter) View(ctx context.Context, key, parent string, opts ...snapshots.Opt) ([]mount.Mount, error) {
 	return s.withLowers(ctx, parent, func() ([]mount.Mount, error) { return s.Snapshotter.View(ctx, key, parent, opts...) })

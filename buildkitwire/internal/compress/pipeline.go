@@ -70,7 +70,7 @@ func (p *pipeline) compressFor(ctx context.Context, source tarSource, d demand) 
 		jobs = append(jobs, p.jobFor(source.name, f, d.targets))
 	}
 	j := jobs[0]
-	if d.isUrgent {
+	if d.isUrgent || p.build.IsShipping.Load() {
 		j.isUrgent.Store(true)
 	}
 	if err := runJobs(ctx, jobs, source.release, func(one *pass) error { return p.compress(one, source) }); err != nil {

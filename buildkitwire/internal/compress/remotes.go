@@ -94,6 +94,9 @@ func (t *Target) MakeBlobs(ctx context.Context, request compat.BlobsRequest) err
 	defer compat.Release(ctx, chain)
 	p.mu.Lock()
 	d := p.demandOf(true)
+	for _, j := range p.jobs { // no step is left to yield to
+		j.isUrgent.Store(true)
+	}
 	p.mu.Unlock()
 	d.isUrgent = true
 	lacking := slices.DeleteFunc(slices.Clone(chain), func(record cache.ImmutableRef) bool { return compat.BlobOf(record) != "" })

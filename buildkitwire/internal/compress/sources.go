@@ -17,6 +17,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/layertar"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
@@ -72,7 +73,7 @@ func (p *pipeline) writeChanges(ctx context.Context, record cache.ImmutableRef, 
 	if err != nil {
 		return err
 	}
-	return overlay.WriteUpperdir(ctx, dest, dir, lower)
+	return layertar.Write(ctx, dest, dir, lower)
 }
 
 // tarOf reads a streamed layer's tar from disk, which avoids decompressing the blob again.

@@ -62,36 +62,52 @@ func (w fileWriter) nameOf(file fs.Selected) string { return file.Name[len(w.pre
 
 func (w fileWriter) create(file fs.Selected, buffer []byte) (err error) {
 	switch file.Mode & unix.S_IFMT {
-	case unix.S_IFDIR:
-		return nil
 	case unix.S_IFLNK:
-		err = unix.Symlinkat(file.Target, w.dest, w.nameOf(file))
-	default:
-		var fd int
-		fd, err = unix.Openat(w.dest, w.nameOf(file), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
-		if err == nil {
-			err = errors.Join(copyContent(descriptor(fd), file, buffer), unix.Close(fd))
+		if err = unix.Symlinkat(file.Target, w.dest, w.nameOf(file)); err == nil {
+			return w.setAttributes(file)
 		}
+	case unix.S_IFREG:
+		err = w.createRegular(file, buffer)
 	}
 	if err != nil {
 		return &os.PathError{Op: "create", Path: file.Name, Err: err}
 	}
-	return w.setAttributes(file)
+	return nil
+}
+
+// createRegular sets the owner and the mode through the open file, which saves looking its path up.
+func (w fileWriter) createRegular(file fs.Selected, buffer []byte) error {
+	fd, err := unix.Openat(w.dest, w.nameOf(file), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+	if err != nil {
+		return err
+	}
+	owner := w.ownerOf(file)
+	return errors.Join(
+		copyContent(descriptor(fd), file, buffer), unix.Fchown(fd, int(owner.UID), int(owner.GID)),
+		unix.Fchmod(fd, file.Mode&0o7777), unix.Close(fd), w.setTimes(file))
+}
+
+func (w fileWriter) ownerOf(file fs.Selected) protocol.Owner {
+	if w.owner != nil {
+		return *w.owner
+	}
+	return protocol.Owner{UID: file.UID, GID: file.GID}
+}
+
+func (w fileWriter) setTimes(file fs.Selected) error {
+	times := []unix.Timespec{unix.NsecToTimespec(file.AccessTime.UnixNano()), unix.NsecToTimespec(file.ModTime.UnixNano())}
+	return unix.UtimesNanoAt(w.dest, w.nameOf(file), times, unix.AT_SYMLINK_NOFOLLOW)
 }
 
 // setAttributes sets a file's owner, mode and times. The owner comes first, because chown clears the set-ID bits.
 func (w fileWriter) setAttributes(file fs.Selected) error {
-	name, owner := w.nameOf(file), protocol.Owner{UID: file.UID, GID: file.GID}
-	if w.owner != nil {
-		owner = *w.owner
-	}
+	name, owner := w.nameOf(file), w.ownerOf(file)
 	err := unix.Fchownat(w.dest, name, int(owner.UID), int(owner.GID), unix.AT_SYMLINK_NOFOLLOW)
 	if err == nil && file.Mode&unix.S_IFMT != unix.S_IFLNK {
 		err = unix.Fchmodat(w.dest, name, file.Mode&0o7777, 0)
 	}
 	if err == nil {
-		times := []unix.Timespec{unix.NsecToTimespec(file.AccessTime.UnixNano()), unix.NsecToTimespec(file.ModTime.UnixNano())}
-		err = unix.UtimesNanoAt(w.dest, name, times, unix.AT_SYMLINK_NOFOLLOW)
+		err = w.setTimes(file)
 	}
 	if err != nil {
 		return &os.PathError{Op: "set the attributes of", Path: file.Name, Err: err}
