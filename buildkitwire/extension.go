@@ -80,7 +80,7 @@ func (s *setup) featuresOf(ctx context.Context, w ociWorker) hooks.Features {
 		Allowance: cpus.Open(os.DirFS("/"), runtime.NumCPU(), compat.StepsCgroup(s.daemon.Config.Workers.OCI.DefaultCgroupParent)),
 	}
 	backends := s.backends(store, w.blobs)
-	claims := &bases.Claims{Store: store, Records: w.MetadataStore, Downloader: downloader}
+	claims := &bases.Claims{Store: store, Records: w.MetadataStore, Downloader: downloader, Builds: &s.builds}
 	exports := &exporter.Exporter{
 		Backends: backends, Images: &registry.Backend{Registries: s.registries, Blobs: w.blobs},
 		Locations: w.locations, Blobs: w.blobs, Downloader: downloader, Store: store, Mounts: mounts,

@@ -46,3 +46,28 @@ func TestSelectGivesTheLinksOnTheWayAndAllThatIsBelow(t *testing.T) {
 		require.Equal(t, file.Name, "/app/"+content.String())
 	}
 }
+
+func TestMatchLooksOnlyWhereAPatternCanMatch(t *testing.T) {
+	var entries []harness.TarEntry
+	for _, name := range []string{"app", "app/a1", "app/a1/deep", "app/a2", "app/b", "other"} {
+		entries = append(entries, harness.Dir(name, 0o755), harness.File(name+"/x.json", 0o644, nil))
+	}
+	entries = append(entries, harness.Symlink("via", "app"), harness.Symlink("app/a3", "b"))
+	tree, err := fs.Merge([]*fs.Layer{layerOf(t, harness.Tar(entries...))})
+	require.NoError(t, err)
+	found, err := tree.Match("/via/a*/*.json")
+	require.NoError(t, err)
+	require.Equal(t, []string{"/app/a1/x.json", "/app/a2/x.json"}, found.Names)
+	require.Equal(t, []string{"/app/a1/deep", "/app/b"}, found.Skipped)
+	var passed []string
+	for _, file := range found.Passed {
+		passed = append(passed, file.Name)
+	}
+	require.Equal(t, []string{"/", "/via", "/app", "/app/a1", "/app/a2"}, passed)
+
+	found, err = tree.Match("/missing/*")
+	require.NoError(t, err)
+	require.Empty(t, found.Names)
+	_, err = tree.Match("/app/[")
+	require.Error(t, err)
+}

@@ -1,6 +1,6 @@
 package integration
 
-// These tests use COPY --from and RUN --mount=from on stages whose layers are mounted with FUSE.
+// These tests use COPY --from and RUN --mount=from on stages whose layers are mounted with FUSE, or have just been made.
 
 import (
 	"archive/tar"
@@ -88,6 +88,11 @@ COPY --from=stage /src /base
 COPY --from=stage /src/plain /base-link
 COPY --from=stage /src/plain/large /src/changed/2.js /files/
 COPY --from=stage /src/*/1*.js /wild/
+COPY --from=stage /via/[1-3]*.js /src/marke? /src/changed/2.js /classes/
+COPY --from=stage /src[^x]pl*/1*.js /src/plain/\\?* /odd-patterns/
+COPY --from=stage /src/plain/lin* /src/none* /links/
+COPY --from=stage /vi* /linked-dir/
+COPY --from=stage --exclude=1* /s*/p*n /both/
 COPY --from=stage --exclude=**/2* /src /excluded
 COPY --from=stage --parents /src/./plain/deep /parents/
 COPY --from=stage --link /src /linked
@@ -97,18 +102,23 @@ RUN --mount=from=stage,source=/via,target=/m ls /m > /names
 RUN --mount=from=stage,target=/m ls /m/src > /top
 `
 
-func TestCopiesFromALazyStageAndTheirKeysAreAsInStock(t *testing.T) {
+func TestCopiesFromAStageAndTheirKeysAreAsInStock(t *testing.T) {
 	s := newScene(t)
 	s.pushTrees()
 	for name, stageSteps := range map[string]string{
 		"lazy":         "",
+		"just-made":    "RUN cp -a /src /made && rm -r /src && mv /made /src && find /src -exec touch -h -d @7 {} +\n",
+		"one-layer":    "FROM scratch AS stage\nCOPY --from=0 / /\n",
 		"under-a-step": "RUN cd /src && rm -r plain/deep changed/3.js && chmod 600 plain/4.js && mkdir plain/deep && echo x > plain/deep/x && touch -d @5 plain/deep/x\n",
 	} {
 		s.run(name, func(s *scene) {
 			// The variant changes the stage's cache key, so the copies can be hits only through the files' contents.
 			dockerfile := func(variant int) string {
-				return fmt.Sprintf("FROM %s AS stage\n%sRUN true %d\nFROM %s\nRUN mkdir /etc/x && ln -s etc/x /base-link && echo app:x:77:88::/: >> /etc/passwd%s",
-					s.ref("trees"), stageSteps, variant, s.ref("base"), copies)
+				stage := fmt.Sprintf("FROM %s AS stage\n%sRUN true %d\n", s.ref("trees"), stageSteps, variant)
+				if strings.HasPrefix(stageSteps, "FROM") {
+					stage = fmt.Sprintf("FROM %s\nRUN true %d\n%s", s.ref("trees"), variant, stageSteps)
+				}
+				return stage + s.onBase("RUN mkdir /etc/x && ln -s etc/x /base-link && echo app:x:77:88::/: >> /etc/passwd", copies)
 			}
 			stocks, ours := name+"-stocks", name+"-ours"
 			s.buildAndStop(s.stock(), dockerfile(1), append(harness.ExportFlags(s.ref(stocks+"-cache"), usersFlags), pushTo(s.ref(stocks))...)...)
@@ -116,7 +126,7 @@ func TestCopiesFromALazyStageAndTheirKeysAreAsInStock(t *testing.T) {
 			build := s.buildAndStop(daemon, dockerfile(1), append(harness.ExportFlags(s.ref(ours+"-cache"), chunked), pushTo(s.ref(ours))...)...)
 			require.False(s, build.Extracted(), build.Progress)
 			require.NotContains(s, daemon.Log(), "one by one")
-			require.DirExists(s, daemon.StateDir+"/lazylayer-v1/copy-markers", "only a bulk copy creates it")
+			require.DirExists(s, daemon.StateDir+"/lazylayer-v1/copy-markers", "only a copy with covers creates it")
 			require.Equal(s, s.layerFiles(stocks), s.layerFiles(ours))
 			require.Empty(s, must(filepath.Glob(daemon.StateDir+"/*/copy-markers/*"))(s.T))
 
@@ -154,4 +164,23 @@ func TestACopysFilesAreFetchedTogether(t *testing.T) {
 		require.Less(t, len(requests), 16, use)
 		require.Less(t, traffic.BytesDown, layer.Size/2+sizeOf(s.layersOf("base"))+2<<20, use)
 	}
+}
+
+// A wildcard that listed the whole stage would save a record of each file, for every COPY.
+func TestWildcardsSaveNothingForTheFilesThatTheyDoNotCopy(t *testing.T) {
+	s := newScene(t)
+	entries := []harness.TarEntry{harness.Dir("src", 0o755), harness.Dir("src/many", 0o755)}
+	steps := ""
+	for i := range 10 {
+		entries, steps = append(entries, textFile(fmt.Sprintf("src/%d.json", i))), steps+fmt.Sprintf("COPY --from=0 /src/%d*.json /\n", i)
+	}
+	for i := range 20_000 {
+		entries = append(entries, harness.File(fmt.Sprint("src/many/", i), 0o644, nil))
+	}
+	daemon := s.ours()
+	build := s.buildAndStop(daemon, s.pushLazy("many", harness.Tar(entries...))+s.onBase(steps, "RUN cat /9.json"))
+	require.True(t, build.Printed("src/9.json"), build.Progress)
+	require.NotContains(t, daemon.Log(), "one by one")
+	databases := must(filepath.Glob(daemon.StateDir + "/lazylayer-v1/*/metadata_v2.db"))(t)
+	require.Less(t, must(os.Stat(databases[0]))(t).Size(), int64(400_000))
 }

@@ -65,7 +65,7 @@ func TestALostBlobIsMadeAgainFromItsOriginal(t *testing.T) {
 			}
 		}
 	})
-	requireLazyHit(t, s.build(s.ours(), readAll(lose+";"), s.importFlags()...), root)
+	requireLazyHit(t, s.build(s.ours(), readAll(lose+";"), append(s.importFlags(), pushTo(s.ref("app"))...)...), root)
 }
 
 func TestNoRetryTextWhereAnotherTryWouldFailToo(t *testing.T) {

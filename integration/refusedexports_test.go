@@ -51,7 +51,9 @@ func TestARegistryThatLimitsReferencesGetsNoOriginals(t *testing.T) {
 		dockerfile += fmt.Sprintf("RUN cat /proc/sys/kernel/random/uuid > /%d\n", i)
 	}
 	flags := append(harness.CacheFlags(front+"/cache", chunked), pushTo(s.ref("app"))...)
-	require.Contains(t, s.buildAndStop(s.ours(), dockerfile, flags...).Progress, "lazylayer: the cache is exported without the image's own blobs")
+	archiving := append(harness.CacheFlags(front+"/cache", chunked), archiveFlags(t)...)
+	require.Contains(t, s.buildAndStop(s.ours(), dockerfile, archiving...).Progress, "lazylayer: the cache is exported without the image's own blobs")
+	s.buildAndStop(s.ours(), dockerfile, flags...)
 	first := s.layersOf("app")
 	for round, flags := range [][]string{flags, harness.CacheFlags(front+"/cache", chunked), flags} {
 		requireLazyHit(t, s.buildAndStop(s.ours(), dockerfile+fmt.Sprint("RUN echo round ", round), flags...), fmt.Sprint("round ", round))

@@ -20,6 +20,11 @@ func pushTo(name string, attributes ...string) []string {
 	return []string{"--output", strings.Join(append([]string{"type=image,push=true,name=" + name}, attributes...), ",")}
 }
 
+// archiveFlags write an image that is not pushed, so that a cache stores its originals.
+func archiveFlags(t *testing.T) []string {
+	return []string{"--output", "type=docker,dest=" + filepath.Join(t.TempDir(), "image.tar")}
+}
+
 func (s *scene) runImage(repository string, command ...string) string {
 	return must(host.RunImage(s.registry, repository, command...))(s.T)
 }
@@ -100,19 +105,23 @@ func TestTheShippedImageIsWhatStockShipsFromZstd(t *testing.T) {
 
 func TestAnOriginalThatHasGoneIsMadeAgain(t *testing.T) {
 	s := newScene(t)
-	flags := append(s.cacheFlags(chunked), pushTo(s.ref("app"))...)
-	s.buildAndStop(s.ours(), s.smallDockerfile(""), flags...)
-	first := s.layersOf("app")
-	require.NoError(t, os.Remove(s.registry.BlobPath(first[2].Digest)))
-	s.buildAndStop(s.ours(), s.smallDockerfile("RUN true"), flags...)
-	require.Equal(t, first, s.layersOf("app")[:4])
-	require.True(t, slices.ContainsFunc(s.cacheLayers(), func(layer ocispec.Descriptor) bool { return layer.Digest == first[2].Digest }))
+	for name, firstOutput := range map[string][]string{"pushed": pushTo(s.ref("pushed")), "stored": archiveFlags(t)} {
+		flags := append(harness.CacheFlags(s.ref(name+"-cache"), chunked), pushTo(s.ref(name))...)
+		s.buildAndStop(s.ours(), s.smallDockerfile(""), append(harness.CacheFlags(s.ref(name+"-cache"), chunked), firstOutput...)...)
+		s.buildAndStop(s.ours(), s.smallDockerfile(""), flags...)
+		first := s.layersOf(name)
+		require.NoError(t, os.Remove(s.registry.BlobPath(first[2].Digest)))
+		s.buildAndStop(s.ours(), s.smallDockerfile("RUN true"), flags...)
+		require.Equal(t, first, s.layersOf(name)[:4])
+		require.FileExists(t, s.registry.BlobPath(first[2].Digest))
+		require.Equal(t, name == "stored", slices.Contains(digestsOf(s.layersOf(name+"-cache")), first[2].Digest))
+	}
 }
 
 func TestToolsAndOldBuildKitPassOverOriginals(t *testing.T) {
 	s := newScene(t)
-	flags := append(s.cacheFlags(chunked), pushTo(s.ref("app"))...)
-	s.buildAndStop(s.ours(), s.smallDockerfile(""), flags...)
+	s.buildAndStop(s.ours(), s.smallDockerfile(""), append(s.cacheFlags(chunked), archiveFlags(t)...)...)
+	s.buildAndStop(s.ours(), s.smallDockerfile(""), append(s.cacheFlags(chunked), pushTo(s.ref("app"))...)...)
 	first := s.layersOf("app")
 	require.Equal(t, 2, strings.Count(printed(t, "inspect", "--layers", s.ref("cache")), "original blob, kept for image outputs"))
 	old := must(start(t, harness.DaemonOptions{Program: harness.OldBuildkitd}).Build(s.smallDockerfile(""), s.importFlags()...))(t)

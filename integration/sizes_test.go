@@ -43,7 +43,7 @@ RUN --mount=type=cache,target=/mount rm /deps/c/deleted && head -c 300000 /dev/u
 FROM scratch AS final
 COPY --link --from=build /out /` + "\x1b[2J\n"
 	source := "type=registry,ref=" + s.ref("cache") + ",mode=max," + chunked
-	flags := append(s.cacheFlags(chunked+",cache-mounts=true"), pushTo(s.ref("app"))...)
+	flags := append(s.cacheFlags(chunked+",cache-mounts=true"), archiveFlags(t)...)
 	s.buildAndStop(s.ours(), dockerfile, flags...)
 	require.False(t, reported[usage](t, "du", source).HasReads)
 	require.Regexp(t, `(?m)^\S+ +\S+ +- +\d+ +/$`, printed(t, "du", source))

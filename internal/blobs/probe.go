@@ -69,6 +69,11 @@ func (r *Reader) Reach(ctx context.Context, blob digest.Digest, size int64, at [
 	return err
 }
 
+// Reach is [Reader.Reach] for the copy's own location, which it must have.
+func (b Copy) Reach(ctx context.Context) error {
+	return b.reader.Reach(ctx, b.Digest, b.Size, []locations.Location{*b.location})
+}
+
 // Check verifies that the copy can be fetched. It gives up quickly.
 func (b Copy) Check(ctx context.Context) error { return b.checkAt(ctx, b.Size-1) }
 

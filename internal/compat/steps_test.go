@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"io/fs"
 	"slices"
 	"strings"
 	"testing"
@@ -22,6 +21,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/harness"
@@ -71,7 +71,7 @@ func TestAssumeAContentKeyComesFromRecordsThatAreGiven(t *testing.T) {
 	}
 	toldOf := func(filler byte) cache.ImmutableRef {
 		ref, digests := l.step(base), compat.FileDigests{}
-		hash := must(compat.NewFileHash(fs.FileMode(0o644), 0, 0, fileSize, ""))(t)
+		hash := must(compat.NewFileHash(unix.S_IFREG|0o644, 0, 0, fileSize, ""))(t)
 		hash.Write(bytes.Repeat([]byte{filler}, fileSize))
 		digests.Add("/file0", 0o644, "", digest.NewDigest(digest.SHA256, hash))
 		require.NoError(t, digests.Store(ref))

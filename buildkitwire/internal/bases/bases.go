@@ -70,6 +70,7 @@ type Claims struct {
 	Store      content.Store
 	Records    *metadata.Store
 	Downloader blobs.Downloader
+	Builds     *builds.Tracker
 
 	checks flightcontrol.Group[struct{}]
 	proved syncmap.Map[claim, struct{}]
@@ -136,7 +137,8 @@ func (c *Claims) confirm(ctx context.Context, users []*builds.Build, claimed cla
 	if _, isProved := c.proved.Load(claimed); isProved || doubter < 0 && len(users) > 0 {
 		return nil
 	}
-	if doubter >= 0 {
+	// The blob may come through another running build, as the layer's files would. Otherwise a user must reach it.
+	if doubter >= 0 && !slices.ContainsFunc(c.Builds.All(), claimed.isTrustedBy) {
 		blob := ocispec.Descriptor{Digest: claimed.blob, Size: claimed.size}
 		if err := users[doubter].Reach(ctx, claimed.blob, blob); err != nil {
 			return err

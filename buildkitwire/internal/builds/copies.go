@@ -22,10 +22,11 @@ func (t *Tracker) AnyBeganBefore(moment time.Time) bool {
 	return slices.ContainsFunc(t.All(), func(b *Build) bool { return b.Start.Before(moment) })
 }
 
-// CopiesOf returns the blobs with the given diff ID in the running builds' images and caches.
+// CopiesOf returns the blobs with the given diff ID in the running builds' images, caches and repositories.
 func (t *Tracker) CopiesOf(diffID digest.Digest) (copies []blobs.Copy) {
 	for _, b := range t.All() {
-		copies = slices.Concat(copies, b.imageLayersOf(diffID), b.ImportedCopiesOf(diffID))
+		imported := b.ImportedCopiesOf(diffID)
+		copies = slices.Concat(copies, b.imageLayersOf(diffID), imported, b.pushedOriginalsOf(imported))
 	}
 	return copies
 }

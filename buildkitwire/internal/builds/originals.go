@@ -56,16 +56,14 @@ func (b *Build) ImportedStarts() map[digest.Digest]digest.Digest {
 	return all
 }
 
-// IsOnlyNoted reports whether an imported cache describes an original, but none stores it.
-func (b *Build) IsOnlyNoted(ctx context.Context, held ocispec.Descriptor, original digest.Digest) (isNoted bool) {
+// ImportedOriginal reports whether any imported cache stores a layer's original, and whether any describes it.
+func (b *Build) ImportedOriginal(ctx context.Context, held ocispec.Descriptor, original digest.Digest) (isStored, isKnown bool) {
 	for _, cache := range b.imported() {
-		if _, isListed := cache.Blobs()[original]; isListed {
-			return false
-		}
+		_, isListed := cache.Blobs()[original]
 		described, _ := cache.Original(ctx, held)
-		isNoted = isNoted || described.Digest == original
+		isStored, isKnown = isStored || isListed, isKnown || described.Digest == original
 	}
-	return isNoted
+	return isStored, isKnown
 }
 
 // Reach checks that this build's own client can download blob, either from a cache that the build imports or from the

@@ -37,17 +37,36 @@ func (b *Build) Pushes() []Push {
 	return slices.Clone(b.pushes)
 }
 
+// inRepositories returns a copy of a blob in each repository that the build pushes to, whether or not it is there.
+func (b *Build) inRepositories(desc ocispec.Descriptor) (copies []blobs.Copy) {
+	for _, push := range b.Pushes() {
+		desc.Annotations = maps.Clone(desc.Annotations)
+		desc.Annotations[compat.SourceRefAnnotation] = push.Name.Name()
+		at := &locations.Location{Repository: push.Repository, Sessions: []string{b.Session()}}
+		copies = append(copies, b.blobs.CopyAt(desc, at))
+	}
+	return copies
+}
+
 // pushedCopy looks for a blob in the repositories that the build pushes to.
 func (b *Build) pushedCopy(ctx context.Context, desc ocispec.Descriptor) (blobs.Copy, bool) {
-	for _, push := range b.Pushes() {
-		name := push.Name.Name()
-		desc.Annotations = maps.Clone(desc.Annotations)
-		desc.Annotations[compat.SourceRefAnnotation] = name
-		at := locations.Location{Repository: push.Repository, Sessions: []string{b.Session()}}
-		probe := func() error { return b.blobs.Reach(ctx, desc.Digest, desc.Size, []locations.Location{at}) }
-		if b.Check(digest.FromString(name+"@"+desc.Digest.String()), probe) == nil {
-			return b.blobs.CopyAt(desc, &at), true
+	for _, pushed := range b.inRepositories(desc) {
+		place := digest.FromString(pushed.Annotations[compat.SourceRefAnnotation] + "@" + desc.Digest.String())
+		if b.Check(place, func() error { return pushed.Reach(ctx) }) == nil {
+			return pushed, true
 		}
 	}
 	return blobs.Copy{}, false
+}
+
+// pushedOriginalsOf returns where the build's repositories would have the originals of some imported blobs.
+func (b *Build) pushedOriginalsOf(imported []blobs.Copy) (copies []blobs.Copy) {
+	for _, cache := range b.imported() {
+		for _, held := range imported {
+			if original, _ := cache.Original(b.ctx, held.Descriptor); original.Digest != "" {
+				copies = append(copies, b.inRepositories(original.Descriptor)...)
+			}
+		}
+	}
+	return copies
 }

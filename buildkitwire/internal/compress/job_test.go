@@ -7,7 +7,6 @@ import (
 	"testing"
 	"testing/synctest"
 
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
 )
 
@@ -17,19 +16,21 @@ type blockedWork struct {
 	started, released atomic.Int32
 }
 
-func (w *blockedWork) run(ctx context.Context, j *job) <-chan error {
+func (w *blockedWork) run(ctx context.Context, jobs ...*job) <-chan error {
 	result := make(chan error, 1)
 	go func() {
-		_, err := j.run(ctx, func() { w.released.Add(1) }, func() (ocispec.Descriptor, error) {
+		result <- runJobs(ctx, jobs, func() { w.released.Add(1) }, func(p *pass) error {
 			w.started.Add(1)
 			select {
 			case err := <-w.outcome:
-				return ocispec.Descriptor{Digest: "made"}, err
-			case <-j.ctx.Done():
-				return ocispec.Descriptor{}, j.ctx.Err()
+				for _, j := range p.jobs {
+					j.desc.Digest = "made"
+				}
+				return err
+			case <-p.ctx.Done():
+				return p.ctx.Err()
 			}
 		})
-		result <- err
 	}()
 	synctest.Wait()
 	return result
@@ -60,6 +61,22 @@ func TestAJobOutlivesTheBuildThatStartedIt(t *testing.T) {
 	})
 }
 
+func TestOnePassServesTwoJobsAndOutlivesEither(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var table jobTable
+		work, gzip := &blockedWork{outcome: make(chan error)}, format{layout: gzipBlocks}
+		image, cache := table.join(keyOf("layer", gzip), gzip), table.join(oneLayer, format{})
+		work.run(t.Context(), image, cache)
+		second := work.run(t.Context(), cache)
+		table.leave(image) // this would block if it waited for the pass
+
+		work.outcome <- nil
+		require.NoError(t, <-second)
+		require.EqualValues(t, 1, work.started.Load())
+		table.leave(cache)
+	})
+}
+
 func TestTheLastUserCancelsAJobAndItsUploads(t *testing.T) {
 	for _, hasStarted := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) {
@@ -78,18 +95,17 @@ func TestTheLastUserCancelsAJobAndItsUploads(t *testing.T) {
 }
 
 func TestAFailedJobIsReplacedAndDoesNotTakeItsSuccessorAlong(t *testing.T) {
-	for cause, work := range map[string]func() (ocispec.Descriptor, error){
-		"disk full": func() (ocispec.Descriptor, error) { return ocispec.Descriptor{}, errors.New("disk full") },
-		"a bug":     func() (ocispec.Descriptor, error) { panic("a bug") },
+	for cause, work := range map[string]func(*pass) error{
+		"disk full": func(*pass) error { return errors.New("disk full") },
+		"a bug":     func(*pass) error { panic("a bug") },
 	} {
 		var table jobTable
 		failed := table.join(oneLayer, format{})
-		_, err := failed.run(t.Context(), func() {}, work)
-		require.ErrorContains(t, err, cause)
+		require.ErrorContains(t, runJobs(t.Context(), []*job{failed}, func() {}, work), cause)
 		next := table.join(oneLayer, format{})
 		require.NotSame(t, failed, next)
 		table.leave(failed)
-		require.NoError(t, next.ctx.Err())
+		require.False(t, next.hasEnded())
 		require.Same(t, next, table.join(oneLayer, format{}))
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"maps"
 	"slices"
 
+	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/moby/buildkit/cache"
 	"github.com/moby/buildkit/solver"
 	"github.com/moby/buildkit/util/contentutil"
@@ -89,7 +90,7 @@ func (p *pipeline) writeUnlessRepeat(ctx context.Context, record cache.Immutable
 	starts := slices.Collect(maps.Values(p.build.ImportedStarts()))
 	if p.isRepeat(record) {
 		return errRepeat
-	} else if len(starts) == 0 || p.build.IgnoresCaches() {
+	} else if len(starts) == 0 || !p.mayHaveRepeats() {
 		return p.writeChanges(ctx, record, dest)
 	}
 	filter := &repeatFilter{dest: dest, isKnown: func(start digest.Digest) bool { return slices.Contains(starts, start) }}
@@ -109,9 +110,16 @@ func (p *pipeline) writeUnlessRepeat(ctx context.Context, record cache.Immutable
 	return p.writeChanges(ctx, record, dest)
 }
 
+// mayHaveRepeats is false with an inline cache, for which BuildKit makes the missing blobs without asking the worker.
+func (p *pipeline) mayHaveRepeats() bool {
+	isInline := func(export *controlapi.CacheOptionsEntry) bool { return export.GetType() == "inline" }
+	return !slices.ContainsFunc(p.build.Request.GetCache().GetExports(), isInline) && !p.build.IgnoresCaches() &&
+		!p.build.IsReproducible.Load() && p.firstTarget(framePerChunk) == nil
+}
+
 // canStandIn reports whether none of the build's targets would have to compress a layer that has the imported blob.
 func (p *pipeline) canStandIn(ctx context.Context, imported blobs.Copy) bool {
-	if !chunked.Is(imported.Descriptor) || p.firstTarget(framePerChunk) != nil || imported.Check(ctx) != nil {
+	if !chunked.Is(imported.Descriptor) || imported.Check(ctx) != nil {
 		return false
 	}
 	if p.firstTarget(gzipBlocks) == nil {

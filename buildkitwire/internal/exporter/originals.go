@@ -71,14 +71,16 @@ func canBeNoted(original ocispec.Descriptor) bool {
 	return !hasIndex
 }
 
-// mustStore reports whether nothing but the cache can supply an original to later builds.
+// mustStore reports whether nothing but the cache can supply an original to later builds. An original that the import
+// stores stays, because a build that does not push, such as a pipeline's test job, has needed it.
 func mustStore(ctx context.Context, build *builds.Build, held, original ocispec.Descriptor) bool {
-	if !canBeNoted(original) {
+	wasStored, wasKnown := build.ImportedOriginal(ctx, held, original.Digest)
+	if wasStored || !canBeNoted(original) {
 		return true
 	} else if isPushed, isShipped := build.IsPushed.Load(original.Digest); isShipped {
 		return !isPushed
 	}
-	return !build.IsOnlyNoted(ctx, held, original.Digest)
+	return !wasKnown
 }
 
 // originalOf returns the zero Copy if there is none.

@@ -75,6 +75,31 @@ func TestAFrozenIndexedCopyIsFound(t *testing.T) {
 	require.Equal(t, listed, original.Descriptor)
 }
 
+// This is version 1, as released. Never change it. The last note is one that a later release might add.
+const frozenNotes = `{
+	"layers": [{"blob": "sha256:bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb", "parent": -1}],
+	"records": [
+		{"digest": "sha256:aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "layers": [{"layer": 0}]},
+		{"digest": "sha256:fea44a5864a3f9eb341699e3d268c48f06fa13be5e25df7080d370868789a5ce"},
+		{"digest": "sha256:9bcee5a69dd44d9e876cd775e3a04dbf5c071490606ceb3376468002f847125c"},
+		{"digest": "sha256:03fdd47ecd31f77d36e4f887ad44f545b19f1a64fc1c49425e8d703f3915b03b", "inputs": [[
+			{"link": 2, "selector": "original sha256:dddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddd sha256:cccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccc 123 application/vnd.oci.image.layer.v1.tar+gzip"},
+			{"link": 2, "selector": "start sha256:dddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddddd sha256:eeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeee"},
+			{"link": 2, "selector": "other note"}
+		]]}
+	]
+}`
+
+func TestFrozenNotesAreRead(t *testing.T) {
+	of := func(digit string) digest.Digest { return digest.Digest("sha256:" + strings.Repeat(digit, 64)) }
+	annotations := map[string]string{labels.LabelUncompressed: of("d").String()}
+	held := ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerZstd, Digest: of("b"), Size: 1, Annotations: annotations}
+	cache := frozenCache(t, frozenNotes, held)
+	original, _ := cache.Original(t.Context(), held)
+	require.Equal(t, ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Digest: of("c"), Size: 123, Annotations: annotations}, original.Descriptor)
+	require.Equal(t, map[digest.Digest]digest.Digest{of("d"): of("e")}, cache.Starts())
+}
+
 func frozenCache(t *testing.T, config string, layers ...ocispec.Descriptor) importedCache {
 	chains, provider := v1.NewCacheChains(), v1.DescriptorProvider{}
 	for _, layer := range layers {

@@ -30,7 +30,7 @@ func (o *Outputs) GetRemotes(ctx context.Context, request compat.BlobsRequest) (
 	switch {
 	case compress.IsByPosition(wanted):
 		// Ask for no variants, because an inline cache drops a step whose variant is not in the image.
-		return o.Converter.GetRemotes(ctx, request.With(wanted).Unforced())
+		return request.With(wanted).Unforced().Stock(ctx)
 	case isUpgraded:
 		// Make the gzip blobs first, so that they become the layers' own, as in stock.
 		request.Compression.Type = upgraded.Type

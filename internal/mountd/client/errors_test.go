@@ -33,7 +33,7 @@ func TestMain(m *testing.M) {
 		if fault := os.Getenv(faultVariable); fault != "" {
 			log.Fatal(serveWithFault(fault))
 		}
-		log.Fatal(mountserver.Serve(os.Args[2], os.Args[3]))
+		log.Fatal(mountserver.Serve(os.Args[2], os.Args[3], nil))
 	}
 	harness.MainWithMounts(m.Run)
 }

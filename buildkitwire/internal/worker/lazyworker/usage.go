@@ -8,6 +8,7 @@ import (
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/fetch"
 	"github.com/lazylayer/lazylayer/internal/compat"
@@ -53,8 +54,7 @@ func (w *Worker) measuring(ctx context.Context) (context.Context, error) {
 		blob := record.Layer.Digest
 		extra := chunksOf(blob.String()) + tars[blob]
 		if w.locations.Get(blob).IsDeferred {
-			held := compat.HeldBlobs(ctx, w.LeaseManager(), record)
-			extra += w.sizeOf(ctx, slices.DeleteFunc(held, func(other digest.Digest) bool { return other == blob })...)
+			extra += w.sizeOf(ctx, w.originalsOf(ctx, record)...)
 		} else if extra == 0 && record.IsExtracted {
 			continue
 		}
@@ -67,6 +67,14 @@ func (w *Worker) measuring(ctx context.Context) (context.Context, error) {
 	}
 	w.measured.totals = totals
 	return context.WithValue(ctx, extraSizesKey{}, sizes), nil
+}
+
+// originalsOf returns the blobs that a record holds, but that BuildKit does not count.
+func (w *Worker) originalsOf(ctx context.Context, record compat.Record) []digest.Digest {
+	counted := append(compat.Variants(ctx, w.ContentStore(), record.Layer.Digest), record.Layer)
+	return slices.DeleteFunc(compat.HeldBlobs(ctx, w.LeaseManager(), record), func(held digest.Digest) bool {
+		return slices.ContainsFunc(counted, func(desc ocispec.Descriptor) bool { return desc.Digest == held })
+	})
 }
 
 // sizeOf returns the total size of the given blobs that are stored.
