@@ -5,6 +5,7 @@ import (
 	"maps"
 	"sync"
 
+	"github.com/moby/buildkit/util/compression"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -65,10 +66,10 @@ func (e *export) addOriginal(original blobs.Copy, isStored bool) {
 	}
 }
 
-// canBeNoted is false for an eStargz blob, because a note has no annotations.
+// canBeNoted is false for eStargz and for a plain tar, which an output that asks for another compression would not make again.
 func canBeNoted(original ocispec.Descriptor) bool {
 	_, hasIndex := chunked.RefOf(original)
-	return !hasIndex
+	return !hasIndex && !compression.IsMediaType(compression.Uncompressed, original.MediaType)
 }
 
 // mustStore reports whether nothing but the cache can supply an original to later builds. An original that the import
