@@ -58,6 +58,8 @@ type verdict struct {
 	// stockKeepsZstd is set once a build has imported blobs that were forced to zstd, which stock keeps shipping.
 	// shippedOriginal is set if we shipped a layer's first blob instead, which is allowed from then on.
 	stockKeepsZstd, shippedOriginal bool
+	// namedShipped is set if our provenance named an image's blob where stock's named the one before a forced conversion.
+	namedShipped bool
 	// stockErr is the error of an action that failed on stock, which ends the comparison early.
 	stockErr error
 	// compared counts stock's lines by aspect, and excused those that could not be compared because of an extra hit.
@@ -155,6 +157,9 @@ func (v *verdict) compareImages(s sequence, build int, want, got contents) {
 		return
 	}
 	named := got.provenance
+	if a.builds[build].output.forced {
+		named = v.withStocksUnshippedBlobs(want.provenance, named)
+	}
 	// Our provenance can name extra layers in two cases: after a hit on an image whose inline cache has extra
 	// steps, and after a hit on an upgraded cache that was made from a zstd cache.
 	if v.hasExtraInlineResults || *onGitHub && s.anyBuildBy(v.last, request.importsLocal) {
@@ -166,6 +171,22 @@ func (v *verdict) compareImages(s sequence, build int, want, got contents) {
 		v.excused[provenance] += len(extra)
 	}
 	v.note(provenance, build, want.provenance, named)
+}
+
+// withStocksUnshippedBlobs returns our provenance lines, but substitutes stock's line wherever that differs only by naming
+// blobs from before a forced conversion. We name the image's own if those blobs are only in another repository.
+func (v *verdict) withStocksUnshippedBlobs(want, got []string) []string {
+	got = slices.Clone(got)
+	isSameOrUnshipped := func(stocks, ours string) bool { return stocks == ours || stocks == "(other)" }
+	for i, ours := range got {
+		isLike := func(line string) bool {
+			return slices.EqualFunc(strings.Fields(line), strings.Fields(ours), isSameOrUnshipped)
+		}
+		if j := slices.IndexFunc(want, isLike); j >= 0 && !slices.Contains(want, ours) {
+			got[i], v.namedShipped = want[j], true
+		}
+	}
+	return got
 }
 
 // likeStocks returns stock's provenance lines that we have too. If an inline cache has given us a second result for a

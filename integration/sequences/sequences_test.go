@@ -92,13 +92,14 @@ func TestTheChecksGoOnAfterAnExtraHit(t *testing.T) {
 
 // maxExcusedPercent caps the share of sequences with each allowed difference, so that a fault cannot hide behind one.
 // A run may have one more sequence than that, because short runs vary.
-var maxExcusedPercent = map[string]int{stockFailed: 3, stockVaries: 10, extraHits: 12, extraInline: 30, shippedOriginal: 5}
+var maxExcusedPercent = map[string]int{stockFailed: 3, stockVaries: 10, extraHits: 12, extraInline: 30, shippedOriginal: 5, namedShipped: 3}
 
 const (
 	stockFailed     = "stock failed"
 	stockVaries     = "stock agreed only when it was played again"
 	extraHits       = "we cached a step that stock ran"
 	extraInline     = "our inline cache had a step that stock's lacked"
+	namedShipped    = "our provenance named a shipped blob where stock's named an original"
 	shippedOriginal = "we shipped a layer's first blob where stock kept one that was forced to zstd"
 )
 
@@ -144,6 +145,9 @@ func (w *world) check(t *testing.T, s sequence, tested harness.Program, total *t
 	}
 	for line := range strings.Lines(ours.log) {
 		assert.NotContains(t, line, "one by one", "a bulk copy gave up.\n%s", s.describe(v.last))
+	}
+	if v.namedShipped {
+		total.note(namedShipped, s.seed)
 	}
 	if v.shippedOriginal {
 		total.note(shippedOriginal, s.seed)
