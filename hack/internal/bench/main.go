@@ -56,7 +56,7 @@ func main() {
 			}
 		}
 	}
-	choiceFlag("workloads", "all but history-of-commits", allScenarios, &o.scenarios, func(s scenario) string { return s.name })
+	choiceFlag("workloads", "all but history-of-commits, matrix and retry", allScenarios, &o.scenarios, func(s scenario) string { return s.name })
 	choiceFlag("links", cloud.name, []link{loopback, cloud}, &o.links, func(l link) string { return l.name })
 	choiceFlag("contenders", "those that a target needs", contenders, &o.contenders, func(name string) string { return name })
 	flag.IntVar(&o.runs, "runs", 3, "turns per workload, contender and link")

@@ -37,6 +37,7 @@ type result struct {
 	BytesDown    float64 `json:"bytesDown"`
 	BytesUp      float64 `json:"bytesUp"`
 	Requests     float64 `json:"requests"`
+	StepsRun     float64 `json:"stepsRun"`
 
 	// These two are set only for the export of a build record.
 	ContentReads float64 `json:"contentReads,omitempty"`
@@ -101,6 +102,7 @@ func summarize(samples []measure.Sample) result {
 		BytesDown:    median(func(s measure.Sample) float64 { return float64(s.Traffic.BytesDown) }),
 		BytesUp:      median(func(s measure.Sample) float64 { return float64(s.Traffic.BytesUp) }),
 		Requests:     median(func(s measure.Sample) float64 { return float64(len(s.Traffic.Requests)) }),
+		StepsRun:     median(func(s measure.Sample) float64 { return float64(s.StepsRun) }),
 		ContentReads: median(func(s measure.Sample) float64 { return float64(s.Traffic.ContentReads()) }),
 		RecordBlobs:  samples[0].RecordBlobs,
 		CacheBytes:   measure.CacheSize(samples[0].Cache),

@@ -39,6 +39,7 @@ var (
 	bothStargz = of(measure.Stargz, measure.StargzOnDemand)
 	shipping   = of(measure.Lazylayer, measure.Stock, stargz)
 	asInReadme = measure.LazylayerAsInReadme
+	sharing    = of(asInReadme, measure.LazylayerUndisturbed, measure.Rented)
 	scaled     = of(measure.Lazylayer, measure.LazylayerOnPlain)
 )
 
@@ -58,6 +59,8 @@ var allScenarios = []scenario{
 		contenders: of(asInReadme, measure.Warm, measure.Rented), once: of(measure.Stock)},
 	{name: "ship-first", workload: shipNode("ship-first", npmInstall, vendoredSource), targets: fasterThanStock(2, asInReadme),
 		isFirst: true, contenders: of(asInReadme, measure.Stock)},
+	{name: "matrix", workload: (*inputs).matrix, targets: jobsTargets, isLong: true, once: sharing},
+	{name: "retry", workload: (*inputs).retry, targets: jobsTargets, isLong: true, once: sharing},
 	{name: "wildcards", workload: (*inputs).wildcards, targets: fasterThanStock(1, measure.Lazylayer),
 		contenders: of(measure.Lazylayer, measure.Stock), onRequest: of(measure.Warm)},
 	{name: "mounts", workload: (*inputs).mounts, targets: mountsTargets,

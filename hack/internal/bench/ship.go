@@ -66,7 +66,7 @@ const npmInstall = `RUN --mount=type=bind,source=package.json,target=package.jso
 
 // unpackInstall writes the files of npmInstall without Node's own work, which is the same on every builder.
 const unpackInstall = `RUN --mount=type=bind,source=vendor,target=vendor \
-    curl -fsS --proxy "$HTTP_PROXY" ` + downloadsURL + `/server-packages/modules.tar | tar -xm --no-same-owner && \
+    curl -fsS --proxy "$HTTP_PROXY" ` + downloadsURL + "/" + serverProject + `/modules.tar | tar -xm --no-same-owner && \
     cp -r vendor/settings node_modules/`
 
 const nodeStages = `FROM {base} AS base
@@ -83,41 +83,46 @@ CMD ["node", "index.js"]` + revision
 // shipNode returns a Node service's pipeline. Each build changes one file: a source, or the vendored dependency.
 func shipNode(name, install, changed string) func(*inputs) (measure.Workload, error) {
 	return func(in *inputs) (measure.Workload, error) {
-		base, err := in.nodeImage()
-		if err := errors.Join(err, in.once("server-packages", downloadServerPackages)); err != nil {
-			return measure.Workload{}, err
-		}
-		files, err := in.readAllOf("server-packages", "package.json", "package-lock.json", vendoredManifest)
-		if err != nil {
-			return measure.Workload{}, err
-		}
-		files[serverSource], files[vendoredSource] = `require("settings")`, ""
+		base, baseErr := in.nodeImage()
+		files, err := in.nodeProject(serverProject, serverPackages)
 		w := measure.Workload{Name: name, Flags: in.flags, Ships: true}
 		w.Dockerfile = strings.NewReplacer("{base}", base, "{install}", install).Replace(nodeStages)
-		w.Checkout = func(line string) map[string]string {
-			files[changed] = fmt.Sprintf("console.log(%q)\n", line)
-			return files
-		}
+		w.Checkout = func(line string) map[string]string { return withFile(files, changed, printing(line)) }
 		if changed == serverSource {
 			w.UnchangedRuns = 1
 		}
-		return w, nil
+		return w, errors.Join(baseErr, err)
 	}
 }
 
 const (
+	serverProject    = "server-packages"
 	serverSource     = "index.js"
 	vendoredSource   = "vendor/settings/index.js"
 	vendoredManifest = "vendor/settings/package.json"
 )
 
-// downloadServerPackages leaves a lock file that takes each package from npm's cache in dir, through downloadsURL.
-func downloadServerPackages(dir string) error {
+func printing(line string) string { return fmt.Sprintf("console.log(%q)\n", line) }
+
+// nodeProject returns the files of a project with the given dependencies, and one that is vendored.
+func (in *inputs) nodeProject(name, packages string) (map[string]string, error) {
+	if err := in.once(name, func(dir string) error { return lockPackages(dir, packages) }); err != nil {
+		return nil, err
+	}
+	files, err := in.readAllOf(name, "package.json", "package-lock.json", vendoredManifest)
+	if err == nil {
+		files[serverSource], files[vendoredSource] = `require("settings")`, ""
+	}
+	return files, err
+}
+
+// lockPackages leaves a lock file that takes each package from npm's cache in dir, through downloadsURL.
+func lockPackages(dir, packages string) error {
 	log.Print("downloading the npm packages")
 	const script = `mkdir -p vendor/settings; echo '{"name": "settings", "version": "1.0.0"}' > %s
 npm install --prefix . --before %s --cache cache --install-links --ignore-scripts --no-audit --no-fund ./vendor/settings %s
 rm -r node_modules/settings; tar -cf modules.tar node_modules; rm -r node_modules`
-	download := exec.Command("sh", "-ec", fmt.Sprintf(script, vendoredManifest, packagesBefore, serverPackages))
+	download := exec.Command("sh", "-ec", fmt.Sprintf(script, vendoredManifest, packagesBefore, packages))
 	download.Dir = dir
 	if _, err := harness.Output(download); err != nil {
 		return err
@@ -138,8 +143,8 @@ rm -r node_modules/settings; tar -cf modules.tar node_modules; rm -r node_module
 				return err
 			}
 			name := hex.EncodeToString(decoded)
-			entry["resolved"] = fmt.Appendf(nil, `"%s/server-packages/cache/_cacache/content-v2/%s/%s/%s/%s"`,
-				downloadsURL, algorithm, name[:2], name[2:4], name[4:])
+			entry["resolved"] = fmt.Appendf(nil, `"%s/%s/cache/_cacache/content-v2/%s/%s/%s/%s"`,
+				downloadsURL, filepath.Base(dir), algorithm, name[:2], name[2:4], name[4:])
 		}
 	}
 	lock.Packages["node_modules/settings"]["resolved"] = []byte(`"file:vendor/settings"`)

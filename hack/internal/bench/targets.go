@@ -50,6 +50,13 @@ func shipTargets(j *judge) {
 	})
 }
 
+func jobsTargets(j *judge) {
+	j.atMostTimes(asInReadme, measure.LazylayerUndisturbed, 1.25)
+	j.compare(asInReadme, measure.Rented, func(ours, rented result) {
+		j.atMost("steps that run, but that rented caches", ours.StepsRun-rented.StepsRun, 0)
+	})
+}
+
 func commitsTargets(j *judge) { j.atMostTimes(measure.LazylayerWithMounts, measure.Warm, 1.2) }
 
 func workspaceTargets(j *judge) { j.faster(measure.LazylayerWithMounts, measure.Rented, 2) }

@@ -37,6 +37,10 @@ func runScenario(s scenario, in *inputs, o options, results *report) (err error)
 	switch {
 	case workload.Contexts != nil:
 		return timeSeries(s, workload, lab, o, results)
+	case workload.Jobs != nil:
+		timeOne = func(c measure.Contender, w measure.Workload, _ time.Duration) (measure.Sample, error) {
+			return lab.TimeJobs(c, w)
+		}
 	case s.isFirst:
 		timeOne = lab.TimeFirst
 	case !s.exportOnly:
@@ -154,7 +158,7 @@ func takeTurns(s scenario, rounds int, timeOne func(measure.Contender, time.Dura
 				out = defaults
 			}
 			samples[c.Name] = append(samples[c.Name], sample)
-			for extra := 0; extra < 2 && samples[c.Name][0].Build < shortBuild; extra++ {
+			for extra := 0; extra < 2 && !s.isLong && samples[c.Name][0].Build < shortBuild; extra++ {
 				if sample, err = timeOne(c, 0); err != nil {
 					return nil, err
 				}

@@ -16,6 +16,8 @@ type Contender struct {
 	Lazy, Warm bool
 	// Profiled contenders are timed on the third build, which imports the cache that a second build exported.
 	Profiled bool
+	// Undisturbed contenders have a cache name for each job, and no build that fails.
+	Undisturbed bool
 	// LocalImport, if set, holds the attributes for importing a type=local copy of the cache. The build then exports
 	// nothing.
 	LocalImport string
@@ -32,6 +34,7 @@ const (
 	plainExport   = "compression=zstd,compression-level=1"
 	chunkedExport = "compression=zstd:chunked,compression-level=1"
 	mountsExport  = chunkedExport + ",cache-mounts=true"
+	readmeExport  = "compression=zstd:chunked,cache-mounts=true"
 	overlayfs     = "[worker.oci]\nsnapshotter = 'overlayfs'\n"
 	stargz        = "[worker.oci]\nsnapshotter = 'stargz'\n"
 	stargzExport  = "compression=estargz,oci-mediatypes=true"
@@ -63,8 +66,11 @@ var (
 	LazylayerWithMounts = Contender{Name: "lazylayer-mounts", Program: harness.Lazylayerd, Cache: "mounts", Export: mountsExport, Lazy: true, Profiled: true}
 	// LazylayerAsInReadme is LazylayerWithMounts at the default compression level.
 	LazylayerAsInReadme = Contender{
-		Name: "lazylayer-readme", Program: harness.Lazylayerd, Cache: "readme", Export: "compression=zstd:chunked,cache-mounts=true",
-		Lazy: true, Profiled: true,
+		Name: "lazylayer-readme", Program: harness.Lazylayerd, Cache: "readme", Export: readmeExport, Lazy: true, Profiled: true,
+	}
+	// LazylayerUndisturbed shows what LazylayerAsInReadme would take if nothing cost it a hit.
+	LazylayerUndisturbed = Contender{
+		Name: "lazylayer-undisturbed", Program: harness.Lazylayerd, Cache: "undisturbed", Export: readmeExport, Lazy: true, Undisturbed: true,
 	}
 	// LazylayerNewMounts is timed on the second build, for which no access profile exists yet.
 	LazylayerNewMounts = Contender{Name: "lazylayer-new-mounts", Program: harness.Lazylayerd, Cache: "mounts", Export: mountsExport, Lazy: true}

@@ -37,7 +37,11 @@ type Workload struct {
 	// Checkout, if set, returns the files of a build's context. They are written anew for each build, so all have new
 	// times. The line that the last step prints can then be in one of them, and not in the Dockerfile.
 	Checkout func(line string) map[string]string
-	Flags    []string
+	// FailingCheckout, if set, replaces Checkout in a job's first build, and makes a step exit with 1.
+	FailingCheckout func(line string) map[string]string
+	// Jobs, if there are any, are what TimeJobs builds with one cache name.
+	Jobs  []Workload
+	Flags []string
 	// UnchangedRuns counts the RUN steps before the last.
 	UnchangedRuns int
 	// Answers is set if the last step also prints "answer …", which must be
@@ -62,6 +66,8 @@ type Sample struct {
 	Progress   string
 	// Cache is the manifest that the build imported, or that a timed export wrote.
 	Cache harness.Manifest
+	// StepsRun counts the RUN steps that were not cached.
+	StepsRun int
 	// SentOfMounts is the size of the blobs that the build added to that cache's mounts.
 	SentOfMounts int64
 	// RecordBlobs counts the blobs that the export of a build record fetched from the builder.

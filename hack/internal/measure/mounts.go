@@ -67,6 +67,6 @@ func (l *Lab) TimeSeries(contenders []Contender, w Workload) (totals []Sample, e
 func (s *Sample) add(more Sample) {
 	s.Build, s.Start, s.Exit, s.CPU, s.PeakMemory = s.Build+more.Build, s.Start+more.Start, s.Exit+more.Exit, s.CPU+more.CPU, max(s.PeakMemory, more.PeakMemory)
 	s.Traffic.BytesDown, s.Traffic.BytesUp = s.Traffic.BytesDown+more.Traffic.BytesDown, s.Traffic.BytesUp+more.Traffic.BytesUp
-	s.Progress += more.Progress
+	s.Progress, s.StepsRun = s.Progress+more.Progress, s.StepsRun+more.StepsRun
 	s.Traffic.Requests = append(s.Traffic.Requests, more.Traffic.Requests...)
 }

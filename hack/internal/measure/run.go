@@ -45,6 +45,7 @@ func (l *Lab) Run(c Contender, use func(*harness.Daemon) (harness.Build, error))
 	l.Link.TakeTraffic()
 	build, err := use(daemon)
 	sample.Build, sample.PeakMemory, sample.Progress = build.Wall, daemon.PeakMemory(), build.Progress
+	_, sample.StepsRun = build.Runs()
 
 	start = time.Now()
 	err = errors.Join(err, daemon.Stop())
