@@ -4,6 +4,7 @@ package integration
 
 import (
 	"maps"
+	"net/http"
 	"os"
 	"slices"
 	"strings"
@@ -22,7 +23,7 @@ func fetchedOf(traffic harness.Traffic, layers []ocispec.Descriptor) (count int)
 		isOf := func(layer ocispec.Descriptor) bool {
 			return strings.HasSuffix(request.URI, "/blobs/"+layer.Digest.String())
 		}
-		if request.Method == "GET" && slices.ContainsFunc(layers, isOf) {
+		if request.Method == http.MethodGet && slices.ContainsFunc(layers, isOf) {
 			count++
 		}
 	}

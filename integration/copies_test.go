@@ -99,6 +99,7 @@ COPY --from=stage --link /src /linked
 COPY --from=stage / /root-copy
 RUN --mount=from=stage,source=/src,target=/m cat /m/changed/* | md5sum > /sum
 RUN --mount=from=stage,source=/via,target=/m ls /m > /names
+RUN --mount=from=nothing,target=/m ls /m > /nothing
 RUN --mount=from=stage,target=/m ls /m/src > /top
 `
 
@@ -118,7 +119,7 @@ func TestCopiesFromAStageAndTheirKeysAreAsInStock(t *testing.T) {
 				if strings.HasPrefix(stageSteps, "FROM") {
 					stage = fmt.Sprintf("FROM %s\nRUN true %d\n%s", s.ref("trees"), variant, stageSteps)
 				}
-				return stage + s.onBase("RUN mkdir /etc/x && ln -s etc/x /base-link && echo app:x:77:88::/: >> /etc/passwd", copies)
+				return stage + "FROM scratch AS nothing\n" + s.onBase("RUN mkdir /etc/x && ln -s etc/x /base-link && echo app:x:77:88::/: >> /etc/passwd", copies)
 			}
 			stocks, ours := name+"-stocks", name+"-ours"
 			s.buildAndStop(s.stock(), dockerfile(1), append(harness.ExportFlags(s.ref(stocks+"-cache"), usersFlags), pushTo(s.ref(stocks))...)...)

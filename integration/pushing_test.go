@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net/http"
+	"net/http/httptest"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -274,4 +275,39 @@ func TestARepeatedLayerIsInEveryKindOfExportAndInLaterBuilds(t *testing.T) {
 	s.buildAndStop(s.ours(), dockerfile, slices.Concat(s.importFlags(), []string{"--export-cache", "type=inline"}, pushTo(s.ref("app")))...)
 	shipped = digestsOf(s.layersOf("app"))
 	requireShipsThem(s.stock(), harness.ImportFlags(s.ref("app"))...)
+}
+
+func TestARepeatIsFoundInAnotherStageAndInAnUpgradedCache(t *testing.T) {
+	s := newScene(t)
+	for name, c := range map[string]struct {
+		options    harness.DaemonOptions
+		attributes string
+	}{
+		"chunked": {attributes: chunked}, "upgraded": {harness.DaemonOptions{Env: []string{"LAZYLAYER_UPGRADE_CACHE=on"}}, "ignore-error=false"},
+	} {
+		flags := append(harness.CacheFlags(s.ref(name), c.attributes), pushTo(s.ref("app"))...)
+		dockerfile := func(round int) string {
+			return s.repeatingSteps(round, "same") + "FROM scratch\nCOPY --from=0 /round /\n"
+		}
+		s.buildAndStop(start(t, c.options), dockerfile(0), flags...)
+		s.link.TakeTraffic()
+		daemon := start(t, c.options)
+		s.buildAndStop(daemon, dockerfile(1), flags...)
+		require.Less(t, s.link.TakeTraffic().BytesUp, int64(50_000), name)
+		require.Less(t, largestBlobOf(t, daemon), int64(100_000), name)
+		build := s.buildAndStop(s.stock(), s.repeatingSteps(1, "same")+"RUN wc -l /a/numbers", harness.ImportFlags(s.ref(name))...)
+		require.True(t, build.Printed("1000000 /a/numbers") && !build.Printed("ran"), build.Progress)
+	}
+}
+
+func TestAContextThatTheFrontendUnpacksIsNotPushed(t *testing.T) {
+	s := newScene(t)
+	var sent uploads
+	dockerfile := s.onBase("RUN true\nRUN " + sent.await(t, 1))
+	archive := harness.Tar(harness.File("Dockerfile", 0o644, []byte(dockerfile)), harness.File("secret", 0o600, harness.Content(1, 3<<20)))
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(archive) }))
+	defer server.Close()
+	arguments := []string{"build", "--frontend=dockerfile.v0", "--opt", "context=" + server.URL + "/context.tar"}
+	must(harness.Output(s.ours().Buildctl(append(arguments, pushTo(s.faultyFront(sent.count)+"/app")...)...)))(t)
+	require.Less(t, sent.bytes.Load(), int64(100_000))
 }

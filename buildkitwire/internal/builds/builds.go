@@ -45,7 +45,7 @@ type Build struct {
 	Found syncmap.Map[digest.Digest, struct{}]
 	// ForImages holds the zstd:chunked blobs of this build's images, by diff ID.
 	ForImages syncmap.Map[digest.Digest, ocispec.Descriptor]
-	// NewOriginals holds, by diff ID, the blobs that images have made but that are not their records' own.
+	// NewOriginals holds, by diff ID, the blobs that images have made and that a cache cannot find through their records.
 	NewOriginals syncmap.Map[digest.Digest, ocispec.Descriptor]
 	// IsPushed has an entry for each blob of the build's images, which says whether any of those images is pushed.
 	IsPushed syncmap.Map[digest.Digest, bool]
@@ -53,6 +53,8 @@ type Build struct {
 	Starts syncmap.Map[digest.Digest, digest.Digest]
 	// IsReproducible is set once the build is known to ask for reproducible images, whose bytes must be stock's.
 	IsReproducible atomic.Bool
+	// HasOtherImages is set if an image has another compression than gzip.
+	HasOtherImages atomic.Bool
 	// IsShipping is set once the steps are over, and an image is being written.
 	IsShipping atomic.Bool
 	// KeepsZstdOriginals is set if a later build must ship this build's plain zstd blobs, and not the cache's own.

@@ -20,7 +20,8 @@ type graph struct {
 	uses     map[digest.Digest][]use
 	vertices map[digest.Digest]solver.Vertex
 
-	ignoresCaches bool
+	ignoresCaches, hadFrontend bool
+	runningFrontends           int
 }
 
 // use records that one step takes another step's result as an input.
@@ -36,23 +37,39 @@ func newGraph() graph {
 
 // AddVertex adds a step that BuildKit resolves, and all steps below it, to the builds that share it.
 //
-// BuildKit resolves a shared step only once, so a build may not hear of its own last step. A step that is another build's
-// inner step must then not pass for its result, or that stage's layers would be sent to its image.
+// A new step that nothing uses is taken for a build's result, whose layers are sent to its image at once. So where that is in
+// doubt, the step gets a use that is not a layer's. Doubt costs only time.
 func AddVertex(v solver.Vertex, users []*Build) {
+	// BuildKit resolves a shared step only once, so a build may not hear of its own last step.
 	isInner := slices.ContainsFunc(users, func(b *Build) bool {
 		b.graph.mu.Lock()
 		defer b.graph.mu.Unlock()
 		return len(b.graph.uses[v.Digest()]) > 0
 	})
 	for _, b := range users {
-		b.graph.mu.Lock()
-		_, isKnown := b.graph.uses[v.Digest()]
-		b.graph.add(v)
-		if isInner && !isKnown {
-			b.graph.uses[v.Digest()] = []use{{Input: compat.Input{Step: v.Digest(), IsMounted: true}}}
+		sharesSession := slices.ContainsFunc(users, func(other *Build) bool { return other != b && other.Session() == b.Session() })
+		g := &b.graph
+		g.mu.Lock()
+		_, isKnown := g.uses[v.Digest()]
+		g.add(v)
+		// A frontend or a client can also build things only to read them, such as a context from an archive.
+		hasResult := g.runningFrontends == 0 && (g.hadFrontend || b.Request.GetDefinition() != nil)
+		if !isKnown && (isInner || sharesSession || !hasResult) {
+			g.uses[v.Digest()] = []use{{Input: compat.Input{Step: v.Digest(), IsMounted: true}}}
 		}
-		b.graph.mu.Unlock()
+		g.mu.Unlock()
 	}
+}
+
+// FrontendBegins notes that a frontend runs, until ends is called.
+func (b *Build) FrontendBegins() (ends func()) {
+	add := func(count int) {
+		b.graph.mu.Lock()
+		defer b.graph.mu.Unlock()
+		b.graph.runningFrontends, b.graph.hadFrontend = b.graph.runningFrontends+count, true
+	}
+	add(1)
+	return func() { add(-1) }
 }
 
 // IgnoresCaches reports whether any step was told not to use caches. The user then may not trust the imported ones.

@@ -23,6 +23,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/locations"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/util/cpus"
 )
 
@@ -82,7 +83,7 @@ func (p *pipeline) ownRemotes(ctx context.Context, request compat.BlobsRequest) 
 	}
 	chain := request.Ref.LayerChain()
 	defer compat.Release(ctx, chain)
-	if first := p.firstRepeat(chain); first >= 0 {
+	if first := p.firstRepeat(ctx, chain, t.format); first >= 0 {
 		return p.withRepeats(ctx, request, chain, first, demand{formats: []format{t.format}, isUrgent: true}, stock)
 	}
 	return stock(request)
@@ -110,6 +111,11 @@ func (t *Target) MakeBlobs(ctx context.Context, request compat.BlobsRequest) err
 	} else if first > 0 {
 		request.Ref = chain[first-1]
 	}
+	if slices.ContainsFunc(chain, p.isRepeat) { // a cache then gets blobs that the records do not lead to
+		for _, desc := range made {
+			p.build.NewOriginals.Store(manifests.DiffID(desc), desc)
+		}
+	}
 	_, err = supply{ParallelGzip, made, t.format}.answer(ctx, request)
 	return err
 }
@@ -117,7 +123,7 @@ func (t *Target) MakeBlobs(ctx context.Context, request compat.BlobsRequest) err
 func (p *pipeline) chunkedRemotes(ctx context.Context, request compat.BlobsRequest, t *Target) (_ []*solver.Remote, err error) {
 	chain := request.Ref.LayerChain()
 	defer compat.Release(ctx, chain)
-	supplied, first := supply{Type: request.Compression.Type, format: t.format}, p.firstRepeat(chain)
+	supplied, first := supply{Type: request.Compression.Type, format: t.format}, p.firstRepeat(ctx, chain, t.format)
 	if request.Create {
 		if supplied.byRecord, first, err = p.prepareChain(ctx, request.Ref, chain, chain, t.now()); err != nil {
 			return nil, err
@@ -145,7 +151,7 @@ func (p *pipeline) prepareChain(ctx context.Context, ref cache.ImmutableRef, cha
 		return nil, -1, err
 	}
 	made = p.prepareAll(ctx, layers, d)
-	if firstRepeat = p.firstRepeat(chain); firstRepeat < 0 { // compress any repeats that this chain cannot use
+	if firstRepeat = p.firstRepeat(ctx, chain, d.formats[0]); firstRepeat < 0 { // compress any repeats that this chain cannot use
 		d.includesRepeats = true
 		repeats := slices.DeleteFunc(slices.Clone(layers), func(record cache.ImmutableRef) bool { return !p.isRepeat(record) })
 		maps.Copy(made, p.prepareAll(ctx, repeats, d))

@@ -100,7 +100,7 @@ func (p *pipeline) writeUnlessRepeat(ctx context.Context, record cache.Immutable
 		return filter.flush()
 	}
 	for _, imported := range p.build.ImportedCopiesOf(filter.diffID.Digest()) {
-		if p.canStandIn(ctx, imported) {
+		if chunked.Is(imported.Descriptor) && imported.Check(ctx) == nil {
 			p.Locations.Add(imported.Descriptor)
 			p.build.Use(imported)
 			p.repeats.Store(record.ID(), imported)
@@ -114,17 +114,11 @@ func (p *pipeline) writeUnlessRepeat(ctx context.Context, record cache.Immutable
 func (p *pipeline) mayHaveRepeats() bool {
 	isInline := func(export *controlapi.CacheOptionsEntry) bool { return export.GetType() == "inline" }
 	return !slices.ContainsFunc(p.build.Request.GetCache().GetExports(), isInline) && !p.build.IgnoresCaches() &&
-		!p.build.IsReproducible.Load() && p.firstTarget(framePerChunk) == nil
+		!p.build.IsReproducible.Load() && !p.build.HasOtherImages.Load()
 }
 
-// canStandIn reports whether none of the build's targets would have to compress a layer that has the imported blob.
-func (p *pipeline) canStandIn(ctx context.Context, imported blobs.Copy) bool {
-	if !chunked.Is(imported.Descriptor) || imported.Check(ctx) != nil {
-		return false
-	}
-	if p.firstTarget(gzipBlocks) == nil {
-		return true
-	}
+// hasGzip reports whether a repeat's gzip original is within the build's reach.
+func (p *pipeline) hasGzip(ctx context.Context, imported blobs.Copy) bool {
 	original, isAvailable := p.build.Original(ctx, imported.Descriptor, p.Store)
 	return isAvailable && original.MediaType == ocispec.MediaTypeImageLayerGzip
 }
@@ -134,11 +128,15 @@ func (p *pipeline) isRepeat(record cache.ImmutableRef) bool {
 	return ok
 }
 
-// firstRepeat returns the position of a chain's lowest repeat, or -1. It ignores a repeat below a merge.
-func (p *pipeline) firstRepeat(chain cache.RefList) int {
+// firstRepeat returns the position of a chain's lowest repeat. It returns -1 if there is none, or if one is below a merge or
+// has no blob of the format.
+func (p *pipeline) firstRepeat(ctx context.Context, chain cache.RefList, f format) int {
 	first, below := -1, ""
 	for i, record := range chain {
-		if first < 0 && p.isRepeat(record) {
+		imported, isRepeat := p.repeats.Load(record.ID())
+		if isRepeat && f.layout == gzipBlocks && !p.hasGzip(ctx, imported) {
+			return -1
+		} else if isRepeat && first < 0 {
 			first = i
 		}
 		if parent, ok := compat.ParentOf(record); first >= 0 && (!ok || parent != below) {
@@ -169,8 +167,10 @@ func (p *pipeline) withRepeats(ctx context.Context, request compat.BlobsRequest,
 	for i := first; i < len(chain); i++ {
 		work.Go(func() error {
 			blob, err := p.unattachedBlob(ctx, chain[i], d, request.Create)
-			provider.Add(blob.Digest, blob)
-			layers[i] = compat.WithCreationTime(blob.Descriptor, chain[i].GetCreatedAt())
+			if err == nil {
+				provider.Add(blob.Digest, blob)
+				layers[i] = compat.WithCreationTime(blob.Descriptor, chain[i].GetCreatedAt())
+			}
 			return err
 		})
 	}

@@ -45,6 +45,7 @@ func (e *export) completePlan(ctx context.Context) (cachemounts.Export, error) {
 	}
 	p.records = append(p.records, record{part: compressionsPart, key: backend.ChunkedRecord})
 	e.addAnnotations(ctx)
+	e.addStarts(ctx)
 	mounts := e.addMounts(ctx)
 
 	// The last two parts shrink to the room that the others leave.
@@ -139,6 +140,21 @@ func (e *export) addAnnotations(ctx context.Context) {
 		}
 	}
 	e.plan.annotations = annotations
+}
+
+// addStarts notes how the tars of the steps' layers start, so that a later build can tell when a step repeats one.
+func (e *export) addStarts(ctx context.Context) {
+	build := builds.Exporting(ctx)
+	starts := build.ImportedStarts()
+	maps.Insert(starts, build.Starts.Range)
+	for _, chain := range e.plan.chains() {
+		for _, desc := range chain.Descriptors {
+			if diffID := manifests.DiffID(desc); starts[diffID] != "" {
+				e.plan.addNote(profilesPart, backend.StartNote(diffID, starts[diffID]))
+				delete(starts, diffID)
+			}
+		}
+	}
 }
 
 // addMounts makes each cache mount a part. They are worth the most, and the one that was used last is the last to go.

@@ -16,7 +16,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 )
 
-// addOriginals adds the layers' originals and starts to the export. It skips the layers of base images, because each build finds
+// addOriginals adds the layers' originals to the export. It skips the layers of base images, because each build finds
 // those originals in the image itself.
 func (e *export) addOriginals(ctx context.Context) {
 	build := builds.Exporting(ctx)
@@ -40,12 +40,7 @@ func (e *export) addOriginals(ctx context.Context) {
 		})
 	}
 	probes.Wait()
-	starts := build.ImportedStarts()
-	maps.Insert(starts, build.Starts.Range)
 	for i, original := range originals {
-		if diffID := manifests.DiffID(own[i]); starts[diffID] != "" {
-			e.plan.addNote(profilesPart, backend.StartNote(diffID, starts[diffID]))
-		}
 		if original.MediaType != "" {
 			e.addOriginal(original, isStored[i])
 		}

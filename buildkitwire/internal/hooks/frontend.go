@@ -25,9 +25,13 @@ type hookedFrontend struct {
 func (f hookedFrontend) Solve(ctx context.Context, bridge frontend.FrontendLLBBridge, exec executor.Executor,
 	options map[string]string, inputs map[string]*pb.Definition, sessionID string, sessions *session.Manager,
 ) (*frontend.Result, error) {
+	users := f.hooks.Builds.Of([]string{sessionID})
+	for _, build := range users {
+		defer build.FrontendBegins()()
+	}
 	result, err := f.Frontend.Solve(ctx, bridge, exec, options, inputs, sessionID, sessions)
 	if err == nil && result != nil {
-		for _, build := range f.hooks.Builds.Of([]string{sessionID}) {
+		for _, build := range users {
 			outputs.NoteEpoch(build, result.Metadata)
 			build.Try(func() { explain.Of(build).AddInstructions(result, options, len(inputs) > 0) })
 		}

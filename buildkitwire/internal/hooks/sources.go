@@ -53,7 +53,7 @@ type sourceInstance struct {
 	hooks  *Hooks
 	vertex digest.Digest
 	image  *compat.ImageSource // nil for any other source
-	// layers are the image's. BuildKit asks for the snapshot only after the key.
+	// layers are those of an image in a registry. BuildKit asks for the snapshot only after the key.
 	layers []ocispec.Descriptor
 }
 
@@ -74,7 +74,9 @@ func (i *sourceInstance) CacheKey(ctx context.Context, job solver.JobContext, in
 	}
 	if i.image != nil {
 		found.Image = i.image.Resolved(ctx, i.hooks.stock.ContentStore(), pin, options)
-		i.layers = found.Image.Layers
+		if i.image.IsInRegistry {
+			i.layers = found.Image.Layers
+		}
 		options = builds.WithUsers(options, job)
 		if i.image.Is32Bit {
 			builds.Mark32Bit(options)

@@ -117,12 +117,12 @@ func (w *writer) addOther(name string) error {
 func (w *writer) addFile(dir int, base, name string) (isWritten bool, _ error) {
 	fd, err := unix.Openat(dir, base, unix.O_RDONLY|unix.O_NOFOLLOW|unix.O_NOATIME|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return false, nil //nolint:nilerr // containerd then tries
+		return false, nil // containerd then tries
 	}
 	defer unix.Close(fd)
 	var stat unix.Stat_t
 	if size, err := unix.Flistxattr(fd, nil); size > 0 || err != nil || unix.Fstat(fd, &stat) != nil || stat.Nlink > 1 {
-		return false, nil //nolint:nilerr // as above
+		return false, nil
 	}
 	if err := w.shared.pad(); err != nil {
 		return false, err

@@ -112,6 +112,9 @@ func (e imageExporter) Resolve(ctx context.Context, id int, attrs map[string]str
 	} else if config, _ := compression.ParseAttributes(attrs); config.Type == compression.Gzip { // BuildKit reports any error
 		o.gzip = o.Converter.ForGzipImage(ctx, config, sender)
 	}
+	if o.gzip == nil {
+		o.build.HasOtherImages.Store(true)
+	}
 	if o.ExporterInstance, err = e.stock.Resolve(ctx, id, attrs); err != nil {
 		return nil, err
 	}

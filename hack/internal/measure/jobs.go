@@ -33,11 +33,12 @@ func (l *Lab) TimeJobs(c Contender, w Workload) (total Sample, err error) {
 				job.Checkout = job.FailingCheckout
 			}
 			sample, err := l.Build(c, job, flags...)
-			if mustFail && !strings.Contains(sample.Progress, "exit code: 1") {
+			switch {
+			case mustFail && !strings.Contains(sample.Progress, "exit code: 1"):
 				return total, errors.Join(errors.New("the first build's test did not fail"), err)
-			} else if !mustFail && err != nil {
+			case !mustFail && err != nil:
 				return total, err
-			} else if isTimed {
+			case isTimed:
 				total.add(sample)
 			}
 		}

@@ -82,5 +82,7 @@ func TestSpareTimeFollowsTheQuotaAndTheCpusetAndNotTheHost(t *testing.T) {
 
 func TestThereIsSpareTimeWithoutCgroups(t *testing.T) {
 	allowance := cpus.Open(fstest.MapFS{}, 1, "/buildkit")
-	require.True(t, allowance.HasSpare() && allowance.HasSpare())
+	for range 2 {
+		require.True(t, allowance.HasSpare())
+	}
 }

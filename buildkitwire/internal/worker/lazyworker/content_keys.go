@@ -119,6 +119,9 @@ func (w *Worker) WithListing(stock solver.ResultBasedCacheFunc, v solver.Vertex,
 func (w *Worker) listForRun(ctx context.Context, ref cache.ImmutableRef, group session.Group, selectors []compat.Selector,
 	withDigests bool,
 ) error {
+	if ref == nil {
+		return nil
+	}
 	nameOf := func(s compat.Selector) string {
 		return "lazylayer.listed-v1." + digest.FromString(fmt.Sprintf("%#v %t", protocol.Selection(s), withDigests)).Encoded()
 	}
