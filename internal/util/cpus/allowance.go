@@ -15,7 +15,7 @@ import (
 const (
 	// busyShare is the share of the allowance from which none is spare. Even busy processes leave small gaps.
 	busyShare = 0.93
-	// window is how long unused or overused time counts. The kernel enforces a quota over 100 ms.
+	// window is the usual period of a quota.
 	window = 100 * time.Millisecond
 )
 
@@ -23,6 +23,8 @@ const (
 type Allowance struct {
 	root  fs.FS
 	cores float64
+	// pause is the longest share of a window for which a quota stops busy processes. That time is not spare.
+	pause float64
 	// counters are the files whose sum is the time used. If there are none, there is always spare time.
 	counters []string
 
@@ -39,6 +41,7 @@ func Open(root fs.FS, cores int, children string) *Allowance {
 	for dir := ownCgroup(root, "cpu"); dir != "sys/fs"; dir = path.Dir(dir) {
 		a.cores = min(a.cores, a.quotaOf(dir))
 	}
+	a.pause = 1 - a.cores/float64(cores)
 	own, counter := ownCgroup(root, "cpuacct"), "cpu.stat"
 	others := path.Join(mountPoint, children)
 	if strings.HasPrefix(own, mountPoint+"/cpuacct") {
@@ -115,7 +118,7 @@ func (a *Allowance) HasSpare() bool {
 	} else {
 		a.spare = 0 // so long a time says little about now
 	}
-	limit := time.Duration((1 - busyShare) * a.cores * float64(window))
-	a.checked, a.used, a.spare = now, used, max(-limit, min(a.spare, limit))
+	share := func(part float64) time.Duration { return time.Duration(part * a.cores * float64(window)) }
+	a.checked, a.used, a.spare = now, used, max(-share(1-busyShare+a.pause), min(a.spare, share(1-busyShare)))
 	return a.spare >= 0
 }

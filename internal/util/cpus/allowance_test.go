@@ -62,20 +62,27 @@ func TestSpareTimeFollowsTheQuotaAndTheCpusetAndNotTheHost(t *testing.T) {
 			write(c.counter, fmt.Sprintf(c.format, 0))
 			allowance := cpus.Open(root, 4, "/buildkit")
 			var used, usedByHost time.Duration
-			hasSpareAfterUsing := func(cores float64) (hasSpare bool) {
-				const tick = 10 * time.Millisecond
-				for range 30 {
+			// The steps run on all four cores until they have had their share of 100 ms, as under a quota.
+			spareChecksWhileUsing := func(cores float64) (count int) {
+				const tick, ticksInPeriod = 5 * time.Millisecond, 20
+				var left time.Duration
+				for i := range 30 * ticksInPeriod {
+					if i%ticksInPeriod == 0 {
+						left = time.Duration(cores * float64(ticksInPeriod*tick))
+					}
 					time.Sleep(tick)
-					used, usedByHost = used+time.Duration(cores*float64(tick)), usedByHost+64*tick
+					used, left, usedByHost = used+min(left, 4*tick), max(left-4*tick, 0), usedByHost+64*tick
 					write("cpu.stat", fmt.Sprintf(v2Stat, usedByHost.Microseconds()))
 					write(c.counter, fmt.Sprintf(c.format, used/c.unit))
-					hasSpare = allowance.HasSpare()
+					if allowance.HasSpare() && i >= 20*ticksInPeriod {
+						count++
+					}
 				}
-				return hasSpare
+				return count
 			}
-			require.True(t, hasSpareAfterUsing(0.8*c.allowed), name)
-			require.False(t, hasSpareAfterUsing(c.allowed), name)
-			require.True(t, hasSpareAfterUsing(0.8*c.allowed), name)
+			require.NotZero(t, spareChecksWhileUsing(0.5*c.allowed), name)
+			require.Zero(t, spareChecksWhileUsing(c.allowed), name)
+			require.NotZero(t, spareChecksWhileUsing(0.5*c.allowed), name)
 		})
 	}
 }
