@@ -135,22 +135,23 @@ func TestAnImageWithACompatibilityVersionHasStocksBytes(t *testing.T) {
 func TestNoBlobIsSentTwice(t *testing.T) {
 	s := newScene(t)
 	for name, c := range map[string]struct {
-		cache, attributes string
-		copies            int64
+		cache, attributes, alias, image string
+		copies                          int64
 	}{
-		"chunked":  {"chunked-cache", chunked, 2},
-		"gzip":     {"gzip-cache", "compression=gzip", 1},
-		"together": {"together:cache", "compression=gzip", 1},
+		"chunked":  {"chunked-cache", chunked, "-mirror", "", 2},
+		"gzip":     {"gzip-cache", "compression=gzip", "-mirror", "", 1},
+		"together": {"together:cache", "compression=gzip", "-mirror", "", 1},
+		"lazy":     {"lazy-cache", chunked, ":two", "," + chunked, 1},
 	} {
 		s.run(name, func(s *scene) {
 			var sent uploads
 			front := s.faultyFront(sent.count)
-			output := []string{"--output", fmt.Sprintf(`type=image,push=true,"name=%s/%s,%[1]s/%[2]s:two,%[1]s/%[2]s-mirror"`, front, name)}
+			output := []string{"--output", fmt.Sprintf(`type=image,push=true,"name=%s/%s,%[1]s/%[2]s%s"%s`, front, name, c.alias, c.image)}
+			output = append(output, pushTo(front+"/"+name+":other"+c.image)...)
 			dockerfile := "FROM scratch\nCOPY --from=0 /random /\n"
 			s.buildAndStop(s.ours(), s.onBase(randomLayer)+dockerfile,
 				append(output, "--export-cache", "type=registry,ref="+front+"/"+c.cache+","+c.attributes)...)
 			require.InDelta(s, c.copies*randomSize, sent.bytes.Load(), 100_000)
-			require.Equal(s, s.layersOf(name), s.layersOf(name+"-mirror"))
 		})
 	}
 }

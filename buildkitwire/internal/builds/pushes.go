@@ -19,8 +19,13 @@ import (
 // Push is a repository that one of the build's outputs pushes to.
 type Push struct {
 	locations.Repository
-	// Await waits until a blob is not being sent there early, and reports whether it has arrived.
-	Await func(context.Context, digest.Digest) bool
+	Uploads
+}
+
+// Uploads are the blobs that are sent to a repository during the build.
+type Uploads interface {
+	// Await waits until a blob is not being sent, and reports whether it has arrived.
+	Await(context.Context, digest.Digest) bool
 }
 
 // AddPush notes a repository.

@@ -91,7 +91,7 @@ func (c *Converter) streamedLayer(blob digest.Digest) (layer.Layer, bool) {
 // convertAll to retry.
 func (p *pipeline) prepare(ctx context.Context, record cache.ImmutableRef, d demand) (_ ocispec.Descriptor, isOwn bool) {
 	if p.canDiff(record) {
-		desc, err := p.compressFor(ctx, p.changesOf(record, d.includesRepeats), d)
+		desc, err := p.compressStep(ctx, record, d)
 		return desc, err == nil
 	}
 	if d = d.withoutGzip(); len(d.formats) == 0 {

@@ -85,12 +85,21 @@ func (f *repeatFilter) flush() error {
 	return err
 }
 
+// compressStep compresses a step's layer. It fails if the layer is a repeat, unless the demand includes those.
+func (p *pipeline) compressStep(ctx context.Context, record cache.ImmutableRef, d demand) (ocispec.Descriptor, error) {
+	for d.includesRepeats || !p.isRepeat(record) {
+		made, err := p.compressFor(ctx, p.changesOf(record, d.includesRepeats), d)
+		if !errors.Is(err, errRepeat) { // the layer may be a repeat only for another build that shares the job
+			return made, err
+		}
+	}
+	return ocispec.Descriptor{}, errRepeat
+}
+
 // writeUnlessRepeat is writeChanges, but writes nothing and fails if the layer is a repeat.
 func (p *pipeline) writeUnlessRepeat(ctx context.Context, record cache.ImmutableRef, dest io.Writer) error {
 	starts := slices.Collect(maps.Values(p.build.ImportedStarts()))
-	if p.isRepeat(record) {
-		return errRepeat
-	} else if len(starts) == 0 || !p.mayHaveRepeats() {
+	if len(starts) == 0 || !p.mayHaveRepeats() {
 		return p.writeChanges(ctx, record, dest)
 	}
 	filter := &repeatFilter{dest: dest, isKnown: func(start digest.Digest) bool { return slices.Contains(starts, start) }}
@@ -180,14 +189,12 @@ func (p *pipeline) withRepeats(ctx context.Context, request compat.BlobsRequest,
 
 // unattachedBlob returns the blob of a repeat, or of a layer above one.
 func (p *pipeline) unattachedBlob(ctx context.Context, record cache.ImmutableRef, d demand, create bool) (blobs.Copy, error) {
-	if imported, ok := p.repeats.Load(record.ID()); ok {
-		return imported, nil
-	} else if !create && p.started(record.ID(), d.formats[0]) == nil {
+	if !create && !p.isRepeat(record) && p.started(record.ID(), d.formats[0]) == nil {
 		return blobs.Copy{}, cache.ErrNoBlobs
 	}
-	made, err := p.compressFor(ctx, p.changesOf(record, false), d)
-	if errors.Is(err, errRepeat) { // perhaps for another build that shares the job
-		return p.unattachedBlob(ctx, record, d, true)
+	made, err := p.compressStep(ctx, record, d)
+	if imported, ok := p.repeats.Load(record.ID()); ok {
+		return imported, nil
 	}
 	if err == nil && d.formats[0].layout == gzipBlocks {
 		p.build.NewOriginals.Store(manifests.DiffID(made), made)

@@ -24,7 +24,9 @@ const (
 
 // SendEarly implements compress.Sender.
 func (u *uploader) SendEarly(ctx context.Context, blob *compress.Blob) {
-	builds.Exporting(ctx).Go(func(context.Context) { u.sendGrowing(ctx, blob) })
+	if build := builds.Exporting(ctx); !u.isOnItsWay(build, blob) {
+		build.Go(func(context.Context) { u.sendGrowing(ctx, blob) })
+	}
 }
 
 func (u *uploader) sendGrowing(ctx context.Context, blob *compress.Blob) {

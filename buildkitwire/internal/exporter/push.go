@@ -5,6 +5,7 @@ package exporter
 
 import (
 	"context"
+	"slices"
 	"strconv"
 
 	"github.com/distribution/reference"
@@ -21,19 +22,33 @@ import (
 
 // PushEarly adds the repositories of an image to the build that ctx belongs to, and returns the sender for its layers.
 func (x *Exporter) PushEarly(ctx context.Context, repositories []locations.Repository) compress.Sender {
-	build, byRegistry := builds.Exporting(ctx), pushers{}
+	byRegistry := pushers{}
 	for _, repository := range repositories {
-		push := builds.Push{Repository: repository, Await: func(context.Context, digest.Digest) bool { return false }}
-		attrs := map[string]string{"ref": repository.Name.Name(), "registry.insecure": strconv.FormatBool(repository.Insecure)}
-		target, err := x.Images.Export(ctx, session.NewGroup(build.Session()), attrs) // the push reports any error
-		// BuildKit mounts a blob into a registry's other repositories.
+		p, err := x.pusherFor(ctx, repository)
+		// BuildKit's push reports any error, and mounts a blob into a registry's other repositories.
 		if registry := reference.Domain(repository.Name); err == nil && byRegistry[registry] == nil {
-			byRegistry[registry] = &pusher{uploader: newUploader(target, opener{x.Blobs.IsStored, x.ScratchDir})}
-			push.Await = byRegistry[registry].await
+			byRegistry[registry] = p
 		}
-		build.AddPush(push)
 	}
 	return byRegistry
+}
+
+// pusherFor returns the build's one pusher for a repository, which several outputs may name.
+func (x *Exporter) pusherFor(ctx context.Context, repository locations.Repository) (*pusher, error) {
+	build := builds.Exporting(ctx)
+	for _, push := range build.Pushes() {
+		if push.Key() == repository.Key() {
+			return push.Uploads.(*pusher), nil
+		}
+	}
+	attrs := map[string]string{"ref": repository.Name.Name(), "registry.insecure": strconv.FormatBool(repository.Insecure)}
+	target, err := x.Images.Export(ctx, session.NewGroup(build.Session()), attrs)
+	if err != nil {
+		return nil, err
+	}
+	p := &pusher{uploader: newUploader(target, opener{x.Blobs.IsStored, x.ScratchDir})}
+	build.AddPush(builds.Push{Repository: repository, Uploads: p})
+	return p, nil
 }
 
 type pushers map[string]*pusher
@@ -42,7 +57,9 @@ func (all pushers) SendEarly(ctx context.Context, blob *compress.Blob) {
 	build := builds.Exporting(ctx)
 	for _, p := range all {
 		ended := make(chan struct{})
-		p.pending.Store(blob, ended)
+		if _, isPending := p.pending.LoadOrStore(blob, ended); isPending {
+			continue
+		}
 		build.Go(func(context.Context) {
 			defer close(ended)
 			// Once the steps are over, BuildKit is quicker with a small blob, which it sends beside the config.
@@ -59,7 +76,8 @@ type pusher struct {
 	pending  uploadsInProgress
 }
 
-func (p *pusher) await(ctx context.Context, blob digest.Digest) bool {
+// Await implements builds.Uploads.
+func (p *pusher) Await(ctx context.Context, blob digest.Digest) bool {
 	p.pending.await(ctx, blob)
 	return p.uploader.stateOf(blob).found.Load() != nil
 }
@@ -78,6 +96,14 @@ func (uploads *uploadsInProgress) await(ctx context.Context, wanted digest.Diges
 			}
 		}
 	}
+}
+
+// isOnItsWay reports whether a blob is being sent to an image in the cache's registry.
+func (u *uploader) isOnItsWay(build *builds.Build, blob *compress.Blob) bool {
+	return slices.ContainsFunc(build.Pushes(), func(push builds.Push) bool {
+		_, isPending := push.Uploads.(*pusher).pending.Load(blob)
+		return isPending && reference.Domain(push.Name) == u.target.Registry
+	})
 }
 
 // asPushed waits for a blob that is on its way to an image in the cache's registry, and then names that repository as a
