@@ -125,11 +125,11 @@ func (s *selection) resolve(name string, followLastLink bool) (at string, _ *nod
 		part, dir := rest[0], trail[len(trail)-1]
 		rest = rest[1:]
 		switch {
+		case part == "" || part == ".": // BuildKit allows these after a regular file too
 		case dir.dir == nil || len(s.files) > maxLinks:
 			return "", nil
 		case part == "..":
 			at, trail = path.Dir(at), trail[:max(len(trail)-1, 1)]
-		case part == "" || part == ".":
 		case lookup(dir, part) == nil:
 			return "", nil
 		case lookup(dir, part).is(unix.S_IFLNK) && (len(rest) > 0 || followLastLink):

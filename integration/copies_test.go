@@ -185,3 +185,19 @@ func TestWildcardsSaveNothingForTheFilesThatTheyDoNotCopy(t *testing.T) {
 	databases := must(filepath.Glob(daemon.StateDir + "/lazylayer-v1/*/metadata_v2.db"))(t)
 	require.Less(t, must(os.Stat(databases[0]))(t).Size(), int64(400_000))
 }
+
+// BuildKit follows these links although the kernel would not, so they lead to files that a pattern does not seem to need.
+func TestAPatternFollowsBrokenLinksAsInStock(t *testing.T) {
+	s := newScene(t)
+	stock, ours := s.stock(), s.ours()
+	for version := range 2 {
+		stage := fmt.Sprintf("RUN mkdir -p /real/deep && echo saw %d > /real/deep/f && ", version) +
+			"ln -s missing/../real /link && ln -s real/deep/f/ /slashed\n"
+		for _, source := range []string{"/link/*", "/lin*", "--exclude=none /link/deep", "/slashe?"} {
+			dockerfile := s.onBase(stage) + s.onBase("COPY --from=0 "+source+" /out/\n", "RUN find /out -type f | xargs cat # "+source)
+			want := linesAfter("saw", must(stock.Build(dockerfile))(t))
+			require.Equal(t, []string{fmt.Sprint(version)}, want, source)
+			require.Equal(t, want, linesAfter("saw", must(ours.Build(dockerfile))(t)), source)
+		}
+	}
+}

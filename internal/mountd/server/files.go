@@ -10,6 +10,7 @@ import (
 	"errors"
 	"hash"
 	"io"
+	"path"
 	"regexp"
 	"slices"
 	"strings"
@@ -35,18 +36,29 @@ type listing struct {
 // crossesSlashes finds the patterns that cannot be matched one element at a time: escapes, and classes that may hold a slash.
 var crossesSlashes = regexp.MustCompile(`\\|\[\^|\[[^]]*(/|[\x00-/]-)`)
 
+// stepsBack reports whether a symlink's target has ".." after a name. BuildKit may then follow it to another place than the
+// kernel would.
+func stepsBack(file fs.Selected) bool {
+	return strings.Count(file.Target, "..") != strings.Count(path.Clean(file.Target), "..")
+}
+
 func (srv *server) selectFiles(ctx context.Context, request protocol.FilesRequest) (l listing, err error) {
 	stacks := srv.layers.chain(ctx, request.Chain)
 	top, s := stacks[len(stacks)-1], request.Selection
-	switch err = top.wait(ctx); {
-	case err != nil:
-	case !s.HasPatterns():
+	if err := top.wait(ctx); err != nil {
+		return l, err
+	} else if !s.HasPatterns() {
 		l.selected, err = top.tree.Select(s.Path, s.FollowsLink)
-	case s.HasWildcard && crossesSlashes.MatchString(s.Path):
-		l.others, err = top.tree.Select("/", false)
-	default:
-		return selectMatches(top.tree, s)
+		return l, err
 	}
+	if !s.HasWildcard || !crossesSlashes.MatchString(s.Path) {
+		l, err = selectMatches(top.tree, s)
+		if err != nil || !slices.ContainsFunc(l.selected, stepsBack) && !slices.ContainsFunc(l.others, stepsBack) {
+			return l, err
+		}
+	}
+	l.others, err = top.tree.Select("/", false)
+	l.skipped = nil
 	return l, err
 }
 
