@@ -22,6 +22,7 @@ var tiers = [][]string{
 	{"fetch", "internal/inputs", "fs/internal/acl", "fs/internal/fuseconn"},
 	{"fs", "fs/writable", "internal/layer", "internal/profiles", "internal/connect", "internal/oci/manifests"},
 	{"internal/storedmount"},
+	{"internal/sharedcache"},
 	{"internal/oci/chunked", "internal/account", "internal/mountd/protocol", "internal/history", "internal/history/relay"},
 	{"internal/locations"},
 	{"internal/blobs", "internal/mountd/client", "internal/mountd/server", "internal/tools/status"},

@@ -21,7 +21,7 @@ func everyLayerFlags() []cli.Flag {
 func inspectCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "inspect",
-		Usage:     "show a cache's stages and steps with their sizes, and whether each layer can be lazy",
+		Usage:     "show a cache's jobs, stages and steps with their sizes, and whether each layer can be lazy",
 		ArgsUsage: "SOURCE",
 		Description: sourceHelp + "\n" +
 			"An image, or a cache that names no steps, is shown by its layers. Only indexes are fetched.\n" +
@@ -42,9 +42,9 @@ func inspect(ctx context.Context, command *cli.Command) error {
 	case command.Bool("json"):
 		return printJSON(found)
 	case command.Bool("layers") || len(found.Steps) == 0:
-		return printTables(layerRows(found.Layers), mountRows(found.CacheMounts), sizeRows(found.Sizes))
+		return printTables(layerRows(found.Layers), jobRows(found.Jobs), mountRows(found.CacheMounts), sizeRows(found.Sizes))
 	default:
-		return printTables(stepRows(found), mountRows(found.CacheMounts), sizeRows(found.Sizes))
+		return printTables(stepRows(found), jobRows(found.Jobs), mountRows(found.CacheMounts), sizeRows(found.Sizes))
 	}
 }
 
@@ -77,18 +77,25 @@ func layerRows(layers []images.Inspected) [][]string {
 }
 
 func stepRows(found images.Inspection) [][]string {
+	stageOf := func(step images.InspectedStep) string {
+		stage := "stage " + printable.Short(cmp.Or(step.StageName(), "(none)"))
+		if len(found.Jobs) > 1 {
+			stage += " of job " + printable.Short(string(step.Job))
+		}
+		return stage
+	}
 	stageSizes, unnamed := map[string]int64{}, found.Sizes.Layers
 	for _, step := range found.Steps {
-		stageSizes[step.StageName()] += step.Size
+		stageSizes[stageOf(step)] += step.Size
 		unnamed -= step.Size
 	}
 	rows := [][]string{{"SIZE", "LAYER", "STEP", "LAZY"}}
 	for i, step := range found.Steps {
-		name, stage := printable.Short(step.Name()), step.StageName()
+		name, stage := printable.Short(step.Name()), stageOf(step)
 		if len(stageSizes) > 1 {
 			name = "  " + name
-			if i == 0 || found.Steps[i-1].StageName() != stage {
-				rows = append(rows, []string{size(stageSizes[stage]), "-", "stage " + cmp.Or(stage, "(none)"), "-"})
+			if i == 0 || stageOf(found.Steps[i-1]) != stage {
+				rows = append(rows, []string{size(stageSizes[stage]), "-", stage, "-"})
 			}
 		}
 		shown := step.Top
@@ -98,7 +105,23 @@ func stepRows(found images.Inspection) [][]string {
 		rows = append(rows, []string{size(step.Size), strconv.Itoa(step.Top), name, laziness(found.Layers[shown-1])})
 	}
 	if unnamed > 0 {
-		rows = append(rows, []string{size(unnamed), "-", "layers of no listed step; see --layers", "-"})
+		rows = append(rows, []string{size(unnamed), "-", "layers of earlier builds, or of no listed step; see --layers", "-"})
+	}
+	return rows
+}
+
+// jobRows returns no rows if there are no jobs.
+func jobRows(jobs []images.InspectedJob) (rows [][]string) {
+	if len(jobs) > 0 {
+		rows = [][]string{{"JOB", "NAME", "BUILDS", "SIZE", "ITS OWN", "LAST USED"}}
+	}
+	for _, job := range jobs {
+		used := job.Used.Format(time.RFC3339)
+		if job.HasFailed {
+			used += " (failed)"
+		}
+		id, name := printable.Short(cmp.Or(string(job.ID), "-")), printable.Short(cmp.Or(job.Name, "(from another builder)"))
+		rows = append(rows, []string{id, name, strconv.Itoa(job.Builds), size(job.Size), size(job.OwnSize), used})
 	}
 	return rows
 }

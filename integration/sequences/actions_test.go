@@ -23,7 +23,7 @@ const (
 
 type action struct {
 	kind actionKind
-	// change describes an edit.
+	// change describes an edit, or says which job a build belongs to.
 	change string
 	// builds run concurrently, all on the same source.
 	builds []request
@@ -60,6 +60,8 @@ type export struct {
 	mode        string
 	compression compression
 	withMounts  bool
+	// merges leaves our defaults on. Otherwise only a build that succeeds exports, and it replaces the cache, as in stock.
+	merges bool
 }
 
 type outputType string
@@ -84,7 +86,9 @@ func (o output) isImage() bool { return o.kind == imageOutput || o.kind == ociOu
 
 // request is one build.
 type request struct {
-	target  string
+	target string
+	// flavor is the value of the build argument FLAVOR.
+	flavor  string
 	imports []cache
 	export  *export
 	output  output
@@ -97,7 +101,7 @@ func (a action) String() string {
 	case a.kind != build:
 		return string(a.kind)
 	case len(a.builds) == 1:
-		return a.builds[0].String()
+		return a.change + a.builds[0].String()
 	}
 	text := "at once:"
 	for _, r := range a.builds {
@@ -108,6 +112,9 @@ func (a action) String() string {
 
 func (r request) String() string {
 	text := "build " + r.target
+	if r.flavor != "" {
+		text += " with FLAVOR=" + r.flavor
+	}
 	for _, c := range r.imports {
 		text += fmt.Sprintf("; import %s %s", c.kind, c.name)
 	}
@@ -268,7 +275,7 @@ func (p *planner) concurrentRequests(imports []cache) []request {
 		case pushes:
 			r.output = output{kind: imageOutput, name: p.newName("image")}
 		case p.percent(50):
-			r.export = &export{cache{shared.kind, p.newName("cache")}, "max", shared.compression, false}
+			r.export = &export{cache: cache{shared.kind, p.newName("cache")}, mode: "max", compression: shared.compression}
 		}
 		requests[i] = r
 	}

@@ -29,7 +29,12 @@ type result struct {
 	mountedLazily bool
 	// startedMount says that a cache mount came from a cache.
 	startedMount bool
+	// failedAsPlanned says that a step exited with plannedExit.
+	failedAsPlanned bool
 }
+
+// plannedExit is the status of a step that is meant to fail. Any other failure ends a sequence.
+const plannedExit = "42"
 
 var lazyLine = regexp.MustCompile(`lazylayer: [1-9]\d* layers? mounted lazily`)
 
@@ -48,6 +53,9 @@ func (p *player) build(ctx context.Context, r request) (built result, err error)
 		Frontend: "dockerfile.v0", FrontendAttrs: map[string]string{"target": r.target},
 		LocalMounts: map[string]fsutil.FS{"context": files, "dockerfile": files},
 	}
+	if r.flavor != "" {
+		options.FrontendAttrs["build-arg:FLAVOR"] = r.flavor
+	}
 	for _, c := range r.imports {
 		options.CacheImports = append(options.CacheImports, p.importEntry(c))
 	}
@@ -65,7 +73,12 @@ func (p *player) build(ctx context.Context, r request) (built result, err error)
 	statuses, read := make(chan *client.SolveStatus), make(chan result)
 	go func() { read <- readProgress(statuses) }()
 	response, err := p.client.Solve(ctx, nil, options, statuses)
-	if built = <-read; err != nil {
+	built = <-read
+	if err != nil && strings.HasSuffix(err.Error(), "exit code: "+plannedExit) {
+		built.failedAsPlanned = true
+		return built, nil
+	}
+	if err != nil {
 		return built, fmt.Errorf("%s: %w", r, err)
 	}
 	switch r.output.kind {
@@ -139,10 +152,15 @@ func (p *player) exportEntry(e export) client.CacheOptionsEntry {
 	if e.withMounts {
 		attributes["cache-mounts"] = "true"
 	}
+	if !e.merges {
+		attributes["merge"], attributes["on-failure"] = "false", "false"
+	}
 	switch e.kind {
 	case registryCache:
 		if p.azurite != nil {
-			delete(attributes, "compression")
+			if !e.merges { // stock writes gzip here, so ours must too if the two are compared
+				delete(attributes, "compression")
+			}
 			return p.gitHubEntry(e.cache, attributes)
 		}
 		attributes["ref"] = p.ref(e.name)

@@ -26,7 +26,7 @@ func newWarmSequence(seed uint64) sequence {
 	first := p.project.source()
 	for range 4 + d.IntN(3) {
 		r := request{target: p.project.stages[len(p.project.stages)-1].name, export: p.newExport(), output: output{kind: tarOutput}}
-		r.export.mode, r.export.withMounts = "max", true
+		r.export.mode, r.export.withMounts, r.export.merges = "max", true, true
 		if known := len(p.exported); known > 0 {
 			if r.imports = []cache{p.exported[known-1]}; known > 1 && d.percent(40) {
 				r.imports = append(r.imports, p.exported[d.IntN(known-1)])
@@ -80,6 +80,16 @@ func allowLinksAsCopies(warm, ours recording) (changed bool) {
 	return changed
 }
 
+// mountStarts counts the builds that started a mount from a cache.
+func (r recording) mountStarts() (count int64) {
+	for _, o := range r.outcomes {
+		if len(o.builds) > 0 && o.builds[0].startedMount {
+			count++
+		}
+	}
+	return count
+}
+
 func TestSequencesAgainstAWarmBuilder(t *testing.T) {
 	t.Parallel()
 	w := &world{registry: startRegistry(t)}
@@ -104,11 +114,7 @@ func TestSequencesAgainstAWarmBuilder(t *testing.T) {
 				require.Empty(t, v.extraHits, s.describe(v.last))
 				require.Empty(t, v.differences, v.report(s, warm, ours))
 				seen.Add(int64(v.compared[stepsSaw]))
-				for _, o := range ours.outcomes {
-					if len(o.builds) > 0 && o.builds[0].startedMount {
-						started.Add(1)
-					}
-				}
+				started.Add(ours.mountStarts())
 			})
 			return nil
 		})

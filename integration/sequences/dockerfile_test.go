@@ -19,13 +19,18 @@ func oneOf[T any](d dice, choices ...T) T { return choices[d.IntN(len(choices))]
 // registryPlaceholder stands for the registry's address in a Dockerfile.
 const registryPlaceholder = "REGISTRY"
 
-var contextFiles = [...]string{"one", "two", "dir/three"}
+// In a team's project, one file of the context lists the dependencies, and another holds the code that needs them.
+const dependencyFile, codeFile = "one", "two"
+
+var contextFiles = [...]string{dependencyFile, codeFile, "dir/three"}
 
 // source is a build's input: a Dockerfile and its context.
 type source struct {
 	dockerfile string
 	// versions holds the content of each of contextFiles.
 	versions [len(contextFiles)]int
+	// bug names the step that fails when it reads codeFile, if there is one.
+	bug string
 	// steps has each RUN and COPY by its name, such as "s0.1". A stage's name stands for its last step.
 	steps map[string]*node
 }
@@ -55,8 +60,8 @@ func (n *node) needs() (labels []string) {
 var fromFlag = regexp.MustCompile(`from=(s\d+)`)
 
 type instruction struct {
-	// text is the whole line, except for a RUN's call of stepScript.
-	text string
+	// text is the whole line, except for a RUN's call of stepScript and what comes after that.
+	text, after string
 	// step is the name of a RUN, and empty for anything else.
 	step    string
 	version int
@@ -66,7 +71,7 @@ func (i instruction) String() string {
 	if i.step == "" {
 		return i.text
 	}
-	return fmt.Sprintf("%s step %s v%d", i.text, i.step, i.version)
+	return fmt.Sprintf("%s step %s v%d%s", i.text, i.step, i.version, i.after)
 }
 
 type stage struct {
@@ -123,7 +128,7 @@ func (p *project) source() source {
 		steps[s.name] = steps[s.from]
 		for position, i := range s.instructions {
 			fmt.Fprintln(&text, i)
-			if strings.HasPrefix(i.text, "USER") {
+			if strings.HasPrefix(i.text, "USER") || strings.HasPrefix(i.text, "ARG") {
 				continue
 			}
 			n := &node{label: i.text, stage: s.name, hasCacheMount: strings.Contains(i.text, "type=cache"), inputs: []*node{steps[s.name]}}
@@ -137,7 +142,7 @@ func (p *project) source() source {
 			steps[fmt.Sprint(s.name, ".", position)], steps[s.name] = n, n
 		}
 	}
-	return source{text.String(), p.versions, steps}
+	return source{dockerfile: text.String(), versions: p.versions, steps: steps}
 }
 
 // target picks a random stage to build, usually the last.

@@ -238,7 +238,11 @@ func (p *player) writeSource(s source) error {
 	epoch := time.Unix(1700000000, 0)
 	for i, name := range contextFiles {
 		path, modified := filepath.Join(dir, name), epoch.Add(time.Duration(s.versions[i])*time.Second)
-		err = errors.Join(err, os.WriteFile(path, fmt.Appendln(nil, name, s.versions[i]), 0o644), os.Chtimes(path, modified, modified))
+		content := fmt.Appendln(nil, name, s.versions[i])
+		if name == codeFile {
+			content = append(content, s.bug...)
+		}
+		err = errors.Join(err, os.WriteFile(path, content, 0o644), os.Chtimes(path, modified, modified))
 	}
 	return errors.Join(err, os.Chtimes(filepath.Join(dir, "dir"), epoch, epoch))
 }

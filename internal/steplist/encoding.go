@@ -85,14 +85,23 @@ func isWithinLimits(document []byte) bool {
 	return len(document) <= maxDecodedSize && objects <= maxObjects
 }
 
-// SelectorIn returns the place in a cache's config that holds the encoded list, or nil if there is none.
-func SelectorIn(config *cachetypes.CacheConfig) *string {
+// SelectorsIn returns the places in a cache's config that hold encoded lists.
+func SelectorsIn(config *cachetypes.CacheConfig) (selectors []*string) {
 	for _, record := range config.Records {
 		if record.Digest == RecordDigest && len(record.Inputs) == 1 && len(record.Inputs[0]) == 1 {
-			return &record.Inputs[0][0].Selector
+			selectors = append(selectors, &record.Inputs[0][0].Selector)
 		}
 	}
-	return nil
+	return selectors
+}
+
+// Reencode keeps a list of version 1 from passing on its instructions' text. It returns "" for a damaged list.
+func Reencode(text string) string {
+	list, err := Decode(text)
+	if err != nil {
+		return ""
+	}
+	return list.Encode(MaxEncodedSize)
 }
 
 // Decode reads what Encode wrote. In the result, every input refers to an earlier step.

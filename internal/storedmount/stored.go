@@ -15,6 +15,7 @@ import (
 	"github.com/lazylayer/lazylayer/fs/writable"
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/steplist"
 )
 
 const (
@@ -84,7 +85,7 @@ type Stored struct {
 	Targets []string `json:"targets,omitempty"`
 	// Peers has a mark for each mount that a step has used together with this one. The two fit only if their marks are equal.
 	Peers map[string]string `json:"peers,omitempty"`
-	// Used is when a step last opened the mount. Wanted is the last day on which a build had a step with the mount.
+	// Used is when a step last opened the mount. Wanted is the last hour in which a build had a step with the mount.
 	Used   time.Time `json:"used"`
 	Wanted time.Time `json:"wanted"`
 	// Files and Size are the number of names and the total size of the mount's tree, without holes.
@@ -95,7 +96,16 @@ type Stored struct {
 	// PackSize is the limit for new packs, if a server has refused larger ones.
 	PackSize int64 `json:"packSize,omitempty"`
 	// Churn counts the latest builds in a row that would have been quicker on an extracted mount.
-	Churn int `json:"churn,omitempty"`
+	Churn   int     `json:"churn,omitempty"`
+	Writers Writers `json:"writers,omitzero"`
+	// Job saved this copy, and Commands are those of its steps that had the mount. A build prefers a copy with its own.
+	Job      steplist.Hash `json:"job,omitempty"`
+	Commands []uint64      `json:"commands,omitempty"`
+}
+
+// LastUse returns the later of Used and Wanted.
+func (s Stored) LastUse() time.Time {
+	return slices.MaxFunc([]time.Time{s.Used, s.Wanted}, time.Time.Compare)
 }
 
 // Pack is a layer whose files are named by their numbers. Some of its chunks may no longer be in any listing.
@@ -138,9 +148,8 @@ func (s Stored) FetchListing(ctx context.Context, sources Sources) ([]byte, erro
 
 // IsValid reports whether all digests and sizes are valid.
 func (s Stored) IsValid() bool {
-	return s.Listing.isValid() && len(s.Packs) <= maxPacks && s.Size >= 0 && !slices.ContainsFunc(s.Packs, func(p Pack) bool {
-		return !p.isValid() || p.TOCDigest.Validate() != nil || p.TailSize < 0
-	})
+	return s.Listing.isValid() && len(s.Packs) <= maxPacks && s.Size >= 0 && len(s.Writers) <= maxWriters &&
+		!slices.ContainsFunc(s.Packs, func(p Pack) bool { return !p.isValid() || p.TOCDigest.Validate() != nil || p.TailSize < 0 })
 }
 
 type table struct {

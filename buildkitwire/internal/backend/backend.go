@@ -19,6 +19,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/locations"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 )
 
 // Backend is one type of cache. Each is run through the suite in integration/backends_suite_test.go.
@@ -39,8 +40,8 @@ type Cache struct {
 	Manifest ocispec.Descriptor
 	// Location is where the cache's blobs can be read in ranges.
 	Location *locations.Location
-	// LongestChain predicts the layers that a hit will use. It may be empty.
-	LongestChain []ocispec.Descriptor
+	// Snapshots has the preferred one first. An export to the same name need not read it again.
+	Snapshots []sharedcache.Snapshot
 }
 
 // Provider lets BuildKit read the blobs of a cache that is not in a registry. BuildKit's own providers lack

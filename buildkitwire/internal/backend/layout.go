@@ -7,8 +7,11 @@ import (
 
 	"github.com/moby/buildkit/cache/remotecache"
 	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/internal/compat"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 )
 
 // Layout encodes a cache for a registry or a local directory: a config with the records, and a manifest of the blobs.
@@ -29,6 +32,32 @@ func ParseLayout(attrs map[string]string) (Layout, error) {
 		return Layout{}, err
 	}
 	return Layout{*empty}, nil
+}
+
+// WithAnnotations returns a layout whose manifests have these annotations.
+func (l Layout) WithAnnotations(annotations map[string]string) Layout {
+	l.empty.ExportedManifest.Annotations, l.empty.ExportedIndex.Annotations = annotations, annotations
+	return l
+}
+
+// ReadLayout is the reverse of [Layout.Encode]. It returns only a version for a manifest that is no sound cache's.
+func ReadLayout(manifest Document, readConfig func(ocispec.Descriptor) ([]byte, error)) (sharedcache.Snapshot, error) {
+	empty := sharedcache.Snapshot{Version: manifest.Digest.String()}
+	var decoded manifests.Manifest
+	if json.Unmarshal(manifest.Text, &decoded) != nil {
+		return empty, nil
+	}
+	config, isCache := decoded.CacheConfig()
+	if !isCache || config.Digest.Validate() != nil || config.Size < 0 || config.Size > compat.MaxCacheDocumentSize {
+		return empty, nil
+	}
+	text, err := readConfig(config)
+	snapshot := sharedcache.Snapshot{Version: empty.Version, Manifest: manifest.Descriptor, Blobs: decoded.Blobs()}
+	snapshot.Manifest.MediaType = decoded.MediaType
+	if err != nil || config.Digest.Algorithm().FromBytes(text) != config.Digest || json.Unmarshal(text, &snapshot.Config) != nil {
+		return empty, err
+	}
+	return snapshot, nil
 }
 
 // Encode implements [Store.Encode].

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
 
@@ -26,6 +27,12 @@ type Target struct {
 	Store
 	// Name is the export's name in a build's progress.
 	Name string
+	// Names each get a manifest. Only s3 and azblob can have more than one.
+	Names []Name
+	// Location is where the blobs that the names list can be read. If it is nil, an export cannot add to what they hold.
+	Location *locations.Location
+	// IsNamedByClient is set if the client makes the manifest current, which it does only after a successful build.
+	IsNamedByClient bool
 	// Registry is the name of the registry, if the cache is in one.
 	Registry string
 	// Slots limits how many blobs are uploaded at once.
@@ -49,8 +56,6 @@ type Store interface {
 	Put(context.Context, Upload) error
 	// Encode makes no request. It can fail with [ErrTooLarge] or [ErrNoLayers].
 	Encode(context.Context, Listing) (Documents, error)
-	// Commit makes the manifest the one that imports find. The store must have the config and all listed blobs.
-	Commit(context.Context, Listing, Document) error
 }
 
 // Streamer is a Store that can receive a blob while it is being compressed.

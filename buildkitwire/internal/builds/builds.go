@@ -78,13 +78,14 @@ type Build struct {
 	missedSteps syncmap.Map[digest.Digest, error]
 	writing     syncmap.Map[string, Step] // by the ID of the record that the step writes to
 
-	mu       sync.Mutex
-	layers   []blobs.Copy // in the order in which they were met
-	images   map[*compat.Image][]blobs.Copy
-	caches   []Cache
-	pushes   []Push
-	misses   []string
-	warnings []string
+	mu        sync.Mutex
+	layers    []blobs.Copy // in the order in which they were met
+	images    map[*compat.Image][]blobs.Copy
+	caches    []Cache
+	pushes    []Push
+	misses    []string
+	warnings  []string
+	epilogues []Epilogue
 }
 
 // State is what one feature keeps for one build.

@@ -123,6 +123,44 @@ func (b *Build) IsInResult(step digest.Digest) bool {
 	return b.graph.leadsTo(step, func(u use) bool { return u.IsBase }, func(use) bool { return false }, true)
 }
 
+// NeededSteps returns the steps that the build's result depends on, and not those that a frontend builds for itself.
+func (b *Build) NeededSteps() []solver.Vertex {
+	b.graph.mu.Lock()
+	var last []solver.Vertex
+	for step, uses := range b.graph.uses {
+		if len(uses) == 0 {
+			last = append(last, b.graph.vertices[step])
+		}
+	}
+	b.graph.mu.Unlock()
+	return AtAndBelow(last...)
+}
+
+// AtAndBelow returns some steps and all that they depend on, each before its inputs.
+func AtAndBelow(tops ...solver.Vertex) (all []solver.Vertex) {
+	seen := map[digest.Digest]bool{}
+	var add func(solver.Vertex)
+	add = func(v solver.Vertex) {
+		if !seen[v.Digest()] {
+			seen[v.Digest()] = true
+			for _, input := range v.Inputs() {
+				add(input.Vertex)
+			}
+			all = append(all, v)
+		}
+	}
+	for _, top := range tops {
+		add(top)
+	}
+	slices.Reverse(all)
+	return all
+}
+
+// IsBelow reports whether the step above depends on a step.
+func (b *Build) IsBelow(step, above digest.Digest) bool {
+	return step != above && b.graph.leadsTo(step, func(use) bool { return true }, func(u use) bool { return u.by == above }, false)
+}
+
 // WillMount reports whether one of the builds is about to read the files of the cached result that is being loaded with
 // ctx. BuildKit loads a result only for a last step, or as the input of a step that is not a cache hit.
 func WillMount(ctx context.Context, users []*Build) bool {

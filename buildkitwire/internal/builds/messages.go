@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/moby/buildkit/util/bklog"
 	"github.com/moby/buildkit/util/progress"
@@ -65,4 +66,26 @@ func (b *Build) Warnings() []string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return slices.Clone(b.warnings)
+}
+
+// Epilogue is work that the daemon does for a build once BuildKit may have closed its progress.
+type Epilogue struct {
+	Text string
+	Took time.Duration
+	// Lines are the work's own messages.
+	Lines []string
+}
+
+// AddEpilogue notes work for the build's summary.
+func (b *Build) AddEpilogue(work Epilogue) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.epilogues = append(b.epilogues, work)
+}
+
+// Epilogues returns what was passed to AddEpilogue.
+func (b *Build) Epilogues() []Epilogue {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Clone(b.epilogues)
 }

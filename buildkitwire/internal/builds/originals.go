@@ -17,6 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 )
 
 // Cache is a build cache that a build has imported.
@@ -32,6 +33,10 @@ type Cache interface {
 	Original(ctx context.Context, held ocispec.Descriptor) (blobs.Copy, bool)
 	// Starts returns the digests of the starts of some layers' tars, by diff ID.
 	Starts() map[digest.Digest]digest.Digest
+	// Builds returns the summaries of the builds that the cache holds.
+	Builds() []sharedcache.Summary
+	// Snapshots is empty unless the backend has read the manifests itself.
+	Snapshots() []sharedcache.Snapshot
 }
 
 // Import records that the build has imported a cache.

@@ -29,6 +29,11 @@ type Build struct {
 	// saving lets only one mount be saved at a time. One save already uses every core, and each save holds a tree and
 	// buffers in memory.
 	saving sync.Mutex
+	// hits has the outcome of checkHit for each step. needs has, by ID, the marks that a mount must start with.
+	hits      syncmap.Map[digest.Digest, func() error]
+	needs     syncmap.Map[string, []mark]
+	reserving sync.Mutex
+	ran       syncmap.Map[mark, struct{}]
 
 	mu       sync.Mutex
 	imports  []*importedCache        // in the order in which the build names them
@@ -102,6 +107,9 @@ func (b *Build) CopyFromClient(ctx context.Context) {
 
 func (b *Build) importsMounts() bool { return len(b.importedCaches()) > 0 }
 
+// HasOpenedMounts reports whether any of the build's steps has run with a cache mount.
+func (b *Build) HasOpenedMounts() bool { return len(b.openedMounts()) > 0 }
+
 func (b *Build) openedMounts() []*mount {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -150,9 +158,13 @@ func (b *Build) failureOf(stored storedmount.Stored) error {
 // mayUse is false for a stored mount that is damaged, or that --no-cache has retired.
 func (b *Build) mayUse(stored storedmount.Stored) bool {
 	cause := b.failureOf(stored)
+	return !b.isRetired(stored.ID) && (cause == nil || !storedmount.IsDamage(cause))
+}
+
+func (b *Build) isRetired(id string) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return !b.retired[stored.ID] && (cause == nil || !storedmount.IsDamage(cause))
+	return b.retired[id]
 }
 
 func warning(what string, cause error) string { return fmt.Sprintf("%s: %.400q", what, cause.Error()) }

@@ -129,7 +129,7 @@ func (m *mount) discard(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := m.saveInputs(ctx); err != nil {
+	if err := errors.Join(m.saveInputs(ctx), m.changeNotes(func(n *notes) { n.Writers = storedmount.Writers{} })); err != nil {
 		return err
 	}
 	return errors.Join(m.saveState(state{}), disk.Empty(dir.path), storedmount.RemoveXattrs(dir.path),

@@ -8,8 +8,11 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/moby/buildkit/cache"
+	gatewayapi "github.com/moby/buildkit/frontend/gateway/pb"
+	"github.com/moby/buildkit/util/bklog"
 
 	"github.com/moby/buildkit/client"
 	"github.com/moby/buildkit/executor"
@@ -21,6 +24,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/inputs"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/steplist"
 )
 
 // Runner runs one step's container.
@@ -37,9 +41,10 @@ type attempt struct {
 	sessions session.Group
 	view     func() (inputs.View, error)
 	// isRepeat is set for a step that has succeeded before, and runs only to fill a mount again.
-	isRepeat bool
-	command  inputs.Command
-	opened   []openedMount
+	isRepeat    bool
+	command     inputs.Command
+	fingerprint func() steplist.Hash
+	opened      []openedMount
 	// offers has an entry for each opened mount whose inputs are tracked, by the ID of its record.
 	offers map[string]offer
 }
@@ -64,7 +69,7 @@ func (r Runner) Run(ctx context.Context, c compat.Container) (resourcestypes.Rec
 	if !slices.ContainsFunc(c.Mounts, isCacheMount) {
 		return r.Start(ctx, c)
 	}
-	return r.run(ctx, c, false)
+	return r.run(ctx, c, nil)
 }
 
 func isTimedCacheMount(m executor.Mount) bool { return isCacheMount(m) && mayCompareTimes(m.Dest) }
@@ -74,8 +79,8 @@ func isCacheMount(m executor.Mount) bool {
 	return ref != nil && ref.GetRecordType() == client.UsageRecordTypeCacheMount
 }
 
-// run starts the container as often as its cache mounts make necessary.
-func (r Runner) run(ctx context.Context, c compat.Container, isRepeat bool) (resourcestypes.Recorder, error) {
+// run starts the container as often as its cache mounts make necessary. repeated is nil for a step's first run.
+func (r Runner) run(ctx context.Context, c compat.Container, repeated *writer) (resourcestypes.Recorder, error) {
 	_, sessions := compat.RefOf(c.Mounts[0])
 	view := sync.OnceValues(func() (inputs.View, error) { return r.viewOf(ctx, c.Mounts) })
 	start := r.Start
@@ -85,11 +90,17 @@ func (r Runner) run(ctx context.Context, c compat.Container, isRepeat bool) (res
 		start = r.withEarlierTimes(c)
 	}
 	var command inputs.Command
-	if !isRepeat { // ctx then belongs to another step
-		command = r.commandOfStep(compat.StepOf(ctx))
+	var fingerprint func() steplist.Hash
+	if repeated != nil { // ctx then belongs to another step
+		fingerprint = func() steplist.Hash { return repeated.fingerprint }
+	} else {
+		step := compat.StepOf(ctx)
+		command = r.commandOfStep(step)
+		fingerprint = sync.OnceValue(func() steplist.Hash { return fingerprintOf(ctx, step, r.buildsOf(sessions)...) })
+		listing.Go(func() { fingerprint() })
 	}
 	for {
-		a := &attempt{Container: c, sessions: sessions, view: view, isRepeat: isRepeat, command: command}
+		a := &attempt{Container: c, sessions: sessions, view: view, isRepeat: repeated != nil, command: command, fingerprint: fingerprint}
 		recorder, err := start(context.WithValue(ctx, attemptKey{}, a), c)
 		r.noteOverwritten(context.WithoutCancel(ctx), a)
 		r.endAttempt(context.WithoutCancel(ctx), a, err)
@@ -133,12 +144,27 @@ func (m *Manager) endAttempt(ctx context.Context, a *attempt, outcome error) {
 	if outcome == nil && !a.isRepeat && !a.IsInteractive() {
 		m.noteWriter(a)
 	}
+	if outcome == nil {
+		if err := m.noteWrites(a); err != nil {
+			bklog.G(ctx).Warnf("a step with a cache mount may have to run again: %v", err)
+		}
+	}
 	failedRead := layer.ErrorIn(outcome)
 	for _, opened := range a.opened {
+		if opened.isWritable && wasKilled(outcome) {
+			opened.killed.Store(new(time.Now()))
+		}
 		// A step may take a failed read for an empty file, and leave a wrong output that looks up to date.
 		if failedRead != nil && opened.isWritable && errors.As(outcome, new(lazyworker.StoppedError)) {
 			opened.suspicion.Store(failedRead)
 		}
 		opened.close(ctx)
 	}
+}
+
+// wasKilled reports whether a step may have ended in the middle of a write. A shell reports a signal as a code over 128.
+func wasKilled(outcome error) bool {
+	const lastOwnCode = 128
+	exit, hasExited := errors.AsType[*gatewayapi.ExitError](outcome)
+	return outcome != nil && !errors.As(outcome, new(blockedError)) && (!hasExited || exit.ExitCode > lastOwnCode)
 }

@@ -7,9 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/opencontainers/go-digest"
@@ -19,9 +19,6 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
-
-// maxUnwanted is how long builds keep re-exporting a mount that none of their steps uses.
-const maxUnwanted = 14 * day
 
 const day = 24 * time.Hour
 
@@ -33,19 +30,40 @@ type Record struct {
 	Made io.ReaderAt
 }
 
-// Export holds a build's cache mounts for one cache export.
-type Export struct {
-	// Mounts has the most recently used mount first. Those that are written also need the record from [TableOf].
-	Mounts []Exported
-	// Unread has, in place of Mounts, the records of an import whose table is out of reach.
-	Unread []Record
-
-	build *Build
+// Occasion describes one cache export.
+type Occasion struct {
+	// CanMerge is set for a kind of export that can add to what its name holds, and Merges if this one does.
+	CanMerge, Merges bool
+	HasFailed        bool
+	// MaxAge is how long an imported mount is passed on although the builds have no step for it.
+	MaxAge time.Duration
 }
 
-// Exported is a mount that this build has just saved, or that it passes on unchanged from an import.
+// Export holds a build's cache mounts for one cache export.
+type Export struct {
+	Occasion
+	// Mounts has, once [Export.Merged] has returned it, the most valuable mount first. Those that are written also need the
+	// record from [TableOf].
+	Mounts []Exported
+	// Unread has, in place of Mounts, the records of a cache whose table is out of reach.
+	Unread []Record
+	// Unstored is for [sharedcache.Summary].
+	Unstored []mark
+
+	build   *Build
+	options *ExportOptions // nil if the export has no mounts of its own
+	targets map[string][]string
+	// emptied has the listings of the stored copies that go although nothing takes their place.
+	emptied   map[storedmount.Name]digest.Digest
+	unfitting []loss
+}
+
+// Exported is a mount that this build has just saved, that it passes on unchanged from an import, or that the cache holds.
 type Exported struct {
 	storedmount.Saved
+	IsHeld bool
+	// Ran has the marks of this build's steps that have run with the mount.
+	Ran          []mark
 	passedOnFrom string
 	request      saveRequest
 }
@@ -65,7 +83,7 @@ func TableOf(mounts []Exported) (Record, error) {
 		all = append(all, mount.Stored)
 	}
 	slices.SortFunc(all, func(a, b storedmount.Stored) int {
-		return cmp.Or(strings.Compare(a.ID, b.ID), strings.Compare(a.String(), b.String()))
+		return cmp.Or(strings.Compare(a.ID, b.ID), strings.Compare(a.String(), b.String()), b.Used.Compare(a.Used))
 	})
 	table, text, err := storedmount.NewTable(all)
 	return tableRecord(table, bytes.NewReader(text)), err
@@ -77,102 +95,132 @@ func tableRecord(table storedmount.Blob, made io.ReaderAt) Record {
 	return Record{storedmount.TableKey, desc, made}
 }
 
-// Export saves the build's cache mounts. A mount that cannot be saved is left out, with a warning.
-func (b *Build) Export(ctx context.Context, options *ExportOptions) Export {
-	if unread := b.unreadImport(); unread != nil && options.wantsAll() {
-		return Export{Unread: b.passOnUnread(ctx, unread)}
+// Export saves the build's cache mounts, unless options is nil. A mount that cannot be saved is left out, with a warning.
+func (b *Build) Export(ctx context.Context, options *ExportOptions, occasion Occasion) Export {
+	e := Export{Occasion: occasion, build: b, options: options, targets: b.manager.targetsOf(b), emptied: map[storedmount.Name]digest.Digest{}}
+	if options == nil {
+		return e
+	} else if from := b.unreadImport(); from != nil && options.wantsAll() && !occasion.Merges {
+		var parts []ocispec.Descriptor
+		for blob := range from.Blobs() {
+			if desc, location, ok := from.Find(ctx, storedmount.BlobKey(blob)); ok {
+				b.register(desc, location)
+				parts = append(parts, desc)
+			}
+		}
+		return b.PassOnUnread(ctx, from.name, from.table, parts, from.failure())
 	}
-	return Export{Mounts: b.fitting(ctx, b.collect(ctx, options), options.maxSize), build: b}
-}
-
-// passOnUnread exports exactly the mounts of an import whose table is out of reach, so that they are not replaced.
-func (b *Build) passOnUnread(ctx context.Context, from *importedCache) []Record {
-	warn(ctx, []*Build{b}, "the cache mounts in "+from.name+" are passed on, and this build's are not exported", from.failure())
-	records := []Record{tableRecord(storedmount.BlobOf(from.table), nil)}
-	for blob := range from.Blobs() {
-		if desc, location, ok := from.Find(ctx, storedmount.BlobKey(blob)); ok {
-			b.register(desc, location)
-			records = append(records, Record{Key: storedmount.BlobKey(blob), Blob: storedmount.BlobOf(desc).Descriptor()})
+	marks := b.marksOfSteps(ctx)
+	imported := e.importedCopies(ctx, marks)
+	settled := e.saveOpened(ctx, imported, marks)
+	for name, copies := range imported {
+		if !settled[name] {
+			e.Mounts = append(e.Mounts, Exported{Saved: storedmount.Saved{Stored: copies[0].Stored}, passedOnFrom: copies[0].cache.name})
 		}
 	}
-	return records
+	for i, mount := range e.Mounts {
+		if e.targets[mount.ID] != nil {
+			e.Mounts[i].Wanted = time.Now().UTC().Truncate(time.Hour)
+		}
+	}
+	for _, id := range slices.Sorted(maps.Keys(marks)) {
+		e.Unstored = append(e.Unstored, slices.DeleteFunc(marks[id], func(m mark) bool { return !b.isUnstored(m) || b.hasRun(m) })...)
+	}
+	return e
 }
 
-// collect saves the mounts that the build's steps have opened, and passes on the other mounts from the
-// build's imports.
-func (b *Build) collect(ctx context.Context, options *ExportOptions) (all []Exported) {
-	targets, today := b.manager.targetsOf(b), time.Now().UTC().Truncate(day)
-	imported := map[storedmount.Name]candidate{}
-	for _, c := range b.candidates(ctx) {
-		c.Targets = union(c.Targets, targets[c.ID])
-		if _, ok := imported[c.Name]; ok || !options.wants(c.ID, c.Targets) {
+// PassOnUnread exports exactly the mounts of a cache whose table is out of reach, so that they are not replaced.
+func (b *Build) PassOnUnread(ctx context.Context, from string, table ocispec.Descriptor, parts []ocispec.Descriptor, cause error) Export {
+	warn(ctx, []*Build{b}, "the cache mounts in "+from+" are passed on, and this build's are not exported", cause)
+	records := []Record{tableRecord(storedmount.BlobOf(table), nil)}
+	for _, desc := range parts {
+		records = append(records, Record{Key: storedmount.BlobKey(desc.Digest), Blob: storedmount.BlobOf(desc).Descriptor()})
+	}
+	return Export{Unread: records, build: b}
+}
+
+// importedCopies returns the copies that the export can pass on or build on, the best one first. Where exports can
+// merge, other jobs' mounts are left out, so that one cache does not swallow another.
+func (e *Export) importedCopies(ctx context.Context, marks map[string][]mark) map[storedmount.Name][]candidate {
+	b, imported := e.build, map[storedmount.Name][]candidate{}
+	all, job := b.candidates(ctx), b.Job().ID
+	slices.SortStableFunc(all, func(x, y candidate) int { return missing(x, marks) - missing(y, marks) })
+	for _, c := range all {
+		c.Targets = union(c.Targets, e.targets[c.ID])
+		hasNoStep := e.targets[c.ID] == nil
+		if !e.options.wants(c.ID, c.Targets) || hasNoStep && e.CanMerge && c.Job != "" && c.Job != job {
 			continue
-		} else if targets[c.ID] == nil && today.Sub(c.Wanted) > maxUnwanted {
-			builds.Tell(ctx, fmt.Sprintf("cache mount %s is not passed on from %s: no build has had a step with it for %d days",
-				c.Name, c.cache.name, maxUnwanted/day))
-			continue
+		} else if hasNoStep && time.Since(c.LastUse()) > e.MaxAge {
+			builds.Tell(ctx, fmt.Sprintf("cache mount %s is not passed on from %s: no build has used it within max-age", c.Name, c.cache.name))
 		} else if err := c.register(ctx); err != nil {
 			warn(ctx, []*Build{b}, fmt.Sprintf("cache mount %s is not passed on from %s", c.Name, c.cache.name), err)
-			continue
-		}
-		imported[c.Name] = c
-	}
-	local := b.mountsToSave(ctx, func(id string) bool { return options.wants(id, targets[id]) })
-
-	var mu sync.Mutex
-	var saves sync.WaitGroup
-	settled := map[storedmount.Name]bool{}
-	for name, m := range local {
-		saves.Go(func() {
-			request := newSaveRequest(m, name, imported[name].Stored, options)
-			saved, err := b.save(ctx, request)
-			if err != nil && !errors.Is(err, errNothingToSave) {
-				b.warnNotExported(ctx, name, err)
-			}
-			mu.Lock()
-			defer mu.Unlock()
-			// If the mount has outgrown its size limit, drop the imported copy too. Otherwise later builds would
-			// always start from that copy, and the mount would never start over from empty.
-			settled[name] = err == nil || errors.Is(err, storedmount.ErrTooLarge)
-			if err == nil && name.IsBlank(saved.Files) {
-				b.reportLosses(ctx, saved)
-			} else if err == nil {
-				all = append(all, Exported{Saved: saved, request: request})
-			}
-		})
-	}
-	saves.Wait()
-	for name, c := range imported {
-		if !settled[name] {
-			all = append(all, Exported{Saved: storedmount.Saved{Stored: c.Stored}, passedOnFrom: c.cache.name})
+		} else {
+			imported[c.Name] = append(imported[c.Name], c)
 		}
 	}
-	for i := range all {
-		if targets[all[i].ID] != nil {
-			all[i].Wanted = today
-		}
-	}
-	return all
+	return imported
 }
 
-// fitting leaves out the least recently used mounts, so that the rest are within the limits on size and count.
-func (b *Build) fitting(ctx context.Context, all []Exported, maxSize int64) (fitting []Exported) {
-	slices.SortFunc(all, func(a, b Exported) int {
-		return cmp.Or(b.Used.Compare(a.Used), strings.Compare(a.String(), b.String()))
-	})
-	room := maxSize
-	for _, mount := range all {
-		if mount.Size <= room && len(fitting) < storedmount.MaxMounts {
-			fitting, room = append(fitting, mount), room-mount.Size
-			continue
-		}
-		cause := fmt.Errorf("more recently used mounts leave no room for it within %s=%s", maxSizeAttribute, size(maxSize))
-		if mount.Size <= room {
-			cause = fmt.Errorf("a cache holds only the %d mounts that were used most recently", storedmount.MaxMounts)
-		}
-		b.warnNotExported(ctx, mount.Name, cause)
+func missing(c candidate, marks map[string][]mark) int {
+	return len(marks[c.ID]) - c.Writers.Count(marks[c.ID]...)
+}
+
+// saveOpened saves the mounts that the build's steps have opened. It returns the names for which no imported copy is needed.
+func (e *Export) saveOpened(ctx context.Context, imported map[storedmount.Name][]candidate, marks map[string][]mark) map[storedmount.Name]bool {
+	b, settled := e.build, map[storedmount.Name]bool{}
+	ran := func(id string) []mark {
+		return slices.DeleteFunc(slices.Clone(marks[id]), func(m mark) bool { return !b.hasRun(m) })
 	}
-	return fitting
+	local, nameless := b.mountsToSave(ctx, func(id string) bool { return e.options.wants(id, e.targets[id]) })
+	for _, id := range nameless {
+		e.Unstored = append(e.Unstored, ran(id)...)
+	}
+	for name, m := range local {
+		var earlier storedmount.Stored
+		for i, c := range imported[name] {
+			if i == 0 || c.Listing.Digest == m.notes().Origin {
+				earlier = c.Stored
+			}
+		}
+		request := newSaveRequest(m, name, earlier, e.options)
+		saved, err := e.save(ctx, request, marks[name.ID])
+		// If the mount has outgrown its size limit, drop the imported copy too. Otherwise later builds would always start
+		// from that copy, and the mount would never start over from empty.
+		isTooLarge, isBlank := errors.Is(err, storedmount.ErrTooLarge), err == nil && name.IsBlank(saved.Files)
+		settled[name] = err == nil || isTooLarge
+		if isBlank || isTooLarge {
+			e.emptied[name] = request.origin
+		}
+		if isBlank || isTooLarge && request.origin == "" || errors.Is(err, errNoRoomToPack) {
+			e.Unstored = append(e.Unstored, ran(name.ID)...)
+		}
+		switch {
+		case isBlank:
+			b.reportLosses(ctx, saved)
+		case err == nil:
+			e.Mounts = append(e.Mounts, Exported{Saved: saved, Ran: ran(name.ID), request: request})
+		case !errors.Is(err, errNothingToSave):
+			b.warnNotExported(ctx, name, err)
+		}
+	}
+	return settled
+}
+
+// save also says whose copy it is. marks are those of the build's steps that have the mount.
+func (e *Export) save(ctx context.Context, request saveRequest, marks []mark) (saved storedmount.Saved, err error) {
+	b := e.build
+	if e.HasFailed {
+		err = b.checkAfterFailure(ctx, request.mount)
+	}
+	if err == nil {
+		saved, err = b.save(ctx, request)
+	}
+	if saved.Writers == nil && !e.HasFailed { // from now on they are known
+		saved.Writers = storedmount.Writers{}.With(marks...)
+	}
+	saved.Writers = saved.Writers.With(slices.DeleteFunc(slices.Clone(marks), func(m mark) bool { return saved.Writers.Count(m) == 0 })...)
+	saved.Job, saved.Commands = b.Job().ID, b.commands()[request.name.ID]
+	return saved, err
 }
 
 func (b *Build) warnNotExported(ctx context.Context, name storedmount.Name, cause error) {
@@ -196,23 +244,28 @@ func (e Export) Repack(ctx context.Context, isRefused func(digest.Digest) bool) 
 		builds.Tell(ctx, fmt.Sprintf("cache mount %s is packed again in parts of %s, since the server has refused %s",
 			mount, size(request.packSize), size(smallest)))
 		if saved, err := e.build.save(ctx, request); err == nil { // otherwise the refusal is reported
-			saved.Wanted = mount.Wanted
-			e.Mounts[i], hasChanged = Exported{Saved: saved, request: request}, true
+			saved.Wanted, saved.Writers, saved.Job, saved.Commands = mount.Wanted, mount.Writers, mount.Job, mount.Commands
+			e.Mounts[i], hasChanged = Exported{Saved: saved, Ran: mount.Ran, request: request}, true
 		}
 	}
 	return hasChanged
 }
 
-// Report reports on each mount after the cache is written. losses says, for each of Mounts, why the cache lacks it.
+// Report reports on the build's own mounts after the cache is written. losses says, for each of Mounts, why the cache lacks it.
 func (e Export) Report(ctx context.Context, losses []error) {
-	if len(losses) > 0 && !slices.ContainsFunc(losses, func(loss error) bool { return loss == nil }) {
+	for _, lost := range e.unfitting {
+		e.build.warnNotExported(ctx, lost.name, lost.cause)
+	}
+	if len(losses) > 0 && !e.Mounts[0].IsHeld && !slices.ContainsFunc(losses, func(loss error) bool { return loss == nil }) {
 		warn(ctx, []*Build{e.build}, "the cache is exported without its cache mounts", losses[0])
 		return
 	}
 	for i, mount := range e.Mounts {
-		if losses[i] != nil {
+		switch {
+		case mount.IsHeld:
+		case losses[i] != nil:
 			e.build.warnNotExported(ctx, mount.Name, losses[i])
-		} else {
+		default:
 			e.build.noteExported(ctx, mount)
 		}
 	}
@@ -235,6 +288,7 @@ func (b *Build) noteExported(ctx context.Context, mount Exported) {
 		outcome = "passed on from " + mount.passedOnFrom
 	} else {
 		b.reportLosses(ctx, mount.Saved)
+		_ = mount.request.mount.changeNotes(func(n *notes) { n.Origin = mount.Listing.Digest }) // or that copy stays until it is old
 	}
 	builds.Tell(ctx, fmt.Sprintf("cache mount %s: %s, %s", mount, contentsOf(mount.Stored), outcome))
 }

@@ -1,6 +1,7 @@
 package cachemounts
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -141,16 +142,42 @@ type candidate struct {
 	cache *importedCache
 }
 
-// candidates returns the stored mounts in the build's imports that the build may use, in the order of the imports.
+// candidates returns the stored mounts in the build's imports that the build may use, in the order of the imports. Of
+// one import's copies of a mount, that of the most similar build comes first, and then the latest.
 func (b *Build) candidates(ctx context.Context) (all []candidate) {
+	job, commands := b.Job().ID, b.commands()
+	likeness := func(stored storedmount.Stored) (count int) {
+		for _, command := range commands[stored.ID] {
+			if slices.Contains(stored.Commands, command) {
+				count += 2
+			}
+		}
+		if stored.Job == job {
+			count++
+		}
+		return count
+	}
 	for _, cache := range b.importedCaches() {
-		for _, stored := range cache.mounts() {
+		for _, stored := range slices.SortedStableFunc(slices.Values(cache.mounts()), func(x, y storedmount.Stored) int {
+			return cmp.Or(likeness(y)-likeness(x), y.Used.Compare(x.Used))
+		}) {
 			if b.mayUse(stored) {
 				all = append(all, candidate{stored, cache})
 			}
 		}
 		if cache.err != nil { // the fetch belongs to no step, so it had no progress to write to
 			cache.showing.Do(func() { builds.Show(ctx, cache.warning()) })
+		}
+	}
+	return all
+}
+
+// commands returns what the build's steps run, by the ID of each mount that they have.
+func (b *Build) commands() map[string][]uint64 {
+	all := map[string][]uint64{}
+	for _, s := range b.steps() {
+		for id := range s.targets {
+			all[id] = slices.Compact(slices.Sorted(slices.Values(append(all[id], uint64(s.command)))))
 		}
 	}
 	return all
@@ -189,6 +216,9 @@ func (m *Manager) candidatesFor(ctx context.Context, mount *mount, users []*Buil
 		if !slices.ContainsFunc(found, isSame) {
 			found = append(found, c)
 		}
+	}
+	if len(found) > 1 {
+		sortByNeeds(ctx, found, all...)
 	}
 	return found
 }

@@ -83,6 +83,7 @@ type step struct {
 	sessions session.Group
 	targets  map[string][]string // by ID
 	unshared []string            // IDs
+	written  []string            // IDs
 	vertex   digest.Digest
 	command  inputs.Command
 }
@@ -90,7 +91,7 @@ type step struct {
 // AddVertex records the IDs of a step's cache mounts. It must be called for every step of every build.
 func (m *Manager) AddVertex(v solver.Vertex, sessions session.Group) {
 	definition, _ := v.Sys().(*pb.Op)
-	targets, unshared := map[string][]string{}, []string{}
+	targets, unshared, written := map[string][]string{}, []string{}, []string{}
 	for _, mount := range definition.GetExec().GetMounts() {
 		if mount.GetMountType() == pb.MountType_CACHE {
 			id := mount.GetCacheOpt().GetID()
@@ -98,12 +99,15 @@ func (m *Manager) AddVertex(v solver.Vertex, sessions session.Group) {
 			if mount.GetCacheOpt().GetSharing() != pb.CacheSharingOpt_SHARED {
 				unshared = append(unshared, id)
 			}
+			if !mount.GetReadonly() {
+				written = append(written, id)
+			}
 		}
 	}
 	if len(targets) > 0 {
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		m.steps = append(m.steps, step{sessions, targets, unshared, v.Digest(), commandOf(definition.GetExec().GetMeta())})
+		m.steps = append(m.steps, step{sessions, targets, unshared, written, v.Digest(), commandOf(definition.GetExec().GetMeta())})
 	}
 }
 
@@ -114,20 +118,25 @@ func (m *Manager) buildsOf(sessions session.Group) []*Build {
 
 func (m *Manager) running() []*Build { return builds.StatesOf[*Build](m.Builds.All()...) }
 
+// steps returns the build's steps that have cache mounts. After a failure, BuildKit has taken the build from their sessions.
+func (b *Build) steps() []step {
+	b.manager.mu.Lock()
+	all := slices.Clone(b.manager.steps)
+	b.manager.mu.Unlock()
+	return slices.DeleteFunc(all, func(s step) bool { return !s.belongsTo(b) })
+}
+
+func (s step) belongsTo(b *Build) bool { return b.IsIn(s.sessions) || b.Vertex(s.vertex) != nil }
+
 // targetsOf returns the targets of the cache mounts that a build's steps use, by ID.
 func (m *Manager) targetsOf(b *Build) map[string][]string {
-	m.mu.Lock()
-	steps := slices.Clone(m.steps)
-	m.mu.Unlock()
 	all := map[string][]string{}
 	for _, opened := range b.openedMounts() {
 		all[opened.id()] = union(all[opened.id()], opened.notes().Targets)
 	}
-	for _, s := range steps {
-		if b.IsIn(s.sessions) {
-			for id, targets := range s.targets {
-				all[id] = union(all[id], targets)
-			}
+	for _, s := range b.steps() {
+		for id, targets := range s.targets {
+			all[id] = union(all[id], targets)
 		}
 	}
 	return all
@@ -162,7 +171,7 @@ func (m *Manager) Retire(ids map[string]bool) {
 func (m *Manager) forgetEndedSteps() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.steps = slices.DeleteFunc(m.steps, func(s step) bool { return len(m.buildsOf(s.sessions)) == 0 })
+	m.steps = slices.DeleteFunc(m.steps, func(s step) bool { return !slices.ContainsFunc(m.running(), s.belongsTo) })
 	m.writers = slices.DeleteFunc(m.writers, func(w *writer) bool { return !slices.ContainsFunc(m.running(), w.belongsTo) })
 }
 

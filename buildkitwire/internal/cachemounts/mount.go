@@ -28,6 +28,8 @@ type mount struct {
 	resets  atomic.Int64 // how often the mount has been emptied
 	// released is when the last step ended. BuildKit notes that too, but late and in no fixed order.
 	released atomic.Pointer[time.Time]
+	// killed is when a step that could write to the mount was last killed.
+	killed atomic.Pointer[time.Time]
 	// suspicion is set if a step has written to the mount after a failed read.
 	suspicion atomic.Pointer[layer.Error]
 	// refilling is held while earlier steps run again.

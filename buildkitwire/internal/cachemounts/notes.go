@@ -4,6 +4,10 @@ import (
 	"encoding/json"
 	"slices"
 	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 )
 
 // notesKey is the metadata key of a mount's notes.
@@ -17,6 +21,9 @@ type notes struct {
 	Peers map[string]string `json:"peers,omitempty"`
 	// Unrestored is when the mount started without a sound stored copy, which it must then not replace.
 	Unrestored time.Time `json:"unrestored,omitzero"`
+	// Origin is the listing that the mount started from, or was last exported as. Its next export replaces that copy.
+	Origin  digest.Digest       `json:"origin,omitempty"`
+	Writers storedmount.Writers `json:"writers,omitzero"`
 }
 
 func decodeNotes(text string) (n notes) {

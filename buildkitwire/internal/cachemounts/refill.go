@@ -20,6 +20,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/steplist"
 )
 
 // lostWritesKey marks the result of a step whose writes to a cache mount were lost. It is part of the format.
@@ -31,9 +32,10 @@ var errEmptied = errors.New("it was emptied after an earlier step had used it")
 type writer struct {
 	sessions session.Group
 	// builds had the step when it ran. A build leaves sessions as soon as its last step has ended.
-	builds []*Build
-	meta   executor.Meta
-	mounts []savedMount // the root first
+	builds      []*Build
+	meta        executor.Meta
+	mounts      []savedMount // the root first
+	fingerprint steplist.Hash
 
 	// Guarded by the manager's lock.
 	resets map[*mount]int64 // of each mount, when the step last wrote to it
@@ -52,7 +54,10 @@ type savedMount struct {
 }
 
 func (m *Manager) noteWriter(a *attempt) {
-	w := &writer{sessions: a.sessions, builds: m.buildsOf(a.sessions), meta: a.Process.Meta, resets: map[*mount]int64{}}
+	w := &writer{
+		sessions: a.sessions, builds: m.buildsOf(a.sessions), meta: a.Process.Meta, fingerprint: a.fingerprint(),
+		resets: map[*mount]int64{},
+	}
 	for _, opened := range a.opened {
 		if opened.isWritable {
 			w.resets[opened.mount] = opened.resetsAtStart
@@ -155,7 +160,7 @@ func (r Runner) repeat(ctx context.Context, w *writer, waiting compat.Container)
 		}
 		again.Mounts = append(again.Mounts, saved.Mount)
 	}
-	recorder, err := r.run(ctx, again, true)
+	recorder, err := r.run(ctx, again, w)
 	if recorder != nil {
 		recorder.Close()
 	}

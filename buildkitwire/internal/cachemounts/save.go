@@ -44,9 +44,10 @@ func (m *mount) lastUsed() time.Time {
 }
 
 // mountsToSave returns the wanted mounts that the build's own steps have opened, one for each name. With
-// sharing=private, several mounts can have the same name. The most recently used is then preferred.
-func (b *Build) mountsToSave(ctx context.Context, isWanted func(id string) bool) map[storedmount.Name]*mount {
-	byName := map[storedmount.Name]*mount{}
+// sharing=private, several mounts can have the same name. The most recently used is then preferred. nameless has the IDs
+// of the mounts that cannot travel.
+func (b *Build) mountsToSave(ctx context.Context, isWanted func(id string) bool) (byName map[storedmount.Name]*mount, nameless []string) {
+	byName = map[storedmount.Name]*mount{}
 	for _, m := range b.openedMounts() {
 		if m.id() == "" || !isWanted(m.id()) { // --no-cache takes the ID from a mount
 			continue
@@ -54,11 +55,24 @@ func (b *Build) mountsToSave(ctx context.Context, isWanted func(id string) bool)
 		name, err := m.nameIn(ctx, session.NewGroup(b.Session()))
 		if err != nil {
 			reportAsNotExported(ctx, name, err)
+			nameless = append(nameless, m.id())
 		} else if other := byName[name]; other == nil || m.lastUsed().After(other.lastUsed()) {
 			byName[name] = m
 		}
 	}
-	return byName
+	return byName, nameless
+}
+
+// checkAfterFailure returns an error if a step may have left the mount in the middle of a change.
+func (b *Build) checkAfterFailure(ctx context.Context, m *mount) error {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second) // BuildKit does not wait for the steps that it kills
+	defer cancel()
+	if m.awaitUnused(ctx) != nil {
+		return errors.New("a step is still using it")
+	} else if killed := m.killed.Load(); killed != nil && killed.After(b.Start) {
+		return errors.New("a step that had it was killed")
+	}
+	return nil
 }
 
 // saveRequest says how to store one mount.
@@ -67,6 +81,8 @@ type saveRequest struct {
 	name storedmount.Name
 	// imported is the mount's imported copy, or the zero value if no import has the mount.
 	imported storedmount.Stored
+	// origin is the listing of the copy that the mount was made from, if any.
+	origin digest.Digest
 	// refused lists the packs that the cache's server would not take.
 	refused []digest.Digest
 }
@@ -76,7 +92,7 @@ func newSaveRequest(m *mount, name storedmount.Name, imported storedmount.Stored
 	if key.packSize < storedmount.MinPackSize || key.packSize > storedmount.DefaultPackSize {
 		key.packSize = storedmount.DefaultPackSize
 	}
-	return saveRequest{saveKey: key, name: name, imported: imported}
+	return saveRequest{saveKey: key, name: name, imported: imported, origin: m.notes().Origin}
 }
 
 func (b *Build) save(ctx context.Context, request saveRequest) (storedmount.Saved, error) {
@@ -126,6 +142,7 @@ func (b *Build) saveInTurn(ctx context.Context, request saveRequest) (saved stor
 	saved.Unfinished += taken.unfinished
 	saved.NoteCreated(created, earlier)
 	saved.Name, saved.Used, saved.Targets, saved.Peers = request.name, m.lastUsed(), history.Targets, history.Peers
+	saved.Writers = history.Writers
 	if request.packSize != storedmount.DefaultPackSize {
 		saved.PackSize = request.packSize
 	}

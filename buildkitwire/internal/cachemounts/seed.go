@@ -92,7 +92,9 @@ func (m *mount) startIfNew(ctx context.Context, sessions session.Group) error {
 			if cause == nil {
 				m.isNew.Store(false)
 				noteStarted(ctx, users, c, how)
-				return m.changeNotes(func(n *notes) { *n = notes{union(n.Targets, c.Targets), c.Peers, unrestored} })
+				return m.changeNotes(func(n *notes) {
+					*n = notes{union(n.Targets, c.Targets), c.Peers, unrestored, c.Listing.Digest, c.Writers}
+				})
 			}
 			if err := errors.Join(m.empty(ctx), context.Cause(ctx)); err != nil {
 				return err
@@ -111,7 +113,7 @@ func (m *mount) startIfNew(ctx context.Context, sessions session.Group) error {
 	}
 	m.isNew.Store(false)
 	m.manager.noteEmpty(ctx, m, users, sessions)
-	return m.changeNotes(func(n *notes) { n.Peers, n.Unrestored = nil, unrestored })
+	return m.changeNotes(func(n *notes) { n.Peers, n.Unrestored, n.Writers = nil, unrestored, storedmount.Writers{} })
 }
 
 // started says how a mount got its files.

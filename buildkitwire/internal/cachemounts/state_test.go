@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/lazylayer/lazylayer/internal/storedmount"
 	"github.com/lazylayer/lazylayer/internal/util/disk"
 )
 
@@ -34,7 +35,9 @@ func TestADamagedStateEmptiesItsMount(t *testing.T) {
 func TestVersion1OfTheNotesStillOpens(t *testing.T) {
 	require.Equal(t, []string{"lazylayer.cache-mount-notes-v1", "lazylayer.inputs-v1", "lazylayer.listing-v1", "lazylayer.lost-writes-v1"},
 		[]string{notesKey, inputsKey, listingKey, lostWritesKey})
-	require.Equal(t, notes{[]string{"/c"}, map[string]string{`"/d"`: "m"}, time.Date(2027, 1, 2, 3, 4, 5, 0, time.UTC)}, decodeNotes(`{"targets":["/c"],"peers":{"\"/d\"":"m"},"unrestored":"2027-01-02T03:04:05Z"}`))
+	require.Equal(t, notes{Targets: []string{"/c"}, Peers: map[string]string{`"/d"`: "m"}, Unrestored: time.Date(2027, 1, 2, 3, 4, 5, 0, time.UTC)},
+		decodeNotes(`{"targets":["/c"],"peers":{"\"/d\"":"m"},"unrestored":"2027-01-02T03:04:05Z"}`))
+	require.Equal(t, notes{Origin: "sha256:a", Writers: storedmount.Writers{"w"}}, decodeNotes(`{"origin":"sha256:a","writers":["w"]}`))
 	require.EqualValues(t, 7, decodeState(`{"listing":{"size":7},`+frozenState[1:]).Listing.Size)
 }
 

@@ -5,6 +5,7 @@ package exporter
 import (
 	"context"
 	"encoding/json"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -31,12 +32,14 @@ import (
 // maxProfileBytes limits how much profiles add to a manifest, because every import downloads the manifest.
 const maxProfileBytes = 256 << 10
 
-func (e *export) completePlan(ctx context.Context) (cachemounts.Export, error) {
+// completePlan adds the parts that do not depend on what the name holds.
+func (e *export) completePlan(ctx context.Context) {
 	p := &e.plan
 	if !p.isChunked {
-		return e.addMounts(ctx), nil
+		return
+	} else if e.merges() {
+		p.dropStaleKeys()
 	}
-	p.optional = []part{profilesPart, stepListPart, originalsPart, indexesPart, compressionsPart}
 	if compress.IsChunked(e.compression) {
 		e.preferIndexedBlobs(ctx)
 		e.addOriginals(ctx)
@@ -46,16 +49,8 @@ func (e *export) completePlan(ctx context.Context) (cachemounts.Export, error) {
 	p.records = append(p.records, record{part: compressionsPart, key: backend.ChunkedRecord})
 	e.addAnnotations(ctx)
 	e.addStarts(ctx)
-	mounts := e.addMounts(ctx)
-
-	// The last two parts shrink to the room that the others leave.
-	listing, err := p.listing(ctx)
-	if err != nil && !isRefusal(err) {
-		return mounts, err
-	}
-	e.addStepList(ctx, listing)
-	e.addProfiles(listing)
-	return mounts, nil
+	e.listSteps(ctx)
+	e.summarize(ctx)
 }
 
 func oneBlob(desc ocispec.Descriptor, provider content.InfoReaderProvider) *solver.Remote {
@@ -136,7 +131,6 @@ func (e *export) addAnnotations(ctx context.Context) {
 			} else if annotations[desc.Digest] == nil {
 				annotations[desc.Digest] = maps.Clone(desc.Annotations)
 			}
-			delete(annotations[desc.Digest], chunked.ProfileAnnotation)
 		}
 	}
 	e.plan.annotations = annotations
@@ -157,19 +151,24 @@ func (e *export) addStarts(ctx context.Context) {
 	}
 }
 
-// addMounts makes each cache mount a part. They are worth the most, and the one that was used last is the last to go.
-func (e *export) addMounts(ctx context.Context) cachemounts.Export {
-	if e.mountOptions == nil {
-		return cachemounts.Export{}
-	}
-	p, mounts := &e.plan, cachemounts.Of(builds.Exporting(ctx)).Export(ctx, e.mountOptions)
+// addMounts makes each cache mount a part. The build's own are worth the most, and the one that was used last is the last to go.
+func (e *export) addMounts(p *plan, mounts cachemounts.Export) {
 	if len(mounts.Unread) > 0 {
-		p.records, p.optional = append(p.records, e.recordsOf(mountsPart, mounts.Unread...)...), append(p.optional, mountsPart)
+		p.records = append(p.records, e.recordsOf(mountsPart, mounts.Unread...)...)
+		if !e.hasFailed {
+			p.optional = append(p.optional, mountsPart)
+		}
 	}
 	for i, saved := range slices.Backward(mounts.Mounts) {
 		own := part("cache mount " + saved.String())
-		p.mounts, p.optional = append(p.mounts, mount{own, i, e.recordsOf(own, saved.Records()...)}), append(p.optional, own)
+		if saved.IsHeld {
+			own += part(fmt.Sprintf(" (the copy %.19s)", saved.Listing.Digest))
+		} else {
+			p.optional = append(p.optional, own)
+		}
+		p.mounts = append(p.mounts, mount{own, i, e.recordsOf(own, saved.Records()...), saved.Ran})
 	}
+	p.unstored = mounts.Unstored
 	p.tableOf = func(kept []mount) (record, error) {
 		var listed []cachemounts.Exported
 		for _, m := range kept {
@@ -178,7 +177,6 @@ func (e *export) addMounts(ctx context.Context) cachemounts.Export {
 		table, err := cachemounts.TableOf(listed)
 		return e.recordsOf(required, table)[0], err
 	}
-	return mounts
 }
 
 func (e *export) recordsOf(of part, stored ...cachemounts.Record) (records []record) {
@@ -194,19 +192,24 @@ func (e *export) recordsOf(of part, stored ...cachemounts.Record) (records []rec
 
 // repackMounts replaces the records of the mounts that have smaller packs since a server refused theirs. It reports
 // whether there are any.
-func (e *export) repackMounts(ctx context.Context, mounts cachemounts.Export, lost lostBlobs) bool {
+func (e *export) repackMounts(ctx context.Context, p plan, mounts cachemounts.Export, lost lostBlobs) bool {
 	if !mounts.Repack(ctx, func(blob digest.Digest) bool { return mayBeTooLarge(lost[blob]) }) {
 		return false
 	}
-	for i, m := range e.plan.mounts { // every copy of the plan shares this slice
-		e.plan.mounts[i].records = e.recordsOf(m.part, mounts.Mounts[m.number].Records()...)
+	for i, m := range p.mounts { // every copy of the plan shares this slice
+		p.mounts[i].records = e.recordsOf(m.part, mounts.Mounts[m.number].Records()...)
 	}
 	return true
 }
 
-// addStepList stores the list as the selector of a link between two records.
-func (e *export) addStepList(ctx context.Context, others backend.Listing) {
+// listSteps also lists the steps that a failed build has not finished.
+func (e *export) listSteps(ctx context.Context) {
 	layers := map[digest.Digest][]ocispec.Descriptor{} // by step
+	if e.hasFailed {
+		for _, step := range builds.Exporting(ctx).NeededSteps() {
+			layers[step.Digest()] = nil
+		}
+	}
 	for _, r := range e.plan.records {
 		for _, result := range r.results {
 			if result.EdgeVertex != "" && result.EdgeIndex == 0 {
@@ -214,18 +217,21 @@ func (e *export) addStepList(ctx context.Context, others backend.Listing) {
 			}
 		}
 	}
-	const recordsSize = 1 << 10
-	config, _ := json.Marshal(others.Config) // encoding this type cannot fail
-	list := explain.StepList(ctx, layers, e.isMax)
-	text := list.Encode(compat.MaxCacheDocumentSize - len(config) - recordsSize)
-	if text == "" || len(list.Steps) == 0 {
-		return
-	}
-	e.plan.addText(stepListPart, steplist.AnchorKey, steplist.RecordDigest, text)
+	e.steps = explain.StepList(ctx, layers, e.isMax)
 }
 
-// addProfiles annotates each layer with what steps have read of it, here and in the builds that the imports came from.
-func (e *export) addProfiles(others backend.Listing) {
+// addStepList stores the list as the selector of a link between two records.
+func (e *export) addStepList(p *plan, others backend.Listing) {
+	const recordsSize = 2 << 10
+	config, _ := json.Marshal(others.Config) // encoding this type cannot fail
+	if text := e.steps.Encode(compat.MaxCacheDocumentSize - len(config) - recordsSize); text != "" && len(e.steps.Steps) > 0 {
+		p.addText(stepListPart, steplist.AnchorKey, steplist.RecordDigest, text)
+	}
+}
+
+// addProfiles annotates each layer with what steps have read of it: here, in the imported caches and in the one that the
+// export adds to.
+func (e *export) addProfiles(ctx context.Context, p *plan, others backend.Listing, held map[digest.Digest]ocispec.Descriptor) {
 	const envelopeSize, keySize = 4 << 10, len(`,"":""` + chunked.ProfileAnnotation)
 	room, mentions := compat.MaxCacheDocumentSize-envelopeSize, map[digest.Digest]int{}
 	for _, listed := range others.Config.Layers { // a blob is listed once for each chain that ends in it
@@ -233,23 +239,22 @@ func (e *export) addProfiles(others backend.Listing) {
 		room -= len(encoded) + len(",")
 		mentions[listed.Blob]++
 	}
-	room = min(room, maxProfileBytes)
+	room, p.profiles = min(room, maxProfileBytes), map[digest.Digest]string{}
 	if e.Layers != nil {
 		e.Layers.AwaitProfiles()
 	}
-	for _, chain := range e.plan.chains() { // lower layers first, because more steps read them
-		for _, desc := range chain.Descriptors {
-			count, annotations := mentions[desc.Digest], e.plan.annotations[desc.Digest]
-			delete(mentions, desc.Digest)
-			if count == 0 || annotations == nil {
-				continue
-			}
-			described, _ := e.Locations.Describe(desc.Digest)
-			profile := profiles.ForExport(described.Profile, room/count-keySize, time.Now())
-			if profile != "" && described.HasIndex() {
-				annotations[chunked.ProfileAnnotation] = profile
-				room -= count * (keySize + len(profile))
-			}
+	for _, listed := range others.Config.Layers { // the latest builds first, and their lower layers, which more steps read
+		blob, count := listed.Blob, mentions[listed.Blob]
+		delete(mentions, blob)
+		if _, hasIndex := chunked.RefOf(others.Blobs[blob].Descriptor); count == 0 || !hasIndex {
+			continue
+		}
+		described, _ := e.Locations.Describe(blob)
+		profile := profiles.Merge(described.Profile, builds.Exporting(ctx).ImportedProfile(blob))
+		profile = profiles.ForExport(profiles.Merge(profile, chunked.ProfileOf(held[blob])), room/count-keySize, time.Now())
+		if profile != "" {
+			p.profiles[blob] = profile
+			room -= count * (keySize + len(profile))
 		}
 	}
 }

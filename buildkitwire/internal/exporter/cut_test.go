@@ -18,6 +18,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/ranges"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 )
 
 // faultyStore injects faults, and counts what it is sent.
@@ -54,31 +55,34 @@ func (s *faultyStore) Put(_ context.Context, blob backend.Upload) error {
 	return err
 }
 
-func (s *faultyStore) Commit(_ context.Context, listing backend.Listing, manifest backend.Document) error {
+func (*faultyStore) String() string { return "" }
+
+func (*faultyStore) Read(context.Context) (sharedcache.Snapshot, error) {
+	return sharedcache.Snapshot{}, nil
+}
+
+func (s *faultyStore) Commit(_ context.Context, listing backend.Listing, manifest backend.Document, _ *string) (string, error) {
 	s.manifests[manifest.Digest]++
 	for blob := range listing.Blobs {
 		if !s.has[blob] {
-			return ranges.Status(http.StatusBadRequest)
+			return "", ranges.Status(http.StatusBadRequest)
 		}
 	}
 	if s.answer != nil {
 		if err := s.answer(listing, manifest); err != nil {
-			return err
+			return "", err
 		}
 	}
 	s.committed = manifest
-	return nil
+	return "", nil
 }
 
 // export writes a plan. It checks that no blob was sent twice, and that the store ends up with the plan that is returned.
 func (s *faultyStore) export(t *testing.T, whole plan, justServed func(digest.Digest) bool) (plan, error) {
 	s.Layout, _ = backend.ParseLayout(nil)
 	s.has, s.puts, s.manifests = map[digest.Digest]bool{}, map[digest.Digest]int{}, map[digest.Digest]int{}
-	u := newUploader(backend.Target{Store: s, Slots: semaphore.NewWeighted(2), ChecksDigests: true, JustServed: justServed}, opener{})
-	written, err := writeWhatFits(whole, func(p plan) error {
-		_, err := u.write(t.Context(), p)
-		return err
-	})
+	u := new(Exporter).newUploader(backend.Target{Store: s, Slots: semaphore.NewWeighted(2), ChecksDigests: true, JustServed: justServed})
+	written, err := writeWhatFits(whole, func(p plan) error { return u.write(t.Context(), p, &destination{Name: s}) })
 	for blob, count := range s.puts {
 		require.Equal(t, 1, count, blob)
 	}

@@ -1,16 +1,23 @@
 // Package exporter writes every cache export, in three stages.
 //
-//  1. It makes a plan (plan.go) from BuildKit's records, and adds lazylayer's optional parts (additions.go).
+//  1. It makes a plan (plan.go) from BuildKit's records, and adds lazylayer's optional parts (additions.go) and what the
+//     name already holds (merge.go).
 //  2. One loop (cut.go) tries the plan, and cuts it down while it is refused.
 //  3. For each attempt, the uploader (upload.go) writes the plan to a [backend.Target].
+//
+// If another export gets in between, this one starts again from what that has written (race.go).
 package exporter
 
 import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/moby/buildkit/cache/remotecache"
@@ -21,10 +28,12 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/compress"
 	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/locations"
+	"github.com/lazylayer/lazylayer/internal/steplist"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -58,6 +67,10 @@ func (x *Exporter) Wrap(cacheType string, stock remotecache.ResolveCacheExporter
 		if err != nil {
 			return nil, err
 		}
+		sharing, err := parseSharing(attrs)
+		if err != nil {
+			return nil, err
+		}
 		isUpgraded := x.Upgrade.appliesTo(attrs)
 		target, err := x.Backends[cacheType].Export(ctx, group, attrs)
 		if errors.Is(err, backend.ErrLeftToStock) {
@@ -69,11 +82,14 @@ func (x *Exporter) Wrap(cacheType string, stock remotecache.ResolveCacheExporter
 			return nil, err
 		}
 		e := &export{
-			Exporter: x, uploader: newUploader(target, opener{x.Blobs.IsStored, x.ScratchDir}), mountOptions: mountOptions,
+			Exporter: x, uploader: x.newUploader(target), mountOptions: mountOptions, sharing: sharing,
 			isMax: attrs["mode"] == "max", plan: plan{isChunked: isUpgraded || attrs["compression"] == compress.Name},
 		}
-		e.compression, err = e.chooseCompression(ctx, attrs)
-		return e, err
+		if e.compression, err = e.chooseCompression(ctx, attrs); err != nil {
+			return nil, err
+		}
+		e.begin(builds.Exporting(ctx))
+		return e, nil
 	}
 }
 
@@ -82,12 +98,42 @@ type export struct {
 	*Exporter
 	uploader     *uploader
 	mountOptions *cachemounts.ExportOptions // nil if the export has no cache mounts
+	sharing      sharing
 	isMax        bool
 	compression  compression.Config
+	announced    sync.WaitGroup
 
-	plan plan
+	// hasEnded is set once the export has succeeded, or failed for a reason of its own.
+	hasEnded atomic.Bool
+	// hasFailed is set if the build has. compressUntil is then a deadline.
+	hasFailed     bool
+	compressUntil time.Time
+
+	id    steplist.Hash
+	plan  plan
+	steps steplist.List
 	// copies has the zstd:chunked blobs, by diff ID, of an upgraded export that stock would have written as gzip.
 	copies syncmap.Map[digest.Digest, *solver.Remote]
+}
+
+func (e *export) canMerge() bool { return e.plan.isChunked && e.uploader.target.Location != nil }
+
+// merges is true after any failure, because a failed build takes nothing away.
+func (e *export) merges() bool { return e.canMerge() && (e.sharing.merges || e.hasFailed) }
+
+func (e *export) begin(build *builds.Build) {
+	if e.canMerge() && e.sharing.onFailure && !e.uploader.target.IsNamedByClient {
+		builds.StateOf[*exports](build).onFailure.Store(e, struct{}{})
+	}
+	for _, name := range e.uploader.target.Names {
+		if unguarded, ok := name.(backend.Unguarded); ok && e.merges() {
+			e.announced.Add(1)
+			build.Go(func(ctx context.Context) {
+				defer e.announced.Done()
+				unguarded.Announce(ctx)
+			})
+		}
+	}
 }
 
 // chooseCompression returns the compression of the layers that the cache lists for its steps.
@@ -132,54 +178,61 @@ func (e *export) Add(key digest.Digest, deps [][]solver.CacheLink, results []sol
 }
 
 func (e *export) Finalize(ctx context.Context) (map[string]string, error) {
-	mounts, err := e.completePlan(ctx)
-	if err != nil {
-		return nil, err
-	}
+	defer func() { e.hasEnded.Store(ctx.Err() == nil) }()
+	build, target := builds.Exporting(ctx), e.uploader.target
+	e.completePlan(ctx)
+	mounts := e.saveMounts(ctx)
 	var manifest ocispec.Descriptor
-	written, err := writeWhatFits(e.plan, func(p plan) error {
-		for {
-			desc, err := e.uploader.write(ctx, p)
-			if err == nil {
-				manifest = desc
-			}
-			if lost, ok := errors.AsType[lostBlobs](err); !ok || !e.repackMounts(ctx, mounts, lost) {
-				return err
-			}
+	for _, name := range target.Names {
+		var err error
+		manifest, err = e.writeTo(ctx, name, mounts)
+		if errors.Is(err, backend.ErrTooLarge) { // stock passes, and replaces the cache with one that nothing can import
+			backend.Warn(ctx, "the cache is not exported", err)
+		} else if err != nil {
+			return nil, err
 		}
-	})
-	if errors.Is(err, backend.ErrTooLarge) { // stock passes, and replaces the cache with one that nothing can import
-		backend.Warn(ctx, "the cache is not exported", err)
-		return nil, nil
-	} else if err != nil {
-		return nil, err
 	}
-	report(ctx, written, mounts)
-	if manifest.MediaType == "" {
+	// A client gets one manifest for all exports, and enters it in the index of a type=local cache.
+	if manifest.MediaType == "" || !target.IsNamedByClient && build.CountExports("local") > 0 {
 		return nil, nil
 	}
 	text, err := json.Marshal(manifest)
 	return map[string]string{remotecache.ExporterResponseManifestDesc: string(text)}, err
 }
 
-// report tells the user what the cache lacks, and what has become of each mount.
-func report(ctx context.Context, written plan, mounts cachemounts.Export) {
-	const prefix = "the cache is exported without "
-	isMount, losses := map[part]bool{}, make([]error, len(written.mounts))
-	for _, m := range written.mounts {
-		isMount[m.part], losses[m.number] = true, written.lossOf(m)
+func (e *export) saveMounts(ctx context.Context) cachemounts.Export {
+	if e.hasFailed {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadlineCause(ctx, e.compressUntil, errors.New("a failed build has no more time for it"))
+		defer cancel()
 	}
-	for _, omitted := range written.optional {
-		if cause := written.leftOut[omitted]; cause != nil && !isMount[omitted] {
+	occasion := cachemounts.Occasion{CanMerge: e.canMerge(), Merges: e.merges(), HasFailed: e.hasFailed, MaxAge: e.sharing.maxAge}
+	return cachemounts.Of(builds.Exporting(ctx)).Export(ctx, e.mountOptions, occasion)
+}
+
+// report tells the user what the cache lacks, and what has become of each mount.
+func (m merging) report(ctx context.Context) {
+	const prefix = "the cache is exported without "
+	for _, note := range m.notes {
+		builds.Tell(ctx, note)
+	}
+	isOwnMount, losses := map[part]bool{}, make([]error, len(m.plan.mounts))
+	for _, mount := range m.plan.mounts {
+		isOwnMount[mount.part], losses[mount.number] = !m.mounts.Mounts[mount.number].IsHeld, m.lossOf(mount)
+	}
+	for _, omitted := range slices.Sorted(maps.Keys(m.leftOut)) {
+		if cause := m.leftOut[omitted]; errors.As(cause, new(overLimit)) {
+			builds.Tell(ctx, fmt.Sprintf("the cache drops %s: %v", omitted, cause))
+		} else if !isOwnMount[omitted] {
 			backend.Warn(ctx, prefix+string(omitted), cause)
 		}
 	}
-	for _, blob := range slices.Sorted(maps.Keys(written.lost)) {
-		if of, _ := written.partOf(blob); of == required {
-			backend.Warn(ctx, prefix+"the steps that need layer "+blob.String(), written.lost[blob])
-		} else if !isMount[of] {
-			backend.Warn(ctx, prefix+"some of "+string(of), written.lost[blob])
+	for _, blob := range slices.Sorted(maps.Keys(m.lost)) {
+		if of, _ := m.partOf(blob); of == required {
+			backend.Warn(ctx, prefix+"the steps that need layer "+blob.String(), m.lost[blob])
+		} else if !isOwnMount[of] {
+			backend.Warn(ctx, prefix+"some of "+string(of), m.lost[blob])
 		}
 	}
-	mounts.Report(ctx, losses)
+	m.mounts.Report(ctx, losses)
 }

@@ -3,12 +3,14 @@ package exporter
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 
 	v1 "github.com/moby/buildkit/cache/remotecache/v1"
+	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
 	"github.com/moby/buildkit/solver"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -16,6 +18,8 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
+	"github.com/lazylayer/lazylayer/internal/steplist"
 )
 
 // part is something that a cache can do without. Its text completes "the cache is exported without".
@@ -30,22 +34,33 @@ const (
 	indexesPart   part = "its indexes"
 	// compressionsPart has the records that say which layers a later output must compress again.
 	compressionsPart part = "its notes on the image's compression"
+	// summaryPart says which job the build is, and when it ran.
+	summaryPart part = "its summary of this build"
 	// mountsPart has the mounts of an import that could not be read. Any other mount is a part of its own.
 	mountsPart part = "its cache mounts"
 )
 
 // plan is everything that an export would like to write. Only the methods that add to it change it. The others return
 // a changed copy, so an attempt leaves no trace in the next one.
-//
-// A plan is a [solver.CacheExporterTarget], so [v1.ParseConfig] can add another cache's records to it.
 type plan struct {
 	records []record // each after its inputs
 	// annotations replaces the annotations of the blobs that it lists.
 	annotations map[digest.Digest]map[string]string
+	profiles    map[digest.Digest]string
 	isChunked   bool
 	mounts      []mount
 	// tableOf returns the record that lists the mounts that are left.
 	tableOf func([]mount) (record, error)
+
+	// summary is nil unless the cache has one for each build.
+	summary  *sharedcache.Summary
+	unstored []steplist.Hash
+	// builds and exports are kept from what the name holds, and held has its blobs. own has the sizes of the build's own
+	// blobs. The store is asked only for those, which also renews them in a bucket.
+	builds  []heldBuild
+	exports []steplist.Hash
+	held    map[digest.Digest]ocispec.Descriptor
+	own     map[digest.Digest]int64
 
 	// optional lists the parts that can be left out, the least valuable first.
 	optional []part
@@ -60,6 +75,8 @@ type record struct {
 	key     digest.Digest
 	inputs  [][]link
 	results []solver.CacheExportResult
+	// isBacklink is set for a record that BuildKit has found by following links back. See backlinks.go.
+	isBacklink, isDropped bool
 }
 
 type link struct {
@@ -72,6 +89,14 @@ type mount struct {
 	part    part
 	number  int // its position in the list from cachemounts
 	records []record
+	ran     []steplist.Hash
+}
+
+// heldBuild is another build. It is written whole or not at all.
+type heldBuild struct {
+	part part
+	sharedcache.Build
+	blobs []digest.Digest
 }
 
 // handle is how BuildKit refers to a record that it has added.
@@ -87,7 +112,7 @@ func (p *plan) Add(key digest.Digest, deps [][]solver.CacheLink, results []solve
 	if strings.HasPrefix(key.String(), "random:") { // as in stock, because such a key can never match
 		return nil, false, nil
 	}
-	added := record{key: key, inputs: make([][]link, len(deps)), results: results}
+	added := record{key: key, inputs: make([][]link, len(deps)), results: results, isBacklink: results == nil}
 	for i, links := range deps {
 		for _, l := range links {
 			added.inputs[i] = append(added.inputs[i], link{l.Src.(*handle).record, l.Selector})
@@ -144,6 +169,12 @@ func (p plan) partOf(blob digest.Digest) (found part, ok bool) {
 	return found, ok
 }
 
+// clone returns a plan to which parts can be added.
+func (p plan) clone() plan {
+	p.records, p.own = slices.Clip(p.records), map[digest.Digest]int64{}
+	return p
+}
+
 func (p plan) without(omitted part, cause error) plan {
 	p.leftOut = merged(p.leftOut, map[part]error{omitted: cause})
 	return p
@@ -182,15 +213,75 @@ func (p plan) lossIn(result solver.CacheExportResult) (loss error) {
 	return loss
 }
 
-// listing returns what is left of the plan. BuildKit's own code merges and sorts the records, as it does for stock.
+// listing returns what is left of the plan.
 func (p plan) listing(ctx context.Context) (backend.Listing, error) {
+	listing, err := p.ownListing(ctx)
+	if err == nil && p.summary != nil {
+		listing.Config, err = p.withHeldBuilds(listing.Config)
+	}
+	if err != nil {
+		return backend.Listing{}, err
+	}
+	for _, layer := range listing.Config.Layers {
+		listed, isOwn := listing.Blobs[layer.Blob]
+		if !isOwn {
+			listed.Descriptor = p.held[layer.Blob]
+		}
+		listed.Descriptor = p.annotated(listed.Descriptor)
+		listing.Blobs[layer.Blob] = listed
+	}
+	return listing, nil
+}
+
+// ownBuild returns the build's own share of the cache.
+func (p plan) ownBuild(ctx context.Context) (sharedcache.Build, error) {
+	p.mounts = nil
+	listing, err := p.ownListing(ctx)
+	if err != nil {
+		return sharedcache.Build{}, err
+	}
+	contents, err := sharedcache.Parse(listing.Config)
+	own := contents.LatestOf("")
+	own.Summary = *p.summary
+	return own, err
+}
+
+func (p plan) withHeldBuilds(config cachetypes.CacheConfig) (cachetypes.CacheConfig, error) {
+	contents, err := sharedcache.Parse(config)
+	own := contents.LatestOf("")
+	if p.leftOut[summaryPart] == nil {
+		own.Summary, contents.Exports = *p.summary, p.exports
+		own.Unstored = slices.Clone(p.unstored)
+		for _, m := range p.mounts {
+			if isRefusal(p.lossOf(m)) {
+				own.Unstored = append(own.Unstored, m.ran...)
+			}
+		}
+		slices.Sort(own.Unstored)
+	}
+	contents.Builds = []sharedcache.Build{own.WithStepList(own.StepList())}
+	// A blob that the build has failed to send may still be there for the others.
+	isMissing := func(blob digest.Digest) bool { return errors.Is(p.lost[blob], errGone) || p.held[blob].Digest == "" }
+	for _, b := range p.builds {
+		if p.leftOut[stepListPart] != nil {
+			b.Build = b.WithStepList("")
+		}
+		if p.leftOut[b.part] == nil && !slices.ContainsFunc(b.blobs, isMissing) {
+			contents.Builds = append(contents.Builds, b.Build)
+		}
+	}
+	return contents.Config(), err
+}
+
+// ownListing lacks the other builds. BuildKit's own code merges and sorts the records, as it does for stock.
+func (p plan) ownListing(ctx context.Context) (backend.Listing, error) {
 	records, err := p.withMountRecords()
 	if err != nil {
 		return backend.Listing{}, err
 	}
 	chains, added := v1.NewCacheChains(), make([]solver.CacheExporterRecord, len(records))
 	for i, r := range records {
-		if p.leftOut[r.part] != nil {
+		if p.leftOut[r.part] != nil || r.isDropped {
 			continue
 		}
 		deps := make([][]solver.CacheLink, len(r.inputs))
@@ -208,10 +299,6 @@ func (p plan) listing(ctx context.Context) (backend.Listing, error) {
 	config, blobs, err := chains.Marshal(ctx)
 	if err != nil {
 		return backend.Listing{}, err
-	}
-	for blob, listed := range blobs {
-		listed.Descriptor = p.annotated(listed.Descriptor)
-		blobs[blob] = listed
 	}
 	return backend.Listing{Config: *config, Blobs: blobs, IsChunked: p.isChunked}, nil
 }
@@ -233,17 +320,17 @@ func (p plan) withMountRecords() ([]record, error) {
 }
 
 func (p plan) annotated(desc ocispec.Descriptor) ocispec.Descriptor {
-	annotations, ok := p.annotations[desc.Digest]
-	if !ok {
+	if !p.isChunked {
 		return desc
+	} else if annotations, ok := p.annotations[desc.Digest]; ok {
+		desc.Annotations = annotations
 	}
-	desc.Annotations = maps.Clone(annotations)
-	losesIndex := p.leftOut[indexesPart] != nil && chunked.Is(desc)
-	if losesIndex {
-		desc = chunked.Announce(desc, nil)
-	}
-	if losesIndex || p.leftOut[profilesPart] != nil {
-		delete(desc.Annotations, chunked.ProfileAnnotation)
+	desc.Annotations = maps.Clone(desc.Annotations)
+	delete(desc.Annotations, chunked.ProfileAnnotation)
+	if p.leftOut[indexesPart] != nil && chunked.Is(desc) {
+		return chunked.Announce(desc, nil)
+	} else if profile := p.profiles[desc.Digest]; profile != "" && p.leftOut[profilesPart] == nil {
+		desc.Annotations[chunked.ProfileAnnotation] = profile
 	}
 	return desc
 }

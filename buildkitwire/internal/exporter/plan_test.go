@@ -43,10 +43,10 @@ func addSteps(t *testing.T, target solver.CacheExporterTarget, names ...string) 
 
 // fullPlan has two steps, an index and a profile on the base, an original, and the mounts "old" and "new".
 func fullPlan(t *testing.T) plan {
-	p := plan{optional: []part{profilesPart, originalsPart, indexesPart, "old", "new"}}
+	p := plan{isChunked: true, optional: []part{profilesPart, originalsPart, indexesPart, "old", "new"}}
 	addSteps(t, &p, "base", "app")
 	base := chunked.Announce(chainOf("base").Descriptors[0], chunked.Annotations(index.Ref{TOCDigest: digest.FromString("toc")}))
-	base.Annotations[chunked.ProfileAnnotation] = "profile"
+	p.profiles = map[digest.Digest]string{base.Digest: "profile"}
 	p.annotations = map[digest.Digest]map[string]string{base.Digest: base.Annotations}
 	p.records = append(p.records, blobRecord(originalsPart, digest.FromString("original"), chainOf("original")))
 	for i, name := range []string{"old", "new"} {
@@ -102,19 +102,6 @@ func TestAPlanListsWhatStockWould(t *testing.T) {
 	got, _ := json.Marshal(listing.Config)
 	require.Equal(t, string(want), string(got))
 	require.ElementsMatch(t, slices.Collect(maps.Keys(blobs)), slices.Collect(maps.Keys(listing.Blobs)))
-}
-
-func TestAnotherCachesRecordsCanJoinAPlan(t *testing.T) {
-	var ours, other plan
-	addSteps(t, &ours, "base", "ours")
-	addSteps(t, &other, "base", "theirs")
-	stored, err := other.listing(t.Context())
-	require.NoError(t, err)
-	require.NoError(t, v1.ParseConfig(stored.Config, stored.Blobs, &ours))
-	listing, err := ours.listing(t.Context())
-	require.NoError(t, err)
-	require.Len(t, listing.Config.Records, 3, "the shared step is listed once")
-	require.Equal(t, []string{"base", "ours", "theirs"}, blobsOf(t, ours))
 }
 
 func TestCuttingAPlanLeavesTheOriginalWhole(t *testing.T) {

@@ -46,7 +46,7 @@ func (x *Exporter) pusherFor(ctx context.Context, repository locations.Repositor
 	if err != nil {
 		return nil, err
 	}
-	p := &pusher{uploader: newUploader(target, opener{x.Blobs.IsStored, x.ScratchDir})}
+	p := &pusher{uploader: x.newUploader(target)}
 	build.AddPush(builds.Push{Repository: repository, Uploads: p})
 	return p, nil
 }
@@ -106,9 +106,17 @@ func (u *uploader) isOnItsWay(build *builds.Build, blob *compress.Blob) bool {
 	})
 }
 
-// asPushed waits for a blob that is on its way to an image in the cache's registry, and then names that repository as a
-// source. The cache can then mount the blob.
-func (u *uploader) asPushed(ctx context.Context, desc ocispec.Descriptor) ocispec.Descriptor {
+// withSources names a repository of the cache's registry from which the cache can mount a blob: one that the build has
+// imported it from, or an image's, once the blob has arrived there.
+func (u *uploader) withSources(ctx context.Context, desc ocispec.Descriptor) ocispec.Descriptor {
+	for _, known := range u.locations.Get(desc.Digest).Locations {
+		from := known.Repository.Name
+		if known.Store != nil || reference.Domain(from) != u.target.Registry || !slices.Contains(known.Sessions, builds.Exporting(ctx).Session()) {
+			continue
+		}
+		key := manifests.SourceKey(from)
+		desc.Annotations = map[string]string{key: desc.Annotations[key] + "," + reference.Path(from)}
+	}
 	for _, push := range builds.Exporting(ctx).Pushes() {
 		if reference.Domain(push.Name) == u.target.Registry && push.Await(ctx, desc.Digest) {
 			desc.Annotations = map[string]string{manifests.SourceKey(push.Name): reference.Path(push.Name)}

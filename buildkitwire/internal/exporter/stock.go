@@ -14,6 +14,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
 	"github.com/lazylayer/lazylayer/internal/ranges"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 )
 
 // stockStore writes a cache with one of BuildKit's own exporters, which uploads the blobs when it writes the manifest.
@@ -25,7 +26,14 @@ func (open stockStore) target(ctx context.Context) (backend.Target, error) {
 	if err != nil {
 		return backend.Target{}, err
 	}
-	return backend.Target{Store: open, Name: writer.Name(), Slots: semaphore.NewWeighted(1), IsGzipOnly: true}, nil
+	names := []backend.Name{open}
+	return backend.Target{Store: open, Name: writer.Name(), Names: names, Slots: semaphore.NewWeighted(1), IsGzipOnly: true}, nil
+}
+
+func (stockStore) String() string { return "" }
+
+func (stockStore) Read(context.Context) (sharedcache.Snapshot, error) {
+	return sharedcache.Snapshot{}, errors.ErrUnsupported
 }
 
 func (stockStore) Has(context.Context, ocispec.Descriptor) (bool, error) { return true, nil }
@@ -37,7 +45,11 @@ func (stockStore) Encode(_ context.Context, listing backend.Listing) (backend.Do
 	return backend.Documents{Manifest: backend.NewDocument("", text)}, err
 }
 
-func (open stockStore) Commit(ctx context.Context, listing backend.Listing, _ backend.Document) error {
+func (open stockStore) Commit(ctx context.Context, listing backend.Listing, _ backend.Document, _ *string) (string, error) {
+	return "", open.write(ctx, listing)
+}
+
+func (open stockStore) write(ctx context.Context, listing backend.Listing) error {
 	writer, err := open(ctx)
 	if err != nil {
 		return err

@@ -2,6 +2,7 @@ package exporter
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,6 +22,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
 	"github.com/lazylayer/lazylayer/internal/layer"
+	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
@@ -31,6 +33,9 @@ import (
 type uploader struct {
 	target backend.Target
 	opener
+	locations *locations.Table
+	// blobsUntil is set after a failed build. The export then does without the blobs that it cannot send by that time.
+	blobsUntil time.Time
 
 	blobs   syncmap.Map[digest.Digest, *blobState]
 	refused map[digest.Digest]error // by manifest
@@ -51,9 +56,10 @@ type blobState struct {
 	refusal error
 }
 
-func newUploader(target backend.Target, sources opener) *uploader {
+func (x *Exporter) newUploader(target backend.Target) *uploader {
 	return &uploader{
-		target: target, opener: sources, refused: map[digest.Digest]error{}, streamSlots: semaphore.NewWeighted(parallelStreams),
+		target: target, opener: opener{x.Blobs.IsStored, x.ScratchDir}, locations: x.Locations,
+		refused: map[digest.Digest]error{}, streamSlots: semaphore.NewWeighted(parallelStreams),
 	}
 }
 
@@ -62,44 +68,39 @@ func (u *uploader) stateOf(blob digest.Digest) *blobState {
 	return state
 }
 
-// write makes one attempt at a plan: the blobs first, and the manifest last. It returns the manifest's descriptor.
-func (u *uploader) write(ctx context.Context, p plan) (ocispec.Descriptor, error) {
+// write makes one attempt at a plan: the blobs first, and the manifest last.
+func (u *uploader) write(ctx context.Context, p plan, d *destination) error {
 	listing, err := p.listing(ctx)
 	if err != nil {
-		return ocispec.Descriptor{}, err
+		return err
 	}
 	documents, err := u.target.Encode(ctx, listing)
 	if errors.Is(err, backend.ErrNoLayers) {
-		return ocispec.Descriptor{}, progress.OneOff(ctx, "skipping cache export for empty result")(nil)
+		return progress.OneOff(ctx, "skipping cache export for empty result")(nil)
 	} else if err != nil {
-		return ocispec.Descriptor{}, err
+		return err
 	}
 	manifest := documents.Manifest
 	if refusal := u.refused[manifest.Digest]; refusal != nil {
-		return ocispec.Descriptor{}, refusal
+		return refusal
 	}
 	if err := u.sendAll(ctx, p, listing.Blobs, documents.Config); err != nil {
-		return ocispec.Descriptor{}, err
+		return err
 	}
-	commit := func() error {
-		return withProgress(ctx, "cache manifest", manifest.Digest, func() error {
-			return u.target.Commit(ctx, listing, manifest)
-		})
-	}
-	err = commit()
+	err = d.commit(ctx, listing, manifest)
 	if isRefusal(err) && u.trustedSince.IsZero() { // a blob that was taken to be there may have been garbage collected
 		u.trustedSince = time.Now()
 		before := u.sent.Load()
 		if err := u.sendAll(ctx, p, listing.Blobs, documents.Config); err != nil {
-			return ocispec.Descriptor{}, err
+			return err
 		} else if u.sent.Load() > before {
-			return manifest.Descriptor, commit()
+			return d.commit(ctx, listing, manifest)
 		}
 	}
 	if isRefusal(err) {
 		u.refused[manifest.Digest] = err
 	}
-	return manifest.Descriptor, err
+	return err
 }
 
 // sendAll uploads the blobs that the store lacks. It returns [lostBlobs] if the plan can do without those that failed.
@@ -113,16 +114,32 @@ func (u *uploader) sendAll(ctx context.Context, p plan, layers v1.DescriptorProv
 	var mu sync.Mutex
 	lost := lostBlobs{}
 	for blob, listed := range layers {
+		of, isPlanned := p.partOf(blob)
+		_, isOwn := p.own[blob]
+		isOthers := !isOwn && p.held[blob].Digest != "" && (isPlanned || !manifests.IsOfCacheMount(listed.Descriptor))
+		if isOthers && u.trustedSince.IsZero() {
+			continue
+		}
 		group.Go(func() error {
-			err := u.send(ctx, queue, listed, false)
-			if err == nil || queue.Err() != nil {
-				return err
+			var err error
+			switch {
+			case isOthers:
+				err = u.find(ctx, queue, listed.Descriptor)
+			case isPlanned && !u.blobsUntil.IsZero():
+				limited, cancel := context.WithDeadline(queue, u.blobsUntil)
+				defer cancel()
+				err = u.send(limited, limited, listed, false)
+			default:
+				err = u.send(ctx, queue, listed, false)
 			}
-			of, isPlanned := p.partOf(blob)
 			wasEvicted := u.target.EvictsBlobs && ranges.IsRefusal(err)
-			if !isPlanned {
+			switch {
+			case err == nil || queue.Err() != nil:
 				return err
-			} else if of == required && !wasEvicted {
+			case errors.Is(err, errGone):
+			case !isPlanned || isOthers:
+				return err
+			case of == required && !wasEvicted && u.blobsUntil.IsZero():
 				return requiredBlobError{err}
 			}
 			mu.Lock()
@@ -137,12 +154,32 @@ func (u *uploader) sendAll(ctx context.Context, p plan, layers v1.DescriptorProv
 	return lost
 }
 
+var errGone = errors.New("the cache has lost it")
+
+// find returns errGone if the store lacks a blob of another build.
+func (u *uploader) find(ctx, queue context.Context, desc ocispec.Descriptor) error {
+	if u.isKnownToBeThere(desc.Digest, false) {
+		return nil
+	} else if err := u.target.Slots.Acquire(queue, 1); err != nil {
+		return err
+	}
+	defer u.target.Slots.Release(1)
+	if isThere, err := u.target.Has(ctx, desc); err != nil || !isThere {
+		return cmp.Or(err, errGone)
+	}
+	u.stateOf(desc.Digest).found.Store(new(time.Now()))
+	return nil
+}
+
 // send uploads a blob unless the store has it. It stops waiting for its turn when queue ends.
 func (u *uploader) send(ctx, queue context.Context, blob v1.DescriptorProviderPair, isEarly bool) error {
 	desc, state := blob.Descriptor, u.stateOf(blob.Descriptor.Digest)
+	if u.isKnownToBeThere(desc.Digest, isEarly) {
+		return nil
+	}
 	u.streams.await(queue, desc.Digest)
 	if !isEarly && u.target.Registry != "" {
-		blob.Descriptor = u.asPushed(queue, desc)
+		blob.Descriptor = u.withSources(queue, desc)
 	}
 	if err := state.lock.Acquire(queue, 1); err != nil {
 		return err

@@ -15,6 +15,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/exporter"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/report/explain"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/worker/lazyworker"
 	"github.com/lazylayer/lazylayer/internal/compat"
@@ -24,7 +25,9 @@ func (w hookedWorker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBrid
 	proxy worker.ProxyOpt,
 ) (solver.Op, error) {
 	sessions := compat.SessionsOf(bridge)
-	builds.AddVertex(v, w.hooks.Builds.Of(session.AllSessionIDs(sessions)))
+	users := w.hooks.Builds.Of(session.AllSessionIDs(sessions))
+	builds.AddVertex(v, users)
+	exporter.AddStep(users, v.Digest(), compat.ResultsOf(bridge))
 	w.hooks.Mounts.AddVertex(v, sessions)
 	op, err := w.Worker.ResolveOp(v, bridge, manager, proxy)
 	if err != nil || !compat.CanWrapOp(v) {

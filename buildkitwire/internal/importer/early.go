@@ -3,15 +3,19 @@ package importer
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 
 	"github.com/moby/buildkit/session"
 	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/fetch"
+	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -48,13 +52,22 @@ func (m *Importer) Anticipate(build *builds.Build) {
 
 func (m *Importer) probeLongestChain(build *builds.Build, open func() (backend.Cache, error)) {
 	cache, err := open()
-	if err != nil {
-		return // the import reports it
+	if err != nil || len(cache.Snapshots) == 0 {
+		return // the import reports any error
 	}
-	chain := m.register(cache.LongestChain, *cache.Location)
+	chain := m.register(likelyChain(cache.Snapshots[0], build.Job()), *cache.Location)
 	for _, l := range chain[:min(len(chain), fetch.DefaultConcurrency)] {
 		build.Go(func(ctx context.Context) { _ = m.probe(ctx, []*builds.Build{build}, l.Blob) }) // a hit probes again
 	}
+}
+
+// likelyChain returns the longest chain of the job's last build. It is only a prediction, so errors are left to the import.
+func likelyChain(cache sharedcache.Snapshot, job sharedcache.Job) []ocispec.Descriptor {
+	contents, _ := sharedcache.Parse(cache.Config)
+	config := sharedcache.Contents{Builds: []sharedcache.Build{contents.LatestOf(job.ID)}}.Config()
+	listed := manifests.Manifest{Manifests: slices.Collect(maps.Values(cache.Blobs))}
+	chain, _ := listed.LongestChain(&config)
+	return chain
 }
 
 // earlyKey is a digest, because attributes hold secrets.

@@ -61,10 +61,15 @@ func (w *importingWorker) FromRemote(ctx context.Context, listed *solver.Remote)
 // loaded reports a hit's result to the worker, and returns it. If that fails, it releases the result and reports a
 // miss.
 func (m *Importer) loaded(ctx context.Context, users []*builds.Build, ref cache.ImmutableRef) (cache.ImmutableRef, error) {
-	if m.Layers != nil && builds.Exporting(ctx) == nil {
-		if err := m.Layers.Loaded(ctx, ref, builds.SessionsOf(users)); err != nil {
-			return nil, released(ctx, ref, missed(ctx, users, err))
-		}
+	if builds.Exporting(ctx) != nil {
+		return ref, nil
+	}
+	err := m.Mounts.CheckHit(ctx, users, compat.StepOf(ctx))
+	if err == nil && m.Layers != nil {
+		err = m.Layers.Loaded(ctx, ref, builds.SessionsOf(users))
+	}
+	if err != nil {
+		return nil, released(ctx, ref, missed(ctx, users, err))
 	}
 	return ref, nil
 }

@@ -15,15 +15,18 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 )
 
 // importedCache implements builds.Cache.
 type importedCache struct {
-	parts    []compat.ImportedPart
-	reader   *blobs.Reader
-	location *locations.Location
-	blobs    func() map[digest.Digest]blobs.Copy
-	notes    backend.Notes
+	parts     []compat.ImportedPart
+	reader    *blobs.Reader
+	location  *locations.Location
+	blobs     func() map[digest.Digest]blobs.Copy
+	notes     backend.Notes
+	builds    []sharedcache.Summary
+	snapshots []sharedcache.Snapshot
 }
 
 func importedFrom(ctx context.Context, records solver.CacheManager, reader *blobs.Reader, at *locations.Location) importedCache {
@@ -32,10 +35,17 @@ func importedFrom(ctx context.Context, records solver.CacheManager, reader *blob
 	var notes []string
 	for _, part := range c.parts {
 		notes = append(notes, part.SelectorsFrom(backend.NotesKey)...)
+		for _, text := range part.SelectorsFrom(sharedcache.AnchorKey) {
+			c.builds = append(c.builds, sharedcache.ParseSummary(text))
+		}
 	}
 	c.notes = backend.ParseNotes(notes)
 	return c
 }
+
+func (c importedCache) Builds() []sharedcache.Summary { return c.builds }
+
+func (c importedCache) Snapshots() []sharedcache.Snapshot { return c.snapshots }
 
 func (c importedCache) Starts() map[digest.Digest]digest.Digest { return c.notes.Starts }
 

@@ -111,6 +111,7 @@ func (i openImport) Resolve(ctx context.Context, manifest ocispec.Descriptor, id
 		return nil, i.failed(err)
 	}
 	cache := importedFrom(ctx, records, i.importer.Blobs, i.opened.Location)
+	cache.snapshots = i.opened.Snapshots
 	loader.cache = cache
 	i.offerStepLists(cache)
 	for _, build := range i.builds {
@@ -137,7 +138,7 @@ func (i openImport) Resolve(ctx context.Context, manifest ocispec.Descriptor, id
 // offerStepLists passes a cache's step lists to the explainer. It treats a cache without records as missing, because
 // that is how buckets and GitHub report a missing cache.
 func (i cacheImport) offerStepLists(cache importedCache) {
-	imported := explain.Import{Name: i.name(), IsMissing: true}
+	imported := explain.Import{Name: i.name(), IsMissing: true, Builds: cache.builds}
 	for _, part := range cache.parts {
 		hasRecords := part.Keys.Walk(func(string) error { return errors.New("one is enough") }) != nil
 		imported.IsMissing = imported.IsMissing && !hasRecords

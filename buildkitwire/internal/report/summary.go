@@ -54,20 +54,20 @@ func (r *Reporter) Begin(server controlapi.ControlServer, build *builds.Build) *
 }
 
 // Publish delivers the summary. It runs before the build returns, because a daemonless builder is stopped right after.
-func (s *Summary) Publish(response *controlapi.SolveResponse, hasSucceeded bool, copying time.Duration) {
+func (s *Summary) Publish(response *controlapi.SolveResponse, hasSucceeded bool) {
 	if s == nil {
 		return
 	}
 	var lines []string
 	defer func() { s.deliver(lines) }()
 	s.build.Try(func() {
-		report := s.report(hasSucceeded, copying)
+		report := s.report(hasSucceeded)
 		lines = s.linesOf(report)
 		s.save(report.Summary, response)
 	})
 }
 
-func (s *Summary) report(hasSucceeded bool, copying time.Duration) timeline.Report {
+func (s *Summary) report(hasSucceeded bool) timeline.Report {
 	b := s.build
 	ended := account.Build{
 		Ref: b.Request.GetRef(), Started: b.Start, Succeeded: hasSucceeded,
@@ -78,7 +78,7 @@ func (s *Summary) report(hasSucceeded bool, copying time.Duration) timeline.Repo
 	}
 	limited, cancel := context.WithTimeout(context.WithoutCancel(b.Context()), 5*time.Second)
 	defer cancel()
-	report := timeline.Report{Entries: s.progress.Entries(hasSucceeded), Summary: s.sumUp(limited, ended), Copying: copying}
+	report := timeline.Report{Entries: s.progress.Entries(hasSucceeded), Summary: s.sumUp(limited, ended), Epilogues: b.Epilogues()}
 	s.addSteps(&report)
 	return report
 }

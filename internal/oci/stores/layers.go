@@ -13,7 +13,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
-	"github.com/lazylayer/lazylayer/internal/steplist"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 )
 
 // Layer is a blob at one position in an image or a cache.
@@ -30,33 +30,34 @@ type Layer struct {
 // image that best matches platform, or all images if platform is nil. In the result, digests are valid and
 // parents form no cycle.
 func Layers(ctx context.Context, store Store, platform *ocispec.Platform) ([]Layer, error) {
-	layers, _, err := LayersAndSteps(ctx, store, platform)
+	layers, _, err := LayersAndBuilds(ctx, store, platform)
 	return layers, err
 }
 
-// LayersAndSteps is like Layers, and also returns a cache's encoded step list, if it has one.
-func LayersAndSteps(ctx context.Context, store Store, platform *ocispec.Platform) (_ []Layer, stepList string, _ error) {
+// LayersAndBuilds is like Layers, and also returns the builds that a cache holds. Their layers' positions are those in
+// the list.
+func LayersAndBuilds(ctx context.Context, store Store, platform *ocispec.Platform) ([]Layer, []sharedcache.Build, error) {
 	top, err := store.Resolve(ctx)
 	if err != nil {
-		return nil, "", err
+		return nil, nil, err
 	}
 	l := lister{store: store, platform: platform}
 	if err := l.add(ctx, top); err != nil {
-		return nil, "", err
+		return nil, nil, err
 	}
 	for _, layer := range l.layers {
 		if layer.Digest.Validate() != nil || layer.DiffID.Validate() != nil || layer.Size < 0 {
-			return nil, "", fmt.Errorf("%s: layer %.100q has no valid digest, diff ID or size", store, layer.Digest)
+			return nil, nil, fmt.Errorf("%s: layer %.100q has no valid digest, diff ID or size", store, layer.Digest)
 		}
 	}
-	return l.layers, l.stepList, nil
+	return l.layers, l.builds, nil
 }
 
 type lister struct {
 	store     Store
 	platform  *ocispec.Platform
 	layers    []Layer
-	stepList  string
+	builds    []sharedcache.Build
 	manifests int
 }
 
@@ -142,8 +143,8 @@ func (l *lister) addCache(ctx context.Context, m *manifests.Manifest, configDesc
 	if _, err := m.LongestChain(&config); err != nil {
 		return fmt.Errorf("%s: %w", l.store, err)
 	}
-	if selector := steplist.SelectorIn(&config); selector != nil {
-		l.stepList = *selector
+	if contents, err := sharedcache.Parse(config); err == nil && len(l.layers) == 0 { // the layers are of use even so
+		l.builds = contents.Builds
 	}
 	first, byDigest := len(l.layers), m.Blobs()
 	for _, listed := range config.Layers {

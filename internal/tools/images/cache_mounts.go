@@ -75,7 +75,8 @@ type Mount struct {
 	sources storedmount.Sources
 }
 
-// OpenMount fetches the listing of the cache mount with the given ID or target. If several have it, "ID#2" names the second.
+// OpenMount fetches the listing of the cache mount with the given ID or target. If several have it, "ID#2" names
+// the second. Of several copies of one mount, the latest comes first.
 func OpenMount(ctx context.Context, location, name string) (*Mount, error) {
 	source, err := list(ctx, location, "")
 	if err != nil {
@@ -122,6 +123,8 @@ func chooseMount(all []storedmount.Stored, name string) (storedmount.Stored, err
 		numbered := fmt.Sprintf("%s#%d", stored.AsTyped(), counts[stored.AsTyped()])
 		if name == numbered {
 			return stored, nil
+		} else if slices.ContainsFunc(matches, func(latest storedmount.Stored) bool { return latest.Name == stored.Name }) {
+			continue
 		} else if name == stored.AsTyped() || !isID && slices.Contains(stored.Targets, path.Clean(name)) {
 			matches, choices = append(matches, stored), append(choices, fmt.Sprintf("%.200q for %s", numbered, stored.Name))
 		}

@@ -223,11 +223,8 @@ func (c *conversion) cacheConfig(ctx context.Context, desc ocispec.Descriptor) (
 			config.Layers[i].Blob = converted.Digest
 		}
 	}
-	if selector := steplist.SelectorIn(&config); selector != nil {
-		// Encode the list again, so that a list of version 1 does not pass on its instructions' text.
-		if list, err := steplist.Decode(*selector); err == nil {
-			*selector = list.Encode(steplist.MaxEncodedSize)
-		}
+	for _, selector := range steplist.SelectorsIn(&config) {
+		*selector = steplist.Reencode(*selector)
 	}
 	return encode(desc, config)
 }

@@ -45,7 +45,9 @@ type Inspection struct {
 	CacheMounts []InspectedMount `json:"cacheMounts,omitempty"`
 	// Steps is empty unless the source is a cache with a step list.
 	Steps []InspectedStep `json:"steps,omitempty"`
-	Sizes Sizes           `json:"sizes"`
+	// Jobs is empty unless the source is a cache that names them.
+	Jobs  []InspectedJob `json:"jobs,omitempty"`
+	Sizes Sizes          `json:"sizes"`
 }
 
 // Inspect downloads and verifies the index of each layer. It downloads a layer without an index only if the answer for
@@ -80,7 +82,7 @@ func Inspect(ctx context.Context, source, platform string, progress *Progress) (
 			x.judge(i, rootless.refusal(ctx, i), asRoot.refusal(ctx, i))
 		}
 	}
-	return Inspection{x.found, mounts, stepsOf(listed), sizesOf(layers)}, context.Cause(ctx)
+	return Inspection{x.found, mounts, stepsOf(listed), jobsOf(listed), sizesOf(layers)}, context.Cause(ctx)
 }
 
 type inspection struct {

@@ -25,6 +25,7 @@ import (
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/stores"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 )
 
 // isFile reports whether location is a layer file rather than a registry reference. Anything that looks like a path
@@ -97,8 +98,8 @@ type contents struct {
 	// name is the location for messages. Unlike the text from a pipeline, it holds no secret.
 	name   string
 	layers []layer
-	// stepList is encoded, and empty unless the location is a cache that has one.
-	stepList string
+	// builds is empty unless the location is a cache.
+	builds []sharedcache.Build
 }
 
 // list returns a location's contents. If platform is empty, it includes every image of an image index.
@@ -123,7 +124,7 @@ func list(ctx context.Context, location, platform string) (found contents, err e
 		return found, err
 	}
 	var listed []stores.Layer
-	listed, found.stepList, err = stores.LayersAndSteps(ctx, store, wanted)
+	listed, found.builds, err = stores.LayersAndBuilds(ctx, store, wanted)
 	for i, l := range listed {
 		ref, _ := chunked.RefOf(l.Descriptor)
 		found.layers = append(found.layers, layer{

@@ -25,7 +25,7 @@ const parallelRequests = 16
 type OpenOptions struct {
 	// Platform chooses an index's image; empty means this machine's.
 	Platform string
-	// Top is the layer that the chain ends in. Empty selects the longest chain.
+	// Top is the layer that the chain ends in. Empty selects the longest chain, of a cache's last build.
 	Top string
 	// Alone leaves out the layers below Top.
 	Alone bool
@@ -88,7 +88,7 @@ func Open(ctx context.Context, source string, cache *fetch.Cache, options OpenOp
 		return nil, err
 	}
 	steps := stepsOf(listed)
-	chain, err := chooseChain(listed.layers, steps, options)
+	chain, err := chooseChain(listed, steps, options)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", listed.name, err)
 	}
@@ -124,19 +124,23 @@ func (l layer) needsDownload(err error) bool {
 	return errors.Is(err, index.ErrUnsupported) || errors.Is(err, index.ErrCorrupt) && l.Digest != ""
 }
 
-func chooseChain(all []layer, steps []InspectedStep, options OpenOptions) (chain []layer, err error) {
+func chooseChain(source contents, steps []InspectedStep, options OpenOptions) (chain []layer, err error) {
+	all := source.layers
 	if options.Top == "" {
+		isLatest := source.latestLayers()
 		for top := range all {
-			if candidate := chainUpTo(all, top); len(candidate) > len(chain) && all[top].isOfStep() {
+			if candidate := chainUpTo(all, top); len(candidate) > len(chain) && all[top].isOfStep() && isLatest(top) {
 				chain = candidate
 			}
 		}
 		return chain, nil
 	}
 	top, err := findLayer(all, options.Top)
-	for _, step := range steps { // a stage comes first, because a name such as "db" also matches digests
-		if strings.EqualFold(step.Stage, options.Top) || strings.EqualFold(step.StageName(), options.Top) {
-			top = step.Top - 1 // the stage's last step wins
+	var found *InspectedStep
+	for i, step := range steps { // a stage comes first, because a name such as "db" also matches digests
+		isNamed := strings.EqualFold(step.Stage, options.Top) || strings.EqualFold(step.StageName(), options.Top)
+		if isNamed && (found == nil || found.Job == step.Job) {
+			found, top = &steps[i], step.Top-1 // the stage's last step wins, in the latest job that has it
 		}
 	}
 	if top < 0 {

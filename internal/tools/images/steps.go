@@ -12,12 +12,15 @@ import (
 
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 	"github.com/lazylayer/lazylayer/internal/steplist"
 )
 
 // InspectedStep is a step whose result a cache holds.
 type InspectedStep struct {
-	Stage string `json:"stage"`
+	// Job is the ID of an [InspectedJob].
+	Job   steplist.Hash `json:"job,omitempty"`
+	Stage string        `json:"stage"`
 	// Platform is set in a build for several platforms.
 	Platform string `json:"platform,omitempty"`
 	// Number is the step's place in its stage. It is 0 for a step that comes from no instruction.
@@ -80,23 +83,31 @@ func (l layer) isOfStep() bool {
 	return !chunked.IsOriginal(l.Descriptor) && !manifests.IsOfCacheMount(l.Descriptor)
 }
 
-// stepsOf returns the steps by stage, and in order within each stage. It returns none if there is no usable step list.
+// stepsOf returns the steps of each job's last build, the latest first. A blob counts for the first step that has it.
 func stepsOf(source contents) (steps []InspectedStep) {
-	list, err := steplist.Decode(source.stepList)
-	if err != nil {
-		return nil
+	counted := map[digest.Digest]bool{}
+	for _, build := range source.lastBuilds() {
+		if list, err := steplist.Decode(build.StepList()); err == nil {
+			steps = append(steps, stepsOfBuild(source, build, list, counted)...)
+		}
 	}
-	tops := map[steplist.Hash]int{}
+	return steps
+}
+
+// stepsOfBuild returns the steps by stage, and in order within each stage.
+func stepsOfBuild(source contents, build sharedcache.Build, list *steplist.List, counted map[digest.Digest]bool) (steps []InspectedStep) {
+	tops, own := map[steplist.Hash]int{}, build.Layers()
 	for i, l := range slices.Backward(source.layers) {
+		if own[i] == "" || !l.isOfStep() {
+			continue
+		}
 		var diffIDs []digest.Digest
 		for _, below := range chainUpTo(source.layers, i) {
 			diffIDs = append(diffIDs, below.DiffID)
 		}
-		if l.isOfStep() {
-			tops[steplist.HashOfChain(diffIDs)] = i
-		}
+		tops[steplist.HashOfChain(diffIDs)] = i
 	}
-	claimed, counted, stageOrder := map[int]bool{}, map[digest.Digest]bool{}, map[string]int{}
+	claimed, stageOrder := map[int]bool{}, map[string]int{}
 	for _, listed := range list.Steps {
 		top, isHeld := tops[listed.Layers]
 		if !isHeld {
@@ -110,7 +121,7 @@ func stepsOf(source contents) (steps []InspectedStep) {
 		if at < 0 {
 			at, steps = len(steps), append(steps, InspectedStep{
 				Stage: listed.Stage, Platform: listed.Target, Number: listed.Number, Text: listed.Outline, Line: listed.Line,
-				Layers: []int{},
+				Job: build.ID, Layers: []int{},
 			})
 		}
 		var added []int

@@ -98,7 +98,7 @@ func filesOfMount(ctx context.Context, source contents, name string) (_ []Room, 
 func filesOfLayers(ctx context.Context, source contents, cache *fetch.Cache, options OpenOptions) (_ []Room, hasReads bool, err error) {
 	steps, chosen := stepsOf(source), slices.DeleteFunc(slices.Clone(source.layers), func(l layer) bool { return !l.isOfStep() })
 	if options.Top != "" {
-		if chosen, err = chooseChain(source.layers, steps, options); err != nil {
+		if chosen, err = chooseChain(source, steps, options); err != nil {
 			return nil, false, fmt.Errorf("%s: %w", source.name, err)
 		}
 	}

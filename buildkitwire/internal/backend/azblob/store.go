@@ -11,13 +11,13 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/container"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend/azure"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend/objects"
 	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/ranges"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 )
 
 // Service opens azblob caches.
@@ -86,18 +86,7 @@ func (s *store) Blobs() *locations.Store {
 
 func (s *store) ReadManifests(ctx context.Context) ([]objects.Manifest, error) {
 	return objects.ReadEach(ctx, s.manifests, func(ctx context.Context, key string) (*objects.Manifest, error) {
-		var text []byte
-		err := s.retry.Briefly().Do(ctx, func(ctx context.Context, moved func()) (err error) {
-			text, err = s.object(key).ReadDocument(ctx, moved)
-			return err
-		})
-		if azure.IsMissing(err) {
-			return nil, nil
-		} else if err != nil {
-			return nil, s.describe(key, err)
-		}
-		manifest, err := objects.ParseManifest(text)
-		return &manifest, s.describe(key, err)
+		return name{s, key}.read(ctx, s.retry.Briefly())
 	})
 }
 
@@ -129,7 +118,11 @@ func (s *store) Target(ctx context.Context) (backend.Target, error) {
 	if err != nil {
 		return backend.Target{}, fmt.Errorf("%s: %w", s.host(), err)
 	}
-	return objects.InAzure(s, "exporting cache to Azure Blob Storage"), nil
+	var names []backend.Name
+	for _, key := range s.manifests {
+		names = append(names, name{s, key})
+	}
+	return objects.InAzure(s, "exporting cache to Azure Blob Storage", names...), nil
 }
 
 func (s *store) Put(ctx context.Context, blob backend.Upload) error {
@@ -142,15 +135,45 @@ func (s *store) Put(ctx context.Context, blob backend.Upload) error {
 }
 
 func (*store) Encode(_ context.Context, listing backend.Listing) (backend.Documents, error) {
-	return objects.Encode(listing, objects.IndexesOf(listing))
+	return objects.Encode(listing)
 }
 
-func (s *store) Commit(ctx context.Context, _ backend.Listing, manifest backend.Document) error {
-	var writes errgroup.Group
-	for _, key := range s.manifests {
-		writes.Go(func() error {
-			return s.describe(key, s.writer.Put(ctx, s.object(key), backend.SectionOf(manifest.Text)))
-		})
+// name implements backend.Name.
+type name struct {
+	*store
+	key string
+}
+
+func (n name) String() string {
+	return fmt.Sprintf("azblob %q %q %q %q", n.accountURL, n.container, n.blobsDir, n.key)
+}
+
+// read returns nil if there is no manifest.
+func (n name) read(ctx context.Context, retry ranges.Retry) (*objects.Manifest, error) {
+	var text []byte
+	var etag string
+	err := retry.Do(ctx, func(ctx context.Context, moved func()) (err error) {
+		text, etag, err = n.object(n.key).ReadDocument(ctx, moved)
+		return err
+	})
+	if azure.IsMissing(err) {
+		return nil, nil
+	} else if err != nil {
+		return nil, n.describe(n.key, err)
 	}
-	return writes.Wait()
+	manifest, err := objects.ParseManifest(text)
+	manifest.Name, manifest.Version = n.String(), etag
+	return &manifest, n.describe(n.key, err)
+}
+
+func (n name) Read(ctx context.Context) (sharedcache.Snapshot, error) {
+	return objects.SnapshotOf(n.read(ctx, n.retry))
+}
+
+func (n name) Commit(ctx context.Context, _ backend.Listing, manifest backend.Document, over *string) (string, error) {
+	etag, err := n.writer.Put(ctx, n.object(n.key), backend.SectionOf(manifest.Text), over)
+	if over != nil {
+		err = objects.OrMoved(err)
+	}
+	return etag, n.describe(n.key, err)
 }

@@ -60,13 +60,14 @@ func (b Blob) get(ctx context.Context, rangeHeader string) (response *http.Respo
 }
 
 // ReadDocument reads the whole blob, which must be a manifest or a signature.
-func (b Blob) ReadDocument(ctx context.Context, moved func()) ([]byte, error) {
+func (b Blob) ReadDocument(ctx context.Context, moved func()) (text []byte, etag string, _ error) {
 	response, err := b.get(ctx, "")
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	defer response.Body.Close()
-	return objects.ReadDocument(backend.Watched(response.Body, moved), response.ContentLength)
+	text, err = objects.ReadDocument(backend.Watched(response.Body, moved), response.ContentLength)
+	return text, response.Header.Get("ETag"), err
 }
 
 // Exists reports whether the blob exists. A missing container counts as a missing blob.

@@ -6,6 +6,8 @@ import (
 	"encoding/binary"
 	"io"
 
+	"github.com/Azure/azure-sdk-for-go/sdk/azcore"
+	azblob "github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/blob"
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/blockblob"
 	"golang.org/x/sync/semaphore"
 
@@ -34,18 +36,31 @@ func NewWriter(retry ranges.Retry) Writer {
 }
 
 // Put replaces a blob in a single request, so that if two writers race, the blob holds the whole content of one.
-func (w Writer) Put(ctx context.Context, blob Blob, content *io.SectionReader) error {
-	return w.send(ctx, content, func(ctx context.Context, body io.ReadSeekCloser) error {
-		_, err := blob.Client.Upload(ctx, body, nil)
+// Unless over is nil, the blob must have that ETag, or be missing if it is empty.
+func (w Writer) Put(ctx context.Context, blob Blob, content *io.SectionReader, over *string) (etag string, _ error) {
+	var condition azblob.ModifiedAccessConditions
+	if over != nil && *over == "" {
+		condition.IfNoneMatch = new(azcore.ETagAny)
+	} else if over != nil {
+		condition.IfMatch = new(azcore.ETag(*over))
+	}
+	options := &blockblob.UploadOptions{AccessConditions: &azblob.AccessConditions{ModifiedAccessConditions: &condition}}
+	err := w.send(ctx, content, func(ctx context.Context, body io.ReadSeekCloser) error {
+		written, err := blob.Client.Upload(ctx, body, options)
+		if written.ETag != nil {
+			etag = string(*written.ETag)
+		}
 		return err
 	})
+	return etag, err
 }
 
 // Write uploads a blob as parallel blocks. Any concurrent writer of the same blob must write the same bytes.
 func (w Writer) Write(ctx context.Context, blob Blob, content *io.SectionReader) error {
 	size := content.Size()
 	if size <= minBlockSize {
-		return w.Put(ctx, blob, content)
+		_, err := w.Put(ctx, blob, content, nil)
+		return err
 	}
 	blockSize := max(minBlockSize, size/blockblob.MaxBlocks+1)
 	stage := func(ctx context.Context, part backend.Part) (string, error) {

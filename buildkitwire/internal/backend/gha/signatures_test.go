@@ -82,8 +82,15 @@ func TestSignedManifestsWorkBothWays(t *testing.T) {
 	require.Contains(t, manifests[0].Note, "verifying signature")
 
 	text := []byte(`{"records":[{"digest":"` + ourRecord + `"}],"lazylayer-v1":{}}`)
+	target, err := ours.Target(ctx)
+	require.NoError(t, err)
+	own := target.Names[0]
 	for range 2 { // the second write finds that its signature already exists
-		require.NoError(t, ours.(backend.Store).Commit(ctx, backend.Listing{}, backend.NewDocument("", text)))
+		_, err := own.Commit(ctx, backend.Listing{}, backend.NewDocument("", text), nil)
+		require.NoError(t, err)
+		held, err := own.Read(ctx)
+		require.NoError(t, err)
+		require.Equal(t, ourRecord, held.Config.Records[0].Digest)
 		found, err := stockFinds(ourRecord)
 		require.NoError(t, err)
 		require.True(t, found)
@@ -91,14 +98,17 @@ func TestSignedManifestsWorkBothWays(t *testing.T) {
 
 	entries := service.Entries()
 	isSignature := func(entry harness.GitHubEntry) bool { return strings.HasSuffix(entry.Key, "-sig") }
-	own := slices.IndexFunc(entries, func(entry harness.GitHubEntry) bool { return entry.Key == signatureKey(text) })
-	require.Contains(t, entries[own+1].Key, "-sig#2", "the signature comes first")
-	entries[own].Blob = entries[slices.IndexFunc(entries, isSignature)].Blob
+	signature := slices.IndexFunc(entries, func(entry harness.GitHubEntry) bool { return entry.Key == signatureKey(text) })
+	require.Contains(t, entries[signature+1].Key, "-sig#2", "the signature comes first")
+	entries[signature].Blob = entries[slices.IndexFunc(entries, isSignature)].Blob
 	for want, changed := range map[string][]harness.GitHubEntry{"the signature is another's": entries, "no signature": slices.DeleteFunc(slices.Clone(entries), isSignature)} {
 		service.SetEntries(changed)
 		_, err = ours.ReadManifests(ctx)
 		require.ErrorContains(t, err, want)
 		_, err = stockFinds(ourRecord)
 		require.Error(t, err)
+		held, err := own.Read(ctx)
+		require.NoError(t, err)
+		require.Empty(t, held.Config.Records, "an export must not sign them")
 	}
 }

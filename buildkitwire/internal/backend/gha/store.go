@@ -73,7 +73,13 @@ func (s *store) has(ctx context.Context, key string) (bool, error) {
 }
 
 func (s *store) Target(context.Context) (backend.Target, error) {
-	return objects.InAzure(s, "exporting to GitHub Actions Cache"), nil
+	var own string
+	for _, scope := range s.scopes {
+		if scope.Permission&actionscache.PermissionWrite != 0 {
+			own = scope.Scope
+		}
+	}
+	return objects.InAzure(s, "exporting to GitHub Actions Cache", name{s, s.manifestKey(own)}), nil
 }
 
 func (s *store) Put(ctx context.Context, blob backend.Upload) error {

@@ -61,7 +61,13 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 	if err != nil {
 		return backend.Cache{}, err
 	}
-	name := storePrefix + attrs["src"]
+	location := b.locationOf(ctx, id, client, attrs["src"])
+	provider := backend.Provider{Blobs: b.Blobs, Location: location}
+	return backend.Cache{Importer: remotecache.NewImporter(provider), Manifest: manifest, Location: location}, nil
+}
+
+func (b Backend) locationOf(ctx context.Context, id string, client session.Caller, dir string) *locations.Location {
+	name := storePrefix + dir
 	open := func(ctx context.Context, blob ocispec.Descriptor, request ranges.Request) (io.ReadCloser, error) {
 		header := metadata.Pairs(sessioncontent.GRPCHeaderID, name)
 		source := contentsource.Source{Connection: client.Conn(), Blob: blob.Digest, Header: header, Explain: explainClientError}
@@ -72,9 +78,7 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 		return still == nil
 	}
 	store := &locations.Store{Name: id + " " + name, Host: host, Open: open, ClientHasGone: hasGone}
-	location := &locations.Location{Store: store, Sessions: []string{id}}
-	provider := backend.Provider{Blobs: b.Blobs, Location: location}
-	return backend.Cache{Importer: remotecache.NewImporter(provider), Manifest: manifest, Location: location}, nil
+	return &locations.Location{Store: store, Sessions: []string{id}}
 }
 
 // keepAttribute can be set to false to skip copying the layers, for a daemon that is discarded after its build.

@@ -10,11 +10,14 @@ import (
 	"github.com/moby/buildkit/session"
 	sessioncontent "github.com/moby/buildkit/session/content"
 	"github.com/moby/buildkit/util/resolver/limited"
+	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/ranges"
+	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
 // Export implements backend.Backend.
@@ -26,22 +29,39 @@ func (b Backend) Export(ctx context.Context, group session.Group, attrs map[stri
 	if err != nil {
 		return backend.Target{}, err
 	}
-	_, client, err := b.clientOf(ctx, group)
+	id, client, err := b.clientOf(ctx, group)
 	if err != nil {
 		return backend.Target{}, err
 	}
 	b.Retry.Host = host
+	store := directory{layout, sessioncontent.NewCallerStore(client, storePrefix+attrs["dest"]), b.Retry, &blobSet{}, tagOf(attrs)}
+	location := b.locationOf(ctx, id, client, attrs["dest"])
+	if builds.Exporting(ctx).CountExports("local") > 1 { // the client enters one manifest in all of them, so theirs must be equal
+		store.tag, location = "", nil
+	}
 	return backend.Target{
-		Store: directory{layout, sessioncontent.NewCallerStore(client, storePrefix+attrs["dest"]), b.Retry},
-		Name:  "exporting cache to client directory", Slots: semaphore.NewWeighted(limited.Default.Size()), ChecksDigests: true,
+		Store: store, Names: []backend.Name{&tag{store, importedManifest(ctx, attrs)}}, Location: location, IsNamedByClient: true,
+		Name: "exporting cache to client directory", Slots: semaphore.NewWeighted(limited.Default.Size()), ChecksDigests: true,
 	}, nil
 }
 
+type blobSet = syncmap.Map[digest.Digest, struct{}]
+
 // directory implements backend.Store. The client itself enters the manifest in index.json, once the build has ended.
 type directory struct {
-	backend.Layout
-	blobs content.Store
-	retry ranges.Retry
+	layout backend.Layout
+	blobs  content.Store
+	retry  ranges.Retry
+	// known has the blobs that were there when the build began, or that it has written.
+	known *blobSet
+	tag   string
+}
+
+func (d directory) Encode(ctx context.Context, listing backend.Listing) (backend.Documents, error) {
+	if listing.IsChunked && d.tag != "" {
+		d.layout = d.layout.WithAnnotations(map[string]string{tagAnnotation: d.tag})
+	}
+	return d.layout.Encode(ctx, listing)
 }
 
 // call retries only after a stall, because a broken session never reconnects.
@@ -73,11 +93,8 @@ func (d directory) Put(ctx context.Context, blob backend.Upload) error {
 	return d.write(ctx, blob.Descriptor, source)
 }
 
-func (d directory) Commit(ctx context.Context, _ backend.Listing, manifest backend.Document) error {
-	return d.write(ctx, manifest.Descriptor, backend.SectionOf(manifest.Text))
-}
-
 func (d directory) write(ctx context.Context, blob ocispec.Descriptor, source *io.SectionReader) error {
+	d.known.Store(blob.Digest, struct{}{})
 	return d.call(ctx, func(ctx context.Context, moved func()) error {
 		err := content.WriteBlob(ctx, d.blobs, blob.Digest.String(), backend.Body(source, moved), blob)
 		if err != nil { // the rest of the cache may need the room

@@ -49,24 +49,28 @@ func (b Backend) Import(ctx context.Context, group session.Group, attrs map[stri
 		records.presence = &presence{store: store}
 	}
 	opened := backend.Cache{Importer: records, Location: location}
-	if len(manifests) > 0 {
-		opened.LongestChain = manifests[0].longestChain()
+	for _, manifest := range manifests {
+		opened.Snapshots = append(opened.Snapshots, manifest.Snapshot())
 	}
 	return opened, nil
 }
 
 // Export implements backend.Backend.
-func (b Backend) Export(ctx context.Context, _ session.Group, attrs map[string]string) (backend.Target, error) {
+func (b Backend) Export(ctx context.Context, group session.Group, attrs map[string]string) (backend.Target, error) {
 	cache, err := b.Open(ctx, attrs)
 	if err != nil {
 		return backend.Target{}, err
 	}
-	return cache.Target(ctx)
+	target, err := cache.Target(ctx)
+	target.Location = &locations.Location{Store: cache.Blobs(), Sessions: session.AllSessionIDs(group)}
+	return target, err
 }
 
 // InAzure returns the target of a store whose blobs are in Azure's storage.
-func InAzure(store backend.Store, name string) backend.Target {
+func InAzure(store backend.Store, name string, names ...backend.Name) backend.Target {
 	const parallelBlobs = 16
 	slots := semaphore.NewWeighted(parallelBlobs)
-	return backend.Target{Store: store, Name: name, Slots: slots, IsGzipOnly: true, TakesEarlyBlobs: true, EvictsBlobs: true}
+	return backend.Target{
+		Store: store, Name: name, Names: names, Slots: slots, IsGzipOnly: true, TakesEarlyBlobs: true, EvictsBlobs: true,
+	}
 }

@@ -3,8 +3,10 @@ package objects
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"slices"
 	"time"
 
@@ -22,6 +24,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/ranges"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 )
 
 // maxDocumentSize is checked before a manifest is read, and before one is written.
@@ -45,11 +48,13 @@ type Manifest struct {
 	Indexes Indexes `json:"lazylayer-v1,omitempty"`
 	// Note, unless it is empty, is a line for the progress of an import.
 	Note string `json:"-"`
+	// Name and Version are those of its snapshot.
+	Name, Version string `json:"-"`
 }
 
 // Encode returns the manifest of a listing.
-func Encode(listing backend.Listing, indexes Indexes) (_ backend.Documents, err error) {
-	manifest := Manifest{CacheConfig: listing.Config, Indexes: indexes}
+func Encode(listing backend.Listing) (_ backend.Documents, err error) {
+	manifest := Manifest{CacheConfig: listing.Config, Indexes: IndexesOf(listing)}
 	manifest.Layers = slices.Clone(manifest.Layers)
 	for i, listed := range manifest.Layers {
 		manifest.Layers[i].Annotations, err = annotationsOf(listing.Blobs[listed.Blob].Descriptor)
@@ -64,6 +69,9 @@ func Encode(listing backend.Listing, indexes Indexes) (_ backend.Documents, err 
 	return backend.Documents{Manifest: backend.NewDocument("", text)}, err
 }
 
+// ErrNoManifest is the error of [ParseManifest].
+var ErrNoManifest = errors.New("it is not a cache's manifest")
+
 // ParseManifest decodes a manifest. If the indexes cannot be decoded, it logs a warning and omits them.
 func ParseManifest(text []byte) (m Manifest, err error) {
 	var stored struct {
@@ -71,7 +79,7 @@ func ParseManifest(text []byte) (m Manifest, err error) {
 		Indexes json.RawMessage `json:"lazylayer-v1"`
 	}
 	if err := json.Unmarshal(text, &stored); err != nil {
-		return m, fmt.Errorf("it is not a cache's manifest: %w", err)
+		return m, fmt.Errorf("%w: %w", ErrNoManifest, err)
 	}
 	m.CacheConfig = stored.CacheConfig
 	if stored.Indexes != nil {
@@ -119,13 +127,32 @@ func (m Manifest) descriptors() (all []ocispec.Descriptor, err error) {
 	return all, nil
 }
 
-// longestChain returns the manifest's longest chain. The result is only a prediction, so errors are left for the
-// importer to report.
-func (m Manifest) longestChain() []ocispec.Descriptor {
-	var listing manifests.Manifest
-	listing.Layers, _ = m.descriptors()
-	chain, _ := listing.LongestChain(&m.CacheConfig)
-	return chain
+// Snapshot has no records if the manifest is damaged. The importer reports that.
+func (m Manifest) Snapshot() sharedcache.Snapshot {
+	snapshot := sharedcache.Snapshot{Name: m.Name, Version: m.Version}
+	if layers, err := m.descriptors(); err == nil {
+		listing := manifests.Manifest{Manifests: layers}
+		snapshot.Config, snapshot.Blobs = m.CacheConfig, listing.Blobs()
+	}
+	return snapshot
+}
+
+// SnapshotOf turns the outcome of reading a manifest into that of [backend.Name.Read].
+func SnapshotOf(m *Manifest, err error) (sharedcache.Snapshot, error) {
+	if m == nil || err != nil && !errors.Is(err, ErrNoManifest) {
+		return sharedcache.Snapshot{}, err
+	}
+	return m.Snapshot(), nil
+}
+
+// OrMoved replaces the error of a conditional write whose condition did not hold.
+func OrMoved(err error) error {
+	switch ranges.StatusOf(err) {
+	case http.StatusPreconditionFailed, http.StatusConflict, http.StatusNotFound:
+		return backend.ErrMoved
+	default:
+		return err
+	}
 }
 
 // Indexes holds, for each blob, the information that a registry cache keeps in annotations. It is a stored format.

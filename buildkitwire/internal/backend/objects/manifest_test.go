@@ -25,15 +25,14 @@ const (
 func TestVersion1Manifest(t *testing.T) {
 	manifest, err := ParseManifest([]byte(version1))
 	require.NoError(t, err)
-	chain := manifest.longestChain()
-	require.Len(t, chain, 1)
-	ref, _ := chunked.RefOf(chain[0])
+	layer := manifest.Snapshot().Blobs[blob]
+	ref, _ := chunked.RefOf(layer)
 	require.Equal(t, index.Ref{TOCDigest: tocDigest, BlobSize: 1000, TailSize: 200}, ref)
-	require.EqualValues(t, "v1:YmAEBAAA//8", chunked.ProfileOf(chain[0]))
+	require.EqualValues(t, "v1:YmAEBAAA//8", chunked.ProfileOf(layer))
 
-	listing := backend.Listing{Config: manifest.CacheConfig, Blobs: v1.DescriptorProvider{blob: {Descriptor: chain[0]}}}
+	listing := backend.Listing{Config: manifest.CacheConfig, Blobs: v1.DescriptorProvider{blob: {Descriptor: layer}}}
 	listing.Config.Layers[0].Annotations = nil
-	written, err := Encode(listing, IndexesOf(listing))
+	written, err := Encode(listing)
 	require.NoError(t, err)
 	require.JSONEq(t, version1, string(written.Manifest.Text))
 }
@@ -41,7 +40,7 @@ func TestVersion1Manifest(t *testing.T) {
 func TestIndexesThatCannotBeReadCostOnlyLaziness(t *testing.T) {
 	manifest, err := ParseManifest([]byte(strings.Replace(version1, `"tailSize":200`, `"tailSize":"long"`, 1)))
 	require.NoError(t, err)
-	require.False(t, chunked.Is(manifest.longestChain()[0]))
+	require.False(t, chunked.Is(manifest.Snapshot().Blobs[blob]))
 }
 
 func TestAManifestCannotNameAnotherObject(t *testing.T) {

@@ -20,6 +20,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/blobs"
 	"github.com/lazylayer/lazylayer/internal/locations"
 	"github.com/lazylayer/lazylayer/internal/ranges"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -32,6 +33,7 @@ type Backend struct {
 	Retry ranges.Retry
 
 	slots syncmap.Map[string, *semaphore.Weighted] // by host, for all builds
+	turns syncmap.Map[string, *semaphore.Weighted] // by cache
 }
 
 func parseRepository(attrs map[string]string) (locations.Repository, error) {
@@ -60,7 +62,7 @@ func (b *Backend) Import(ctx context.Context, group session.Group, attrs map[str
 		return backend.Cache{}, err
 	}
 	return backend.Cache{
-		Importer: remotecache.NewImporter(cache), Manifest: cache.manifest, LongestChain: cache.longestChain,
+		Importer: remotecache.NewImporter(cache), Manifest: cache.manifest, Snapshots: []sharedcache.Snapshot{cache.snapshot},
 		Location: &locations.Location{Repository: source, Sessions: session.AllSessionIDs(group)},
 	}, nil
 }
@@ -83,8 +85,14 @@ func (b *Backend) Export(_ context.Context, group session.Group, attrs map[strin
 	host, retry := hosts[i], b.Retry
 	retry.Host = "registry " + host.Host
 	slots, _ := b.slots.LoadOrStore(host.Host, semaphore.NewWeighted(limited.Default.Size()))
+	turn, _ := b.turns.LoadOrStore(dest.Name.String(), semaphore.NewWeighted(1))
+	name := &tag{repository: repository{layout, host, dest.Name, retry}, turn: turn}
+	var location *locations.Location
+	if name.text() != "" {
+		location = &locations.Location{Repository: dest, Sessions: session.AllSessionIDs(group)}
+	}
 	return backend.Target{
-		Store: repository{layout, host, dest.Name, retry}, Name: "exporting cache to registry", Slots: slots,
+		Store: name.repository, Name: "exporting cache to registry", Names: []backend.Name{name}, Location: location, Slots: slots,
 		Registry: reference.Domain(dest.Name), ChecksDigests: true, TakesEarlyBlobs: true,
 		JustServed: func(blob digest.Digest) bool { return b.Blobs.JustServed(blob, dest) },
 	}, nil

@@ -3,7 +3,6 @@ package registry
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -11,7 +10,6 @@ import (
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/moby/buildkit/cache/remotecache"
-	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
 	"github.com/moby/buildkit/session"
 	"github.com/moby/buildkit/util/contentutil"
 	"github.com/moby/buildkit/util/estargz"
@@ -20,9 +18,10 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/locations"
-	"github.com/lazylayer/lazylayer/internal/oci/manifests"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 )
 
 // download is a registry cache whose manifest and config have already been fetched. It is the provider that
@@ -32,9 +31,9 @@ type download struct {
 	resolver *resolver.Resolver
 	store    content.Store
 
-	manifest     ocispec.Descriptor
-	documents    map[digest.Digest][]byte
-	longestChain []ocispec.Descriptor
+	manifest  ocispec.Descriptor
+	documents map[digest.Digest][]byte
+	snapshot  sharedcache.Snapshot
 }
 
 var (
@@ -51,41 +50,35 @@ func (b *Backend) download(ctx context.Context, source locations.Repository, gro
 	if err != nil {
 		return nil, err
 	}
-	var manifest manifests.Manifest
-	if err := d.fetchDocument(ctx, d.manifest, &manifest); err != nil {
+	text, err := d.fetchDocument(ctx, d.manifest)
+	if err != nil {
 		return nil, err
 	}
-	if configDesc, isCache := manifest.CacheConfig(); isCache { // otherwise it is an image with an inline cache
-		var config cachetypes.CacheConfig
-		if err := d.fetchDocument(ctx, configDesc, &config); err != nil {
-			return nil, err
-		}
-		d.longestChain, _ = manifest.LongestChain(&config) // only a prediction; the importer validates the config
-	}
-	return d, nil
+	// An image with an inline cache gives no snapshot. BuildKit's importer reads it, and reports any damage.
+	d.snapshot, err = backend.ReadLayout(backend.Document{Descriptor: d.manifest, Text: text},
+		func(config ocispec.Descriptor) ([]byte, error) { return d.fetchDocument(ctx, config) })
+	d.snapshot.Name = nameOf(source.Name)
+	return d, err
 }
 
-// fetchDocument fetches, verifies and decodes a document.
-func (d *download) fetchDocument(ctx context.Context, desc ocispec.Descriptor, decoded any) error {
+// fetchDocument fetches and verifies a document.
+func (d *download) fetchDocument(ctx context.Context, desc ocispec.Descriptor) ([]byte, error) {
 	if err := desc.Digest.Validate(); err != nil {
-		return fmt.Errorf("cache document %q: %w", desc.Digest, err)
+		return nil, fmt.Errorf("cache document %q: %w", desc.Digest, err)
 	}
 	if desc.Size < 0 || desc.Size > compat.MaxCacheDocumentSize {
-		return fmt.Errorf("cache document %s has %d bytes, and the limit is %d",
+		return nil, fmt.Errorf("cache document %s has %d bytes, and the limit is %d",
 			desc.Digest, desc.Size, compat.MaxCacheDocumentSize)
 	}
 	text, err := content.ReadBlob(ctx, d, desc)
 	if err == nil && desc.Digest.Algorithm().FromBytes(text) != desc.Digest {
 		err = errors.New("it does not match its digest")
 	}
-	if err == nil {
-		err = json.Unmarshal(text, decoded)
-	}
 	if err != nil {
-		return fmt.Errorf("cache document %s: %w", desc.Digest, err)
+		return nil, fmt.Errorf("cache document %s: %w", desc.Digest, err)
 	}
 	d.documents[desc.Digest] = text
-	return nil
+	return text, nil
 }
 
 func (d *download) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {

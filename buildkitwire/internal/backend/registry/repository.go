@@ -23,6 +23,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
+	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/oci/manifests"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
@@ -160,22 +161,6 @@ func (r repository) abandon(ctx context.Context, upload *url.URL) {
 	}
 }
 
-func (r repository) Commit(ctx context.Context, _ backend.Listing, manifest backend.Document) error {
-	target := r.urlOf("manifests", manifest.Digest.String())
-	if tagged, ok := r.name.(reference.Tagged); ok {
-		target = r.urlOf("manifests", tagged.Tag())
-	}
-	accept := func(request *http.Request) { request.Header.Set("Accept", manifest.MediaType+", */*") }
-	return r.retry.Do(ctx, func(ctx context.Context, moved func()) error {
-		// A registry with immutable tags can refuse even the manifest that it has.
-		if current, _ := r.send(ctx, http.MethodHead, target, accept); current.digest == manifest.Digest {
-			return nil
-		}
-		_, err := r.send(ctx, http.MethodPut, target, withBody(manifest.MediaType, backend.SectionOf(manifest.Text), moved))
-		return err
-	})
-}
-
 func withDigest(upload url.URL, blob digest.Digest) *url.URL {
 	query := upload.Query()
 	query.Set("digest", blob.String())
@@ -196,6 +181,7 @@ type answer struct {
 	status int
 	digest digest.Digest
 	next   *url.URL // where an upload continues
+	body   []byte
 }
 
 // send makes one attempt.
@@ -212,7 +198,7 @@ func (r repository) send(ctx context.Context, method string, target *url.URL, op
 	for _, apply := range options {
 		apply(request)
 	}
-	response, err := ranges.Send(r.host, request) //nolint:bodyclose // Send closes it
+	response, body, err := ranges.Send(r.host, request, compat.MaxCacheDocumentSize) //nolint:bodyclose // Send closes it
 	if err != nil {
 		return answer{}, fmt.Errorf("%s to %s: %w", method, r.name.Name(), err)
 	}
@@ -228,5 +214,5 @@ func (r repository) send(ctx context.Context, method string, target *url.URL, op
 	if last.Response == nil && ranges.IsSameServer(target, r.urlOf()) && ranges.IsSameServer(next, last.URL) {
 		next.Scheme = r.host.Scheme
 	}
-	return answer{response.StatusCode, digest.Digest(response.Header.Get("Docker-Content-Digest")), next}, nil
+	return answer{response.StatusCode, digest.Digest(response.Header.Get("Docker-Content-Digest")), next, body}, nil
 }

@@ -2,7 +2,6 @@ package s3
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -11,23 +10,11 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	s3types "github.com/aws/aws-sdk-go-v2/service/s3/types"
 	smithyhttp "github.com/aws/smithy-go/transport/http"
-	"github.com/moby/buildkit/util/bklog"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend/objects"
 	"github.com/lazylayer/lazylayer/internal/ranges"
 )
-
-// indexesSuffix names the object that holds a manifest's indexes. Because they have their own object, they stay valid for
-// their blobs when stock BuildKit rewrites the manifest.
-const indexesSuffix = ".lazylayer-v1"
-
-// ReadManifests implements objects.Cache. As in stock, only the first name is imported.
-func (b *bucket) ReadManifests(ctx context.Context) ([]objects.Manifest, error) {
-	manifest, err := object{b, b.manifests[0]}.readManifest(ctx)
-	return []objects.Manifest{manifest}, err
-}
 
 // object is one key of a bucket.
 type object struct {
@@ -35,37 +22,22 @@ type object struct {
 	key string
 }
 
-// readManifest reads a manifest and its indexes. It returns an empty manifest if there is no cache yet, and omits
-// indexes that it cannot read.
-func (o object) readManifest(ctx context.Context) (manifest objects.Manifest, err error) {
-	var beside errgroup.Group
-	beside.Go(func() error { return object{o.bucket, o.key + indexesSuffix}.readJSON(ctx, &manifest.Indexes) })
-	err = o.readJSON(ctx, &manifest.CacheConfig)
-	if besideErr := beside.Wait(); besideErr != nil && err == nil {
-		bklog.G(ctx).Warnf("the s3 cache's indexes cannot be read, so its layers are streamed: %v", besideErr)
-		manifest.Indexes = nil
-	}
-	return manifest, err
-}
-
-// readJSON leaves document unchanged if there is no such object.
-func (o object) readJSON(ctx context.Context, document any) error {
-	var text []byte
-	err := o.retry.Briefly().Do(ctx, func(ctx context.Context, moved func()) error {
+// read returns no text and no ETag if there is no such object.
+func (o object) read(ctx context.Context, retry ranges.Retry) (text []byte, etag string, _ error) {
+	err := retry.Do(ctx, func(ctx context.Context, moved func()) error {
 		output, err := o.client.GetObject(ctx, &s3.GetObjectInput{Bucket: &o.name, Key: &o.key})
 		if err != nil {
 			return markPermanent(err)
 		}
 		defer output.Body.Close()
+		etag = aws.ToString(output.ETag)
 		text, err = objects.ReadDocument(backend.Watched(output.Body, moved), aws.ToInt64(output.ContentLength))
 		return err
 	})
 	if errors.As(err, new(*s3types.NoSuchKey)) {
-		return nil
-	} else if err == nil {
-		err = json.Unmarshal(text, document)
+		return nil, "", nil
 	}
-	return o.describe(err)
+	return text, etag, o.describe(err)
 }
 
 // open makes one attempt to read a range.

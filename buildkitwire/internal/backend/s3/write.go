@@ -2,9 +2,7 @@ package s3
 
 import (
 	"context"
-	"encoding/json"
 	"io"
-	"maps"
 	"net/http"
 	"time"
 
@@ -12,7 +10,6 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	s3types "github.com/aws/aws-sdk-go-v2/service/s3/types"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
@@ -31,8 +28,13 @@ const (
 
 // Target implements objects.Cache.
 func (b *bucket) Target(context.Context) (backend.Target, error) {
-	slots := semaphore.NewWeighted(b.parallelBlobs)
-	return backend.Target{Store: writer{b}, Name: "exporting cache to Amazon S3", Slots: slots, TakesEarlyBlobs: true}, nil
+	target := backend.Target{
+		Store: writer{b}, Name: "exporting cache to Amazon S3", Slots: semaphore.NewWeighted(b.parallelBlobs), TakesEarlyBlobs: true,
+	}
+	for _, key := range b.manifests {
+		target.Names = append(target.Names, manifestObject{object{b, key}})
+	}
+	return target, nil
 }
 
 // writer implements backend.Store.
@@ -63,46 +65,8 @@ func (w writer) Put(ctx context.Context, blob backend.Upload) error {
 	return w.blob(blob.Digest).write(ctx, content)
 }
 
-// Encode leaves the indexes out of the manifest. See indexesSuffix.
 func (writer) Encode(_ context.Context, listing backend.Listing) (backend.Documents, error) {
-	return objects.Encode(listing, nil)
-}
-
-func (w writer) Commit(ctx context.Context, listing backend.Listing, manifest backend.Document) error {
-	err := w.forEachManifest(func(o object) error { return o.write(ctx, backend.SectionOf(manifest.Text)) })
-	if err != nil || !listing.IsChunked {
-		return err
-	}
-	// Go on even if the build is cancelled, because the manifest has already been written.
-	writing, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
-	defer cancel()
-	own := objects.IndexesOf(listing)
-	if err := w.forEachManifest(func(o object) error { return o.writeIndexes(writing, own) }); err != nil {
-		backend.Warn(ctx, "the cache is exported without its indexes, so its new layers will be streamed", err)
-	}
-	return nil
-}
-
-func (w writer) forEachManifest(write func(object) error) error {
-	var writes errgroup.Group
-	for _, key := range w.manifests {
-		writes.Go(func() error { return write(object{w.bucket, key}) })
-	}
-	return writes.Wait()
-}
-
-// writeIndexes keeps the entries of the current manifest too, because another export may have replaced ours.
-func (o object) writeIndexes(ctx context.Context, own objects.Indexes) error {
-	current, _ := o.readManifest(ctx)
-	all := objects.Indexes{}
-	for _, listed := range current.Layers {
-		if index, ok := current.Indexes[listed.Blob]; ok {
-			all[listed.Blob] = index
-		}
-	}
-	maps.Copy(all, own)
-	text, _ := json.Marshal(all) // encoding this type cannot fail
-	return object{o.bucket, o.key + indexesSuffix}.write(ctx, backend.SectionOf(text))
+	return objects.Encode(listing)
 }
 
 func (o object) write(ctx context.Context, content *io.SectionReader) error {

@@ -4,6 +4,7 @@ package explain
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -72,7 +73,7 @@ func (b *Build) firstCause(ctx context.Context, s *step, ran []*step) cause {
 	case len(lists) == 0:
 		return cause{text: whyNoList(imports)}
 	}
-	closest := slices.MaxFunc(lists, func(a, b *storedList) int { return a.sharedSteps(s) - b.sharedSteps(s) })
+	closest := b.closestList(ctx, s, lists)
 	found := newComparison(b, closest).cause(ctx, s)
 	if len(imports) > 1 {
 		found.text += " (compared with " + closest.cacheName + ")"
@@ -87,8 +88,18 @@ func stageName(stage string) string {
 	return fmt.Sprintf("the stage %.100q", stage)
 }
 
+// MountLacksWrites is the error of a hit that would leave a later step without what it may need in a cache mount.
+type MountLacksWrites struct{ Mount fmt.Stringer }
+
+func (e MountLacksWrites) Error() string {
+	return fmt.Sprintf("no copy of cache mount %s has what was put into it, and a later step uses that mount", e.Mount)
+}
+
 // whyUnusable words the error with which BuildKit failed to load a hit.
 func whyUnusable(failure error) string {
+	if unmet, ok := errors.AsType[MountLacksWrites](failure); ok {
+		return "the cache lists it, but " + unmet.Error()
+	}
 	ofLayer := layer.ErrorIn(failure)
 	if ofLayer != nil && ofLayer.HTTPStatus == http.StatusNotFound {
 		return fmt.Sprintf("the cache lists it, but its blob %.19s has gone", ofLayer.Blob)

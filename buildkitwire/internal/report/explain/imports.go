@@ -1,11 +1,15 @@
 package explain
 
 import (
+	"cmp"
+	"context"
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 	"github.com/lazylayer/lazylayer/internal/steplist"
 )
 
@@ -15,8 +19,9 @@ type Import struct {
 	Name string
 	// IsMissing is set if nothing is stored under that name. HasFailed is set if the import failed for another reason.
 	IsMissing, HasFailed bool
-	// StepLists has the encoded lists. A gha cache can have one for each scope.
+	// StepLists has the encoded lists. Builds says whose they are.
 	StepLists []string
+	Builds    []sharedcache.Summary
 
 	decoded func() []*storedList
 }
@@ -25,9 +30,17 @@ type Import struct {
 func Imported(users []*builds.Build, imported Import) {
 	imported.decoded = sync.OnceValue(func() (lists []*storedList) {
 		for _, text := range imported.StepLists {
-			if list, err := steplist.Decode(text); err == nil { // the explanation reports a damaged list
-				lists = append(lists, newStoredList(list, imported.Name))
+			list, err := steplist.Decode(text)
+			if err != nil {
+				continue // the explanation reports a damaged list
 			}
+			stored, hash := newStoredList(list, imported.Name), steplist.HashOf(text)
+			for _, build := range imported.Builds {
+				if build.List == hash {
+					stored.builds = append(stored.builds, build)
+				}
+			}
+			lists = append(lists, stored)
 		}
 		return lists
 	})
@@ -54,6 +67,7 @@ func (b *Build) imported() (imports []Import, lists []*storedList) {
 type storedList struct {
 	*steplist.List
 	cacheName string
+	builds    []sharedcache.Summary // that wrote this list
 	// lineages has, for each step, a hash of its key and of the keys of all steps below it. Two steps with the same
 	// lineage can differ only in the files that they, or the steps below them, copy or mount.
 	lineages  []steplist.Hash
@@ -119,13 +133,39 @@ func (l *storedList) hasSameBase(old steplist.Step, s *step) bool {
 	return slices.EqualFunc(bases, s.bases(), isSame)
 }
 
-// sharedSteps counts the steps at and below s that the list has too. Of several caches, the one with the most is compared.
-func (l *storedList) sharedSteps(s *step) (count int) {
-	if l.twinOf(s) != nil {
+// lastUse returns the zero time unless a build of the job wrote the list.
+func (l *storedList) lastUse(job steplist.Hash) (last time.Time) {
+	for _, build := range l.builds {
+		if build.ID == job && build.Used.After(last) {
+			last = build.Used
+		}
+	}
+	return last
+}
+
+// closestList returns the list to compare a step with. It prefers the same job's lists, because a job can be any of several
+// that look alike. Of those, it takes the one that has most of the steps at and below s, and then the latest.
+func (b *Build) closestList(ctx context.Context, s *step, lists []*storedList) *storedList {
+	job := b.tracked.Job().ID
+	isOthers := func(l *storedList) bool { return l.lastUse(job).IsZero() }
+	if own := slices.DeleteFunc(slices.Clone(lists), isOthers); len(own) > 0 {
+		lists = own
+	}
+	return slices.MaxFunc(lists, func(x, y *storedList) int {
+		return cmp.Or(newComparison(b, x).likeness(ctx, s)-newComparison(b, y).likeness(ctx, s), x.lastUse(job).Compare(y.lastUse(job)))
+	})
+}
+
+// likeness counts the steps at and below s that the list has too. A step counts double if it has the same files.
+func (c *comparison) likeness(ctx context.Context, s *step) (count int) {
+	if twin := c.twinOf(s); twin != nil {
 		count++
+		if c.changedInput(ctx, s, twin) == nil {
+			count++
+		}
 	}
 	if bases := s.bases(); len(bases) > 0 {
-		count += l.sharedSteps(bases[0])
+		count += c.likeness(ctx, bases[0])
 	}
 	return count
 }

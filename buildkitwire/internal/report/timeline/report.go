@@ -10,6 +10,7 @@ import (
 	"github.com/docker/go-units"
 	"github.com/opencontainers/go-digest"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/account"
 	"github.com/lazylayer/lazylayer/internal/util/printable"
 )
@@ -19,18 +20,17 @@ const (
 	maxRows = 10
 	// minNamed is the time from which an entry that is neither a step nor an export gets its own row.
 	minNamed = 500 * time.Millisecond
-	// minShown is the time below which a duration would be printed as zero.
-	minShown = 50 * time.Millisecond
+	// MinShown is the time below which a duration would be printed as zero.
+	MinShown = 50 * time.Millisecond
 )
 
 // Report is what the summary is made from.
 type Report struct {
 	Entries []Entry
 	// Steps has the entries that are RUN steps or file operations, by vertex.
-	Steps   map[digest.Digest]account.Step
-	Summary account.Summary
-	// Copying is the time spent on copying a type=local cache, after BuildKit had ended the progress.
-	Copying time.Duration
+	Steps     map[digest.Digest]account.Step
+	Summary   account.Summary
+	Epilogues []builds.Epilogue
 }
 
 // IsExport reports whether the entry is that of an output or of a cache export.
@@ -56,7 +56,7 @@ func (r Report) Lines() (lines []string) {
 	}
 	slices.SortStableFunc(ran, func(a, b Entry) int { return cmp.Compare(Duration(b), Duration(a)) })
 	named := min(len(ran), maxRows)
-	for named > 1 && Duration(ran[named-1]) < minShown {
+	for named > 1 && Duration(ran[named-1]) < MinShown {
 		named--
 	}
 	fastest := ran[named:]
@@ -79,11 +79,13 @@ func (r Report) Lines() (lines []string) {
 	for _, e := range exports {
 		add(Duration(e), r.textOf(e))
 	}
-	if r.Copying >= minShown {
-		add(r.Copying, "copying the layers of the type=local cache, for later builds")
-	}
 	total := time.Duration(r.Summary.Seconds * float64(time.Second))
-	if rest := total - Duration(r.Entries...) - r.Copying; rest >= minNamed {
+	rest := total - Duration(r.Entries...)
+	for _, work := range r.Epilogues {
+		lines, rest = slices.Concat(work.Lines, lines), rest-work.Took
+		add(work.Took, work.Text)
+	}
+	if rest >= minNamed {
 		add(rest, "between entries, as when BuildKit hashes files or saves results")
 	}
 	add(total, fmt.Sprintf("in all; fetched %s, sent %s", size(r.Summary.Total.Bytes), size(r.Summary.SentBytes)))
@@ -96,7 +98,7 @@ func (r Report) textOf(e Entry) string {
 		return printable.Short(strings.TrimPrefix(e.Name, "lazylayer: "))
 	}
 	text := fmt.Sprintf("%s: %s", step.Result, printable.Short(cmp.Or(step.Name, e.Name)))
-	if step.WaitedSeconds >= minShown.Seconds() {
+	if step.WaitedSeconds >= MinShown.Seconds() {
 		return fmt.Sprintf("%s (waited %.1fs for bytes, fetched %s)", text, step.WaitedSeconds, size(step.Bytes))
 	} else if step.Bytes > 0 {
 		return fmt.Sprintf("%s (fetched %s)", text, size(step.Bytes))

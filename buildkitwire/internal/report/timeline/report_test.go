@@ -8,12 +8,14 @@ import (
 	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/require"
 
+	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/internal/account"
 	"github.com/lazylayer/lazylayer/internal/layer"
 )
 
 func TestASummaryStaysShortAndAccountsForAllTheTime(t *testing.T) {
-	r := Report{Steps: map[digest.Digest]account.Step{}, Summary: account.Summary{Seconds: 100, SentBytes: 2000, Total: layer.Cost{Bytes: 5e6}}, Copying: 3 * time.Second}
+	r := Report{Steps: map[digest.Digest]account.Step{}, Summary: account.Summary{Seconds: 100, SentBytes: 2000, Total: layer.Cost{Bytes: 5e6}}}
+	r.Epilogues = []builds.Epilogue{{Text: "copying the layers of the type=local cache, for later builds", Took: 3 * time.Second}}
 	add := func(name string, start, end float64, step *account.Step) {
 		at := func(seconds float64) time.Time { return time.Unix(1e9, int64(seconds*1e9)) }
 		r.Entries = append(r.Entries, Entry{Vertex: digest.FromString(name), Name: name, periods: []period{{at(start), at(end)}}})

@@ -1,0 +1,83 @@
+package builds
+
+import (
+	"cmp"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/distribution/reference"
+	"github.com/opencontainers/go-digest"
+
+	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/profiles"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
+	"github.com/lazylayer/lazylayer/internal/steplist"
+)
+
+// Job identifies the build among those that share a cache. It covers no argument's value and no image's tag, because
+// those often name the commit.
+func (b *Build) Job() sharedcache.Job {
+	options := b.Request.GetFrontendAttrs()
+	file := cmp.Or(options["filename"], "Dockerfile")
+	name := strings.Fields(strings.Join([]string{path.Base(file), options["target"], options["platform"]}, " "))
+	var names, project []string
+	for _, key := range slices.Sorted(maps.Keys(options)) {
+		if strings.HasPrefix(key, "build-arg:") || strings.HasPrefix(key, "context:") {
+			names = append(names, key)
+		} else if strings.HasPrefix(key, "vcs:localdir:") { // buildx gives the directories within their repository
+			project = append(project, key+"="+options[key])
+		}
+	}
+	for _, output := range b.Request.GetExporters() {
+		for image := range strings.SplitSeq(output.GetAttrs()["name"], ",") {
+			if named, err := reference.ParseNormalizedNamed(image); err == nil {
+				project = append(project, named.Name())
+			}
+		}
+	}
+	project = slices.Compact(slices.Sorted(slices.Values(project)))
+	id := steplist.HashOf(slices.Concat([]string{file}, name, names, project)...)
+	const maxNameLength = 200
+	text := strings.Join(name, " ")
+	return sharedcache.Job{ID: id, Name: strings.ToValidUTF8(text[:min(len(text), maxNameLength)], ""), HasProject: len(project) > 0}
+}
+
+// ImportedBuilds returns the summaries of the builds in all imported caches.
+func (b *Build) ImportedBuilds() (all []sharedcache.Summary) {
+	for _, cache := range b.imported() {
+		all = append(all, cache.Builds()...)
+	}
+	return all
+}
+
+// ImportedSnapshot returns what a name held when the build imported it.
+func (b *Build) ImportedSnapshot(name string) (sharedcache.Snapshot, bool) {
+	for _, cache := range b.imported() {
+		for _, snapshot := range cache.Snapshots() {
+			if snapshot.Name == name {
+				return snapshot, true
+			}
+		}
+	}
+	return sharedcache.Snapshot{}, false
+}
+
+// ImportedProfile returns the access profile that the imported caches have for a blob.
+func (b *Build) ImportedProfile(blob digest.Digest) (profile string) {
+	for _, cache := range b.imported() {
+		profile = profiles.Merge(profile, chunked.ProfileOf(cache.Blobs()[blob].Descriptor))
+	}
+	return profile
+}
+
+// CountExports returns how many caches of a type the build exports.
+func (b *Build) CountExports(cacheType string) (count int) {
+	for _, cache := range b.Request.GetCache().GetExports() {
+		if cache.GetType() == cacheType {
+			count++
+		}
+	}
+	return count
+}
