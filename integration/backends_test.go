@@ -117,6 +117,7 @@ func TestS3CacheIsLazy(t *testing.T) {
 	require.True(t, s.build(s.stock(), printStamp, b.flags(usersFlags)...).Printed(stamp))
 	requireLazy("RUN echo after stock")
 
+	s.buildAndStop(s.stock(), s.dockerfile(""), b.flags(usersFlags)...) // its manifest has no indexes
 	request := must(http.NewRequest(http.MethodPut, b.Files+"app/manifests/buildkit.lazylayer-v1", strings.NewReader("no JSON")))(t)
 	require.NoError(t, must(http.DefaultClient.Do(request))(t).Body.Close()) //nolint:bodyclose // right here
 	daemon := s.ours()

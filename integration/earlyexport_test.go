@@ -63,7 +63,7 @@ func TestLayersAreSentWhileLaterStepsRunAndAFailedBuildMovesNoTag(t *testing.T) 
 	var sent uploads
 	cache := s.faultyFront(sent.count) + "/cache"
 	daemon := s.ours()
-	build, err := daemon.Build(s.dockerfile("RUN "+sent.await(t, 4)+" && exit 7"), harness.CacheFlags(cache, chunked)...)
+	build, err := daemon.Build(s.dockerfile("RUN "+sent.await(t, 4)+" && exit 7"), harness.CacheFlags(cache, chunked+",on-failure=false")...)
 	requireFailure(t, build, err, "exit code: 7")
 	require.Greater(t, sent.bytes.Load(), int64(24_000_000+4<<20), "the base image's layers must be among them")
 	_, err = s.registry.Manifest("cache", "latest")
@@ -86,9 +86,9 @@ func TestModeMinSendsNoByteOfAnotherStage(t *testing.T) {
 	require.Len(t, s.cacheLayers(), 4)
 	require.Less(t, sent.bytes.Load(), sizeOf(s.cacheLayers())+64<<10)
 
-	// BuildKit exports every record that has a blob, so a failed mode=max build must not attach blobs to records.
+	// BuildKit exports every record that has a blob, so early compression must not attach blobs to records.
 	daemon = s.ours()
-	_, err := daemon.Build(dockerfile+" && false", harness.CacheFlags(s.ref("failed"), chunked)...)
+	_, err := daemon.Build(dockerfile+" && false", harness.CacheFlags(s.ref("failed"), chunked+",on-failure=false")...)
 	require.Error(t, err)
 	must(daemon.Build(dockerfile, export(s.ref("cache"))...))(t)
 	require.Len(t, s.cacheLayers(), 4)

@@ -95,7 +95,7 @@ func TestAnExportLogsInAgainAndObeysRetryAfter(t *testing.T) {
 	s.requireChunked(s.cacheLayers())
 
 	var throttled atomic.Int32
-	front = s.faultyFront(onlyWhile(func(r *http.Request) bool { return isManifestPut(r) && throttled.Add(1) > 0 },
+	front = s.faultyFront(onlyWhile(func(r *http.Request) bool { return putsOf("/manifests/latest")(r) && throttled.Add(1) > 0 },
 		answerWith(http.StatusTooManyRequests, "Retry-After", "3600")))
 	build, err := daemon.Build(s.smallDockerfile(""), harness.ExportFlags(front+"/other", chunked)...)
 	requireFailure(t, build, err, "429 Too Many Requests")

@@ -209,10 +209,10 @@ func TestHostedLayersAreSentWhileLaterStepsRun(t *testing.T) {
 			storage.ServeHTTP(w, r)
 		})
 		daemon := s.ours()
-		build, err := daemon.Build(s.smallDockerfile("RUN "+sent.await(s.T, 4)+" && exit 7"), cache.flags(chunked)...)
+		build, err := daemon.Build(s.smallDockerfile("RUN "+sent.await(s.T, 4)+" && exit 7"), cache.flags(chunked+",on-failure=false")...)
 		requireFailure(s.T, build, err, "exit code: 7")
 		_, executed := s.buildAndStop(s.ours(), s.smallDockerfile(""), cache.importFlags()...).Runs()
-		require.Equal(s, 2, executed, "a failed build writes no manifest")
+		require.Equal(s, 2, executed, "the early uploads write no manifest")
 
 		require.Greater(s, sent.bytes.Swap(0), int64(5_000_000))
 		s.buildAndStop(daemon, s.smallDockerfile(""), cache.flags(chunked)...)
@@ -263,7 +263,7 @@ func TestAManifestThatCannotBeReadIsNamedAndReplaced(t *testing.T) {
 		must(daemon.Build(dockerfile, through(s, noFault).flags(chunked)...))(s.T)
 		for want, play := range map[string]fault{
 			"it is not a cache's manifest": answerWith(http.StatusOK),
-			"larger than the limit of":     answerWith(http.StatusOK, "Content-Length", "70000000"),
+			"larger than importers accept": answerWith(http.StatusOK, "Content-Length", "70000000"),
 		} {
 			isManifest := func(r *http.Request) bool { return r.Method == http.MethodGet && r.URL.Query().Get("restype") == "" }
 			require.Contains(s, must(daemon.Build(dockerfile, through(s, onlyWhile(isManifest, play)).flags(chunked)...))(s.T).Progress, want)

@@ -3,6 +3,8 @@ package integration
 import (
 	"errors"
 	"fmt"
+	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -90,5 +92,64 @@ func (m team) race(builders []*harness.Daemon, round int) {
 	for i, build := range onAllAtOnce(m.T, builders, later, release, m.cache.importFlags()) {
 		requireRan(m.T, build)
 		requireLazyHit(m.T, build, fmt.Sprintf("saw %d.%d %[1]d.%[2]d", i, round))
+	}
+}
+
+func TestAnExportThatIsOverwrittenInARegistryWritesAgain(t *testing.T) {
+	m := newTeam(t)
+	builders := []*harness.Daemon{m.builder, start(t, patient)}
+	jobs := []testJob{m.job("a", stampStep("a")), m.job("b", stampStep("b"))}
+	for _, tag := range []string{"marked", "unmarked"} {
+		// Both exports pass their checks before either writes.
+		var writes atomic.Int32
+		first, second := make(chan struct{}), make(chan struct{})
+		front := m.faultyFront(func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+			if putsOf("/unmarked.lazylayer")(r) {
+				refuseWith(harness.TooManyReferences)(w, r, registry)
+				return
+			} else if putsOf("/manifests/" + tag)(r) {
+				switch writes.Add(1) {
+				case 1:
+					<-second
+					defer close(first)
+				case 2:
+					close(second)
+					<-first
+				}
+			}
+			registry.ServeHTTP(w, r)
+		})
+		m.cache = backends["registry"].start(m.scene).named(tag)
+		onAllAtOnce(t, builders, jobs, func() {}, harness.CacheFlags(front+"/cache:"+tag, chunked))
+		require.EqualValues(t, 3, writes.Load(), tag)
+		require.Equal(t, []string{"a", "b"}, m.hitsAmong(jobs...), tag)
+	}
+}
+
+func TestTheTargetsOfOneBuilderAllSurvive(t *testing.T) {
+	m := newTeam(t)
+	for _, kind := range []string{"registry", "local"} {
+		m.cache = backends[kind].start(m.scene)
+		await, release := stepBarrier(t, 3)
+		jobs := []testJob{m.job("a", namedStep("a", "", await)), m.job("b", namedStep("b", "", await)), m.job("c", namedStep("c", "", await))}
+		onAllAtOnce(t, slices.Repeat([]*harness.Daemon{m.builder}, 3), jobs, release, m.cache.flags(chunked+",ignore-error=true"))
+		require.Equal(t, []string{"a", "b", "c"}, m.hitsAmong(jobs...), kind)
+	}
+}
+
+func TestABucketWithoutConditionalWritesStillMerges(t *testing.T) {
+	m := newTeam(t)
+	b := m.startBucket()
+	isConditional := func(r *http.Request) bool { return r.Header.Get("If-Match")+r.Header.Get("If-None-Match") != "" }
+	for name, status := range map[string]int{"NotImplemented": http.StatusNotImplemented, "PreconditionFailed": http.StatusPreconditionFailed} {
+		attributes := b.at(m.faultyFrontOf(b.Address, onlyWhile(isConditional, func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+			w.WriteHeader(status)
+			fmt.Fprintf(w, `<?xml version="1.0" encoding="UTF-8"?><Error><Code>%s</Code><Message>If-Match</Message></Error>`, name)
+		}))).attributes
+		m.cache = testCache{from: attributes, to: attributes}.named(name)
+		first, second := m.job("a", stampStep("a")), m.job("b", stampStep("b"))
+		m.afresh(first, m.cache.flags(chunked)...)
+		m.afresh(second, m.cache.flags(chunked)...)
+		require.Equal(t, []string{"a", "b"}, m.hitsAmong(first, second), name)
 	}
 }

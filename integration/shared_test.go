@@ -233,6 +233,31 @@ func TestMergeFalseDropsTheMountsOfOtherJobs(t *testing.T) {
 	require.Equal(t, []string{"clean"}, m.storedIDs("cache"))
 }
 
+func TestStocksCacheStaysUntilAnExportHasAHitFromIt(t *testing.T) {
+	m := newTeam(t)
+	stocks, ours := m.job("stocks", stampStep("stocks")), m.job("ours", stampStep("ours"))
+	must(stocks.runOn(m.stock(), m.cache.flags(usersFlags)...))(t)
+	m.afresh(ours, m.cache.flags(chunked)...)
+	requireRan(t, m.afresh(stocks, m.cache.flags(chunked)...))
+	m.requireChunked(m.cacheLayers())
+	require.Equal(t, []string{"stocks", "ours"}, m.hitsAmong(stocks, ours))
+}
+
+// The client gets one manifest for all of a build's exports.
+func TestALocalCacheGetsItsOwnManifestBesideOtherExports(t *testing.T) {
+	m := newTeam(t)
+	registry, local, other := m.cache, backends["local"].start(m.scene), backends["local"].start(m.scene)
+	first, second := m.job("a", stampStep("a")), m.job("b", stampStep("b"))
+	m.cache = local
+	m.afresh(first, local.flags(chunked)...)
+	m.afresh(second, slices.Concat(local.flags(chunked), registry.flags(chunked))...)
+	require.Equal(t, []string{"a", "b"}, m.hitsAmong(first, second))
+	m.afresh(second, slices.Concat(local.flags(chunked), other.flags(chunked))...)
+	for _, m.cache = range []testCache{local, other} {
+		require.Equal(t, []string{"b"}, m.hitsAmong(second))
+	}
+}
+
 // ownAndMain returns the flags of a branch, which imports its own cache and then main's, and exports to its own.
 func ownAndMain(own, main testCache) []string {
 	return slices.Concat(own.flags(withMounts), main.importFlags())

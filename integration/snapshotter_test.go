@@ -200,6 +200,7 @@ until [ -S "$HOME/proxy" ]; do sleep 0.1; done; exec "$@" --oci-worker-snapshott
 	kill := midStep(t, sync.OnceFunc(func() {
 		signalSnapshotter(syscall.SIGKILL)
 		_ = daemon.AwaitLog("running snapshotter on", 2, time.Minute) // the next build would fail without it
+		time.Sleep(2 * time.Second)                                   // BuildKit pauses for up to 1.2 s before it connects again
 	}))
 	// cat puts the programs into the kernel's cache.
 	step := "RUN exec 3> /copy; cat /bin/busybox > /dev/null; " + kill + "; read x < /app/numbers; echo first $x >&3\n"

@@ -14,7 +14,7 @@ import (
 type StepResults func() []solver.ExportableCacheKey
 
 // ResultsOf reads the private state behind a step's bridge, because BuildKit hands out the keys only of a whole build.
-// See TestAssumeAFinishedStepsKeyOutlivesAFailure.
+// See TestAssumeAFinishedStepsKeyOutlivesItsBuild.
 func ResultsOf(bridge frontend.FrontendLLBBridge) StepResults {
 	state := reflect.Indirect(reflect.ValueOf(bridge)).FieldByName("builder").Elem().Elem().FieldByName("state").Elem()
 	return func() (keys []solver.ExportableCacheKey) {

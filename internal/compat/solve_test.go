@@ -14,6 +14,7 @@ import (
 	cacheconfig "github.com/moby/buildkit/cache/config"
 	"github.com/moby/buildkit/cache/remotecache"
 	"github.com/moby/buildkit/cache/remotecache/local"
+	v1 "github.com/moby/buildkit/cache/remotecache/v1"
 	"github.com/moby/buildkit/client"
 	"github.com/moby/buildkit/client/llb"
 	"github.com/moby/buildkit/control"
@@ -38,6 +39,7 @@ type hookedWorker struct {
 	worker.Worker
 	wrappedOps, askedForBlobs, markedLoads, markedExports, sawOptionBelow, sessionsAtExport, sameKeys, foundSteps atomic.Int32
 	stepSessions                                                                                                  atomic.Pointer[session.Group]
+	lastResults                                                                                                   atomic.Pointer[compat.StepResults]
 	completed                                                                                                     map[digest.Digest]string // the names in the progress
 }
 
@@ -62,6 +64,9 @@ func (w *hookedWorker) LoadRef(ctx context.Context, id string, hidden bool) (cac
 
 func (w *hookedWorker) ResolveOp(v solver.Vertex, bridge frontend.FrontendLLBBridge, sessions *session.Manager, proxy worker.ProxyOpt) (solver.Op, error) {
 	w.stepSessions.Store(new(compat.SessionsOf(bridge)))
+	if len(v.Inputs()) > 0 {
+		w.lastResults.Store(new(compat.ResultsOf(bridge)))
+	}
 	op, err := w.Worker.ResolveOp(v, bridge, sessions, proxy)
 	if err == nil && compat.CanWrapOp(v) {
 		w.wrappedOps.Add(1)
@@ -161,6 +166,31 @@ func TestAssumeExportsGetTheSolvesContext(t *testing.T) {
 	w, _ := solve(t)
 	require.Positive(t, w.markedExports.Load())
 	require.Positive(t, w.markedLoads.Load())
+}
+
+// exportedRecords counts the records that BuildKit has found by following links back, and the others.
+type exportedRecords struct {
+	*v1.CacheChains
+	backlinks, others int
+}
+
+func (e *exportedRecords) Add(key digest.Digest, deps [][]solver.CacheLink, results []solver.CacheExportResult) (solver.CacheExporterRecord, bool, error) {
+	if results == nil {
+		e.backlinks++
+	} else {
+		e.others++
+	}
+	return e.CacheChains.Add(key, deps, results)
+}
+
+func TestAssumeAFinishedStepsKeyOutlivesItsBuild(t *testing.T) {
+	w, _ := solve(t)
+	last := (*w.lastResults.Load())()
+	require.Len(t, last, 1)
+	target := &exportedRecords{CacheChains: v1.NewCacheChains()}
+	must(last[0].Exporter.ExportTo(t.Context(), target, solver.CacheExportOpt{Mode: solver.CacheExportModeRemoteOnly}))(t)
+	require.Equal(t, 2, target.others, "one for each step, although the first has no result")
+	require.Positive(t, target.backlinks)
 }
 
 func TestAssumeACacheExportAsksTheWorkerForBlobs(t *testing.T) {

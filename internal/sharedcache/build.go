@@ -23,7 +23,7 @@ type Job struct {
 // Summary describes one build. Its JSON is part of the format.
 type Summary struct {
 	Job
-	// Used is when the build was exported.
+	// Used is when the build began.
 	Used      time.Time `json:"used"`
 	HasFailed bool      `json:"failed,omitempty"`
 	// Steps stands for the keys of all steps, and Files has a hash for each set of files that a step takes.

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	cachetypes "github.com/moby/buildkit/cache/remotecache/v1/types"
 	"github.com/opencontainers/go-digest"
@@ -20,9 +21,10 @@ type writer struct {
 	keys    compat.EqualKeys
 	numbers map[*record]int
 	chosen  map[int]result // by number
+	began   time.Time      // when the first build did
 }
 
-// number chooses the first build's result of a step that several have run. All of them get that one, as in an export of
+// number chooses the latest result of a step that several builds have run. All of them get that one, as in an export of
 // stock's, because BuildKit's importer leaks a reference for a record that has two.
 func (w *writer) number(r *record) int {
 	if number, ok := w.numbers[r]; ok {
@@ -35,8 +37,11 @@ func (w *writer) number(r *record) int {
 		}
 	}
 	number := w.keys.Add(r.digest, inputs)
-	if _, ok := w.chosen[number]; !ok && len(r.results) > 0 {
-		w.chosen[number] = r.results[0]
+	for _, made := range r.results {
+		// What the first build has just made wins over any other clock, because the other result may be of no use.
+		if best, ok := w.chosen[number]; !ok || made.created.After(best.created) && best.created.Before(w.began) {
+			w.chosen[number] = made
+		}
 	}
 	w.numbers[r] = number
 	return number
@@ -74,7 +79,10 @@ func (w *writer) add(r *record) int {
 // Config is the reverse of Parse.
 func (c Contents) Config() cachetypes.CacheConfig {
 	w := writer{records: map[digest.Digest]int{}, layers: map[digest.Digest]int{}, numbers: map[*record]int{}, chosen: map[int]result{}}
-	for _, b := range c.Builds {
+	for i, b := range c.Builds {
+		if i == 0 {
+			w.began = b.Used
+		}
 		for _, top := range b.sortedTops() {
 			w.number(top)
 		}

@@ -40,8 +40,9 @@ func parseSharing(attrs map[string]string) (s sharing, err error) {
 		return s, fmt.Errorf("max-age=%.100q is not a duration such as 36h or 7d", s.ageText)
 	}
 	s.maxSize, err = units.RAMInBytes(s.sizeText)
-	if _, notNumber := strconv.ParseFloat(s.sizeText, 64); err != nil || s.maxSize < 0 || notNumber == nil && s.maxSize > 0 && s.maxSize < 1<<10 {
-		return s, fmt.Errorf("max-size=%.100q is not a size such as 20GiB", s.sizeText) // a small number has lost its unit
+	lacksUnit := strings.Trim(s.sizeText, "0123456789.") == "" && s.maxSize > 0 && s.maxSize < 1<<10
+	if err != nil || s.maxSize < 0 || lacksUnit {
+		return s, fmt.Errorf("max-size=%.100q is not a size such as 20GiB", s.sizeText)
 	}
 	return s, nil
 }

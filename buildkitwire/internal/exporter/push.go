@@ -110,8 +110,8 @@ func (u *uploader) isOnItsWay(build *builds.Build, blob *compress.Blob) bool {
 // imported it from, or an image's, once the blob has arrived there.
 func (u *uploader) withSources(ctx context.Context, desc ocispec.Descriptor) ocispec.Descriptor {
 	for _, known := range u.locations.Get(desc.Digest).Locations {
-		from := known.Repository.Name
-		if known.Store != nil || reference.Domain(from) != u.target.Registry || !slices.Contains(known.Sessions, builds.Exporting(ctx).Session()) {
+		from, isOwn := known.Repository.Name, slices.Contains(known.Sessions, builds.Exporting(ctx).Session())
+		if known.Store != nil || reference.Domain(from) != u.target.Registry || !isOwn {
 			continue
 		}
 		key := manifests.SourceKey(from)

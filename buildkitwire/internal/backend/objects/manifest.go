@@ -36,7 +36,7 @@ func ReadDocument(body io.Reader, size int64) (text []byte, err error) {
 		text, err = io.ReadAll(io.LimitReader(body, maxDocumentSize+1))
 	}
 	if max(size, int64(len(text))) > maxDocumentSize {
-		return nil, ranges.Refusal(fmt.Errorf("it is larger than the limit of %d bytes", maxDocumentSize))
+		return nil, ranges.Refusal(fmt.Errorf("%w: the limit is %d bytes", backend.ErrTooLarge, maxDocumentSize))
 	}
 	return text, err
 }

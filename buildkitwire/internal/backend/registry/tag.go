@@ -43,8 +43,9 @@ var marker = sync.OnceValue(func() backend.Document {
 type tag struct {
 	repository
 	// turn is held for each check and write, because a daemon's exports have the same marker.
-	turn       *semaphore.Weighted
-	hasCompany bool
+	turn          *semaphore.Weighted
+	hasCompany    bool
+	refusesMarker bool
 }
 
 func (t *tag) String() string { return nameOf(t.name) }
@@ -110,9 +111,12 @@ func (t *tag) put(ctx context.Context, name string, manifest backend.Document, m
 
 // Announce makes one attempt. Without its marker, an export assumes that it has company.
 func (t *tag) Announce(ctx context.Context) {
-	_ = ranges.Retry{}.Do(ctx, func(ctx context.Context, moved func()) error {
+	err := ranges.Retry{}.Do(ctx, func(ctx context.Context, moved func()) error {
 		return t.put(ctx, t.text()+markerSuffix, marker(), moved)
 	})
+	if status := ranges.StatusOf(err); status != 0 && status < http.StatusInternalServerError {
+		t.hasCompany, t.refusesMarker = true, true
+	}
 }
 
 func (t *tag) isMarked(ctx context.Context) bool {
@@ -126,6 +130,9 @@ func (t *tag) HasCompany(ctx context.Context) bool { return t.hasCompany || !t.i
 
 // check returns the digest that the tag has, at a time when the marker is ours if it can be.
 func (t *tag) check(ctx context.Context) (current digest.Digest, err error) {
+	if t.refusesMarker {
+		return t.digestAt(ctx, t.text())
+	}
 	var isMarked bool
 	var marking sync.WaitGroup
 	marking.Go(func() { isMarked = t.isMarked(ctx) })
