@@ -3,6 +3,7 @@ package integration
 // These tests check that a hit finds what it put in its mount, and that what a build did not use is passed on.
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -41,8 +42,8 @@ func TestAStepThatWritesNothingToItsMountDoesNotKeepRunning(t *testing.T) {
 	m := newTeam(t)
 	m.afresh(m.offlineJob("", "1"), m.cache.flags(chunked)...)
 	m.afresh(m.offlineJob("", "2"), m.cache.flags(withMounts)...) // the step may run here, since the cache has no mounts yet
-	for _, src := range []string{"3", "4"} {
-		requireRan(t, m.afresh(m.offlineJob("", src), m.cache.flags(withMounts)...), "build")
+	for i, attributes := range []string{withMounts, "compression=gzip,cache-mounts=true", withMounts, withMounts} {
+		requireRan(t, m.afresh(m.offlineJob("", fmt.Sprint(3+i)), m.cache.flags(attributes)...), "build")
 	}
 }
 

@@ -24,7 +24,7 @@ type Job struct {
 type Summary struct {
 	Job
 	// Used is when the build began.
-	Used      time.Time `json:"used"`
+	Used      time.Time `json:"used,omitzero"`
 	HasFailed bool      `json:"failed,omitempty"`
 	// Steps stands for the keys of all steps, and Files has a hash for each set of files that a step takes.
 	Steps steplist.Hash   `json:"steps,omitempty"`
@@ -39,7 +39,8 @@ type Summary struct {
 	Unstored []steplist.Hash `json:"unstored,omitempty"`
 }
 
-func (s Summary) encode() string {
+// Encode returns the text for [ParseSummary].
+func (s Summary) Encode() string {
 	text, _ := json.Marshal(s) // only a time past the year 9999 can fail, and ParseSummary returns none
 	return string(text)
 }

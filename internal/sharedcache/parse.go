@@ -26,9 +26,11 @@ import (
 
 var (
 	// AnchorKey is the key of the record from which the links with the builds' summaries start.
-	AnchorKey     = digest.FromString("lazylayer builds v1")
-	buildRecord   = digest.FromString("lazylayer builds v1 record")
-	exportsRecord = digest.FromString("lazylayer builds v1 exports")
+	AnchorKey = digest.FromString("lazylayer builds v1")
+	// UnstoredRecord ends the link with the only summary of a cache that is not zstd:chunked. It has nothing but Unstored.
+	UnstoredRecord = digest.FromString("lazylayer builds v1 unstored")
+	buildRecord    = digest.FromString("lazylayer builds v1 record")
+	exportsRecord  = digest.FromString("lazylayer builds v1 exports")
 )
 
 // Snapshot is what a cache's name held when it was read.

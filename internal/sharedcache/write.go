@@ -95,7 +95,7 @@ func (c Contents) Config() cachetypes.CacheConfig {
 			w.add(top)
 		}
 		if !b.Used.IsZero() && len(tops) > 0 {
-			w.add(newRecord(buildRecord, [][]link{{{anchor, b.encode()}}, tops}, nil))
+			w.add(newRecord(buildRecord, [][]link{{{anchor, b.Encode()}}, tops}, nil))
 		}
 	}
 	for _, key := range slices.Sorted(maps.Keys(c.Mounts)) {

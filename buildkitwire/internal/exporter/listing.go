@@ -18,10 +18,15 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
 	"github.com/lazylayer/lazylayer/internal/sharedcache"
+	"github.com/lazylayer/lazylayer/internal/steplist"
 )
 
 // listing returns what is left of the plan.
 func (p plan) listing(ctx context.Context) (backend.Listing, error) {
+	if marks := p.unstoredSteps(); !p.isChunked && len(marks) > 0 {
+		p.records = slices.Clip(p.records)
+		p.addText(required, sharedcache.AnchorKey, sharedcache.UnstoredRecord, sharedcache.Summary{Unstored: marks}.Encode())
+	}
 	listing, err := p.ownListing(ctx)
 	if err == nil && p.summary != nil {
 		listing.Config, err = p.withHeldBuilds(listing.Config)
@@ -53,18 +58,24 @@ func (p plan) ownBuild(ctx context.Context) (sharedcache.Build, error) {
 	return own, err
 }
 
+// unstoredSteps adds the steps whose mounts the server refuses.
+func (p plan) unstoredSteps() []steplist.Hash {
+	marks := slices.Clone(p.unstored)
+	for _, m := range p.mounts {
+		if isRefusal(p.lossOf(m)) {
+			marks = append(marks, m.ran...)
+		}
+	}
+	slices.Sort(marks)
+	return marks
+}
+
 func (p plan) withHeldBuilds(config cachetypes.CacheConfig) (cachetypes.CacheConfig, error) {
 	contents, err := sharedcache.Parse(config)
 	own := contents.LatestOf("")
 	if p.leftOut[summaryPart] == nil {
 		own.Summary, contents.Exports = *p.summary, p.exports
-		own.Unstored = slices.Clone(p.unstored)
-		for _, m := range p.mounts {
-			if isRefusal(p.lossOf(m)) {
-				own.Unstored = append(own.Unstored, m.ran...)
-			}
-		}
-		slices.Sort(own.Unstored)
+		own.Unstored = p.unstoredSteps()
 	}
 	contents.Builds = []sharedcache.Build{own.WithStepList(own.StepList())}
 	// A blob that the build has failed to send may still be there for the others.

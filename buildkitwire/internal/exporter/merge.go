@@ -28,8 +28,6 @@ const maxExports = 32
 type merging struct {
 	plan
 	mounts cachemounts.Export
-	// isUnchanged is set if the cache's last export was the same build, a short time ago.
-	isUnchanged bool
 	// notes are for the user, once the plan has been written.
 	notes []string
 }

@@ -49,6 +49,8 @@ type plan struct {
 	// summary is nil unless the cache has one for each build.
 	summary  *sharedcache.Summary
 	unstored []steplist.Hash
+	// isUnchanged is set if the cache's last export was the same build, a short time ago. The summary then keeps that time.
+	isUnchanged bool
 	// builds and exports are kept from what the name holds, and held has its blobs. own has the sizes of the build's own
 	// blobs. The store is asked only for those, which also renews them in a bucket.
 	builds  []heldBuild

@@ -54,6 +54,8 @@ type blobState struct {
 	lock    *semaphore.Weighted
 	found   atomic.Pointer[time.Time]
 	refusal error
+	// isNew is set for a config with the time of this build, which the store cannot have yet.
+	isNew bool
 }
 
 func (x *Exporter) newUploader(target backend.Target) *uploader {
@@ -109,6 +111,8 @@ func (u *uploader) sendAll(ctx context.Context, p plan, layers v1.DescriptorProv
 	group, queue := errgroup.WithContext(ctx)
 	if config.Text != nil {
 		blob := v1.DescriptorProviderPair{Descriptor: config.Descriptor, Provider: madeBlob{bytes.NewReader(config.Text)}}
+		state := u.stateOf(config.Digest)
+		state.isNew = p.summary != nil && !p.isUnchanged && state.found.Load() == nil
 		group.Go(func() error { return u.send(ctx, queue, blob, false) })
 	}
 	var mu sync.Mutex
@@ -196,7 +200,11 @@ func (u *uploader) send(ctx, queue context.Context, blob v1.DescriptorProviderPa
 		}
 		defer u.target.Slots.Release(1)
 	}
-	isThere, err := u.target.Has(ctx, desc)
+	var isThere bool
+	var err error
+	if !state.isNew {
+		isThere, err = u.target.Has(ctx, desc)
+	}
 	if err != nil {
 		return fmt.Errorf("writing %s %s: %w", kind, desc.Digest, err)
 	} else if !isThere {
