@@ -29,6 +29,8 @@ type Unguarded interface {
 	Announce(context.Context)
 	// HasCompany is for after a Commit. It is false only if no other export can be between its check and its write.
 	HasCompany(context.Context) bool
+	// Version is cheaper than Read. Some registries count each download of a manifest against a limit.
+	Version(context.Context) (string, error)
 }
 
 // Pause waits for one to one and a half times the duration, so that exports which have met do not meet again.

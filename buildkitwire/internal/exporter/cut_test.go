@@ -171,3 +171,11 @@ func TestAConfigThatImportersWouldRefuseIsNeverSent(t *testing.T) {
 	require.Len(t, written.leftOut, 1)
 	require.ErrorIs(t, written.leftOut[stepListPart], backend.ErrTooLarge)
 }
+
+func TestABuildWhoseBlobHasBeenCollectedDoesNotFailTheExport(t *testing.T) {
+	store := new(faultyStore)
+	written, err := store.export(t, planBeside(t), nil)
+	require.NoError(t, err)
+	require.Equal(t, []string{"base", "ours"}, blobsOf(t, written))
+	require.NotContains(t, store.puts, digest.FromString("theirs"))
+}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/backend"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/ranges"
 	"github.com/lazylayer/lazylayer/internal/sharedcache"
 	"github.com/lazylayer/lazylayer/internal/steplist"
 )
@@ -79,7 +80,9 @@ func (p plan) withHeldBuilds(config cachetypes.CacheConfig) (cachetypes.CacheCon
 	}
 	contents.Builds = []sharedcache.Build{own.WithStepList(own.StepList())}
 	// A blob that the build has failed to send may still be there for the others.
-	isMissing := func(blob digest.Digest) bool { return errors.Is(p.lost[blob], errGone) || p.held[blob].Digest == "" }
+	isMissing := func(blob digest.Digest) bool {
+		return errors.Is(p.lost[blob], errGone) || ranges.IsRefusal(p.lost[blob]) || p.held[blob].Digest == ""
+	}
 	for _, b := range p.builds {
 		if p.leftOut[stepListPart] != nil {
 			b.Build = b.WithStepList("")

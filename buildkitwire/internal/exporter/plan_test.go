@@ -2,11 +2,13 @@ package exporter
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
 	"maps"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/containerd/containerd/v2/pkg/labels"
 	v1 "github.com/moby/buildkit/cache/remotecache/v1"
@@ -17,6 +19,7 @@ import (
 
 	"github.com/lazylayer/lazylayer/index"
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 )
 
 // chainOf returns blobs whose contents and titles are their names.
@@ -124,4 +127,29 @@ func TestCuttingAPlanLeavesTheOriginalWhole(t *testing.T) {
 		require.Equal(t, c.want, blobsOf(t, c.plan), name)
 	}
 	require.Equal(t, all, blobsOf(t, whole))
+}
+
+// planBeside returns a plan that keeps another job's build. Both have the blob "base".
+func planBeside(t *testing.T) plan {
+	var other plan
+	addSteps(t, &other, "base", "theirs")
+	held, err := other.listing(t.Context())
+	require.NoError(t, err)
+	contents, err := sharedcache.Parse(held.Config)
+	require.NoError(t, err)
+	p := plan{isChunked: true, summary: &sharedcache.Summary{Used: time.Now()}, held: map[digest.Digest]ocispec.Descriptor{}}
+	for blob, listed := range held.Blobs {
+		p.held[blob] = listed.Descriptor
+	}
+	p.builds = []heldBuild{{"other", contents.Builds[0], slices.Collect(maps.Keys(p.held))}}
+	p.own = map[digest.Digest]int64{digest.FromString("base"): 4, digest.FromString("ours"): 4}
+	addSteps(t, &p, "base", "ours")
+	return p
+}
+
+func TestAnotherBuildGoesOnlyIfItsBlobIsKnownToBeGone(t *testing.T) {
+	whole := planBeside(t)
+	require.Equal(t, []string{"base", "ours", "theirs"}, blobsOf(t, whole))
+	require.Equal(t, []string{"base", "theirs"}, blobsOf(t, whole.withoutBlobs(lostBlobs{digest.FromString("base"): context.DeadlineExceeded})))
+	require.Empty(t, blobsOf(t, whole.withoutBlobs(lostBlobs{digest.FromString("base"): errGone})))
 }

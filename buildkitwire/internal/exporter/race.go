@@ -17,6 +17,7 @@ import (
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/builds"
 	"github.com/lazylayer/lazylayer/buildkitwire/internal/cachemounts"
 	"github.com/lazylayer/lazylayer/internal/sharedcache"
+	"github.com/lazylayer/lazylayer/internal/steplist"
 )
 
 const (
@@ -34,7 +35,8 @@ type destination struct {
 	backend.Name
 	held sharedcache.Snapshot
 	// over is the version that the next write needs, or nil.
-	over *string
+	over        *string
+	falseAlarms int
 	// manifest is the latest one that has the export, and took is how long the export's last write took.
 	manifest ocispec.Descriptor
 	took     time.Duration
@@ -90,34 +92,40 @@ func (e *export) open(ctx context.Context, name backend.Name) (*destination, err
 // writeTo returns the manifest that has the export.
 func (e *export) writeTo(ctx context.Context, name backend.Name, own cachemounts.Export) (ocispec.Descriptor, error) {
 	d, err := e.open(ctx, name)
-	start, falseAlarms := time.Now(), 0
-	for round := 0; err == nil; round++ {
-		var written merging
-		isLost := false
-		switch written, err = e.writeOnce(ctx, d, own); {
-		case errors.Is(err, backend.ErrMoved):
-			expected := *d.over
-			if err = backend.Pause(ctx, min(time.Duration(round)*d.took, time.Second)); err == nil {
-				err = d.read(ctx)
-			}
-			if isLost = true; d.held.Version == expected {
-				falseAlarms++
-			}
-		case err == nil && d.over != nil && !written.isUnchanged && d.manifest.Digest != "":
-			isLost = e.isOverwritten(ctx, d)
-		}
-		switch {
-		case err != nil:
-		case !isLost:
+	if err != nil {
+		return ocispec.Descriptor{}, err
+	}
+	start := time.Now()
+	for round := 0; time.Since(start) < maxRace; round++ {
+		written, err := e.writeOnce(ctx, d, own)
+		if errors.Is(err, backend.ErrMoved) {
+			err = d.catchUp(ctx, round)
+		} else if err == nil && (written.isUnchanged || !d.isOverwritten(ctx, e.id)) {
 			written.report(ctx)
 			return d.manifest, nil
-		case time.Since(start) > maxRace:
-			err = fmt.Errorf("%w, again and again for %s", backend.ErrMoved, maxRace)
-		case falseAlarms == maxFalseAlarms:
-			d.over = nil
+		}
+		if err != nil {
+			return ocispec.Descriptor{}, err
 		}
 	}
-	return ocispec.Descriptor{}, err
+	return ocispec.Descriptor{}, fmt.Errorf("%w, again and again for %s", backend.ErrMoved, maxRace)
+}
+
+// catchUp reads the name after a write has found it changed. It pauses for longer with each round, so that exports take turns.
+func (d *destination) catchUp(ctx context.Context, round int) error {
+	expected := *d.over
+	if err := backend.Pause(ctx, min(time.Duration(round)*d.took, time.Second)); err != nil {
+		return err
+	} else if err := d.read(ctx); err != nil {
+		return err
+	}
+	if d.held.Version == expected {
+		d.falseAlarms++
+	}
+	if d.falseAlarms == maxFalseAlarms {
+		d.over = nil
+	}
+	return nil
 }
 
 func (e *export) writeOnce(ctx context.Context, d *destination, own cachemounts.Export) (merging, error) {
@@ -137,27 +145,23 @@ func (e *export) writeOnce(ctx context.Context, d *destination, own cachemounts.
 	return m, err
 }
 
-// isOverwritten reports whether another export has replaced this one. If so, d has what the name holds now.
-func (e *export) isOverwritten(ctx context.Context, d *destination) bool {
-	if unguarded, ok := d.Name.(backend.Unguarded); !ok || !unguarded.HasCompany(ctx) {
+// isOverwritten reports whether another export has replaced the one with an ID. If so, d has what the name holds now. An
+// error only ends the watch, because the write itself has succeeded.
+func (d *destination) isOverwritten(ctx context.Context, id steplist.Hash) bool {
+	unguarded, ok := d.Name.(backend.Unguarded)
+	if !ok || d.over == nil || d.manifest.Digest == "" || !unguarded.HasCompany(ctx) {
 		return false
 	}
 	quiet, start := min(max(quietFactor*d.took, minQuiet), maxQuiet), time.Now()
-	for changed := start; time.Since(start) < maxWatch; {
-		before, asked := *d.over, time.Time{}
-		if backend.Pause(ctx, quiet/4) != nil {
+	for changed := start; time.Since(start) < maxWatch && backend.Pause(ctx, quiet/4) == nil; {
+		isQuiet := time.Since(changed) > quiet
+		version, err := unguarded.Version(ctx)
+		if err == nil && version == *d.over && !isQuiet {
+			continue
+		} else if err != nil || version == *d.over || d.read(ctx) != nil {
 			return false
 		}
-		if asked = time.Now(); d.read(ctx) != nil {
-			return false // the write itself has succeeded
-		}
-		if d.held.Version == before {
-			if asked.Sub(changed) > quiet {
-				return false
-			}
-			continue
-		}
-		if contents, _ := sharedcache.Parse(d.held.Config); !slices.Contains(contents.Exports, e.id) {
+		if contents, _ := sharedcache.Parse(d.held.Config); !slices.Contains(contents.Exports, id) {
 			return true
 		}
 		changed, d.manifest = time.Now(), d.held.Manifest

@@ -120,7 +120,7 @@ func (u *uploader) sendAll(ctx context.Context, p plan, layers v1.DescriptorProv
 	for blob, listed := range layers {
 		of, isPlanned := p.partOf(blob)
 		_, isOwn := p.own[blob]
-		isOthers := !isOwn && p.held[blob].Digest != "" && (isPlanned || !manifests.IsOfCacheMount(listed.Descriptor))
+		isOthers := listed.Provider == nil || isPlanned && !isOwn && p.held[blob].Digest != "" // a layer, or a part of a mount
 		if isOthers && u.trustedSince.IsZero() {
 			continue
 		}

@@ -119,11 +119,16 @@ func (t *tag) Read(ctx context.Context) (sharedcache.Snapshot, error) {
 	return backend.ReadLayout(manifest, func(config ocispec.Descriptor) ([]byte, error) { return t.read(ctx, config) })
 }
 
+func (t *tag) Version(ctx context.Context) (string, error) {
+	manifest, err := t.current(ctx)
+	return manifest.Digest.String(), err
+}
+
 func (t *tag) Commit(ctx context.Context, _ backend.Listing, manifest backend.Document, over *string) (string, error) {
 	if over != nil {
-		if current, err := t.current(ctx); err != nil {
+		if current, err := t.Version(ctx); err != nil {
 			return "", err
-		} else if current.Digest.String() != *over {
+		} else if current != *over {
 			return "", backend.ErrMoved
 		}
 	}

@@ -128,6 +128,11 @@ func (t *tag) isMarked(ctx context.Context) bool {
 
 func (t *tag) HasCompany(ctx context.Context) bool { return t.hasCompany || !t.isMarked(ctx) }
 
+func (t *tag) Version(ctx context.Context) (string, error) {
+	current, err := t.digestAt(ctx, t.text())
+	return current.String(), err
+}
+
 // check returns the digest that the tag has, at a time when the marker is ours if it can be.
 func (t *tag) check(ctx context.Context) (current digest.Digest, err error) {
 	if t.refusesMarker {
