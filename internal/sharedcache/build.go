@@ -16,8 +16,8 @@ type Job struct {
 	ID steplist.Hash `json:"job,omitempty"`
 	// Name has the Dockerfile's name, the target and the platforms.
 	Name string `json:"name,omitempty"`
-	// HasProject is set if the ID covers the context's directory or an image's name, and so tells projects apart.
-	HasProject bool `json:"project,omitempty"`
+	// Project stands for the context's directory, or else for the images' names with their tags. It can be empty.
+	Project steplist.Hash `json:"project,omitempty"`
 }
 
 // Summary describes one build. Its JSON is part of the format.
@@ -31,7 +31,7 @@ type Summary struct {
 	Files []steplist.Hash `json:"files,omitempty"`
 	// Repeated has those of Files that an earlier build of the job had too.
 	Repeated []steplist.Hash `json:"repeated,omitempty"`
-	// Replaced has the Files of the last few builds that this one has replaced, directly or not.
+	// Replaced has the starts of the Files of the last few builds that this one has replaced, directly or not.
 	Replaced []steplist.Hash `json:"replaced,omitempty"`
 	// List is the hash of the build's encoded step list.
 	List steplist.Hash `json:"list,omitempty"`

@@ -13,14 +13,15 @@ const (
 	// MaxBuilds is the number of builds in a cache, and MaxBuildsOfJob that for one job.
 	MaxBuilds      = 256
 	MaxBuildsOfJob = 16
-	maxReplaced    = 8
+	// A false match among the replaced files only keeps a build longer, so a few letters of each hash will do.
+	maxReplaced, replacedLength = 24, 4
 	// MaxFiles bounds [Summary.Files].
 	MaxFiles = 64
 )
 
-// Succeed returns the builds that b leaves in a cache, in their order, and completes b's summary. crowdedOut has the
-// builds that go only because their job has too many.
-func (b *Build) Succeed(earlier []Build) (kept, crowdedOut []Build) {
+// Succeed returns the builds that b leaves in a cache, in their order, and completes b's summary. isNewTo reports whether a
+// build may have run at the same time as b. crowdedOut has the builds that go only because their job has too many.
+func (b *Build) Succeed(earlier []Build, isNewTo func(Summary) bool) (kept, crowdedOut []Build) {
 	runs := b.runs()
 	var known, replaced []steplist.Hash
 	for _, old := range earlier {
@@ -30,7 +31,7 @@ func (b *Build) Succeed(earlier []Build) (kept, crowdedOut []Build) {
 		} else if old.ID == b.ID {
 			known = slices.Concat(known, old.Files, old.Replaced)
 		}
-		if b.replaces(old, runs) {
+		if b.hasAllOf(old, runs) || b.isNextCommitOf(old) && !isNewTo(old.Summary) {
 			replaced = slices.Concat(replaced, old.Files, old.Replaced)
 		} else {
 			kept = append(kept, old)
@@ -38,8 +39,8 @@ func (b *Build) Succeed(earlier []Build) (kept, crowdedOut []Build) {
 	}
 	b.Repeated, b.Replaced = common(b.Files, known), nil
 	for _, files := range replaced {
-		if len(b.Replaced) < maxReplaced && !slices.Contains(b.Files, files) && !slices.Contains(b.Replaced, files) {
-			b.Replaced = append(b.Replaced, files)
+		if len(b.Replaced) < maxReplaced && !has(b.Files, files) && !has(b.Replaced, files) {
+			b.Replaced = append(b.Replaced, startOf(files))
 		}
 	}
 	for i := b.surplusIn(kept); i >= 0; i = b.surplusIn(kept) {
@@ -48,24 +49,33 @@ func (b *Build) Succeed(earlier []Build) (kept, crowdedOut []Build) {
 	return kept, crowdedOut
 }
 
+func startOf(hash steplist.Hash) steplist.Hash { return hash[:min(len(hash), replacedLength)] }
+
+func has(all []steplist.Hash, hash steplist.Hash) bool {
+	return slices.ContainsFunc(all, func(other steplist.Hash) bool { return startOf(other) == startOf(hash) })
+}
+
 func common(a, b []steplist.Hash) []steplist.Hash {
-	return slices.DeleteFunc(slices.Clone(a), func(h steplist.Hash) bool { return !slices.Contains(b, h) })
+	return slices.DeleteFunc(slices.Clone(a), func(hash steplist.Hash) bool { return !has(b, hash) })
 }
 
 // mayRemove is false for what a failed build must leave alone, and for other jobs.
 func (b *Build) mayRemove(old Build) bool { return old.ID == b.ID && (old.HasFailed || !b.HasFailed) }
 
-func (b *Build) replaces(old Build, runs map[run]bool) bool {
-	if old.ID == "" { // the cache that b has had its hits from, before it had summaries
+// hasAllOf takes any hit for enough if old is from before there were summaries.
+func (b *Build) hasAllOf(old Build, runs map[run]bool) bool {
+	if old.ID == "" {
 		return !b.HasFailed && shareIn(old.runs(), runs) > 0
-	} else if !b.mayRemove(old) {
-		return false
-	} else if shareIn(old.runs(), runs) == 1 {
-		return true
 	}
-	// Only the files differ. Files that have come twice, such as the main branch's lock file, are likely to come again.
-	isSameProject := b.HasProject || len(common(b.Files, old.Files)) > 0 || slices.Equal(b.Files, old.Files)
-	return old.Steps == b.Steps && isSameProject && len(common(old.Repeated, b.Files)) == len(old.Repeated)
+	return b.mayRemove(old) && shareIn(old.runs(), runs) == 1
+}
+
+// isNextCommitOf is false if old has other files that have come twice, such as the main branch's lock file. Those are likely
+// to come again.
+func (b *Build) isNextCommitOf(old Build) bool {
+	same := len(common(old.Files, b.Files))
+	isSameProject := b.Project != "" && b.Project == old.Project || same >= max(len(old.Files)-1, min(len(old.Files), 1))
+	return b.mayRemove(old) && old.Steps == b.Steps && isSameProject && len(common(old.Repeated, b.Files)) == len(old.Repeated)
 }
 
 // shareIn returns the share of some runs that are among others.

@@ -55,7 +55,7 @@ func (m *team) build(job string, steps ...string) Build {
 }
 
 func (m *team) export(b Build) {
-	kept, _ := b.Succeed(m.contents.Builds)
+	kept, _ := b.Succeed(m.contents.Builds, func(old Summary) bool { return strings.Contains(old.Name, "beside") })
 	m.contents.Builds = append([]Build{b}, kept...)
 	var err error
 	m.contents, err = Parse(m.contents.Config())
@@ -79,6 +79,9 @@ func TestWhichBuildsStay(t *testing.T) {
 		"one more step":         {false, []string{"a=1", "a=1 b"}, []string{"a=1 b"}},
 		"another argument":      {true, []string{"a=1 b", "a=1 c"}, []string{"a=1 c", "a=1 b"}},
 		"another context":       {false, []string{"a=1 b=2", "a=3 b=4"}, []string{"a=3 b=4", "a=1 b=2"}},
+		"a common script":       {false, []string{"s=0 a=1 b=2", "s=0 a=3 b=4"}, []string{"s=0 a=3 b=4", "s=0 a=1 b=2"}},
+		"one COPY":              {false, []string{"a=1", "a=2"}, []string{"a=2", "a=1"}},
+		"at the same time":      {true, []string{"a=1 b=beside", "a=1 b=3"}, []string{"a=1 b=3", "a=1 b=beside"}},
 		"a new lock file":       {true, []string{"a=1 b=2", "a=3 b=4"}, []string{"a=3 b=4"}},
 		"a branch's lock file":  {true, []string{"a=1 b=2", "a=1 b=3", "a=4 b=5"}, []string{"a=4 b=5", "a=1 b=3"}},
 		"two branches in turn":  {true, []string{"a=1 b=2", "a=3 b=4", "a=1 b=5", "a=3 b=6"}, []string{"a=3 b=6", "a=1 b=5"}},
@@ -91,7 +94,9 @@ func TestWhichBuildsStay(t *testing.T) {
 			for _, text := range c.builds {
 				steps, hasFailed := strings.CutPrefix(text, "!")
 				b := m.build("job", strings.Fields(steps)...)
-				b.HasFailed, b.HasProject = hasFailed, c.hasProject
+				if b.HasFailed = hasFailed; c.hasProject {
+					b.Project = "project"
+				}
 				m.export(b)
 			}
 			require.Equal(t, c.want, m.names())
@@ -134,7 +139,7 @@ func TestVersion1(t *testing.T) {
 	require.NoError(t, err)
 	require.Len(t, contents.Builds, 2)
 	require.Equal(t, Summary{
-		Job: Job{"second", "a=1 c=3", true}, Used: time.Date(2027, 1, 2, 3, 6, 5, 0, time.UTC), HasFailed: true,
+		Job: Job{"second", "a=1 c=3", "p"}, Used: time.Date(2027, 1, 2, 3, 6, 5, 0, time.UTC), HasFailed: true,
 		Steps: steplist.HashOf("a", "c"), Files: []steplist.Hash{"1", "3"}, Repeated: []steplist.Hash{"1"}, Replaced: []steplist.Hash{"0"},
 		List: steplist.HashOf("list"), Unstored: []steplist.Hash{"mark"},
 	}, contents.Builds[0].Summary)

@@ -16,33 +16,40 @@ import (
 	"github.com/lazylayer/lazylayer/internal/steplist"
 )
 
-// Job identifies the build among those that share a cache. It covers no argument's value and no image's tag, because
+// Job identifies the build among those that share a cache. Its ID covers no argument's value and no image's tag, because
 // those often name the commit.
 func (b *Build) Job() sharedcache.Job {
 	options := b.Request.GetFrontendAttrs()
 	file := cmp.Or(options["filename"], "Dockerfile")
 	name := strings.Fields(strings.Join([]string{path.Base(file), options["target"], options["platform"]}, " "))
-	var names, project []string
+	var names, directories, images []string
 	for _, key := range slices.Sorted(maps.Keys(options)) {
 		if strings.HasPrefix(key, "build-arg:") || strings.HasPrefix(key, "context:") {
 			names = append(names, key)
 		} else if strings.HasPrefix(key, "vcs:localdir:") { // buildx gives the directories within their repository
-			project = append(project, key+"="+options[key])
+			directories = append(directories, key+"="+options[key])
 		}
 	}
 	for _, output := range b.Request.GetExporters() {
 		for image := range strings.SplitSeq(output.GetAttrs()["name"], ",") {
 			if named, err := reference.ParseNormalizedNamed(image); err == nil {
-				project = append(project, named.Name())
+				names, images = append(names, named.Name()), append(images, named.String())
 			}
 		}
 	}
-	project = slices.Compact(slices.Sorted(slices.Values(project)))
-	id := steplist.HashOf(slices.Concat([]string{file}, name, names, project)...)
+	job := sharedcache.Job{ID: steplist.HashOf(slices.Concat([]string{file}, name, sortedSet(names), directories)...)}
+	if len(directories) > 0 {
+		job.Project = steplist.HashOf(directories...)
+	} else if len(images) > 0 {
+		job.Project = steplist.HashOf(sortedSet(images)...)
+	}
 	const maxNameLength = 200
 	text := strings.Join(name, " ")
-	return sharedcache.Job{ID: id, Name: strings.ToValidUTF8(text[:min(len(text), maxNameLength)], ""), HasProject: len(project) > 0}
+	job.Name = strings.ToValidUTF8(text[:min(len(text), maxNameLength)], "")
+	return job
 }
+
+func sortedSet(all []string) []string { return slices.Compact(slices.Sorted(slices.Values(all))) }
 
 // ImportedBuilds returns the summaries of the builds in all imported caches.
 func (b *Build) ImportedBuilds() (all []sharedcache.Summary) {

@@ -110,7 +110,11 @@ func (e *export) addHeld(ctx context.Context, m *merging, contents sharedcache.C
 	if m.exports = contents.Exports; !m.isUnchanged && e.merges() {
 		m.exports = slices.Insert(slices.Clone(m.exports[:min(len(m.exports), maxExports-1)]), 0, e.id)
 	}
-	kept, crowdedOut := own.Succeed(contents.Builds)
+	hasImports, imported := len(builds.Exporting(ctx).Request.GetCache().GetImports()) > 0, builds.Exporting(ctx).ImportedBuilds()
+	kept, crowdedOut := own.Succeed(contents.Builds, func(other sharedcache.Summary) bool {
+		isSame := func(s sharedcache.Summary) bool { return s.ID == other.ID && s.Used.Equal(other.Used) }
+		return hasImports && !slices.ContainsFunc(imported, isSame)
+	})
 	m.summary = &own.Summary
 	if len(crowdedOut) > 0 {
 		m.notes = append(m.notes, fmt.Sprintf("an earlier build of this job is dropped: a cache keeps %d", sharedcache.MaxBuildsOfJob))
