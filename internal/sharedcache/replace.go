@@ -10,8 +10,9 @@ import (
 )
 
 const (
-	// MaxBuilds is the number of builds in a cache, and MaxBuildsOfJob that for one job.
-	MaxBuilds      = 256
+	// MaxBuilds is the number of builds in a cache.
+	MaxBuilds = 256
+	// MaxBuildsOfJob must allow for a matrix whose jobs look alike.
 	MaxBuildsOfJob = 16
 	// A false match among the replaced files only keeps a build longer, so a few letters of each hash will do.
 	maxReplaced, replacedLength = 24, 4

@@ -21,7 +21,9 @@ func TestVersion1OfAMountsWriters(t *testing.T) {
 }
 
 func TestACopyCoversOnlyAnEarlierOneWhoseWritesItHas(t *testing.T) {
-	copyAt := func(second int64, writers Writers) Stored { return Stored{Used: time.Unix(second, 0), Writers: writers} }
+	copyAt := func(second int64, writers Writers) Stored {
+		return Stored{Used: time.Unix(second, 0), Writers: writers}
+	}
 	later := copyAt(2, Writers{"a"}.With("b"))
 	require.True(t, later.Covers(copyAt(1, Writers{"a"})))
 	require.False(t, later.Covers(copyAt(3, Writers{"a"})))

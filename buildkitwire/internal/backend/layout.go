@@ -44,11 +44,10 @@ func (l Layout) WithAnnotations(annotations map[string]string) Layout {
 func ReadLayout(manifest Document, readConfig func(ocispec.Descriptor) ([]byte, error)) (sharedcache.Snapshot, error) {
 	empty := sharedcache.Snapshot{Version: manifest.Digest.String()}
 	var decoded manifests.Manifest
-	if json.Unmarshal(manifest.Text, &decoded) != nil {
-		return empty, nil
-	}
+	isSound := json.Unmarshal(manifest.Text, &decoded) == nil
 	config, isCache := decoded.CacheConfig()
-	if !isCache || config.Digest.Validate() != nil || config.Size < 0 || config.Size > compat.MaxCacheDocumentSize {
+	isSound = isSound && isCache && config.Digest.Validate() == nil && config.Size >= 0 && config.Size <= compat.MaxCacheDocumentSize
+	if !isSound {
 		return empty, nil
 	}
 	text, err := readConfig(config)

@@ -87,7 +87,7 @@ func (e *Export) fit() {
 	copies := map[storedmount.Name]int{}
 	e.Mounts = slices.DeleteFunc(e.Mounts, func(mount Exported) bool {
 		var cause error
-		isFirst, isLimited := copies[mount.Name] == 0, e.options != nil && !(e.HasFailed && mount.IsHeld)
+		isFirst, isLimited := copies[mount.Name] == 0, e.options != nil && (!e.HasFailed || !mount.IsHeld)
 		switch {
 		case isFirst && isLimited && total+mount.Size > e.options.maxSize:
 			cause = fmt.Errorf("more recently used mounts leave no room for it within %s=%s", maxSizeAttribute, size(e.options.maxSize))

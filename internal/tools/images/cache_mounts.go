@@ -121,11 +121,10 @@ func chooseMount(all []storedmount.Stored, name string) (storedmount.Stored, err
 	for _, stored := range all {
 		counts[stored.AsTyped()]++
 		numbered := fmt.Sprintf("%s#%d", stored.AsTyped(), counts[stored.AsTyped()])
+		isOlderCopy := slices.ContainsFunc(matches, func(latest storedmount.Stored) bool { return latest.Name == stored.Name })
 		if name == numbered {
 			return stored, nil
-		} else if slices.ContainsFunc(matches, func(latest storedmount.Stored) bool { return latest.Name == stored.Name }) {
-			continue
-		} else if name == stored.AsTyped() || !isID && slices.Contains(stored.Targets, path.Clean(name)) {
+		} else if !isOlderCopy && (name == stored.AsTyped() || !isID && slices.Contains(stored.Targets, path.Clean(name))) {
 			matches, choices = append(matches, stored), append(choices, fmt.Sprintf("%.200q for %s", numbered, stored.Name))
 		}
 	}
