@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -145,7 +146,15 @@ func TestNoBlobIsSentTwice(t *testing.T) {
 	} {
 		s.run(name, func(s *scene) {
 			var sent uploads
-			front := s.faultyFront(sent.count)
+			// BuildKit sends both outputs' config at once, and the registry loses sight of a blob while it stores it again.
+			var turn sync.Mutex
+			front := s.faultyFront(firstOf(sent.count, func(w http.ResponseWriter, r *http.Request, registry http.Handler) {
+				if r.Method != http.MethodPatch {
+					turn.Lock()
+					defer turn.Unlock()
+				}
+				registry.ServeHTTP(w, r)
+			}))
 			output := []string{"--output", fmt.Sprintf(`type=image,push=true,"name=%s/%s,%[1]s/%[2]s%s"%s`, front, name, c.alias, c.image)}
 			output = append(output, pushTo(front+"/"+name+":other"+c.image)...)
 			dockerfile := "FROM scratch\nCOPY --from=0 /random /\n"
