@@ -58,9 +58,9 @@ var backends = map[string]backend{
 	"s3": {isLazy: true, start: func(s *scene) testCache {
 		b := s.startBucket()
 		return testCache{b.attributes, b.attributes, func() {
-			config := decode[cachetypes.CacheConfig](s.T, []byte(get(s.T, b.Files+"app/manifests/buildkit")))
+			config := decode[cachetypes.CacheConfig](s.T, []byte(get(s.T, b.urlOf("manifests/buildkit"))))
 			largest := slices.MaxFunc(config.Layers, func(a, b cachetypes.CacheLayer) int { return int(a.Annotations.Size - b.Annotations.Size) })
-			request := must(http.NewRequest(http.MethodDelete, b.Files+"app/blobs/"+largest.Blob.String(), nil))(s.T)
+			request := must(http.NewRequest(http.MethodDelete, b.urlOf("blobs/"+largest.Blob.String()), nil))(s.T)
 			response := must(http.DefaultClient.Do(request))(s.T)
 			require.NoError(s, response.Body.Close())
 			require.Equal(s, http.StatusNoContent, response.StatusCode)

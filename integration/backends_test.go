@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"crypto/rand"
 	"fmt"
 	"net/http"
 	"os"
@@ -76,22 +77,35 @@ func TestBuildsGoOnAfterALocalCachesClientHasGone(t *testing.T) {
 	require.True(t, build.Printed(digest.FromBytes(harness.Content(2, 8<<20)).Encoded()+"  /base/unread"), build.Progress)
 }
 
+var seaweedfs = startedOnce(func(dir string) (*harness.S3, error) {
+	weed, err := host.Tool("weed")
+	if err != nil {
+		return nil, err
+	}
+	return harness.StartS3(weed, dir)
+})
+
+// bucket is one test's prefix in the server's bucket.
 type bucket struct {
 	*harness.S3
-	attributes string
+	prefix, attributes string
 }
 
 func (s *scene) startBucket() bucket {
-	server := must(harness.StartS3(tool(s.T, "weed"), tempDir(s.T)))(s.T)
-	s.Cleanup(func() { require.NoError(s, server.Kill()) })
-	return bucket{S3: server}.at(must(s.link.Relay(server.Address))(s.T))
+	tool(s.T, "weed")
+	server := must(seaweedfs())(s.T)
+	return bucket{S3: server, prefix: rand.Text() + "/"}.at(must(s.link.Relay(server.Address))(s.T))
 }
 
 // at returns the same bucket, reached through another address.
 func (b bucket) at(address string) bucket {
-	return bucket{b.S3, fmt.Sprintf("type=s3,region=test,use_path_style=true,prefix=app/,endpoint_url=http://%s,bucket=%s,access_key_id=%s,secret_access_key=%s",
-		address, harness.S3Bucket, harness.S3KeyID, harness.S3Secret)}
+	b.attributes = fmt.Sprintf("type=s3,region=test,use_path_style=true,prefix=%s,endpoint_url=http://%s,bucket=%s,access_key_id=%s,secret_access_key=%s",
+		b.prefix, address, harness.S3Bucket, harness.S3KeyID, harness.S3Secret)
+	return b
 }
+
+// urlOf returns where an object can be read and written without credentials.
+func (b bucket) urlOf(key string) string { return b.Files + b.prefix + key }
 
 func (b bucket) flags(attributes string) []string {
 	return []string{"--import-cache", b.attributes, "--export-cache", b.attributes + ",mode=max," + attributes}
@@ -118,7 +132,7 @@ func TestS3CacheIsLazy(t *testing.T) {
 	requireLazy("RUN echo after stock")
 
 	s.buildAndStop(s.stock(), s.dockerfile(""), b.flags(usersFlags)...) // its manifest has no indexes
-	request := must(http.NewRequest(http.MethodPut, b.Files+"app/manifests/buildkit.lazylayer-v1", strings.NewReader("no JSON")))(t)
+	request := must(http.NewRequest(http.MethodPut, b.urlOf("manifests/buildkit.lazylayer-v1"), strings.NewReader("no JSON")))(t)
 	require.NoError(t, must(http.DefaultClient.Do(request))(t).Body.Close()) //nolint:bodyclose // right here
 	daemon := s.ours()
 	requireLazyHit(t, s.build(daemon, printStamp, "--import-cache", b.attributes), stamp)

@@ -3,11 +3,9 @@ package integration
 // These helpers run the gha and azblob caches on Azurite. GitHub's cache service is emulated.
 
 import (
-	"errors"
 	"maps"
 	"net/http"
 	"slices"
-	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -15,22 +13,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/harness"
 )
 
-// One Azurite serves all tests, since it takes seconds to start.
-var (
-	stopAzurite = func() error { return nil }
-	azurite     = sync.OnceValues(func() (*harness.Azurite, error) {
-		dir, err := host.TempDir()
-		if err != nil {
-			return nil, err
-		}
-		server, err := host.StartAzurite(dir)
-		if err != nil {
-			return nil, errors.Join(err, host.RemoveAll(dir))
-		}
-		stopAzurite = func() error { return errors.Join(server.Kill(), host.RemoveAll(dir)) }
-		return server, nil
-	})
-)
+var azurite = startedOnce(func(dir string) (*harness.Azurite, error) { return host.StartAzurite(dir) })
 
 // azblob is an Azure container that is reached through the scene's link.
 type azblob struct {

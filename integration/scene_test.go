@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"errors"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -30,11 +31,31 @@ func TestMain(m *testing.M) {
 		os.Exit(1)
 	}
 	status := m.Run()
-	if err := stopAzurite(); err != nil {
-		fmt.Println(err)
-		status = 1
+	for _, stop := range sharedServerStops {
+		if err := stop(); err != nil {
+			fmt.Println(err)
+			status = 1
+		}
 	}
 	os.Exit(status)
+}
+
+var sharedServerStops []func() error
+
+// startedOnce returns the one server that all tests share, for a program that takes seconds to start.
+func startedOnce[Server interface{ Kill() error }](start func(dir string) (Server, error)) func() (Server, error) {
+	stop := func() error { return nil }
+	sharedServerStops = append(sharedServerStops, func() error { return stop() })
+	return sync.OnceValues(func() (server Server, _ error) {
+		dir, err := host.TempDir()
+		if err != nil {
+			return server, err
+		} else if server, err = start(dir); err != nil {
+			return server, errors.Join(err, host.RemoveAll(dir))
+		}
+		stop = func() error { return errors.Join(server.Kill(), host.RemoveAll(dir)) }
+		return server, nil
+	})
 }
 
 const (

@@ -36,7 +36,7 @@ func StartS3(weed, dir string) (*S3, error) {
 		return nil, err
 	}
 	command := exec.Command(weed, "server", "-dir="+dir, "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false",
-		"-master.volumeSizeLimitMB=256", "-master.raftHashicorp", "-master.electionTimeout=1s", "-volume.max=32", "-volume.preStopSeconds=0", "-volume.minFreeSpace=0",
+		"-master.volumeSizeLimitMB=16384", "-master.raftHashicorp", "-master.electionTimeout=1s", "-volume.max=32", "-volume.preStopSeconds=0", "-volume.minFreeSpace=0",
 		"-filer.localSocket="+dir+"/filer.sock", "-s3", "-s3.config="+identities, "-s3.localSocket="+dir+"/s3.sock", "-s3.port.iceberg=0")
 	addresses := map[string]string{}
 	for _, server := range []string{"master", "volume", "filer", "s3"} {
@@ -49,7 +49,8 @@ func StartS3(weed, dir string) (*S3, error) {
 			addresses[flag], command.Args = address, append(command.Args, "-"+flag+"="+port)
 		}
 	}
-	command.Dir, command.Env = dir, []string{"HOME=" + dir, "TMPDIR=" + dir}
+	// One large volume takes all writes, so that none waits for another volume to be made.
+	command.Dir, command.Env = dir, []string{"HOME=" + dir, "TMPDIR=" + dir, "WEED_MASTER_VOLUME_GROWTH_COPY_1=1"}
 	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	s := &S3{Address: addresses["s3.port"], Files: "http://" + addresses["filer.port"] + "/buckets/" + S3Bucket + "/"}
 	var err error
@@ -63,10 +64,11 @@ func StartS3(weed, dir string) (*S3, error) {
 	return s, nil
 }
 
-// takesWrites waits for the bucket's first volume. An upload that meets that wait is retried, and the abandoned attempt
-// could still create its object after a test has deleted it.
+// takesWrites writes twice, because seaweedfs 4.18 lets the first write through, and then stalls all others until it is 15
+// seconds old. A stalled upload is retried, and the abandoned attempt could create its object after a test has deleted it.
 func (s *S3) takesWrites() bool {
-	return answers(http.MethodPut, s.Files+"ready", strings.Repeat("x", 1<<16)) && answers(http.MethodDelete, s.Files+"ready", "")
+	text := strings.Repeat("x", 1<<16)
+	return answers(http.MethodPut, s.Files+"first", text) && answers(http.MethodPut, s.Files+"second", text)
 }
 
 func answers(method, url, body string) bool {
