@@ -3,6 +3,7 @@ package integration
 // These tests check what a build that fails or is cancelled leaves in its cache.
 
 import (
+	"fmt"
 	"net/http"
 	"os"
 	"strings"
@@ -125,4 +126,33 @@ func TestABuildThatFailsUnderBuildxSavesItsWork(t *testing.T) {
 	fix := m.afresh(app.then(stepIn("work", "fix", listMount)), m.cache.importFlags()...)
 	requireRan(t, fix, "fix")
 	requireListed(t, fix, "file")
+}
+
+func TestAFailedBuildKeepsTheStoredCopyOfAMountThatItCannotSave(t *testing.T) {
+	const size = 1_000_000
+	fill := func(id, file string) string {
+		return stepIn(id, file, fmt.Sprintf("head -c %d /dev/urandom > /c/%s", size, file))
+	}
+	for name, exportOf := range map[string]func(team) []string{
+		"no room": func(m team) []string { return m.cache.exportFlags(withMounts + ",cache-mounts-max-size=2500000") },
+		"not uploaded": func(m team) []string {
+			isPack := func(r *http.Request) bool { return r.ContentLength >= size }
+			return harness.ExportFlags(m.faultyFront(onlyWhile(isPack, answerWith(http.StatusForbidden)))+"/cache", withMounts)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			m := newTeam(t)
+			app := m.job("app", fill("other", "other"), fill("work", "stored"))
+			m.afresh(app, m.cache.flags(withMounts)...)
+			build, err := m.tryAfresh(app.then(fill("work", "added")+failingStep), append(m.cache.importFlags(), exportOf(m)...)...)
+			requireFailure(t, build, err, ownError)
+			for id, file := range map[string]string{"work": "stored", "other": "other"} {
+				fix := m.afresh(app.then(stepIn(id, "fix", listMount)), m.cache.importFlags()...)
+				requireRan(t, fix, "fix")
+				requireListed(t, fix, file)
+			}
+			// The stored copy lacks what the failed build's step wrote, so that step must run again.
+			requireRan(t, m.afresh(app.then(fill("work", "added")+stepIn("work", "read", "test -e /c/added")), m.cache.importFlags()...), "added", "read")
+		})
+	}
 }

@@ -47,6 +47,16 @@ func TestAStepThatWritesNothingToItsMountDoesNotKeepRunning(t *testing.T) {
 	}
 }
 
+func TestAJobThatFoundNoCacheKeepsTheMountOfOneThatLooksLikeIt(t *testing.T) {
+	m := newTeam(t)
+	m.afresh(m.offlineJob("first", "1"), m.cache.flags(withMounts)...)
+	// This job started while the first one was still running, so its import found nothing.
+	m.afresh(m.offlineJob("second", "1"), append(m.cache.named("empty").importFlags(), m.cache.exportFlags(withMounts)...)...)
+	for _, deps := range []string{"first", "second"} {
+		requireRan(t, m.afresh(m.offlineJob(deps, "2"), m.cache.importFlags()...), "build")
+	}
+}
+
 func TestAMountThatNoStepOpensReachesAnotherRepositoryWithoutMoving(t *testing.T) {
 	m := newTeam(t)
 	app := m.job("app", stepIn("work", "fetch", "head -c 5000000 /dev/urandom > /c/big; md5sum /c/big > /sum"))

@@ -146,6 +146,12 @@ func (b Build) WithStepList(text string) Build {
 	return b
 }
 
+// IsLastOfJob reports whether no earlier entry of a list is of the same job as the one at a position. The list has the most
+// recently used build first.
+func IsLastOfJob(all []Build, position int) bool {
+	return !slices.ContainsFunc(all[:position], func(newer Build) bool { return newer.ID == all[position].ID })
+}
+
 // LatestOf returns a job's most recently used build. If there is none, it returns that of any job.
 func (c Contents) LatestOf(job steplist.Hash) Build {
 	if len(c.Builds) == 0 {

@@ -24,6 +24,7 @@ import (
 	"github.com/lazylayer/lazylayer/internal/compat"
 	"github.com/lazylayer/lazylayer/internal/layer"
 	"github.com/lazylayer/lazylayer/internal/locations"
+	"github.com/lazylayer/lazylayer/internal/sharedcache"
 	"github.com/lazylayer/lazylayer/internal/util/syncmap"
 )
 
@@ -38,6 +39,7 @@ type Tracker struct {
 type Build struct {
 	Start   time.Time
 	Request *controlapi.SolveRequest
+	Job     sharedcache.Job
 	// Converted maps each zstd:chunked blob that this build's exports made to the blob of the record that it was made
 	// for.
 	Converted syncmap.Map[digest.Digest, digest.Digest]
@@ -105,7 +107,7 @@ func (t *Tracker) Begin(ctx context.Context, request *controlapi.SolveRequest, t
 	features ...Feature,
 ) (*Build, error) {
 	b := &Build{
-		Start: time.Now(), Request: request, tracker: t, locations: table, blobs: reader,
+		Start: time.Now(), Request: request, Job: jobOf(request), tracker: t, locations: table, blobs: reader,
 		images: map[*compat.Image][]blobs.Copy{}, graph: newGraph(),
 	}
 	b.ctx, b.cancel = context.WithCancel(context.WithValue(ctx, buildKey{}, b))

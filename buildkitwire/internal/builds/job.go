@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/distribution/reference"
+	controlapi "github.com/moby/buildkit/api/services/control"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/lazylayer/lazylayer/internal/oci/chunked"
@@ -16,10 +17,10 @@ import (
 	"github.com/lazylayer/lazylayer/internal/steplist"
 )
 
-// Job identifies the build among those that share a cache. Its ID covers no argument's value and no image's tag, because
+// jobOf identifies a build among those that share a cache. Its ID covers no argument's value and no image's tag, because
 // those often name the commit.
-func (b *Build) Job() sharedcache.Job {
-	options := b.Request.GetFrontendAttrs()
+func jobOf(request *controlapi.SolveRequest) sharedcache.Job {
+	options := request.GetFrontendAttrs()
 	file := cmp.Or(options["filename"], "Dockerfile")
 	name := strings.Fields(strings.Join([]string{path.Base(file), options["target"], options["platform"]}, " "))
 	var names, directories, images []string
@@ -30,7 +31,7 @@ func (b *Build) Job() sharedcache.Job {
 			directories = append(directories, key+"="+options[key])
 		}
 	}
-	for _, output := range b.Request.GetExporters() {
+	for _, output := range request.GetExporters() {
 		for image := range strings.SplitSeq(output.GetAttrs()["name"], ",") {
 			if named, err := reference.ParseNormalizedNamed(image); err == nil {
 				names, images = append(names, named.Name()), append(images, named.String())

@@ -69,8 +69,9 @@ type copiesByName = map[storedmount.Name][]candidate
 // merge, other jobs' mounts are left out, so that one cache does not swallow another.
 func (e *Export) importedCopies(ctx context.Context, marks map[string][]mark) copiesByName {
 	b, imported := e.build, copiesByName{}
-	all, job := b.candidates(ctx), b.Job().ID
-	slices.SortStableFunc(all, func(x, y candidate) int { return missing(x, marks) - missing(y, marks) })
+	all, job := b.candidates(ctx), b.Job.ID
+	written := func(c candidate) int { return c.Writers.Count(marks[c.ID]...) }
+	slices.SortStableFunc(all, func(x, y candidate) int { return written(y) - written(x) })
 	for _, c := range all {
 		c.Targets = union(c.Targets, e.targets[c.ID])
 		hasNoStep := e.targets[c.ID] == nil
@@ -86,10 +87,6 @@ func (e *Export) importedCopies(ctx context.Context, marks map[string][]mark) co
 		}
 	}
 	return imported
-}
-
-func missing(c candidate, marks map[string][]mark) int {
-	return len(marks[c.ID]) - c.Writers.Count(marks[c.ID]...)
 }
 
 // saveOpened saves the mounts that the build's steps have opened. It returns the names for which no imported copy is needed.
@@ -146,6 +143,6 @@ func (e *Export) save(ctx context.Context, request saveRequest, marks []mark) (s
 		saved.Writers = storedmount.Writers{}.With(marks...)
 	}
 	saved.Writers = saved.Writers.With(slices.DeleteFunc(slices.Clone(marks), func(m mark) bool { return saved.Writers.Count(m) == 0 })...)
-	saved.Job, saved.Commands = b.Job().ID, b.commands()[request.name.ID]
+	saved.Job, saved.Commands = b.Job.ID, b.commands()[request.name.ID]
 	return saved, err
 }

@@ -60,6 +60,8 @@ type Export struct {
 type Exported struct {
 	storedmount.Saved
 	IsHeld bool
+	// IsSpare is set for a held copy that a failed build replaces. It stays if the build's own copy is not written.
+	IsSpare bool
 	// Ran has the marks of this build's steps that have run with the mount.
 	Ran          []mark
 	passedOnFrom string

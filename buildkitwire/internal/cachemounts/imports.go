@@ -145,7 +145,7 @@ type candidate struct {
 // candidates returns the stored mounts in the build's imports that the build may use, in the order of the imports. Of
 // one import's copies of a mount, that of the most similar build comes first, and then the latest.
 func (b *Build) candidates(ctx context.Context) (all []candidate) {
-	job, commands := b.Job().ID, b.commands()
+	job, commands := b.Job.ID, b.commands()
 	likeness := func(stored storedmount.Stored) (count int) {
 		for _, command := range commands[stored.ID] {
 			if slices.Contains(stored.Commands, command) {

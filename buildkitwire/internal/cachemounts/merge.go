@@ -37,41 +37,49 @@ func (b *Build) ReadTable(ctx context.Context, table ocispec.Descriptor, locatio
 
 // Merged returns the export with those of the cache's mounts that stay, within the limits on size and count.
 func (e Export) Merged(held []storedmount.Stored) Export {
-	e.Mounts = slices.DeleteFunc(slices.Clone(e.Mounts), func(own Exported) bool {
-		return own.passedOnFrom != "" && slices.ContainsFunc(held, func(other storedmount.Stored) bool {
-			return other.Listing != own.Listing && other.Covers(own.Stored)
+	// A failed build must not treat a held copy as its own, since it may have to leave its own out.
+	own := slices.DeleteFunc(slices.Clone(e.Mounts), func(m Exported) bool {
+		return m.passedOnFrom != "" && slices.ContainsFunc(held, func(other storedmount.Stored) bool {
+			return other.Listing != m.Listing && other.Covers(m.Stored) || other.Listing == m.Listing && e.HasFailed
 		})
 	})
-	own := e.Mounts
+	// Running a step again cannot help if its mount has no room even without other builds' mounts.
+	e.Mounts = slices.Clone(own)
+	e.Unstored = slices.Concat(e.Unstored, e.fit())
 	for _, stored := range held {
-		if !e.removes(stored, own) {
-			e.Mounts = append(e.Mounts, Exported{Saved: storedmount.Saved{Stored: stored}, IsHeld: true})
+		isReplaced := slices.ContainsFunc(own, func(m Exported) bool { return e.replaces(m, stored) })
+		if !e.removes(stored) && (!isReplaced || e.HasFailed) {
+			e.Mounts = append(e.Mounts, Exported{Saved: storedmount.Saved{Stored: stored}, IsHeld: true, IsSpare: isReplaced})
 		}
 	}
 	e.fit()
 	return e
 }
 
-func (e Export) removes(held storedmount.Stored, own []Exported) bool {
-	b := e.build
-	isReplacedBy := func(m Exported) bool {
-		if m.Name != held.Name || m.passedOnFrom != "" {
-			return m.Name == held.Name && m.Listing == held.Listing
-		}
-		// A job that imports nothing would otherwise add a copy with each build.
-		isSameJob := !e.HasFailed && !b.importsMounts() && held.Job == m.Job && held.Used.Before(b.Start)
-		return m.Listing == held.Listing || m.request.origin == held.Listing.Digest || m.Covers(held) || isSameJob
+func (e Export) replaces(own Exported, held storedmount.Stored) bool {
+	if own.Name != held.Name || own.passedOnFrom != "" {
+		return own.Name == held.Name && own.Listing == held.Listing
 	}
-	if cause := b.failureOf(held); cause != nil && storedmount.IsDamage(cause) || slices.ContainsFunc(own, isReplacedBy) {
+	// A job that never restores its mounts would otherwise add a copy with each build.
+	b := e.build
+	neverRestores := len(b.Request.GetCache().GetImports()) == 0 || b.refusesMounts
+	isSameJob := !e.HasFailed && neverRestores && held.Job == own.Job && held.Used.Before(b.Start)
+	return own.Listing == held.Listing || own.request.origin == held.Listing.Digest || own.Covers(held) || isSameJob
+}
+
+// removes reports whether a copy goes although nothing takes its place.
+func (e Export) removes(held storedmount.Stored) bool {
+	b := e.build
+	if cause := b.failureOf(held); cause != nil && storedmount.IsDamage(cause) {
 		return true
 	}
 	isExcluded := e.options != nil && e.options.exclude.match(held.ID, union(held.Targets, e.targets[held.ID]))
 	return !e.HasFailed && (isExcluded || b.isRetired(held.ID) || e.emptied[held.Name] == held.Listing.Digest)
 }
 
-// fit leaves out the least recently used mounts. The copies of a mount share most of their blobs, so only one counts
-// towards the size.
-func (e *Export) fit() {
+// fit leaves out the least recently used mounts, and returns the marks of the steps that have run with those. The copies
+// of a mount share most of their blobs, so only the largest counts towards the size.
+func (e *Export) fit() (unstored []mark) {
 	rank := func(m Exported) int {
 		if e.HasFailed && !m.IsHeld { // it must not take their room
 			return 1
@@ -84,27 +92,27 @@ func (e *Export) fit() {
 	})
 	var total int64
 	var count int
-	copies := map[storedmount.Name]int{}
+	copies, largest := map[storedmount.Name]int{}, map[storedmount.Name]int64{}
 	e.Mounts = slices.DeleteFunc(e.Mounts, func(mount Exported) bool {
 		var cause error
-		isFirst, isLimited := copies[mount.Name] == 0, e.options != nil && (!e.HasFailed || !mount.IsHeld)
+		added, isLimited := max(mount.Size-largest[mount.Name], 0), e.options != nil && (!e.HasFailed || !mount.IsHeld)
 		switch {
-		case isFirst && isLimited && total+mount.Size > e.options.maxSize:
+		case added > 0 && isLimited && total+added > e.options.maxSize:
 			cause = fmt.Errorf("more recently used mounts leave no room for it within %s=%s", maxSizeAttribute, size(e.options.maxSize))
 		case count == storedmount.MaxMounts:
 			cause = fmt.Errorf("a cache holds only the %d mounts that were used most recently", storedmount.MaxMounts)
 		case copies[mount.Name] == maxCopies:
 			cause = fmt.Errorf("a cache holds only the %d copies of a mount that were used most recently", maxCopies)
-		case isFirst:
-			total += mount.Size
-		}
-		if cause == nil {
-			count, copies[mount.Name] = count+1, copies[mount.Name]+1
+		default:
+			total, count = total+added, count+1
+			copies[mount.Name]++
+			largest[mount.Name] += added
 			return false
 		}
-		e.unfitting, e.Unstored = append(e.unfitting, loss{mount.Name, cause}), slices.Concat(e.Unstored, mount.Ran)
+		e.unfitting, unstored = append(e.unfitting, loss{mount.Name, cause}), append(unstored, mount.Ran...)
 		return true
 	})
+	return unstored
 }
 
 type loss struct {

@@ -160,13 +160,17 @@ func (e *export) addMounts(p *plan, mounts cachemounts.Export) {
 		}
 	}
 	for i, saved := range slices.Backward(mounts.Mounts) {
-		own := part("cache mount " + saved.String())
-		if saved.IsHeld {
-			own += part(fmt.Sprintf(" (the copy %.19s)", saved.Listing.Digest))
-		} else {
-			p.optional = append(p.optional, own)
+		added := mount{part: part("cache mount " + saved.String()), number: i, ran: saved.Ran}
+		if saved.IsSpare {
+			added.replacedBy = added.part
 		}
-		p.mounts = append(p.mounts, mount{own, i, e.recordsOf(own, saved.Records()...), saved.Ran})
+		if saved.IsHeld {
+			added.part += part(fmt.Sprintf(" (the copy %.19s)", saved.Listing.Digest))
+		} else {
+			p.optional = append(p.optional, added.part)
+		}
+		added.records = e.recordsOf(added.part, saved.Records()...)
+		p.mounts = append(p.mounts, added)
 	}
 	p.unstored = mounts.Unstored
 	p.tableOf = func(kept []mount) (record, error) {

@@ -227,8 +227,9 @@ func (m merging) report(ctx context.Context) {
 			backend.Warn(ctx, prefix+string(omitted), cause)
 		}
 	}
+	parts := m.partsOfBlobs()
 	for _, blob := range slices.Sorted(maps.Keys(m.lost)) {
-		if of, _ := m.partOf(blob); of == required {
+		if of := parts[blob]; of == required {
 			backend.Warn(ctx, prefix+"the steps that need layer "+blob.String(), m.lost[blob])
 		} else if !isOwnMount[of] {
 			backend.Warn(ctx, prefix+"some of "+string(of), m.lost[blob])

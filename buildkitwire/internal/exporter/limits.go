@@ -30,7 +30,7 @@ func withFewerLists(all []sharedcache.Build) []sharedcache.Build {
 	all, room := slices.Clone(all), maxListBytes
 	for _, takesLast := range []bool{true, false} {
 		for i, build := range all {
-			if isLastOfJob(all, i) != takesLast {
+			if sharedcache.IsLastOfJob(all, i) != takesLast {
 				continue
 			} else if list := build.StepList(); len(list) > room {
 				all[i] = build.WithStepList("")
@@ -41,10 +41,6 @@ func withFewerLists(all []sharedcache.Build) []sharedcache.Build {
 		}
 	}
 	return all
-}
-
-func isLastOfJob(all []sharedcache.Build, i int) bool {
-	return !slices.ContainsFunc(all[:i], func(newer sharedcache.Build) bool { return newer.ID == all[i].ID })
 }
 
 // applyLimits drops what is too old or past the size, and lists the rest among the parts that a refusal can cost.

@@ -59,11 +59,12 @@ func (p plan) ownBuild(ctx context.Context) (sharedcache.Build, error) {
 	return own, err
 }
 
-// unstoredSteps adds the steps whose mounts the server refuses.
+// unstoredSteps adds the steps whose mounts the server refuses. A failed build leaves that finding to the next one, which
+// may do with less.
 func (p plan) unstoredSteps() []steplist.Hash {
 	marks := slices.Clone(p.unstored)
 	for _, m := range p.mounts {
-		if isRefusal(p.lossOf(m)) {
+		if isRefusal(p.lossOf(m)) && (p.summary == nil || !p.summary.HasFailed) {
 			marks = append(marks, m.ran...)
 		}
 	}
@@ -125,7 +126,11 @@ func (p plan) ownListing(ctx context.Context) (backend.Listing, error) {
 }
 
 func (p plan) withMountRecords() ([]record, error) {
-	kept := slices.DeleteFunc(slices.Clone(p.mounts), func(m mount) bool { return p.lossOf(m) != nil })
+	isWritten := map[part]bool{}
+	for _, m := range p.mounts {
+		isWritten[m.part] = p.lossOf(m) == nil
+	}
+	kept := slices.DeleteFunc(slices.Clone(p.mounts), func(m mount) bool { return !isWritten[m.part] || isWritten[m.replacedBy] })
 	if len(kept) == 0 {
 		return p.records, nil
 	}

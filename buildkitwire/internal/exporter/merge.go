@@ -34,7 +34,7 @@ type merging struct {
 
 func (e *export) summarize(ctx context.Context) {
 	build := builds.Exporting(ctx)
-	summary := sharedcache.Summary{Job: build.Job(), Used: build.Start.UTC(), HasFailed: e.hasFailed}
+	summary := sharedcache.Summary{Job: build.Job, Used: build.Start.UTC(), HasFailed: e.hasFailed}
 	build.Try(func() { summary.Steps, summary.Files = explain.Of(build).Identify(ctx) })
 	summary.Steps = steplist.HashOf(string(summary.Steps), fmt.Sprint(e.isMax)) // mode=min must not replace mode=max
 	summary.Files = summary.Files[:min(len(summary.Files), sharedcache.MaxFiles)]

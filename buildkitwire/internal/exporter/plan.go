@@ -86,6 +86,8 @@ type mount struct {
 	number  int // its position in the list from cachemounts
 	records []record
 	ran     []steplist.Hash
+	// replacedBy names the mount that takes this one's place, if that is written.
+	replacedBy part
 }
 
 // heldBuild is another build. It is written whole or not at all.
@@ -144,25 +146,23 @@ func (p *plan) chains() (all []*solver.Remote) {
 	return all
 }
 
-func (r record) needs(blob digest.Digest) bool {
-	return slices.ContainsFunc(r.results, func(result solver.CacheExportResult) bool {
-		return slices.ContainsFunc(result.Result.Descriptors, func(desc ocispec.Descriptor) bool { return desc.Digest == blob })
-	})
-}
-
-// partOf returns the part that a blob is written for. ok is false for the config and the table of mounts, which depend
-// on the whole plan.
-func (p plan) partOf(blob digest.Digest) (found part, ok bool) {
-	all := slices.Clone(p.records)
+// partsOfBlobs returns the part that each blob is written for. It lacks the config and the table of mounts, which depend on
+// the whole plan.
+func (p plan) partsOfBlobs() map[digest.Digest]part {
+	all, parts := slices.Clone(p.records), map[digest.Digest]part{}
 	for _, m := range p.mounts {
 		all = append(all, m.records...)
 	}
 	for _, r := range all {
-		if r.needs(blob) && (!ok || r.part == required) {
-			found, ok = r.part, true
+		for _, result := range r.results {
+			for _, desc := range result.Result.Descriptors {
+				if _, ok := parts[desc.Digest]; !ok || r.part == required {
+					parts[desc.Digest] = r.part
+				}
+			}
 		}
 	}
-	return found, ok
+	return parts
 }
 
 // clone returns a plan to which parts can be added.

@@ -116,10 +116,11 @@ func (u *uploader) sendAll(ctx context.Context, p plan, layers v1.DescriptorProv
 		group.Go(func() error { return u.send(ctx, queue, blob, false) })
 	}
 	var mu sync.Mutex
-	lost := lostBlobs{}
+	lost, parts := lostBlobs{}, p.partsOfBlobs()
 	for blob, listed := range layers {
-		of, isPlanned := p.partOf(blob)
+		of, isPlanned := parts[blob]
 		_, isOwn := p.own[blob]
+		isOwn = isOwn && u.blobsUntil.IsZero()                                                 // a failed build must not lose a held blob for lack of time to ask for it
 		isOthers := listed.Provider == nil || isPlanned && !isOwn && p.held[blob].Digest != "" // a layer, or a part of a mount
 		if isOthers && u.trustedSince.IsZero() {
 			continue

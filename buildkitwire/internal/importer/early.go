@@ -55,7 +55,7 @@ func (m *Importer) probeLongestChain(build *builds.Build, open func() (backend.C
 	if err != nil || len(cache.Snapshots) == 0 {
 		return // the import reports any error
 	}
-	chain := m.register(likelyChain(cache.Snapshots[0], build.Job()), *cache.Location)
+	chain := m.register(likelyChain(cache.Snapshots[0], build.Job), *cache.Location)
 	for _, l := range chain[:min(len(chain), fetch.DefaultConcurrency)] {
 		build.Go(func(ctx context.Context) { _ = m.probe(ctx, []*builds.Build{build}, l.Blob) }) // a hit probes again
 	}

@@ -7,7 +7,6 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/lazylayer/lazylayer/internal/sharedcache"
 	"github.com/lazylayer/lazylayer/internal/steplist"
 )
 
@@ -54,17 +53,6 @@ func jobsOf(source contents) (jobs []InspectedJob) {
 		}
 	}
 	return jobs
-}
-
-// lastBuilds returns each job's last build, the latest first.
-func (c contents) lastBuilds() (last []sharedcache.Build) {
-	seen := map[steplist.Hash]bool{}
-	for _, build := range c.builds {
-		if !seen[build.ID] {
-			seen[build.ID], last = true, append(last, build)
-		}
-	}
-	return last
 }
 
 // latestLayers reports whether a layer, by its position, is of the last build that has succeeded. All of an image's are.

@@ -86,8 +86,10 @@ func (l layer) isOfStep() bool {
 // stepsOf returns the steps of each job's last build, the latest first. A blob counts for the first step that has it.
 func stepsOf(source contents) (steps []InspectedStep) {
 	counted := map[digest.Digest]bool{}
-	for _, build := range source.lastBuilds() {
-		if list, err := steplist.Decode(build.StepList()); err == nil {
+	for i, build := range source.builds {
+		if !sharedcache.IsLastOfJob(source.builds, i) {
+			continue
+		} else if list, err := steplist.Decode(build.StepList()); err == nil {
 			steps = append(steps, stepsOfBuild(source, build, list, counted)...)
 		}
 	}

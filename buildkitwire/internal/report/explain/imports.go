@@ -146,7 +146,7 @@ func (l *storedList) lastUse(job steplist.Hash) (last time.Time) {
 // closestList returns the list to compare a step with. It prefers the same job's lists, because a job can be any of several
 // that look alike. Of those, it takes the one that has most of the steps at and below s, and then the latest.
 func (b *Build) closestList(ctx context.Context, s *step, lists []*storedList) *storedList {
-	job := b.tracked.Job().ID
+	job := b.tracked.Job.ID
 	isOthers := func(l *storedList) bool { return l.lastUse(job).IsZero() }
 	if own := slices.DeleteFunc(slices.Clone(lists), isOthers); len(own) > 0 {
 		lists = own
